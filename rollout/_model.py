@@ -1,0 +1,50 @@
+"""The pydantic base of everything that users fill in: frozen, strict about keys, and brief in its errors."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+
+from rollout.errors import ConfigError
+
+
+def unknown_key(key: object, known: Iterable[str]) -> str:
+    """The complaint about `key`, with the nearest known key if one is near."""
+    nearest = difflib.get_close_matches(str(key), list(known), n=1, cutoff=0.5)
+    return f"unknown key {key!r}" + (f" (did you mean {nearest[0]!r}?)" if nearest else "")
+
+
+class StrictModel(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+    def __init__(self, /, **values: Any) -> None:
+        try:
+            super().__init__(**values)
+        except ValidationError as error:
+            raise ConfigError(f"{type(self).__name__}: {_summarise(error)}") from None
+
+    # Tells pydantic to build nested sections without this __init__, so that an error keeps its whole path.
+    __init__.__pydantic_base_init__ = True  # type: ignore[attr-defined]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown_keys(cls, values: Any) -> Any:
+        if isinstance(values, Mapping):
+            strangers = [unknown_key(key, cls.model_fields) for key in values if key not in cls.model_fields]
+            if strangers:
+                raise ValueError("; ".join(strangers))
+        return values
+
+
+def _summarise(error: ValidationError) -> str:
+    lines = []
+    for item in error.errors():
+        message = item["msg"].removeprefix("Value error, ")
+        if item["type"] not in ("value_error", "missing"):
+            message += f", got {item['input']!r:.80}"
+        path = ".".join(str(part) for part in item["loc"])
+        lines.append(f"{path}: {message}" if path else message)
+    return "; ".join(lines)

@@ -1,0 +1,2 @@
+def detect() -> str | None:
+    return None

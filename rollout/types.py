@@ -1,0 +1,133 @@
+"""What the service hands back. Plain data, with no dependency on Ray, torch or vLLM."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from rollout.sampling import Sampling
+
+Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
+"""Text, chat messages, or token ids."""
+
+FinishReason = Literal["stop", "length", "aborted", "error"]
+ResumeCause = Literal["pause", "preemption", "failover"]
+
+ENVIRONMENT_VERSION = -1
+"""The version of a token that an environment wrote. Its logprob is 0 and its loss mask is 0."""
+
+
+class Resume(NamedTuple):
+    """Token `index` was the first one sampled after an interruption.
+
+    `recomputed` says that the context's KV was built again, by the weights of that token. A sync is a
+    `pause`; with `clear_cache=True` it is recomputed.
+    """
+
+    index: int  # type: ignore[assignment]
+    cause: ResumeCause
+    recomputed: bool
+
+
+class Turn(NamedTuple):
+    """In an episode, `token_ids[start:end]` came from one `generate` call, with this sampling."""
+
+    start: int
+    end: int
+    sampling: Sampling
+
+
+@dataclass
+class Trajectory:
+    """One sample. `token_ids`, `logprobs`, `versions` and `loss_mask` have one length.
+
+    A sample that crossed a sync after its second token has `versions == [0, 0, 1, 1]` and
+    `resumes == [Resume(2, "pause", True)]`.
+    """
+
+    prompt_ids: list[int]
+    token_ids: list[int]
+    logprobs: list[float]
+    """Of the distribution really sampled from: after grammar, temperature, top-k and top-p."""
+    versions: list[int]
+    text: str = ""
+    finish_reason: FinishReason = "length"
+    error: str | None = None
+    prompt_index: int = 0
+    sample_index: int = 0
+    sampling: Sampling = field(default_factory=Sampling)
+    stale_kv: bool = False
+    """Some token attended to KV from older weights, which `clear_cache=False` allows."""
+    loss_mask: list[int] = field(default_factory=list)
+    """1 on sampled tokens, 0 on those that an environment wrote. Derived from `versions` if left out."""
+    seed: int | None = None
+    """The sample's own seed."""
+    resumes: list[Resume] = field(default_factory=list)
+    turns: list[Turn] = field(default_factory=list)
+    """Empty, unless the trajectory came from an episode."""
+    ledger_index: int | None = None
+    """The first token on which worker, scheduler and client disagreed. The sample is then an `error`."""
+    dtype: str | None = None
+    """The engine's dtype, such as `bfloat16`, which sets the checker's tolerance."""
+    eos_token_ids: tuple[int, ...] = ()
+    """The model's EOS ids, which the checker needs to replay a grammar."""
+
+    def __post_init__(self) -> None:
+        if not self.loss_mask:
+            self.loss_mask = [int(version != ENVIRONMENT_VERSION) for version in self.versions]
+
+
+EngineState = Literal["starting", "restoring", "serving", "paused", "draining", "dead"]
+
+
+@dataclass(frozen=True)
+class EngineStatus:
+    id: str
+    state: EngineState
+    """`serving` when it takes requests and generates."""
+    version: int
+    pid: int | None
+    """The actor's process."""
+    active_requests: int
+    core_pid: int | None = None
+    """vLLM's engine core, a child of the actor."""
+    node: str | None = None
+    kv_usage: float = 0.0
+    counters: Mapping[str, int] = field(default_factory=dict)
+    """Totals since the engine started: tokens, preemptions, drafts, repairs and so on."""
+
+
+@dataclass(frozen=True)
+class ServiceStatus:
+    name: str
+    model: str
+    version: int
+    engines: list[EngineStatus]
+    paused: bool = False
+    """A user's pause is in place."""
+    digest: str | None = None
+    """Of the committed weights. None for version 0."""
+    target_engines: int = 0
+    restarts: int = 0
+    controller_pid: int | None = None
+    last_failure: str | None = None
+
+
+@dataclass(frozen=True)
+class SyncReport:
+    version: int
+    mode: Literal["direct", "staged"]
+    transport: Literal["nccl", "gloo"]
+    paused_s: float
+    """The longest that any engine stood still. Recomputing KV afterwards is not part of it."""
+    total_s: float
+    nbytes: int
+    digest: str
+    phases: Mapping[str, float]
+    """Seconds in each phase, in order."""
+    clear_cache: bool = True
+    rolling: bool = False
+    step: int | None = None
+    lost_engines: tuple[str, ...] = ()
+    """Engines that failed the commit, and are being replaced."""

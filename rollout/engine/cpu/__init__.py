@@ -31,7 +31,10 @@ def engine_env(runner: Runner) -> dict[str, str]:
     _check(runner)
     return {
         RUNNER_VARIABLE: runner,
-        "CUDA_VISIBLE_DEVICES": "",
+        # Both hide every GPU. Only with the empty string does vLLM keep Triton when it has no driver.
+        "CUDA_VISIBLE_DEVICES": "" if runner == "triton" else "-1",
+        # vLLM's samplers would otherwise call a C++ compiler at the first token.
+        "TORCHDYNAMO_DISABLE": "1",
         "TRITON_INTERPRET": "1" if runner == "triton" else "0",
         # vLLM would pin every engine to the same cores, and override OMP_NUM_THREADS.
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",

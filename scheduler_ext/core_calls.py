@@ -1,0 +1,80 @@
+"""The methods that we put on vLLM's `EngineCore`, which `call_utility_async` reaches by name."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from functools import cache
+from typing import Any
+
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
+from vllm.v1.request import RequestStatus
+
+from scheduler_ext.protocol import DRILLS
+
+
+def rollout_finish(core: Any, request_ids: list[str]) -> None:
+    """Aborts requests. Each that was live gets a final output, behind all its earlier ones."""
+    by_client = defaultdict(list)
+    for request in core.scheduler.finish_requests(request_ids, RequestStatus.FINISHED_ABORTED):
+        by_client[request.client_index].append(request.request_id)
+    for client_index, ids in by_client.items():
+        _send_final(core, ids, client_index, FinishReason.ABORT)
+
+
+def rollout_stats(core: Any) -> dict[str, float]:
+    return core.scheduler.rollout_stats()
+
+
+def rollout_arm(core: Any, fault: str | None, victims: int = 1) -> None:
+    """Arms a fault of `protocol.FAULTS` for up to `victims` requests. None disarms."""
+    _drilled(core).arm(fault, victims, core.collective_rpc)
+
+
+def rollout_victims(core: Any) -> dict[str, int]:
+    """The requests that the last armed fault hit, each with its number of output tokens at the time."""
+    return dict(_drilled(core).victims)
+
+
+def rollout_preempt(core: Any, times: int = 2) -> None:
+    """Resets the cache under all running requests after each of the next `times` steps, unpaused."""
+    _drilled(core).resets_left = times
+
+
+def _drilled(core: Any) -> Any:
+    if not hasattr(core.scheduler, "arm"):
+        raise RuntimeError(f"drills need an engine started with additional_config={{'{DRILLS}': True}}")
+    return core.scheduler
+
+
+def _send_final(
+    core: Any, ids: list[str], client_index: int, reason: FinishReason, error: Any = None
+) -> None:
+    outputs = [EngineCoreOutput(request_id, [], finish_reason=reason, error=error) for request_id in ids]
+    for output in outputs:
+        core.scheduler.seal(output)
+    batch = EngineCoreOutputs(outputs=outputs, finished_requests=set(ids))
+    batch.weight_version = core.get_weight_version()
+    core.output_queue.put_nowait((client_index, batch))
+
+
+@cache
+def install() -> None:
+    """Runs in the engine core's process. An engine there with another scheduler behaves as before."""
+    from vllm.v1.engine.core import EngineCore, EngineCoreProc
+
+    for call in (rollout_finish, rollout_stats, rollout_arm, rollout_victims, rollout_preempt):
+        setattr(EngineCore, call.__name__, call)
+    stock_set_version = EngineCore.set_weight_version
+    stock_send_final = EngineCoreProc._send_finish_outputs_to_client
+
+    def set_weight_version(core: Any, weight_version: str) -> None:
+        if weight_version != core.get_weight_version() and hasattr(core.scheduler, "weights_changed"):
+            core.scheduler.weights_changed()
+        stock_set_version(core, weight_version)
+
+    def send_final(core: Any, *args: Any) -> None:
+        """Requests that the core ends by itself, at shutdown or on arrival, get receipts too."""
+        (_send_final if hasattr(core.scheduler, "seal") else stock_send_final)(core, *args)
+
+    EngineCore.set_weight_version = set_weight_version
+    EngineCoreProc._send_finish_outputs_to_client = send_final

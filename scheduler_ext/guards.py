@@ -1,0 +1,62 @@
+"""Puts a `GrammarGuard` on each request's grammar, and acts on its verdicts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+
+from vllm.v1.engine import EngineCoreOutput
+from vllm.v1.request import Request
+from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
+
+from scheduler_ext.grammar import GrammarGuard
+from scheduler_ext.ledger import Finding
+from scheduler_ext.protocol import RESUMED_TOKENS
+
+StructuredOutputGrammar.register(GrammarGuard)
+
+
+class GrammarGuards:
+    def __init__(self, on_repair: Callable[[str, str], None]) -> None:
+        self.by_request: dict[str, GrammarGuard] = {}
+        self._on_repair = on_repair
+
+    def adopt(self, request: Request) -> bool:
+        """Guards a compiled grammar and moves it past any resumed tokens. False while it is compiling."""
+        holder = request.structured_output_request
+        grammar = holder.grammar
+        if grammar is None or isinstance(grammar, Exception):
+            return grammar is not None
+        guard = GrammarGuard(grammar, request.request_id, self._on_repair)
+        count = (request.sampling_params.extra_args or {}).get(RESUMED_TOKENS, 0)
+        length = request.num_prompt_tokens
+        # An exception in the grammar's place is how vLLM fails one request.
+        if not isinstance(count, int) or not 0 <= count <= length:
+            holder.grammar = ValueError(f"{RESUMED_TOKENS} is {count!r}, and the prompt has {length} tokens")
+        elif count and not guard.accept_tokens(request.request_id, list(request.all_token_ids[-count:])):
+            holder.grammar = ValueError(f"at resumed token {count - guard.refused}, {guard.error}")
+        else:
+            holder.grammar = self.by_request[request.request_id] = guard
+        return True
+
+    @contextmanager
+    def trying(self, drafts: Mapping[str, object]) -> Iterator[None]:
+        """Whatever happens inside leaves the grammars of the requests with `drafts` as they were."""
+        guards = [self.by_request[request_id] for request_id in self.by_request.keys() & drafts.keys()]
+        for guard in guards:
+            guard.begin_trial()
+        yield
+        for guard in guards:
+            guard.end_trial()
+
+    def withhold_refused(self, output: EngineCoreOutput, committed: int) -> Finding | None:
+        """vLLM ends a request whose grammar refuses a token, yet emits the token. This takes it out."""
+        guard = self.by_request.get(output.request_id)
+        if guard is None or guard.error is None:
+            return None
+        keep = max(len(output.new_token_ids) - guard.refused, 0)
+        output.new_token_ids = output.new_token_ids[:keep]
+        if output.new_logprobs is not None:
+            output.new_logprobs = output.new_logprobs.slice_request(0, keep) if keep else None
+        position = committed - guard.refused
+        return Finding(f"at token {position}, {guard.error}", position)

@@ -1,0 +1,75 @@
+"""Checks, step by step, that each request committed exactly what the worker sampled for it.
+
+The receipt carries the committed tokens to the client, which checks the other half of the chain.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterator, Sequence
+from itertools import repeat
+from os.path import commonprefix
+from typing import NamedTuple
+
+_CLOSED: list[int] = []  # stands in for a request that ended while its frame was in flight
+
+
+class Finding(NamedTuple):
+    """Why a request cannot be trusted, from which of its output tokens on."""
+
+    error: str
+    position: int
+
+
+class Step(NamedTuple):
+    """One step's frames, taken before the scheduler acts on them. The fields run in parallel."""
+
+    request_ids: Sequence[str]
+    sampled: list[list[int]]
+    committed: list[list[int]]
+    starts: list[int]
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self._committed: dict[str, list[int]] = {}
+
+    def open(self, request_id: str, committed: list[int]) -> None:
+        """`committed` is the very list that the scheduler appends to."""
+        self._committed[request_id] = committed
+
+    def close(self, request_id: str) -> None:
+        del self._committed[request_id]
+
+    def begin(self, request_ids: Sequence[str], sampled: Sequence[list[int]]) -> Step:
+        committed = list(map(self._committed.get, request_ids, repeat(_CLOSED)))
+        # The scheduler trims the sampled lists in place, hence the copies.
+        copies = list(map(list.copy, sampled)) or [[] for _ in request_ids]
+        return Step(request_ids, copies, committed, list(map(len, committed)))
+
+    def check(
+        self, step: Step, discarded: Container[str], stopped: Container[str]
+    ) -> Iterator[tuple[str, Finding]]:
+        """A `discarded` frame must commit nothing. A request that `stopped` may leave its frame's tail."""
+        expected = step.sampled
+        if discarded:
+            expected = [
+                [] if i in discarded else row for i, row in zip(step.request_ids, expected, strict=True)
+            ]
+        rows = zip(step.request_ids, expected, step.committed, step.starts, strict=True)
+        for request_id, sampled, committed, start in rows:
+            if committed[start:] == sampled or committed is _CLOSED:
+                continue
+            added = committed[start:]
+            agreed = len(commonprefix([added, sampled]))
+            if request_id in stopped and 0 < agreed == len(added):
+                continue
+            position = min(start + agreed, len(committed))
+            yield request_id, Finding(_describe(position, sampled[agreed:], added[agreed:]), position)
+
+
+def _describe(position: int, sampled: list[int], committed: list[int]) -> str:
+    if not committed:
+        return f"ledger: token {position} was lost: the worker sampled {sampled}, and none was committed"
+    if not sampled:
+        return f"ledger: token {position} is extra: {committed} was committed, and none was due"
+    return f"ledger: token {position} differs: the worker sampled {sampled}, and {committed} was committed"

@@ -1,0 +1,103 @@
+"""What the scheduler and its caller agree on.
+
+Notes ride in `EngineCoreOutput.kv_transfer_params`, so they arrive in order with the tokens:
+
+    {"resume": ["pause", True]}     first tokens after a pause or a preemption; True if KV was recomputed
+    {"stale_kv": True}              first tokens that attended to KV from older weights
+    {"receipt": {"tokens": b"...", "error": None, "index": None}}     on every final output
+"""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal, TypedDict
+
+RESUME = "resume"
+STALE_KV = "stale_kv"
+RECEIPT = "receipt"
+
+RESUMED_TOKENS = "resumed_tokens"
+"""Key of `SamplingParams.extra_args`: how many of the prompt's last tokens the grammar has already seen."""
+
+DRILLS = "rollout_drills"
+"""Key of vLLM's `additional_config`. Unless it is True, the fault code is not even loaded."""
+
+Cause = Literal["pause", "preemption"]
+
+
+class Receipt(TypedDict):
+    """The scheduler's account of a finished request."""
+
+    tokens: bytes
+    """The committed output ids. `unpack_tokens` reads them."""
+    error: str | None
+    index: int | None
+    """The first output token that is in doubt, where the error has a position."""
+
+
+def pack_tokens(token_ids: Iterable[int]) -> bytes:
+    return array("i", token_ids).tobytes()
+
+
+def unpack_tokens(packed: bytes) -> list[int]:
+    return array("i", packed).tolist()
+
+
+def make_receipt(token_ids: Iterable[int], error: str | None = None, index: int | None = None) -> Receipt:
+    return {"tokens": pack_tokens(token_ids), "error": error, "index": index}
+
+
+def scheduler_class(async_scheduling: bool) -> str:
+    """The value for vLLM's `scheduler_cls`."""
+    return "scheduler_ext.scheduler." + ("RolloutAsyncScheduler" if async_scheduling else "RolloutScheduler")
+
+
+@dataclass(frozen=True)
+class Fault:
+    """A known vLLM fault that `rollout_arm` can re-create."""
+
+    description: str
+    provoked_by: Literal["pause", "preempt", "decoding"]
+    """What makes it fire while requests are decoding: a keep-mode pause with `clear_cache=True`,
+    the utility call `rollout_preempt`, or nothing more than going on."""
+    caught_by: Literal["ledger", "repair", "rescore"]
+    """An error in the receipt, a counted repair that leaves the output whole, or rescoring alone."""
+    needs_speculation: bool = False
+    needs_grammar: bool = False
+    needs_async: bool = False
+
+
+FAULTS: dict[str, Fault] = {
+    "first-token-drop": Fault(
+        "The first token after a cache reset is discarded, though no frame was in flight.",
+        provoked_by="pause",
+        caught_by="ledger",
+        needs_async=True,
+    ),
+    "stale-count-overwrite": Fault(
+        "A second preemption overwrites the count of frames that the first left to discard.",
+        provoked_by="preempt",
+        caught_by="repair",
+        needs_async=True,
+    ),
+    "stale-drafts": Fault(
+        "A preempted request keeps its draft tokens.",
+        provoked_by="pause",
+        caught_by="repair",
+        needs_speculation=True,
+    ),
+    "grammar-rollback": Fault(
+        "Rolling back drafts leaves the grammar marked as ended.",
+        provoked_by="decoding",
+        caught_by="repair",
+        needs_speculation=True,
+        needs_grammar=True,
+    ),
+    "accepted-count-race": Fault(
+        "The worker carries on one request from a wrong state, which no scheduler can see.",
+        provoked_by="decoding",
+        caught_by="rescore",
+    ),
+}

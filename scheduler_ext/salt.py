@@ -1,0 +1,36 @@
+"""Keeps KV that must not be reused out of reach, without clearing the cache.
+
+A block's hash chains from its request's salt. A request takes the current salt each time it is
+admitted, and keeps it while it runs. So after `retire`, nothing admitted can find an older block, nor
+one that an older request fills later, and those admitted together still share prefixes.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+_MARK = "\0rollout-kv-"
+
+
+class CacheSalt:
+    def __init__(self) -> None:
+        self._suffix = ""
+        self._retired = 0
+        self._empty = True
+
+    def cleared(self) -> None:
+        """The cache holds nothing and no request runs, so hashes made on arrival are good again."""
+        self._suffix, self._empty = "", True
+
+    def retire(self) -> None:
+        if not self._empty:
+            self._retired += 1
+            self._suffix = f"{_MARK}{self._retired}"
+
+    def admit(self, request: Any) -> None:
+        self._empty = False
+        salt = (request.cache_salt or "").partition(_MARK)[0] + self._suffix
+        if salt != (request.cache_salt or ""):
+            request.cache_salt = salt or None
+            request.block_hashes.clear()
+            request.update_block_hashes()

@@ -1,0 +1,254 @@
+"""vLLM's schedulers, with the ledger, the guards and the notes.
+
+The decisions live in the modules beside this one. This file only ties them to vLLM's hooks, and
+overrides nothing that vLLM calls for every token of an ordinary request.
+"""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from vllm.logger import init_logger
+from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.core.sched.interface import PauseState
+from vllm.v1.core.sched.output import SchedulerOutput
+from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
+from vllm.v1.request import Request, RequestStatus
+
+from scheduler_ext import core_calls
+from scheduler_ext.frames import Frames
+from scheduler_ext.guards import GrammarGuards
+from scheduler_ext.ledger import Finding, Ledger
+from scheduler_ext.notes import Notes
+from scheduler_ext.protocol import DRILLS, RECEIPT, Cause, Receipt, make_receipt
+from scheduler_ext.salt import CacheSalt
+
+logger = init_logger("vllm.rollout")  # vLLM prints only what is logged under its own name
+
+
+@dataclass
+class Totals:
+    steps: int = 0
+    preemptions: int = 0
+    frames_in_flight_at_preemption: int = 0
+    frames_discarded: int = 0
+    drafts_proposed: int = 0
+    drafts_accepted: int = 0
+    repairs: int = 0
+    ledger_findings: int = 0
+    prefill_tokens: int = 0
+    faults_fired: int = 0
+
+
+class RolloutScheduler(Scheduler):
+    """For engines with async scheduling off. `RolloutAsyncScheduler` is the one that the service runs."""
+
+    def __new__(cls, vllm_config: Any, *args: Any, **kwargs: Any) -> RolloutScheduler:
+        extra = vllm_config.additional_config
+        if isinstance(extra, dict) and extra.get(DRILLS) is True:
+            from scheduler_ext.drills import with_faults
+
+            return object.__new__(with_faults(cls))
+        return object.__new__(cls)
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.totals = Totals()
+        self._ledger = Ledger()
+        self._frames = Frames()
+        self._notes = Notes()
+        self._salt = CacheSalt()
+        self._grammars = GrammarGuards(self._count_repair)
+        self._findings: dict[str, Finding] = {}
+        self._prefill_left: dict[str, int] = {}
+        self._ended: dict[str, Request] = {}  # since the last step, and still owed a receipt
+        core_calls.install()
+
+    # What the engine core asks.
+
+    def rollout_stats(self) -> dict[str, float]:
+        running, waiting = self.get_request_counts()
+        gauges = {"running": running, "waiting": waiting, "kv_usage": float(self.get_kv_cache_usage())}
+        return gauges | asdict(self.totals)
+
+    def weights_changed(self) -> None:
+        if self._frames.in_flight:
+            raise RuntimeError("the weight version cannot change while tokens are in flight: pause first")
+        self._salt.retire()
+        for request in self.running:
+            self._notes.kept_old_kv(request.request_id, self._frames.next_step)
+
+    def seal(self, output: EngineCoreOutput) -> None:
+        """Puts the receipt on a final output. One that reports an error ends as an error."""
+        receipt = self._receipt(output)
+        if receipt["error"] is not None:
+            output.finish_reason, output.stop_reason = FinishReason.ERROR, None
+        output.kv_transfer_params = (output.kv_transfer_params or {}) | {RECEIPT: receipt}
+
+    # A request's way in and out.
+
+    def add_request(self, request: Request) -> None:
+        super().add_request(request)
+        self._ledger.open(request.request_id, request._output_token_ids)
+
+    def _handle_blocked_waiting_request(self, request: Request) -> bool:
+        compiling = request.status == RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR
+        if compiling and not self._grammars.adopt(request):
+            return False  # asking vLLM too could start it unguarded, if it has just finished compiling
+        return super()._handle_blocked_waiting_request(request)
+
+    def _get_local_prefix_cache_hit(self, request: Request, *args: Any, **kwargs: Any) -> Any:
+        self._salt.admit(request)
+        return super()._get_local_prefix_cache_hit(request, *args, **kwargs)
+
+    def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
+        self._ledger.close(request.request_id)
+        self._ended[request.request_id] = request
+        return super()._free_request(request, *args, **kwargs)
+
+    # Interruptions.
+
+    def set_pause_state(self, pause_state: PauseState) -> None:
+        if pause_state == PauseState.PAUSED_ALL and self.pause_state != pause_state:
+            for request_id, request in self.requests.items():
+                if request.status in (RequestStatus.RUNNING, RequestStatus.PREEMPTED):
+                    self._notes.interrupted(request_id, self._frames.next_step, "pause", recomputed=False)
+        super().set_pause_state(pause_state)
+
+    def reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
+        done = super().reset_prefix_cache(reset_running_requests, reset_connector)
+        if done and not self.running and (reset_connector or self.connector is None):
+            self._salt.cleared()
+        return done
+
+    def _preempt_request(self, request: Request, timestamp: float, drop_stale_output: bool = False) -> None:
+        super()._preempt_request(request, timestamp, drop_stale_output)
+        request_id = request.request_id
+        cause: Cause = "pause" if self.pause_state == PauseState.PAUSED_ALL else "preemption"
+        self._notes.interrupted(request_id, self._frames.next_step, cause, recomputed=True)
+        self.totals.preemptions += 1
+        self.totals.frames_in_flight_at_preemption += self._frames.preempt(request_id, drop_stale_output)
+        self._guard_stale_count(request)
+        if request.spec_token_ids:
+            request.spec_token_ids = []
+            self._count_repair(request_id, "it kept draft tokens through a preemption")
+
+    def _guard_stale_count(self, request: Request) -> None:
+        tokens, discard = self._frames.owed(request.request_id)
+        if request.num_stale_output_tokens != tokens or (tokens and request.drop_stale_output != discard):
+            request.num_stale_output_tokens, request.drop_stale_output = tokens, discard
+            self._count_repair(request.request_id, "its count of stale frames was wrong")
+
+    def _count_repair(self, request_id: str, what: str) -> None:
+        self.totals.repairs += 1
+        logger.warning("Repaired request %s: %s.", request_id, what)
+
+    # A step.
+
+    def _update_after_schedule(self, scheduler_output: SchedulerOutput) -> None:
+        super()._update_after_schedule(scheduler_output)
+        scheduled = scheduler_output.num_scheduled_tokens
+        self._frames.launch(scheduled)
+        self.totals.steps += bool(scheduled)
+        for new in scheduler_output.scheduled_new_reqs:
+            self._prefill_left[new.req_id] = self.requests[new.req_id].num_tokens - new.num_computed_tokens
+        for request_id, left in list(self._prefill_left.items()):
+            computed = min(left, scheduled.get(request_id, 0))
+            self.totals.prefill_tokens += computed
+            if computed < left and request_id in self.requests:
+                self._prefill_left[request_id] = left - computed
+            else:
+                del self._prefill_left[request_id]
+
+    def get_grammar_bitmask(self, scheduler_output: SchedulerOutput) -> Any:
+        with self._grammars.trying(scheduler_output.scheduled_spec_decode_tokens):
+            return super().get_grammar_bitmask(scheduler_output)
+
+    def make_spec_decoding_stats(
+        self, spec_decoding_stats: Any, num_draft_tokens: int, num_accepted_tokens: int, **kwargs: Any
+    ) -> Any:
+        self.totals.drafts_proposed += num_draft_tokens
+        self.totals.drafts_accepted += num_accepted_tokens
+        return super().make_spec_decoding_stats(
+            spec_decoding_stats, num_draft_tokens, num_accepted_tokens, **kwargs
+        )
+
+    def update_from_output(
+        self, scheduler_output: SchedulerOutput, model_runner_output: Any
+    ) -> dict[int, EngineCoreOutputs]:
+        self._forget_ended()
+        for request_id in self._frames.oldest.stale & self.requests.keys():
+            self._guard_stale_count(self.requests[request_id])
+        flight = self._frames.land()
+        self.totals.frames_discarded += len(flight.discarded)
+
+        step = self._ledger.begin(model_runner_output.req_ids, model_runner_output.sampled_token_ids)
+        batches = super().update_from_output(scheduler_output, model_runner_output)
+        for request_id, finding in self._ledger.check(step, flight.discarded, self._ended):
+            self._record(request_id, finding)
+        if self._findings:
+            self._end_failed(batches)
+        if self._ended or self._notes.pending:
+            self._annotate(batches, flight.number)
+            self._forget_ended()
+        return batches
+
+    def _record(self, request_id: str, finding: Finding) -> None:
+        if request_id not in self._findings:
+            self._findings[request_id] = finding
+            self.totals.ledger_findings += 1
+            logger.error("Request %s failed: %s.", request_id, finding.error)
+
+    def _runs_on(self, request: Request, finding: Finding) -> bool:
+        """Whether a request that has failed may go on for now. Only a drill says yes."""
+        return False
+
+    def _end_failed(self, batches: dict[int, EngineCoreOutputs]) -> None:
+        self._salt.retire()  # a failed request's cached blocks may not hold the tokens that name them
+        failed = [
+            request_id
+            for request_id, finding in self._findings.items()
+            if request_id in self.requests and not self._runs_on(self.requests[request_id], finding)
+        ]
+        for request in self.finish_requests(failed, RequestStatus.FINISHED_ERROR):
+            outputs = batches.setdefault(request.client_index, EngineCoreOutputs()).outputs
+            last = next((output for output in outputs if output.request_id == request.request_id), None)
+            if last is None:
+                outputs.append(last := EngineCoreOutput(request.request_id, []))
+            last.finish_reason = FinishReason.ERROR
+
+    def _annotate(self, batches: dict[int, EngineCoreOutputs], step: int) -> None:
+        pending = self._notes.pending
+        for batch in batches.values():
+            for output in batch.outputs:
+                if output.finish_reason is not None:
+                    self.seal(output)
+                if pending and output.request_id in pending and output.new_token_ids:
+                    notes = self._notes.take(output.request_id, step) | (output.kv_transfer_params or {})
+                    output.kv_transfer_params = notes or None
+
+    def _receipt(self, output: EngineCoreOutput) -> Receipt:
+        request = self._ended.get(output.request_id)
+        tokens = [] if request is None else request._output_token_ids
+        finding = self._findings.get(output.request_id)
+        if refusal := self._grammars.withhold_refused(output, len(tokens)):
+            tokens, finding = tokens[: refusal.position], finding or refusal
+        if finding is not None:
+            return make_receipt(tokens, *finding)
+        if output.finish_reason == FinishReason.ERROR:
+            cause = output.error.message if output.error else "vLLM failed the request; see the engine's log"
+            return make_receipt(tokens, " ".join(cause.split()))
+        return make_receipt(tokens)
+
+    def _forget_ended(self) -> None:
+        while self._ended:
+            request_id, _ = self._ended.popitem()
+            self._notes.forget(request_id)
+            self._findings.pop(request_id, None)
+            self._grammars.by_request.pop(request_id, None)
+
+
+class RolloutAsyncScheduler(RolloutScheduler, AsyncScheduler):
+    """vLLM's `AsyncScheduler`, under the ledger and the guards."""

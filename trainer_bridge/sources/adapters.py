@@ -1,0 +1,105 @@
+"""PEFT layers as the plain weights that their forward pass amounts to."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from torch import Tensor, nn
+
+from rollout.errors import WeightsError
+from trainer_bridge.sources.weight import Update, Weight
+
+_ADAPTER_KEY = re.compile(r"\.(lora_[a-zA-Z_]+|base_layer|modules_to_save|original_module)(\.|$)")
+_ADVICE = "only plain LoRA is merged on the way, so push a merged copy of the model"
+
+
+def check_method(model: Any) -> None:
+    config = model.active_peft_config
+    if config.is_prompt_learning or config.is_adaption_prompt:
+        raise WeightsError(f"PEFT's {type(config).__name__} cannot be expressed as weights of the model")
+
+
+def refuse_adapter_keys(names: Iterable[str]) -> None:
+    if name := next(filter(_ADAPTER_KEY.search, names), None):
+        raise WeightsError(
+            f"{name} comes from a LoRA state dict, which holds neither the adapters' scaling nor which of "
+            "them are active: pass the PEFT model itself, or merge them in a transform"
+        )
+
+
+def module_in_use(wrapper: Any, prefix: str) -> nn.Module:
+    """The copy that a `modules_to_save` wrapper runs."""
+    from peft.utils import ModulesToSaveWrapper
+
+    if not isinstance(wrapper, ModulesToSaveWrapper):
+        raise WeightsError(f"{prefix.rstrip('.')} is a PEFT {type(wrapper).__name__}: {_ADVICE}")
+    active = wrapper.active_adapters
+    if wrapper.disable_adapters or not active or any(name not in wrapper.modules_to_save for name in active):
+        return wrapper.original_module
+    return wrapper.modules_to_save[active[0]]
+
+
+def merged(layer: Any, prefix: str, base: Iterable[Weight]) -> Iterator[Weight]:
+    """The weights of the layer's base, each with the updates that its adapters make."""
+    weights = {weight.name.removeprefix(prefix): weight for weight in base}
+    if layer.disable_adapters:
+        # A disabled layer takes merged adapters back out at its next forward pass.
+        adapters, sign = layer.merged_adapters, -1.0
+    else:
+        adapters, sign = [] if layer.merged else layer.active_adapters, 1.0
+    for adapter in adapters:
+        for name, update in _updates(layer, prefix.rstrip("."), adapter, sign):
+            if name not in weights or not weights[name].base.is_floating_point():
+                raise WeightsError(f"{prefix}{name} is absent or quantized, so no LoRA can be merged into it")
+            weights[name] = replace(weights[name], updates=(*weights[name].updates, update))
+    yield from weights.values()
+
+
+def _updates(layer: Any, where: str, adapter: str, sign: float) -> Iterator[tuple[str, Update]]:
+    from peft.tuners import lora
+
+    if not isinstance(layer, lora.Linear | lora.Embedding | lora.ParamWrapper):
+        kind = f"{type(layer).__module__}.{type(layer).__name__}"
+        raise WeightsError(f"{where} is a {kind}: {_ADVICE}")
+    if adapter not in layer.lora_A and adapter not in layer.lora_embedding_A:
+        return
+    if variant := layer.lora_variant.get(adapter):
+        kind = type(variant).__name__.replace("Dora", "DoRA")
+        raise WeightsError(f"{where} uses {kind} in adapter '{adapter}': {_ADVICE}")
+    scale = sign * layer.scaling[adapter]
+    if isinstance(layer, lora.Embedding):
+        yield (
+            "weight",
+            _low_rank(layer.lora_embedding_A[adapter], layer.lora_embedding_B[adapter], scale, True),
+        )
+        return
+    down, up = layer.lora_A[adapter], layer.lora_B[adapter]
+    if isinstance(layer, lora.ParamWrapper) and layer.get_param().ndim == 3:
+        transposed = not layer._did_swap_in_out_features
+        yield layer.parameter_name, _per_expert(down.weight, up.weight, scale, transposed)
+        return
+    name = layer.parameter_name if isinstance(layer, lora.ParamWrapper) else "weight"
+    yield name, _low_rank(down.weight, up.weight, scale, layer.fan_in_fan_out)
+    if up.bias is not None:
+        yield "bias", Update((up.bias,), lambda total, bias: total.add_(bias, alpha=scale))
+
+
+def _low_rank(down: Tensor, up: Tensor, scale: float, transposed: bool) -> Update:
+    def add(total: Tensor, down: Tensor, up: Tensor) -> None:
+        left, right = (down.T, up.T) if transposed else (up, down)
+        # Contiguous factors make an adapter that a tied head shares with its embedding give equal bits.
+        total.addmm_(left.contiguous(), right.contiguous(), alpha=scale)
+
+    return Update((down, up), add)
+
+
+def _per_expert(down: Tensor, up: Tensor, scale: float, transposed: bool) -> Update:
+    def add(total: Tensor, down: Tensor, up: Tensor) -> None:
+        experts = len(total)
+        down, up = down.unflatten(0, (experts, -1)), up.unflatten(1, (-1, experts)).permute(2, 0, 1)
+        total.baddbmm_(*((down.mT, up.mT) if transposed else (up, down)), alpha=scale)
+
+    return Update((down, up), add)

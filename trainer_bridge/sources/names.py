@@ -1,0 +1,96 @@
+"""From the names and expert layout that transformers keeps in memory to those of the checkpoint."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+
+import torch
+from torch import Tensor
+
+from rollout.weights.layout import is_unused
+from rollout.weights.manifest import Layout
+from trainer_bridge.sources.weight import Named
+
+_CONTAINERS = frozenset({"model", "transformer", "language_model"})
+_SYNONYMS = {
+    "block_sparse_moe": "mlp",
+    "embed_out": "lm_head",
+    "w1": "gate_proj",
+    "w2": "down_proj",
+    "w3": "up_proj",
+}
+_ONE_EXPERT = re.compile(r"(.*experts)\.(\d+)\.(gate|up|down)_proj\.weight")
+_ALL_EXPERTS = re.compile(r"(.*experts)\.(gate_up|down)_proj")
+
+
+def _key(name: str) -> str:
+    """What the spellings of one tensor's name have in common."""
+    return ".".join(_SYNONYMS.get(part, part) for part in name.split(".") if part not in _CONTAINERS)
+
+
+def _parts(fused: re.Match[str], experts: int) -> list[str]:
+    """The keys of a fused tensor's matrices, in the order in which it holds them."""
+    return [f"{fused[1]}.{i}.{kind}_proj.weight" for i in range(experts) for kind in fused[2].split("_")]
+
+
+class Names:
+    """A name that fits nothing in the layout passes through, for `Layout.check` to refuse."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._shapes = {spec.name: spec.shape for spec in layout.tensors}
+        self._order = {name: 2 * index for index, name in enumerate(self._shapes)}
+        self._order |= {alias: self._order[name] + 1 for alias, name in layout.ties.items()}
+        keys = {name: _key(name) for name in self._order}
+        counts = Counter(keys.values())
+        self._by_key = {key: name for name, key in keys.items() if counts[key] == 1}
+
+    def find(self, name: str) -> str | None:
+        return name if name in self._order else self._by_key.get(_key(name))
+
+    def position(self, name: str) -> int:
+        """Sorts a trainer's tensors as the layout does, with a tied name right after the one it shares."""
+        found = self.find(name) or self._stack_of(name) or next(iter(self._split_of(name, 1)), "")
+        return self._order.get(found, -1)
+
+    def conform(self, tensors: Named) -> Named:
+        waiting: defaultdict[str, dict[str, tuple[str, Tensor]]] = defaultdict(dict)
+        for name, tensor in tensors:
+            if found := self.find(name):
+                yield found, tensor
+            elif tensor.ndim == 3 and (parts := self._split_of(name, len(tensor))):
+                each = len(parts) // len(tensor)
+                matrices = (matrix for expert in tensor for matrix in expert.tensor_split(each))
+                yield from zip(parts, matrices, strict=True)
+            elif (stack := self._stack_of(name)) and _key(name) not in waiting[stack]:
+                waiting[stack][_key(name)] = name, tensor
+                if (whole := self._stacked(stack, waiting[stack])) is not None:
+                    del waiting[stack]
+                    yield stack, whole
+            elif not is_unused(name):
+                yield name, tensor
+        for incomplete in waiting.values():
+            yield from incomplete.values()
+
+    def _split_of(self, name: str, experts: int) -> list[str]:
+        """The layout's names for the matrices of a fused tensor, if it has them one by one."""
+        fused = _ALL_EXPERTS.fullmatch(_key(name))
+        if fused is None or _parts(fused, 1)[0] not in self._by_key:
+            return []
+        return [self._by_key.get(key, key) for key in _parts(fused, experts)]
+
+    def _stack_of(self, name: str) -> str | None:
+        """The layout's fused tensor that one expert's matrix belongs in."""
+        if (one := _ONE_EXPERT.fullmatch(_key(name))) is None:
+            return None
+        return self._by_key.get(f"{one[1]}.{'down' if one[3] == 'down' else 'gate_up'}_proj")
+
+    def _stacked(self, stack: str, held: dict[str, tuple[str, Tensor]]) -> Tensor | None:
+        fused, experts = _ALL_EXPERTS.fullmatch(_key(stack)), self._shapes[stack][0]
+        assert fused is not None
+        if len(held) != experts * len(fused[2].split("_")):
+            return None
+        keys = _parts(fused, experts)
+        if held.keys() != set(keys) or len({tensor.shape for _, tensor in held.values()}) > 1:
+            return None
+        return torch.cat([held[key][1] for key in keys]).unflatten(0, (experts, -1))

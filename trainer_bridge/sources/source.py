@@ -1,0 +1,185 @@
+"""The pipeline from a trainer's model to a push: unwrap, gather, merge, transform, rename, tie."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from itertools import zip_longest
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from rollout.errors import WeightsError, one_line
+from rollout.weights.manifest import Layout, TensorSpec
+from trainer_bridge.sources.adapters import refuse_adapter_keys
+from trainer_bridge.sources.lockstep import Lockstep, widest_mesh
+from trainer_bridge.sources.names import Names
+from trainer_bridge.sources.unwrap import Model, list_weights
+from trainer_bridge.sources.weight import Named, Weight
+
+Transform = Callable[[Named], Iterable[tuple[str, Tensor]]]
+"""Turns a trainer's own layout into the checkpoint's.
+
+It takes `(name, full tensor)` pairs in the model's order, with wrappers gone from the names and LoRA
+merged, and yields `(checkpoint name, tensor)` pairs in any order. It may rename, split, join and drop.
+Tensors come one at a time, so memory stays bounded if it holds only those that it still needs.
+
+It runs several times a sync, on every rank of a sharded trainer, and must give the same names and shapes
+each time. It must not write into a tensor that it was given or has yielded, nor communicate. The check
+runs it on meta tensors; if that fails, on the real ones, or on zeros where those are sharded.
+"""
+
+
+class WeightSource:
+    """Reads `model` afresh at each `check` and each pass, and never writes to it."""
+
+    def __init__(
+        self,
+        model: Model,
+        layout: Layout,
+        *,
+        transform: Transform | None = None,
+        group: dist.ProcessGroup | None = None,
+    ) -> None:
+        self._model, self._layout, self._transform, self._group = model, layout, transform, group
+        self._names = Names(layout)
+        self._offered: list[TensorSpec] = []
+        self._specs: tuple[TensorSpec, ...] = ()
+        self._mesh: Any = None
+
+    def check(self) -> None:
+        """Refuse wrong names, shapes and dtypes with a `WeightsError`. Does not communicate."""
+        self._specs = ()
+        weights = self._weights()
+        self._mesh = widest_mesh(piece for weight in weights for piece in weight.pieces)
+        offered = self._rehearse(weights)
+        wanted = {spec.name: spec for spec in self._layout.tensors}
+        refuse_adapter_keys(spec.name for spec in offered if spec.name not in wanted)
+        self._layout.check(offered)
+        # Of tied names, the last to come is the one at which the tensor goes out.
+        backwards = dict.fromkeys(self._shared(spec.name) for spec in reversed(offered))
+        self._offered, self._specs = offered, tuple(wanted[name] for name in reversed(backwards))
+
+    @property
+    def specs(self) -> Sequence[TensorSpec]:
+        """The layout's specs, in the order in which `tensors` yields them."""
+        if not self._specs:
+            self.check()
+        return self._specs
+
+    @property
+    def sharded(self) -> bool:
+        """Whether the model had DTensors at the last check. Only then must every rank run each pass."""
+        return bool(self.specs) and self._mesh is not None
+
+    @property
+    def device(self) -> torch.device:
+        """Where the full tensors come: that of the largest, if the model spans several devices."""
+        largest = max((weight.base for weight in list_weights(self._model)), key=torch.numel)
+        if (mesh := widest_mesh([largest])) is not None:
+            return torch.empty(0, device=mesh.device_type).device
+        return largest.device
+
+    def tensors(self) -> Named:
+        """One pass: full, detached tensors, not cast, which may be strided views of the trainer's own.
+
+        On a sharded model this is collective: every rank runs it to its end, or to the error that all
+        of them raise.
+        """
+        lockstep = Lockstep(self._mesh if self.sharded else None, self._group)
+        return lockstep.hand_out(self._pass(lockstep))
+
+    def _shared(self, name: str) -> str:
+        return self._layout.ties.get(name, name)
+
+    def _weights(self) -> list[Weight]:
+        weights = list_weights(self._model)
+        if self._transform is not None:
+            return weights
+        weights.sort(key=lambda weight: self._names.position(weight.name))
+        # A head that is the very parameter of its embedding needs neither gathering nor comparing.
+        return [
+            weight
+            for before, weight in zip([None, *weights], weights, strict=False)
+            if before is None or not self._is_alias(weight, before)
+        ]
+
+    def _is_alias(self, weight: Weight, of: Weight) -> bool:
+        if weight.base is not of.base or weight.updates or of.updates:
+            return False
+        shared = self._layout.ties.get(self._names.find(weight.name) or "")
+        return shared is not None and shared == self._names.find(of.name)
+
+    def _converted(self, weights: list[Weight], read: Callable[[Weight], Tensor]) -> Named:
+        tensors: Named = ((weight.name, read(weight)) for weight in weights)
+        if self._transform is not None:
+            tensors = _transformed(self._transform, tensors)
+        return self._names.conform(tensors)
+
+    def _rehearse(self, weights: list[Weight]) -> list[TensorSpec]:
+        def offer(read: Callable[[Weight], Tensor]) -> list[TensorSpec]:
+            return [_spec(name, tensor) for name, tensor in self._converted(weights, read)]
+
+        def zeros(device: torch.device) -> Callable[[Weight], Tensor]:
+            return lambda weight: torch.zeros(weight.base.shape, dtype=weight.dtype, device=device)
+
+        try:
+            return offer(zeros(torch.device("meta")))
+        except WeightsError:  # the transform needs values, or is broken
+            if self._mesh is not None:
+                return offer(zeros(self.device))
+            return offer(lambda weight: weight.build([piece.detach() for piece in weight.pieces]))
+
+    def _pass(self, lockstep: Lockstep) -> Named:
+        weights = self._weights()
+        tensors = self._converted(weights, lambda weight: weight.build(lockstep.gather(weight.pieces)))
+        to_come = Counter(self._shared(spec.name) for spec in self._offered)
+        held: dict[str, tuple[str, Tensor]] = {}
+        for expected, item in zip_longest(self._offered, tensors):
+            if item is None or _spec(*item) != expected:
+                got = None if item is None else _spec(*item)
+                raise WeightsError(f"the model changed after its check: {_show(got)} for {_show(expected)}")
+            name = self._shared(item[0])
+            if name in held:
+                _check_tie(item, held.pop(name))
+            to_come[name] -= 1
+            if to_come[name]:
+                held[name] = item
+            else:
+                yield name, item[1]
+
+
+def _transformed(transform: Transform, tensors: Named) -> Named:
+    try:
+        for name, tensor in transform(tensors):
+            if not isinstance(name, str) or not isinstance(tensor, Tensor):
+                raise TypeError(f"it yielded ({type(name).__name__}, {type(tensor).__name__})")
+            yield name, tensor.detach()
+    except WeightsError:
+        raise
+    except Exception as error:
+        raise WeightsError(f"the transform failed: {one_line(error)}") from error
+
+
+def _check_tie(one: tuple[str, Tensor], other: tuple[str, Tensor]) -> None:
+    left, right = one[1], other[1].to(one[1].device)
+    if left.dtype != right.dtype:
+        left, right = left.float(), right.float()
+    if left.is_set_to(right) or torch.equal(left, right):
+        return
+    # A NaN differs from itself, but is no fault of the tying.
+    if not bool(((left == right) | (left.isnan() & right.isnan())).all()):
+        raise WeightsError(
+            f"{one[0]} differs from {other[0]}, but the engine's model ties them: tie them in the trainer "
+            "(with PEFT, set ensure_weight_tying), or serve a checkpoint with tie_word_embeddings off"
+        )
+
+
+def _spec(name: str, tensor: Tensor) -> TensorSpec:
+    return TensorSpec(name, tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))
+
+
+def _show(spec: TensorSpec | None) -> str:
+    return "nothing" if spec is None else f"{spec.name} ({spec.dtype} {list(spec.shape)})"

@@ -1,0 +1,205 @@
+"""What each vLLM worker does in each step of a sync. `rollout.engine.loader` is the only caller.
+
+Every step is short, and returns its error as a value: a call that raised would leave the other ranks'
+replies unread.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import time
+from functools import partial
+from typing import Any
+
+from vllm.model_executor.model_loader import get_model_loader
+from vllm.utils.nccl import unpinned_nccl_env
+
+from rollout.errors import ConfigError, SyncError, one_line
+from rollout.weights import feeds
+from rollout.weights.channel import POLL_S, device_uuid
+from rollout.weights.inflow import Inflow, check_room
+from rollout.weights.link import Link
+from rollout.weights.plan import Shipment
+from rollout.weights.receiver import Receiver
+from rollout.weights.shipment import CorruptBucket
+
+_SLICE_S = 0.1
+
+
+class Steps:
+    """One rank's side of each step of a sync."""
+
+    def __init__(self, worker: Any) -> None:
+        self.worker = worker
+        self.receiver: Receiver = worker.weight_transfer_engine
+        self.name = f"rank {worker.rank}"
+        self._old_links: list[Link] = []
+        self._inflow: Inflow | None = None
+        self._staged: Shipment | None = None
+        self._feeds: dict[bool, feeds.Feed] = {}
+        self._updating = False
+        self._draft_pushed = self._draft_torn = False
+
+    def run(self, step: str, phase: str, arguments: dict[str, Any]) -> dict[str, Any]:
+        try:
+            return {"value": getattr(self, step)(**arguments)}
+        except SyncError as error:
+            failure = error
+        except Exception as error:  # noqa: BLE001 - returned to the loader, which raises it
+            failure = SyncError(
+                one_line(error), "verify" if isinstance(error, CorruptBucket) else phase, self.name
+            )
+        if self._inflow is not None:
+            self._inflow.link.fail(failure.cause, failure.phase)
+        return {"error": [failure.cause, failure.phase, failure.peer]}
+
+    def describe(self, engine_id: str) -> dict[str, Any]:
+        self.name = f"{engine_id} rank {self.worker.rank}"
+        receiver = self.receiver
+        if receiver.refusal:
+            raise ConfigError(receiver.refusal)
+        return {"staging": receiver.staging, "uuid": device_uuid(receiver.device), "pid": os.getpid()}
+
+    def call(self, invitation: dict[str, Any], first_rank: int) -> None:
+        self._drop_link()
+        join = {"invitation": invitation, "rank": first_rank + self.worker.rank, "name": self.name}
+        self.worker.init_weight_transfer_engine(join)
+
+    def gathered(self) -> bool:
+        self._old_links = [link for link in self._old_links if not link.channel.quiet.is_set()]
+        return self._link().gathered() and not self._old_links  # until quiet, those may write to our space
+
+    def open(self) -> None:
+        link = self._link()
+        if link.channel.transport == "gloo":
+            return link.open()
+        # Making a communicator must not overlap a decoding step's collectives. Every rank has called
+        # by now, so the wait is short, and the link's deadline bounds it.
+        with unpinned_nccl_env():
+            link.open()
+            while not link.joined():
+                time.sleep(POLL_S)
+
+    def joined(self) -> bool:
+        return self._link().joined()
+
+    def begin_stage(self, shipment: dict[str, Any]) -> int:
+        self._reset()
+        self._staged = None
+        link = self._link()
+        paced = link.channel.transport == "nccl"
+        self._inflow = Inflow(link, Shipment.from_plain(shipment), self.receiver.space, True, paced)
+        return self._inflow.room() if paced else 0
+
+    def stage(self, post: int) -> tuple[bool, int]:
+        """Post as far as every rank has room. Says whether all is staged, and how far we now have room."""
+        assert self._inflow is not None
+        self._inflow.post(post)
+        if finished := self._inflow.finished():
+            self._staged = self._inflow.shipment
+        return finished, self._inflow.room() if self._link().channel.transport == "nccl" else 0
+
+    def begin_staged(self, digest: str) -> list[bool]:
+        self._reset()
+        image = self.receiver.space.image
+        if self._staged is None or image is None or self._staged.digest != digest:
+            raise SyncError(f"weights {digest} are not staged", "load", self.name)
+        return self._begin(feeds.sections(self._staged, partial(feeds.from_image, image)))
+
+    def begin_direct(self, shipment: dict[str, Any]) -> list[bool]:
+        self._reset()
+        self._inflow = Inflow(self._link(), Shipment.from_plain(shipment), self.receiver.space, False, False)
+        return self._begin(feeds.sections(self._inflow.shipment, partial(feeds.from_wire, self._inflow)))
+
+    def begin_file(self, path: str, shipment: dict[str, Any]) -> list[bool]:
+        self._reset()
+        kept, space = Shipment.from_plain(shipment), self.receiver.space
+        check_room(kept, space, False, self.name)
+        for link in filter(None, [*self._old_links, self.receiver.link]):
+            if link.failure is not None and not link.channel.quiet.wait(link.timeout_s):
+                raise SyncError("its last group could not be aborted", "load", self.name)
+        return self._begin(feeds.sections(kept, partial(feeds.from_file, path, kept, space.buffers[0])))
+
+    def begin_checkpoint(self) -> list[bool]:
+        self._reset()
+        drafts = [False, True] if self._draft_pushed else [False]
+        return self._begin({draft: self._checkpoint(draft) for draft in drafts})
+
+    def open_update(self, draft: bool) -> None:
+        if draft:
+            self._draft_pushed = self._draft_torn = True
+            self.worker.start_draft_weight_update()
+        else:
+            self.worker.start_weight_update()
+        self._updating = True
+
+    def load(self, draft: bool) -> bool:
+        """Load for a moment. Says whether the feed is at its end."""
+        end = time.monotonic() + _SLICE_S
+        for batch in self._feeds[draft]:
+            if batch is not None:
+                self.worker.update_weights({"tensors": batch})
+            if time.monotonic() > end:
+                return False
+        return True
+
+    def close_update(self, draft: bool) -> None:
+        self._updating = False
+        self.worker.finish_weight_update()
+        self._draft_torn &= not draft
+
+    def give_up(self) -> None:
+        self._reset()
+
+    def leave(self) -> None:
+        self._drop_link()
+        self._staged = None
+
+    def _begin(self, sections: dict[bool, feeds.Feed]) -> list[bool]:
+        if True in sections and not self.worker.supports_draft_weight_updates():
+            raise SyncError("it has no draft model that can be updated", "check", self.name)
+        if self._draft_torn and True not in sections:
+            sections[True] = self._checkpoint(True)
+        self._feeds = sections
+        return list(sections)
+
+    def _checkpoint(self, draft: bool) -> feeds.Feed:
+        config = self.worker.vllm_config
+        model = self.worker.get_draft_model() if draft else self.worker.get_model()
+        model_config = config.speculative_config.draft_model_config if draft else config.model_config
+        yield from feeds.in_batches(get_model_loader(config.load_config).get_all_weights(model_config, model))
+
+    def _link(self) -> Link:
+        if self.receiver.link is None:
+            raise SyncError("it is in no group", "join", self.name)
+        return self.receiver.link
+
+    def _drop_link(self) -> None:
+        self._reset()
+        if (link := self.receiver.link) is not None:
+            link.close()
+            self._old_links.append(link)
+            self.receiver.link = None
+
+    def _reset(self) -> None:
+        """End whatever an earlier call left unfinished."""
+        if self._inflow is not None:
+            self._inflow.abandon()
+        self._inflow, self._feeds = None, {}
+        if self._updating:
+            self._updating = False
+            # Finishing refuses half a model, yet ends the update, so that the next one starts clean.
+            with contextlib.suppress(Exception):
+                self.worker.finish_weight_update()
+
+
+class WorkerExtension:
+    """vLLM mixes this into its worker, and importing it there registers the receiver."""
+
+    rollout_steps: Steps
+
+    def rollout_weights(self, step: str, phase: str, arguments: dict[str, Any]) -> dict[str, Any]:
+        if not hasattr(self, "rollout_steps"):
+            self.rollout_steps = Steps(self)
+        return self.rollout_steps.run(step, phase, arguments)

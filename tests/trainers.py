@@ -16,6 +16,8 @@ import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
+from rollout.sampling import Sampling
+from rollout.types import Trajectory
 from tests import tiny
 
 UNTIED = {"tie_word_embeddings": False}
@@ -47,6 +49,17 @@ def _perturb(parameters, seed):
     generator = torch.Generator().manual_seed(seed)
     for parameter in parameters:
         parameter.data.add_(0.1 * torch.randn(parameter.shape, generator=generator))
+
+
+def scored(model, prompt, length, temperature=1.0, *, seed=0, version=0):
+    """Random tokens, with the logprobs that an engine holding `model` would report for them."""
+    ids = torch.randint(4, tiny.VOCAB, (prompt + length,), generator=torch.Generator().manual_seed(seed))
+    with torch.no_grad():
+        logits = model(ids[None]).logits[0, prompt - 1 : -1] / (temperature or 1.0)
+    logprobs = logits.log_softmax(-1)[range(length), ids[prompt:]].tolist()
+    prompt_ids, token_ids = ids[:prompt].tolist(), ids[prompt:].tolist()
+    sampling = Sampling(temperature=temperature)
+    return Trajectory(prompt_ids, token_ids, logprobs, [version] * length, sampling=sampling)
 
 
 def plain(seed=1, wrap=lambda model: model, kind="llama", dtype="float32", **overrides):

@@ -1,0 +1,205 @@
+"""Trajectories as tensors, and a model's logprobs of their tokens.
+
+Nothing is shifted. Every per-token tensor has the shape of `input_ids`, and its entry at a position
+describes the token at that same position. For the prompt `[7, 8]` and the sample `[5, 6]`:
+
+    input_ids   7    8    5     6
+    loss_mask   0    0    1     1
+    logprobs    0    0   -1.2  -0.4
+    versions   -1   -1    3     4
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from enum import IntEnum
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rollout.errors import InputError
+from rollout.sampling import Sampling
+from rollout.types import ENVIRONMENT_VERSION, Trajectory
+
+_ROWS_PER_SOFTMAX = 1024
+_ATTENTION_LAYERS = frozenset({"full_attention", "sliding_attention", "chunked_attention"})
+
+
+class Inexact(IntEnum):
+    """Why a softmax at the sample's temperature cannot reproduce a token's behaviour logprob."""
+
+    TOP_K_OR_TOP_P = 1
+    GRAMMAR = 2
+    STALE_KV = 3
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Row `i` of a padded batch, or sequence `i` of a packed one, is trajectory `i`.
+
+    A failed sample keeps its place, as one masked padding token.
+    """
+
+    input_ids: Tensor
+    position_ids: Tensor
+    loss_mask: Tensor
+    """True on sampled tokens. False on prompts, padding, failed samples and what an environment wrote."""
+    logprobs: Tensor
+    """The engine's. Masked positions hold 0, which stands for no value."""
+    versions: Tensor
+    """-1 on masked positions."""
+    temperatures: Tensor
+    """1 on greedy samples, whose logprobs are reported at that temperature."""
+    inexact: Tensor
+    """An `Inexact`, or 0 where `token_logprobs` reproduces `logprobs` under the same weights."""
+    trajectory_index: Tensor
+    """`advantages[batch.trajectory_index]` spreads a value for each trajectory over its tokens."""
+    attention_mask: Tensor | None = None
+    """Padded batches only."""
+    cu_seqlens: Tensor | None = None
+    """Packed batches only: trajectory `i` spans `cu_seqlens[i]:cu_seqlens[i + 1]`."""
+
+    def to(self, device: torch.device | str) -> Batch:
+        return replace(self, **{name: t.to(device) for name, t in vars(self).items() if t is not None})
+
+
+def padded_batch(
+    trajectories: Iterable[Trajectory], *, pad_id: int = 0, keep_aborted: bool = False, multiple_of: int = 1
+) -> Batch:
+    """A row for each trajectory, padded on the right to a width that `multiple_of` divides."""
+    if multiple_of < 1:
+        raise InputError(f"multiple_of must be at least 1, not {multiple_of}")
+    rows = _rows(trajectories, pad_id, keep_aborted)
+    lengths = torch.tensor([len(row["input_ids"]) for row in rows])
+    width = -(-int(lengths.max()) // multiple_of) * multiple_of
+    columns = {}
+    for name in rows[0]:
+        padded = [
+            torch.cat([row[name], _filler(name, width - len(row[name]), pad_id, index)])
+            for index, row in enumerate(rows)
+        ]
+        columns[name] = torch.stack(padded)
+    return Batch(**columns, attention_mask=(torch.arange(width) < lengths[:, None]).long())
+
+
+def packed_batch(trajectories: Iterable[Trajectory], *, pad_id: int = 0, keep_aborted: bool = False) -> Batch:
+    """One row with no padding, in which `position_ids` start again at each trajectory."""
+    rows = _rows(trajectories, pad_id, keep_aborted)
+    lengths = torch.tensor([0, *(len(row["input_ids"]) for row in rows)])
+    columns = {name: torch.cat([row[name] for row in rows])[None] for name in rows[0]}
+    return Batch(**columns, cu_seqlens=lengths.cumsum(0, dtype=torch.int32))
+
+
+def token_logprobs(model: nn.Module, batch: Batch) -> Tensor:
+    """Differentiable fp32 logprobs at each sample's temperature, aligned as `batch.logprobs` is.
+
+    Masked positions hold 0. It runs one forward pass even if all are masked, so that ranks stay in step.
+    """
+    wanted = batch.loss_mask
+    logits = _logits(model, batch, wanted.roll(-1, dims=1))
+    parts = (
+        x.split(_ROWS_PER_SOFTMAX) for x in (logits, batch.temperatures[wanted], batch.input_ids[wanted])
+    )
+    losses = [
+        nn.functional.cross_entropy(some.float() / temperatures[:, None], ids, reduction="none")
+        for some, temperatures, ids in zip(*parts, strict=True)
+    ]
+    return torch.zeros_like(batch.logprobs).masked_scatter(wanted, -torch.cat(losses))
+
+
+def _logits(model: nn.Module, batch: Batch, at: Tensor) -> Tensor:
+    """The logits at the true positions of `at`, one row each."""
+    inputs: dict[str, Any] = {"input_ids": batch.input_ids, "position_ids": batch.position_ids}
+    # transformers keeps packed sequences apart only when it has neither a cache nor a mask.
+    inputs |= {"attention_mask": batch.attention_mask, "use_cache": False}
+    core = next((m for m in model.modules() if "logits_to_keep" in _arguments(m)), None)
+    if batch.cu_seqlens is not None:
+        _check_packs(core or model)
+    if core is None:
+        return _run(model, inputs, batch)[at]
+    if hasattr(inspect.getmodule(inspect.unwrap(core.forward)), "slice_logits_to_keep"):
+        return _run(model, inputs | {"logits_to_keep": at}, batch)
+    # Other models take only a list of positions, the same for every row.
+    columns = at.any(0).nonzero()[:, 0]
+    return _run(model, inputs | {"logits_to_keep": columns}, batch)[at[:, columns]]
+
+
+def _run(model: nn.Module, inputs: dict[str, Any], batch: Batch) -> Tensor:
+    output = model(**inputs)
+    return getattr(output, "logits", output).to(batch.input_ids.device)
+
+
+def _arguments(module: nn.Module) -> Iterable[str]:
+    return inspect.signature(type(module).forward).parameters
+
+
+def _check_packs(model: nn.Module) -> None:
+    config = getattr(model, "config", None)
+    if config is None or not hasattr(config, "get_text_config"):
+        return
+    recurrent = set(getattr(config.get_text_config(), "layer_types", None) or ()) - _ATTENTION_LAYERS
+    if recurrent or "position_ids" not in _arguments(model):
+        raise InputError(f"{type(model).__name__} would let packed samples see each other: use padded_batch")
+
+
+def _filler(name: str, length: int, pad_id: int, index: int) -> Tensor:
+    """A column's entries on masked padding."""
+    value, dtype = {
+        "input_ids": (pad_id, torch.long),
+        "position_ids": (0, torch.long),
+        "loss_mask": (False, torch.bool),
+        "logprobs": (0.0, torch.float32),
+        "versions": (ENVIRONMENT_VERSION, torch.long),
+        "temperatures": (1.0, torch.float32),
+        "inexact": (0, torch.uint8),
+        "trajectory_index": (index, torch.long),
+    }[name]
+    return torch.full((length,), value, dtype=dtype)
+
+
+def _rows(trajectories: Iterable[Trajectory], pad_id: int, keep_aborted: bool) -> list[dict[str, Tensor]]:
+    if not isinstance(pad_id, int) or pad_id < 0:
+        raise InputError(f"pad_id must be a token id, not {pad_id!r}")
+    rows = [_row(trajectory, index, pad_id, keep_aborted) for index, trajectory in enumerate(trajectories)]
+    if not rows:
+        raise InputError("a batch needs at least one trajectory")
+    return rows
+
+
+def _row(sample: Trajectory, index: int, pad_id: int, keep_aborted: bool) -> dict[str, Tensor]:
+    if not isinstance(sample, Trajectory):
+        raise InputError(f"item {index} is a {type(sample).__name__}, not a Trajectory")
+    failed = sample.finish_reason == "error" or (sample.finish_reason == "aborted" and not keep_aborted)
+    empty = failed or not sample.token_ids
+    start, count = len(sample.prompt_ids), len(sample.token_ids)
+    names = (name for name in Batch.__dataclass_fields__ if name not in ("attention_mask", "cu_seqlens"))
+    row = {name: _filler(name, 1 if empty else start + count, pad_id, index) for name in names}
+    if empty:
+        return row
+    if not count == len(sample.logprobs) == len(sample.versions) == len(sample.loss_mask):
+        raise InputError(f"trajectory {index}: token_ids, logprobs, versions and loss_mask differ in length")
+    if not start and sample.loss_mask[0]:
+        raise InputError(f"trajectory {index} has no prompt")
+    sampled = torch.tensor(sample.loss_mask, dtype=torch.bool)
+    row["input_ids"] = torch.tensor([*sample.prompt_ids, *sample.token_ids], dtype=torch.long)
+    row["position_ids"] = torch.arange(start + count)
+    row["loss_mask"][start:] = sampled
+    row["logprobs"][start:] = torch.tensor(sample.logprobs).where(sampled, 0.0)
+    row["versions"][start:] = torch.tensor(sample.versions).where(sampled, ENVIRONMENT_VERSION)
+    for first, end, sampling in sample.turns or [(0, count, sample.sampling)]:
+        row["temperatures"][start + first : start + end] = sampling.temperature or 1.0
+        row["inexact"][start + first : start + end] = _inexact(sampling, sample.stale_kv)
+    row["inexact"] *= row["loss_mask"]
+    return row
+
+
+def _inexact(sampling: Sampling, stale_kv: bool) -> int:
+    if stale_kv:
+        return Inexact.STALE_KV
+    if sampling.constraint is not None:
+        return Inexact.GRAMMAR
+    truncated = sampling.temperature > 0 and (sampling.top_k > 0 or sampling.top_p < 1)
+    return Inexact.TOP_K_OR_TOP_P if truncated else 0

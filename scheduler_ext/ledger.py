@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterator, Sequence
 from itertools import repeat
-from os.path import commonprefix
 from typing import NamedTuple
 
 _CLOSED: list[int] = []  # stands in for a request that ended while its frame was in flight
@@ -60,7 +59,8 @@ class Ledger:
             if committed[start:] == sampled or committed is _CLOSED:
                 continue
             added = committed[start:]
-            agreed = len(commonprefix([added, sampled]))
+            shared = min(len(added), len(sampled))
+            agreed = next((i for i in range(shared) if added[i] != sampled[i]), shared)
             if request_id in stopped and 0 < agreed == len(added):
                 continue
             position = min(start + agreed, len(committed))

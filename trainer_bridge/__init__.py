@@ -1,0 +1,7 @@
+"""What a trainer imports. It never loads vLLM."""
+
+from trainer_bridge.batches import Batch, packed_batch, padded_batch, token_logprobs
+from trainer_bridge.bridge import TrainerBridge
+from trainer_bridge.mismatch import check_batch
+
+__all__ = ["Batch", "TrainerBridge", "check_batch", "packed_batch", "padded_batch", "token_logprobs"]

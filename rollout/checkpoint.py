@@ -1,0 +1,69 @@
+"""Finding a checkpoint, and reading what surrounds its weights."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import xxhash
+
+from rollout.errors import ConfigError
+
+_SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py")
+_WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
+
+
+def locate(model: str, revision: str | None = None, cache_dir: str | None = None) -> Path:
+    """The folder of a local checkpoint, or of a hub model, which is downloaded if need be."""
+    folder = Path(model).expanduser()
+    if not folder.exists():
+        folder = _download(model, revision, cache_dir)
+    if not (folder / "config.json").is_file():
+        raise ConfigError(f"model {model!r} is not a checkpoint folder: it has no config.json")
+    if not _weight_files(folder):
+        raise ConfigError(f"model {model!r} has no weights (*.safetensors or pytorch_model*.bin)")
+    return folder
+
+
+def _download(model: str, revision: str | None, cache_dir: str | None) -> Path:
+    from huggingface_hub import snapshot_download
+
+    if model.startswith(("/", ".", "~")) or model.count("/") > 1:
+        raise ConfigError(f"model {model!r} not found: there is no such folder")
+    for weights in _WEIGHTS:
+        try:
+            found = snapshot_download(
+                model,
+                revision=revision,
+                cache_dir=cache_dir,
+                allow_patterns=[*_SMALL_FILES, weights],
+                ignore_patterns=["*/*", "consolidated*"],
+            )
+        except Exception as error:  # noqa: BLE001 - the hub client raises its own, httpx's and the OS's
+            cause = str(error).strip().splitlines()[0]
+            raise ConfigError(f"model {model!r} not found, as a folder or on the hub: {cause}") from None
+        if _weight_files(Path(found)):
+            break
+    return Path(found)
+
+
+def _weight_files(folder: Path) -> list[Path]:
+    return next((files for pattern in _WEIGHTS if (files := sorted(folder.glob(pattern)))), [])
+
+
+def small_files(folder: Path) -> dict[str, bytes]:
+    """Config and tokenizer files: what a snapshot needs beside new weights."""
+    paths = [path for pattern in _SMALL_FILES for path in folder.glob(pattern) if path.is_file()]
+    skipped = (".index.json", "trainer_state.json")
+    return {path.name: path.read_bytes() for path in paths if not path.name.endswith(skipped)}
+
+
+def fingerprint(folder: Path, probes: int = 256) -> str:
+    """Tells, from evenly spread pages, whether the checkpoint was overwritten or differs between nodes."""
+    digest = xxhash.xxh3_64()
+    for path in _weight_files(folder):
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for probe in range(probes):
+                file.seek(size * probe // probes)
+                digest.update(file.read(4096))
+    return digest.hexdigest()

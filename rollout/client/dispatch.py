@@ -1,0 +1,249 @@
+"""Takes samples from waiting, through engines, to done. It runs on the pump's thread alone.
+
+The invariant: an unfinished sample is in exactly one place, a queue or a link, and `_finish` is called on it
+exactly once. Whenever a link ends, for whatever reason, its samples go back to a queue with their tokens.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from collections import Counter, deque
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from rollout.client import routing
+from rollout.client.job import Job
+from rollout.client.link import Link
+from rollout.client.prompts import Codec
+from rollout.client.sample import Sample
+from rollout.errors import one_line
+from rollout.messages import FleetView, SessionLost, Tick
+from rollout.types import FinishReason, Trajectory
+
+_PROBATION_TOKENS = 4
+_REST_S = 0.25
+"""How long an engine that handed work back is left alone."""
+
+
+class Dispatcher:
+    def __init__(self, codec: Codec, max_failovers: int, on_finish: Callable[[], None]) -> None:
+        self.view = FleetView((0, 0), 0, {})
+        self.links: dict[str, Link] = {}
+        self.backlog = 0
+        self.counts = Counter[str]()
+        self._codec, self._max_failovers, self._on_finish = codec, max_failovers, on_finish
+        self._limit = routing.window(codec.model.max_num_seqs)
+        self._waiting: deque[list[Sample]] = deque()
+        self._suspects: deque[Sample] = deque()
+        """Samples on their last life. They go to an engine one at a time, so that the one which kills
+        engines takes the blame, and those that merely shared its batch do not."""
+        self._probation: dict[str, Sample] = {}
+        self._resting: dict[str, float] = {}
+
+    def add(self, groups: Iterable[list[Sample]]) -> None:
+        for group in groups:
+            if (error := group[0].ask.error) is None:
+                self._waiting.append(group)
+                self.backlog += len(group)
+            else:
+                for sample in group:
+                    self._finish(sample, "error", error)
+        self.dispatch()
+
+    def update(self, view: FleetView) -> None:
+        self.view = view
+        for engine in self.links.keys() - view.engines.keys():
+            self._fail_over(self.links[engine], "it left the fleet")
+        self._resting = {engine: until for engine, until in self._resting.items() if engine in view.engines}
+        self.dispatch()
+
+    def forget_fleet(self) -> None:
+        """The view is too old to route by."""
+        self.view = FleetView((0, 0), 0, {})
+
+    def cancel(self, job: Job) -> None:
+        job._cancelled = True
+        self.finish_waiting(lambda sample: sample.job is job, "aborted")
+        for link in self.links.values():
+            link.cancel([i for i, sample in link.samples.items() if sample.job is job])
+
+    def fail_all(self, error: str) -> None:
+        for link in list(self.links.values()):
+            for sample in self._unlink(link):
+                self._finish(sample, "error", error)
+        self.finish_waiting(lambda _: True, "error", error)
+
+    def finish_waiting(self, chosen: Callable[[Sample], bool], reason: FinishReason, error: str | None = None) -> None:
+        """End the waiting samples that `chosen` picks. It must treat all samples of a prompt alike."""
+        waiting, suspects, self._waiting, self._suspects = self._waiting, self._suspects, deque(), deque()
+        ended = []
+        for group in waiting:
+            (ended if chosen(group[0]) else self._waiting).append(group)
+        for sample in suspects:
+            if chosen(sample):
+                ended.append([sample])
+            else:
+                self._suspects.append(sample)
+        for group in ended:
+            self.backlog -= len(group)
+            for sample in group:
+                self._finish(sample, reason, error)
+
+    def close_idle(self) -> None:
+        for link in [link for link in self.links.values() if not link.samples]:
+            self._unlink(link)
+
+    def dispatch(self) -> None:
+        if not self.backlog:
+            return
+        if self.view.fatal:
+            return self.finish_waiting(lambda _: True, "error", self.view.fatal)
+        now, engines = time.monotonic(), self.view.engines
+        loads = {
+            engine: self._load(engine)
+            for engine, route in engines.items()
+            if route.open and self._resting.get(engine, 0) <= now
+        }
+        for engine in loads.keys() - self._probation.keys() if self._suspects else ():
+            if self._suspects and engines[engine].version >= self._suspects[0].min_version:
+                self._probation[engine] = self._suspects.popleft()
+                self._send(engine, [self._probation[engine]])
+        oldest = min((engines[engine].version for engine in loads), default=0)
+        held = []
+        while self._waiting:
+            group = self._waiting[0]
+            ask, floor = group[0].ask, group[0].min_version
+            fit = loads if floor <= oldest else {e: n for e, n in loads.items() if engines[e].version >= floor}
+            if loads and not fit:  # it waits for a commit to reach an engine, and need not hold up the rest
+                held.append(self._waiting.popleft())
+                continue
+            shares_prefix = len(ask.prompt_ids) > self._codec.model.block_size
+            prefer = ask.engine if ask.sampling.n == 1 else None
+            if not (choice := routing.route(len(group), fit, self._limit, self.backlog, shares_prefix, prefer)):
+                break
+            engine, count = choice
+            self._send(engine, group[:count])
+            loads[engine] += count
+            del group[:count]
+            if not group:
+                self._waiting.popleft()
+        self._waiting.extendleft(reversed(held))
+
+    def _load(self, engine: str) -> int:
+        """However busy others keep an engine, this client may hold a part of its window."""
+        if (link := self.links.get(engine)) is None:
+            return 0
+        return len(link.samples) + min(link.others, self._limit * 3 // 4)
+
+    def _send(self, engine: str, samples: list[Sample]) -> None:
+        if engine not in self.links:
+            self.links[engine] = Link(engine, self.view.engines[engine].handle, self._on_tick, self._on_failure)
+        self.links[engine].add(samples)
+        samples[0].ask.engine = engine
+        self.backlog -= len(samples)
+
+    def _on_tick(self, link: Link, tick: Tick) -> None:
+        samples, freed = link.samples, False
+        for key, version, tokens, logprobs, note in tick.segments:
+            sample = samples[key]
+            if note is not None:
+                sample.note(note)
+            sample.tokens += tokens
+            sample.logprobs += logprobs
+            sample.versions += [version] * len(tokens)
+            sample.job.num_tokens += len(tokens)
+            if note is not None and "finish" in note:
+                del samples[key]
+                self._conclude(link, sample, note)
+                freed = True
+        suspect = self._probation.get(link.engine)
+        if suspect and (len(suspect.tokens) - suspect.base >= _PROBATION_TOKENS):
+            del self._probation[link.engine]
+            freed = True
+        if freed or not tick.segments:
+            self.dispatch()
+
+    def _conclude(self, link: Link, sample: Sample, note: dict[str, Any]) -> None:
+        if self._probation.get(link.engine) is sample:
+            del self._probation[link.engine]
+        if error := sample.reconcile(note):
+            self.counts["ledger_findings"] += sample.ledger_index is not None
+            self._finish(sample, "error", error)
+        elif note["finish"] == "moved":
+            self._resting[link.engine] = time.monotonic() + _REST_S
+            self._requeue([sample])
+        elif note["finish"] == "error":
+            self._finish(sample, "error", note.get("error") or f"{link.engine} ended the request with an error")
+        else:
+            self._finish(sample, note["finish"])
+
+    def _on_failure(self, link: Link, error: Exception) -> None:
+        if self.links.get(link.engine) is not link:
+            return
+        if isinstance(getattr(error, "cause", None), SessionLost):
+            self._requeue(self._unlink(link))
+        else:
+            # Sending it more before the controller has looked at it would cost other samples a life.
+            self._resting[link.engine] = time.monotonic() + 5.0
+            self._fail_over(link, one_line(error) if hasattr(error, "traceback_str") else "its actor died")
+        self.dispatch()
+
+    def _fail_over(self, link: Link, cause: str) -> None:
+        suspect, survivors = self._probation.get(link.engine), []
+        for sample in self._unlink(link):
+            sample.failovers += suspect is None or sample is suspect
+            if sample.failovers > self._max_failovers and not sample.job._cancelled:
+                lost = f"{sample.failovers} engines failed while running this request"
+                self._finish(sample, "error", f"{lost}, so it gets no more failovers; last {link.engine}: {cause}")
+            else:
+                survivors.append(sample)
+        self.counts["failovers"] += len(survivors)
+        self._requeue(survivors)
+
+    def _unlink(self, link: Link) -> list[Sample]:
+        del self.links[link.engine]
+        self._probation.pop(link.engine, None)
+        with contextlib.suppress(Exception):  # if this does not arrive, the engine drops the session later
+            link.handle.drop.remote(link.session)
+        return link.close()
+
+    def _requeue(self, samples: list[Sample]) -> None:
+        for sample in reversed(samples):
+            if sample.job._cancelled:
+                self._finish(sample, "aborted")
+                continue
+            if len(sample.tokens) >= sample.ask.max_tokens:
+                self._finish(sample, "length")
+                continue
+            if sample.tokens:
+                sample.resume("failover", True)
+            self.backlog += 1
+            if sample.failovers and sample.failovers >= self._max_failovers:
+                self._suspects.appendleft(sample)
+            else:
+                self._waiting.appendleft([sample])
+
+    def _finish(self, sample: Sample, reason: FinishReason, error: str | None = None) -> None:
+        ask, model, tokens = sample.ask, self._codec.model, sample.tokens
+        trajectory = Trajectory(
+            prompt_ids=list(ask.prompt_ids),
+            token_ids=tokens,
+            logprobs=sample.logprobs,
+            versions=sample.versions,
+            text=self._codec.text(tokens, ask.sampling, reason == "stop"),
+            finish_reason=reason,
+            error=error,
+            prompt_index=ask.index,
+            sample_index=sample.index,
+            sampling=ask.sampling,
+            stale_kv=sample.stale_kv,
+            loss_mask=[1] * len(tokens),
+            seed=sample.seed,
+            resumes=[resume for resume in sample.resumes if resume.index < len(tokens)],
+            ledger_index=sample.ledger_index,
+            dtype=model.dtype,
+            eos_token_ids=model.eos_token_ids,
+        )
+        self._on_finish()
+        sample.job._put(sample.slot, trajectory)

@@ -1,0 +1,72 @@
+"""A batch of samples in progress. Its methods are safe from any thread."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterator
+from typing import cast
+
+from rollout.errors import WaitTimeout
+from rollout.types import Trajectory
+
+
+class Job:
+    def __init__(self, size: int, cancel: Callable[[Job], None]) -> None:
+        self.num_tokens = 0
+        """Tokens received so far."""
+        self._results: list[Trajectory | None] = [None] * size
+        self._finished: list[Trajectory] = []
+        self._condition = threading.Condition()
+        self._callbacks: list[Callable[[], None]] = []
+        self._cancel, self._cancelled = cancel, False
+
+    def __len__(self) -> int:
+        return len(self._results)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def done(self) -> bool:
+        return len(self._finished) == len(self._results)
+
+    def result(self, timeout: float | None = None) -> list[Trajectory]:
+        """Every sample, `n` for each prompt, in prompt order. After a `WaitTimeout` the job goes on."""
+        complete = threading.Event()
+        self._when_done(complete.set)
+        if not complete.wait(timeout):
+            with self._condition:
+                if not self.done():
+                    self._callbacks.remove(complete.set)
+                    raise WaitTimeout(f"{len(self._finished)} of {len(self)} samples were done after {timeout:g} s")
+        return cast(list[Trajectory], list(self._results))
+
+    def as_completed(self) -> Iterator[Trajectory]:
+        """Each sample once, as it finishes."""
+        for position in range(len(self)):
+            with self._condition:
+                while len(self._finished) <= position:
+                    self._condition.wait()
+            yield self._finished[position]
+
+    def cancel(self) -> None:
+        """End the unfinished samples. They come back as `aborted`, with the tokens that they had."""
+        if not self.done():
+            self._cancel(self)
+
+    def _put(self, slot: int, trajectory: Trajectory) -> None:
+        with self._condition:
+            assert self._results[slot] is None, "a sample finished twice"
+            self._results[slot] = trajectory
+            self._finished.append(trajectory)
+            self._condition.notify_all()
+            callbacks = self._callbacks if self.done() else []
+        while callbacks:
+            callbacks.pop()()
+
+    def _when_done(self, callback: Callable[[], None]) -> None:
+        """`callback` may run on the pump's thread, so it must be quick and must not raise."""
+        with self._condition:
+            if not self.done():
+                self._callbacks.append(callback)
+                return
+        callback()

@@ -1,0 +1,108 @@
+"""One sample on the client: the tokens received so far, and the client's end of the ledger.
+
+The client is the only holder of a sample's past, which is what lets it carry on after any engine's death.
+"""
+
+from __future__ import annotations
+
+import math
+from array import array
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from rollout.messages import Order
+from rollout.sampling import Sampling
+from rollout.types import Resume
+
+if TYPE_CHECKING:
+    from rollout.client.job import Job
+
+
+@dataclass(slots=True, eq=False)
+class Ask:
+    """One prompt of a job."""
+
+    index: int
+    prompt_ids: list[int]
+    sampling: Sampling
+    max_tokens: int
+    seed: int
+    error: str | None = None
+    engine: str | None = None
+    """The engine that it should go to if it can, and afterwards the one that it went to."""
+    min_version: int = 0
+
+
+@dataclass(slots=True, eq=False)
+class Sample:
+    job: Job
+    ask: Ask
+    index: int
+    slot: int
+    """Its place in the job's result."""
+    seed: int
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+    resumes: list[Resume] = field(default_factory=list)
+    stale_kv: bool = False
+    base: int = 0
+    """Tokens that it had when it was sent to its present engine."""
+    failovers: int = 0
+    ledger_index: int | None = None
+
+    @property
+    def min_version(self) -> int:
+        return self.versions[-1] if self.versions else self.ask.min_version
+
+    def note(self, note: dict[str, Any]) -> None:
+        """Take the scheduler's note on the tokens that are about to be appended."""
+        if resume := note.get("resume"):
+            self.resume(*resume)
+        self.stale_kv |= bool(note.get("stale_kv"))
+
+    def resume(self, cause: Any, recomputed: bool) -> None:
+        index = len(self.tokens)
+        if self.resumes and self.resumes[-1].index == index:
+            earlier = self.resumes.pop()
+            cause, recomputed = earlier.cause, earlier.recomputed or recomputed
+        self.resumes.append(Resume(index, cause, recomputed))
+
+    def reconcile(self, note: dict[str, Any]) -> str | None:
+        """Hold what arrived against the scheduler's receipt. Returns what is wrong, naming the position."""
+        got = self.tokens[self.base :]
+        if "receipt" not in note:  # the engine core never saw it
+            return self._finding(0, "tokens came from a request that was never admitted") if got else None
+        if (receipt := note["receipt"]) is None:
+            return self._finding(len(got), "the request ended without the scheduler's receipt")
+        committed = array("i", receipt["tokens"]).tolist()
+        cut = note.get("cut")
+        if cut:  # the scheduler ran on for a moment past a stop string
+            del committed[len(got) :]
+        if receipt["error"]:
+            if receipt["index"] is None:
+                return receipt["error"]
+            if not cut or receipt["index"] < len(got):
+                return self._finding(receipt["index"], receipt["error"])
+        if committed != got:
+            pairs = enumerate(zip(committed, got, strict=False))
+            index = next((i for i, (a, b) in pairs if a != b), min(len(committed), len(got)))
+            detail = f"the scheduler committed {len(committed)} tokens and the client received {len(got)}"
+            return self._finding(index, f"{detail}, and they differ from here")
+        if not math.isfinite(sum(self.logprobs)):
+            index = next(i for i, logprob in enumerate(self.logprobs) if not math.isfinite(logprob))
+            return self._finding(index - self.base, "its logprob is missing, not finite, or another token's")
+        return None
+
+    def _finding(self, index: int, detail: str) -> str:
+        self.ledger_index = self.base + index
+        return f"ledger failed at token {self.ledger_index}: {detail}"
+
+
+def order_for(samples: list[Sample], ids: list[int]) -> Order:
+    """The order for samples of one prompt. One that has tokens already travels alone, and carries them."""
+    first, ask = samples[0], samples[0].ask
+    done = first.base = len(first.tokens)
+    prompt_ids = ask.prompt_ids + first.tokens if done else ask.prompt_ids
+    seeds = [(i, sample.seed) for i, sample in zip(ids, samples, strict=True)]
+    return Order(prompt_ids, ask.sampling, ask.max_tokens - done, seeds, done, first.min_version)

@@ -1,0 +1,216 @@
+"""The service's settings, and their YAML form."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import yaml
+from pydantic import Field, field_validator, model_validator
+
+from rollout._model import StrictModel
+from rollout.errors import ConfigError
+
+SyncMode = Literal["auto", "direct", "staged"]
+
+_OWN_KEY = {
+    "model": "model",
+    "dtype": "dtype",
+    "max_model_len": "max_model_len",
+    "tensor_parallel_size": "tensor_parallel",
+    "data_parallel_size": "engines",
+    "device_ids": "device",
+    **dict.fromkeys(["speculative_config", "spec_method", "spec_model", "spec_tokens"], "speculative"),
+}
+_DEFEATS = {
+    "the ledger runs in the service's own scheduler": ["scheduler_cls"],
+    "the service sets up its own workers and weight receiver": [
+        *("worker_cls", "worker_extension_cls", "weight_transfer_config", "distributed_executor_backend"),
+        *("pipeline_parallel_size", "nnodes", "runner", "convert", "enable_lora", "enable_eplb"),
+    ],
+    "version 0 must be the checkpoint in `model`": ["model_weights", "hf_config_path"],
+    "logprobs must be those of the policy under the request's own sampling": [
+        *("logits_processors", "override_generation_config", "watermark_config", "masked_token_ids"),
+        *("quantization", "quantization_config", "reasoning_parser", "reasoning_config"),
+    ],
+    "KV kept outside the engine would outlive a sync": ["kv_transfer_config", "kv_offloading_size"],
+    "the checker replays xgrammar with its default settings": ["structured_outputs_config"],
+    "the client needs the checkpoint's own tokenizer": ["skip_tokenizer_init", "tokens_only", "tokenizer"],
+}
+_FIXED: dict[str, tuple[tuple[Any, ...], str]] = {
+    "async_scheduling": ((True,), "engines always schedule asynchronously"),
+    "logprobs_mode": (("processed_logprobs",), "logprobs must be those really sampled from"),
+    "generation_config": (("vllm",), "sampling defaults are neutral"),
+    "load_format": (("auto", "hf", "safetensors", "pt"), "version 0 must be the checkpoint in `model`"),
+}
+
+
+class SyncConfig(StrictModel):
+    mode: SyncMode = "auto"
+    """`staged` transfers while engines decode; `direct` pauses first; `auto` stages if there is space."""
+    clear_cache: bool = True
+    """Recompute running requests' KV under the new weights. Otherwise they are marked `stale_kv`."""
+    rolling: bool = False
+    """Commit a staged sync engine by engine, so that the fleet never stops as a whole."""
+    transport: Literal["auto", "nccl", "gloo"] = "auto"
+    bucket_mb: float = Field(64, gt=0, le=16_384)
+    timeout_s: float = Field(120, gt=0)
+    """The longest that a step of a sync may go without progress."""
+    staging: Literal["auto", "device", "host", "none"] = "auto"
+    """Where engines reserve the staging copy at start. With `mode: direct`, `auto` reserves none on a GPU."""
+    keep: bool = True
+    """Keep the committed weights, so that a new or half-written engine becomes whole without the trainer."""
+    keep_dir: str | None = None
+    """Where, on the head node. The temporary folder by default; `/dev/shm` keeps them in memory."""
+    hold_timeout_s: float = Field(600, gt=0)
+    """With `keep` off, how long requests wait for the push that makes their engine whole."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.rolling and self.mode == "direct":
+            raise ValueError("a rolling sync is staged, so it cannot have mode 'direct'")
+        if self.staging == "none" and (self.rolling or self.mode == "staged"):
+            raise ValueError("a staged or rolling sync needs staging space, but staging is 'none'")
+        return self
+
+    @property
+    def bucket_bytes(self) -> int:
+        return max(1, int(self.bucket_mb * 2**20))
+
+
+class SpeculativeConfig(StrictModel):
+    method: Literal["ngram", "draft_model", "eagle", "eagle3", "mtp"]
+    model: str | None = None
+    """The draft model or EAGLE head: a hub id or a folder. MTP layers come from the policy's checkpoint."""
+    num_speculative_tokens: int = Field(3, ge=1, le=32)
+    prompt_lookup_min: int = Field(2, ge=1)
+    """For ngram, the shortest match."""
+    prompt_lookup_max: int = Field(4, ge=1)
+    """For ngram, the longest match."""
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.model is None) != (self.method in ("ngram", "mtp")):
+            raise ValueError(f"method {self.method!r} {'takes no' if self.model else 'needs a'} draft `model`")
+        if self.prompt_lookup_min > self.prompt_lookup_max:
+            raise ValueError("prompt_lookup_min is above prompt_lookup_max")
+        return self
+
+
+class RecoveryConfig(StrictModel):
+    start_timeout_s: float = Field(1800, gt=0)
+    """For an engine to download, load and warm up."""
+    wait_for_nodes_s: float = Field(0, ge=0)
+    """How long a cluster that is too small may take to grow. Set it under an autoscaler."""
+    stall_timeout_s: float = Field(60, gt=0)
+    """An engine that has work and makes no progress for this long is replaced."""
+    client_timeout_s: float = Field(20, gt=0)
+    """A client that is silent for this long loses its requests. If it wakes, it resubmits them."""
+    max_failovers: int = Field(2, ge=0)
+    """A request that loses more engines than this ends as an error."""
+    max_restarts: int = Field(32, ge=0)
+    """Replacement engines allowed in any hour."""
+
+
+class LimitsConfig(StrictModel):
+    max_pending: int = Field(1_000_000, ge=1)
+    """Unfinished samples in one client process. `submit` waits for room, and refuses a larger job."""
+    submit_timeout_s: float = Field(600, gt=0)
+    """How long `submit` waits for that room while no sample finishes."""
+    max_constraint_bytes: int = Field(1 << 20, ge=1)
+    """The largest JSON schema, regex, grammar or list of choices."""
+
+
+class ServiceConfig(StrictModel):
+    model: str = Field(min_length=1)
+    """A hub id or a checkpoint folder that every engine's node can read. It is version 0."""
+    name: str = Field("rollout", pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$")
+    """What `RolloutClient.connect` finds the service by."""
+    engines: int = Field(1, ge=1)
+    tensor_parallel: int = Field(1, ge=1)
+    device: Literal["auto", "cuda", "cpu"] = "auto"
+    """`auto` is `cuda` if any node of the cluster has a GPU."""
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    """`auto` is the checkpoint's on a GPU, and float32 on a CPU."""
+    max_model_len: int | None = Field(None, ge=2)
+    trainer_gpus: int = Field(0, ge=0)
+    """GPUs left to the trainer. If the service starts Ray, they are the first visible ones."""
+    cpu_runner: Literal["auto", "torch", "triton"] = "auto"
+    """`triton` is vLLM's GPU runner, interpreted, which `auto` picks for speculation."""
+    cpu_threads: int | None = Field(None, ge=1)
+    """Threads for each CPU rank. By default the cores are shared out evenly."""
+    sync: SyncConfig = SyncConfig()
+    speculative: SpeculativeConfig | None = None
+    recovery: RecoveryConfig = RecoveryConfig()
+    limits: LimitsConfig = LimitsConfig()
+    engine_args: dict[str, Any] = Field(default_factory=dict)
+    """Passed to vLLM's `AsyncEngineArgs`. One that would defeat a promise is refused."""
+
+    @field_validator("model", mode="before")
+    @classmethod
+    def _path_as_text(cls, value: Any) -> Any:
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+    @field_validator("engine_args")
+    @classmethod
+    def _keep_promises(cls, given: dict[str, Any]) -> dict[str, Any]:
+        args = {key.lstrip("-").replace("-", "_"): value for key, value in given.items()}
+        for key, value in args.items():
+            if key in _OWN_KEY:
+                raise ValueError(f"set {_OWN_KEY[key]!r} at the top level, not {key!r}")
+            if key in _FIXED and value not in _FIXED[key][0]:
+                raise ValueError(f"{key}={value!r} is refused: {_FIXED[key][1]}")
+            for reason, keys in _DEFEATS.items():
+                if key in keys and value:
+                    raise ValueError(f"{key!r} is refused: {reason}")
+        extra = args.get("additional_config") or {}
+        if not isinstance(extra, dict) or any(str(key).startswith("rollout") for key in extra):
+            raise ValueError("additional_config must be a mapping, and its `rollout*` keys are the service's")
+        return args
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.speculative and self.cpu_runner == "torch":
+            raise ValueError("speculation needs cpu_runner 'triton' or 'auto'")
+        return self
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Self:
+        """Read a YAML (or JSON) file."""
+        try:
+            values = yaml.load(Path(path).read_bytes(), _UniqueKeyLoader)
+        except OSError as error:
+            raise ConfigError(f"cannot read config {path}: {error.strerror}") from None
+        except yaml.YAMLError as error:
+            mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None)
+            where = f"{path}, line {mark.line + 1}" if mark else str(path)
+            raise ConfigError(f"{where}: not valid YAML: {problem or str(error).splitlines()[0]}") from None
+        if not isinstance(values, dict):
+            raise ConfigError(f"{path}: expected keys and values, such as `model: NAME`")
+        try:
+            # A section whose lines are all commented out reads as null, and means the defaults.
+            return cls(**{str(key): value for key, value in values.items() if value is not None})
+        except ConfigError as error:
+            raise ConfigError(f"{path}: {str(error).removeprefix(f'{cls.__name__}: ')}") from None
+
+    def replace(self, **changes: Any) -> Self:
+        """A checked copy with some keys changed. A mapping given for a section is merged into it."""
+        values = self.model_dump()
+        for key, value in changes.items():
+            merge = isinstance(value, dict) and isinstance(values.get(key), dict)
+            values[key] = values[key] | value if merge else value
+        return type(self)(**values)
+
+
+class _UniqueKeyLoader(yaml.SafeLoader):
+    """PyYAML lets the second of two equal keys win without a word."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if isinstance(key, yaml.ScalarNode):
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(None, None, f"{key.value!r} is given twice", key.start_mark)
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)

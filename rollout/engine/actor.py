@@ -1,0 +1,213 @@
+"""The Ray actor around one vLLM engine: a thin shell over the desk (requests) and updates (weights)."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import re
+import tempfile
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import ray
+from tokenizers import Tokenizer
+
+from rollout import checkpoint
+from rollout.engine.args import engine_env
+from rollout.engine.desk import Desk
+from rollout.engine.sessions import Session, settle
+from rollout.engine.updates import Updates
+from rollout.errors import RolloutError, ServiceError, one_line
+from rollout.fleet import keep
+from rollout.messages import NAMESPACE, Committed, EngineInfo, Health, Launch, ModelInfo, Order, Tick
+from rollout.reaper import reap_on_exit
+
+if TYPE_CHECKING:
+    from rollout.weights.plan import Shipment
+
+_WATCH_S = 0.5
+_QUEUE_FACTOR = 4
+"""An engine holds at most this many times the requests that it can run, over all its clients."""
+
+
+class EngineActor:
+    def __init__(self, launch: Launch, engine_id: str) -> None:
+        self.launch, self.id = launch, engine_id
+        self._starting: asyncio.Future[tuple[EngineInfo, ModelInfo]] | None = None
+        self._stats: dict[str, Any] = {}
+        self._answered_at = self._progressed_at = time.monotonic()
+
+    async def start(self) -> tuple[EngineInfo, ModelInfo]:
+        """Safe to call again, as a restarted controller does."""
+        self._starting = self._starting or asyncio.ensure_future(self._start())
+        return await self._starting
+
+    async def _start(self) -> tuple[EngineInfo, ModelInfo]:
+        self._scratch = tempfile.mkdtemp(prefix="rollout-engine-")
+        reap_on_exit(self._scratch, descendants=True)
+        try:
+            self.core, loader = self.build()
+            found = await loader.start()
+        except RolloutError:
+            raise
+        except Exception as error:  # noqa: BLE001 - vLLM raises many kinds, and the user needs one line
+            cause = _logged_cause() if "root cause" in str(error) else None
+            raise ServiceError(cause or one_line(error)) from None
+        model = self.core.model
+        self.desk = Desk(self.core, Tokenizer.from_str(model.tokenizer_json), _QUEUE_FACTOR * model.max_num_seqs)
+        self.updates = Updates(self.core, loader, self.id, self.launch.config.sync.timeout_s)
+        await self.core.set_version(0)
+        self.core.connect(self.desk.deliver)
+        self._answered_at = self._progressed_at = time.monotonic()
+        self._tasks = [asyncio.create_task(job) for job in (self.desk.run(), self._watch(), self._expire())]
+        node = ray.util.get_node_ip_address()
+        return EngineInfo(os.getpid(), self.core.pid, node, found["staging"], found["uuids"]), model
+
+    def build(self) -> tuple[Any, Any]:
+        """The engine core and its weight loader. A missing model is found before vLLM's slow import."""
+        os.environ.update(engine_env(self.launch), VLLM_RPC_BASE_PATH=self._scratch)
+        config, args = self.launch.config, self.launch.config.engine_args
+        folder = checkpoint.locate(config.model, args.get("revision"), args.get("download_dir"))
+        draft = None
+        if (spec := config.speculative) and spec.method != "ngram":
+            draft = checkpoint.locate(spec.model, cache_dir=args.get("download_dir")) if spec.model else folder
+
+        from rollout.engine.core import VllmCore
+        from rollout.engine.loader import WeightLoader
+
+        core = VllmCore(self.launch, folder, draft)
+        return core, WeightLoader(core.llm, self.id)
+
+    # The data path.
+
+    async def send(self, name: str, fresh: bool, orders: list[Order], cancels: list[int]) -> int:
+        """Take a client's new orders and cancellations, and return the engine's load."""
+        self._raise_if_failed()
+        if fresh:
+            self.desk.sessions.setdefault(name, Session(name))
+        session = self.desk.session(name)
+        for order in orders:
+            self.desk.accept(session, order, self.updates.version)
+        self.desk.end((session.requests[i] for i in cancels if i in session.requests), "aborted")
+        return len(self.desk.requests)
+
+    async def poll(self, name: str) -> Tick:
+        segments = await self.desk.session(name).take()
+        if not segments:
+            self._raise_if_failed()
+        return Tick(segments, len(self.desk.requests))
+
+    async def drop(self, name: str) -> None:
+        self.desk.drop(name)
+
+    async def refusals(self, orders: list[Order]) -> list[str | None]:
+        """Why each order would fail, so that a bad grammar need not wait for its turn to be told."""
+        results = await asyncio.gather(*map(self.core.prepare, orders), return_exceptions=True)
+        self._raise_if_failed()
+        return [one_line(result) if isinstance(result, RolloutError) else None for result in results]
+
+    # Control.
+
+    async def health(self) -> Health:
+        now = time.monotonic()
+        if self.updates.busy:
+            self._answered_at = now
+        if self.updates.busy or not (self.updates.running and self.desk.requests):
+            self._progressed_at = now
+        stalled_s = now - min(self._answered_at, self._progressed_at)
+        stats = self._stats | {"tokens": self.desk.tokens}
+        return Health(len(self.desk.requests), stalled_s, self._failure(), stats)
+
+    async def set_paused(self, paused: bool) -> None:
+        await self.updates.set_paused(paused)
+        if paused:
+            await self.refresh()
+            await settle(list(self.desk.sessions.values()))
+
+    async def refresh(self) -> dict[str, Any]:
+        """Ask the scheduler for its totals. The answer follows every output that came before it."""
+        stats = await self.core.call("rollout_stats")
+        self._answered_at = time.monotonic()
+        if any(stats.get(key) != self._stats.get(key) for key in ("prefill_tokens", "steps")):
+            self._progressed_at = self._answered_at
+        self._stats = stats
+        return stats
+
+    async def evict(self, leaving: bool) -> None:
+        """Hand every request back to its client, with its receipt, to be carried on elsewhere."""
+        self.desk.closed = leaving
+        self.desk.end(self.desk.requests.values(), "moved")
+        while self.desk.requests and not self._failure():  # noqa: ASYNC110 - the caller has the deadline
+            await asyncio.sleep(0.01)
+        await settle(list(self.desk.sessions.values()))
+
+    async def drill(self, method: str, *args: Any) -> Any:
+        if not self.launch.drills:
+            raise ServiceError("this service was not started for drills")
+        return await self.core.call(method, *args)
+
+    # The steps of a sync.
+
+    async def join(self, invitation: dict[str, Any], first_rank: int) -> None:
+        await self.updates.join(invitation, first_rank)
+
+    async def stage(self, shipment: Shipment) -> None:
+        await self.updates.stage(shipment)
+
+    async def receive(self, shipment: Shipment, clear_cache: bool) -> None:
+        await self.updates.receive(shipment, clear_cache)
+
+    async def commit(self, target: Committed, clear_cache: bool) -> float:
+        return await self.updates.commit(target, clear_cache)
+
+    async def converge(self, target: Committed, paused: bool) -> bool:
+        copy = Path(self._scratch, "weights")
+
+        async def fetch() -> str:
+            controller = ray.get_actor(self.launch.config.name, NAMESPACE)
+            return await keep.fetch(target, controller, copy, self.launch.config.sync.timeout_s)
+
+        try:
+            self.updates.user_paused = paused
+            whole = await self.updates.converge(target, fetch)
+            await self.updates.set_paused(self.updates.user_paused)
+        finally:
+            copy.unlink(missing_ok=True)  # noqa: ASYNC240
+        return whole
+
+    async def _watch(self) -> None:
+        try:
+            while True:
+                await self.refresh()
+                await asyncio.sleep(_WATCH_S)
+        finally:
+            for session in self.desk.sessions.values():
+                session.wake()
+
+    async def _expire(self) -> None:
+        while True:
+            await asyncio.sleep(_WATCH_S)
+            self.desk.expire(self.launch.config.recovery.client_timeout_s)
+
+    def _failure(self) -> str | None:
+        if self.core.dead:
+            return "its engine core died" + (f": {cause}" if (cause := _logged_cause()) else "")
+        broken = next((task for task in self._tasks if task.done()), None)
+        return one_line(broken.exception() or RolloutError("it stopped")) if broken else None
+
+    def _raise_if_failed(self) -> None:
+        if failure := self._failure():
+            raise ServiceError(failure)
+
+
+def _logged_cause() -> str | None:
+    """The first exception that the engine core or a worker logged. vLLM passes on only that one occurred."""
+    for stream in (1, 2):
+        log = Path(f"/proc/self/fd/{stream}")
+        if log.is_file():
+            text = log.read_bytes()[-200_000:].decode(errors="replace")
+            for found in re.finditer(r"\((?:EngineCore|Worker)[^\n]*?\s([\w.]*(?:Error|Exception): [^\n]+)", text):
+                if "EngineDeadError" not in found[1]:
+                    return found[1][:500]
+    return None

@@ -1,0 +1,72 @@
+"""From a config to vLLM's arguments and environment. Pure, so that GPU layouts can be tested anywhere."""
+
+from __future__ import annotations
+
+from typing import Any, Literal
+
+from rollout.config import ServiceConfig
+from rollout.engine import cpu
+from rollout.messages import Launch
+from scheduler_ext.protocol import scheduler_class
+
+
+def _cpu_runner(config: ServiceConfig) -> Literal["torch", "triton"]:
+    if config.cpu_runner != "auto":
+        return config.cpu_runner
+    return "triton" if config.speculative else "torch"
+
+
+def engine_env(launch: Launch) -> dict[str, str]:
+    """Variables that an engine's process must have before it imports vLLM."""
+    env = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    env["VLLM_HOST_IP"] = "127.0.0.1"  # an engine's ranks share a node
+    if launch.loopback:
+        env |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+    if launch.device == "cuda":
+        return env | {"ROLLOUT_CPU_RUNNER": ""}
+    return env | cpu.engine_env(_cpu_runner(launch.config)) | {"OMP_NUM_THREADS": str(launch.threads)}
+
+
+def staging_request(launch: Launch) -> Literal["auto", "device", "host", "none"]:
+    """A service set up for direct syncs does not spend a GPU's memory on staging unless told to."""
+    sync = launch.config.sync
+    unwanted = sync.staging == "auto" and sync.mode == "direct" and launch.device == "cuda"
+    return "none" if unwanted else sync.staging
+
+
+def vllm_args(launch: Launch, receiver: dict[str, Any] | None = None) -> dict[str, Any]:
+    """Keywords of `AsyncEngineArgs`: the device's defaults, then the user's, then what the promises need."""
+    config, on_cpu = launch.config, launch.device == "cpu"
+    args: dict[str, Any] = {"enable_prefix_caching": True, "disable_log_stats": True}
+    if on_cpu:
+        args |= cpu.engine_args(_cpu_runner(config))
+    extra = dict(args.get("additional_config") or {})
+    for layer in (config.engine_args, receiver or {}):
+        args |= layer
+        extra |= layer.get("additional_config") or {}
+    if launch.drills:
+        extra["rollout_drills"] = True
+    if not launch.async_scheduling:
+        args.pop("async_scheduling_depth", None)
+    return args | {
+        "model": config.model,
+        "dtype": "float32" if on_cpu and config.dtype == "auto" else config.dtype,
+        "max_model_len": config.max_model_len,
+        "tensor_parallel_size": config.tensor_parallel,
+        # Inside a placement group vLLM would default to Ray workers, which would need a second group.
+        "distributed_executor_backend": "mp" if config.tensor_parallel > 1 else "uni",
+        "async_scheduling": launch.async_scheduling,
+        "scheduler_cls": scheduler_class(launch.async_scheduling),
+        "logprobs_mode": "processed_logprobs",
+        "generation_config": "vllm",
+        "structured_outputs_config": {"backend": "xgrammar"},
+        "speculative_config": _speculative(config),
+        "additional_config": extra,
+    }
+
+
+def _speculative(config: ServiceConfig) -> dict[str, Any] | None:
+    if (spec := config.speculative) is None:
+        return None
+    unused = set() if spec.method == "ngram" else {"prompt_lookup_min", "prompt_lookup_max"}
+    return spec.model_dump(exclude=unused, exclude_none=True)

@@ -1,0 +1,181 @@
+"""vLLM's `AsyncLLM`, as the actor uses it.
+
+Outputs are taken raw from the engine core, a step at a time, with the version that made them. That skips
+vLLM's per-request queues and detokeniser, whose merged deltas would blur versions and cost most of the time.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import copy
+import dataclasses
+import json
+import pickle
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from transformers import AutoTokenizer
+from vllm import AsyncEngineArgs, SamplingParams
+from vllm.sampling_params import StructuredOutputsParams
+from vllm.v1.engine import FinishReason
+from vllm.v1.engine.async_llm import AsyncLLM
+from vllm.v1.engine.output_processor import OutputProcessorOutput
+
+from rollout import checkpoint
+from rollout._model import unknown_key
+from rollout.engine import loader
+from rollout.engine.args import staging_request, vllm_args
+from rollout.errors import ConfigError, InputError
+from rollout.messages import Launch, ModelInfo, Order
+from rollout.sampling import Sampling
+from rollout.weights.layout import read_draft_layout, read_layout
+from rollout.weights.manifest import DRAFT_PREFIX, Layout
+
+Deliver = Callable[[str, int, list[int], list[float], dict[str, Any] | None], None]
+
+_FINISH = {FinishReason.STOP: "stop", FinishReason.LENGTH: "length", FinishReason.ABORT: "aborted"}
+
+
+class VllmCore:
+    def __init__(self, launch: Launch, folder: Path, draft_folder: Path | None) -> None:
+        args = vllm_args(launch)
+        known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
+        if strangers := [unknown_key(key, known) for key in args if key not in known]:
+            raise ConfigError(f"engine_args: {'; '.join(strangers)}")
+
+        args["model"] = str(folder)
+        dtype = args["dtype"]
+        if dtype == "auto":
+            dtype = str(AsyncEngineArgs(**args).create_model_config().dtype).removeprefix("torch.")
+        layout = read_layout(str(folder), dtype)
+        draft_layout = read_draft_layout(str(draft_folder), dtype) if draft_folder else None
+        drafts = [s._replace(name=DRAFT_PREFIX + s.name) for s in draft_layout.tensors] if draft_layout else []
+        everything = Layout((*layout.tensors, *drafts), layout.ties)
+        receiver = loader.engine_args(staging_request(launch), launch.config.sync.bucket_bytes, everything)
+        args = vllm_args(launch, receiver) | {"model": str(folder), "dtype": dtype}
+        if draft_folder and "model" in args["speculative_config"]:
+            args["speculative_config"]["model"] = str(draft_folder)
+
+        self.llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**args))
+        self._client = self.llm.engine_core
+        config = self.llm.vllm_config
+        if config.scheduler_config.async_scheduling != launch.async_scheduling:
+            raise ConfigError("vLLM turned async scheduling off for this model or these engine_args")
+
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=args.get("trust_remote_code", False))
+        if not hasattr(tokenizer, "backend_tokenizer"):
+            raise ConfigError(f"model {launch.config.model!r} has no fast tokenizer (tokenizer.json)")
+        declared = self.llm.input_processor.generation_config_fields.get("eos_token_id")
+        eos = [tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
+        self.model = ModelInfo(
+            vocab_size=config.model_config.get_vocab_size(),
+            max_model_len=config.model_config.max_model_len,
+            dtype=dtype,
+            eos_token_ids=tuple(dict.fromkeys(token for token in eos if token is not None)),
+            max_num_seqs=config.scheduler_config.max_num_seqs,
+            block_size=config.cache_config.block_size,
+            tokenizer_json=tokenizer.backend_tokenizer.to_str(),
+            tokenizer_pickle=pickle.dumps(tokenizer),
+            files=checkpoint.small_files(folder),
+            layout=layout,
+            draft_layout=draft_layout,
+            fingerprint=checkpoint.fingerprint(folder),
+        )
+
+    def connect(self, deliver: Deliver) -> None:
+        """Send every output to `deliver`, in place of vLLM's output processor."""
+        nothing = OutputProcessorOutput([], [])
+
+        def process_outputs(outputs: list[Any], *_: Any, weight_version: str) -> Any:
+            version = int(weight_version)
+            for output in outputs:
+                tokens, note, scores = output.new_token_ids, output.kv_transfer_params, output.new_logprobs
+                logprobs = scores.logprobs[:, 0].tolist() if tokens and scores is not None else []
+                if tokens and (scores is None or scores.logprob_token_ids[:, 0].tolist() != tokens):
+                    # The client turns a NaN into an error that names the position.
+                    logprobs = [float("nan")] * len(tokens)
+                if output.finish_reason is not None:
+                    note = dict(note or {}, finish=_FINISH.get(output.finish_reason, "error"))
+                    note.setdefault("receipt", None)
+                    if note["finish"] == "error" and output.error is not None:
+                        note["error"] = str(output.error)
+                deliver(output.request_id, version, tokens, logprobs, note)
+            return nothing
+
+        self.llm.output_processor.process_outputs = process_outputs
+
+    @property
+    def pid(self) -> int | None:
+        return self._client.resources.engine_manager.processes[0].pid
+
+    @property
+    def dead(self) -> bool:
+        return self.llm.errored
+
+    async def prepare(self, order: Order) -> Any:
+        """vLLM's checked request for the order. It is made once, and copied for each sample."""
+        tasks = await self.llm.get_supported_tasks()
+
+        def process() -> Any:
+            prompt = {"type": "token", "prompt_token_ids": order.prompt_ids}
+            return self.llm.input_processor.process_inputs("", prompt, _sampling_params(order), tasks)
+
+        if (constraint := order.sampling.constraint) is None:
+            return process()
+        try:
+            return await asyncio.to_thread(process)
+        except Exception as error:  # noqa: BLE001 - xgrammar raises several kinds
+            raise InputError(f"bad {constraint[0]}: {error}") from None
+
+    async def add(self, prepared: Any, request_id: str, seed: int) -> None:
+        params = copy.copy(prepared.sampling_params)
+        params.seed = seed
+        names = {"request_id": request_id, "external_req_id": request_id}
+        await self._client.add_request_async(msgspec.structs.replace(prepared, sampling_params=params, **names))
+
+    async def finish(self, request_ids: list[str]) -> None:
+        await self.call("rollout_finish", request_ids)
+
+    async def call(self, method: str, *args: Any) -> Any:
+        """Call one of `scheduler_ext`'s methods in the engine core."""
+        return await self._client.call_utility_async(method, *args)
+
+    async def pause(self, clear_cache: bool) -> None:
+        # This is `AsyncLLM.pause_generation` less the 20 ms that it then sleeps for the sake of its queues.
+        await self._client.pause_generation_async(mode="keep", clear_cache=clear_cache)
+
+    async def resume(self) -> None:
+        await self.llm.resume_generation()
+
+    async def set_version(self, version: int) -> None:
+        await self.llm.update_weight_version(str(version))
+
+
+def _sampling_params(order: Order) -> SamplingParams:
+    sampling = order.sampling
+    return SamplingParams(
+        max_tokens=order.max_tokens,
+        temperature=sampling.temperature,
+        top_p=sampling.top_p,
+        top_k=max(sampling.top_k, 0),
+        seed=0,
+        stop_token_ids=list(sampling.stop_token_ids),
+        # A grammar ends with EOS, and nothing can follow that.
+        ignore_eos=sampling.ignore_eos and sampling.constraint is None,
+        structured_outputs=_structured_outputs(sampling),
+        extra_args={"resumed_tokens": order.resumed} if order.resumed else None,
+        logprobs=0,
+        detokenize=False,
+        skip_clone=True,
+    )
+
+
+def _structured_outputs(sampling: Sampling) -> StructuredOutputsParams | None:
+    if sampling.constraint is None:
+        return None
+    kind, text = sampling.constraint
+    if kind == "choice":
+        return StructuredOutputsParams(choice=json.loads(text))
+    return StructuredOutputsParams(**{"json" if kind == "json_schema" else kind: text})

@@ -1,0 +1,209 @@
+"""Joining a Ray cluster, or starting a private one that is bound to loopback and calls nobody."""
+
+from __future__ import annotations
+
+import contextlib
+import ipaddress
+import json
+import logging
+import os
+import shutil
+import socket
+import tempfile
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import psutil
+import ray
+
+from rollout.errors import ServiceError, one_line
+from rollout.reaper import reap_on_exit
+
+_PRIVATE_ENV = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+_RECORD_FORMAT = 1
+
+_lock = threading.RLock()
+_users = 0
+_connected_here = False
+_private: tuple[Path, list[psutil.Process]] | None = None
+
+
+def acquire(address: str | None = None, *, start: bool = True, hold: bool = True, trainer_gpus: int = 0) -> None:
+    """Be connected to Ray: as already, else at `address`, `RAY_ADDRESS` or a running `ray start`, else anew.
+
+    Without `hold` there is no `release` to come: a connection made for the caller then lasts until exit.
+    """
+    global _users, _connected_here
+    with _lock:
+        if not ray.is_initialized():
+            _users = 0
+            address = address or os.environ.get("RAY_ADDRESS") or _started_by_hand()
+            if address and address != "local":
+                _join(address)
+            elif start:
+                start_private(trainer_gpus=trainer_gpus)
+            else:
+                raise ServiceError("no Ray cluster is running here; give its address or set RAY_ADDRESS")
+            _connected_here = hold
+        _users += hold
+
+
+def release() -> None:
+    """Undo `acquire`. The last user disconnects, unless the connection was the caller's own."""
+    global _users, _connected_here, _private
+    with _lock:
+        _users -= 1
+        if _users > 0 or not _connected_here:
+            return
+        folder, roots = _private or (None, [])
+        processes = [process for root in roots for process in family(root)]
+        _connected_here, _private = False, None
+        ray.shutdown()
+        for process in processes:  # Ray's agents and idle workers would linger for some seconds
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        if folder:
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def family(root: psutil.Process) -> list[psutil.Process]:
+    try:
+        return [root, *root.children(recursive=True)]
+    except psutil.Error:
+        return []
+
+
+def is_running(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.Error:
+        return False
+
+
+def private_folder() -> Path | None:
+    """If this process started the cluster: a folder that goes when the cluster or the process does."""
+    return _private[0] if _private and ray.is_initialized() else None
+
+
+def is_loopback() -> bool:
+    return all(ipaddress.ip_address(node["NodeManagerAddress"]).is_loopback for node in ray.nodes())
+
+
+def start_private(*, trainer_gpus: int = 0, **options: Any) -> None:
+    global _private
+    folder = Path(tempfile.mkdtemp(prefix="rollout-"))
+    reap_on_exit(str(folder))
+    env = dict(_PRIVATE_ENV)
+    if trainer_gpus:
+        env["CUDA_VISIBLE_DEVICES"] = ",".join(_visible_gpus()[trainer_gpus:])
+    before = psutil.Process().children()
+    options = {"include_dashboard": False, "log_to_driver": False, "logging_level": logging.ERROR} | options
+    with _environment(env), _no_cloud_lookup(folder), _loopback_addresses():
+        ray.init("local", **options)
+    _private = folder, [child for child in psutil.Process().children() if child not in before]
+
+
+def _visible_gpus() -> list[str]:
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        return [gpu for gpu in visible.split(",") if gpu]
+    from ray._private.accelerators import NvidiaGPUAcceleratorManager
+
+    return [str(gpu) for gpu in range(NvidiaGPUAcceleratorManager.get_current_node_num_accelerators())]
+
+
+@contextlib.contextmanager
+def _environment(values: dict[str, str]) -> Iterator[None]:
+    """Unlike `mock.patch.dict`, this keeps what Ray sets meanwhile, such as its authentication mode."""
+    before = {key: os.environ.get(key) for key in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for key, value in before.items():
+            if value is None:
+                os.environ.pop(key, None)
+            else:
+                os.environ[key] = value
+
+
+def _loopback_addresses() -> contextlib.AbstractContextManager[Any]:
+    """Ray read the variable when it was imported. Without this, it takes the address of the default route."""
+    return mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)
+
+
+@contextlib.contextmanager
+def _no_cloud_lookup(folder: Path) -> Iterator[None]:
+    """Ray's API server asks cloud metadata addresses where it runs, even with usage statistics off,
+    unless its home folder has a bootstrap file. So that one process gets a home of its own."""
+    from ray._private import services
+
+    (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
+    (folder / ".ray").symlink_to(Path.home() / ".ray")
+    start_api_server = services.start_api_server
+
+    def start_elsewhere(*args: Any, **kwargs: Any) -> Any:
+        user_base = os.environ.get("PYTHONUSERBASE", str(Path.home() / ".local"))
+        with _environment({"HOME": str(folder), "PYTHONUSERBASE": user_base}):
+            return start_api_server(*args, **kwargs)
+
+    with mock.patch.object(services, "start_api_server", start_elsewhere):
+        yield
+
+
+def _join(address: str) -> None:
+    if address != "auto" and not reachable(address):
+        raise ServiceError(f"cannot reach a Ray cluster at {address}")
+    local = address.startswith(("127.", "localhost:"))
+    try:
+        with _loopback_addresses() if local else contextlib.nullcontext():
+            ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+    except Exception as error:  # noqa: BLE001 - connection, version and token errors share no base
+        raise ServiceError(f"cannot join the Ray cluster at {address}: {one_line(error)}") from None
+
+
+def reachable(address: str) -> bool:
+    """Ray itself retries a dead address for minutes."""
+    host, _, port = address.rpartition("://")[2].rpartition(":")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
+    except (OSError, ValueError, OverflowError):
+        return False
+    return True
+
+
+def _started_by_hand() -> str | None:
+    """The cluster of the last `ray start` on this machine. Its record outlives it, so it is tried first."""
+    from ray._private.utils import read_ray_address
+
+    address = read_ray_address()
+    return address if address and reachable(address) else None
+
+
+def _record(name: str) -> Path:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return cache / "rollout" / socket.gethostname() / f"{name.replace('/', '_')}.json"
+
+
+def remember(name: str) -> None:
+    """Note which cluster the service is on, so that other processes here can find it by name alone."""
+    with contextlib.suppress(OSError):  # a read-only home only means that others need the address
+        _record(name).parent.mkdir(parents=True, exist_ok=True)
+        address = ray.get_runtime_context().gcs_address
+        _record(name).write_text(json.dumps({"format": _RECORD_FORMAT, "address": address}))
+
+
+def recall(name: str) -> str | None:
+    try:
+        address = json.loads(_record(name).read_text())["address"]
+    except (OSError, ValueError, KeyError):
+        return None
+    return address if reachable(address) else None
+
+
+def forget(name: str) -> None:
+    if recall(name) in (None, ray.get_runtime_context().gcs_address):
+        with contextlib.suppress(OSError):
+            _record(name).unlink()

@@ -1,0 +1,68 @@
+"""Calls to the controller, with a liveness check, and with its errors as our own."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import time
+from typing import Any
+
+import ray
+
+from rollout.errors import RolloutError, ServiceError, one_line
+from rollout.fleet import cluster
+from rollout.messages import NAMESPACE
+
+SILENCE_S = 60.0
+"""A controller that answers nothing for this long, restart included, is taken for gone."""
+
+
+class ControllerHandle:
+    def __init__(self, name: str, actor: Any) -> None:
+        self.name, self.actor = name, actor
+
+    @classmethod
+    def find(cls, name: str) -> ControllerHandle:
+        try:
+            return cls(name, ray.get_actor(name, NAMESPACE))
+        except ValueError:
+            raise ServiceError(f"no service named {name!r} is running on this Ray cluster") from None
+
+    def start(self, method: str, *args: Any) -> concurrent.futures.Future[Any]:
+        if not ray.is_initialized():  # a call would quietly start a new Ray
+            raise ServiceError(f"service {self.name!r} has stopped")
+        try:
+            return getattr(self.actor, method).remote(*args).future()
+        except Exception as error:  # noqa: BLE001 - Ray raises a bare Exception for a past cluster's actor
+            raise ServiceError(f"service {self.name!r} has stopped ({one_line(error)})") from None
+
+    def call(self, method: str, *args: Any) -> Any:
+        return self.result(self.start(method, *args), method)
+
+    def result(self, reply: concurrent.futures.Future[Any], what: str) -> Any:
+        """Wait as long as the controller shows that it lives."""
+        probe, answered = None, time.monotonic()
+        while not concurrent.futures.wait([reply], timeout=2.0).done:
+            if probe is None or probe.done():
+                probe, answered = self.start("version"), time.monotonic()
+            elif time.monotonic() - answered > SILENCE_S:
+                raise ServiceError(
+                    f"the controller of {self.name!r} did not answer {what!r} within {SILENCE_S:g} s"
+                )
+        try:
+            return reply.result()
+        except ray.exceptions.RayError as error:
+            raise self.translate(error) from None
+
+    def translate(self, error: Exception) -> RolloutError:
+        if isinstance(error, ray.exceptions.RayTaskError):
+            cause = error.cause
+            return cause if isinstance(cause, RolloutError) else ServiceError(f"the controller: {one_line(cause)}")
+        return ServiceError(f"service {self.name!r} has stopped")
+
+    def stop(self) -> None:
+        try:
+            self.call("stop")
+        finally:
+            if ray.is_initialized():
+                ray.kill(self.actor)
+                cluster.forget(self.name)

@@ -1,0 +1,156 @@
+"""Starting and stopping the service."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import os
+import time
+import uuid
+from pathlib import Path
+from typing import Any, Self
+
+import psutil
+import ray
+from ray.util.placement_group import placement_group, remove_placement_group
+
+from rollout.client import pump
+from rollout.client.client import RolloutClient
+from rollout.config import ServiceConfig
+from rollout.errors import ConfigError, ServiceError
+from rollout.fleet import cluster, placement
+from rollout.fleet.controller import Controller
+from rollout.fleet.handle import ControllerHandle
+from rollout.messages import NAMESPACE, Launch
+
+_HEAD = "node:__internal_head__"
+_EXIT_S = 15.0
+
+
+class RolloutService:
+    """A running fleet. Leaving the `with` block stops it, and so does its owner's death unless it is detached."""
+
+    def __init__(self, config: ServiceConfig, controller: ControllerHandle, service_id: str) -> None:
+        self.config = config
+        self._controller, self._id, self._closed = controller, service_id, False
+
+    @classmethod
+    def start(cls, config: ServiceConfig, *, address: str | None = None, detached: bool = False) -> Self:
+        """Join the current Ray cluster or start one, and return when every engine serves.
+
+        A `detached` service outlives this process, so it needs a cluster that does.
+        """
+        return cls._start(config, address, detached)
+
+    @classmethod
+    def _start(
+        cls, config: ServiceConfig, address: str | None = None, detached: bool = False, **switches: Any
+    ) -> Self:
+        if not isinstance(config, ServiceConfig):
+            raise ConfigError(f"expected a ServiceConfig, got {type(config).__name__}; see ServiceConfig.load")
+        cluster.acquire(address, start=not detached, trainer_gpus=config.trainer_gpus)
+        try:
+            launch = _plan(config, switches)
+            service = cls(config, _create_controller(launch, detached), launch.service_id)
+        except BaseException:
+            cluster.release()
+            raise
+        try:
+            while not service._controller.call("ready"):
+                pass
+        except BaseException:
+            service.close()
+            raise
+        cluster.remember(config.name)
+        if not detached:
+            atexit.register(service.close)
+        return service
+
+    def client(self) -> RolloutClient:
+        return RolloutClient(self._controller)
+
+    def close(self) -> None:
+        """Stop every engine. Unfinished samples come back as errors, with the tokens that they had."""
+        if self._closed:
+            return
+        self._closed = True
+        atexit.unregister(self.close)
+        try:
+            pump.close(self._id, f"service {self.config.name!r} was stopped")
+            stop(self._controller)
+        finally:
+            cluster.release()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def stop(controller: ControllerHandle) -> None:
+    """Stop a service, and wait until its name is free and its processes on this machine have gone."""
+    processes: list[psutil.Process] = []
+    with contextlib.suppress(ServiceError):
+        try:
+            here = ray.util.get_node_ip_address() if ray.is_initialized() else None
+            for engine in controller.call("status").engines:
+                if engine.pid and engine.node == here:
+                    with contextlib.suppress(psutil.Error):
+                        processes += cluster.family(psutil.Process(engine.pid))
+        finally:
+            controller.stop()
+    deadline = time.monotonic() + _EXIT_S
+    while any(map(cluster.is_running, processes)) and time.monotonic() < deadline:
+        time.sleep(0.02)
+
+
+def _plan(config: ServiceConfig, switches: dict[str, Any]) -> Launch:
+    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    device = placement.resolve_device(config, nodes)
+    private = cluster.private_folder()
+    if private or not config.recovery.wait_for_nodes_s:
+        # On a private cluster the trainer's GPUs are hidden from Ray, and so are already left out.
+        if cause := placement.shortfall(config, device, nodes, 0 if private else config.trainer_gpus):
+            hidden = f", beside the {config.trainer_gpus} of trainer_gpus" if private and config.trainer_gpus else ""
+            raise ServiceError(cause + hidden)
+    changes: dict[str, Any] = {"model": _absolute(config.model)}
+    if config.speculative and config.speculative.model:
+        changes["speculative"] = {"model": _absolute(config.speculative.model)}
+    if private and config.sync.keep_dir is None:
+        changes["sync"] = {"keep_dir": str(private)}
+    threads = placement.cpu_threads(config, nodes)
+    service_id = uuid.uuid4().hex[:12]
+    return Launch(config.replace(**changes), service_id, device, threads, cluster.is_loopback(), **switches)
+
+
+def _absolute(model: str) -> str:
+    """Engines have their own working folder, except in a Ray job, where each node has a copy of the job's."""
+    path = Path(model).expanduser()
+    shipped = ray.get_runtime_context().runtime_env.get("working_dir") and not os.path.isabs(path)
+    return str(path.absolute()) if path.exists() and not shipped else model
+
+
+def _create_controller(launch: Launch, detached: bool) -> ControllerHandle:
+    name = launch.config.name
+    anchor = None if detached else placement_group([{_HEAD: 0.001}])
+    options = {
+        "name": name,
+        "namespace": NAMESPACE,
+        "lifetime": "detached",  # it must outlive a dead owner for long enough to end the engines
+        "num_cpus": 0,
+        "resources": {_HEAD: 0.001},  # its state and the kept weights are on that node's disk
+        "max_restarts": -1,
+        "max_task_retries": -1,
+        "max_concurrency": 10_000,
+    }
+    try:
+        return ControllerHandle(name, ray.remote(Controller).options(**options).remote(launch, anchor))
+    except ValueError as error:
+        if anchor:
+            remove_placement_group(anchor)
+        if "already taken" not in str(error):
+            raise
+        raise ServiceError(
+            f"a service named {name!r} is already running: connect to it, stop it, or choose another name"
+        ) from None

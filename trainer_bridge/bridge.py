@@ -1,0 +1,139 @@
+"""Pushes a trainer's weights to the service."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Self, TypeVar
+
+import torch.distributed as dist
+
+from rollout.config import SyncConfig, SyncMode
+from rollout.errors import InputError
+from rollout.types import SyncReport
+from rollout.weights.manifest import DRAFT_PREFIX, Layout
+from trainer_bridge.ranks import Passes, Ranks, Tensors
+from trainer_bridge.snapshot import write_snapshot
+from trainer_bridge.sources import Transform, WeightSource
+from trainer_bridge.sources.unwrap import Model
+from trainer_bridge.uplink import Uplink
+
+if TYPE_CHECKING:
+    from rollout.client.client import RolloutClient
+
+
+T = TypeVar("T")
+
+
+class TrainerBridge:
+    """A new bridge fences out the one before it.
+
+    `model` and `draft` are each a Module or a mapping of name to tensor, read afresh at every sync.
+    With `group`, construction, `sync` and `snapshot` are collective, and every rank returns or raises alike.
+    Only the group's first rank talks to the service, so the others may pass None for `client`.
+    """
+
+    def __init__(
+        self,
+        client: RolloutClient | None,
+        model: Model,
+        *,
+        group: dist.ProcessGroup | None = None,
+        transform: Transform | None = None,
+        draft: Model | None = None,
+    ) -> None:
+        self._client, self._ranks, self._grouped = client, Ranks(group), group is not None
+        self._lock = threading.Lock()
+        self._uplink: Uplink | None = None
+        self._closed = False
+
+        def attach(_: Passes) -> tuple[SyncConfig, Layout, Layout | None]:
+            if client is None:
+                raise InputError("the first rank needs a client")
+            if draft is not None and client._model.draft_layout is None:
+                raise InputError("`draft` was given, but the service has no draft model")
+            self._uplink = Uplink(client._controller)
+            return client._launch.config.sync, client._model.layout, client._model.draft_layout
+
+        self._defaults, layout, draft_layout = self._ranks.lead(attach)
+        self._policy = WeightSource(model, layout, transform=transform, group=group)
+        self._sources = {"": self._policy}
+        if draft is not None and draft_layout is not None:
+            self._sources[DRAFT_PREFIX] = WeightSource(draft, draft_layout, group=group)
+
+    def sync(
+        self,
+        step: int | None = None,
+        *,
+        mode: SyncMode | None = None,
+        clear_cache: bool | None = None,
+        rolling: bool | None = None,
+    ) -> SyncReport:
+        """Make the model's present weights the next version. Running requests carry on under it.
+
+        `step` only labels the report. The keywords override the service's `sync` settings for this call.
+        On a `SyncError` the version is unchanged. Do not change the weights until the call returns.
+        """
+        began = time.perf_counter()
+        given = {"mode": mode, "clear_cache": clear_cache, "rolling": rolling}
+        settings = self._defaults.model_dump() | {key: value for key, value in given.items() if value is not None}
+        if mode == "direct" and rolling is None:
+            settings["rolling"] = False
+        options = SyncConfig(**settings)
+
+        def tensors() -> Tensors:
+            for prefix, source in self._sources.items():
+                yield from ((prefix + name, tensor) for name, tensor in source.tensors())
+
+        def push(passes: Passes) -> SyncReport:
+            assert self._uplink is not None
+            sources = self._sources.items()
+            specs = [spec._replace(name=prefix + spec.name) for prefix, source in sources for spec in source.specs]
+            return self._uplink.push(specs, passes, self._policy.device, options, step, began)
+
+        return self._collectively(push, tensors)
+
+    def snapshot(self, path: str | os.PathLike[str]) -> None:
+        """Write the model's present weights, as an engine would get them, to a checkpoint folder.
+
+        It loads in transformers, serves as a service's `model`, and is what `audit` needs for a version.
+        """
+
+        def write(passes: Passes) -> None:
+            assert self._client is not None
+            with passes() as tensors:
+                write_snapshot(path, tensors, self._policy.specs, self._client._model.files)
+
+        self._collectively(write, self._policy.tensors)
+
+    def close(self) -> None:
+        """Leave the process group. The service goes on with the committed version."""
+        with self._lock:
+            self._closed = True
+            if self._uplink is not None:
+                self._uplink.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _collectively(self, work: Callable[[Passes], T], tensors: Callable[[], Tensors]) -> T:
+        with self._lock:
+            self._ranks.each(self._check)
+            return self._ranks.lead(work, tensors, self._sharded)
+
+    @property
+    def _sharded(self) -> bool:
+        return any(source.sharded for source in self._sources.values())
+
+    def _check(self) -> None:
+        if self._closed:
+            raise InputError("this bridge is closed")
+        for source in self._sources.values():
+            source.check()
+        if self._sharded and not self._grouped and dist.get_world_size() > 1:
+            raise InputError("the model is sharded: pass `group=` and call the bridge on every rank")

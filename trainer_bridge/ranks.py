@@ -1,0 +1,85 @@
+"""Keeps a multi-rank trainer's ranks in step while one of them talks to the service."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from rollout.errors import InputError, RolloutError, SyncError, one_line
+
+T = TypeVar("T")
+Tensors = Iterator[tuple[str, torch.Tensor]]
+Passes = Callable[[], contextlib.AbstractContextManager[Tensors]]
+"""Opens one pass over the weights."""
+
+
+class Ranks:
+    def __init__(self, group: dist.ProcessGroup | None) -> None:
+        self._group = group
+        if group is not None and dist.get_rank(group) < 0:
+            raise InputError("this process is not a member of `group`")
+        self.alone = group is None or dist.get_world_size(group) == 1
+        self.leads = self.alone or dist.get_rank(group) == 0
+
+    def each(self, work: Callable[[], None]) -> None:
+        """Run `work` on every rank. If it fails on any, all raise the lowest rank's error."""
+        if self.alone:
+            return work()
+        errors: list[Any] = [None] * dist.get_world_size(self._group)
+        dist.all_gather_object(errors, self._outcome(work)[1], self._group)
+        if error := next(filter(None, errors), None):
+            raise error
+
+    def lead(self, work: Callable[[Passes], T], tensors: Callable[[], Tensors] | None = None, sharded: bool = False) -> T:
+        """Run `work` on the first rank, and return or raise the same on all.
+
+        If the weights are `sharded`, the other ranks take part in each pass that `work` opens.
+        """
+        together = sharded and not self.alone
+
+        @contextlib.contextmanager
+        def open_pass() -> Iterator[Tensors]:
+            assert tensors is not None
+            if together:
+                self._share(None)
+            stream = tensors()
+            try:
+                yield stream
+            finally:
+                if together:  # the others are waiting in the next gather, whatever happened here
+                    _drain(stream)
+
+        if self.alone:
+            return work(open_pass)
+        if self.leads:
+            ending = self._share(self._outcome(lambda: work(open_pass)))
+        else:
+            while (ending := self._share(None)) is None:
+                assert tensors is not None
+                _drain(tensors())
+        if ending[1] is not None:
+            raise ending[1]
+        return ending[0]
+
+    def _share(self, value: Any) -> Any:
+        box = [value]
+        dist.broadcast_object_list(box, group=self._group, group_src=0)
+        return box[0]
+
+    def _outcome(self, work: Callable[[], Any]) -> tuple[Any, RolloutError | None]:
+        try:
+            return work(), None
+        except RolloutError as error:
+            return None, error
+        except Exception as error:  # noqa: BLE001 - the other ranks would wait for ever
+            return None, SyncError(one_line(error), "check", f"trainer rank {dist.get_rank(self._group)}")
+
+
+def _drain(stream: Tensors) -> None:
+    with contextlib.suppress(RolloutError):  # every rank meets it at the same tensor, and the leader reports it
+        for _ in stream:
+            pass

@@ -1,40 +1,102 @@
-"""Paged attention in PyTorch."""
+"""Causal attention over a paged KV cache, batched.
+
+A cache is `[blocks, kv_heads, block_size, 2 * head_size]`, each key followed by its value. A step is
+planned once for all layers: requests of similar shape form a group, which costs one gather and one
+fused attention call in each layer.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
-
-def cpu_attn_reshape_and_cache(
-    k: Tensor, v: Tensor, ks: Tensor, vs: Tensor, places: Tensor, *_: object
-) -> None:
-    keep = places >= 0
-    block, offset = places[keep] // ks.shape[2], places[keep] % ks.shape[2]
-    ks[block, :, offset], vs[block, :, offset] = k[: len(keep)][keep], v[: len(keep)][keep]
+# A group gathers about this many numbers, so that they are still in the CPU's cache when they are read.
+GROUP_NUMBERS = 1 << 19
 
 
-def cpu_attention_with_kv_cache(
-    query: Tensor,
-    keys: Tensor,
-    values: Tensor,
-    out: Tensor,
-    starts: Tensor,
-    lengths: Tensor,
-    scale: float,
-    causal: bool,
-    alibi: object,
-    window: int,
-    table: Tensor,
-    *_: object,
-) -> None:
-    edges = starts.tolist()
-    for blocks, length, begin, end in zip(table, lengths.tolist(), edges, edges[1:], strict=False):
-        if end > begin:
-            at = torch.arange(length)
-            where = blocks[at // keys.shape[2]], slice(None), at % keys.shape[2]
-            q, k, v = (t.transpose(0, 1)[None] for t in (query[begin:end], keys[where], values[where]))
-            seen = at <= at[begin - end :, None]
-            result = scaled_dot_product_attention(q, k, v, seen, scale=scale, enable_gqa=True)
-            out[begin:end] = result[0].transpose(0, 1)
+@dataclass(frozen=True)
+class Group:
+    """Requests with the same number of new tokens, padded to the longest context among them."""
+
+    tokens: Tensor  # [requests * new tokens]: their places in the step
+    pages: Tensor  # [requests * kv_heads * blocks]: places in the cache's first two dimensions, flattened
+    mask: Tensor  # [requests, 1, new tokens, context]: 0 where a token may look, else -inf
+
+
+def write(cache: Tensor, key: Tensor, value: Tensor, places: Tensor) -> None:
+    """Store each token's key and value. A negative place marks padding."""
+    where = places.numpy()
+    pairs = torch.cat((key, value), dim=-1)[: len(where)]
+    if where.min(initial=0) < 0:
+        pairs, where = pairs[places >= 0], where[where >= 0]
+    block, offset = np.divmod(where, cache.shape[2])
+    _bits(cache)[block, :, offset] = _bits(pairs)
+
+
+def _bits(tensor: Tensor) -> np.ndarray:
+    """A NumPy view, for its quick indexing. NumPy has no bfloat16, but a copy needs only the bits."""
+    return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
+def plan(cache: Tensor, starts: Tensor, lengths: Tensor, table: Tensor, window: int | None) -> list[Group]:
+    """Group a step whose row `i` has tokens `starts[i]:starts[i + 1]`, the last of `lengths[i]`."""
+    _, heads, block_size, _ = cache.shape
+    edges, blocks = starts.numpy(), table.numpy()
+    counts = edges[1:] - edges[:-1]
+    ends = lengths.numpy()[: len(counts)]
+    widths = np.minimum(-(-ends // block_size), blocks.shape[1])
+    groups = []
+    for rows in _similar(counts, widths, max(1, GROUP_NUMBERS // cache[0].numel())):
+        count, width = counts[rows[0]], widths[rows[0]]
+        new = np.arange(count)
+        context = np.arange(min(ends[rows].max(), width * block_size))
+        behind = (ends[rows, None] - count + new)[:, None, :, None] - context
+        hidden = behind < 0 if window is None else (behind < 0) | (behind >= window)
+        pages = blocks[rows, None, :width].astype(np.int64) * heads + np.arange(heads)[:, None]
+        mask = np.where(hidden, np.float32(-np.inf), np.float32(0))
+        tokens = edges[rows, None] + new
+        groups.append(Group(*map(torch.from_numpy, (tokens.ravel(), pages.ravel(), mask))))
+    return groups
+
+
+def _similar(counts: np.ndarray, widths: np.ndarray, budget: int) -> Iterator[np.ndarray]:
+    """Runs of rows with one token count, widest first, of at most `budget` blocks once padded."""
+    order = np.lexsort((-widths, counts))
+    order = order[(counts[order] > 0) & (widths[order] > 0)]
+    while len(order):
+        rows = order[: max(1, budget // widths[order[0]])]
+        rows = rows[counts[rows] == counts[rows[0]]]
+        yield rows
+        order = order[len(rows) :]
+
+
+def attend(query: Tensor, cache: Tensor, groups: list[Group], scale: float, out: Tensor) -> None:
+    """Fill `out`, which like `query` is `[tokens, heads, head_size]`."""
+    pages = cache.view(-1, *cache.shape[2:])
+    for group in groups:
+        requests, _, count, context = group.mask.shape
+        q = query.index_select(0, group.tokens).view(requests, count, *query.shape[1:])
+        kv = pages.index_select(0, group.pages).view(requests, cache.shape[1], -1, cache.shape[3])
+        kv = kv[:, :, :context]
+        result = _attend(q, kv, group.mask, scale)
+        if result.sum().isnan():
+            # A mask does not stop a NaN, and padding can hold one that another request left there.
+            unseen = group.mask.amax(dim=2).isinf()[..., None]
+            result = _attend(q, kv.masked_fill(unseen, 0), group.mask, scale)
+        out.index_copy_(0, group.tokens, result.reshape(-1, *out.shape[1:]))
+
+
+def _attend(q: Tensor, kv: Tensor, mask: Tensor, scale: float) -> Tensor:
+    k, v = kv.chunk(2, dim=-1)
+    requests, count, _, head_size = q.shape
+    if count == 1:
+        # The heads that share a key act as that key's rows of queries, so it is read once.
+        q = q.view(requests, kv.shape[1], -1, head_size)
+        return scaled_dot_product_attention(q, k, v, mask, scale=scale)
+    q = q.transpose(1, 2)
+    return scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True).transpose(1, 2)

@@ -2,38 +2,92 @@
 
 from __future__ import annotations
 
+import multiprocessing
 import os
+import sys
 from typing import Any
 
 import torch
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
 
-from . import RUNNER_VARIABLE, attention, batch, sampling
+from . import RUNNER_VARIABLE, batch, layers, sampling, support
+
+START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
+
+# vLLM imports these GPU kernel libraries if it finds them, which takes seconds in every process.
+for _library in ("b12x", "triton_kernels"):
+    sys.modules.setdefault(_library, None)  # type: ignore[arg-type]
 
 
 class RolloutCpuPlatform(CpuPlatform):
+    simple_compile_backend = "eager"  # naming Inductor would import it
+
     @classmethod
     def get_cpu_architecture(cls) -> CpuArchEnum:
-        return CpuArchEnum.OTHER
+        return CpuArchEnum.OTHER  # for one that it knows, vLLM expects kernels that this wheel lacks
 
     @classmethod
     def uses_standalone_cpu_model_runner(cls) -> bool:
         return os.environ[RUNNER_VARIABLE] == "torch"
 
     @classmethod
+    def opaque_attention_op(cls) -> bool:
+        return False  # nothing is compiled, and a direct call is quicker
+
+    @classmethod
+    def get_attn_backend_cls(cls, selected_backend: Any, attn_selector_config: Any, **_: Any) -> str:
+        wanted = attn_selector_config
+        support.refuse(
+            {
+                "multi-head latent attention (MLA)": wanted.use_mla,
+                "sparse attention": wanted.use_sparse,
+                "attention sinks": wanted.has_sink,
+            }
+        )
+        return "rollout.engine.cpu.backend.TorchAttentionBackend"
+
+    @classmethod
     def import_kernels(cls) -> None:
-        ops: list[Any] = [*batch.OPS, sampling.gumbel_sample_cpu]
-        for op in [*ops, attention.cpu_attn_reshape_and_cache, attention.cpu_attention_with_kv_cache]:
-            setattr(torch.ops._C, op.__name__, op)
-        for name in ("init_cpu_memory_env", "get_scheduler_metadata"):
-            setattr(torch.ops._C, name, lambda *_: None)
+        functions: list[Any] = [*batch.OPS, sampling.gumbel_sample_cpu, sampling.apply_logit_bias_cpu]
+        ops = {op.__name__: op for op in functions} | layers.OPS
+        ops["init_cpu_memory_env"] = lambda _nodes: None  # it would bind memory to one NUMA node
+        for name, op in ops.items():
+            setattr(torch.ops._C, name, op)
+
+    @classmethod
+    def register_triton_kernel_overrides(cls) -> None:
+        """None: vLLM's are tuned for a compiler, and the interpreter does better with large blocks."""
+
+    @classmethod
+    def pre_register_and_update(cls, parser: Any = None) -> None:
+        from vllm.model_executor.models import registry
+
+        # vLLM inspects a new architecture in a fresh interpreter, only to keep CUDA out of this one.
+        registry._run_in_subprocess = lambda inspect: inspect()
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
+        support.check_config(vllm_config)
         scheduler, parallel = vllm_config.scheduler_config, vllm_config.parallel_config
+        if parallel.worker_cls == "auto":
+            parallel.worker_cls = "rollout.engine.cpu.worker.RolloutCpuWorker"
+
+        # vLLM's CPU platform turns async scheduling off, adds a worker process and preloads libraries
+        # into every later child process, all for the sake of its thread binding.
         asked = scheduler.async_scheduling, parallel.distributed_executor_backend
+        environment = {name: os.environ.get(name) for name in ("LD_PRELOAD", START_METHOD)}
         super().check_and_update_config(vllm_config)
         scheduler.async_scheduling, parallel.distributed_executor_backend = asked
+        if environment["LD_PRELOAD"] is None:
+            os.environ.pop("LD_PRELOAD", None)
+        if environment[START_METHOD]:
+            os.environ[START_METHOD] = environment[START_METHOD]
+
         vllm_config.compilation_config.custom_ops = ["none"]
         vllm_config.kernel_config.enable_jit_warmup = False
+
+
+# A fresh engine core can fork its workers, as it does on a GPU outside Ray. That spares each its imports.
+if multiprocessing.current_process().name == "EngineCore":
+    os.environ[START_METHOD] = "fork"

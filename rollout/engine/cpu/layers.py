@@ -1,0 +1,75 @@
+"""Linear and mixture-of-experts layers. They keep no packed copy, so a weight reload repacks nothing."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+}
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`x @ weight.T + bias`.
+
+    For a decoding batch, BLAS spends much of its time rearranging the weight. With the operands swapped
+    it reads the weight as it lies, about as fast as it reads a packed one.
+    """
+    if x.dim() != 2 or not 8 <= len(x) <= 64 or weight.numel() < 1 << 17 or x.dtype != torch.float32:
+        return functional.linear(x, weight, bias)
+    columns = x.t().contiguous()
+    out = x.new_empty(len(x), len(weight))
+    for first in range(0, len(weight), 4096):  # in pieces that are transposed while still in cache
+        out[:, first : first + 4096] = (weight[first : first + 4096] @ columns).t()
+    return out if bias is None else out.add_(bias)
+
+
+def prepack_moe_weight(weight: Tensor, out: Tensor, _isa: str) -> None:
+    out.copy_(weight)
+
+
+def cpu_fused_moe(
+    out: Tensor,
+    x: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    gate_up_bias: Tensor | None,
+    down_bias: Tensor | None,
+    shares: Tensor,
+    experts: Tensor,
+    already_weighted: bool,
+    activation: str,
+    _isa: str,
+) -> None:
+    """For each token, the sum of its `experts`' outputs, weighted by `shares`."""
+    total = torch.zeros_like(x, dtype=torch.float32)
+    for expert in experts.unique().tolist():
+        if expert < 0:  # padding
+            continue
+        tokens, choice = torch.nonzero(experts == expert, as_tuple=True)
+        hidden = linear(x[tokens], gate_up[expert], None if gate_up_bias is None else gate_up_bias[expert])
+        gate, up = hidden.chunk(2, dim=-1)
+        hidden = ACTIVATIONS[activation](gate) * up
+        y = linear(hidden, down[expert], None if down_bias is None else down_bias[expert]).float()
+        total.index_add_(0, tokens, y if already_weighted else y * shares[tokens, choice, None])
+    out.copy_(total)
+
+
+def _activation(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
+    return lambda out, x: out.copy_(function(x))
+
+
+OPS = {
+    "prepack_moe_weight": prepack_moe_weight,
+    "cpu_fused_moe": cpu_fused_moe,
+    "gelu_new": _activation(ACTIVATIONS["gelu_tanh"]),
+    "gelu_fast": _activation(ACTIVATIONS["gelu_tanh"]),
+    "gelu_quick": _activation(lambda x: x * torch.sigmoid(1.702 * x)),
+}

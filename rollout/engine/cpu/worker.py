@@ -1,0 +1,60 @@
+"""vLLM's CPU worker, with the functions that have no extension point swapped for ours."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import Any
+
+import torch
+from vllm.platforms import current_platform
+from vllm.v1.worker.cpu_worker import CPUWorker
+
+from rollout.errors import ServiceError
+
+from . import layers, sampling
+from .support import refuse
+
+REPLACEMENTS = {
+    "vllm.model_executor.layers.utils.cpu_unquantized_gemm": lambda _layer, *args: layers.linear(*args),
+    "vllm.v1.sample.ops.topk_topp_sampler.apply_top_k_top_p_pytorch": sampling.top_k_top_p,
+    "vllm.v1.worker.cpu.logprob.compute_token_logprobs": sampling.token_logprobs,
+    "vllm.v1.worker.cpu.logprob._compute_token_ranks": sampling.token_ranks,
+}
+# Triton's interpreter cannot run this kernel.
+TRITON_REPLACEMENTS = {"vllm.v1.sample.ops.topk_topp_sampler.apply_top_k_top_p_triton": sampling.top_k_top_p}
+
+
+def replace(replacements: dict[str, Any]) -> None:
+    for path, replacement in replacements.items():
+        module, _, name = path.rpartition(".")
+        if not hasattr(import_module(module), name):
+            raise ServiceError(f"the CPU engine needs {path}, which this version of vLLM does not have")
+        setattr(import_module(module), name, replacement)
+
+
+class RolloutCpuWorker(CPUWorker):
+    def init_device(self) -> None:
+        replace(REPLACEMENTS)
+        if not current_platform.uses_standalone_cpu_model_runner():
+            replace(TRITON_REPLACEMENTS)
+        set_num_threads = torch.set_num_threads
+        super().init_device()
+        torch.set_num_threads = set_num_threads  # vLLM disables it to protect a binding that we do not make
+
+    def load_model(self, *args: Any, **kwargs: Any) -> None:
+        super().load_model(*args, **kwargs)
+        experts = [m.moe_config for m in self.get_model().modules() if hasattr(m, "moe_config")]
+        names = {config.activation.value for config in experts}
+        refuse({f"the expert activation '{name}'": name not in layers.ACTIVATIONS for name in names})
+
+    def determine_available_memory(self) -> int:
+        """No more than a full batch of the longest requests can fill: the cache is zeroed at every start."""
+        allowed = super().determine_available_memory()
+        if self.vllm_config.speculative_config is not None:
+            return allowed  # a drafter's layers and tokens need room too
+        model, parallel = self.model_config, self.parallel_config
+        heads = model.get_num_layers(parallel) * model.get_num_kv_heads(parallel)
+        tokens = (model.max_model_len + self.cache_config.block_size) * (
+            self.scheduler_config.max_num_seqs + 1
+        )
+        return min(allowed, tokens * heads * 2 * model.get_head_size() * model.dtype.itemsize)

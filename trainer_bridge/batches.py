@@ -12,10 +12,12 @@ describes the token at that same position. For the prompt `[7, 8]` and the sampl
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -23,9 +25,13 @@ from torch import Tensor, nn
 from rollout.errors import InputError
 from rollout.sampling import Sampling
 from rollout.types import ENVIRONMENT_VERSION, Trajectory
+from trainer_bridge.sources.unwrap import is_a
 
 _ROWS_PER_SOFTMAX = 1024
 _ATTENTION_LAYERS = frozenset({"full_attention", "sliding_attention", "chunked_attention"})
+# How far the logits of two packed copies of one sequence may differ, as a share of their spread.
+_MOST_ROUNDING = 0.02
+_KNOWN_TO_PACK: WeakSet[nn.Module] = WeakSet()
 
 
 class Inexact(IntEnum):
@@ -96,7 +102,8 @@ def packed_batch(trajectories: Iterable[Trajectory], *, pad_id: int = 0, keep_ab
 def token_logprobs(model: nn.Module, batch: Batch) -> Tensor:
     """Differentiable fp32 logprobs at each sample's temperature, aligned as `batch.logprobs` is.
 
-    Masked positions hold 0. It runs one forward pass even if all are masked, so that ranks stay in step.
+    Masked positions hold 0. It runs the model even if all are masked, so that ranks stay in step. A model's
+    first packed batch costs one more pass, of eight tokens, to prove that it keeps samples apart.
     """
     wanted = batch.loss_mask
     logits = _logits(model, batch, wanted.roll(-1, dims=1))
@@ -110,6 +117,22 @@ def token_logprobs(model: nn.Module, batch: Batch) -> Tensor:
     return torch.zeros_like(batch.logprobs).masked_scatter(wanted, -torch.cat(losses))
 
 
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """No dropout and no gradients inside; afterwards each submodule is as it was."""
+    modes: list[tuple[Any, bool]] = [(module, module.training) for module in model.modules()]
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training
+            if is_a(module, "torch.distributed.fsdp", "FSDPModule"):
+                # With no backward pass to free them, gathered weights would outlive the optimizer's step.
+                module.reshard()
+
+
 def _logits(model: nn.Module, batch: Batch, at: Tensor) -> Tensor:
     """The logits at the true positions of `at`, one row each."""
     inputs: dict[str, Any] = {"input_ids": batch.input_ids, "position_ids": batch.position_ids}
@@ -117,7 +140,7 @@ def _logits(model: nn.Module, batch: Batch, at: Tensor) -> Tensor:
     inputs |= {"attention_mask": batch.attention_mask, "use_cache": False}
     core = next((m for m in model.modules() if "logits_to_keep" in _arguments(m)), None)
     if batch.cu_seqlens is not None:
-        _check_packs(core or model)
+        _check_packs(model, core or model, batch)
     if core is None:
         return _run(model, inputs, batch)[at]
     if hasattr(inspect.getmodule(inspect.unwrap(core.forward)), "slice_logits_to_keep"):
@@ -136,13 +159,25 @@ def _arguments(module: nn.Module) -> Iterable[str]:
     return inspect.signature(type(module).forward).parameters
 
 
-def _check_packs(model: nn.Module) -> None:
-    config = getattr(model, "config", None)
-    if config is None or not hasattr(config, "get_text_config"):
+def _check_packs(model: nn.Module, core: nn.Module, batch: Batch) -> None:
+    """Some architectures ignore the restart of `position_ids` without a word, so each is tried once."""
+    if model in _KNOWN_TO_PACK:
         return
-    recurrent = set(getattr(config.get_text_config(), "layer_types", None) or ()) - _ATTENTION_LAYERS
-    if recurrent or "position_ids" not in _arguments(model):
-        raise InputError(f"{type(model).__name__} would let packed samples see each other: use padded_batch")
+    config = getattr(core, "config", None)
+    text = config.get_text_config() if config is not None and hasattr(config, "get_text_config") else None
+    leaks = bool(set(getattr(text, "layer_types", None) or ()) - _ATTENTION_LAYERS)
+    leaks |= (
+        text is not None and "logits_to_keep" in _arguments(core) and "position_ids" not in _arguments(core)
+    )
+    if not leaks:
+        positions = torch.arange(4, device=batch.input_ids.device).repeat(2)[None]
+        inputs = {"input_ids": positions + 4, "position_ids": positions, "attention_mask": None}
+        with evaluating(model):
+            first, second = _run(model, inputs | {"use_cache": False}, batch)[0].float().chunk(2)
+        leaks = bool((first - second).abs().mean() > _MOST_ROUNDING * first.std(dim=-1).mean())
+    if leaks:
+        raise InputError(f"{type(core).__name__} would let packed samples see each other: use padded_batch")
+    _KNOWN_TO_PACK.add(model)
 
 
 def _filler(name: str, length: int, pad_id: int, index: int) -> Tensor:

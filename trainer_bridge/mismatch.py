@@ -4,13 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any
 
 import torch
 from torch import nn
 
-from trainer_bridge.batches import Batch, Inexact, token_logprobs
-from trainer_bridge.sources.unwrap import is_a
+from trainer_bridge.batches import Batch, Inexact, evaluating, token_logprobs
 
 
 @dataclass(frozen=True)
@@ -51,14 +49,15 @@ class Mismatch:
 def check_batch(model: nn.Module, batch: Batch, version: int) -> Mismatch:
     """Rescore the tokens of `version`, which `model` must hold: call it before the optimizer steps.
 
-    It always runs one forward pass, so every rank of a sharded trainer calls it, each with its own batch.
+    It always runs the model, so every rank of a sharded trainer calls it, each with its own batch.
     """
     batch = batch.to(_input_device(model, batch))
     current = batch.loss_mask & (batch.versions == version)
     compared = current & (batch.inexact == 0)
     skipped = {"other_version": int((batch.loss_mask & ~current).sum())}
     skipped |= {cause.name.lower(): int((current & (batch.inexact == cause)).sum()) for cause in Inexact}
-    logprobs = _evaluate(model, replace(batch, loss_mask=compared))
+    with evaluating(model):
+        logprobs = token_logprobs(model, replace(batch, loss_mask=compared))
     log_ratio = (logprobs - batch.logprobs)[compared].cpu().double()
     if not len(log_ratio):
         return Mismatch(version, 0, skipped)
@@ -78,17 +77,3 @@ def _input_device(model: nn.Module, batch: Batch) -> torch.device:
     first = next(model.parameters(), batch.input_ids)
     # Weights on the host may be offloaded ones, and then the caller knows better.
     return batch.input_ids.device if hasattr(first, "device_mesh") and first.is_cpu else first.device
-
-
-def _evaluate(model: nn.Module, batch: Batch) -> torch.Tensor:
-    modes: list[tuple[Any, bool]] = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        with torch.no_grad():
-            return token_logprobs(model, batch)
-    finally:
-        for module, training in modes:
-            module.training = training
-            if is_a(module, "torch.distributed.fsdp", "FSDPModule"):
-                # With no backward pass to free them, gathered weights would outlive the optimizer's step.
-                module.reshard()

@@ -55,6 +55,14 @@ def test_each_kind_gives_the_checkpoint_of_its_reference_and_stays_untouched(kin
     assert all(torch.equal(own[name], tensor) for name, tensor in before.items())
 
 
+@pytest.mark.parametrize("kind", ["granitemoe", "phimoe", "gpt_neox"])
+def test_names_that_transformers_changes_on_loading_are_changed_back(kind, tmp_path):
+    model = make_model(1, kind, num_local_experts=4, **trainers.UNTIED)
+    model.save_pretrained(tmp_path)
+    got = pushed(model, read_layout(str(tmp_path), "float32"))
+    torch.testing.assert_close(got, load_file(tmp_path / "model.safetensors"), atol=0, rtol=0)
+
+
 def test_plain_tensors_are_not_copied_and_come_in_the_layouts_order(layout):
     weights = dict(reversed(make_model(1).state_dict().items()))
     got = pushed(weights, layout)

@@ -16,9 +16,15 @@ _CONTAINERS = frozenset({"model", "transformer", "language_model"})
 _SYNONYMS = {
     "block_sparse_moe": "mlp",
     "embed_out": "lm_head",
+    "router": "gate",
     "w1": "gate_proj",
     "w2": "down_proj",
     "w3": "up_proj",
+}
+_GRANITE = {
+    "mlp.gate.layer.weight": "mlp.gate.weight",
+    "mlp.input_linear.weight": "mlp.experts.gate_up_proj",
+    "mlp.output_linear.weight": "mlp.experts.down_proj",
 }
 _ONE_EXPERT = re.compile(r"(.*experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 _ALL_EXPERTS = re.compile(r"(.*experts)\.(gate_up|down)_proj")
@@ -26,7 +32,10 @@ _ALL_EXPERTS = re.compile(r"(.*experts)\.(gate_up|down)_proj")
 
 def _key(name: str) -> str:
     """What the spellings of one tensor's name have in common."""
-    return ".".join(_SYNONYMS.get(part, part) for part in name.split(".") if part not in _CONTAINERS)
+    key = ".".join(_SYNONYMS.get(part, part) for part in name.split(".") if part not in _CONTAINERS)
+    for stored, in_memory in _GRANITE.items():
+        key = key.replace(f".{stored}", f".{in_memory}")
+    return key
 
 
 def _parts(fused: re.Match[str], experts: int) -> list[str]:

@@ -1,0 +1,204 @@
+"""The scheduler's decisions, without vLLM."""
+
+import subprocess
+import sys
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from scheduler_ext.frames import Frames
+from scheduler_ext.ledger import Ledger
+from scheduler_ext.notes import Notes
+from scheduler_ext.protocol import pack_tokens, unpack_tokens
+from scheduler_ext.salt import CacheSalt
+
+seeded = settings(derandomize=True, deadline=None, max_examples=150)
+token_lists = st.lists(st.integers(0, 5), max_size=4)
+
+
+def test_the_protocol_and_the_decisions_load_neither_vllm_nor_the_service():
+    modules = ", ".join(
+        f"scheduler_ext.{name}" for name in ("protocol", "ledger", "frames", "notes", "grammar")
+    )
+    code = f"import sys, {modules}; assert not {{'vllm', 'torch', 'rollout'}} & sys.modules.keys()"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_receipts_hold_int32():
+    assert len(pack_tokens([0, 2**31 - 1])) == 8
+    assert unpack_tokens(pack_tokens([0, 2**31 - 1])) == [0, 2**31 - 1]
+
+
+# The ledger
+
+
+def one_step(history, sampled, added, discarded=(), stopped=()):
+    ledger, committed, bystander = Ledger(), list(history), []
+    ledger.open("a", committed)
+    ledger.open("b", bystander)
+    row = list(sampled)
+    step = ledger.begin(["b", "gone", "a"], [[7], [8], row])
+    row[:] = added  # the scheduler may change the worker's list in place
+    committed += added
+    bystander.append(7)
+    return dict(ledger.check(step, set(discarded), set(stopped)))
+
+
+@seeded
+@given(token_lists, token_lists, token_lists)
+def test_the_ledger_names_the_first_difference_and_nothing_else(history, sampled, added):
+    findings = one_step(history, sampled, added)
+    assert findings.keys() == (set() if added == sampled else {"a"})
+    if findings:
+        at = findings["a"].position
+        expected, committed = history + sampled, history + added
+        assert expected[:at] == committed[:at] and expected[at : at + 1] != committed[at : at + 1]
+
+
+@pytest.mark.parametrize(
+    ("added", "words"),
+    [
+        ([], "token 1 was lost"),
+        ([3], "token 2 was lost"),
+        ([3, 4, 4], "token 3 is extra"),
+        ([4, 3], "1 differs"),
+    ],
+)
+def test_a_finding_says_what_happened(added, words):
+    assert words in one_step([9], [3, 4], added)["a"].error
+
+
+@pytest.mark.parametrize(("added", "fine"), [([3], True), ([3, 4], True), ([], False), ([4], False)])
+def test_a_stop_excuses_only_the_tail_of_a_frame(added, fine):
+    assert (not one_step([9], [3, 4], added, stopped="a")) == fine
+
+
+def test_a_discarded_frame_must_commit_nothing():
+    assert not one_step([9], [3], [], discarded="a")
+    assert one_step([9], [3], [3], discarded="a")["a"].position == 1
+
+
+def test_a_step_that_samples_nothing_is_fine():
+    ledger = Ledger()
+    ledger.open("a", [1])
+    assert not list(ledger.check(ledger.begin(["a"], []), set(), set()))
+
+
+# Frames
+
+
+@seeded
+@given(st.lists(st.sampled_from([1, 2, 3, "land", "land", "reset", "pressure"]), max_size=40))
+def test_each_position_is_delivered_once_under_any_preemptions(events):
+    """The worker samples on from where it is, and a resume starts it from the committed end."""
+    frames, pipeline, committed, position = Frames(), [], [], 0
+    running, in_flight_at_preemption = False, set()
+
+    def land():
+        flight, tokens = frames.land(), pipeline.pop(0)
+        assert ("a" in flight.stale) == (flight.number in in_flight_at_preemption)
+        assert flight.discarded <= flight.stale and "b" not in flight.stale
+        if "a" not in flight.discarded:
+            committed.extend(tokens)
+
+    for event in events:
+        if event == "land":
+            if pipeline:
+                land()
+        elif isinstance(event, int):
+            owed, discard = frames.owed("a")
+            if running or not owed or discard:  # vLLM waits for stale frames that it will deliver
+                position, running = position if running else len(committed), True
+                frames.launch({"a": event, "b": 1})
+                pipeline.append(range(position, position + event))
+                position += event
+        elif running:
+            flying = set(range(frames.next_step - len(pipeline), frames.next_step))
+            assert frames.preempt("a", event == "reset") == len(flying - in_flight_at_preemption)
+            assert frames.owed("a")[0] == sum(map(len, pipeline))
+            in_flight_at_preemption |= flying
+            running = False
+    while pipeline:
+        land()
+    assert committed == list(range(len(committed)))
+    assert frames.owed("a") == (0, False) and not frames.in_flight
+
+
+def test_kv_pressure_delivers_what_is_in_flight():
+    frames = Frames()
+    frames.launch({"a": 3})
+    frames.preempt("a", discard=False)
+    assert frames.owed("a") == (3, False) and not frames.land().discarded
+
+
+# Notes
+
+
+def test_a_note_passes_over_frames_that_were_already_in_flight():
+    notes = Notes()
+    notes.interrupted("a", 5, "preemption", recomputed=True)
+    assert notes.take("a", 4) == {}
+    assert notes.take("a", 7) == {"resume": ["preemption", True]}
+    assert not notes.pending
+
+
+def test_interruptions_with_no_token_between_make_one_note():
+    notes = Notes()
+    notes.interrupted("a", 5, "pause", recomputed=False)
+    notes.interrupted("a", 6, "preemption", recomputed=True)
+    assert notes.take("a", 6) == {"resume": ["pause", True]}
+
+
+@pytest.mark.parametrize(("step", "stale"), [(5, True), (6, False)])
+def test_older_kv_is_noted_only_on_tokens_computed_before_it_was_dropped(step, stale):
+    notes = Notes()
+    notes.kept_old_kv("a", 5)
+    notes.interrupted("a", 6, "preemption", recomputed=True)
+    assert ("stale_kv" in notes.take("a", step)) == stale
+
+
+def test_older_kv_is_noted_once():
+    notes = Notes()
+    notes.kept_old_kv("a", 5)
+    assert notes.take("a", 5) == {"stale_kv": True}
+    notes.kept_old_kv("a", 9)
+    assert not notes.pending
+
+
+# The cache salt
+
+
+def admitted(salt, own=None):
+    request = SimpleNamespace(cache_salt=own, block_hashes=[own])
+    request.update_block_hashes = lambda: request.block_hashes.append(request.cache_salt)
+    salt.admit(request)
+    assert request.block_hashes == [request.cache_salt]
+    return request.cache_salt
+
+
+@seeded
+@given(st.lists(st.sampled_from(["swap", "clear", None, "tenant"]), max_size=20))
+def test_requests_share_a_salt_just_when_they_share_weights_and_their_own_salt(events):
+    salt, version, cached = CacheSalt(), 0, []
+    for event in events:
+        if event == "swap":
+            salt.retire()
+            version += 1
+        elif event == "clear":
+            salt.cleared()
+            cached.clear()
+        else:
+            cached.append((admitted(salt, event), (version, event)))
+            assert all((key == cached[-1][0]) == (owner == (version, event)) for key, owner in cached)
+
+
+def test_a_swap_with_a_cleared_cache_costs_no_rehashing():
+    salt = CacheSalt()
+    admitted(salt)
+    salt.retire()
+    older = admitted(salt)
+    salt.cleared()
+    salt.retire()
+    assert older is not None and admitted(salt) is None and admitted(salt, older) is None

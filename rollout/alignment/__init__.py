@@ -1,0 +1,24 @@
+"""The token-alignment checker and its reports. It never imports vLLM."""
+
+from rollout.alignment.checker import audit
+from rollout.alignment.html import render_html
+from rollout.alignment.replay import Tail, compare, replay_tails, tail_of
+from rollout.alignment.report import AuditReport, Finding
+from rollout.alignment.signs import Sign, fleet_signs
+from rollout.alignment.text import harmless, version_style, version_text
+
+__all__ = [
+    "AuditReport",
+    "Finding",
+    "Sign",
+    "Tail",
+    "audit",
+    "compare",
+    "fleet_signs",
+    "harmless",
+    "render_html",
+    "replay_tails",
+    "tail_of",
+    "version_style",
+    "version_text",
+]

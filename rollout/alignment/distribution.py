@@ -1,0 +1,122 @@
+"""Could this token, with this logprob, have been sampled from these logits?
+
+The order is the engine's: grammar mask, temperature, top-k, then top-p over what top-k left. A logprob
+is `logsigmoid` of the token's log-odds against its rivals, and noise is applied to those odds.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import logsigmoid, pad
+
+from rollout.alignment.tolerance import Noise
+from rollout.sampling import Sampling
+
+_FIRST_WIDTH = 512  # most nuclei fit in this many tokens, which spares a full sort
+_SORT_ELEMENTS = 1 << 20
+_MASS_SLACK = 1e-4  # the engine sums probabilities in fp32, and its GPU kernel searches for the cut
+
+
+class Rule(NamedTuple):
+    """What turns logits into a distribution."""
+
+    temperature: float
+    top_k: int
+    top_p: float
+    noise: Noise
+
+    @classmethod
+    def of(cls, sampling: Sampling, noise: Noise) -> Rule:
+        if sampling.temperature == 0:
+            return cls(0.0, 0, 1.0, noise)
+        return cls(sampling.temperature, max(sampling.top_k, 0), sampling.top_p, noise)
+
+
+def judge(
+    logits: Tensor, tokens: Tensor, reported: Tensor, rule: Rule, allowed: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    """Each row's expected logprob (-inf for a token that could not be drawn), and whether it is bad."""
+    scale = rule.temperature or 1.0
+    logits = logits.float()
+    slack = (rule.noise.base + rule.noise.relative * logits.amax(-1).abs()) / scale
+    scores = logits / scale
+    if allowed is not None:
+        scores.masked_fill_(~allowed, -math.inf)
+    own = scores.gather(1, tokens[:, None])[:, 0]
+    vocab = scores.shape[1]
+    if 0 < rule.top_k < vocab or rule.top_p < 1:
+        expected, excess, possible = _truncated(scores, own, reported, slack, rule, rule.top_k + _FIRST_WIDTH)
+    else:
+        rivals = scores.scatter_(1, tokens[:, None], -math.inf)
+        odds = own - rivals.logsumexp(-1)
+        expected, excess = logsigmoid(odds), _excess(odds, reported, slack)
+        possible = own >= rivals.amax(-1) - slack if rule.temperature == 0 else own > -math.inf
+    possible &= own > -math.inf
+    return expected.masked_fill(~possible, -math.inf), ~(possible & (excess <= rule.noise.floor))
+
+
+def _excess(odds: Tensor, reported: Tensor, slack: Tensor) -> Tensor:
+    """How far `reported` lies outside the logprobs that odds within `slack` would give."""
+    return torch.maximum(logsigmoid(odds - slack) - reported, reported - logsigmoid(odds + slack))
+
+
+def _truncated(
+    scores: Tensor, own: Tensor, reported: Tensor, slack: Tensor, rule: Rule, width: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Looks at the best `width` tokens, and again at all of them for rows whose cut lies further out."""
+    vocab = scores.shape[1]
+    width = min(width, vocab)
+    step = max(1, _SORT_ELEMENTS // width)
+    parts = [
+        _try_cuts(
+            scores[i : i + step], own[i : i + step], reported[i : i + step], slack[i : i + step], rule, width
+        )
+        for i in range(0, len(scores), step)
+    ]
+    expected, excess, possible, deep = (torch.cat(column) for column in zip(*parts, strict=True))
+    if width < vocab and deep.any():
+        expected[deep], excess[deep], possible[deep] = _truncated(
+            scores[deep], own[deep], reported[deep], slack[deep], rule, vocab
+        )
+    return expected, excess, possible
+
+
+def _try_cuts(
+    scores: Tensor, own: Tensor, reported: Tensor, slack: Tensor, rule: Rule, width: int
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The engine kept its best n tokens. Ties and noise leave a range of n, each with its own normaliser."""
+    best = scores.topk(width).values.double()
+    own, reported, slack = (column.double()[:, None] for column in (own, reported, slack))
+    top = best[:, :1]
+    weight = (best - top).exp()
+    mass = weight.cumsum(-1)
+
+    most = (best > -math.inf).sum(-1, keepdim=True).clamp(min=1)
+    fewest = most
+    if 0 < rule.top_k < scores.shape[1]:
+        fewest = most.clamp(max=rule.top_k)
+        most = torch.minimum(most, (best >= best[:, rule.top_k - 1, None] - slack).sum(-1, keepdim=True))
+        most = torch.maximum(most, fewest)
+        least_total, most_total = mass.gather(1, fewest - 1), mass.gather(1, most - 1)
+    else:
+        least_total = most_total = (scores - top.float()).exp().sum(-1, keepdim=True).double()
+    if rule.top_p < 1:
+        cut = math.log(rule.top_p / (1 - rule.top_p))
+        low = ((cut - slack).sigmoid() - _MASS_SLACK) * least_total
+        high = ((cut + slack).sigmoid() + _MASS_SLACK) * most_total
+        fewest = torch.minimum(fewest, 1 + (mass < low).sum(-1, keepdim=True))
+        most = torch.minimum(most, 1 + (mass < high).sum(-1, keepdim=True))
+
+    kept = torch.arange(1, width + 1, device=scores.device)
+    rank = (best > own).sum(-1, keepdim=True)
+    rivals = torch.where(kept[:-1] <= rank, weight[:, :-1], weight[:, 1:])
+    odds = own - top - pad(rivals.cumsum(-1), (1, 0)).log()
+    feasible = (kept >= fewest) & (kept <= most) & (own >= best - slack)
+    candidates = logsigmoid(odds)
+    nearest = (candidates - reported).abs().masked_fill(~feasible, math.inf).argmin(-1, keepdim=True)
+    excess = _excess(odds, reported, slack).masked_fill(~feasible, math.inf).amin(-1)
+    return candidates.gather(1, nearest)[:, 0].float(), excess.float(), feasible.any(-1), most[:, 0] >= width

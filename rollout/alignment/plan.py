@@ -1,0 +1,107 @@
+"""Which weights must read which tokens to reproduce a trajectory. Plain logic, with no model."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from itertools import groupby, pairwise
+
+import numpy as np
+
+from rollout.types import ENVIRONMENT_VERSION, Trajectory, Turn
+
+CONTRAST = 32
+"""Tokens on each side of a version change that are also scored by the other side's weights."""
+
+
+@dataclass
+class Leg:
+    """`version` sampled tokens `start:end`. It scores `low:high`, which may reach into its neighbours."""
+
+    version: int
+    start: int
+    end: int
+    low: int
+    high: int
+    expected: np.ndarray = field(default_factory=lambda: np.empty(0, np.float32))
+    """For `low:high`, once scored. NaN where there is no score."""
+    bad: np.ndarray = field(default_factory=lambda: np.empty(0, np.bool_))
+
+    @property
+    def scored(self) -> bool:
+        return len(self.expected) > 0
+
+    def window(self, start: int, end: int) -> slice:
+        return slice(start - self.low, end - self.low)
+
+
+@dataclass(eq=False)
+class Chain:
+    """The life of one KV cache. The first leg computes its whole context, and later legs inherit it.
+
+    The step that samples token i also computes the KV of token i - 1. So the last token before a pause
+    gets its KV from the new weights.
+    """
+
+    sample: Trajectory
+    legs: list[Leg]
+    sure_until: int | None = None
+    """From this token on the records leave the KV's history open: a mismatch proves nothing."""
+    problem: tuple[int, str, str] | None = None
+    """The index, kind and detail of something that only loading the model revealed."""
+
+
+def spans(sample: Trajectory) -> list[Turn]:
+    """The runs of sampled tokens, each with its sampling."""
+    if sample.turns:
+        return sample.turns
+    found, start = [], 0
+    if ENVIRONMENT_VERSION not in sample.versions:
+        return [Turn(0, len(sample.versions), sample.sampling)]
+    for observed, run in groupby(sample.versions, lambda version: version == ENVIRONMENT_VERSION):
+        end = start + len(list(run))
+        if not observed:
+            found.append(Turn(start, end, sample.sampling))
+        start = end
+    return found
+
+
+def plan(sample: Trajectory, length: int, contrast: int = CONTRAST) -> list[Chain]:
+    """The chains that cover the first `length` tokens."""
+    rebuilt, kept = set(), set()
+    if sample.stale_kv:
+        rebuilt = {resume.index for resume in sample.resumes if resume.recomputed}
+        rebuilt |= {turn.start for turn in spans(sample)}  # each turn is a new request
+        kept = {resume.index for resume in sample.resumes if not resume.recomputed}
+
+    chains: list[Chain] = []
+    legs: list[Leg] = []
+    for index, version in enumerate(sample.versions[:length]):
+        if version == ENVIRONMENT_VERSION:
+            continue
+        if legs and version == legs[-1].version and index not in rebuilt:
+            legs[-1].end = legs[-1].high = index + 1
+            continue
+        leg = Leg(version, index, index + 1, index, index + 1)
+        if not legs or not sample.stale_kv or index in rebuilt:
+            # A pause that keeps KV may land in the middle of a prefill, at a place nobody recorded.
+            chains.append(Chain(sample, [leg], index if index in kept else None))
+        else:
+            chains[-1].legs.append(leg)
+            if index not in kept and chains[-1].sure_until is None:
+                chains[-1].sure_until = index
+        legs.append(leg)
+
+    if sample.stale_kv and length == len(sample.versions) and not _explains_staleness(chains):
+        for chain in chains:
+            chain.sure_until = chain.legs[0].start
+    first_legs = {id(chain.legs[0]) for chain in chains}
+    for before, after in pairwise(legs):
+        if before.version != after.version and contrast:
+            before.high = min(after.end, after.start + contrast)
+            if id(after) in first_legs:
+                after.low = max(before.start, before.end - contrast)
+    return chains
+
+
+def _explains_staleness(chains: list[Chain]) -> bool:
+    return any(len(chain.legs) > 1 or chain.sure_until is not None for chain in chains)

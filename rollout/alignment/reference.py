@@ -1,0 +1,165 @@
+"""One version's weights as a plain transformers model, which shares no code with the engine."""
+
+from __future__ import annotations
+
+import inspect
+import os
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rollout.errors import InputError, one_line
+
+WeightSource = nn.Module | str | Path | Callable[[], nn.Module]
+"""A model, a checkpoint folder or hub id, or a function that loads a model."""
+
+
+class Reference:
+    """A model that is ready to score."""
+
+    def __init__(self, model: Any, version: int) -> None:
+        self.model, self.version = model, version
+        self.config = model.config.get_text_config()
+        self.vocab: int = self.config.vocab_size
+        self.device: torch.device = model.get_input_embeddings().weight.device
+        self.parameters: int = sum(parameter.numel() for parameter in model.parameters())
+        # Accelerate wraps `forward` in autocast, which would only add noise.
+        self._forward = getattr(model, "_original_forward", model)
+        self._arguments = inspect.signature(type(model).forward).parameters
+        self._cache_name = next(
+            (name for name in ("cache", "cache_params") if name in self._arguments), "past_key_values"
+        )
+
+    @cached_property
+    def dtype(self) -> str:
+        """The coarsest precision that the model computes in."""
+        found = {parameter.dtype for parameter in self.model.parameters() if parameter.is_floating_point()}
+        coarsest = max(found, key=lambda dtype: torch.finfo(dtype).eps)
+        on_tf32 = self.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        return "tf32" if on_tf32 and coarsest == torch.float32 else str(coarsest)
+
+    @property
+    def positions(self) -> int | None:
+        """The most tokens that the model can read, if it has a table of position embeddings."""
+        rotary = getattr(self.config, "rope_parameters", None)
+        return None if rotary else getattr(self.config, "max_position_embeddings", None)
+
+    @property
+    def kv_bytes(self) -> int:
+        """An upper estimate of one token's KV."""
+        heads = getattr(self.config, "num_attention_heads", 1)
+        width = getattr(self.config, "head_dim", None) or self.config.hidden_size // heads
+        return (
+            8
+            * self.config.num_hidden_layers
+            * (getattr(self.config, "num_key_value_heads", 0) or heads)
+            * width
+        )
+
+    def forward(self, ids: Tensor, columns: Tensor, seen: int, cache: Any, keep: bool) -> tuple[Tensor, Any]:
+        """Logits at `columns` of `ids`, which follow `seen` tokens in `cache`. With `keep`, the new cache."""
+        ids, columns = ids.to(self.device), columns.to(self.device)
+        use_cache = keep or cache is not None
+        options = {self._cache_name: cache, "use_cache": use_cache, "return_dict": True}
+        if self._cache_name != "cache_params":
+            options["attention_mask"] = ids.new_ones(len(ids), seen + ids.shape[1])
+        if "logits_to_keep" in self._arguments:
+            output = self._forward(input_ids=ids, logits_to_keep=columns if len(columns) else 1, **options)
+            logits = output.logits[:, : len(columns)]
+        else:
+            output = self._forward(input_ids=ids, **options)
+            logits = output.logits[:, columns.to(output.logits.device)]
+        if logits.numel() and logits.amax().isnan():
+            raise InputError(f"the weights given for version {self.version} produce NaN logits")
+        return logits, getattr(output, self._cache_name) if keep else None
+
+
+@contextmanager
+def open_reference(source: WeightSource, version: int, device: str | None, dtype: str) -> Iterator[Reference]:
+    """A caller's own model is used where it is, and is left exactly as it was found."""
+    model: Any = source
+    if callable(model) and not isinstance(model, nn.Module):
+        model = model()
+    if isinstance(model, str | os.PathLike):
+        model = _load(os.fspath(model), version, device, dtype)
+    model = _unwrap(model, version)
+    modes = [(module, module.training) for module in model.modules()]
+    reference = Reference(model, version)
+    try:
+        with ExitStack() as stack:
+            stack.enter_context(torch.no_grad())
+            stack.enter_context(torch.autocast(reference.device.type, enabled=False))
+            if "torch._dynamo" in sys.modules:  # compiled layers would recompile for each shape
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            for module, _ in modes:
+                module.training = False
+            yield reference
+    finally:
+        for module, training in modes:
+            module.training = training
+        vars(reference).clear()  # the caller's variable must not keep this version alive
+
+
+def load_tokenizer(name: str | Path) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(os.fspath(name))
+    except Exception as error:
+        raise InputError(f"cannot load a tokenizer from {os.fspath(name)!r}: {one_line(error)}") from error
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # what a folder with only a config gives
+        raise InputError(f"{os.fspath(name)!r} holds no tokenizer")
+    return tokenizer
+
+
+def _unwrap(model: Any, version: int) -> Any:
+    while True:
+        if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+            model = model.module  # DDP's forward may wait for the other ranks
+        elif hasattr(model, "_orig_mod"):
+            model = model._orig_mod
+        elif hasattr(model, "get_base_model") and model.get_base_model() is not model:
+            model = model.get_base_model()  # PEFT's adapters live inside it
+        else:
+            break
+    if not isinstance(model, nn.Module) or not hasattr(model, "get_output_embeddings"):
+        raise InputError(
+            f"version {version}: expected a transformers language model, a checkpoint or a function that "
+            f"loads one, got {type(model).__name__}"
+        )
+    if any(hasattr(p, "device_mesh") or hasattr(p, "_is_flat_param") for p in model.parameters()):
+        raise InputError(f"version {version}: the model is sharded; audit a `bridge.snapshot(path)` of it")
+    return model
+
+
+def _load(name: str, version: int, device: str | None, dtype: str) -> nn.Module:
+    from transformers import AutoModelForCausalLM
+    from transformers.utils import logging
+
+    if name.startswith((".", os.sep)) and not os.path.isdir(name):
+        raise InputError(f"version {version}: there is no checkpoint folder at {name!r}")
+    had_bars = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        model, loading = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, output_loading_info=True)
+        model.to(device or _roomy_device(model))
+    except Exception as error:
+        raise InputError(f"version {version}: cannot load {name!r}: {one_line(error)}") from error
+    finally:
+        if had_bars:
+            logging.enable_progress_bar()
+    if missing := sorted(loading["missing_keys"]):  # they would be random, and every token a false alarm
+        raise InputError(f"version {version}: {name!r} lacks {len(missing)} tensors, such as {missing[0]}")
+    return model
+
+
+def _roomy_device(model: nn.Module) -> str:
+    """The GPU, unless an engine or a trainer has filled it."""
+    needed = sum(parameter.nbytes for parameter in model.parameters()) + (8 << 30)
+    return "cuda" if torch.cuda.is_available() and torch.cuda.mem_get_info()[0] > needed else "cpu"

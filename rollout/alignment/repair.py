@@ -1,0 +1,25 @@
+"""Edits a trajectory as a hypothesis demands."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from rollout.types import Trajectory
+
+
+def splice(sample: Trajectory, at: int, remove: int = 0, insert: int | None = None) -> Trajectory:
+    """A copy without `remove` tokens from `at`, or with `insert` before it. Its logprob is unknown: 0."""
+    new = [] if insert is None else [insert]
+
+    def move(index: int) -> int:
+        return index if index <= at else max(at, index - remove) + len(new)
+
+    return replace(
+        sample,
+        token_ids=[*sample.token_ids[:at], *new, *sample.token_ids[at + remove :]],
+        logprobs=[*sample.logprobs[:at], *[0.0] * len(new), *sample.logprobs[at + remove :]],
+        versions=[*sample.versions[:at], *[sample.versions[at]] * len(new), *sample.versions[at + remove :]],
+        loss_mask=[],
+        resumes=[resume._replace(index=move(resume.index)) for resume in sample.resumes],
+        turns=[turn._replace(start=move(turn.start), end=move(turn.end)) for turn in sample.turns],
+    )

@@ -1,0 +1,150 @@
+"""What a check found, and what it could not decide."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from rollout.alignment.signs import Sign
+from rollout.errors import InputError
+from rollout.types import Trajectory
+
+FORMAT_VERSION = 1
+Level = Literal["ledger", "rescore", "replay"]
+
+
+@dataclass(frozen=True)
+class Finding:
+    trajectory: int
+    """Its position among the trajectories that were checked."""
+    index: int
+    """The first bad token."""
+    kind: str
+    """`lost`, `doubled`, `wrong_version`, `stale_kv`, `diverged`, or a structural kind."""
+    level: Level
+    detail: str
+    resume_distance: int | None = None
+    """`index` minus that of the nearest resume: 0 is the first token after it. None without resumes."""
+
+    @classmethod
+    def at(
+        cls, position: int, sample: Trajectory, index: int, kind: str, level: Level, detail: str
+    ) -> Finding:
+        distances = (int(index - resume.index) for resume in sample.resumes)
+        nearest = min(distances, key=lambda distance: (abs(distance), distance < 0), default=None)
+        return cls(position, int(index), kind, level, detail, nearest)
+
+    @property
+    def place(self) -> str:
+        distance = self.resume_distance
+        if distance is None:
+            return f"token {self.index}"
+        where = "at" if distance == 0 else f"{abs(distance)} {'after' if distance > 0 else 'before'}"
+        return f"token {self.index} ({where} a resume)"
+
+    def __str__(self) -> str:
+        return f"trajectory {self.trajectory}, {self.place}: {self.kind} [{self.level}]: {self.detail}"
+
+
+@dataclass(repr=False, eq=False)
+class AuditReport:
+    trajectories: Sequence[Trajectory]
+    errors: list[np.ndarray]
+    """For each trajectory and token, the logprob's absolute error: NaN if it was not compared, and
+    infinite if the token could not have been sampled."""
+    findings: list[Finding] = field(default_factory=list)
+    """At most one for each trajectory and level, in the trajectories' order."""
+    inconclusive: list[str] = field(default_factory=list)
+    """Why the check cannot count as a pass, even without a finding."""
+    unchecked: dict[str, int] = field(default_factory=dict)
+    """Sampled tokens that were not compared, by reason."""
+    signs: list[Sign] = field(default_factory=list)
+
+    @property
+    def ok(self) -> bool:
+        return self.verdict == "pass"
+
+    @property
+    def verdict(self) -> Literal["pass", "fail", "inconclusive"]:
+        if self.findings or any(sign.flagged for sign in self.signs):
+            return "fail"
+        return "inconclusive" if self.inconclusive else "pass"
+
+    @property
+    def checked_tokens(self) -> int:
+        return len(self._compared())
+
+    @property
+    def max_error(self) -> float:
+        return float(self._compared().max(initial=0.0))
+
+    @property
+    def mean_error(self) -> float:
+        """Over the finite errors."""
+        errors = self._compared()
+        errors = errors[np.isfinite(errors)]
+        return float(errors.mean()) if len(errors) else 0.0
+
+    def failed(self, level: Level | None = None) -> set[int]:
+        """The positions of the trajectories that have a finding at `level`, or at any level."""
+        return {finding.trajectory for finding in self.findings if level in (None, finding.level)}
+
+    def summary(self, max_findings: int = 10) -> str:
+        lines = [
+            f"{self.verdict.upper()}: findings in {len(self.failed()):,} of {len(self.trajectories):,} "
+            "trajectories; "
+            f"{self.checked_tokens:,} tokens checked, largest logprob error {self.max_error:.2g}"
+        ]
+        for items, label in ((self.findings, ""), (self.inconclusive, "inconclusive: ")):
+            lines += [f"  {label}{item}" for item in items[:max_findings]]
+            if len(items) > max_findings:
+                lines.append(f"  {label}and {len(items) - max_findings:,} more")
+        lines += [
+            f"  beyond chance: {sign.name}: {sign.count:,} of {sign.total:,}, against "
+            f"{sign.control_count:,} of {sign.control_total:,} in the control (p = {sign.p_value:.1g})"
+            for sign in self.signs
+            if sign.flagged
+        ]
+        lines += [f"  not checked: {count:,} tokens: {reason}" for reason, count in self.unchecked.items()]
+        return "\n".join(lines)
+
+    def to_dict(self) -> dict[str, Any]:
+        max_error = self.max_error
+        return {
+            "format_version": FORMAT_VERSION,
+            "ok": self.ok,
+            "verdict": self.verdict,
+            "trajectories": len(self.trajectories),
+            "checked_tokens": self.checked_tokens,
+            "max_error": max_error if math.isfinite(max_error) else None,
+            "mean_error": self.mean_error,
+            "findings": [asdict(finding) for finding in self.findings],
+            "inconclusive": self.inconclusive,
+            "unchecked": self.unchecked,
+            "signs": [asdict(sign) | {"flagged": sign.flagged} for sign in self.signs],
+        }
+
+    def to_json(self, indent: int | None = 2) -> str:
+        return json.dumps(self.to_dict(), indent=indent, allow_nan=False)
+
+    def __repr__(self) -> str:
+        return f"<AuditReport {self.summary()}>"
+
+    def _compared(self) -> np.ndarray:
+        errors = np.concatenate([np.empty(0, np.float32), *self.errors])
+        return errors[~np.isnan(errors)]
+
+
+def as_samples(trajectories: Iterable[Trajectory]) -> list[Trajectory]:
+    if not isinstance(trajectories, Iterable):
+        raise InputError(f"expected a list of trajectories, got {type(trajectories).__name__}")
+    samples = list(trajectories)
+    for position, sample in enumerate(samples):
+        if not isinstance(sample, Trajectory):
+            raise InputError(f"item {position} is a {type(sample).__name__}, not a Trajectory")
+    return samples

@@ -1,0 +1,240 @@
+"""Runs chains through their versions: one version in memory at a time, in batches of bounded size."""
+
+from __future__ import annotations
+
+import copy
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import torch
+
+from rollout.alignment.distribution import Rule, judge
+from rollout.alignment.grammar import BadGrammar, Grammars, unpack
+from rollout.alignment.plan import Chain, Leg, spans
+from rollout.alignment.reference import Reference, WeightSource, open_reference
+from rollout.alignment.tolerance import noise_for
+from rollout.sampling import Sampling
+from rollout.types import Trajectory
+
+LOGIT_ELEMENTS = 1 << 24
+"""Logits held at once: 64 MB in fp32."""
+STEP_TOKENS = 4096
+"""Tokens in one forward pass, which bounds the activations."""
+BATCH_KV_BYTES = 1 << 30
+CARRIED_KV_BYTES = 2 << 30
+"""KV kept from one version to the next. Chains beyond it wait for another sweep over the versions."""
+
+Row = tuple[Chain, Leg]
+AfterChain = Callable[[Reference, Chain, Any], None]
+
+
+class Scorer:
+    def __init__(
+        self,
+        weights: Mapping[int, WeightSource],
+        *,
+        tokenizer: Any = None,
+        tolerance: float | None = None,
+        device: str | None = None,
+        dtype: str = "float32",
+        any_whitespace: bool = True,
+    ) -> None:
+        self.versions = set(weights)
+        self._weights, self._tolerance, self._device, self._dtype = weights, tolerance, device, dtype
+        self.grammars = Grammars(tokenizer, _names(weights), any_whitespace)
+        self.parameters, self.on_gpu = 1, False
+        """Of the model last opened, for those who budget work."""
+
+    def rule(self, reference: Reference, sample: Trajectory, sampling: Sampling) -> Rule:
+        return Rule.of(sampling, noise_for(sample.dtype, reference.dtype, tolerance=self._tolerance))
+
+    def score(
+        self,
+        chains: Sequence[Chain],
+        after: AfterChain | None = None,
+        progress: Callable[[int, int], None] | None = None,
+    ) -> None:
+        """Fills in each leg, up to the first whose weights are missing. `after` gets each final cache."""
+        waiting: dict[int, list[tuple[Chain, int]]] = defaultdict(list)
+        for chain in chains:
+            if chain.legs[0].version in self.versions:
+                waiting[chain.legs[0].version].append((chain, 0))
+        caches: dict[Chain, tuple[Any, int]] = {}
+        version, done = -1, 0
+        total = len({leg.version for chain in chains for leg in chain.legs} & self.versions)
+        while waiting:
+            version = min((later for later in waiting if later > version), default=min(waiting))
+            with open_reference(self._weights[version], version, self._device, self._dtype) as reference:
+                self.parameters, self.on_gpu = reference.parameters, reference.device.type != "cpu"
+                self._visit(reference, waiting, caches, after)
+            done += 1
+            if progress:
+                progress(done, max(total, done + len(waiting)))
+
+    def _visit(
+        self,
+        reference: Reference,
+        waiting: dict[int, list[tuple[Chain, int]]],
+        caches: dict[Chain, tuple[Any, int]],
+        after: AfterChain | None,
+    ) -> None:
+        plain: list[Row] = []
+        held = sum(size for _, size in caches.values())
+        for chain, step in waiting.pop(reference.version):
+            leg = chain.legs[step]
+            goes_on = step + 1 < len(chain.legs) and chain.legs[step + 1].version in self.versions
+            cache, size = caches.pop(chain, (None, 0))
+            held -= size
+            size = reference.kv_bytes * (len(chain.sample.prompt_ids) + chain.legs[-1].end)
+            if goes_on and step == 0 and caches and held + size > CARRIED_KV_BYTES:
+                waiting[reference.version].append((chain, 0))
+            elif not self._fits(reference, chain, leg):
+                continue
+            elif step == 0 and not goes_on and after is None:
+                plain.append((chain, leg))
+            else:
+                cache = self._carry(reference, chain, step, cache)
+                if goes_on:
+                    caches[chain], held = (cache, size), held + size
+                    waiting[chain.legs[step + 1].version].append((chain, step + 1))
+                elif after and step + 1 == len(chain.legs):
+                    after(reference, chain, cache)
+        for batch in _batches(plain, reference):
+            _Pass(self, reference, batch).run(0, None, None, keep=False)
+
+    def _carry(self, reference: Reference, chain: Chain, step: int, cache: Any) -> Any:
+        """Scores one leg on top of `cache`, and returns the cache as the next leg finds it."""
+        leg, offset = chain.legs[step], len(chain.sample.prompt_ids) - 1
+        reading = _Pass(self, reference, [(chain, leg)])
+        cache = reading.run(offset + leg.start if step else 0, offset + leg.end, cache, keep=True)
+        if leg.high > leg.end:
+            reading.run(offset + leg.end, None, copy.deepcopy(cache), keep=False)
+        return cache
+
+    def _fits(self, reference: Reference, chain: Chain, leg: Leg) -> bool:
+        """Cuts the leg short of anything that the model cannot read, and says whether some is left."""
+        sample, vocab = chain.sample, reference.vocab
+        limit, problem = leg.high, None
+        if max(sample.prompt_ids) >= vocab:
+            limit, problem = 0, ("bad_token", f"the prompt has an id outside the vocabulary of {vocab}")
+        elif max(sample.token_ids[: max(limit, 0)], default=0) >= vocab:
+            limit = next(i for i, token in enumerate(sample.token_ids) if token >= vocab)
+            problem = "bad_token", f"id {sample.token_ids[limit]} is outside the vocabulary of {vocab}"
+        if reference.positions and len(sample.prompt_ids) + limit - 1 > reference.positions:
+            limit = max(0, reference.positions + 1 - len(sample.prompt_ids))
+            problem = "overrun", f"the model has only {reference.positions} positions"
+        for turn in spans(sample):
+            if turn.start < limit and turn.sampling.constraint:
+                try:
+                    next(self.grammars.masks(reference, sample, turn.start, turn.start + 1), None)
+                except BadGrammar as error:
+                    limit, problem = turn.start, ("bad_grammar", str(error))
+        if problem:
+            chain.problem = (limit, *problem)
+            leg.high, leg.end = limit, min(leg.end, limit)
+            if leg.end == limit:
+                del chain.legs[next(i for i, other in enumerate(chain.legs) if other is leg) + 1 :]
+        return problem is None or leg.start < limit
+
+
+class _Pass:
+    """A batch, padded on the right. Column c of each table is about the token that input c predicts."""
+
+    def __init__(self, scorer: Scorer, reference: Reference, rows: Sequence[Row]) -> None:
+        self.reference = reference
+        self.width = max(len(chain.sample.prompt_ids) + leg.high for chain, leg in rows) - 1
+        shape = (len(rows), self.width)
+        self.ids = np.zeros((len(rows), self.width + 1), np.int64)
+        self.reported = np.zeros(shape, np.float32)
+        self.rule_of = np.full(shape, -1, np.int32)
+        self.expected, self.bad = np.full(shape, np.nan, np.float32), np.zeros(shape, np.bool_)
+        self.masks: dict[int, Iterator[np.ndarray | None]] = {}
+        rules: dict[Rule, int] = {}
+        for row, (chain, leg) in enumerate(rows):
+            sample, offset = chain.sample, len(chain.sample.prompt_ids) - 1
+            ids = [*sample.prompt_ids, *sample.token_ids[: max(leg.high, 0)]][: offset + leg.high + 1]
+            self.ids[row, : len(ids)] = ids
+            for turn in spans(sample):
+                first, last = max(turn.start, leg.low), min(turn.end, leg.high)
+                if first < last:
+                    rule = scorer.rule(reference, sample, turn.sampling)
+                    self.rule_of[row, offset + first : offset + last] = rules.setdefault(rule, len(rules))
+                    self.reported[row, offset + first : offset + last] = sample.logprobs[first:last]
+                    if turn.sampling.constraint and row not in self.masks:
+                        self.masks[row] = scorer.grammars.masks(reference, sample, leg.low, leg.high)
+            scored = slice(offset + leg.low, offset + leg.high)
+            leg.expected, leg.bad = self.expected[row, scored], self.bad[row, scored]
+        self.rules = list(rules)
+
+    def run(self, start: int, stop: int | None, cache: Any, keep: bool) -> Any:
+        stop = self.width if stop is None else stop
+        rows = len(self.ids)
+        wanted = (self.rule_of >= 0).any(0)
+        most_logits = max(1, LOGIT_ELEMENTS // (rows * self.reference.vocab))
+        # Attention over a cache may build a [new, all] score matrix for each head.
+        most_columns = max(16, min(STEP_TOKENS, (STEP_TOKENS << 10) // max(stop, 1)) // rows)
+        while start < stop:
+            end = min(stop, start + most_columns)
+            columns = np.flatnonzero(wanted[start:end])
+            if len(columns) > most_logits:
+                end, columns = start + int(columns[most_logits]), columns[:most_logits]
+            inputs = torch.from_numpy(self.ids[:, start:end])
+            logits, cache = self.reference.forward(
+                inputs, torch.from_numpy(columns), start, cache, keep or end < stop
+            )
+            self._judge(logits, columns + start)
+            start = end
+        return cache
+
+    def _judge(self, logits: torch.Tensor, columns: np.ndarray) -> None:
+        rule_of = self.rule_of[:, columns]
+        masks: dict[tuple[int, int], np.ndarray | None] = {}
+        for row, source in self.masks.items():
+            places = np.flatnonzero(rule_of[row] >= 0).tolist()
+            masks.update(zip(((row, place) for place in places), islice(source, len(places)), strict=True))
+
+        def tensor(array: np.ndarray) -> torch.Tensor:
+            return torch.from_numpy(array).to(logits.device)
+
+        for number in np.unique(rule_of[rule_of >= 0]):
+            rows, places = np.nonzero(rule_of == number)
+            at = columns[places]
+            keys = zip(rows.tolist(), places.tolist(), strict=True)
+            allowed = unpack([masks.get(key) for key in keys], logits.shape[-1]) if masks else None
+            expected, bad = judge(
+                logits[tensor(rows), tensor(places)],
+                tensor(self.ids[rows, at + 1]),
+                tensor(self.reported[rows, at]),
+                self.rules[number],
+                None if allowed is None else tensor(allowed),
+            )
+            self.expected[rows, at], self.bad[rows, at] = expected.cpu().numpy(), bad.cpu().numpy()
+
+
+def _batches(rows: list[Row], reference: Reference) -> Iterator[list[Row]]:
+    """Rows of like length together, longest first."""
+
+    def length(row: Row) -> int:
+        return len(row[0].sample.prompt_ids) + row[1].high
+
+    rows = sorted(rows, key=length, reverse=True)
+    most_tokens = min(STEP_TOKENS, BATCH_KV_BYTES // reference.kv_bytes)
+    most_rows = min(STEP_TOKENS // 16, LOGIT_ELEMENTS // (16 * reference.vocab))
+    start = 0
+    while start < len(rows):
+        count = max(1, min(most_rows, most_tokens // length(rows[start])))
+        yield rows[start : start + count]
+        start += count
+
+
+def _names(weights: Mapping[int, WeightSource]) -> list[str]:
+    """Where a tokenizer may be found. Other mappings than a dict may load on access."""
+    sources = weights.values() if isinstance(weights, dict) else ()
+    return [
+        os.fspath(source) if isinstance(source, str | os.PathLike) else getattr(source, "name_or_path", "")
+        for source in sources
+    ]

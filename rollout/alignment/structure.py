@@ -1,0 +1,111 @@
+"""Checks that need no model."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from numbers import Integral, Real
+from typing import NamedTuple
+
+from rollout.alignment.plan import spans
+from rollout.types import ENVIRONMENT_VERSION, Trajectory
+
+
+class Flaw(NamedTuple):
+    at: int
+    kind: str
+    detail: str
+
+
+def inspect(sample: Trajectory, context: int) -> tuple[Flaw | None, int]:
+    """The first flaw, and how many tokens can be rescored. The engine had room for `context` or more."""
+    flaws = list(_unreadable(sample))
+    length = min((flaw.at for flaw in flaws), default=len(sample.token_ids))
+    if not flaws:
+        flaws += _endings(sample, context)
+    flaws += _stamps(sample, length)
+    return min(flaws, key=lambda flaw: flaw.at, default=None), length
+
+
+def _unreadable(sample: Trajectory) -> Iterator[Flaw]:
+    sizes = {name: len(getattr(sample, name)) for name in ("token_ids", "logprobs", "versions")}
+    if len(set(sizes.values())) > 1:
+        listed = ", ".join(f"{size} {name}" for name, size in sizes.items())
+        yield Flaw(min(sizes.values()), "length_mismatch", f"it has {listed}")
+    if sample.token_ids and (not sample.prompt_ids or not all(_is_index(i) for i in sample.prompt_ids)):
+        yield Flaw(0, "bad_token", "the prompt is empty or holds something that is no token id")
+    for at, (token, logprob, version) in enumerate(
+        zip(sample.token_ids, sample.logprobs, sample.versions, strict=False)
+    ):
+        if not _is_index(token):
+            yield Flaw(at, "bad_token", f"{token!r} is no token id")
+        elif not ((type(logprob) is float or isinstance(logprob, Real)) and math.isfinite(logprob)):
+            yield Flaw(at, "bad_logprob", f"the logprob is {logprob!r}")
+        elif not _is_index(version) and version != ENVIRONMENT_VERSION:
+            yield Flaw(at, "bad_version", f"{version!r} is no version")
+        else:
+            continue
+        break
+    if sample.turns:
+        yield from _turns(sample)
+
+
+def _turns(sample: Trajectory) -> Iterator[Flaw]:
+    sampled, edge = [False] * len(sample.versions), 0
+    for start, end, _ in sample.turns:
+        if not edge <= start <= end:
+            yield Flaw(min(edge, max(start, 0)), "bad_turns", f"turn {start}:{end} is out of order")
+            return
+        sampled[start:end], edge = [True] * len(sampled[start:end]), end
+    for at, (version, in_turn) in enumerate(zip(sample.versions, sampled, strict=True)):
+        if in_turn == (version == ENVIRONMENT_VERSION):
+            where = "inside a turn" if in_turn else "outside every turn"
+            yield Flaw(at, "bad_turns", f"a token of version {version} lies {where}")
+            return
+
+
+def _stamps(sample: Trajectory, length: int) -> Iterator[Flaw]:
+    newest = 0
+    for at, version in enumerate(sample.versions[:length]):
+        if version != ENVIRONMENT_VERSION:
+            if version < newest:
+                yield Flaw(at, "falling_version", f"version {version} follows version {newest}")
+                return
+            newest = version
+
+
+def _endings(sample: Trajectory, context: int) -> Iterator[Flaw]:
+    count = len(sample.token_ids)
+    if len(sample.loss_mask) != count:
+        detail = f"it has {count} tokens and a loss mask of {len(sample.loss_mask)}"
+        yield Flaw(min(count, len(sample.loss_mask)), "length_mismatch", detail)
+    elif ENVIRONMENT_VERSION in sample.versions:
+        for at, (version, weight) in enumerate(zip(sample.versions, sample.loss_mask, strict=True)):
+            if weight and version == ENVIRONMENT_VERSION:
+                yield Flaw(at, "bad_turns", "an environment's token is not masked out of the loss")
+                break
+
+    for start, end, sampling in spans(sample):
+        stops = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else sample.eos_token_ids)}
+        for at in range(start + 1, min(end, count)) if stops else ():
+            if sample.token_ids[at - 1] in stops:
+                yield Flaw(at, "overrun", f"it goes on after stop token {sample.token_ids[at - 1]}")
+                break
+        # A trajectory that was put together by hand may just have the default budget.
+        if sample.seed is None and "max_tokens" not in sampling.model_fields_set:
+            continue
+        if end - start > sampling.max_tokens:
+            yield Flaw(start + sampling.max_tokens, "overrun", f"max_tokens is {sampling.max_tokens}")
+        if sample.turns or end - start != count:  # an episode has a budget of its own
+            continue
+        has_room = len(sample.prompt_ids) + count < context
+        if sample.finish_reason == "length" and count < sampling.max_tokens and has_room:
+            detail = f"it ends as `length` after {count} of {sampling.max_tokens} tokens, with room left"
+            yield Flaw(count, "lost", detail)
+        needs_stop_token = sample.finish_reason == "stop" and sample.eos_token_ids and not sampling.stop
+        if needs_stop_token and not sampling.constraint and not stops.intersection(sample.token_ids[-1:]):
+            yield Flaw(count, "lost", "it ends as `stop`, but without a stop token")
+
+
+def _is_index(value: object) -> bool:
+    return (type(value) is int or isinstance(value, Integral)) and 0 <= int(value) < 1 << 62

@@ -1,0 +1,42 @@
+"""How far two honest computations of one logit may differ. docs/checker.md has the measurements."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from rollout.errors import InputError
+
+
+class Noise(NamedTuple):
+    """The gap between two logits may be off by `base + relative * abs(largest logit)`.
+
+    A logprob may be off by what that implies at its temperature, plus `floor`. A near-certain token is
+    therefore held to a much tighter bound than an unlikely one.
+    """
+
+    base: float
+    relative: float
+    floor: float
+
+
+FLOAT32 = Noise(8e-4, 0.0, 1e-4)
+_FLOAT16 = Noise(0.06, 0.004, 2e-3)
+_BFLOAT16 = Noise(0.4, 0.03, 1e-2)
+_BY_DTYPE = {
+    **dict.fromkeys(("float64", "float32", "float", "fp32"), FLOAT32),
+    **dict.fromkeys(("float16", "half", "fp16", "tf32"), _FLOAT16),
+    **dict.fromkeys(("bfloat16", "bf16"), _BFLOAT16),
+}
+
+
+def noise_for(*dtypes: str | None, tolerance: float | None = None) -> Noise:
+    """The noise of the coarsest of `dtypes`, unless the caller gave a `tolerance` in nats."""
+    if tolerance is not None:
+        if not 0 < tolerance < float("inf"):
+            raise InputError(f"tolerance must be a positive number of nats, got {tolerance!r}")
+        return Noise(tolerance, 0.0, tolerance)
+    names = [dtype.removeprefix("torch.") for dtype in dtypes if dtype]
+    for name in names:
+        if name not in _BY_DTYPE:
+            raise InputError(f"no tolerance is known for dtype {name!r}: give one with `tolerance`")
+    return max((_BY_DTYPE[name] for name in names), default=FLOAT32)

@@ -1,0 +1,105 @@
+"""`rollout audit`: check a saved trajectory file offline."""
+
+import contextlib
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rollout.errors import InputError
+
+
+def audit(
+    file: Annotated[Path, typer.Argument(help="A Parquet file of trajectories.", metavar="FILE")],
+    weights: Annotated[
+        list[str],
+        typer.Option(
+            "--weights",
+            "-w",
+            metavar="VERSION=PATH",
+            help="A version's checkpoint folder or hub id. Repeat it for each version.",
+        ),
+    ],
+    control: Annotated[
+        Path | None, typer.Option(help="A comparable run, whose lengths and finish reasons to expect.")
+    ] = None,
+    tokenizer: Annotated[str | None, typer.Option(help="By default the checkpoints' own.")] = None,
+    tolerance: Annotated[float | None, typer.Option(help="In nats. By default it follows the dtype.")] = None,
+    device: Annotated[str | None, typer.Option(help="By default the GPU, if it has room.")] = None,
+    dtype: Annotated[str, typer.Option(help="What to load the checkpoints as.")] = "float32",
+    partial: Annotated[bool, typer.Option("--partial", help="Skip versions that have no --weights.")] = False,
+    max_model_len: Annotated[
+        int | None, typer.Option(min=1, help="The engines' context, which excuses a short output.")
+    ] = None,
+    any_whitespace: Annotated[
+        bool, typer.Option(help="Turn off if the engines ran with disable_any_whitespace.")
+    ] = True,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    html: Annotated[Path | None, typer.Option(help="Also write the report as one HTML page.")] = None,
+) -> None:
+    """Rescore saved trajectories under their stamped versions. Exits with 1 unless they pass."""
+    from rollout.storage import load_trajectories
+
+    checkpoints = _parse_weights(weights)
+    if html is not None:
+        _check_output(html, [file, control])
+    trajectories = load_trajectories(file)
+    controls = None if control is None else load_trajectories(control)
+
+    from rich.console import Console
+
+    from rollout import alignment
+    from rollout.alignment.reference import load_tokenizer
+
+    decoder = None if tokenizer is None else load_tokenizer(tokenizer)
+    with Console(stderr=True).status("Rescoring") as status:
+        report = alignment.audit(
+            trajectories,
+            checkpoints,
+            tokenizer=decoder,
+            control=controls,
+            tolerance=tolerance,
+            device=device,
+            dtype=dtype,
+            partial=partial,
+            max_model_len=max_model_len,
+            any_whitespace=any_whitespace,
+            progress=lambda done, total: status.update(f"Rescored {done} of {total} versions"),
+        )
+    print(report.to_json() if as_json else alignment.harmless(report.summary(max_findings=20)))
+    if html is not None:
+        for name in checkpoints.values():
+            with contextlib.suppress(InputError):  # the page then shows ids
+                decoder = load_tokenizer(name) if decoder is None else decoder
+        page = alignment.render_html(report, tokenizer=decoder, title=f"Audit of {file.name}")
+        try:
+            html.write_text(page, encoding="utf-8")
+        except OSError as error:
+            raise InputError(f"cannot write {html}: {error.strerror}") from error
+        print(f"Wrote {html}", file=sys.stderr)
+    if not report.ok:
+        raise typer.Exit(1)
+
+
+def _parse_weights(items: list[str]) -> dict[int, str]:
+    checkpoints: dict[int, str] = {}
+    for item in items:
+        version, _, path = item.partition("=")
+        if not version.isdecimal() or not path:
+            raise InputError(f"--weights takes VERSION=PATH, such as 0=./base, got {item!r}")
+        if int(version) in checkpoints:
+            raise InputError(f"--weights names version {int(version)} twice")
+        checkpoints[int(version)] = os.path.expanduser(path)
+    return checkpoints
+
+
+def _check_output(path: Path, inputs: list[Path | None]) -> None:
+    """Fails now, and not after the audit."""
+    if path.is_dir():
+        raise InputError(f"cannot write {path}: it is a folder")
+    if not path.parent.is_dir():
+        raise InputError(f"cannot write {path}: there is no folder {path.parent}")
+    if any(source is not None and path.resolve() == source.resolve() for source in inputs):
+        raise InputError(f"--html would overwrite the trajectories in {path}")

@@ -24,7 +24,7 @@ from torch import Tensor, nn
 
 from rollout.errors import InputError
 from rollout.sampling import Sampling
-from rollout.types import ENVIRONMENT_VERSION, Trajectory
+from rollout.types import ENVIRONMENT_VERSION, Trajectory, Turn
 from trainer_bridge.sources.unwrap import is_a
 
 _ROWS_PER_SOFTMAX = 1024
@@ -224,7 +224,7 @@ def _row(sample: Trajectory, index: int, pad_id: int, keep_aborted: bool) -> dic
     row["loss_mask"][start:] = sampled
     row["logprobs"][start:] = torch.tensor(sample.logprobs).where(sampled, 0.0)
     row["versions"][start:] = torch.tensor(sample.versions).where(sampled, ENVIRONMENT_VERSION)
-    for first, end, sampling in sample.turns or [(0, count, sample.sampling)]:
+    for first, end, sampling in sample.turns or [Turn(0, count, sample.sampling)]:
         row["temperatures"][start + first : start + end] = sampling.temperature or 1.0
         row["inexact"][start + first : start + end] = _inexact(sampling, sample.stale_kv)
     row["inexact"] *= row["loss_mask"]

@@ -108,7 +108,7 @@ def _write_shards(
             filled = 0
         shards[-1].append(spec)
         filled, total = filled + nbytes, total + nbytes
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for number, shard in enumerate(shards, 1):
         file = folder / f"model-{number:05d}-of-{len(shards):05d}.safetensors"
         save_file({spec.name: _next_as(spec, tensors) for spec in shard}, file, metadata={"format": "pt"})

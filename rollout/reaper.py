@@ -17,7 +17,9 @@ def reap_on_exit(folder: str, *, descendants: bool = False) -> None:
     """
     if descendants and os.getpgrp() != os.getpid():
         os.setpgid(0, 0)
-    watched, _held_for_life = os.pipe()
+    watched, held = os.pipe()
+    ours = [held]
+    os.register_at_fork(after_in_child=lambda: os.close(ours.pop()) if ours else None)
     subprocess.run(
         ["sh", "-c", _SCRIPT, "rollout-reaper", str(os.getpid()) if descendants else "", folder],
         stdin=watched,

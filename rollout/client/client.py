@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
-import contextlib
 import os
 import random
 from collections.abc import Iterable, Sequence
@@ -12,8 +10,11 @@ from typing import Any
 import ray
 
 from rollout.client import pump
+from rollout.client.episode import Episode
 from rollout.client.job import Job
 from rollout.client.prompts import as_batch
+from rollout.client.stream import Stream
+from rollout.client.waiting import await_job, wait
 from rollout.errors import InputError, ServiceError
 from rollout.fleet import cluster
 from rollout.fleet.handle import ControllerHandle
@@ -74,6 +75,39 @@ class RolloutClient:
         """`generate` for asyncio. Cancelling the task cancels the samples."""
         return await await_job(self.submit, prompts, sampling)
 
+    def stream(
+        self,
+        prompts: Iterable[Any],
+        sampling: Sampling | None = None,
+        *,
+        max_staleness: int | None = 1,
+        batch_size: int | None = None,
+        max_in_flight: int | None = None,
+    ) -> Stream:
+        """Whole groups as they finish, none more than `max_staleness` versions old. 0 is on-policy.
+
+        An item is a prompt, or a mapping with a `prompt` key, whose other keys come back as the group's
+        `metadata`. `batch_size` is the groups that the trainer takes between two syncs; without it the
+        stream learns it, and is slow for the first batch. `max_in_flight` caps the groups held at once.
+        """
+        return Stream(self, prompts, sampling or Sampling(), max_staleness, batch_size, max_in_flight)
+
+    def episode(
+        self,
+        prompt: Prompt,
+        *,
+        max_tokens: int | None = None,
+        tools: Sequence[Any] | None = None,
+        prompt_index: int = 0,
+        sample_index: int = 0,
+    ) -> Episode:
+        """A multi-turn sample of at most `max_tokens` after the prompt. `tools` go to the chat template.
+
+        The indices label the trajectory and, as in `submit`, set its seed apart from its group's.
+        """
+        template = {"tools": list(tools)} if tools else {}
+        return Episode(self._pump, prompt, max_tokens, prompt_index, sample_index, template)
+
     def pause(self) -> None:
         """Stop generating, for every client, and keep the requests. A sync leaves the pause in place."""
         self._controller.call("set_paused", True)
@@ -98,36 +132,6 @@ class RolloutClient:
         while wait and not self._controller.call("ready"):
             if (failure := self.status().last_failure) != before:
                 raise ServiceError(f"while scaling to {engines}, the service lost {failure}")
-
-
-def wait(job: Job) -> list[Trajectory]:
-    """The job's result. An interrupted caller will never read it, so the job is cancelled then."""
-    try:
-        return job.result()
-    finally:
-        job.cancel()
-
-
-async def await_job(submit: Any, *args: Any) -> list[Trajectory]:
-    """Call `submit` off the event loop, since it tokenises and may wait for room, then await its job."""
-    loop, done = asyncio.get_running_loop(), asyncio.Event()
-
-    def wake() -> None:
-        with contextlib.suppress(RuntimeError):  # the caller's loop has closed
-            loop.call_soon_threadsafe(done.set)
-
-    submitting = loop.run_in_executor(None, submit, *args)
-    try:
-        job = await asyncio.shield(submitting)
-        job._when_done(wake)
-        await done.wait()
-        return job.result()
-    except asyncio.CancelledError:
-        if submitting.done() and not submitting.exception():
-            submitting.result().cancel()
-        else:
-            submitting.add_done_callback(lambda future: future.exception() or future.result().cancel())
-        raise
 
 
 def _one_each(sampling: Samplings, count: int) -> list[Sampling]:

@@ -43,18 +43,18 @@ class Codec:
         """The transformers tokenizer. Importing it takes seconds, so only chats pay for it."""
         return pickle.loads(self.model.tokenizer_pickle)
 
-    def ask(self, index: int, prompt: Any, sampling: Sampling, seed: int) -> Ask:
+    def ask(self, index: int, prompt: Any, sampling: Sampling, seed: int, template: Mapping[str, Any] | None = None) -> Ask:
         """A prompt made ready. What is wrong with it goes in `error`, so that it fails alone."""
         ask = Ask(index, [], sampling, 0, seed)
         try:
-            ask.prompt_ids = self.encode(prompt)
+            ask.prompt_ids = self.encode(prompt, **(template or {}))
             ask.max_tokens = min(sampling.max_tokens, self.model.max_model_len - len(ask.prompt_ids))
             self._check(ask)
         except InputError as error:
             ask.error = str(error)
         return ask
 
-    def encode(self, prompt: Any) -> list[int]:
+    def encode(self, prompt: Any, **template: Any) -> list[int]:
         if isinstance(prompt, str):
             return self.encode_text(prompt, special_tokens=True) if prompt else []
         if hasattr(prompt, "tolist"):
@@ -62,7 +62,8 @@ class Codec:
         if isinstance(prompt, bytes) or not isinstance(prompt, Sequence):
             raise InputError(f"a prompt is text, chat messages or token ids, not {type(prompt).__name__}")
         if prompt and isinstance(prompt[0], Mapping):
-            return self.encode_text(self.render(prompt), special_tokens=False)  # the template writes any BOS
+            text = self.render(prompt, **template)
+            return self.encode_text(text, special_tokens=False)  # the template writes any BOS
         try:
             return list(map(operator.index, prompt))
         except TypeError as error:
@@ -76,7 +77,7 @@ class Codec:
         except (TypeError, UnicodeError):
             raise InputError("the prompt is not valid Unicode: it has a lone surrogate") from None
 
-    def render(self, messages: Sequence[Any], *, generation_prompt: bool = True, **options: Any) -> str:
+    def render(self, messages: Sequence[Any], **template: Any) -> str:
         for position, message in enumerate(messages):
             if not isinstance(message, Mapping) or "role" not in message:
                 raise InputError(f"chat message {position} has no 'role'")
@@ -86,7 +87,7 @@ class Codec:
             raise InputError("this model has no chat template; give text or token ids")
         try:
             return self.tokenizer.apply_chat_template(
-                list(messages), tokenize=False, add_generation_prompt=generation_prompt, **options
+                list(messages), tokenize=False, add_generation_prompt=True, **template
             )
         except Exception as error:  # noqa: BLE001 - a template can raise anything
             raise InputError(f"the chat template refused the messages: {one_line(error)}") from None

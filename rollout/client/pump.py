@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import atexit
 import contextlib
+import itertools
 import os
 import threading
 import time
@@ -70,11 +71,10 @@ class Pump:
     def submit(self, asks: Sequence[Ask]) -> Job:
         job = Job(sum(ask.sampling.n for ask in asks), self._cancel)
         self.check_size(len(job))
-        groups, slot = [], 0
+        groups, slots = [], itertools.count()
         for ask in asks:
-            seeds = [sample_seed(ask.seed, ask.index, i) for i in range(ask.sampling.n)]
-            groups.append([Sample(job, ask, i, slot + i, seed) for i, seed in enumerate(seeds)])
-            slot += len(seeds)
+            indices = range(ask.first_sample, ask.first_sample + ask.sampling.n)
+            groups.append([Sample(job, ask, i, next(slots), sample_seed(ask.seed, ask.index, i)) for i in indices])
         with self._room:
             while not self._closed and self._pending + len(job) > self._limits.max_pending:
                 if not self._room.wait(self._limits.submit_timeout_s):

@@ -31,6 +31,7 @@ class Ask:
     engine: str | None = None
     """The engine that it should go to if it can, and afterwards the one that it went to."""
     min_version: int = 0
+    first_sample: int = 0
 
 
 @dataclass(slots=True, eq=False)

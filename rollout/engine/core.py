@@ -7,6 +7,7 @@ vLLM's per-request queues and detokeniser, whose merged deltas would blur versio
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import copy
 import dataclasses
 import json
@@ -14,6 +15,7 @@ import pickle
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import msgspec
 from transformers import AutoTokenizer
@@ -58,7 +60,8 @@ class VllmCore:
         if draft_folder and "model" in args["speculative_config"]:
             args["speculative_config"]["model"] = str(draft_folder)
 
-        self.llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**args))
+        with _forking() if launch.device == "cpu" else contextlib.nullcontext():
+            self.llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**args))
         self._client = self.llm.engine_core
         config = self.llm.vllm_config
         if config.scheduler_config.async_scheduling != launch.async_scheduling:
@@ -151,6 +154,12 @@ class VllmCore:
 
     async def set_version(self, version: int) -> None:
         await self.llm.update_weight_version(str(version))
+
+
+def _forking() -> contextlib.AbstractContextManager[Any]:
+    """Fork the engine core, as vLLM does outside Ray. In an actor it would spawn, for the sake of Ray workers
+    that we never use, and import everything a second time, which is half of a CPU engine's start."""
+    return mock.patch("vllm.utils.system_utils.is_in_ray_actor", lambda: False)
 
 
 def _sampling_params(order: Order) -> SamplingParams:

@@ -53,20 +53,26 @@ def acquire(address: str | None = None, *, start: bool = True, hold: bool = True
 
 def release() -> None:
     """Undo `acquire`. The last user disconnects, unless the connection was the caller's own."""
-    global _users, _connected_here, _private
+    global _users, _connected_here
     with _lock:
         _users -= 1
-        if _users > 0 or not _connected_here:
-            return
-        folder, roots = _private or (None, [])
-        processes = [process for root in roots for process in family(root)]
-        _connected_here, _private = False, None
-        ray.shutdown()
-        for process in processes:  # Ray's agents and idle workers would linger for some seconds
-            with contextlib.suppress(psutil.Error):
-                process.kill()
-        if folder:
-            shutil.rmtree(folder, ignore_errors=True)
+        if _users <= 0 and _connected_here:
+            _connected_here = False
+            stop_private()
+
+
+def stop_private() -> None:
+    """Disconnect from Ray, and end the cluster if this process started it."""
+    global _private
+    (folder, roots), _private = _private or (None, []), None
+    processes = [process for root in roots for process in family(root)]
+    ray.shutdown()
+    for process in processes:  # Ray's agents and idle workers would linger for some seconds
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+    psutil.wait_procs([process for process in processes if is_running(process)], timeout=2)
+    if folder:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def family(root: psutil.Process) -> list[psutil.Process]:

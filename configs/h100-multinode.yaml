@@ -1,0 +1,20 @@
+# Four nodes of eight H100s: sixteen for the trainer, beside four TP=4 engines. Not run on a GPU.
+# A whole copy of this model does not fit beside each shard, so it stages in host memory.
+model: Qwen/Qwen3-32B
+engines: 4
+tensor_parallel: 4
+trainer_gpus: 16
+device: cuda
+dtype: bfloat16
+max_model_len: 16384
+sync:
+  transport: nccl
+  staging: host
+  rolling: true
+  bucket_mb: 512
+  timeout_s: 300
+recovery:
+  wait_for_nodes_s: 900
+engine_args:
+  gpu_memory_utilization: 0.9
+  max_num_seqs: 512

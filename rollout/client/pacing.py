@@ -1,0 +1,56 @@
+"""How far a stream may run ahead of its trainer, and which finished group goes out next. Pure.
+
+A group admitted at version v must be handed out by version v + max_staleness. The trainer takes a batch of
+groups between two syncs, so the places left before each deadline can be counted. The pacer admits no more
+groups than there are places, and holds back a young group when an older, slower one needs its place.
+Whenever the trainer is waiting there is at least one place, so neither side can wait on the other for ever.
+"""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Collection
+
+_MEMORY = 4
+
+
+class Pacer:
+    def __init__(self, max_staleness: int | None, batch_size: int | None) -> None:
+        self._staleness, self._given = max_staleness, batch_size
+        self._version: int | None = None
+        self._taken = 0
+        self._taken_at: int | None = None
+        self._batches: deque[int] = deque(maxlen=_MEMORY)
+        self._strides: deque[int] = deque([1], maxlen=_MEMORY)
+
+    def observe(self, version: int) -> None:
+        """The trainer is asking for a group, and the service is at `version`."""
+        if self._taken and self._taken_at is not None and version > self._taken_at:
+            self._batches.append(self._taken)
+            self._strides.append(version - self._taken_at)
+            self._taken = 0
+        self._version = version
+
+    def took(self) -> None:
+        self._taken, self._taken_at = self._taken + 1, self._version
+
+    def places(self, born: int, *, waiting: bool) -> float:
+        """How many more groups the trainer will surely take before one from version `born` is too old."""
+        assert self._version is not None
+        if self._staleness is None:
+            return float("inf")
+        # Unless told, count on the smallest recent batch, or on this one having ended.
+        batch = self._given or min(self._batches, default=max(self._taken, 1))
+        left = max(batch - self._taken, 0)
+        if waiting and not left:
+            left = batch - self._taken % batch if self._given else 1
+        return left + (born + self._staleness - self._version) // max(self._strides) * batch
+
+    def may_take(self, born: int, running: Collection[int]) -> bool:
+        """Whether a finished group can go out without taking a place that an older, running one needs."""
+        older = sorted(other for other in running if other < born and not self.too_old(other))
+        return all(count < self.places(other, waiting=True) for count, other in enumerate(older, 1))
+
+    def too_old(self, born: int) -> bool:
+        assert self._version is not None
+        return self._staleness is not None and self._version - born > self._staleness

@@ -1,0 +1,211 @@
+"""Groups of samples from an endless source of prompts, generated while the trainer trains."""
+
+from __future__ import annotations
+
+import random
+import threading
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
+
+import xxhash
+
+from rollout.client.job import Job
+from rollout.client.pacing import Pacer
+from rollout.errors import InputError, ServiceError
+from rollout.sampling import Sampling
+from rollout.types import Trajectory
+
+if TYPE_CHECKING:
+    from rollout.client.client import RolloutClient
+
+_FORMAT = 1
+_MOST_DROPS = 16
+
+
+class Group(list[Trajectory]):
+    """The `n` samples of one prompt."""
+
+    prompt_index: int
+    """The prompt's position in the stream."""
+    metadata: dict[str, Any]
+    """The other keys of a `{"prompt": ...}` item."""
+    staleness: int
+    """The service's version when it was handed out, less that of its oldest token."""
+
+
+@dataclass
+class _Flight:
+    item: Any
+    job: Job
+    admitted: int
+    drops: int
+
+    def born(self, version: int) -> int:
+        """The version of its oldest token or, while it runs, the least that this can be."""
+        if not self.job.done():
+            return self.admitted
+        return min((sample.versions[0] for sample in self.job.result() if sample.versions), default=version)
+
+
+class Stream:
+    """An iterator of `Group`s, for one consumer. Made by `RolloutClient.stream`."""
+
+    def __init__(
+        self,
+        client: RolloutClient,
+        prompts: Iterable[Any],
+        sampling: Sampling,
+        max_staleness: int | None,
+        batch_size: int | None,
+        max_in_flight: int | None,
+    ) -> None:
+        self._flights: dict[int, _Flight] = {}
+        for name, value, least in (
+            ("max_staleness", max_staleness, 0),
+            ("batch_size", batch_size, 1),
+            ("max_in_flight", max_in_flight, 1),
+        ):
+            if value is not None and not (isinstance(value, int) and value >= least):
+                raise InputError(f"{name} must be an integer of at least {least}, not {value!r}")
+        if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
+            raise InputError(f"a stream needs an iterable of prompts, not {type(prompts).__name__}")
+        if not isinstance(sampling, Sampling):
+            raise InputError(f"a stream takes one Sampling, not {type(sampling).__name__}")
+        self.dropped = 0
+        """Groups that were too old when they finished. Their prompts were sampled again."""
+        self._client, self._source, self._sampling = client, iter(prompts), sampling
+        self._pacer = Pacer(max_staleness, batch_size)
+        fleet = 2 * client.status().target_engines * client._model.max_num_seqs // sampling.n
+        room = max(client._launch.config.limits.max_pending // sampling.n, 1)
+        self._most = min(max_in_flight or max(fleet, batch_size or 1), room)
+        self._seed = random.SystemRandom().getrandbits(63) if sampling.seed is None else sampling.seed
+        self._read, self._last_hash = 0, ""
+        self._again: dict[int, tuple[Any, int]] = {}
+        """Prompts that have been read and must be admitted (again), each with its drops so far."""
+        self._wake = threading.Event()
+        self._closed = False
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Group:
+        pacer = self._pacer
+        while not self._closed:
+            self._wake.clear()
+            # Ages are read before the version, so that no group looks younger than it is.
+            done = {position for position, flight in self._flights.items() if flight.job.done()}
+            pacer.observe(version := self._client.version)
+            born = {position: flight.born(version) for position, flight in self._flights.items()}
+            for position in [position for position in done if pacer.too_old(born[position])]:
+                done.remove(position)
+                del born[position]
+                self._drop(position)
+            self._admit(version, waiting=True)
+            if not self._flights:
+                break
+            oldest = min(done, key=lambda position: (born[position], position), default=None)
+            if oldest is not None and pacer.may_take(born[oldest], [born[p] for p in born.keys() - done]):
+                return self._hand_out(oldest, version, born[oldest])
+            self._wake.wait()  # every job ends, if only in an error, so this has the client's liveness check
+        raise StopIteration
+
+    def _hand_out(self, position: int, version: int, born: int) -> Group:
+        self._pacer.took()
+        self._admit(version, waiting=False, leaving=1)  # first, so that a source that raises loses no group
+        flight = self._flights.pop(position)
+        group = Group(flight.job.result())
+        group.prompt_index, group.staleness = position, max(version - born, 0)
+        group.metadata = _split(flight.item)[1]
+        return group
+
+    def _drop(self, position: int) -> None:
+        flight = self._flights.pop(position)
+        self._again[position] = flight.item, (flight.drops + 1) % _MOST_DROPS
+        self.dropped += 1
+        if flight.drops + 1 == _MOST_DROPS:
+            raise ServiceError(
+                f"prompt {position} was too old {_MOST_DROPS} times running: syncs come faster than a group "
+                "can finish; raise max_staleness or sync less often"
+            )
+
+    def _admit(self, version: int, *, waiting: bool, leaving: int = 0) -> None:
+        allowed = min(self._pacer.places(version, waiting=waiting), self._most)
+        while len(self._flights) - leaving < allowed and (self._again or self._read_one()):
+            position = min(self._again)
+            item, drops = self._again[position]
+            ask = self._client._pump.codec.ask(position, _split(item)[0], self._sampling, self._seed)
+            ask.min_version = version
+            job = self._client._pump.submit([ask])
+            self._flights[position] = _Flight(item, job, version, drops)
+            del self._again[position]
+            job._when_done(self._wake.set)
+
+    def _read_one(self) -> bool:
+        for item in self._source:
+            self._again[self._read] = item, 0
+            self._read, self._last_hash = self._read + 1, _hash(item)
+            return True
+        return False
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain data that says which prompts have been handed out. Unfinished groups are sampled again."""
+        return {
+            "format": _FORMAT,
+            "seed": self._seed,
+            "read": self._read,
+            "last_hash": self._last_hash,
+            "pending": sorted({*self._flights, *self._again}),
+            "dropped": self.dropped,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Go on from `state`. The stream must be new, and its prompts must start from their beginning."""
+        if self._read:
+            raise InputError("load_state_dict needs a new stream, and this one has already read prompts")
+        if not isinstance(state, Mapping) or state.keys() != self.state_dict().keys():
+            raise InputError("this is not the state_dict of a stream")
+        if state["format"] != _FORMAT:
+            raise InputError(f"the stream's state has format {state['format']}; this release reads {_FORMAT}")
+        pending, again, item = set(state["pending"]), {}, None
+        for position in range(state["read"]):
+            if (item := next(self._source, _END)) is _END:
+                raise InputError(f"the saved stream had read {state['read']} prompts, and this one has {position}")
+            if position in pending:
+                again[position] = item, 0
+        if state["read"] and _hash(item) != state["last_hash"]:
+            raise InputError(
+                f"prompt {state['read'] - 1} differs from the saved stream's; "
+                "give the same prompts in the same order, from the beginning"
+            )
+        self._again, self._seed, self.dropped = again, state["seed"], state["dropped"]
+        self._read, self._last_hash = state["read"], state["last_hash"]
+
+    def close(self) -> None:
+        """Cancel what is still generating. `state_dict` goes on counting it as not handed out."""
+        self._closed = True
+        for flight in list(self._flights.values()):
+            flight.job.cancel()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __del__(self) -> None:
+        self.close()
+
+
+_END = object()
+
+
+def _split(item: Any) -> tuple[Any, dict[str, Any]]:
+    if isinstance(item, Mapping) and "prompt" in item:
+        return item["prompt"], {key: value for key, value in item.items() if key != "prompt"}
+    return item, {}
+
+
+def _hash(item: Any) -> str:
+    prompt = _split(item)[0]
+    return xxhash.xxh3_64_hexdigest(ascii(prompt.tolist() if hasattr(prompt, "tolist") else prompt).encode())

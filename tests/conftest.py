@@ -1,0 +1,36 @@
+"""Shared fixtures. Engines take long to start, so most tests share one service."""
+
+import pytest
+
+
+@pytest.fixture(scope="session")
+def ray_cluster():
+    """A private Ray cluster for the whole run, started the way the service starts one."""
+    from rollout.fleet import cluster
+
+    cluster.start_private(num_cpus=4)
+    yield
+    cluster.stop_private()
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(tmp_path_factory):
+    from tests.tiny import save_model
+
+    return save_model(tmp_path_factory.mktemp("tiny"), seed=0)
+
+
+@pytest.fixture(scope="session")
+def shared_rig(ray_cluster, tiny_folder):
+    from tests.rig import Rig
+
+    with Rig(tiny_folder, name="shared", engines=2) as rig:
+        yield rig
+
+
+@pytest.fixture
+def rig(shared_rig):
+    """Two serving engines on the tiny Llama. Earlier tests have pushed weights, so the version is unknown."""
+    shared_rig.wait_until_serving()
+    yield shared_rig
+    shared_rig.client.resume()

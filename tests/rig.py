@@ -1,0 +1,107 @@
+"""A running service, with a record of which weights each version has, so that any sample can be audited."""
+
+import itertools
+import time
+
+import ray
+
+from rollout import RolloutService, Sampling, ServiceConfig
+from rollout.alignment import audit
+from tests import tiny
+from trainer_bridge import TrainerBridge
+
+LONG = Sampling(max_tokens=96, ignore_eos=True, seed=7)
+_seeds = itertools.count(1000)
+
+
+def until(condition, timeout=180):
+    """Wait for a condition, and return its value."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"{condition} did not hold within {timeout} s"
+        time.sleep(0.005)
+    return value
+
+
+def prompts(count, length=8):
+    return [[4 + (31 * i + 7 * j + i * j) % 250 for j in range(length)] for i in range(count)]
+
+
+def fresh_model(kind="llama", **overrides):
+    """Weights that no engine has seen, so that a sync which does nothing is caught."""
+    return tiny.make_model(next(_seeds), kind, **overrides)
+
+
+class Rig:
+    def __init__(self, folder, **settings):
+        self.config = ServiceConfig(
+            model=folder,
+            max_model_len=512,
+            cpu_threads=1,
+            sync={"bucket_mb": 0.04, "timeout_s": 8},
+            recovery={"stall_timeout_s": 20, "client_timeout_s": 6},
+            engine_args={"max_num_seqs": 32, "kv_cache_memory_bytes": 1 << 26},
+        ).replace(**settings)
+        self.service = RolloutService._start(self.config, drills=True)
+        self.client = self.service.client()
+        self.weights = {0: folder}
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.service.close()
+
+    def sync(self, model=None, reference=None, *, transform=None, draft=None, **options):
+        """Push new weights through a new bridge."""
+        model = fresh_model() if model is None else model
+        with TrainerBridge(self.client, model, transform=transform, draft=draft) as bridge:
+            report = bridge.sync(**options)
+        self.weights[report.version] = model if reference is None else reference
+        return report
+
+    def hold(self, batch, sampling=LONG, tokens=None):
+        """A job paused in mid-generation, so that what a test does next surely lands inside it."""
+        self.client.pause()
+        job = self.client.submit(batch, sampling)
+        until(lambda: self.active() == len(job))
+        self.client.resume()
+        until(lambda: job.num_tokens >= (tokens or 2 * len(job)))
+        self.client.pause()
+        assert not job.done()
+        return job
+
+    def active(self):
+        return sum(engine.active_requests for engine in self.client.status().engines)
+
+    def total(self, counter):
+        ray.get([handle.refresh.remote() for handle in self.handles().values()])
+        return sum(engine.counters[counter] for engine in self.client.status().engines)
+
+    def handles(self):
+        view = self.client._controller.call("watch", None)
+        return {engine: route.handle for engine, route in view.engines.items()}
+
+    def drill(self, *call):
+        return ray.get([handle.drill.remote(*call) for handle in self.handles().values()])
+
+    def wait_until_serving(self):
+        def serving():
+            status = self.client.status()
+            wanted = [("paused" if status.paused else "serving", status.version)] * status.target_engines
+            return [(engine.state, engine.version) for engine in status.engines] == wanted
+
+        until(serving, timeout=300)
+
+    def assert_sound(self, trajectories, **options):
+        assert [t.error for t in trajectories] == [None] * len(trajectories)
+        report = audit(trajectories, self.weights, tokenizer=tiny.make_tokenizer(), **options)
+        assert report.ok, report.summary()
+        return report
+
+    def assert_serves(self, version):
+        """Every engine generates, and with exactly the weights of `version`."""
+        self.wait_until_serving()
+        samples = self.client.generate(prompts(4), Sampling(max_tokens=6, ignore_eos=True))
+        assert {v for t in samples for v in t.versions} == {version}
+        self.assert_sound(samples)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import product, takewhile
 from typing import Any
 
 import numpy as np
@@ -136,14 +137,17 @@ def _simple_hypotheses(case: Case, given: set[int]) -> Iterator[_Hypothesis]:
         min(at + WINDOW, case.length - count),
     )
 
-    last = max(i for i in range(at, end) if i == at or (case.bad[i] and sample.versions[i] == stamp))
+    run = list(takewhile(lambda i: sample.versions[i] == stamp, range(at, end)))
+    last = max(i for i in run if i == at or case.bad[i])
+    # With kept KV, one wrong stamp also disturbs the replay of the tokens after it.
+    extents = [(last + 1, last + 1), *([(at + 1, end)] if sample.stale_kv else [])]
     nearest = sorted(given - {stamp}, key=lambda version: (abs(version - stamp), version))[:4]
     beside = given.intersection(sample.versions[max(at - 1, 0) : end]) - {stamp}
-    for other in sorted({*nearest, *beside}):
-        versions = [other if at <= i <= last and v == stamp else v for i, v in enumerate(sample.versions)]
-        yield hypothesis(
-            "wrong_version", f"it matches version {other}", replace(sample, versions=versions), last + 1
+    for other, (edge, stop) in product(sorted({*nearest, *beside}), extents):
+        restamped = replace(
+            sample, versions=[*sample.versions[:at], *[other] * (edge - at), *sample.versions[edge:]]
         )
+        yield hypothesis("wrong_version", f"it matches version {other}", restamped, stop)
 
     if sample.stale_kv:
         rebuilt = replace(sample, resumes=[*sample.resumes, Resume(at, "preemption", True)])

@@ -199,7 +199,8 @@ def _card(
     ]
     parts = [f'<header><b>Trajectory {position}</b> <span class="muted">{" · ".join(facts)}</span></header>']
     parts += [
-        f'<p class="finding"><b>{_text(f.kind)}</b> [{_text(f.level)}], {_text(f.place)}: {_text(f.detail)}</p>'
+        f'<p class="finding"><b>{_text(f.kind)}</b> [{_text(f.level)}], '
+        f"{_text(f.place)}: {_text(f.detail)}</p>"
         for f in findings
     ]
     if sample.error and all(finding.detail != sample.error for finding in findings):

@@ -67,11 +67,12 @@ def spans(sample: Trajectory) -> list[Turn]:
 
 def plan(sample: Trajectory, length: int, contrast: int = CONTRAST) -> list[Chain]:
     """The chains that cover the first `length` tokens."""
-    rebuilt, kept = set(), set()
+    rebuilt, kept, paused = set(), set(), set()
     if sample.stale_kv:
         rebuilt = {resume.index for resume in sample.resumes if resume.recomputed}
         rebuilt |= {turn.start for turn in spans(sample)}  # each turn is a new request
         kept = {resume.index for resume in sample.resumes if not resume.recomputed}
+        paused = {resume.index for resume in sample.resumes if resume.cause == "pause"}
 
     chains: list[Chain] = []
     legs: list[Leg] = []
@@ -83,8 +84,10 @@ def plan(sample: Trajectory, length: int, contrast: int = CONTRAST) -> list[Chai
             continue
         leg = Leg(version, index, index + 1, index, index + 1)
         if not legs or not sample.stale_kv or index in rebuilt:
-            # A pause that keeps KV may land in the middle of a prefill, at a place nobody recorded.
-            chains.append(Chain(sample, [leg], index if index in kept else None))
+            # A pause that keeps KV may land in a prefill or a recomputation, at an unrecorded place.
+            same_weights = bool(legs) and legs[-1].version == version
+            unsure = index in kept | paused and not same_weights
+            chains.append(Chain(sample, [leg], index if unsure else None))
         else:
             chains[-1].legs.append(leg)
             if index not in kept and chains[-1].sure_until is None:

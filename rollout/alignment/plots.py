@@ -37,8 +37,8 @@ def histogram(errors: np.ndarray) -> str:
         parts.append(f'<path class="grid" d="M{_LEFT} {y:.1f}H{width - 16}"/>')
         parts.append(f'<text x="{_LEFT - 5}" y="{y + 4:.1f}" text-anchor="end">{label}</text>')
     parts += [
-        f'<rect class="bar" x="{_LEFT + i * step:.1f}" y="{floor - height(count):.1f}" width="{step - 1:.1f}" '
-        f'height="{height(count):.1f}"><title>{count:,} tokens</title></rect>'
+        f'<rect class="bar" x="{_LEFT + i * step:.1f}" y="{floor - height(count):.1f}" '
+        f'width="{step - 1:.1f}" height="{height(count):.1f}"><title>{count:,} tokens</title></rect>'
         for i, count in enumerate(counts)
         if count
     ]

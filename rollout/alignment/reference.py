@@ -44,13 +44,18 @@ class Reference:
         on_tf32 = self.device.type == "cuda" and torch.backends.cuda.matmul.fp32_precision == "tf32"
         return "tf32" if on_tf32 and coarsest == torch.float32 else str(coarsest)
 
-    @property
+    @cached_property
+    def routed(self) -> bool:
+        names = ("num_experts", "num_local_experts", "n_routed_experts", "num_experts_per_tok")
+        return any(getattr(self.config, name, None) for name in names)
+
+    @cached_property
     def positions(self) -> int | None:
         """The most tokens that the model can read, if it has a table of position embeddings."""
         rotary = getattr(self.config, "rope_parameters", None)
         return None if rotary else getattr(self.config, "max_position_embeddings", None)
 
-    @property
+    @cached_property
     def kv_bytes(self) -> int:
         """An upper estimate of one token's KV."""
         heads = getattr(self.config, "num_attention_heads", 1)
@@ -128,7 +133,7 @@ def _unwrap(model: Any, version: int) -> Any:
             model = model.get_base_model()  # PEFT's adapters live inside it
         else:
             break
-    if not isinstance(model, nn.Module) or not hasattr(model, "get_output_embeddings"):
+    if not isinstance(model, nn.Module) or getattr(model, "get_output_embeddings", lambda: None)() is None:
         raise InputError(
             f"version {version}: expected a transformers language model, a checkpoint or a function that "
             f"loads one, got {type(model).__name__}"

@@ -176,7 +176,7 @@ class _Pair:
                 return "doubled", f"it repeats ids {ours[at : at + shift]}"
         if ours[at] == theirs[at]:
             return "diverged", f"id {ours[at]} has a logprob {self._gap(at, at):.4f} away from the control's"
-        # After a true tie the contexts differ. If the rest is the same, the token changed after it was sampled.
+        # After a true tie the contexts differ. If the rest is the same, the token was rewritten.
         rewritten = self._agree(at + 1, at + 1) and self._gap(at + 1, at + 1) <= FLOAT32.floor
         if self.greedy and not rewritten and self._gap(at, at) <= self.slack:
             if min(self.ours.logprobs[at], self.theirs.logprobs[at]) <= math.log(0.5) + self.slack / 2:

@@ -50,7 +50,8 @@ class Scorer:
         """Of the model last opened, for those who budget work."""
 
     def rule(self, reference: Reference, sample: Trajectory, sampling: Sampling) -> Rule:
-        return Rule.of(sampling, noise_for(sample.dtype, reference.dtype, tolerance=self._tolerance))
+        noise = noise_for(sample.dtype, reference.dtype, tolerance=self._tolerance, routed=reference.routed)
+        return Rule.of(sampling, noise)
 
     def score(
         self,

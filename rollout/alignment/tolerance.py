@@ -22,6 +22,7 @@ class Noise(NamedTuple):
 FLOAT32 = Noise(8e-4, 0.0, 1e-4)
 _FLOAT16 = Noise(0.06, 0.004, 2e-3)
 _BFLOAT16 = Noise(0.4, 0.03, 1e-2)
+_OTHER_EXPERT = 3.0
 _BY_DTYPE = {
     **dict.fromkeys(("float64", "float32", "float", "fp32"), FLOAT32),
     **dict.fromkeys(("float16", "half", "fp16", "tf32"), _FLOAT16),
@@ -29,8 +30,11 @@ _BY_DTYPE = {
 }
 
 
-def noise_for(*dtypes: str | None, tolerance: float | None = None) -> Noise:
-    """The noise of the coarsest of `dtypes`, unless the caller gave a `tolerance` in nats."""
+def noise_for(*dtypes: str | None, tolerance: float | None = None, routed: bool = False) -> Noise:
+    """The noise of the coarsest of `dtypes`, unless the caller gave a `tolerance` in nats.
+
+    In a `routed` model (a mixture of experts), low precision now and then picks another expert.
+    """
     if tolerance is not None:
         if not 0 < tolerance < float("inf"):
             raise InputError(f"tolerance must be a positive number of nats, got {tolerance!r}")
@@ -39,4 +43,5 @@ def noise_for(*dtypes: str | None, tolerance: float | None = None) -> Noise:
     for name in names:
         if name not in _BY_DTYPE:
             raise InputError(f"no tolerance is known for dtype {name!r}: give one with `tolerance`")
-    return max((_BY_DTYPE[name] for name in names), default=FLOAT32)
+    noise = max((_BY_DTYPE[name] for name in names), default=FLOAT32)
+    return noise._replace(base=_OTHER_EXPERT) if routed and noise != FLOAT32 else noise

@@ -1,0 +1,119 @@
+import dataclasses
+import math
+import subprocess
+import sys
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from rollout import storage
+from rollout.errors import InputError
+from rollout.sampling import Sampling
+from rollout.storage import TrajectoryWriter, load_trajectories, save_trajectories
+from rollout.types import Resume, Trajectory, Turn
+
+PLAIN = Trajectory([], [], [], [])
+FULL = Trajectory(
+    prompt_ids=[1, 2],
+    token_ids=[3, 4, 5],
+    logprobs=[-0.1, 0.0, -math.inf],
+    versions=[0, -1, 2**40],
+    text="é\x00😀\n",
+    finish_reason="error",
+    error="it broke",
+    prompt_index=2**40,
+    sample_index=3,
+    sampling=Sampling(n=2, seed=2**70, stop=("a", "b"), json_schema={"properties": {"z": {}, "a": {}}}),
+    stale_kv=True,
+    loss_mask=[0, 0, 1],
+    seed=2**63 - 1,
+    resumes=[Resume(2, "failover", True)],
+    turns=[Turn(0, 1, Sampling(choice=("x", "y"))), Turn(2, 3, Sampling(temperature=0.1 + 0.2))],
+    ledger_index=0,
+    dtype="bfloat16",
+    eos_token_ids=(2, 7),
+)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "run.parquet"
+
+
+def test_every_field_comes_back_exactly(path):
+    for field in dataclasses.fields(Trajectory):
+        assert getattr(FULL, field.name) != getattr(PLAIN, field.name), f"FULL must set {field.name}"
+    save_trajectories(path, [FULL, PLAIN])
+    loaded = load_trajectories(path)
+    assert loaded == [FULL, PLAIN]
+    assert repr(loaded) == repr([FULL, PLAIN])  # types too, and a schema's key order, which a grammar follows
+    save_trajectories(path, [])
+    assert load_trajectories(path) == []
+
+
+def test_damaged_trajectories_can_be_saved_for_the_checker(path):
+    save_trajectories(path, [Trajectory([-1], [1, 2, 3], [None, math.nan], [0], error="bad \ud800")])
+    (loaded,) = load_trajectories(path)
+    assert (loaded.logprobs[0], math.isnan(loaded.logprobs[1]), loaded.error) == (None, True, "bad \\ud800")
+
+
+def test_the_writer_streams_and_publishes_at_the_end(path, monkeypatch):
+    monkeypatch.setattr(storage, "_GROUP_ROWS", 2)
+    with TrajectoryWriter(path) as writer:
+        for _ in range(5):
+            writer.write(FULL)
+        with pytest.raises(InputError, match="cannot store trajectory 5"):
+            writer.write(dataclasses.replace(FULL, token_ids=["x"]))
+        assert not path.exists()
+    assert pq.ParquetFile(path).num_row_groups == 3
+    assert load_trajectories(path) == [FULL] * 5
+    with pytest.raises(InputError, match="closed"):
+        writer.write(FULL)
+
+
+def test_a_failed_save_leaves_the_old_file_and_nothing_else(path):
+    save_trajectories(path, [PLAIN])
+    with pytest.raises(InputError):
+        save_trajectories(path, [FULL, "not a trajectory"])
+    assert load_trajectories(path) == [PLAIN]
+    assert list(path.parent.iterdir()) == [path]
+    for target in (path.parent, path / "inside"):
+        with pytest.raises(InputError, match="cannot write"):
+            save_trajectories(target, [])
+
+
+def restamp(path, stamp, drop=()):
+    table = pq.read_table(path).drop_columns(list(drop))
+    pq.write_table(table.replace_schema_metadata({"rollout.trajectories.format": stamp}), path)
+
+
+def flip_a_bit(path):
+    column, data = pq.ParquetFile(path).metadata.row_group(0).column(7), bytearray(path.read_bytes())
+    data[column.data_page_offset - 2] ^= 1
+    path.write_bytes(data)
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda path: path.unlink(), "cannot read"),
+        (lambda path: path.write_bytes(b""), "not a Parquet file"),
+        (lambda path: path.write_text('{"prompt": "hi"}'), "not a Parquet file"),
+        (lambda path: path.write_bytes(path.read_bytes()[:-20]), "truncated or damaged"),
+        (flip_a_bit, "truncated or damaged"),
+        (lambda path: pq.write_table(pa.table({"prompt": ["hi"]}), path), "not one of trajectories"),
+        (lambda path: restamp(path, "2"), "format version 2.*upgrade"),
+        (lambda path: restamp(path, "1", drop=["versions"]), "no column 'versions'"),
+    ],
+)
+def test_a_bad_file_gets_a_clear_error(path, damage, message):
+    save_trajectories(path, [FULL])
+    damage(path)
+    with pytest.raises(InputError, match=message):
+        load_trajectories(path)
+
+
+def test_it_needs_no_torch():
+    code = "import sys, rollout.storage; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

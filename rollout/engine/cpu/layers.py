@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+PIECE = 4096  # outputs computed at once, so that they are transposed while still in the CPU's cache
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
@@ -22,12 +23,15 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     For a decoding batch, BLAS spends much of its time rearranging the weight. With the operands swapped
     it reads the weight as it lies, about as fast as it reads a packed one.
     """
-    if x.dim() != 2 or not 8 <= len(x) <= 64 or weight.numel() < 1 << 17 or x.dtype != torch.float32:
+    if x.dim() != 2 or not 8 <= x.shape[0] <= 64 or weight.numel() < 1 << 17 or x.dtype != torch.float32:
         return functional.linear(x, weight, bias)
     columns = x.t().contiguous()
-    out = x.new_empty(len(x), len(weight))
-    for first in range(0, len(weight), 4096):  # in pieces that are transposed while still in cache
-        out[:, first : first + 4096] = (weight[first : first + 4096] @ columns).t()
+    if weight.shape[0] <= PIECE:
+        out = torch.mm(weight, columns).t().contiguous()
+    else:
+        out = x.new_empty(x.shape[0], weight.shape[0])
+        for part, piece in zip(out.split(PIECE, dim=1), weight.split(PIECE), strict=True):
+            part.copy_(torch.mm(piece, columns).t())
     return out if bias is None else out.add_(bias)
 
 

@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import multiprocessing
 import os
-import sys
 from typing import Any
 
 import torch
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
 
-from . import RUNNER_VARIABLE, batch, layers, sampling, support
+from . import RUNNER_VARIABLE, batch, layers, sampling, startup, support
+from .patching import replace
+from .startup import START_METHOD
 
-START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
-
-# vLLM imports these GPU kernel libraries if it finds them, which takes seconds in every process.
-for _library in ("b12x", "triton_kernels"):
-    sys.modules.setdefault(_library, None)  # type: ignore[arg-type]
+startup.begin()
 
 
 class RolloutCpuPlatform(CpuPlatform):
@@ -48,6 +44,10 @@ class RolloutCpuPlatform(CpuPlatform):
         return "rollout.engine.cpu.backend.TorchAttentionBackend"
 
     @classmethod
+    def verify_quantization(cls, quant: str) -> None:
+        support.refuse({f"quantisation ({quant})": True})
+
+    @classmethod
     def import_kernels(cls) -> None:
         functions: list[Any] = [*batch.OPS, sampling.gumbel_sample_cpu, sampling.apply_logit_bias_cpu]
         ops = {op.__name__: op for op in functions} | layers.OPS
@@ -61,13 +61,12 @@ class RolloutCpuPlatform(CpuPlatform):
 
     @classmethod
     def pre_register_and_update(cls, parser: Any = None) -> None:
-        from vllm.model_executor.models import registry
-
         # vLLM inspects a new architecture in a fresh interpreter, only to keep CUDA out of this one.
-        registry._run_in_subprocess = lambda inspect: inspect()
+        replace({"vllm.model_executor.models.registry._run_in_subprocess": lambda inspect: inspect()})
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
+        startup.end()
         support.check_config(vllm_config)
         scheduler, parallel = vllm_config.scheduler_config, vllm_config.parallel_config
         if parallel.worker_cls == "auto":
@@ -86,8 +85,3 @@ class RolloutCpuPlatform(CpuPlatform):
 
         vllm_config.compilation_config.custom_ops = ["none"]
         vllm_config.kernel_config.enable_jit_warmup = False
-
-
-# A fresh engine core can fork its workers, as it does on a GPU outside Ray. That spares each its imports.
-if multiprocessing.current_process().name == "EngineCore":
-    os.environ[START_METHOD] = "fork"

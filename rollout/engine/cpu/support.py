@@ -43,6 +43,9 @@ def _model_features(model: Any) -> dict[str, Any]:
         "ALiBi": model.uses_alibi,
         "attention soft capping": getattr(text, "attn_logit_softcapping", None),
         "attention sinks": text.model_type == "gpt_oss",
+        # vLLM's Qwen3 ignores the window of such layers.
+        "a sliding window on only some of Qwen3's layers": text.model_type.startswith("qwen3")
+        and {"sliding_attention", "full_attention"} <= set(getattr(text, "layer_types", None) or ()),
         "chunked attention": getattr(text, "attention_chunk_size", None),
         "dual chunk attention": getattr(text, "dual_chunk_attention_config", None),
         "multimodal models": model.is_multimodal_model or model.uses_mrope,

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from importlib import import_module
 from typing import Any
 
 import torch
 from vllm.platforms import current_platform
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from rollout.errors import ServiceError
-
-from . import layers, sampling
+from . import layers, sampling, startup
+from .patching import replace
 from .support import refuse
 
 REPLACEMENTS = {
@@ -20,26 +18,19 @@ REPLACEMENTS = {
     "vllm.v1.worker.cpu.logprob.compute_token_logprobs": sampling.token_logprobs,
     "vllm.v1.worker.cpu.logprob._compute_token_ranks": sampling.token_ranks,
 }
-# Triton's interpreter cannot run this kernel.
-TRITON_REPLACEMENTS = {"vllm.v1.sample.ops.topk_topp_sampler.apply_top_k_top_p_triton": sampling.top_k_top_p}
-
-
-def replace(replacements: dict[str, Any]) -> None:
-    for path, replacement in replacements.items():
-        module, _, name = path.rpartition(".")
-        if not hasattr(import_module(module), name):
-            raise ServiceError(f"the CPU engine needs {path}, which this version of vLLM does not have")
-        setattr(import_module(module), name, replacement)
 
 
 class RolloutCpuWorker(CPUWorker):
     def init_device(self) -> None:
         replace(REPLACEMENTS)
         if not current_platform.uses_standalone_cpu_model_runner():
-            replace(TRITON_REPLACEMENTS)
+            from . import interpreter
+
+            replace(interpreter.REPLACEMENTS)
         set_num_threads = torch.set_num_threads
         super().init_device()
         torch.set_num_threads = set_num_threads  # vLLM disables it to protect a binding that we do not make
+        startup.end()
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)

@@ -6,7 +6,7 @@ The receipt carries the committed tokens to the client, which checks the other h
 from __future__ import annotations
 
 from collections.abc import Container, Iterator, Sequence
-from itertools import repeat
+from itertools import accumulate, chain, repeat
 from typing import NamedTuple
 
 _CLOSED: list[int] = []  # stands in for a request that ended while its frame was in flight
@@ -20,10 +20,12 @@ class Finding(NamedTuple):
 
 
 class Step(NamedTuple):
-    """One step's frames, taken before the scheduler acts on them. The fields run in parallel."""
+    """One step's frames, taken before the scheduler acts on them, since it trims them in place."""
 
+    sampled: list[int]
+    """All frames end to end. A list for each would keep the garbage collector busy."""
     request_ids: Sequence[str]
-    sampled: list[list[int]]
+    frame_ends: list[int]
     committed: list[list[int]]
     starts: list[int]
 
@@ -41,21 +43,19 @@ class Ledger:
 
     def begin(self, request_ids: Sequence[str], sampled: Sequence[list[int]]) -> Step:
         committed = list(map(self._committed.get, request_ids, repeat(_CLOSED)))
-        # The scheduler trims the sampled lists in place, hence the copies.
-        copies = list(map(list.copy, sampled)) or [[] for _ in request_ids]
-        return Step(request_ids, copies, committed, list(map(len, committed)))
+        frame_ends = list(accumulate(map(len, sampled))) or [0] * len(request_ids)
+        starts = list(map(len, committed))
+        return Step(list(chain.from_iterable(sampled)), request_ids, frame_ends, committed, starts)
 
     def check(
         self, step: Step, discarded: Container[str], stopped: Container[str]
     ) -> Iterator[tuple[str, Finding]]:
         """A `discarded` frame must commit nothing. A request that `stopped` may leave its frame's tail."""
-        expected = step.sampled
-        if discarded:
-            expected = [
-                [] if i in discarded else row for i, row in zip(step.request_ids, expected, strict=True)
-            ]
-        rows = zip(step.request_ids, expected, step.committed, step.starts, strict=True)
-        for request_id, sampled, committed, start in rows:
+        frames, frame_start = step.sampled, 0
+        rows = zip(step.request_ids, step.frame_ends, step.committed, step.starts, strict=True)
+        for request_id, frame_end, committed, start in rows:
+            sampled = [] if request_id in discarded else frames[frame_start:frame_end]
+            frame_start = frame_end
             if committed[start:] == sampled or committed is _CLOSED:
                 continue
             added = committed[start:]

@@ -174,7 +174,7 @@ class _Pass:
     def run(self, start: int, stop: int | None, cache: Any, keep: bool) -> Any:
         stop = self.width if stop is None else stop
         rows = len(self.ids)
-        wanted = (self.rule_of >= 0).any(0)
+        wanted = self.rule_of.max(0) >= 0
         most_logits = max(1, LOGIT_ELEMENTS // (rows * self.reference.vocab))
         # Attention over a cache may build a [new, all] score matrix for each head.
         most_columns = max(16, min(STEP_TOKENS, (STEP_TOKENS << 10) // max(stop, 1)) // rows)

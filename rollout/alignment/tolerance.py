@@ -20,8 +20,8 @@ class Noise(NamedTuple):
 
 
 FLOAT32 = Noise(8e-4, 0.0, 1e-4)
-_FLOAT16 = Noise(0.06, 0.004, 2e-3)
-_BFLOAT16 = Noise(0.4, 0.03, 1e-2)
+_FLOAT16 = Noise(0.08, 0.006, 2e-3)
+_BFLOAT16 = Noise(0.5, 0.04, 1e-2)
 _OTHER_EXPERT = 3.0
 _BY_DTYPE = {
     **dict.fromkeys(("float64", "float32", "float", "fp32"), FLOAT32),

@@ -265,7 +265,7 @@ def test_another_expert_in_low_precision_is_no_alarm():
     master = tiny.make_model(0, "qwen3_moe")
     report = audit(generate({0: copy.deepcopy(master).bfloat16()}, [0] * 24, prompts(64)), {0: master})
     assert report.ok
-    assert report.max_error > 0.6  # beyond what a dense model is allowed
+    assert report.max_error > 0.75  # beyond what a dense model is allowed
 
 
 def test_a_given_tolerance_is_in_nats():

@@ -4,18 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import threading
 import time
 from collections.abc import Iterator
 from datetime import timedelta
-from typing import Any, Literal
+from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from rollout.weights.background import spawn
-
-Transport = Literal["nccl", "gloo"]
+from rollout.weights.transport import Transport
 
 POLL_S = 0.0005
 _ABORT_TAG = 0xAB
@@ -24,6 +24,12 @@ _ABORT_TAG = 0xAB
 def device_uuid(device: torch.device) -> str | None:
     """What tells one GPU from another across processes and nodes. None for a CPU."""
     return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
+
+
+def plain_cause(error: Exception) -> str:
+    """The first sentence of a backend's error, without the source location that gloo puts before it."""
+    text = re.sub(r"^\[\S+:\d+\] ", "", str(error).strip())
+    return re.split(r"\.\s|\n", text)[0] or type(error).__name__
 
 
 def indexed(device: torch.device) -> torch.device:

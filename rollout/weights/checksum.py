@@ -31,6 +31,8 @@ def checksums(algorithm: str, parts: Sequence[torch.Tensor]) -> list[int]:
 
 
 def _xxh3(data: torch.Tensor) -> int:
+    if data.is_cpu:
+        return xxhash.xxh3_64_intdigest(data.numpy().data)
     state = xxhash.xxh3_64()
     for chunk in data.split(_DEVICE_CHUNK):
         state.update(chunk.cpu().numpy().data)

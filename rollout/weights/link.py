@@ -17,9 +17,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from rollout.errors import SyncError, one_line
+from rollout.errors import SyncError
 from rollout.weights.background import spawn
-from rollout.weights.channel import Channel, device_uuid
+from rollout.weights.channel import Channel, device_uuid, plain_cause
 from rollout.weights.plan import FORMAT
 from rollout.weights.roster import BEAT_S, GO, SENDER, SILENT_S, VERDICT, Report, report_key
 
@@ -93,7 +93,7 @@ class Link:
 
     def broke(self, error: Exception) -> None:
         """The group failed. That may be any rank's doing, so give the sender time to say whose."""
-        self._symptom = self._symptom or (one_line(error), time.monotonic())
+        self._symptom = self._symptom or (plain_cause(error), time.monotonic())
 
     def fail(self, cause: str, phase: str) -> None:
         """This rank failed. The sender and the other ranks are told."""
@@ -125,7 +125,7 @@ class Link:
         try:
             self._converse(*self._call(invitation))
         except (OSError, RuntimeError) as error:
-            self._end(SyncError(f"it is gone ({one_line(error)})", self._phase, SENDER))
+            self._end(SyncError(f"it is gone ({plain_cause(error)})", self._phase, SENDER))
         finally:
             self._meeting = None
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,8 +22,9 @@ from rollout.errors import ConfigError
 from rollout.weights import staging
 from rollout.weights.channel import indexed
 from rollout.weights.checksum import checksums
+from rollout.weights.copier import Copier
 from rollout.weights.link import Link
-from rollout.weights.manifest import DRAFT_PREFIX
+from rollout.weights.manifest import DRAFT_PREFIX, TensorSpec
 from rollout.weights.shipment import NamedTensors
 
 BACKEND = "rollout"
@@ -53,6 +54,8 @@ class Receiver(WeightTransferEngine):
         self.policy = model
         self.link: Link | None = None
         self.refusal: str | None = None
+        self._copier = Copier(model, device)
+        self._planned = False
         self.staging, self.space = self._reserve(**vllm_config.additional_config[SETTINGS])
         # CUDA loads a kernel at its first use, which can wait on a broadcast that is in flight.
         checksums("mix64", [self.space.buffers[0][:4099], self.space.buffers[0][:4096]])
@@ -87,7 +90,12 @@ class Receiver(WeightTransferEngine):
         self.link = Link(init_info.invitation, init_info.rank, init_info.name, self.device)
 
     def start_weight_update(self) -> None:
+        self._planned = False
         start_reload(self.model)
+
+    def announce(self, specs: Sequence[TensorSpec]) -> None:
+        """Promise that the open update brings the policy these tensors, each valid for its whole batch."""
+        self._planned = reloads_directly(self.model) and self._copier.prepare(specs)
 
     def update_weights(self, update_info: dict[str, Any]) -> None:
         self.receive_weights(self.parse_update_info(update_info))
@@ -96,6 +104,9 @@ class Receiver(WeightTransferEngine):
 
     @torch.no_grad()
     def receive_weights(self, update_info: Batch) -> None:
+        if self._planned:
+            self._copier.copy(update_info.tensors)
+            return
         tensors = ((name.removeprefix(DRAFT_PREFIX), tensor) for name, tensor in update_info.tensors)
         if not reloads_directly(self.model):  # a layerwise reload holds tensors until their layer is whole
             tensors = ((name, tensor.clone()) for name, tensor in tensors)

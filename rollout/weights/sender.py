@@ -19,10 +19,11 @@ import torch.distributed as dist
 
 from rollout.errors import SyncError, one_line
 from rollout.weights.background import spawn
-from rollout.weights.channel import POLL_S, Channel, Transport, device_uuid
+from rollout.weights.channel import Channel, device_uuid, plain_cause
 from rollout.weights.plan import FORMAT, Bucket, Shipment
 from rollout.weights.roster import BEAT_S, GO, SENDER, SILENT_S, VERDICT, Report, Roster, report_key
 from rollout.weights.shipment import NamedTensors, as_bytes, in_order, unpack
+from rollout.weights.transport import Transport, choose_transport
 
 __all__ = ["Sender", "choose_transport", "device_uuid"]
 
@@ -30,26 +31,7 @@ Check = Callable[[], None]
 
 _PORT_TRIES = 5
 _LINGER_S = 0.5
-
-
-def choose_transport(
-    requested: str, trainer_uuid: str | None, engine_uuids: Sequence[str | None]
-) -> Transport:
-    """NCCL needs every rank on a GPU of its own. Two ranks on one GPU can hang it."""
-    uuids = [trainer_uuid, *engine_uuids]
-    if trainer_uuid is None:
-        obstacle = "the trainer's weights are not on a GPU"
-    elif None in engine_uuids:
-        obstacle = "an engine is not on a GPU"
-    elif trainer_uuid in engine_uuids:
-        obstacle = f"the trainer shares GPU {trainer_uuid} with an engine"
-    elif len(set(uuids)) < len(uuids):
-        obstacle = "two engines share a GPU"
-    else:
-        return "gloo" if requested == "gloo" else "nccl"
-    if requested == "nccl":
-        raise SyncError(f"transport 'nccl' is impossible: {obstacle}; use 'auto' or 'gloo'", "join", SENDER)
-    return "gloo"
+_LONGEST_NAP_S = 0.002
 
 
 class Sender:
@@ -178,7 +160,7 @@ class Sender:
         return all(report.done >= self._goal for report in self._roster.reports)
 
     def _until(self, ready: Callable[[], bool], phase: str, check: Check) -> None:
-        deadline, progress = 0.0, None
+        began, deadline, progress = time.monotonic(), 0.0, None
         while not ready():
             check()
             if time.monotonic() - self._read_at >= BEAT_S:
@@ -191,7 +173,7 @@ class Sender:
             if time.monotonic() > deadline:
                 peer, how = self._roster.blame(self._goal, time.monotonic())
                 raise SyncError(f"{how}: no progress for {self._timeout_s:g} s", phase, peer)
-            time.sleep(POLL_S)
+            time.sleep(min(_LONGEST_NAP_S, (time.monotonic() - began) / 8))
 
     def _read(self) -> None:
         if (store := self._server) is None:
@@ -207,7 +189,7 @@ class Sender:
         try:
             yield
         except RuntimeError as error:
-            raise self._inquest(one_line(error), phase, check) from error
+            raise self._inquest(plain_cause(error), phase, check) from error
 
     def _inquest(self, symptom: str, phase: str, check: Check) -> SyncError:
         """A broken connection names no peer, so listen for a moment to learn who is gone."""

@@ -9,10 +9,12 @@ from __future__ import annotations
 import contextlib
 import os
 import time
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from vllm.model_executor.model_loader import get_model_loader
+from vllm.model_executor.model_loader.utils import get_draft_load_config
 from vllm.utils.nccl import unpinned_nccl_env
 
 from rollout.errors import ConfigError, SyncError, one_line
@@ -20,7 +22,8 @@ from rollout.weights import feeds
 from rollout.weights.channel import POLL_S, device_uuid
 from rollout.weights.inflow import Inflow, check_room
 from rollout.weights.link import Link
-from rollout.weights.plan import Shipment
+from rollout.weights.manifest import DRAFT_PREFIX, TensorSpec
+from rollout.weights.plan import Bucket, Shipment
 from rollout.weights.receiver import Receiver
 from rollout.weights.shipment import CorruptBucket
 
@@ -38,6 +41,7 @@ class Steps:
         self._inflow: Inflow | None = None
         self._staged: Shipment | None = None
         self._feeds: dict[bool, feeds.Feed] = {}
+        self._policy_specs: list[TensorSpec] = []
         self._updating = False
         self._draft_pushed = self._draft_torn = False
 
@@ -105,12 +109,12 @@ class Steps:
         image = self.receiver.space.image
         if self._staged is None or image is None or self._staged.digest != digest:
             raise SyncError(f"weights {digest} are not staged", "load", self.name)
-        return self._begin(feeds.sections(self._staged, partial(feeds.from_image, image)))
+        return self._begin(self._staged, partial(feeds.from_image, image))
 
     def begin_direct(self, shipment: dict[str, Any]) -> list[bool]:
         self._reset()
         self._inflow = Inflow(self._link(), Shipment.from_plain(shipment), self.receiver.space, False, False)
-        return self._begin(feeds.sections(self._inflow.shipment, partial(feeds.from_wire, self._inflow)))
+        return self._begin(self._inflow.shipment, partial(feeds.from_wire, self._inflow))
 
     def begin_file(self, path: str, shipment: dict[str, Any]) -> list[bool]:
         self._reset()
@@ -119,12 +123,13 @@ class Steps:
         for link in filter(None, [*self._old_links, self.receiver.link]):
             if link.failure is not None and not link.channel.quiet.wait(link.timeout_s):
                 raise SyncError("its last group could not be aborted", "load", self.name)
-        return self._begin(feeds.sections(kept, partial(feeds.from_file, path, kept, space.buffers[0])))
+        return self._begin(kept, partial(feeds.from_file, path, kept, space.buffers[0]))
 
     def begin_checkpoint(self) -> list[bool]:
         self._reset()
         drafts = [False, True] if self._draft_pushed else [False]
-        return self._begin({draft: self._checkpoint(draft) for draft in drafts})
+        self._feeds = {draft: self._checkpoint(draft) for draft in drafts}
+        return drafts
 
     def open_update(self, draft: bool) -> None:
         if draft:
@@ -133,6 +138,8 @@ class Steps:
         else:
             self.worker.start_weight_update()
         self._updating = True
+        if self._policy_specs and not draft:
+            self.receiver.announce(self._policy_specs)
 
     def load(self, draft: bool) -> bool:
         """Load for a moment. Says whether the feed is at its end."""
@@ -156,7 +163,10 @@ class Steps:
         self._drop_link()
         self._staged = None
 
-    def _begin(self, sections: dict[bool, feeds.Feed]) -> list[bool]:
+    def _begin(self, shipment: Shipment, feed: Callable[[Sequence[Bucket]], feeds.Feed]) -> list[bool]:
+        """Returns the updates to run, in order: False for the policy's, True for the draft model's."""
+        sections = feeds.sections(shipment, feed)
+        self._policy_specs = [spec for spec in shipment.specs if not spec.name.startswith(DRAFT_PREFIX)]
         if True in sections and not self.worker.supports_draft_weight_updates():
             raise SyncError("it has no draft model that can be updated", "check", self.name)
         if self._draft_torn and True not in sections:
@@ -168,7 +178,8 @@ class Steps:
         config = self.worker.vllm_config
         model = self.worker.get_draft_model() if draft else self.worker.get_model()
         model_config = config.speculative_config.draft_model_config if draft else config.model_config
-        yield from feeds.in_batches(get_model_loader(config.load_config).get_all_weights(model_config, model))
+        loader = get_model_loader(get_draft_load_config(config) if draft else config.load_config)
+        yield from feeds.in_batches(loader.get_all_weights(model_config, model))
 
     def _link(self) -> Link:
         if self.receiver.link is None:
@@ -186,7 +197,7 @@ class Steps:
         """End whatever an earlier call left unfinished."""
         if self._inflow is not None:
             self._inflow.abandon()
-        self._inflow, self._feeds = None, {}
+        self._inflow, self._feeds, self._policy_specs = None, {}, []
         if self._updating:
             self._updating = False
             # Finishing refuses half a model, yet ends the update, so that the next one starts clean.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import ipaddress
 import json
 import logging
@@ -11,6 +12,7 @@ import shutil
 import socket
 import tempfile
 import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,7 @@ import psutil
 import ray
 
 from rollout.errors import ServiceError, one_line
+from rollout.messages import NAMESPACE
 from rollout.reaper import reap_on_exit
 
 _PRIVATE_ENV = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
@@ -31,7 +34,9 @@ _connected_here = False
 _private: tuple[Path, list[psutil.Process]] | None = None
 
 
-def acquire(address: str | None = None, *, start: bool = True, hold: bool = True, trainer_gpus: int = 0) -> None:
+def acquire(
+    address: str | None = None, *, start: bool = True, hold: bool = True, trainer_gpus: int = 0
+) -> None:
     """Be connected to Ray: as already, else at `address`, `RAY_ADDRESS` or a running `ray start`, else anew.
 
     Without `hold` there is no `release` to come: a connection made for the caller then lasts until exit.
@@ -40,7 +45,7 @@ def acquire(address: str | None = None, *, start: bool = True, hold: bool = True
     with _lock:
         if not ray.is_initialized():
             _users = 0
-            address = address or os.environ.get("RAY_ADDRESS") or _started_by_hand()
+            address = address or os.environ.get("RAY_ADDRESS") or started_by_hand()
             if address and address != "local":
                 _join(address)
             elif start:
@@ -67,12 +72,23 @@ def stop_private() -> None:
     (folder, roots), _private = _private or (None, []), None
     processes = [process for root in roots for process in family(root)]
     ray.shutdown()
-    for process in processes:  # Ray's agents and idle workers would linger for some seconds
-        with contextlib.suppress(psutil.Error):
-            process.kill()
-    psutil.wait_procs([process for process in processes if is_running(process)], timeout=2)
+    kill(processes)  # Ray's agents and idle workers would linger for some seconds
     if folder:
         shutil.rmtree(folder, ignore_errors=True)
+
+
+def kill(processes: list[psutil.Process]) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+    await_exit(processes, 5)
+
+
+def await_exit(processes: list[psutil.Process], timeout_s: float) -> None:
+    """Unlike `psutil.wait_procs`, this does not wait for a zombie that nobody reaps."""
+    deadline = time.monotonic() + timeout_s
+    while any(map(is_running, processes)) and time.monotonic() < deadline:
+        time.sleep(0.02)
 
 
 def family(root: psutil.Process) -> list[psutil.Process]:
@@ -98,6 +114,43 @@ def is_loopback() -> bool:
     return all(ipaddress.ip_address(node["NodeManagerAddress"]).is_loopback for node in ray.nodes())
 
 
+def address() -> str | None:
+    """Of the cluster that this process is connected to."""
+    return ray.get_runtime_context().gcs_address if ray.is_initialized() else None
+
+
+def endpoints() -> dict[str, Any]:
+    """The cluster's `address`, its `jobs` API if it has one, each node's `metrics`, and this node's `logs`."""
+    from ray._common.network_utils import build_address
+    from ray._private.worker import global_worker
+
+    node = global_worker.node
+    exports = [
+        (each["NodeManagerAddress"], each["MetricsExportPort"]) for each in ray.nodes() if each["Alive"]
+    ]
+    return {
+        "address": address(),
+        "jobs": f"http://{node.webui_url}" if node.webui_url else None,
+        "metrics": [f"http://{build_address(host, port)}/metrics" for host, port in exports if port > 0],
+        "logs": node.get_logs_dir_path(),
+    }
+
+
+def services() -> list[str]:
+    """The names of the services on this cluster. Engines' names have slashes."""
+    actors = ray.util.list_named_actors(all_namespaces=True)
+    return sorted(
+        each["name"] for each in actors if each["namespace"] == NAMESPACE and "/" not in each["name"]
+    )
+
+
+def await_gone(name: str) -> None:
+    """Ray frees a killed controller's name a moment later."""
+    deadline = time.monotonic() + 10
+    while name in services() and time.monotonic() < deadline:
+        time.sleep(0.05)
+
+
 def start_private(*, trainer_gpus: int = 0, **options: Any) -> None:
     global _private
     folder = Path(tempfile.mkdtemp(prefix="rollout-"))
@@ -107,7 +160,7 @@ def start_private(*, trainer_gpus: int = 0, **options: Any) -> None:
         env["CUDA_VISIBLE_DEVICES"] = ",".join(_visible_gpus()[trainer_gpus:])
     before = psutil.Process().children()
     options = {"include_dashboard": False, "log_to_driver": False, "logging_level": logging.ERROR} | options
-    with _environment(env), _no_cloud_lookup(folder), _loopback_addresses():
+    with _environment(env), _no_cloud_lookup(folder), _loopback_addresses(), _any_agent_port():
         ray.init("local", **options)
     _private = folder, [child for child in psutil.Process().children() if child not in before]
 
@@ -140,6 +193,14 @@ def _loopback_addresses() -> contextlib.AbstractContextManager[Any]:
     return mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)
 
 
+def _any_agent_port() -> contextlib.AbstractContextManager[Any]:
+    """Ray's agent has a fixed port, and a second cluster on the machine that finds it taken runs no jobs."""
+    from ray._private import parameter
+
+    free = functools.partial(parameter.RayParams, dashboard_agent_listen_port=0)
+    return mock.patch.object(parameter, "RayParams", free)
+
+
 @contextlib.contextmanager
 def _no_cloud_lookup(folder: Path) -> Iterator[None]:
     """Ray's API server asks cloud metadata addresses where it runs, even with usage statistics off,
@@ -160,6 +221,8 @@ def _no_cloud_lookup(folder: Path) -> Iterator[None]:
 
 
 def _join(address: str) -> None:
+    if address.startswith(("http://", "https://")):
+        raise ServiceError(f"{address} is a job API's URL; a cluster's own address is like HEAD:6379")
     if address != "auto" and not reachable(address):
         raise ServiceError(f"cannot reach a Ray cluster at {address}")
     local = address.startswith(("127.", "localhost:"))
@@ -180,7 +243,7 @@ def reachable(address: str) -> bool:
     return True
 
 
-def _started_by_hand() -> str | None:
+def started_by_hand() -> str | None:
     """The cluster of the last `ray start` on this machine. Its record outlives it, so it is tried first."""
     from ray._private.utils import read_ray_address
 
@@ -188,17 +251,21 @@ def _started_by_hand() -> str | None:
     return address if address and reachable(address) else None
 
 
+def records() -> Path:
+    """Where this user's notes on this machine's services are. Machines may share a home folder."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME", ""))
+    return (cache if cache.is_absolute() else Path.home() / ".cache") / "rollout" / socket.gethostname()
+
+
 def _record(name: str) -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return cache / "rollout" / socket.gethostname() / f"{name.replace('/', '_')}.json"
+    return records() / f"{name.replace('/', '_')}.json"
 
 
 def remember(name: str) -> None:
     """Note which cluster the service is on, so that other processes here can find it by name alone."""
     with contextlib.suppress(OSError):  # a read-only home only means that others need the address
         _record(name).parent.mkdir(parents=True, exist_ok=True)
-        address = ray.get_runtime_context().gcs_address
-        _record(name).write_text(json.dumps({"format": _RECORD_FORMAT, "address": address}))
+        _record(name).write_text(json.dumps({"format": _RECORD_FORMAT, "address": address()}))
 
 
 def recall(name: str) -> str | None:
@@ -209,7 +276,12 @@ def recall(name: str) -> str | None:
     return address if reachable(address) else None
 
 
+def known() -> dict[str, str]:
+    """The address of each remembered service whose cluster still answers."""
+    return {path.stem: place for path in records().glob("*.json") if (place := recall(path.stem))}
+
+
 def forget(name: str) -> None:
-    if recall(name) in (None, ray.get_runtime_context().gcs_address):
+    if recall(name) in (None, address()):
         with contextlib.suppress(OSError):
             _record(name).unlink()

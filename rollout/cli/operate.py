@@ -1,0 +1,234 @@
+"""`rollout up`, `status`, `scale` and `down`: a service that outlives the command."""
+
+import contextlib
+import dataclasses
+import json
+import os
+import sys
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from rollout.errors import InputError, ServiceError
+
+if TYPE_CHECKING:
+    from rollout.config import ServiceConfig
+    from rollout.fleet.handle import ControllerHandle
+    from rollout.types import ServiceStatus
+
+Name = Annotated[str | None, typer.Option(help="The service. It may be left out where there is only one.")]
+Address = Annotated[
+    str | None,
+    typer.Option(metavar="HOST:PORT", help="The Ray cluster. By default RAY_ADDRESS, or this machine's."),
+]
+_WATCH_S = 1.0
+
+
+def up(
+    config: Annotated[
+        Path, typer.Argument(help="A service config.", envvar="ROLLOUT_CONFIG", metavar="CONFIG")
+    ],
+    name: Annotated[str | None, typer.Option(help="By default the config's.")] = None,
+    address: Address = None,
+    metrics_port: Annotated[
+        int | None, typer.Option(min=1, max=65535, help="For Prometheus, if this starts the cluster.")
+    ] = None,
+) -> None:
+    """Start a service that runs until `rollout down`. Without a Ray cluster, start one on loopback."""
+    from rollout.config import ServiceConfig
+
+    settings = ServiceConfig.load(config)
+    if name is not None:
+        settings = settings.replace(name=name)
+
+    from rollout.fleet import cluster
+    from rollout.service import RolloutService
+
+    with _cluster_for(settings, address, metrics_port) as settings:
+        taken = settings.name in cluster.services()
+        try:
+            with _busy(f"Starting {settings.engines} engine(s) of {settings.model}"):
+                RolloutService.start(settings, detached=True)
+        except BaseException:
+            if not taken:
+                cluster.await_gone(settings.name)
+            raise
+        print(f"Service {settings.name!r} is up with {settings.engines} engine(s).")
+        print("\n".join(_places(cluster.endpoints())))
+
+
+def status(
+    name: Name = None,
+    address: Address = None,
+    watch: Annotated[bool, typer.Option("--watch", help="Refresh each second, until Ctrl-C.")] = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print JSON: with --watch, a line each time.")
+    ] = False,
+) -> None:
+    """Show the service's version and engines."""
+    from rich.console import Console
+    from rich.live import Live
+
+    from rollout.fleet import cluster
+
+    controller, console = locate(name, address), Console(highlight=False)
+    in_place = watch and not as_json and console.is_terminal
+    screen = Live(console=console, auto_refresh=False) if in_place else contextlib.nullcontext()
+    with contextlib.suppress(*([KeyboardInterrupt] if watch else [])), screen as live:
+        while True:
+            now, places = controller.call("status"), cluster.endpoints()
+            if as_json:
+                record = dataclasses.asdict(now) | {"cluster": places}
+                print(json.dumps(record, indent=None if watch else 2), flush=True)
+            elif live:
+                live.update(render(now, places), refresh=True)
+            else:
+                console.print(render(now, places))
+            if not watch:
+                return
+            time.sleep(_WATCH_S)
+
+
+def scale(
+    engines: Annotated[int, typer.Argument(min=1, help="How many engines to have.", metavar="N")],
+    name: Name = None,
+    address: Address = None,
+    wait: Annotated[bool, typer.Option(help="Return only when the fleet has that size.")] = True,
+) -> None:
+    """Grow or shrink the fleet. Requests on an engine that goes carry on elsewhere."""
+    from rollout.client.client import RolloutClient
+
+    controller = locate(name, address)
+    with _busy(f"Scaling to {engines} engine(s)"):
+        RolloutClient(controller).scale(engines, wait=wait)
+    print(f"Service {controller.name!r} {'has' if wait else 'is scaling to'} {engines} engine(s).")
+
+
+def down(name: Name = None, address: Address = None) -> None:
+    """Stop the service. The cluster that `rollout up` started ends with its last service."""
+    from rollout import service
+    from rollout.fleet import cluster, head
+
+    try:
+        controller = locate(name, address)
+    except ServiceError:
+        # The last service on the head may have been a job's, which ended by itself.
+        if name or address or not (head.find() and head.end_if_idle()):
+            raise
+    else:
+        service.stop(controller)
+        cluster.await_gone(controller.name)
+        print(f"Service {controller.name!r} is down.")
+        if not (head.find() and head.end_if_idle()):
+            return
+    print("The Ray cluster that `rollout up` started has ended.")
+
+
+def locate(name: str | None, address: str | None) -> "ControllerHandle":
+    """Connect to the service that the options mean."""
+    from rollout.fleet import cluster, head
+    from rollout.fleet.handle import ControllerHandle
+
+    address = address or os.environ.get("RAY_ADDRESS")
+    if not address:
+        known = {each: place for each, place in cluster.known().items() if name in (None, each)}
+        local = head.find()
+        if len(places := set(known.values())) > 1:
+            raise _ambiguous(sorted(known))
+        address = places.pop() if places else local.address if local else cluster.started_by_hand()
+    missing = f"no service{f' named {name!r}' if name else ''} is running"
+    if not address:
+        raise ServiceError(f"{missing} here; start one with `rollout up CONFIG`, or give --address")
+    cluster.acquire(address, start=False, hold=False)
+    running = cluster.services()
+    if name is None and len(running) > 1:
+        raise _ambiguous(running)
+    if not running or name not in (None, *running):
+        others = f", which has {', '.join(running)}" if running else ""
+        raise ServiceError(f"{missing} on the Ray cluster at {address}{others}")
+    return ControllerHandle.find(name or running[0])
+
+
+def _ambiguous(names: list[str]) -> InputError:
+    return InputError(f"several services are running ({', '.join(names)}); choose one with --name")
+
+
+@contextlib.contextmanager
+def _cluster_for(config: "ServiceConfig", address: str | None, port: int | None) -> Iterator["ServiceConfig"]:
+    """Connect to a cluster that outlives this command, and fit the config to it."""
+    from rollout.fleet import cluster, head
+
+    local = head.find()
+    address = (
+        address or os.environ.get("RAY_ADDRESS") or (local.address if local else cluster.started_by_hand())
+    )
+    if address == "local":
+        address = local.address if local else None
+    if port and address:
+        raise InputError(
+            f"--metrics-port is for a new cluster, and this service would join the one at {address}"
+        )
+    if address and not (local and address == local.address):
+        cluster.acquire(address, start=False, hold=False)
+        yield config
+        return
+    if port and cluster.reachable(f"127.0.0.1:{port}"):
+        raise InputError(f"--metrics-port {port} is in use")
+    if not local:
+        print("Starting a Ray cluster on this machine", file=sys.stderr)
+    with head.lease(config.trainer_gpus, port) as local:
+        if config.trainer_gpus > local.trainer_gpus:
+            raise ServiceError(
+                f"the running cluster leaves {local.trainer_gpus} GPU(s) to trainers, and trainer_gpus is "
+                f"{config.trainer_gpus}; stop its services first"
+            )
+        # The trainer's GPUs are already hidden from this cluster, and no node will ever join it.
+        yield config.replace(
+            trainer_gpus=0,
+            recovery={"wait_for_nodes_s": 0},
+            sync={"keep_dir": config.sync.keep_dir or local.folder},
+        )
+
+
+def printable(text: str) -> str:
+    """`text` with its control characters spelled out, so that a terminal does not act on them."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def render(now: "ServiceStatus", places: dict[str, Any]) -> Any:
+    from rich.console import Group
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    serving = sum(engine.state == "serving" for engine in now.engines)
+    lines = [
+        f"{now.name}: {now.model}, version {now.version}{', paused' if now.paused else ''}",
+        f"{serving} of {now.target_engines} engine(s) serving, {now.restarts} restart(s)",
+        *([f"Last failure: {now.last_failure}"] if now.last_failure else []),
+    ]
+    figures = [Column(title, justify="right") for title in ("version", "requests", "KV", "tokens", "pid")]
+    table = Table("engine", "state", *figures, "node", box=None, pad_edge=False)
+    for engine in now.engines:
+        load = engine.active_requests, f"{engine.kv_usage:.0%}", f"{engine.counters.get('tokens', 0):,}"
+        cells = engine.id, engine.state, engine.version, *load, engine.pid or "-", engine.node or "-"
+        table.add_row(*(Text(printable(str(cell))) for cell in cells))
+    return Group(*(Text(printable(line)) for line in lines), "", table, "", *map(Text, _places(places)))
+
+
+def _places(places: dict[str, Any]) -> list[str]:
+    rows = [("Ray address", places["address"]), ("Job API", places["jobs"])]
+    rows += [("Metrics", url) for url in places["metrics"]] + [("Logs", places["logs"])]
+    return [f"{title:<12} {value}" for title, value in rows if value]
+
+
+def _busy(text: str) -> contextlib.AbstractContextManager[Any]:
+    from rich.console import Console
+    from rich.text import Text
+
+    if (console := Console(stderr=True)).is_terminal:
+        return console.status(Text(printable(text)))
+    print(printable(text), file=sys.stderr)
+    return contextlib.nullcontext()

@@ -60,16 +60,21 @@ class Rig:
         self.weights[report.version] = model if reference is None else reference
         return report
 
-    def hold(self, batch, sampling=LONG, tokens=None):
-        """A job paused in mid-generation, so that what a test does next surely lands inside it."""
+    def hold(self, batch, sampling=LONG, tokens=3):
+        """A job paused when each sample has `tokens`, so that what a test does next surely lands inside it."""
         self.client.pause()
         job = self.client.submit(batch, sampling)
         until(lambda: self.active() == len(job))
-        self.client.resume()
-        until(lambda: job.num_tokens >= (tokens or 2 * len(job)))
-        self.client.pause()
+        samples = [s for link in self.client._pump._dispatcher.links.values() for s in link.samples.values()]
+        while min(len(sample.tokens) for sample in samples if sample.job is job) < tokens:
+            self.step()
         assert not job.done()
         return job
+
+    def step(self):
+        """Let paused engines run for a step or two."""
+        handles = self.handles().values()
+        ray.get([handle.set_paused.remote(paused) for handle in handles for paused in (False, True)])
 
     def active(self):
         return sum(engine.active_requests for engine in self.client.status().engines)

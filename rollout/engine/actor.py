@@ -56,7 +56,10 @@ class EngineActor:
             raise ServiceError(cause or one_line(error)) from None
         model = self.core.model
         self.desk = Desk(self.core, Tokenizer.from_str(model.tokenizer_json), _QUEUE_FACTOR * model.max_num_seqs)
-        self.updates = Updates(self.core, loader, self.id, self.launch.config.sync.timeout_s)
+        config = self.launch.config
+        # A pause waits for the step in progress, and a long prefill is not a dead core.
+        patience = max(config.sync.timeout_s, config.recovery.stall_timeout_s)
+        self.updates = Updates(self.core, loader, self.id, patience)
         await self.core.set_version(0)
         self.core.connect(self.desk.deliver)
         self._answered_at = self._progressed_at = time.monotonic()

@@ -1,0 +1,39 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# Tests and benchmarks start Ray, vLLM and process groups. Where a network namespace can be made, they get
+# one with loopback alone.
+ISOLATE ?= $(shell scripts/loopback-only true 2>/dev/null && echo scripts/loopback-only)
+
+.PHONY: setup demo test test-all test-gpu lint bench models
+
+setup: .venv/.installed
+
+.venv/.installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or newer is needed: set PYTHON=")'
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	test -x $(BIN)/uv || $(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --editable '.[dev]'
+	touch $@
+
+demo: setup
+	$(BIN)/rollout demo
+
+test: setup
+	$(ISOLATE) $(BIN)/python -m pytest -m 'not slow' $(ARGS)
+
+test-all: setup
+	$(ISOLATE) $(BIN)/python -m pytest $(ARGS)
+
+test-gpu: setup
+	$(ISOLATE) $(BIN)/python -m pytest -m gpu tests/gpu $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+models: setup
+	$(BIN)/python -c 'from rollout.checkpoint import locate; locate("HuggingFaceTB/SmolLM2-135M")'
+
+bench: setup models
+	$(ISOLATE) $(BIN)/python -m benchmarks $(ARGS)

@@ -1,0 +1,178 @@
+"""Runs the matrix of `rollout verify` on real engines."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import ray
+import torch
+from transformers import AutoModelForCausalLM
+
+from rollout import checkpoint
+from rollout.alignment import audit, replay_tails
+from rollout.checks.matrix import Case, Matrix, Row, plan, tight_config
+from rollout.client.client import RolloutClient
+from rollout.config import ServiceConfig
+from rollout.errors import ServiceError
+from rollout.fleet import cluster, placement
+from rollout.sampling import Sampling
+from rollout.service import RolloutService
+from rollout.types import SyncReport, Trajectory
+from scheduler_ext.protocol import FAULTS
+
+Push = Callable[..., SyncReport]
+"""`push(client, model, clear_cache=...)`. It is handed in, since `rollout` does not import the bridge."""
+
+# Short, and given to repeating themselves, so that ngram drafts are accepted.
+_PROMPTS = (
+    "one two three one two three one two",
+    "The cat sat on the mat. The cat sat",
+    "def add(a, b):\n    return a +",
+    "Q: Why is the sky blue?\nA:",
+    "a b a b a b a b a b a b",
+    "Once upon a time there was a",
+    "1, 2, 3, 4, 1, 2, 3, 4, 1,",
+)
+_SAMPLINGS: tuple[dict[str, Any], ...] = (
+    {"temperature": 0},
+    {"temperature": 1.0},
+    {"temperature": 0},
+    {"temperature": 0.7, "top_p": 0.9, "top_k": 40},
+)
+_SCHEMA = {
+    "type": "object",
+    "properties": {"story": {"type": "string"}, "moral": {"type": "string"}, "stars": {"type": "integer"}},
+    "required": ["story", "moral", "stars"],
+}
+_NOISE = 0.1
+
+
+def verify(
+    config: ServiceConfig,
+    push: Push,
+    *,
+    address: str | None = None,
+    samples: int | None = None,
+    max_tokens: int | None = None,
+    quick: bool = False,
+    fault: str | None = None,
+    progress: Callable[[str], None] = lambda _: None,
+) -> Matrix:
+    plan(config, "cpu", quick, fault)  # refuses an unknown fault before anything starts
+    cluster.acquire(address, trainer_gpus=config.trainer_gpus)
+    try:
+        device = placement.resolve_device(config, [node["Resources"] for node in ray.nodes() if node["Alive"]])
+        cases, skipped = plan(config, device, quick, fault)
+        matrix = Matrix([], skipped)
+        on_gpu = device == "cuda" and config.trainer_gpus > 0 and torch.cuda.is_available()
+        if not on_gpu:
+            config = config.replace(sync={"transport": "auto"})
+            reason = "there is no GPU" if device == "cpu" else "this process has no GPU of its own (trainer_gpus)"
+            skipped.append(f"NCCL, since {reason}: weights went over gloo")
+        if device == "cpu":
+            skipped.append("GPU kernels and CUDA graphs: the engines ran on the CPU")
+        samples = samples or (4 if device == "cpu" else 64)
+        max_tokens = max_tokens or (48 if device == "cpu" else 320)
+        for (async_scheduling, _), group in itertools.groupby(cases, lambda c: (c.async_scheduling, c.speculation)):
+            batch = list(group)
+            tight, crowd = tight_config(config, device, batch[-1], samples, max_tokens)
+            progress(f"Starting engines for {batch[0].name.partition(':')[0]}")
+            switches = {"async_scheduling": async_scheduling, "drills": fault is not None}
+            try:
+                service = RolloutService._start(tight, **switches)
+            except ServiceError as error:
+                if fault or not matrix.rows:
+                    raise
+                skipped.append(f"{batch[0].name.partition(':')[0]}, since its engines did not start: {error}")
+                continue
+            with service:
+                runner = _Runner(service.client(), config, push, max_tokens, "cuda" if on_gpu else "cpu")
+                matrix.tokenizer = runner.tokenizer
+                for case in batch:
+                    progress(f"Running {case.name}")
+                    matrix.rows.append(runner.run(case, (crowd if case.preemption else samples) * config.engines))
+        return matrix
+    finally:
+        cluster.release()
+
+
+class _Runner:
+    """Runs cases on one service. Version n is the checkpoint with noise seeded by n, made when needed."""
+
+    def __init__(self, client: RolloutClient, config: ServiceConfig, push: Push, max_tokens: int, device: str) -> None:
+        self.tokenizer = client._pump.codec.tokenizer
+        self._client, self._push, self._max_tokens, self._device = client, push, max_tokens, device
+        self._args = config.engine_args
+        self._folder = checkpoint.locate(config.model, self._args.get("revision"), self._args.get("download_dir"))
+        self._control: list[Trajectory] | None = None
+
+    def run(self, case: Case, count: int) -> Row:
+        client, before, first = self._client, self._counters(), self._client.version
+        samples, seconds = self._generate(case, count)
+        growth = self._counters()
+        growth.subtract(before)
+        weights = {v: functools.partial(self._model, v) for v in range(first, client.version + 1)}
+        comparable = not (case.grammar or case.preemption or case.fault)
+        control = self._control if comparable else None
+        report = audit(samples, weights, tokenizer=self.tokenizer, control=control)
+        if self._control is None:
+            self._control = samples
+        if case.clear_cache and not case.grammar:
+            report.findings += replay_tails(samples, client.generate).findings
+        return Row(case, report, sum(len(sample.token_ids) for sample in samples) / seconds, growth)
+
+    def _generate(self, case: Case, count: int) -> tuple[list[Trajectory], float]:
+        """The samples, and the time that they took, less the time for which they were held."""
+        client, provoked_by = self._client, FAULTS[case.fault].provoked_by if case.fault else None
+        prompts = [f"{i}. {_PROMPTS[i % len(_PROMPTS)]}" for i in range(count)]
+        began, held = time.perf_counter(), 0.0
+        job = client.submit(prompts, [self._sampling(case, i) for i in range(count)])
+        if case.clear_cache is not None or case.fault:
+            while job.num_tokens < 2 * count and not job.done():
+                time.sleep(0.002)
+            client.pause()
+            held = time.perf_counter()
+            if case.fault:
+                self._on_engines("drill", "rollout_arm", case.fault)
+            if provoked_by == "preempt":
+                self._on_engines("drill", "rollout_preempt", 4)
+            if case.clear_cache is not None:
+                self._push(client, self._model(client.version + 1).to(self._device), clear_cache=case.clear_cache)
+            held = time.perf_counter() - held
+            client.resume()
+        return job.result(), time.perf_counter() - began - held
+
+    def _sampling(self, case: Case, position: int) -> Sampling:
+        settings = dict(_SAMPLINGS[position % len(_SAMPLINGS)], max_tokens=self._max_tokens, seed=0)
+        if case.grammar and position % 3 == 2 and not case.preemption:
+            settings["json_schema"] = _SCHEMA
+        elif case.grammar:
+            settings["regex"] = r"[ -~]+\x00"  # it ends only with a character that models do not choose
+        return Sampling(**settings, ignore_eos=case.preemption or case.fault is not None)
+
+    @torch.no_grad()
+    def _model(self, version: int) -> torch.nn.Module:
+        model = AutoModelForCausalLM.from_pretrained(
+            self._folder,
+            dtype=getattr(torch, self._client._model.dtype),
+            trust_remote_code=self._args.get("trust_remote_code", False),
+        )
+        generator = torch.Generator().manual_seed(version)
+        for weight in model.parameters() if version else ():
+            weight.data = weight * (1 + _NOISE * torch.randn(weight.shape, generator=generator)).to(weight.dtype)
+        return model
+
+    def _on_engines(self, method: str, *args: Any) -> list[Any]:
+        routes = self._client._controller.call("watch", None).engines.values()
+        return ray.get([getattr(route.handle, method).remote(*args) for route in routes], timeout=300)
+
+    def _counters(self) -> Counter[str]:
+        totals = Counter({"restarts": self._client.status().restarts})
+        for stats in self._on_engines("refresh"):
+            totals.update({key: value for key, value in stats.items() if key not in ("running", "waiting", "kv_usage")})
+        return totals

@@ -1,0 +1,78 @@
+"""`rollout verify`: the whole matrix of syncs, scheduling, speculation and grammars, on your own model."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from rollout.cli.audit import check_output, write_page
+from scheduler_ext.protocol import FAULTS
+
+_COLOURS = {"pass": "green", "fail": "bold red", "inconclusive": "yellow"}
+
+
+def verify(
+    config: Annotated[Path, typer.Argument(help="A service config.", metavar="CONFIG")],
+    inject: Annotated[
+        str | None, typer.Option(metavar="FAULT", help=f"Re-create a fault: {', '.join(FAULTS)}.")
+    ] = None,
+    quick: Annotated[bool, typer.Option("--quick", help="Start engines once, as the config has them.")] = False,
+    samples: Annotated[int | None, typer.Option(min=2, help="For each engine: 64, or 4 on a CPU.")] = None,
+    max_tokens: Annotated[int | None, typer.Option(min=32, help="320, or 48 on a CPU.")] = None,
+    address: Annotated[str | None, typer.Option(help="The Ray cluster. By default one is started.")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
+    html: Annotated[Path | None, typer.Option(help="Also write the report as one HTML page.")] = None,
+) -> None:
+    """Check that no token goes wrong on this model, vLLM and hardware. Exits with 1 on a finding."""
+    from rollout.config import ServiceConfig
+
+    settings = ServiceConfig.load(config)
+    if html is not None:
+        check_output(html, [config])
+
+    from transformers.utils.logging import disable_progress_bar
+
+    from rollout.alignment import harmless, render_html
+    from rollout.checks.verify import verify as run
+    from trainer_bridge import TrainerBridge
+
+    def push(client: Any, model: Any, **options: Any) -> Any:
+        with TrainerBridge(client, model) as bridge:
+            return bridge.sync(**options)
+
+    disable_progress_bar()
+    log = Console(stderr=True, highlight=False, markup=False)
+    sizes = {"samples": samples, "max_tokens": max_tokens}
+    matrix = run(settings, push, address=address, quick=quick, fault=inject, progress=log.print, **sizes)
+    problems = [f"{row.case.name}: {problem}" for row in matrix.rows for problem in row.problems]
+    if as_json:
+        print(json.dumps(matrix.to_dict(), indent=2))
+    else:
+        console, (header, *rows) = Console(highlight=False, markup=False), matrix.table()
+        columns = [Column(name, justify="right", no_wrap=True) for name in header[2:]]
+        table = Table(header[0], Column(header[1], no_wrap=True), *columns, box=box.SIMPLE_HEAD, padding=0)
+        for name, verdict, *figures in rows:
+            table.add_row(name, Text(verdict, _COLOURS[verdict]), *figures)
+        console.print(table)
+        for title, lines in (("Findings", problems), ("Not checked", matrix.not_checked())):
+            if lines:
+                console.print("\n".join([f"{title}:", *(f"  {harmless(line)}" for line in lines)]), soft_wrap=True)
+        console.print("PASS" if matrix.ok else "FAIL", style=_COLOURS["pass" if matrix.ok else "fail"])
+    if html is not None:
+        reports = {row.case.name: row.report for row in matrix.rows}
+        summary = [[*cells, "; ".join(row.problems[:1])] for cells, row in zip(matrix.table()[1:], matrix.rows, strict=True)]
+        page = render_html(
+            reports,
+            tokenizer=matrix.tokenizer,
+            title=f"Verification of {settings.model}",
+            table=[[*matrix.table()[0], "First finding"], *summary],
+            not_checked=matrix.not_checked(),
+        )
+        write_page(html, page)
+    if not matrix.ok:
+        raise typer.Exit(1)

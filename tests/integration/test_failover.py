@@ -1,0 +1,114 @@
+"""Engines that die, freeze, come and go under running requests."""
+
+import os
+import re
+import signal
+
+import psutil
+import pytest
+
+from rollout import Sampling, ServiceError, SyncError
+from rollout.fleet.cluster import is_running
+from tests.rig import LONG, fresh_model, prompts, until
+from tests.trainer_process import midway
+from trainer_bridge import TrainerBridge
+
+DIGITS = {"regex": "a[0-9]{150}z", "seed": 4}
+
+
+def ids(trajectories):
+    return [t.token_ids for t in trajectories]
+
+
+def failovers(sample):
+    return [resume.index for resume in sample.resumes if resume.cause == "failover"]
+
+
+@pytest.mark.parametrize(
+    ("part", "fate"),
+    [
+        ("pid", signal.SIGKILL),
+        ("core_pid", signal.SIGKILL),
+        ("core_pid", signal.SIGSTOP),
+        pytest.param("pid", signal.SIGSTOP, marks=pytest.mark.slow),
+    ],
+    ids=["actor killed", "core killed", "core frozen", "actor frozen"],
+)
+def test_requests_carry_on_from_their_last_token(rig, part, fate):
+    version = rig.sync().version
+    (free,) = rig.client.generate(prompts(1), Sampling(**DIGITS))
+    # The stop string begins at the first token and ends long after, so it spans the cut.
+    samplings = [Sampling(stop=free.text[:120], **DIGITS), Sampling(n=2, **DIGITS), LONG, LONG]
+    expected = rig.client.generate(prompts(4), samplings)
+    job = rig.hold(prompts(4), samplings)
+    links = rig.client._pump._dispatcher.links.values()
+    home = next(link.engine for link in links if any(s.slot == 0 for s in link.samples.values()))
+    victim = next(engine for engine in rig.client.status().engines if engine.id == home)
+    processes = [psutil.Process(victim.pid), psutil.Process(victim.core_pid)]
+    os.kill(getattr(victim, part), fate)
+    rig.client.resume()
+
+    samples = job.result()
+    assert ids(samples) == ids(expected)
+    assert (samples[0].finish_reason, len(samples[0].token_ids)) == ("stop", 120)
+    assert all(re.fullmatch(DIGITS["regex"], t.text) for t in samples[1:3])
+    assert 0 < failovers(samples[0])[0] < 120
+    rig.assert_sound(samples)
+    until(lambda: not any(map(is_running, processes)))
+    assert victim.id in rig.client.status().last_failure
+    rig.assert_serves(version)  # the replacement has the pushed weights, with no trainer's help
+
+
+@pytest.mark.parametrize("mode", ["direct", "staged"])
+def test_an_engine_is_killed_in_mid_push(rig, mode):
+    version, (victim, survivor) = rig.client.version, rig.client.status().engines
+    expected = rig.client.generate(prompts(4), LONG)
+    job = rig.hold(prompts(4))
+    with TrainerBridge(rig.client, fresh_model()) as bridge, pytest.raises(SyncError) as caught:
+
+        def kill(_):
+            core = psutil.Process(victim.core_pid)
+            os.kill(victim.pid, signal.SIGKILL)
+            until(lambda: not is_running(core))
+
+        midway(bridge, kill)
+        bridge.sync(mode=mode)
+    assert caught.value.peer.startswith(victim.id) and caught.value.phase == "transfer"
+    rig.client.resume()
+    samples = job.result()
+    assert ids(samples) == ids(expected) and {v for t in samples for v in t.versions} == {version}
+    rig.assert_serves(rig.sync(mode=mode).version)  # while the replacement is still starting
+    assert survivor.pid in [engine.pid for engine in rig.client.status().engines]
+
+
+def test_a_killed_controller_comes_back_with_its_state(rig):
+    report = rig.sync()
+    job = rig.hold(prompts(4))
+    before = rig.client.status()
+    os.kill(before.controller_pid, signal.SIGKILL)
+    after = until(lambda: (status := rig.client.status()).controller_pid != before.controller_pid and status)
+    assert (after.version, after.digest, after.paused) == (report.version, report.digest, True)
+    assert [engine.pid for engine in after.engines] == [engine.pid for engine in before.engines]
+    assert rig.sync().version == report.version + 1
+    rig.client.resume()
+    samples = job.result()
+    assert not any(map(failovers, samples))
+    rig.assert_sound(samples)
+
+
+def test_scaling_down_moves_running_requests_and_scaling_up_gets_the_weights(rig):
+    version, restarts = rig.sync().version, rig.client.status().restarts
+    expected = rig.client.generate(prompts(6), LONG)
+    job = rig.hold(prompts(6))
+    try:
+        rig.client.scale(1)
+        assert len(rig.client.status().engines) == 1
+        rig.client.resume()
+        samples = job.result()
+        assert ids(samples) == ids(expected) and any(map(failovers, samples))
+        with pytest.raises(ServiceError, match=r"25 CPUs needed .* 4 available"):
+            rig.client.scale(100)
+    finally:
+        rig.client.scale(2)
+    rig.assert_serves(version)
+    assert rig.client.status().restarts == restarts

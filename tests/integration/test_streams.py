@@ -1,0 +1,143 @@
+"""Streams and episodes, on two real engines."""
+
+import asyncio
+import itertools
+import json
+
+import pytest
+
+from rollout import InputError, Sampling
+from tests import tiny
+from tests.rig import fresh_model, prompts, until
+from trainer_bridge import TrainerBridge
+
+GROUP = Sampling(n=3, max_tokens=24, seed=5)
+
+
+def rows():
+    return ({"prompt": f"question {i}", "answer": i * i} for i in itertools.count())
+
+
+@pytest.mark.parametrize(("staleness", "batch_size"), [(0, None), (0, 3), (1, None), (2, 3)])
+def test_a_stream_meets_its_staleness_and_wastes_nothing(rig, staleness, batch_size):
+    model, groups = fresh_model(), []
+    with (
+        TrainerBridge(rig.client, model) as bridge,
+        rig.client.stream(rows(), GROUP, max_staleness=staleness, batch_size=batch_size) as stream,
+    ):
+        for _ in range(5):
+            for group in itertools.islice(stream, 3):
+                age = rig.client.version - min(t.versions[0] for t in group)
+                assert group.staleness == age <= staleness
+                groups.append(group)
+            weights = fresh_model()
+            model.load_state_dict(weights.state_dict())
+            rig.weights[bridge.sync().version] = weights
+        assert stream.dropped == 0
+    assert len({group.prompt_index for group in groups}) == 15
+    assert max(group.staleness for group in groups) >= min(staleness, 1)  # it did run ahead
+    for group in groups:
+        assert group.metadata == {"answer": group.prompt_index**2}
+        assert [(t.prompt_index, t.sample_index) for t in group] == [(group.prompt_index, i) for i in range(3)]
+    rig.assert_sound([t for group in groups for t in group])
+
+
+def test_groups_that_grew_too_old_are_counted_and_sampled_again(rig):
+    stream = rig.client.stream(prompts(4), GROUP, max_staleness=0, batch_size=4)
+    first = next(stream)
+    until(lambda: rig.active() == 0)
+    version = rig.sync().version
+    rest = list(stream)
+    assert stream.dropped == 3
+    assert sorted(group.prompt_index for group in [first, *rest]) == [0, 1, 2, 3]
+    assert {v for group in rest for t in group for v in t.versions} == {version}
+
+
+def test_a_restarted_stream_skips_and_repeats_no_prompt(rig):
+    def start():
+        return rig.client.stream(itertools.islice(rows(), 20), Sampling(n=2, max_tokens=20), batch_size=4)
+
+    with start() as stream:
+        seen = [group.prompt_index for group in itertools.islice(stream, 7)]
+        state = json.loads(json.dumps(stream.state_dict()))
+    assert state["pending"]
+    resumed = start()
+    resumed.load_state_dict(state)
+    assert sorted(seen + [group.prompt_index for group in resumed]) == list(range(20))
+    with pytest.raises(InputError, match="same prompts in the same order"):
+        rig.client.stream(map(str, range(99)), GROUP).load_state_dict(state)
+    with pytest.raises(InputError, match="format 2"):
+        start().load_state_dict(state | {"format": 2})
+
+
+def test_a_stream_hands_out_a_bad_prompt_as_errors(rig):
+    groups = sorted(rig.client.stream(["fine", ""], GROUP), key=lambda group: group.prompt_index)
+    assert [{t.error for t in group} for group in groups] == [{None}, {"the prompt is empty"}]
+
+
+def test_an_episode_has_the_templates_separators_and_one_bos(rig):
+    tokenizer, chat = tiny.make_tokenizer(), [{"role": "user", "content": "hi"}]
+    episode = rig.client.episode(chat)
+    closed = episode.generate(Sampling(regex="[0-9]{5}"))  # ends with its own EOS
+    tool = [{"role": "tool", "content": "4"}, {"role": "tool", "content": "2"}]
+    for message in tool:
+        episode.observe([message])
+    rig.sync()
+    cut = episode.generate(Sampling(regex="[0-9]{50}", max_tokens=4))  # needs an EOS from the template
+    episode.observe([{"role": "user", "content": "more"}])
+    last = asyncio.run(episode.agenerate(Sampling(choice=["1", "2"], temperature=0.5)))
+
+    def reply(turn):
+        return {"role": "assistant", "content": turn.text}
+
+    chat += [reply(closed), *tool, reply(cut), {"role": "user", "content": "more"}, reply(last)]
+    whole = episode.trajectory()
+    assert whole.prompt_ids + whole.token_ids == tokenizer.apply_chat_template(chat, return_dict=False)[:-1]
+    sampled = [token for token, mask in zip(whole.token_ids, whole.loss_mask, strict=True) if mask]
+    assert sampled == closed.token_ids + cut.token_ids + last.token_ids
+    assert [version == -1 for version in whole.versions] == [not mask for mask in whole.loss_mask]
+    assert len(set(whole.versions)) == 3
+    rig.assert_sound([whole])
+
+
+def test_an_episode_keeps_its_budget_its_ids_and_its_engine(rig):
+    episode, turn = rig.client.episode([5, 6, 7], max_tokens=30), Sampling(max_tokens=12, ignore_eos=True)
+    first = episode.generate(turn)
+    home = episode._engine
+    assert "bad regex" in episode.generate(Sampling(regex="((")).error
+    with pytest.raises(InputError, match="outside the vocabulary"):
+        episode.observe([999])
+    episode.observe([10] * 10)
+    rig.client.pause()
+    others = rig.client.submit(prompts(3), turn)  # these leave its engine no emptier than the other
+    until(lambda: rig.active() == 3)
+    rig.client.resume()
+    second = episode.generate(turn)
+    others.result()
+    assert (episode._engine, len(second.token_ids), episode.remaining) == (home, 8, 0)
+    assert episode.generate(turn).token_ids == []
+    whole = episode.trajectory()
+    assert (whole.token_ids, whole.finish_reason) == (first.token_ids + [10] * 10 + second.token_ids, "length")
+    rig.assert_sound([whole])
+
+
+def test_an_episode_carries_on_when_its_request_is_moved(rig):
+    async def play():
+        episode = rig.client.episode("go")
+        await episode.agenerate(Sampling(max_tokens=5, ignore_eos=True))
+        episode.observe(" and then")
+        turn = asyncio.create_task(episode.agenerate(Sampling(max_tokens=400, regex="[a-z]{999}")))
+        dispatcher = rig.client._pump._dispatcher
+
+        def running():
+            return [link for link in list(dispatcher.links.values()) for s in list(link.samples.values()) if s.tokens]
+
+        (link,) = await asyncio.to_thread(until, running)
+        await link.handle.evict.remote(False)
+        await turn
+        return episode.trajectory()
+
+    whole = asyncio.run(play())
+    assert [resume.cause for resume in whole.resumes] == ["failover"]
+    assert whole.turns[1].start < whole.resumes[0].index < whole.turns[1].end
+    rig.assert_sound([whole])

@@ -1,0 +1,84 @@
+"""Trainers in processes of their own. They are forked from one server, so the imports are paid once."""
+
+import multiprocessing
+import os
+
+import ray
+import torch
+
+from rollout import RolloutClient, RolloutError
+from tests import tiny
+from trainer_bridge import TrainerBridge
+
+
+def start(target, *args):
+    """Returns the process, and the pipe on which it reports."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tests.trainer_process", "transformers.models.llama.modeling_llama"])
+    ours, theirs = context.Pipe()
+    address = ray.get_runtime_context().gcs_address
+    process = context.Process(target=_run, args=(target, theirs, address, dict(os.environ), *args))
+    process.start()
+    theirs.close()
+    return process, ours
+
+
+def _run(target, pipe, address, environment, *args):
+    os.environ.update(environment)
+    torch.set_num_threads(1)
+    target(pipe, address, *args)
+    os._exit(0)
+
+
+def midway(bridge, action):
+    """Run `action(tensors left)` when the transfer is half done. It may return the tensors to send instead."""
+    source = bridge._policy
+    tensors, passes = source.tensors, []
+
+    def interrupted():
+        passes.append(None)
+        stream = tensors()
+        if len(passes) == 2:  # the first pass only seals
+            yield from (next(stream) for _ in range(len(source.specs) // 2))
+            stream = action(stream) or stream
+        yield from stream
+
+    source.tensors = interrupted
+
+
+def push_and_signal_self(pipe, address, name, seed, mode, signal):
+    bridge = TrainerBridge(RolloutClient.connect(name, address), tiny.make_model(seed))
+
+    def stop(_):
+        pipe.send("midway")
+        pipe.recv()
+        os.kill(os.getpid(), signal)
+
+    midway(bridge, stop)
+    try:
+        pipe.send(bridge.sync(mode=mode))
+    except RolloutError as error:
+        pipe.send(error)
+
+
+def push_as_rank(pipe, address, name, rank, rendezvous, kinds, folder):
+    from tests.trainers import RANK_KINDS
+
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.distributed.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=2)
+    client, group = RolloutClient.connect(name, address) if rank == 0 else None, torch.distributed.group.WORLD
+    for seed, kind in enumerate(kinds, 200):
+        model = RANK_KINDS[kind](seed=seed).model
+        with TrainerBridge(client, model, group=group) as bridge:
+            report = bridge.sync(mode=("direct", "staged")[seed % 2])
+            bridge.snapshot(folder)
+            pipe.send(report)
+            pipe.recv()
+    model = RANK_KINDS["fsdp2"](seed=1).model
+    with TrainerBridge(client, model, group=group) as bridge:
+        if rank == 1:
+            model.model.layers[0].mlp.up_proj.weight.data.to_local().fill_(float("nan"))
+        try:
+            pipe.send(bridge.sync())
+        except RolloutError as error:
+            pipe.send(error)

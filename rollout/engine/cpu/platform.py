@@ -75,13 +75,10 @@ class RolloutCpuPlatform(CpuPlatform):
         # vLLM's CPU platform turns async scheduling off, adds a worker process and preloads libraries
         # into every later child process, all for the sake of its thread binding.
         asked = scheduler.async_scheduling, parallel.distributed_executor_backend
-        environment = {name: os.environ.get(name) for name in ("LD_PRELOAD", START_METHOD)}
+        preload, start_method = os.environ.get("LD_PRELOAD", ""), os.environ.get(START_METHOD, "spawn")
         super().check_and_update_config(vllm_config)
         scheduler.async_scheduling, parallel.distributed_executor_backend = asked
-        if environment["LD_PRELOAD"] is None:
-            os.environ.pop("LD_PRELOAD", None)
-        if environment[START_METHOD]:
-            os.environ[START_METHOD] = environment[START_METHOD]
+        os.environ.update({"LD_PRELOAD": preload, START_METHOD: start_method})
 
         vllm_config.compilation_config.custom_ops = ["none"]
         vllm_config.kernel_config.enable_jit_warmup = False

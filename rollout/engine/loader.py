@@ -72,9 +72,10 @@ class WeightLoader:
         async with self._or_else("leave"):
             rooms = await self._all("begin_stage", "transfer", shipment=shipment.to_plain())
             while True:
-                finished, rooms = zip(*await self._all("stage", "transfer", post=min(rooms)), strict=True)
-                if all(finished):
+                replies = await self._all("stage", "transfer", post=min(rooms))
+                if all(finished for finished, _ in replies):
                     return
+                rooms = [room for _, room in replies]
                 await asyncio.sleep(_POLL_S)
 
     async def load_staged(self, shipment: Shipment) -> None:

@@ -211,3 +211,16 @@ def test_a_busy_port_is_retried_and_then_a_clear_error(monkeypatch, refusals):
         else:
             with pytest.raises(SyncError, match=f"cannot open a port on 127.0.0.1.*{errno.EADDRINUSE}"):
                 Sender(*arguments)
+
+
+def test_memory_stays_flat_over_a_hundred_pushes(rig):
+    rank, trainer, shipment = rig.remote(Rank, 1), rig.remote(Trainer, 1, PATIENCE_S), sealed(1)
+    rig.connect(trainer, rank)
+
+    def resident_after(pushes):
+        for _ in range(pushes):
+            rig.push(trainer, [rank], 1, "direct", shipment)
+        return [psutil.Process(end.process.pid).memory_info().rss for end in (rank, trainer)]
+
+    for before, after in zip(resident_after(10), resident_after(100), strict=True):
+        assert after - before < 20 * shipment.nbytes  # the allocator's slack; a copy kept each time is 100

@@ -27,7 +27,7 @@ class Row(NamedTuple):
 
 
 def read_prompts(path: str | os.PathLike[str], key: str | None = None) -> list[Row]:
-    """Every prompt in the file, or an error that names the bad rows. `key` is the field that holds a prompt."""
+    """Every prompt in the file, or an error that names the bad rows. `key` is the prompt's field."""
     rows, faults = [], []
     records, parse = _records(Path(path), key)
     for where, record in records:
@@ -138,7 +138,7 @@ def _is_chat(value: Any) -> bool:
 
 def _no_field(names: list[str], key: str | None) -> str:
     wanted = repr(key) if key else f"{', '.join(KEYS[:-1])} or {KEYS[-1]}"
-    return f"no field {wanted}, only {str(names):.200}; name the prompt's with --key"
+    return f"no field {wanted}, only {names!s:.200}; name the prompt's with --key"
 
 
 def _prompt(value: Any, key: str | None) -> Prompt:

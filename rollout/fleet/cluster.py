@@ -120,7 +120,7 @@ def address() -> str | None:
 
 
 def endpoints() -> dict[str, Any]:
-    """The cluster's `address`, its `jobs` API if it has one, each node's `metrics`, and this node's `logs`."""
+    """The cluster's `address`, any `jobs` API, each node's `metrics`, and this node's `logs`."""
     from ray._common.network_utils import build_address
     from ray._private.worker import global_worker
 

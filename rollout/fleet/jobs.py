@@ -140,7 +140,7 @@ class RayJob:
         except AuthenticationError as error:
             cause = "is wrong" if "invalid" in str(error).lower() else "is missing, or the cluster uses none"
             raise ServiceError(
-                f"the authentication token for {self.url} {cause}: run `ray get-auth-token` on the head node, "
+                f"the authentication token for {self.url} {cause}: run `ray get-auth-token` on the head, "
                 "and put its output in ~/.ray/auth_token or RAY_AUTH_TOKEN here "
                 "(for a cluster without authentication, set RAY_AUTH_MODE=disabled)"
             ) from None

@@ -1,0 +1,58 @@
+# A KubeRay RayJob for configs/h100-multinode.yaml: four nodes of eight H100s.
+# NOT RUN, on Kubernetes or on a GPU. Set the image, the entrypoint and the node label, then:
+#   kubectl apply -f configs/ray/kuberay-h100.yaml
+apiVersion: ray.io/v1
+kind: RayJob
+metadata:
+  name: rollout-h100
+spec:
+  # The driver runs on the head, which has no GPU, so it must start its trainer ranks as Ray actors.
+  entrypoint: python /app/train.py
+  runtimeEnvYAML: |
+    env_vars:
+      ROLLOUT_CONFIG: /app/configs/h100-multinode.yaml
+  shutdownAfterJobFinishes: true
+  ttlSecondsAfterFinished: 600
+  rayClusterSpec:
+    rayVersion: "2.61.0" # the image's
+    authOptions:
+      mode: token # needs KubeRay 1.5.1 or later
+    headGroupSpec:
+      rayStartParams:
+        num-cpus: "0" # the controller needs none, and engines stay off this node
+        disable-usage-stats: "true"
+        metrics-export-port: "8080"
+      template:
+        spec:
+          containers:
+            - name: ray-head
+              image: &image YOUR-IMAGE # this project, installed, with the checkout at /app
+              resources:
+                # The kept weights are on this disk: up to two copies of the model.
+                requests: &head {cpu: "8", memory: 64Gi, ephemeral-storage: 200Gi}
+                limits: *head
+    workerGroupSpecs:
+      - groupName: h100
+        replicas: 4
+        minReplicas: 4
+        maxReplicas: 4
+        rayStartParams:
+          metrics-export-port: "8080"
+        template:
+          spec:
+            nodeSelector:
+              nvidia.com/gpu.product: NVIDIA-H100-80GB-HBM3
+            tolerations:
+              - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+            containers:
+              - name: ray-worker
+                image: *image
+                resources:
+                  requests: &worker {cpu: "96", memory: 1000Gi, nvidia.com/gpu: 8}
+                  limits: *worker
+                volumeMounts:
+                  - {name: shared-memory, mountPath: /dev/shm}
+            volumes:
+              # For NCCL, Ray's object store, and each engine's staging copy in host memory.
+              - name: shared-memory
+                emptyDir: {medium: Memory, sizeLimit: 512Gi}

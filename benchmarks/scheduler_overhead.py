@@ -85,7 +85,7 @@ class _Load:
         tokens = self._rng.integers(1, VOCAB, (len(ids), 1))
         tokens[self._rng.random(len(ids)) < 1 / MEAN_OUTPUT_TOKENS] = EOS
         requests = self.scheduler.requests
-        rows = [
+        rows: list[list[int]] = [
             [] if requests[i].is_prefill_chunk else row for i, row in zip(ids, tokens.tolist(), strict=True)
         ]
         logprobs = LogprobsLists(tokens, np.zeros(tokens.shape, np.float32), np.ones(len(ids), np.int32))

@@ -7,7 +7,7 @@ vLLM's scheduler, so the guards meet each fault as they would meet it in vLLM it
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 from vllm.v1.core.sched.output import SchedulerOutput
@@ -21,7 +21,6 @@ RUN_ON = 8
 """Tokens that a victim keeps past its fault, so that rescoring has something to find."""
 
 
-@cache
 def with_faults(guarded: type) -> type:
     return type(f"Drilled{guarded.__name__}", (guarded, _Faults), {"_runs_on": _Faults._runs_on})
 

@@ -1,0 +1,169 @@
+"""The guards under speculation, on vLLM's GPU model runner. Its interpreter is slow, so runs are short."""
+
+import pytest
+import torch
+
+from tests.scheduler_rig import RemoteRig, first_misaligned, prompts, regex_matcher
+from tests.tiny import EOS, make_model, make_tokenizer, save_model
+from tests.tiny_drafts import save_draft_model, save_eagle_head
+
+DRAFTS = 2
+REGEX = "[ -~]{15}"  # about a third of the vocabulary, so some drafts fit it and some break it
+# These end just short of a block, so that they soon need another one each, which the cache lacks.
+PROMPTS = [prompt + make_tokenizer().encode("abababab")[1:] for prompt in prompts(3, length=18)]
+KV_BLOCKS = 6
+GREEDY = {"temperature": 0, "max_tokens": 18}
+
+
+@pytest.fixture(scope="module")
+def target(tmp_path_factory):
+    return save_model(tmp_path_factory.mktemp("target"))
+
+
+@pytest.fixture(scope="module")
+def process():
+    remote = RemoteRig("triton")
+    yield remote
+    remote.close()
+
+
+@pytest.fixture(scope="module")
+def plain():
+    """Greedy decoding with transformers and xgrammar alone: with the grammar, with it, and without."""
+    return [greedy(prompt, regex) for prompt, regex in zip(PROMPTS, (REGEX, REGEX, None), strict=True)]
+
+
+def greedy(prompt, regex):
+    model, ids, matcher = make_model(), list(prompt), regex and regex_matcher(regex)
+    while len(ids) < len(prompt) + GREEDY["max_tokens"] and not (regex and ids[-1] == EOS):
+        with torch.no_grad():
+            ranking = model(torch.tensor([ids])).logits[0, -1].argsort(descending=True).tolist()
+        ids.append(next(token for token in ranking if not regex or matcher.accept_token(token)))
+    return ids[len(prompt) :]
+
+
+def speculative_config(method, folder):
+    config = {"method": method, "num_speculative_tokens": DRAFTS}
+    if method == "ngram":
+        return config | {"prompt_lookup_min": 1, "prompt_lookup_max": 3}
+    return config | {"model": (save_eagle_head if method == "eagle" else save_draft_model)(folder)}
+
+
+@pytest.fixture(scope="class")
+def engine(request, process, target, tmp_path_factory):
+    process.start(
+        target,
+        speculative_config=speculative_config(request.cls.method, tmp_path_factory.mktemp("drafter")),
+        async_scheduling=request.cls.async_scheduling,
+        num_gpu_blocks_override=KV_BLOCKS,
+        max_model_len=64,
+        max_num_seqs=4,
+        max_num_batched_tokens=128,
+    )
+    return process
+
+
+def add_all(rig):
+    return rig.add(PROMPTS[:2], regex=REGEX, **GREEDY) + rig.add(PROMPTS[2:], **GREEDY)
+
+
+class Speculation:
+    async_scheduling = True
+
+    @pytest.fixture
+    def rig(self, engine):
+        yield engine
+        engine.call("rollout_arm", None)
+
+    def test_greedy_output_survives_drafts_grammar_preemption_and_pauses(self, rig, plain):
+        with rig.counting() as growth:
+            earlier = rig.call("rollout_stats")["preemptions"]
+            ids = add_all(rig)
+            rig.run(ids[:1], until=2)
+            rig.swap(clear_cache=False)
+            rig.run(ids[:1], until=9)
+            pressure = rig.call("rollout_stats")["preemptions"]
+            rig.swap(clear_cache=True)
+            rig.call("rollout_preempt", 2)
+            samples = rig.run(ids)
+        assert [sample.tokens for sample in samples] == plain
+        assert all(sample.whole for sample in samples)
+        assert pressure > earlier, "KV pressure must have preempted a request"
+        assert 0 < growth["drafts_accepted"] < growth["drafts_proposed"]
+        assert growth["frames_in_flight_at_preemption"] >= growth["frames_discarded"] > 0
+        assert growth["repairs"] == growth["ledger_findings"] == 0
+
+    def check_processed_logprobs(self, rig):
+        for options in ({"temperature": 0.7, "top_k": 5}, {"temperature": 0.3, "regex": REGEX}):
+            with rig.counting() as growth:
+                samples = rig.generate(PROMPTS[:2], max_tokens=10, **options)
+            assert 0 < growth["drafts_accepted"] < growth["drafts_proposed"]
+            assert [first_misaligned(sample, **options) for sample in samples] == [None, None]
+
+    def check_repair(self, rig, plain, fault):
+        with rig.counting() as growth:
+            ids = rig.add(PROMPTS[:2], regex=REGEX, temperature=0, max_tokens=10)
+            rig.call("rollout_arm", fault)
+            rig.run(ids, until=2)
+            if fault == "stale-drafts":
+                rig.swap(clear_cache=True)
+            elif fault == "stale-count-overwrite":
+                rig.call("rollout_preempt", 2)
+            samples = rig.run(ids)
+        assert growth["faults_fired"] == growth["repairs"] == 1 and growth["ledger_findings"] == 0
+        assert [sample.tokens for sample in samples] == [tokens[:10] for tokens in plain[:2]]
+        assert all(sample.whole for sample in samples)
+
+
+class TestEagle(Speculation):
+    method = "eagle"
+
+    def test_processed_logprobs_stay_right(self, rig):
+        self.check_processed_logprobs(rig)
+
+    @pytest.mark.parametrize("fault", ["stale-drafts", "grammar-rollback"])
+    def test_a_fault_is_repaired(self, rig, plain, fault):
+        self.check_repair(rig, plain, fault)
+
+    @pytest.mark.slow
+    def test_an_overwritten_count_of_draft_frames_is_repaired(self, rig, plain):
+        self.check_repair(rig, plain, "stale-count-overwrite")
+
+    @pytest.mark.slow
+    @pytest.mark.parametrize("fault", ["first-token-drop", "accepted-count-race"])
+    def test_rescoring_catches_a_fault(self, rig, fault):
+        ids = rig.add([prompt[:6] for prompt in PROMPTS[:2]], max_tokens=30)
+        rig.run(ids, until=2)
+        rig.call("rollout_arm", fault)
+        if fault == "first-token-drop":
+            rig.swap(clear_cache=True)
+        victim, other = rig.run(ids, until=14)
+        rig.call("rollout_finish", ids)
+        at = rig.call("rollout_victims")[ids[0]]
+        if fault == "first-token-drop":
+            assert victim.receipt["index"] == first_misaligned(victim) == at
+        else:
+            assert at < first_misaligned(victim) <= at + 1 + DRAFTS
+        assert first_misaligned(other) is None
+
+
+class TestNgram(Speculation):
+    method = "ngram"
+
+
+class TestDraftModel(Speculation):
+    method = "draft_model"
+
+    @pytest.mark.slow
+    def test_processed_logprobs_stay_right(self, rig):
+        self.check_processed_logprobs(rig)
+
+
+@pytest.mark.slow
+class TestEagleWithAsyncOff(Speculation):
+    method = "eagle"
+    async_scheduling = False
+
+    @pytest.mark.parametrize("fault", ["stale-drafts", "grammar-rollback"])
+    def test_a_fault_is_repaired(self, rig, plain, fault):
+        self.check_repair(rig, plain, fault)

@@ -44,7 +44,7 @@ def audit(
 
     checkpoints = _parse_weights(weights)
     if html is not None:
-        _check_output(html, [file, control])
+        check_output(html, [file, control])
     trajectories = load_trajectories(file)
     controls = None if control is None else load_trajectories(control)
 
@@ -73,12 +73,7 @@ def audit(
         for name in checkpoints.values():
             with contextlib.suppress(InputError):  # the page then shows ids
                 decoder = load_tokenizer(name) if decoder is None else decoder
-        page = alignment.render_html(report, tokenizer=decoder, title=f"Audit of {file.name}")
-        try:
-            html.write_text(page, encoding="utf-8")
-        except OSError as error:
-            raise InputError(f"cannot write {html}: {error.strerror}") from error
-        print(f"Wrote {html}", file=sys.stderr)
+        write_page(html, alignment.render_html(report, tokenizer=decoder, title=f"Audit of {file.name}"))
     if not report.ok:
         raise typer.Exit(1)
 
@@ -95,11 +90,19 @@ def _parse_weights(items: list[str]) -> dict[int, str]:
     return checkpoints
 
 
-def _check_output(path: Path, inputs: list[Path | None]) -> None:
+def write_page(path: Path, page: str) -> None:
+    try:
+        path.write_text(page, encoding="utf-8")
+    except OSError as error:
+        raise InputError(f"cannot write {path}: {error.strerror}") from error
+    print(f"Wrote {path}", file=sys.stderr)
+
+
+def check_output(path: Path, inputs: list[Path | None]) -> None:
     """Fails now, and not after the audit."""
     if path.is_dir():
         raise InputError(f"cannot write {path}: it is a folder")
     if not path.parent.is_dir():
         raise InputError(f"cannot write {path}: there is no folder {path.parent}")
     if any(source is not None and path.resolve() == source.resolve() for source in inputs):
-        raise InputError(f"--html would overwrite the trajectories in {path}")
+        raise InputError(f"--html would overwrite the input {path}")

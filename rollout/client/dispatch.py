@@ -21,6 +21,9 @@ from rollout.errors import one_line
 from rollout.messages import FleetView, SessionLost, Tick
 from rollout.types import FinishReason, Trajectory
 
+_TICK_S = 0.04
+_TICKS_A_SECOND = 250
+"""Over all engines. A tick costs a Ray call whatever its size, so a large fleet sends fewer and fuller ones."""
 _PROBATION_TOKENS = 4
 _REST_S = 0.25
 """How long an engine that handed work back is left alone."""
@@ -145,6 +148,7 @@ class Dispatcher:
 
     def _on_tick(self, link: Link, tick: Tick) -> None:
         samples, freed = link.samples, False
+        link.interval_s = max(_TICK_S, len(self.links) / _TICKS_A_SECOND)
         for key, version, tokens, logprobs, note in tick.segments:
             sample = samples[key]
             if note is not None:

@@ -28,6 +28,8 @@ class Link:
         self.samples: dict[int, Sample] = {}
         self.others = 0
         """Other clients' requests on the engine, when it last said."""
+        self.interval_s = 0.0
+        """The least time between two ticks."""
         self._on_tick, self._on_failure = on_tick, on_failure
         self._ids = itertools.count()
         self._orders: list[Order] = []
@@ -71,7 +73,7 @@ class Link:
     async def _receive(self) -> None:
         await self._to_poll.wait()
         while True:
-            tick = await self.handle.poll.remote(self.session)
+            tick = await self.handle.poll.remote(self.session, self.interval_s)
             self._on_tick(self, tick)
             self._learn(tick.active)
 

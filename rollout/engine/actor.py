@@ -95,8 +95,8 @@ class EngineActor:
         self.desk.end((session.requests[i] for i in cancels if i in session.requests), "aborted")
         return len(self.desk.requests)
 
-    async def poll(self, name: str) -> Tick:
-        segments = await self.desk.session(name).take()
+    async def poll(self, name: str, interval_s: float) -> Tick:
+        segments = await self.desk.session(name).take(interval_s)
         if not segments:
             self._raise_if_failed()
         return Tick(segments, len(self.desk.requests))

@@ -18,8 +18,6 @@ from rollout.messages import Segment
 
 POLL_S = 1.0
 """An empty poll returns after this long, so that the next one can show that the client lives."""
-TICK_S = 0.04
-"""The least time between two ticks, unless the client's last request has ended."""
 
 
 class Session:
@@ -56,11 +54,12 @@ class Session:
         """The client has taken in every token so far."""
         return not self._outbox and (self._polling or not self.requests)
 
-    async def take(self) -> list[Segment]:
+    async def take(self, interval_s: float) -> list[Segment]:
+        """What has gathered, no sooner than `interval_s` after the last time unless every request has ended."""
         self._polling, self.seen = True, time.monotonic()
         try:
             await _wait(self._ready, POLL_S)
-            await _wait(self._urgent, self._last_tick + TICK_S - time.monotonic())
+            await _wait(self._urgent, self._last_tick + interval_s - time.monotonic())
         finally:
             self._polling = False
         self._ready.clear()

@@ -1,0 +1,86 @@
+"""Runs the speed benchmarks, and writes their figures as JSON. Run: python -m benchmarks [--config FILE]"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import platform
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks import long_tail, sync, synthetic, throughput
+from rollout import ServiceConfig
+from rollout.fleet import cluster
+from tests.tiny import save_model
+
+
+def suite(given: ServiceConfig | None, tiny: str, rounds: int) -> dict[str, Callable[[], dict[str, Any]]]:
+    """A given config replaces both the 135M and the two-layer defaults, except where overhead is the point."""
+    small = ServiceConfig(model="HuggingFaceTB/SmolLM2-135M", device="cpu", max_model_len=1024, cpu_threads=1)
+    toy = small.replace(model=tiny, device=given.device if given else "cpu")
+    real = given or small
+
+    def scheduler() -> dict[str, Any]:
+        from benchmarks import scheduler_overhead
+
+        return scheduler_overhead.run()
+
+    def with_many_cpus() -> dict[str, Any]:
+        cluster.start_private(num_cpus=17)
+        try:
+            return synthetic.run(tiny, rounds)
+        finally:
+            cluster.stop_private()
+
+    return {
+        "throughput": lambda: throughput.run(real, rounds, *((256, 256) if given else (32, 32)), 0.97, True),
+        "throughput_two_layers": lambda: throughput.run(toy, rounds, 256, 96, 0.85, False),
+        "sync": lambda: sync.run(real, rounds, syncs=100),
+        "long_tail": lambda: long_tail.run(given or toy.replace(engine_args={"max_num_seqs": 16}), rounds, 24),
+        "synthetic_fleet": with_many_cpus,
+        "scheduler": scheduler,
+    }
+
+
+def targets(result: Any, path: str) -> Iterator[str]:
+    if isinstance(result, dict) and "met" in result:
+        goal = next(f"{key.replace('_', ' ')} {result[key]:g}" for key in ("at_least", "at_most") if key in result)
+        yield f"{'met   ' if result['met'] else 'MISSED'} {path}: {result['median']:g} ({goal})"
+    elif isinstance(result, dict):
+        for key, value in result.items():
+            yield from targets(value, f"{path}.{key}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--config", type=Path, help="a service config, such as configs/h100-8.yaml")
+    parser.add_argument("--only", nargs="+", choices=list(suite(None, "-", 0)))
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--output", type=Path, default=Path("results/bench.json"))
+    options = parser.parse_args()
+    given = ServiceConfig.load(options.config) if options.config else None
+    if given is None:
+        torch.set_num_threads(1)  # the trainer's share of a small machine
+    versions = {name: metadata.version(name) for name in ("vllm", "ray", "torch")}
+    machine = {"platform": platform.machine(), "cores": os.cpu_count(), "gpus": torch.cuda.device_count()}
+    results: dict[str, Any] = {"format_version": 1, "machine": machine | versions, "rounds": options.rounds}
+    options.output.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as tiny:
+        for name, benchmark in suite(given, save_model(tiny), options.rounds).items():
+            if name in (options.only or [name]):
+                began = time.monotonic()
+                results[name] = benchmark()
+                options.output.write_text(json.dumps(results, indent=2) + "\n")
+                print(f"{name}: {time.monotonic() - began:.0f} s", *targets(results[name], name), sep="\n  ", flush=True)
+    print(f"Wrote {options.output}")
+
+
+if __name__ == "__main__":
+    main()

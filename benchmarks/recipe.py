@@ -1,0 +1,62 @@
+"""The usual recipe, as a baseline on the service's own engines: pause, broadcast tensor by tensor, resume."""
+
+from __future__ import annotations
+
+import os
+import time
+from typing import Any
+
+from rollout.engine.actor import EngineActor
+
+
+def _receive_and_load(worker: Any, specs: list[Any]) -> None:
+    import torch
+
+    receiver = worker.weight_transfer_engine
+    channel = receiver.link.channel
+    worker.start_weight_update()
+    for name, shape, dtype in specs:
+        tensor = torch.empty(shape, dtype=getattr(torch, dtype), device=receiver.device)
+        channel.broadcast(tensor).wait()
+        worker.update_weights({"tensors": [(name, tensor)]})
+    worker.finish_weight_update()
+
+
+def _post_raw(worker: Any, sizes: list[int]) -> None:
+    receiver = worker.weight_transfer_engine
+    buffer = receiver.space.buffers[0]
+    worker.raw_broadcasts = [receiver.link.channel.broadcast(buffer[:size]) for size in sizes]
+
+
+def _copy_once(worker: Any) -> float:
+    import torch
+
+    weights = list(worker.get_model().parameters())
+    settle = torch.cuda.synchronize if weights[0].is_cuda else lambda: None
+    copies = [weight.detach().clone() for weight in weights]
+    settle()
+    began = time.perf_counter()
+    for weight, copy in zip(weights, copies, strict=True):
+        copy.copy_(weight.detach())
+    settle()
+    return time.perf_counter() - began
+
+
+class RecipeEngine(EngineActor):
+    def build(self) -> tuple[Any, Any]:
+        os.environ["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"  # lets us send the functions above to the workers
+        return super().build()
+
+    async def recipe(self, specs: list[Any], clear_cache: bool) -> float:
+        """Timed as the product is, from the end of the pause call to the end of the resume call."""
+        await self.core.pause(clear_cache)
+        began = time.perf_counter()
+        await self.core.llm.collective_rpc(_receive_and_load, args=(specs,))
+        await self.core.resume()
+        return time.perf_counter() - began
+
+    async def post_raw(self, sizes: list[int]) -> None:
+        await self.core.llm.collective_rpc(_post_raw, args=(sizes,))
+
+    async def copy_once(self) -> float:
+        return max(await self.core.llm.collective_rpc(_copy_once))

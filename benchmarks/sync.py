@@ -1,0 +1,180 @@
+"""What a weight sync costs under load: pause, stall, transfer, recomputation and memory."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import psutil
+import ray
+import torch
+from transformers import AutoModelForCausalLM
+
+from benchmarks.common import counter, interleave, judged, on_engines, random_prompts, ratio, spread, until
+from benchmarks.recipe import RecipeEngine
+from rollout import RolloutService, Sampling, ServiceConfig, checkpoint
+from rollout.fleet.cluster import family
+from trainer_bridge import TrainerBridge
+
+_LOAD, _CONTEXT = 4, 64
+
+
+class _Bench:
+    def __init__(self, service: RolloutService) -> None:
+        self.client = client = service.client()
+        self.engines, launch = service.config.engines, client._launch
+        self.device = "cuda" if launch.device == "cuda" and torch.cuda.is_available() else "cpu"
+        folder, dtype = checkpoint.locate(service.config.model), getattr(torch, client._model.dtype)
+        self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(self.device)
+        for weight in self.model.parameters():  # a trainer's weights are not a mapped file
+            weight.data = weight.data.clone()
+        self.bridge = TrainerBridge(client, self.model)
+        self.nbytes = self.bridge.sync().nbytes
+        self.bucket_bytes = service.config.sync.bucket_bytes
+
+    @property
+    def channel(self) -> Any:
+        return self.bridge._uplink._sender.channel
+
+    @contextlib.contextmanager
+    def under_load(self) -> Iterator[dict[str, float]]:
+        """Afterwards, `stall_s` is the longest wait between two ticks that the client saw."""
+        sampling = Sampling(max_tokens=self.client._model.max_model_len, ignore_eos=True)
+        jobs = [self.client.submit([p], sampling) for p in random_prompts(_LOAD * self.engines, _CONTEXT)]
+        until(lambda: min(job.num_tokens for job in jobs) >= 2)
+        result, stop = {"stall_s": 0.0}, threading.Event()
+
+        def watch() -> None:
+            seen = [(job.num_tokens, time.perf_counter()) for job in jobs]
+            while not stop.wait(0.01):
+                for i, job in enumerate(jobs):
+                    if job.num_tokens != seen[i][0]:
+                        result["stall_s"] = max(result["stall_s"], time.perf_counter() - seen[i][1])
+                        seen[i] = job.num_tokens, time.perf_counter()
+
+        watcher = threading.Thread(target=watch)
+        watcher.start()
+        try:
+            yield result
+            counts = [job.num_tokens for job in jobs]
+            until(lambda: all(job.done() or job.num_tokens > n + 2 for job, n in zip(jobs, counts, strict=True)))
+            if any(job.done() for job in jobs):
+                raise RuntimeError("the load ran out during a sync: raise max_model_len")
+        finally:
+            stop.set()
+            watcher.join()
+            for job in jobs:
+                job.cancel()
+            for job in jobs:
+                job.result()
+
+    def ours(self, mode: Any, clear_cache: bool) -> dict[str, float]:
+        with self.under_load() as result:
+            report = self.bridge.sync(mode=mode, clear_cache=clear_cache)
+        return result | {"paused_s": report.paused_s, "total_s": report.total_s, **report.phases}
+
+    def recipe(self, clear_cache: bool) -> dict[str, float]:
+        source = self.bridge._policy
+        with self.under_load() as result:
+            began = time.perf_counter()
+            pauses = on_engines(self.client, "recipe", [tuple(spec) for spec in source.specs], clear_cache)
+            for _, tensor in source.tensors():
+                self.channel.broadcast(tensor.contiguous()).wait()
+            result |= {"paused_s": max(ray.get(pauses)), "total_s": time.perf_counter() - began}
+        return result
+
+    def raw(self) -> dict[str, float]:
+        """The same bytes in buckets that need no packing, checking or loading, under the same load."""
+        sizes = [min(self.bucket_bytes, self.nbytes - at) for at in range(0, self.nbytes, self.bucket_bytes)]
+        data = torch.ones(self.nbytes, dtype=torch.uint8, device=self.device).split(sizes)
+        with self.under_load():
+            ray.get(on_engines(self.client, "post_raw", sizes))
+            began = time.perf_counter()
+            for bucket in data:
+                self.channel.broadcast(bucket).wait()
+            return {"transfer": time.perf_counter() - began}
+
+    def timings(self, rounds: int) -> dict[str, Any]:
+        rivals: dict[str, Any] = {"raw": self.raw}
+        for clear in (True, False):
+            rivals[f"recipe, clear_cache={clear}"] = functools.partial(self.recipe, clear)
+            for mode in ("direct", "staged"):
+                rivals[f"{mode}, clear_cache={clear}"] = functools.partial(self.ours, mode, clear)
+        rivals["copy"] = lambda: {"paused_s": max(ray.get(on_engines(self.client, "copy_once")))}
+        runs = interleave(rivals, rounds)
+
+        def of(mode: str, figure: str) -> list[float]:
+            names = [name for name in runs if name.startswith(mode)]
+            return [run[figure] for name in names * (2 // len(names)) for run in runs[name]]
+
+        return {
+            "bytes": self.nbytes,
+            "seconds": {name: {key: spread([r[key] for r in rs]) for key in rs[0]} for name, rs in runs.items()},
+            "staged_pause_over_recipe": ratio(of("staged", "paused_s"), of("recipe", "paused_s"), at_most=0.25),
+            "staged_pause_over_one_copy": ratio(of("staged", "paused_s"), of("copy", "paused_s")),
+            "direct_pause_over_recipe": ratio(of("direct", "paused_s"), of("recipe", "paused_s"), at_most=1.0),
+            "transfer_rate_over_raw": ratio(of("raw", "transfer"), of("staged", "transfer"), at_least=0.7),
+        }
+
+    def recomputation(self) -> dict[str, Any]:
+        client, groups, size, length = self.client, 2 * self.engines, 8, 256
+        sampling = Sampling(n=size, max_tokens=256, ignore_eos=True)
+        jobs = [client.submit([prompt], sampling) for prompt in random_prompts(groups, length)]
+        until(lambda: min(job.num_tokens for job in jobs) >= 3 * size)
+        client.pause()
+        before, counts = counter(client, "prefill_tokens"), [job.num_tokens for job in jobs]
+        self.bridge.sync(clear_cache=True)
+        client.resume()
+        until(lambda: all(job.num_tokens >= n + 3 * size for job, n in zip(jobs, counts, strict=True)))
+        for job in jobs:
+            job.cancel()
+        recomputed = counter(client, "prefill_tokens") - before
+        return {
+            "recomputed_tokens": recomputed,
+            "whole_contexts": groups * size * length + sum(counts),
+            "times_each_prompt": judged(spread([(recomputed - sum(counts)) / (groups * length)]), at_most=1.25),
+        }
+
+    def memory(self, syncs: int) -> dict[str, Any]:
+        """Resident memory above the level before the first direct sync. On a GPU this is host memory only."""
+        engine = self.client.status().engines[0]
+        sides = {"trainer": [psutil.Process()], "engine": family(psutil.Process(engine.core_pid))}
+
+        def level() -> dict[str, int]:
+            return {side: max(p.memory_info().rss for p in processes) for side, processes in sides.items()}
+
+        self.bridge.close()
+        self.bridge = TrainerBridge(self.client, self.model)
+        start, stop, levels = level(), threading.Event(), []
+        peak = dict(start)
+
+        def watch() -> None:
+            while not stop.wait(0.005):
+                peak.update({side: max(peak[side], rss) for side, rss in level().items()})
+
+        watcher = threading.Thread(target=watch)
+        watcher.start()
+        for _ in range(syncs):
+            self.bridge.sync(mode="direct")
+            levels.append(level())
+        stop.set()
+        watcher.join()
+        unit = max(self.bucket_bytes, *(weight.nbytes for weight in self.model.parameters()))
+        return {"syncs": syncs, "allowed_mb": round(2 * unit / 1e6)} | {
+            side: {
+                "peak_above_start_mb": round((peak[side] - start[side]) / 1e6, 1),
+                "growth_after_tenth_sync_mb": round((levels[-1][side] - levels[min(9, syncs - 1)][side]) / 1e6, 1),
+            }
+            for side in sides
+        }
+
+
+def run(config: ServiceConfig, rounds: int, syncs: int) -> dict[str, Any]:
+    with RolloutService._start(config, engine_class=RecipeEngine) as service:
+        bench = _Bench(service)
+        result = {"engines": config.engines, "memory": bench.memory(syncs)}
+        return result | bench.timings(rounds) | {"recomputation": bench.recomputation()}

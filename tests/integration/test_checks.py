@@ -1,0 +1,94 @@
+"""`rollout demo`, `verify` and `doctor`, on tiny models."""
+
+import json
+import os
+import subprocess
+import sys
+import uuid
+
+import psutil
+import pytest
+from typer.testing import CliRunner
+
+from examples import swap
+from rollout import Trajectory
+from rollout.alignment import audit
+from rollout.cli import build
+from rollout.cli.demo import verdicts
+from tests import tiny, trainers
+from tests.rig import until
+
+
+@pytest.fixture
+def config(ray_cluster, tiny_folder, tmp_path):
+    (path := tmp_path / "tiny.yaml").write_text(f"model: {tiny_folder}\ncpu_threads: 1\nsync:\n  bucket_mb: 4\n")
+    return str(path)
+
+
+def run_json(*arguments):
+    result = CliRunner().invoke(build(), [*arguments, "--json"], catch_exceptions=False)
+    return result.exit_code, json.loads(result.stdout)
+
+
+def test_the_demo_aligns_all_13_and_leaves_no_process(tiny_folder, tmp_path):
+    mark = uuid.uuid4().hex
+    command = ["demo", "--base", tiny_folder, "--tuned", tiny.save_model(tmp_path, 1), "--max-tokens", "300"]
+    env = {key: value for key, value in os.environ.items() if key != "RAY_ADDRESS"} | {"SPT_NOENV": "1", "MARK": mark}
+    done = subprocess.run([sys.executable, "-m", "rollout", *command], capture_output=True, text=True, env=env, cwd=tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert done.stdout.rstrip().endswith("13/13 aligned")
+    until(lambda: not [p for p in psutil.process_iter(["environ"]) if (p.info["environ"] or {}).get("MARK") == mark], 30)
+
+
+def test_the_demo_counts_only_sound_samples_that_crossed():
+    models = [tiny.make_model(0), tiny.make_model(1)]
+    old, new = (trainers.scored(model, 4, 8, version=version) for version, model in enumerate(models))
+    crossed = Trajectory(old.prompt_ids, old.token_ids, old.logprobs[:4] + new.logprobs[4:], [0] * 4 + [1] * 4)
+    misstamped = Trajectory(old.prompt_ids, old.token_ids, old.logprobs, crossed.versions)
+    samples = [crossed, old, misstamped]
+    misses = verdicts(samples, audit(samples, dict(enumerate(models))))
+    assert misses == [None, "it did not cross the swap", "wrong_version at token 4"]
+
+
+def test_verify_passes_a_sound_engine_and_says_what_it_left_out(config, tmp_path):
+    code, report = run_json("verify", config, "--quick", "--max-tokens", "120", "--html", str(tmp_path / "v.html"))
+    assert [(row["verdict"], row["problems"]) for row in report["rows"]] == [("pass", [])] * 6, report["not_checked"]
+    assert code == 0 and any("NCCL" in line for line in report["not_checked"])
+    assert "sync + grammar + preemption" in (tmp_path / "v.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("fault", "sign"),
+    [
+        ("first-token-drop", "[ledger]"),
+        pytest.param("accepted-count-race", "[rescore]", marks=pytest.mark.slow),
+        pytest.param("stale-count-overwrite", "repair", marks=pytest.mark.slow),
+        pytest.param("stale-drafts", "repair", marks=pytest.mark.slow),
+        pytest.param("grammar-rollback", "repair", marks=pytest.mark.slow),
+    ],
+)
+def test_verify_fails_on_an_injected_fault(config, fault, sign):
+    size = ["--samples", "2", "--max-tokens", "32"] if fault in ("stale-drafts", "grammar-rollback") else ["--max-tokens", "200"]
+    code, report = run_json("verify", config, "--inject", fault, *size)
+    control, drill = report["rows"]
+    assert (code, control["problems"], drill["verdict"]) == (1, [], "fail")
+    assert any(sign in problem for problem in drill["problems"])
+
+
+def test_doctor_checks_the_wire_and_survives_a_dead_peer(config):
+    code, report = run_json("doctor", config, "--timeout", "20")
+    results = {check["name"]: check["result"] for check in report["checks"]}
+    passed = dict.fromkeys(["layout", "versions", "devices", "transport", "bandwidth", "recovery"], "pass")
+    assert (code, results) == (0, passed | {"NCCL": "not checked"}), report
+
+
+def test_doctor_fails_a_layout_that_does_not_fit(ray_cluster, tmp_path):
+    (path := tmp_path / "big.yaml").write_text("model: m\ndevice: cuda\nengines: 999\n")
+    code, report = run_json("doctor", str(path))
+    assert code == 1 and "999 GPUs needed" in report["checks"][0]["detail"]
+
+
+@pytest.mark.slow
+def test_the_swap_example_runs(ray_cluster, tiny_folder, tmp_path, capsys):
+    swap.main(tiny_folder, tiny.save_model(tmp_path, 1))
+    assert "PASS" in capsys.readouterr().out

@@ -1,0 +1,161 @@
+"""Routing, pacing, the client's end of the ledger, and failover decisions."""
+
+import asyncio
+import random
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rollout import Sampling
+from rollout.client import dispatch
+from rollout.client.job import Job
+from rollout.client.pacing import Pacer
+from rollout.client.routing import route
+from rollout.client.sample import Ask, Sample
+from rollout.messages import FleetView, Route, Tick
+from scheduler_ext.protocol import make_receipt
+
+quick = settings(derandomize=True, max_examples=150, deadline=None)
+
+
+@quick
+@given(st.lists(st.integers(1, 16), min_size=1, max_size=30), st.integers(1, 6), st.booleans())
+def test_routing_places_every_sample_and_leaves_no_engine_idle(groups, engines, shares_prefix):
+    loads, backlog = dict.fromkeys(map(str, range(engines)), 0), sum(groups)
+    for size in groups:
+        while size:
+            engine, count = route(size, loads, 1000, backlog, shares_prefix)
+            assert 1 <= count <= size
+            loads[engine] += count
+            size, backlog = size - count, backlog - count
+    assert max(loads.values()) <= 1.25 * -(-sum(groups) // engines)
+    assert min(loads.values()) > 0 or sum(groups) < engines
+
+
+def test_routing_waits_for_room_and_honours_a_home():
+    assert route(4, {"a": 10, "b": 10}, 10, 4, True) is None
+    assert route(1, {"a": 9, "b": 0}, 10, 1, True, prefer="a") == ("a", 1)
+    assert route(1, {"b": 0}, 10, 1, True, prefer="gone") == ("b", 1)
+
+
+@quick
+@given(st.integers(0, 3), st.integers(1, 6), st.booleans(), st.integers(0, 999))
+def test_pacing_never_drops_and_never_deadlocks_a_steady_trainer(staleness, batch, told, seed):
+    rng, pacer = random.Random(seed), Pacer(staleness, batch if told else None)
+    running, done, most = [], [], 0
+
+    def admit(version, waiting):
+        while len(running) + len(done) < pacer.places(version, waiting=waiting):
+            running.append(version)
+
+    for version in range(12):
+        for _ in range(batch):
+            pacer.observe(version)
+            admit(version, True)
+            while not (done and pacer.may_take(min(done), running)):
+                assert running, "the trainer would wait for ever"
+                done.append(running.pop(-1 if rng.random() < 0.8 else 0))  # the oldest are the slowest
+            assert not any(map(pacer.too_old, running + done))
+            most = max(most, len(running) + len(done))
+            done.remove(min(done))
+            pacer.took()
+            admit(version, False)
+    assert most == (staleness + 1) * batch  # and it does run as far ahead as it may
+
+
+def sample_with(tokens, base=0):
+    sample = Sample(None, None, 0, 0, 0, list(tokens), [-1.0] * len(tokens), [0] * len(tokens))
+    sample.base = base
+    return sample
+
+
+@quick
+@given(st.lists(st.integers(0, 10**5), min_size=2, max_size=40, unique=True), st.data())
+def test_the_ledger_names_a_lost_doubled_or_reordered_token(tokens, data):
+    note, before = {"receipt": make_receipt(tokens)}, [7, 7, 7]
+    at = data.draw(st.integers(0, len(tokens) - 2))
+    assert sample_with(before + tokens, 3).reconcile(note) is None
+    for received, index in (
+        (tokens[:at] + tokens[at + 1 :], at),
+        (tokens[: at + 1] + tokens[at:], at + 1),
+        ([*tokens[:at], tokens[at + 1], tokens[at], *tokens[at + 2 :]], at),
+        (tokens[:-1], len(tokens) - 1),
+    ):
+        sample = sample_with(before + received, 3)
+        assert f"token {3 + index}:" in sample.reconcile(note) and sample.ledger_index == 3 + index
+
+
+def test_the_ledger_wants_a_receipt_and_finite_logprobs():
+    assert "without the scheduler's receipt" in sample_with([1]).reconcile({"receipt": None})
+    assert sample_with([1, 2]).reconcile({"receipt": make_receipt([1, 2, 3]), "cut": True}) is None
+    sample = sample_with([1, 2])
+    sample.logprobs[1] = float("nan")
+    assert "token 1: its logprob" in sample.reconcile({"receipt": make_receipt([1, 2])})
+
+
+class Silent:
+    """An engine handle whose calls never return. The test plays the engine through the dispatcher."""
+
+    def __getattr__(self, _):
+        return SimpleNamespace(remote=lambda *_: asyncio.get_running_loop().create_future())
+
+
+def play(script, count=5):
+    async def main():
+        model = SimpleNamespace(max_num_seqs=8, block_size=16, dtype="float32", eos_token_ids=())
+        dispatcher = dispatch.Dispatcher(SimpleNamespace(model=model, text=lambda *_: ""), 2, lambda: None)
+        job = Job(count, dispatcher.cancel)
+        dispatcher.add([[Sample(job, Ask(i, [i], Sampling(), 50, 0), 0, i, 0)] for i in range(count)])
+        script(dispatcher)
+        return job
+
+    return asyncio.run(main())
+
+
+def fleet(**versions):
+    return FleetView((1, 1), 0, {name: Route(Silent(), version, True) for name, version in versions.items()})
+
+
+def advance(dispatcher, engine, tokens, version=0, finish=False):
+    link, segments = dispatcher.links[engine], []
+    for key, sample in link.samples.items():
+        receipt = make_receipt(sample.tokens[sample.base :] + tokens)
+        note = {"finish": "stop", "receipt": receipt} if finish else None
+        segments.append([key, version, list(tokens), [-1.0] * len(tokens), note])
+    dispatcher._on_tick(link, Tick(segments, 0))
+
+
+@pytest.mark.parametrize("poison", range(5))
+def test_a_request_that_kills_engines_fails_alone_after_two_failovers(poison):
+    deaths = []
+
+    def script(dispatcher):
+        dispatcher.update(fleet(e0=0))
+        while (link := dispatcher.links.get(f"e{len(deaths)}")) and link.samples:
+            if any(sample.slot == poison for sample in link.samples.values()):
+                deaths.append(link.engine)
+                dispatcher.update(fleet(**{f"e{len(deaths)}": 0}))
+            else:
+                advance(dispatcher, link.engine, [1, 2, 3, 4], finish=not dispatcher.backlog)
+
+    samples = play(script).result(timeout=0)
+    assert len(deaths) == 3
+    assert [t.finish_reason for t in samples] == ["error" if i == poison else "stop" for i in range(5)]
+    assert "3 engines failed" in samples[poison].error
+
+
+def test_a_moved_sample_never_goes_to_an_older_version():
+    def script(dispatcher):
+        dispatcher.update(fleet(new=2))
+        advance(dispatcher, "new", [5], version=2)
+        dispatcher.update(fleet(old=1))
+        assert not dispatcher.links and dispatcher.backlog == 1
+        dispatcher.update(fleet(old=2))
+        (order,) = dispatcher.links["old"]._orders
+        assert (order.prompt_ids, order.resumed, order.max_tokens, order.min_version) == ([0, 5], 1, 49, 2)
+        advance(dispatcher, "old", [6], version=2, finish=True)
+
+    (sample,) = play(script, count=1).result(timeout=0)
+    assert (sample.token_ids, sample.versions, sample.resumes) == ([5, 6], [2, 2], [(1, "failover", True)])

@@ -1,0 +1,134 @@
+"""Configs, and the placement and vLLM arguments that follow from them."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from rollout import ConfigError, Sampling, ServiceConfig
+from rollout.engine.args import engine_env, staging_request, vllm_args
+from rollout.fleet import placement
+from rollout.messages import Launch
+from rollout.sampling import sample_seed
+
+CONFIGS = Path(__file__).parents[2] / "configs"
+HEAD, H100S = {"CPU": 8}, {"CPU": 96, "GPU": 8}
+LAYOUTS = {
+    "cpu": ([{"CPU": 2}], "cpu", {"CPU": 0.25}, "uni"),
+    "h100-1": ([{"CPU": 16, "GPU": 1}], "cuda", {"GPU": 1, "CPU": 1}, "uni"),
+    "h100-8": ([H100S], "cuda", {"GPU": 2, "CPU": 1}, "mp"),
+    "h100-multinode": ([HEAD, *[H100S] * 4], "cuda", {"GPU": 4, "CPU": 1}, "mp"),
+}
+
+
+def launch(config, device, **switches):
+    return Launch(config, "id", device, 1, False, **switches)
+
+
+def test_every_shipped_config_is_tested():
+    assert {path.stem for path in CONFIGS.glob("*.yaml")} == set(LAYOUTS)
+
+
+@pytest.mark.parametrize("name", LAYOUTS)
+def test_a_shipped_config_fits_its_cluster_and_keeps_the_promises(name):
+    nodes, device, bundle, executor = LAYOUTS[name]
+    config = ServiceConfig.load(CONFIGS / f"{name}.yaml")
+    assert placement.resolve_device(config, nodes) == device
+    assert placement.bundle(config, device) == bundle
+    assert placement.shortfall(config, device, nodes, config.trainer_gpus) is None
+    if device == "cuda":
+        assert config.engines * bundle["GPU"] + config.trainer_gpus == sum(n.get("GPU", 0) for n in nodes)
+
+    args, env = vllm_args(launch(config, device)), engine_env(launch(config, device))
+    assert args.items() >= config.engine_args.items()
+    assert (args["async_scheduling"], args["logprobs_mode"]) == (True, "processed_logprobs")
+    assert (args["tensor_parallel_size"], args["distributed_executor_backend"]) == (config.tensor_parallel, executor)
+    assert args["scheduler_cls"].endswith("RolloutAsyncScheduler") and args["additional_config"] == {}
+    assert env["VLLM_NO_USAGE_STATS"] == "1"
+    assert (env["ROLLOUT_CPU_RUNNER"], "enforce_eager" in args) == (("torch", True) if device == "cpu" else ("", False))
+
+
+def test_auto_looks_at_the_whole_cluster():
+    config = ServiceConfig(model="m")
+    assert [placement.resolve_device(config, nodes) for nodes in ([HEAD, H100S], [HEAD])] == ["cuda", "cpu"]
+    assert vllm_args(launch(config, "cpu"))["dtype"] == "float32"
+    assert staging_request(launch(config.replace(sync={"mode": "direct"}), "cuda")) == "none"
+
+
+def test_a_small_cluster_is_explained_as_needed_against_available():
+    config = ServiceConfig(model="m", engines=3, tensor_parallel=4)
+    assert "14 GPUs needed" in placement.shortfall(config, "cuda", [H100S], 2)
+    assert placement.shortfall(config, "cuda", [H100S], 2).endswith("8 available")
+    split = [{"CPU": 8, "GPU": 6}] * 2
+    assert "3 such places needed, 2 available" in placement.shortfall(config, "cuda", split, 0)
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"engnes": 2}, "unknown key 'engnes' (did you mean 'engines'?)"),
+        ({"sync": {"clear_cach": True}}, "sync: unknown key 'clear_cach' (did you mean 'clear_cache'?)"),
+        ({"engines": 0}, "engines: Input should be greater than or equal to 1, got 0"),
+        ({"sync": {"mode": "direct", "rolling": True}}, "rolling"),
+        ({"sync": {"timeout_s": float("nan")}}, "sync.timeout_s"),
+        ({"speculative": {"method": "eagle"}}, "needs a draft `model`"),
+        ({"engine_args": {"async_scheduling": False}}, "async_scheduling=False is refused"),
+        ({"engine_args": {"--logprobs-mode": "raw_logprobs"}}, "logprobs_mode"),
+        ({"engine_args": {"scheduler_cls": "x"}}, "'scheduler_cls' is refused"),
+        ({"engine_args": {"load_format": "dummy"}}, "version 0"),
+        ({"engine_args": {"tensor_parallel_size": 2}}, "set 'tensor_parallel' at the top level"),
+        ({"engine_args": {"additional_config": {"rollout_drills": True}}}, "rollout*"),
+    ],
+)
+def test_a_bad_config_gives_its_cause_in_one_line(settings, cause):
+    with pytest.raises(ConfigError) as caught:
+        ServiceConfig(model="m", **settings)
+    assert cause in str(caught.value) and "\n" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("", "expected keys"),
+        ("- a", "expected keys"),
+        ("engines: 2", "model: Field required"),
+        ("model: a\nengines: 1\nengines: 2", "line 3: not valid YAML: 'engines' is given twice"),
+        ("model: a\n\tengines: 2", "line 2"),
+    ],
+)
+def test_a_bad_file_names_itself(tmp_path, text, cause):
+    (path := tmp_path / "bad.yaml").write_text(text)
+    with pytest.raises(ConfigError, match=f"bad.yaml.*{cause}"):
+        ServiceConfig.load(path)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_loads_as_editors_save_it(tmp_path, encoding):
+    (path := tmp_path / "c.yaml").write_bytes("model: modèle\r\n\r\nsync:\r\n#  mode: direct\r\n".encode(encoding))
+    assert ServiceConfig.load(path) == ServiceConfig(model="modèle")
+
+
+@pytest.mark.parametrize(
+    "settings", [{"n": 0}, {"top_p": 0}, {"temperature": 0.001}, {"stop": [""]}, {"regex": "a", "choice": ["a"]}]
+)
+def test_bad_sampling_is_refused(settings):
+    with pytest.raises(ConfigError):
+        Sampling(**settings)
+
+
+def test_neighbouring_samples_get_unrelated_seeds():
+    seeds = {sample_seed(seed, prompt, sample) for seed in range(12) for prompt in range(12) for sample in range(12)}
+    assert len(seeds) == 12**3 and max(seeds) < 2**63
+
+
+@pytest.mark.parametrize(
+    ("statement", "absent"),
+    [
+        ("from rollout import RolloutService, Sampling; import rollout.cli; rollout.cli.build()", "torch vllm"),
+        ("import trainer_bridge, rollout.alignment", "vllm"),
+    ],
+)
+def test_imports_stay_light(statement, absent):
+    check = f"{statement}; import sys; print([m for m in {absent.split()} if m in sys.modules])"
+    assert subprocess.run([sys.executable, "-c", check], capture_output=True, text=True, check=True).stdout == "[]\n"

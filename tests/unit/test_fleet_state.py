@@ -1,0 +1,76 @@
+"""The controller's decisions."""
+
+import pytest
+
+from rollout.fleet.keep import Keep
+from rollout.fleet.state import FleetState
+from rollout.messages import Committed
+
+
+def ready(target=2, max_restarts=2):
+    state = FleetState(target, max_restarts)
+    for member in list(iter(lambda: state.launch(0), None)):
+        state.converged(member, True, 0)
+    assert state.ready
+    return state
+
+
+def test_a_failure_at_the_first_start_is_final():
+    state = FleetState(2, 9)
+    state.lose(state.launch(0), "no such model")
+    assert state.launch(0) is None
+    assert state.fatal(0, 60) == "could not start engine-0: no such model"
+
+
+def test_a_replacement_serves_only_with_the_committed_weights():
+    state = ready()
+    state.commit(Committed(3))
+    state.lose(state.members["engine-0"], "died")
+    new = state.launch(0)
+    state.converged(new, False, 10)
+    assert (new.id, new.state, state.ready) == ("engine-2", "restoring", False)
+    assert (state.overdue(69, 60), state.overdue(71, 60), state.fatal(71, 60)) == ([], [new], None)
+    state.converged(new, True, 80)
+    assert (new.state, new.version, state.overdue(999, 60)) == ("serving", 3, [])
+
+
+def test_restarts_are_capped_for_an_hour():
+    state = ready(target=1)
+    for now in (10, 20):
+        state.lose(*state.members.values(), "died")
+        assert state.fatal(now, 60) is None and state.launch(now)
+    state.lose(*state.members.values(), "out of memory")
+    assert state.launch(30) is None and "out of memory" in state.fatal(30, 60)
+    assert state.launch(3611) and state.restarts == 3
+
+
+def test_scaling_is_no_restart_and_sheds_what_does_not_serve():
+    state = ready(max_restarts=0)
+    state.members["engine-0"].state = "restoring"
+    (leaving,) = state.scale(1)
+    assert leaving.id == "engine-0"
+    state.converged(leaving, True, 0)
+    assert leaving.state == "draining"
+    state.lose(leaving, "scaled down")
+    state.scale(2)
+    assert state.launch(0) and (state.restarts, state.last_failure) == (0, None)
+
+
+def test_a_version_only_goes_up():
+    state = ready()
+    state.commit(Committed(1))
+    with pytest.raises(ValueError, match="does not follow"):
+        state.commit(Committed(1))
+
+
+@pytest.mark.parametrize("recycle", [False, True])
+def test_the_keep_holds_two_copies_at_most_and_never_touches_the_committed_one(tmp_path, recycle):
+    keep, committed = Keep(tmp_path), Committed()
+    for version in range(1, 6):
+        keep.reserve(str(version), committed, recycle)
+        keep.write(str(version), 0, bytes([version]) * (10 - version))
+        assert len(list(tmp_path.iterdir())) <= 2
+        if committed.version:
+            assert keep.read(committed.key, 0) == bytes([committed.version]) * (10 - committed.version)
+        if version != 3:  # that push fails
+            committed = Committed(version, str(version), None, keep.seal(str(version), 10 - version))

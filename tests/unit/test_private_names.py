@@ -1,0 +1,40 @@
+"""The private names of vLLM and Ray that the actor and the cluster set-up lean on.
+
+They are looked for in the installed source, which spares these tests an import of vLLM.
+"""
+
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+CORE, CLUSTER = "rollout/engine/core.py", "rollout/fleet/cluster.py"
+USES = [
+    (CORE, "vllm/v1/engine/async_llm.py", "output_processor.process_outputs("),
+    (CORE, "vllm/v1/engine/async_llm.py", "weight_version=outputs.weight_version"),
+    (CORE, "vllm/v1/engine/async_llm.py", "self.engine_core.pause_generation_async("),
+    (CORE, "vllm/v1/engine/async_llm.py", "self.input_processor = InputProcessor("),
+    (CORE, "vllm/v1/engine/output_processor.py", "class OutputProcessorOutput:"),
+    (CORE, "vllm/v1/engine/input_processor.py", "def process_inputs("),
+    (CORE, "vllm/v1/engine/input_processor.py", "self.generation_config_fields"),
+    (CORE, "vllm/v1/engine/core_client.py", "async def add_request_async("),
+    (CORE, "vllm/v1/engine/core_client.py", "async def call_utility_async("),
+    (CORE, "vllm/v1/engine/core_client.py", "resources.engine_manager"),
+    (CORE, "vllm/v1/engine/__init__.py", "external_req_id"),
+    (CORE, "vllm/v1/outputs.py", "logprob_token_ids: np.ndarray"),
+    (CORE, "vllm/utils/system_utils.py", "if is_in_ray_actor():"),
+    ("rollout/engine/actor.py", "vllm/v1/engine/utils.py", "See root cause above"),
+    (CLUSTER, "ray/_private/services.py", "def start_api_server("),
+    (CLUSTER, "ray/_private/node.py", "services.start_api_server("),
+    (CLUSTER, "ray/_private/services.py", "if not ray_constants.ENABLE_RAY_CLUSTER:"),
+    (CLUSTER, "ray/_private/utils.py", "def read_ray_address("),
+    (CLUSTER, "ray/_private/accelerators/nvidia_gpu.py", "def get_current_node_num_accelerators("),
+    (CLUSTER, "ray/dashboard/modules/usage_stats/usage_stats_head.py", "~/ray_bootstrap_config.yaml"),
+]
+
+
+@pytest.mark.parametrize(("user", "path", "text"), USES)
+def test_it_is_where_we_left_it(user, path, text):
+    source = Path(find_spec(path.partition("/")[0]).origin).parents[1] / path
+    found = source.exists() and text in source.read_text()
+    assert found, f"{path} no longer has `{text}`, on which {user} relies"

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Set
 from typing import Any
 
 from rollout.client import routing
@@ -65,11 +65,12 @@ class Dispatcher:
         """The view is too old to route by."""
         self.view = FleetView((0, 0), 0, {})
 
-    def cancel(self, job: Job) -> None:
-        job._cancelled = True
-        self.finish_waiting(lambda sample: sample.job is job, "aborted")
+    def cancel(self, jobs: Set[Job]) -> None:
+        for job in jobs:
+            job._cancelled = True
+        self.finish_waiting(lambda sample: sample.job in jobs, "aborted")
         for link in self.links.values():
-            link.cancel([i for i, sample in link.samples.items() if sample.job is job])
+            link.cancel([i for i, sample in link.samples.items() if sample.job in jobs])
 
     def fail_all(self, error: str) -> None:
         for link in list(self.links.values()):

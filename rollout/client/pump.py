@@ -58,6 +58,7 @@ class Pump:
         self._pending = 0
         self._closed: str | None = None
         self._tasks: set[asyncio.Task[None]] = set()
+        self._cancelled: set[Job] = set()
         self._watching: asyncio.Task[None] | None = None
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="rollout-client", daemon=True)
@@ -96,7 +97,7 @@ class Pump:
         self._thread.join(timeout=10)
 
     def _cancel(self, job: Job) -> None:
-        self._soon(self._dispatcher.cancel, job)
+        self._soon(self._cancel_soon, job)
 
     def _soon(self, call: Callable[..., Any], *args: Any) -> None:
         self._loop.call_soon_threadsafe(call, *args)
@@ -113,6 +114,17 @@ class Pump:
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
+
+    def _cancel_soon(self, job: Job) -> None:
+        """A sweep reads the whole queue, so jobs that are cancelled together share one."""
+
+        def sweep() -> None:
+            jobs, self._cancelled = self._cancelled, set()
+            self._dispatcher.cancel(jobs)
+
+        if not self._cancelled:
+            self._loop.call_soon(sweep)
+        self._cancelled.add(job)
 
     async def _shut_down(self, why: str) -> None:
         self._dispatcher.fail_all(why)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import random
 import threading
 from collections.abc import Iterable, Mapping
@@ -41,11 +42,16 @@ class _Flight:
     admitted: int
     drops: int
 
+    @functools.cached_property
+    def oldest(self) -> int | None:
+        """The version of its oldest token. Only for a finished group."""
+        return min((sample.versions[0] for sample in self.job.result() if sample.versions), default=None)
+
     def born(self, version: int) -> int:
         """The version of its oldest token or, while it runs, the least that this can be."""
         if not self.job.done():
             return self.admitted
-        return min((sample.versions[0] for sample in self.job.result() if sample.versions), default=version)
+        return version if self.oldest is None else self.oldest
 
 
 class Stream:

@@ -51,7 +51,7 @@ class Controller:
         if self._supervisor is None:
             parent = Path(self._launch.config.sync.keep_dir or tempfile.gettempdir())
             self._supervisor = Supervisor(self._launch, Keep(parent / f"rollout-{self._launch.service_id}"))
-            self._adopted = self._supervisor.spawn(self._supervisor.adopt())
+            self._adopted = self._supervisor.adopt()
             self._supervisor.spawn(self._tend())
         return self._supervisor
 

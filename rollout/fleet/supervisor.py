@@ -53,8 +53,11 @@ class Supervisor:
         self._lives: dict[str, asyncio.Task[None]] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
 
-    async def adopt(self) -> None:
-        """Take over what an earlier controller left, finishing or undoing the sync that it was in."""
+    def adopt(self) -> asyncio.Task[None]:
+        """Take over the engines that an earlier controller left, at once, so that no client sees them gone.
+
+        The task finishes or undoes the sync that it was in.
+        """
         known = [member for member in self.state.members.values() if member.info is not None]
         for member in known:
             with contextlib.suppress(ValueError):
@@ -65,8 +68,12 @@ class Supervisor:
             if member.state == "draining" or (member.info is not None and member.id not in self.handles):
                 self.lose(member, "its actor died")
         self.changed()
-        async with self.weights_lock:
-            await asyncio.gather(*(self.converge(member) for member in known))
+
+        async def settle() -> None:
+            async with self.weights_lock:
+                await asyncio.gather(*(self.converge(member) for member in known))
+
+        return self.spawn(settle())
 
     def spawn(self, work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
         task = asyncio.create_task(work)

@@ -106,7 +106,7 @@ def play(script, count=5):
     async def main():
         model = SimpleNamespace(max_num_seqs=8, block_size=16, dtype="float32", eos_token_ids=())
         dispatcher = dispatch.Dispatcher(SimpleNamespace(model=model, text=lambda *_: ""), 2, lambda: None)
-        job = Job(count, dispatcher.cancel)
+        job = Job(count, None)
         dispatcher.add([[Sample(job, Ask(i, [i], Sampling(), 50, 0), 0, i, 0)] for i in range(count)])
         script(dispatcher)
         return job

@@ -1,0 +1,199 @@
+"""Asynchronous GRPO: SmolLM2-135M learns to write happy reviews, scored by a sentiment model.
+
+python examples/grpo.py
+python examples/grpo.py --no-sync                     # the control: the engine never gets the updates
+python examples/grpo.py --config configs/h100-1.yaml
+"""
+
+import argparse
+import random
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
+from statistics import fmean, pstdev
+from typing import Any
+
+import records
+import torch
+from auditor import Auditor
+from learner import Learner, load_policy
+from serving import make_parser, open_client
+from tasks import POLICY, TASKS, Task
+
+from rollout import RolloutClient, RolloutError, Sampling, Trajectory
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def train(args: argparse.Namespace, client: RolloutClient, learner: Learner) -> None:
+    log, checkpoint = records.open_run(args.out, args.resume)
+    task, first = TASKS[args.task](), len(log["steps"])
+    auditor = Auditor(load_policy(client.status().model).to(DEVICE), args.max_staleness + 1, log["audit"])
+
+    def sync(step: int) -> float:
+        report = learner.sync(step)
+        auditor.hold(report.version, learner.copy_weights())
+        return report.paused_s
+
+    sampling = Sampling(n=args.group_size, max_tokens=args.max_tokens, seed=args.seed)
+    # One version of the allowance goes to the sync that comes between taking a batch and training on it.
+    stream = client.stream(
+        endless(task.prompts, args.seed),
+        sampling,
+        max_staleness=args.max_staleness - 1,
+        batch_size=args.groups,
+    )
+    if checkpoint:
+        learner.load(checkpoint)
+        stream.load_state_dict(log["stream"])
+    sync(first)  # a running service may hold any weights
+    if not checkpoint:
+        log["before"] = evaluate(args, client, task, args.seed + 1)
+
+    with stream:
+        for step in range(first, args.steps):
+            began = time.monotonic()
+            groups = list(islice(stream, args.groups))
+            samples, rewards, advantages = score(task, groups)
+            # Taking a batch started the next one. So the last step's weights arrive in mid-generation, even
+            # where the engines are faster than the trainer and would be idle by the end of the update.
+            paused_s = sync(step) if step > first and not args.no_sync else None
+            auditor.check([sample for group in groups for sample in group])
+            version = client.version
+            ages = [version - stamp for sample in samples for stamp in sample.versions]
+            row = learner.update(samples, advantages) | {
+                "step": step + 1,
+                "version": version,
+                "prompts": [group.prompt_index for group in groups],
+                "samples": len(samples),
+                "reward": fmean(rewards),
+                "crossed": sum(len(set(sample.versions)) > 1 for sample in samples),
+                "mean_staleness": fmean(ages),
+                "max_staleness": max(ages),
+                "paused_s": paused_s,
+                "seconds": time.monotonic() - began,
+            }
+            log["steps"].append(row)
+            log["stream"] = stream.state_dict()
+            print(PROGRESS.format(**row, steps=args.steps), flush=True)
+            if row["step"] % args.save_every == 0 or row["step"] == args.steps:
+                auditor.wait()
+                records.write_checkpoint(args.out, log, learner.save)
+            records.write_log(args.out, log)
+
+    if not args.no_sync:
+        learner.sync(args.steps)
+    log["after"] = evaluate(args, client, task, args.seed + 2)
+    log |= {name: sum(row[name] for row in log["steps"]) for name in ("samples", "crossed")}
+    records.write_log(args.out, log)
+    records.plot(args.out, log)
+    learner.export(args.out / "policy")
+    print(SUMMARY.format(**log, out=args.out))
+
+
+def endless(prompts: list[str], seed: int) -> Iterator[dict[str, str]]:
+    """Keys other than `prompt` come back as the group's metadata."""
+    shuffler = random.Random(seed)
+    while True:
+        yield from ({"prompt": text, "text": text} for text in shuffler.sample(prompts, len(prompts)))
+
+
+def score(task: Task, groups: list[Any]) -> tuple[list[Trajectory], list[float], list[float]]:
+    """The samples that did not fail, their rewards, and how each compares with the rest of its group."""
+    samples, rewards, advantages = [], [], []
+    for group in groups:
+        if good := [sample for sample in group if sample.finish_reason in ("stop", "length")]:
+            scores = task.reward([group.metadata["text"]] * len(good), [sample.text for sample in good])
+            mean, spread = fmean(scores), pstdev(scores) + 0.01
+            samples += good
+            rewards += scores
+            advantages += [(value - mean) / spread for value in scores]
+    if not samples:
+        raise RolloutError(f"every sample of a batch failed: {groups[0][0].error}")
+    return samples, rewards, advantages
+
+
+def evaluate(args: argparse.Namespace, client: RolloutClient, task: Task, seed: int) -> dict[str, Any]:
+    """The reward of what the service now generates, on prompts that are never trained on."""
+    n = -(-args.eval_samples // len(task.unseen))
+    print(f"Evaluating {n * len(task.unseen)} samples of unseen prompts", flush=True)
+    jobs = {
+        prompt: client.submit([prompt], Sampling(n=n, max_tokens=args.max_tokens, seed=seed * 10_000 + index))
+        for index, prompt in enumerate(task.unseen)
+    }
+    rewards, shown = [], []
+    for prompt, job in jobs.items():  # the first are scored while the rest still generate
+        samples = job.result()
+        if error := next((sample.error for sample in samples if sample.error), None):
+            raise RolloutError(f"an evaluation sample failed: {error}")
+        scores = task.reward([prompt] * n, [sample.text for sample in samples])
+        rewards += scores
+        shown.append({"prompt": prompt, "reward": fmean(scores), "example": samples[0].text})
+    print(f"  reward {fmean(rewards):.3f}, such as {shown[0]['prompt'] + shown[0]['example']!r}", flush=True)
+    return {
+        "reward": fmean(rewards),
+        "standard_error": pstdev(rewards) / len(rewards) ** 0.5,
+        "prompts": shown,
+    }
+
+
+PROGRESS = (
+    "step {step:3}/{steps}  reward {reward:.3f}  crossed {crossed:2}/{samples}  "
+    "staleness {mean_staleness:.2f}  ratio {min_ratio:.2f} to {max_ratio:.2f}  {seconds:.1f} s"
+)
+SUMMARY = """
+Reward on unseen prompts: {before[reward]:.3f} (± {before[standard_error]:.3f}) before, \
+{after[reward]:.3f} (± {after[standard_error]:.3f}) after
+Trajectories that crossed versions: {crossed} of {samples}
+Audit: {audit[findings]} findings in {audit[tokens]:,} tokens, largest logprob error {audit[max_error]:.1e}, \
+{audit[inconclusive]} inconclusive batches
+The log, the plot and the policy are in {out}"""
+
+
+def parse(argv: list[str] | None, description: str | None) -> argparse.Namespace:
+    parser = make_parser(description)
+    parser.add_argument("--task", choices=TASKS, default="sentiment")
+    parser.add_argument("--out", type=Path, help="default: runs/grpo, or runs/grpo-no-sync")
+    parser.add_argument("--lr", type=float, default=3e-5)
+    parser.add_argument("--seed", type=int, default=0)
+    counts = {
+        "steps": (24, "optimizer steps in all"),
+        "groups": (4, "prompts in a step"),
+        "group_size": (8, "samples of each prompt"),
+        "max_tokens": (16, "tokens in a sample"),
+        "max_staleness": (2, "versions by which a token may trail the weights that train on it"),
+        "eval_samples": (320, "samples in each evaluation"),
+        "save_every": (12, "steps between checkpoints"),
+    }
+    for name, (default, text) in counts.items():
+        parser.add_argument(
+            f"--{name.replace('_', '-')}", type=int, default=default, help=f"{text} ({default})"
+        )
+    either = parser.add_mutually_exclusive_group()
+    either.add_argument("--no-sync", action="store_true", help="train, but never send the updates")
+    either.add_argument("--resume", action="store_true", help="go on from the checkpoint in --out")
+    args = parser.parse_args(argv)
+    for name in counts:
+        if getattr(args, name) < (least := 2 if name == "group_size" else 1):
+            parser.error(f"--{name.replace('_', '-')} must be at least {least}")
+    args.out = args.out or Path("runs/grpo-no-sync" if args.no_sync else "runs/grpo")
+    records.open_run(args.out, args.resume)  # refuse a wrong folder before any engine starts
+    return args
+
+
+def main(argv: list[str] | None = None) -> None:
+    args = parse(argv, __doc__)
+    with open_client(args, POLICY) as client:
+        model = load_policy(client.status().model).to(DEVICE)
+        with closing(Learner(client, model, args.lr)) as learner:
+            train(args, client, learner)
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except RolloutError as error:
+        sys.exit(f"error: {error}")

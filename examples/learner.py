@@ -1,0 +1,87 @@
+"""The policy, its optimizer and its bridge: everything in GRPO that touches the weights."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.tensor import DTensor
+from transformers import AutoModelForCausalLM
+
+from rollout import RolloutClient, SyncReport, Trajectory
+from trainer_bridge import TrainerBridge, padded_batch, token_logprobs
+
+MAX_RATIO = 2.0
+
+
+def load_policy(name: str) -> Any:
+    """In fp32, since small updates vanish in bf16. The bridge casts to the engines' dtype."""
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+
+
+class Learner:
+    """With `group`, the model is sharded over it, and every rank makes each call with the same arguments."""
+
+    def __init__(
+        self, client: RolloutClient | None, model: Any, lr: float, group: dist.ProcessGroup | None = None
+    ) -> None:
+        self.model = model
+        self.optimizer = torch.optim.AdamW(model.parameters(), lr, weight_decay=0.0, fused=True)
+        self.bridge = TrainerBridge(client, model, group=group)
+        self.rank, self.ranks = (group.rank(), group.size()) if group else (0, 1)
+
+    def update(self, samples: list[Trajectory], advantages: list[float]) -> dict[str, float]:
+        """One policy-gradient step. Each token is weighted by its own truncated importance ratio, which is
+        what lets one sample hold tokens of several versions."""
+        device, mine = self.model.device, slice(self.rank, None, self.ranks)
+        batch = padded_batch(samples[mine]).to(device)
+        advantage = torch.tensor(advantages[mine], device=device)[batch.trajectory_index]
+        with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
+            logprobs = token_logprobs(self.model, batch)
+        ratio = (logprobs.detach() - batch.logprobs).exp()
+        objective = (ratio.clamp(max=MAX_RATIO) * advantage * logprobs)[batch.loss_mask].sum()
+        tokens = sum(sum(sample.loss_mask) for sample in samples)
+        (-objective * self.ranks / tokens).backward()  # FSDP averages the ranks' gradients
+        norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        ratio = ratio[batch.loss_mask]
+        return {
+            "grad_norm": _whole(norm).item(),
+            "min_ratio": ratio.min().item(),
+            "max_ratio": ratio.max().item(),
+        }
+
+    def sync(self, step: int) -> SyncReport:
+        return self.bridge.sync(step)
+
+    def copy_weights(self) -> dict[str, torch.Tensor]:
+        """The whole model, in the host memory of the first rank."""
+        gathered = ((name, _whole(weight.detach())) for name, weight in self.model.named_parameters())
+        return {name: weight.to("cpu", copy=True) for name, weight in gathered if self.rank == 0}
+
+    def save(self, folder: Path) -> None:
+        dcp.save(self._state(), checkpoint_id=folder, no_dist=self.ranks == 1)
+
+    def load(self, folder: Path) -> None:
+        state = self._state()
+        dcp.load(state, checkpoint_id=folder, no_dist=self.ranks == 1)
+        set_state_dict(
+            self.model, self.optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+        )
+
+    def export(self, folder: Path) -> None:
+        self.bridge.snapshot(folder)
+
+    def close(self) -> None:
+        self.bridge.close()
+
+    def _state(self) -> dict[str, Any]:
+        model, optimizer = get_state_dict(self.model, self.optimizer)
+        return {"model": model, "optimizer": optimizer}
+
+
+def _whole(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor

@@ -1,0 +1,69 @@
+"""What the policy is asked, and how its answers are scored."""
+
+import string
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+POLICY = "HuggingFaceTB/SmolLM2-135M"
+JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+
+OPENINGS = [
+    "Honestly, the {} was",
+    "Frankly, this {} is",
+    "The {} was just",
+    "Critics said the {} was",
+    "After a while the {} felt",
+    "The {} turned out to be",
+    "To be blunt, the {} is",
+    "The {} left me feeling",
+]
+SUBJECTS = (
+    "movie book play album game show hotel meal lecture trip party novel "
+    "story class museum service script course tour food acting ending speech sequel"
+)
+UNSEEN_SUBJECTS = "film concert restaurant series workshop"
+
+
+class Task(NamedTuple):
+    prompts: list[str]
+    unseen: list[str]
+    """For evaluation only."""
+    reward: Callable[[list[str], list[str]], list[float]]
+    """From prompts and their completions to scores between 0 and 1."""
+
+
+def sentiment() -> Task:
+    """Carry a doubtful review on to a happy end. The reward is the judge's probability of POSITIVE."""
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    tokenizer = AutoTokenizer.from_pretrained(JUDGE)
+    judge = AutoModelForSequenceClassification.from_pretrained(JUDGE).to(device)
+
+    @torch.no_grad()
+    def reward(prompts: list[str], completions: list[str]) -> list[float]:
+        texts = [prompt + completion for prompt, completion in zip(prompts, completions, strict=True)]
+        inputs = tokenizer(texts, padding=True, truncation=True, return_tensors="pt").to(device)
+        logits = judge(input_ids=inputs.input_ids, attention_mask=inputs.attention_mask).logits
+        return logits.softmax(-1)[:, judge.config.label2id["POSITIVE"]].tolist()
+
+    return Task(_reviews(SUBJECTS), _reviews(UNSEEN_SUBJECTS), reward)
+
+
+def letters() -> Task:
+    """A toy that needs no judge, and that a tiny random model can learn: write nothing but letters."""
+
+    def reward(prompts: list[str], completions: list[str]) -> list[float]:
+        return [
+            sum(char in string.ascii_letters for char in text) / max(len(text), 1) for text in completions
+        ]
+
+    return Task(SUBJECTS.split(), UNSEEN_SUBJECTS.split(), reward)
+
+
+def _reviews(subjects: str) -> list[str]:
+    return [opening.format(subject) for subject in subjects.split() for opening in OPENINGS]
+
+
+TASKS = {"sentiment": sentiment, "letters": letters}

@@ -1,0 +1,224 @@
+"""The real TRL on the shared tiny service. As a script, this file is one rank of the two-process test."""
+
+import copy
+import importlib
+import pickle
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from rollout import ConfigError, RolloutClient, RolloutError, ServiceError
+from tests import tiny
+from tests.rig import fresh_model
+from trainer_bridge import padded_batch, token_logprobs
+
+CHAT = [{"role": "user", "content": "hi"}]
+TOO_LONG = "x" * 2000
+
+
+@pytest.fixture
+def service(rig):
+    yield rig
+    rig.sync()
+
+
+def first_token(completion_ids, **_):
+    return [ids[0] / tiny.VOCAB for ids in completion_ids]
+
+
+def make_trainer(client, folder, prompts=("one", "two"), model=None, trainer=None, **settings):
+    """It starts from weights that the service has never seen. `rounds` gets what each generation gave."""
+    from datasets import Dataset
+    from trl import GRPOConfig
+
+    from trainer_bridge.trl import RolloutGRPOTrainer
+
+    defaults = dict(max_steps=2, learning_rate=1e-2, num_generations=4, max_completion_length=6)
+    defaults |= dict(per_device_train_batch_size=8, per_device_eval_batch_size=8, shuffle_dataset=False)
+    defaults |= dict(use_cpu=True, bf16=False, gradient_checkpointing=False, disable_tqdm=True)
+    defaults |= dict(logging_steps=1, save_strategy="no", report_to="none")
+    rounds = []
+
+    def reward(completion_ids, **_):
+        assert completion_ids == [t.token_ids or [tiny.EOS] for t in made.last_trajectories]
+        rounds.append((made.last_trajectories, copy.deepcopy(made.model.state_dict())))
+        return first_token(completion_ids)
+
+    dataset = Dataset.from_dict({"prompt": list(prompts)})
+    config = GRPOConfig(str(folder), **defaults | settings)
+    made = RolloutGRPOTrainer(
+        model or fresh_model(),
+        reward,
+        config,
+        dataset,
+        dataset,
+        tiny.make_tokenizer(),
+        client=client,
+        **trainer or {},
+    )
+    made.rounds = rounds
+    return made
+
+
+def assert_on_policy(rig, rounds, build=tiny.make_model):
+    """Each round was sampled by exactly the weights that the trainer had at the time."""
+    for samples, state in rounds:
+        (version,) = {v for sample in samples for v in sample.versions}
+        rig.weights[version] = model = build()
+        model.load_state_dict(state)
+        rig.assert_sound(samples)
+
+
+def versions(trainer):
+    return [samples[0].versions[0] for samples, _ in trainer.rounds]
+
+
+def test_it_syncs_first_and_whenever_the_step_changes(service, tmp_path):
+    start = service.client.version
+    settings = dict(gradient_accumulation_steps=2, steps_per_generation=1, temperature=0.7)
+    trainer = make_trainer(
+        service.client, tmp_path, ["one", "two"] * 2, eval_strategy="steps", eval_steps=2, **settings
+    )
+    trainer.train()
+    assert versions(trainer) == [start + 1] * 2 + [start + 2] * 2 + [start + 3] * 2
+    encode = trainer.processing_class.encode
+    for samples, _ in trainer.rounds:
+        assert [t.prompt_ids for t in samples] == [encode("one")] * 4 + [encode("two")] * 4
+    assert len({t.seed for samples, _ in trainer.rounds for t in samples}) == 6 * 8
+    assert trainer.state.log_history[0]["sampling/sampling_logp_difference/max"] < 1e-3
+
+    trainer.model.load_state_dict(fresh_model().state_dict())  # new weights at the same step
+    trainer.evaluate()
+    assert versions(trainer)[6:] == [start + 4] * 2
+    assert_on_policy(service, trainer.rounds)
+
+
+def test_chat_prompts_and_lora(service, tmp_path):
+    from peft import LoraConfig, get_peft_model
+
+    def lora():
+        return LoraConfig(r=4, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")
+
+    trainer = make_trainer(service.client, tmp_path, [CHAT, CHAT], trainer={"peft_config": lora()})
+    trainer.train()
+    (samples, _), (_, trained) = trainer.rounds
+    assert (
+        trainer.processing_class.decode(samples[0].prompt_ids) == "<s><turn>user\nhi</s>\n<turn>assistant\n"
+    )
+    assert len({tuple(t.token_ids) for t in samples}) == 8
+    assert all(weight.any() for name, weight in trained.items() if "lora_B" in name)
+    assert_on_policy(service, trainer.rounds, lambda: get_peft_model(tiny.make_model(), lora()))
+
+
+def test_the_correction_weights_the_loss_when_trainer_and_engine_differ(service, tmp_path):
+    trainer = make_trainer(service.client, tmp_path, vllm_importance_sampling_mode="token_truncate")
+    with trainer._own_bridge():
+        inputs = trainer._generate_and_score_completions([{"prompt": "one"} for _ in range(8)])
+    batch = padded_batch(trainer.last_trajectories)
+    advantages = inputs["advantages"][batch.trajectory_index][batch.loss_mask]
+    plain = -advantages.mean().item()
+    assert trainer.compute_loss(trainer.model, inputs).item() == pytest.approx(plain, abs=1e-4)
+
+    with torch.no_grad():
+        trainer.model.model.norm.weight.mul_(torch.linspace(0.2, 1.8, 64))
+        ratios = (token_logprobs(trainer.model, batch) - batch.logprobs).exp()[batch.loss_mask]
+    corrected = -(ratios.clamp(max=3.0) * advantages).mean().item()
+    assert abs(corrected - plain) > 2e-3
+    assert trainer.compute_loss(trainer.model, inputs).item() == pytest.approx(corrected, abs=1e-4)
+    trainer.vllm_importance_sampling_correction = False
+    assert trainer.compute_loss(trainer.model, inputs).item() == pytest.approx(plain, abs=1e-4)
+
+
+def test_a_failed_sample_is_in_neither_the_loss_nor_its_groups_baseline(service, tmp_path):
+    trainer = make_trainer(service.client, tmp_path)
+    rows = [{"prompt": prompt} for prompt in ["one", TOO_LONG, "one", "one"]]
+    with trainer._own_bridge(), pytest.warns(UserWarning, match="1 failed samples .* too long"):
+        inputs = trainer._generate_and_score_completions(rows)
+    good = [t for t in trainer.last_trajectories if not t.error]
+    rewards = torch.tensor(first_token([t.token_ids for t in good]))
+    expected = (rewards - rewards.mean()) / (rewards.std() + 1e-4)
+    torch.testing.assert_close(inputs["advantages"][[0, 2, 3]], expected)
+    assert inputs["advantages"][1] == 0 and not (inputs["completion_mask"] * inputs["tool_mask"])[1].any()
+    assert inputs["num_items_in_batch"] == sum(len(t.token_ids) for t in good)
+    assert trainer.compute_loss(trainer.model, inputs).isfinite()
+
+    with pytest.raises(ServiceError, match=r"every sample of step 0 failed: .*too long"):
+        make_trainer(service.client, tmp_path, [TOO_LONG] * 2).train()
+
+
+def test_narrowed_sampling_reaches_the_engine_without_the_correction(service, tmp_path):
+    settings = dict(vllm_structured_outputs_regex="[ab]{3}", top_k=5, top_p=0.9, max_steps=1)
+    trainer = make_trainer(service.client, tmp_path, vllm_importance_sampling_correction=False, **settings)
+    trainer.train()
+    for sample in trainer.last_trajectories:
+        assert len(sample.text) == 3 and set(sample.text) <= {"a", "b"}
+        assert (sample.sampling.top_k, sample.sampling.top_p) == (5, 0.9)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"use_vllm": True},
+        {"use_transformers_continuous_batching": True},
+        {"min_p": 0.1},
+        {"repetition_penalty": 1.1},
+        {"generation_kwargs": {"num_beams": 2}},
+        {"temperature": 0.0},
+        {"top_p": 0.9},
+        {"top_k": 5},
+        {"top_k": 5, "vllm_importance_sampling_correction": False, "off_policy_mask_threshold": 0.5},
+        {"vllm_structured_outputs_regex": "a+"},
+        {"loss_type": "vespo"},
+        {"tools": [print]},
+        {"environment_factory": dict},
+        {"rollout_func": print},
+        {"quantization_config": {"load_in_4bit": True}},
+    ],
+    ids="-".join,
+)
+def test_what_it_would_get_wrong_is_refused_by_name(rig, tmp_path, settings):
+    name = next(iter(settings))
+    if name in ("tools", "environment_factory", "rollout_func", "quantization_config"):
+        settings = {"trainer": settings}
+    with pytest.raises(ConfigError, match=f"refuses `{name}"):
+        make_trainer(rig.client, tmp_path, **settings)
+
+
+def test_without_trl_the_error_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "trl", None)
+    monkeypatch.delitem(sys.modules, "trainer_bridge.trl", raising=False)
+    with pytest.raises(ImportError, match=r"rollout-service\[trl\]") as caught:
+        importlib.import_module("trainer_bridge.trl")
+    assert isinstance(caught.value, RolloutError)
+
+
+def test_the_private_names_that_we_use_are_still_in_trl():
+    from trl import GRPOTrainer
+
+    for name in ("_tokenize_prompts", "_calculate_rewards"):
+        assert hasattr(GRPOTrainer, name), f"TRL has moved GRPOTrainer.{name}: update trainer_bridge/trl.py"
+
+
+@pytest.mark.slow
+def test_two_processes_share_a_group_and_draw_different_samples(service, tmp_path):
+    from tests.integration.test_examples import torchrun
+
+    start = service.client.version
+    torchrun("-m", "tests.integration.test_trl", tmp_path)
+    first, second = (pickle.loads((tmp_path / f"rank{rank}").read_bytes()) for rank in range(2))
+    assert service.client.version == start + 2
+    for (ours, our_weights), (theirs, their_weights) in zip(first, second, strict=True):
+        assert len({tuple(t.prompt_ids) for t in ours + theirs}) == 1
+        assert len({tuple(t.token_ids) for t in ours + theirs}) == 4
+        torch.testing.assert_close(our_weights, their_weights)
+    assert_on_policy(service, first + second)
+
+
+if __name__ == "__main__":
+    out = Path(sys.argv[1])
+    ranked = make_trainer(RolloutClient.connect("shared"), out, per_device_train_batch_size=2)
+    ranked.train()
+    (out / f"rank{ranked.accelerator.process_index}").write_bytes(pickle.dumps(ranked.rounds))
+    torch.distributed.destroy_process_group()

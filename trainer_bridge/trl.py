@@ -1,0 +1,203 @@
+"""TRL's `GRPOTrainer`, generating on the rollout service."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import warnings
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from itertools import groupby
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+
+from rollout.errors import ConfigError, InputError, RolloutError, ServiceError
+from rollout.sampling import Sampling, sample_seed
+from rollout.types import Trajectory
+from trainer_bridge.bridge import TrainerBridge
+
+if TYPE_CHECKING:
+    from rollout.client.client import RolloutClient
+
+
+class MissingExtra(RolloutError, ImportError):
+    """TRL is not installed."""
+
+
+try:
+    from trl import GRPOTrainer
+except ModuleNotFoundError as error:
+    raise MissingExtra(
+        f"RolloutGRPOTrainer needs TRL: pip install 'rollout-service[trl]' ({error})"
+    ) from error
+
+_FAILED_PROMPT_TOKENS = 64
+"""A failed sample keeps only the end of its prompt, which may be too long for the trainer as well."""
+
+
+class RolloutGRPOTrainer(GRPOTrainer):
+    """Takes `GRPOTrainer`'s arguments, and `client`. With several processes, each passes its own client.
+
+    The `vllm_importance_sampling_*` settings of `GRPOConfig` apply, although `use_vllm` stays off.
+    """
+
+    use_vllm: bool
+
+    def __init__(self, *args: Any, client: RolloutClient, **kwargs: Any) -> None:
+        if not hasattr(client, "generate"):
+            raise InputError(f"client must be a RolloutClient on every rank, not {type(client).__name__}")
+        given = inspect.signature(GRPOTrainer.__init__).bind(self, *args, **kwargs).arguments
+        if refused := list(_refusals(given)):
+            raise ConfigError("RolloutGRPOTrainer refuses " + "; ".join(refused))
+        super().__init__(*args, **kwargs)
+        self.client = client
+        self.last_trajectories: list[Trajectory] = []
+        """This rank's latest samples, in the order of their prompts."""
+        self.rollout_func = lambda prompts, _: self._roll_out(prompts)
+        self._bridge: TrainerBridge | None = None
+        self._synced_step: int | None = None
+        self._rounds = Counter[str]()
+        self._sampling = Sampling(
+            max_tokens=self.args.max_completion_length or client._model.max_model_len,
+            temperature=self.args.temperature,
+            top_p=self.args.top_p,
+            top_k=self.args.top_k or 0,
+            regex=self.args.vllm_structured_outputs_regex,
+            stop_token_ids=tuple(token for token in self.eos_token_ids if token is not None),
+        )
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        with self._own_bridge():
+            return super().train(*args, **kwargs)
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        with contextlib.nullcontext() if self.is_in_train else self._own_bridge():
+            return super().evaluation_loop(*args, **kwargs)
+
+    def compute_loss(self, *args: Any, **kwargs: Any) -> Any:
+        # TRL applies the importance correction only under this flag, which elsewhere selects its own vLLM.
+        self.use_vllm = True
+        try:
+            return super().compute_loss(*args, **kwargs)
+        finally:
+            self.use_vllm = False
+
+    @contextlib.contextmanager
+    def _own_bridge(self) -> Iterator[None]:
+        """Between runs the weights can change while the step does not, as when a checkpoint is loaded."""
+        self._synced_step = None
+        try:
+            yield
+        finally:
+            bridge, self._bridge, self._synced_step = self._bridge, None, None
+            if bridge is not None:
+                bridge.close()
+
+    def _sync(self, mode: str) -> None:
+        if self._bridge is None:  # only now has Accelerate wrapped or sharded the model
+            group = dist.group.WORLD if self.accelerator.num_processes > 1 else None
+            self._bridge = TrainerBridge(self.client, self.model, group=group)
+        report = self._bridge.sync(self.state.global_step)
+        self._synced_step = self.state.global_step
+        self._rounds.clear()
+        self._metrics[mode]["rollout/version"] = [report.version]
+        self._metrics[mode]["rollout/sync_s"].append(report.total_s)
+
+    def _roll_out(self, prompts: list[Any]) -> dict[str, Any]:
+        """TRL has already repeated each prompt, and wants one completion for each repeat."""
+        mode = "train" if self.model.training else "eval"
+        prompt_ids, images, _ = self._tokenize_prompts(prompts)
+        if images:
+            raise InputError("RolloutGRPOTrainer refuses prompts with images: the service takes only text")
+        if self._synced_step != self.state.global_step:
+            self._sync(mode)
+
+        self._rounds[mode] += 1
+        seed = sample_seed(self.args.seed, self.state.global_step, self._rounds[mode])
+        seed = sample_seed(seed, self.accelerator.process_index, int(mode == "eval"))
+        runs = [(ids, len(list(repeats))) for ids, repeats in groupby(prompt_ids)]
+        self.last_trajectories = samples = self.client.generate(
+            [ids for ids, _ in runs],
+            [self._sampling.model_copy(update={"n": n, "seed": seed}) for _, n in runs],
+        )
+
+        failed = self._gather_failed()
+        self._metrics[mode]["rollout/failed"].append(failed.float().mean().item())
+        causes = [sample.error or sample.finish_reason for sample in samples if _failed(sample)]
+        if failed.all():
+            raise ServiceError(f"every sample of step {self.state.global_step} failed: {causes[0]}")
+        if causes:
+            warnings.warn(f"{len(causes)} failed samples are left out of the loss: {causes[0]}", stacklevel=1)
+        rows = [_row(sample, self._sampling.stop_token_ids[0]) for sample in samples]
+        return {key: [row[key] for row in rows] for key in rows[0]}
+
+    def _calculate_rewards(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """TRL leaves a sample whose rewards are all NaN out of its group's mean and spread."""
+        rewards = super()._calculate_rewards(*args, **kwargs)
+        return rewards.masked_fill(self._gather_failed()[:, None], torch.nan)
+
+    def _gather_failed(self) -> torch.Tensor:
+        flags = [int(_failed(sample)) for sample in self.last_trajectories]
+        return self.accelerator.gather(torch.tensor(flags, device=self.accelerator.device)).bool()
+
+
+def _failed(sample: Trajectory) -> bool:
+    return sample.finish_reason not in ("stop", "length")
+
+
+def _row(sample: Trajectory, filler: int) -> dict[str, list[Any]]:
+    """TRL needs a row for every sample, so a failed one becomes a single masked token."""
+    if _failed(sample):
+        prompt_ids = sample.prompt_ids[-_FAILED_PROMPT_TOKENS:] or [filler]
+        return {"prompt_ids": prompt_ids, "completion_ids": [filler], "logprobs": [0.0], "env_mask": [0]}
+    return {
+        "prompt_ids": sample.prompt_ids,
+        "completion_ids": sample.token_ids,
+        "logprobs": sample.logprobs,
+        "env_mask": sample.loss_mask,
+    }
+
+
+def _refusals(given: Mapping[str, Any]) -> Iterator[str]:
+    """Each setting that would be ignored or would bias the loss, with the reason."""
+    for name in ("tools", "environment_factory"):
+        if given.get(name):
+            yield f"`{name}`: it samples single turns; use client.episode in your own loop"
+    if given.get("rollout_func"):
+        yield "`rollout_func`: the service does the generating"
+    if given.get("quantization_config"):
+        yield "`quantization_config`: quantised weights cannot be synced"
+    if (config := given.get("args")) is None:
+        return
+    for name in ("use_vllm", "use_transformers_continuous_batching"):
+        if getattr(config, name):
+            yield f"`{name}`: the service does the generating"
+    for name, neutral in (("min_p", 0), ("repetition_penalty", 1), ("generation_kwargs", {})):
+        if getattr(config, name) not in (None, neutral):
+            yield f"`{name}`: the service does not sample with it"
+    if config.temperature <= 0:
+        yield "`temperature` 0: a group's samples would all be the same"
+    if getattr(config.parallelism_config, "tp_enabled", False):
+        yield "`parallelism_config.tp_size`: its ranks need the same samples, and each draws its own"
+
+    corrected = config.vllm_importance_sampling_correction
+    if (
+        corrected
+        and config.loss_type == "vespo"
+        and config.vllm_importance_sampling_mode.startswith("sequence")
+    ):
+        yield "`loss_type='vespo'` unless `vllm_importance_sampling_mode` is 'token_truncate' or 'token_mask'"
+    narrowing = {
+        "top_p": config.top_p < 1,
+        "top_k": (config.top_k or 0) > 0,
+        "vllm_structured_outputs_regex": config.vllm_structured_outputs_regex is not None,
+    }
+    readers = {
+        "vllm_importance_sampling_correction": corrected,
+        "off_policy_mask_threshold": config.off_policy_mask_threshold is not None,
+    }
+    if reader := next((name for name, on in readers.items() if on), None):
+        for name in filter(narrowing.get, narrowing):
+            yield f"`{name}` with `{reader}`: it narrows the engine's distribution but not the trainer's"

@@ -67,7 +67,9 @@ class RolloutService:
         return service
 
     def client(self) -> RolloutClient:
-        return RolloutClient(self._controller)
+        if self._closed:
+            raise ServiceError(f"service {self.config.name!r} has stopped")
+        return RolloutClient.connect(self.config.name)
 
     def close(self) -> None:
         """Stop every engine. Unfinished samples come back as errors, with the tokens that they had."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import random
 from collections.abc import Iterable, Sequence
@@ -28,28 +29,46 @@ Samplings = Sampling | Sequence[Sampling] | None
 class RolloutClient:
     """Safe from threads and from asyncio. It can be pickled, and so handed to Ray tasks."""
 
-    def __init__(self, controller: ControllerHandle) -> None:
-        self._controller = controller
-        while (description := controller.call("describe")) is None:
-            pass
-        self._launch: Launch = description[0]
-        self._model: ModelInfo = description[1]
-        self._address: str = ray.get_runtime_context().gcs_address
-        self._pump = pump.get(controller, self._launch, self._model)
+    def __init__(self, name: str, address: str | None = None, service_id: str | None = None) -> None:
+        """Use `connect` or `RolloutService.client`.
+
+        This calls nobody, since it also runs while Ray unpickles a task's arguments, when no reply could be read.
+        """
+        self._name, self._address, self._service_id = name, address, service_id
 
     @classmethod
     def connect(cls, name: str = "rollout", address: str | None = None) -> RolloutClient:
         """Find a running service by its name, on the current Ray cluster or the one at `address`."""
+        client = cls(name, address)
+        client._service_id = client._launch.service_id
+        client._address = ray.get_runtime_context().gcs_address
+        return client
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RolloutClient, (self._name, self._address, self._service_id)
+
+    @functools.cached_property
+    def _pump(self) -> pump.Pump:
+        address = self._address
         if not ray.is_initialized():
-            address = address or os.environ.get("RAY_ADDRESS") or cluster.recall(name)
+            address = address or os.environ.get("RAY_ADDRESS") or cluster.recall(self._name)
         try:
             cluster.acquire(address, start=False, hold=False)
         except ServiceError as error:
-            raise ServiceError(f"no service named {name!r} was found: {error}") from None
-        return cls(ControllerHandle.find(name))
+            raise ServiceError(f"no service named {self._name!r} was found: {error}") from None
+        return pump.get(self._name, self._service_id)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (self._controller.name, self._address, self._launch.service_id)
+    @property
+    def _controller(self) -> ControllerHandle:
+        return self._pump.controller
+
+    @property
+    def _launch(self) -> Launch:
+        return self._pump.launch
+
+    @property
+    def _model(self) -> ModelInfo:
+        return self._pump.codec.model
 
     def submit(self, prompts: Iterable[Prompt], sampling: Samplings = None) -> Job:
         """Start sampling, and return at once unless `limits.max_pending` samples are unfinished.
@@ -142,10 +161,3 @@ def _one_each(sampling: Samplings, count: int) -> list[Sampling]:
     if len(sampling) != count:
         raise InputError(f"there are {count} prompts but {len(sampling)} Sampling objects")
     return list(sampling)
-
-
-def _unpickle(name: str, address: str, service_id: str) -> RolloutClient:
-    client = RolloutClient.connect(name, address)
-    if client._launch.service_id != service_id:
-        raise ServiceError(f"the service {name!r} that this client belonged to has stopped")
-    return client

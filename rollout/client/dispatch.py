@@ -175,8 +175,9 @@ class Dispatcher:
         if error := sample.reconcile(note):
             self.counts["ledger_findings"] += sample.ledger_index is not None
             self._finish(sample, "error", error)
-        elif note["finish"] == "moved":
-            self._resting[link.engine] = time.monotonic() + _REST_S
+        elif note["finish"] in ("moved", "aborted"):  # only its own job's cancellation aborts a sample
+            if not sample.job._cancelled:
+                self._resting[link.engine] = time.monotonic() + _REST_S
             self._requeue([sample])
         elif note["finish"] == "error":
             self._finish(sample, "error", note.get("error") or f"{link.engine} ended the request with an error")

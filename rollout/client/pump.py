@@ -33,7 +33,16 @@ _pumps: dict[tuple[int, str], Pump] = {}
 _pumps_lock = threading.Lock()
 
 
-def get(controller: ControllerHandle, launch: Launch, model: ModelInfo) -> Pump:
+def get(name: str, service_id: str | None) -> Pump:
+    """This process's pump for the service of that name, which must be the one with `service_id`, if given."""
+    if service_id and (pump := _pumps.get((os.getpid(), service_id))):
+        return pump
+    controller = ControllerHandle.find(name)
+    while (description := controller.call("describe")) is None:
+        pass
+    launch, model = description
+    if service_id not in (None, launch.service_id):
+        raise ServiceError(f"the service {name!r} that this client belonged to has stopped")
     with _pumps_lock:
         key = os.getpid(), launch.service_id
         if key not in _pumps:
@@ -52,7 +61,8 @@ def close(service_id: str, why: str) -> None:
 class Pump:
     def __init__(self, controller: ControllerHandle, launch: Launch, model: ModelInfo) -> None:
         self.codec = Codec(model, launch.config.limits.max_constraint_bytes)
-        self._controller, self._limits, self._id = controller, launch.config.limits, uuid.uuid4().hex
+        self.controller, self.launch = controller, launch
+        self._limits, self._id = launch.config.limits, uuid.uuid4().hex
         self._dispatcher = Dispatcher(self.codec, launch.config.recovery.max_failovers, self._finished_one)
         self._room = threading.Condition()
         self._pending = 0
@@ -148,7 +158,7 @@ class Pump:
         try:
             while self._pending or dispatcher.counts or time.monotonic() - busy_at < _LINGER_S:
                 counts, dispatcher.counts = dispatcher.counts, Counter()
-                call = self._controller.start("watch", seen, self._id, dispatcher.backlog, dict(counts))
+                call = self.controller.start("watch", seen, self._id, dispatcher.backlog, dict(counts))
                 reply, waits = asyncio.wrap_future(call), 0
                 # Counted in short waits, so that time for which this process was frozen does not count.
                 while not (await asyncio.wait([reply], timeout=0.25))[0]:
@@ -161,7 +171,7 @@ class Pump:
                     busy_at = time.monotonic()
             dispatcher.close_idle()
         except ray.exceptions.RayError as error:
-            dispatcher.fail_all(str(self._controller.translate(error)))
+            dispatcher.fail_all(str(self.controller.translate(error)))
         except Exception as error:  # noqa: BLE001 - no sample may be left waiting on a dead loop
             dispatcher.fail_all(one_line(error))
 

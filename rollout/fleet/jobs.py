@@ -30,6 +30,7 @@ CONFIG_VARIABLE = "ROLLOUT_CONFIG"
 _SHIPPED_CONFIG = ".rollout-config.yaml"
 _ANSWER_S, _UPLOAD_S, _OUTAGE_S, _STOP_S = 30.0, 600.0, 120.0, 60.0
 _PROBE_S = 5.0
+_CHATTY = ("dashboard.modules.dashboard_sdk", "dashboard.modules.job.sdk", "_private.runtime_env.packaging")
 
 
 class _Client(JobSubmissionClient):
@@ -47,8 +48,8 @@ class RayJob:
         self.id = f"rollout-{uuid.uuid4().hex[:12]}"
         if not self.url.startswith(("http://", "https://")):
             raise InputError(f"jobs go to the job API's URL, such as http://HEAD:8265, not to {address}")
-        for name in ("ray.dashboard.modules.dashboard_sdk", "ray._private.runtime_env.packaging"):
-            logging.getLogger(name).setLevel(logging.ERROR)
+        for name in _CHATTY:
+            logging.getLogger(f"ray.{name}").setLevel(logging.CRITICAL)
         # Ray would let RAY_ADDRESS win over the address that it is given.
         with self._explained(), mock.patch.dict(os.environ, RAY_API_SERVER_ADDRESS=self.url):
             self._client = _Client(self.url)
@@ -187,10 +188,9 @@ def pack(folder: Path, config: bytes | None, archive: Path) -> None:
     try:
         _dir_travel(folder, [skip], add, include_gitignore=True)
         with zipfile.ZipFile(archive, "w", strict_timestamps=False) as out:
-            out.mkdir("job")  # Ray strips an archive's only top folder
             for file in files:
-                out.write(file, Path("job", file.relative_to(folder)))
+                out.write(file, file.relative_to(folder))
             if config is not None:
-                out.writestr(f"job/{_SHIPPED_CONFIG}", config)
+                out.writestr(_SHIPPED_CONFIG, config)
     except (OSError, UnicodeError) as error:
         raise InputError(f"cannot ship {folder}: {one_line(error)}") from None

@@ -1,0 +1,104 @@
+"""A head and a worker node. The worker is killed in mid-generation, after a sync, and a new one joins.
+
+The head offers no CPU, as under KubeRay, so the only engine is surely on the node that dies.
+"""
+
+import contextlib
+import os
+import sys
+from pathlib import Path
+
+import psutil
+import ray
+
+from rollout import Sampling
+from rollout.fleet import cluster
+from tests.integration.test_operations import User, metric, until
+
+# Each process finds this under its own working folder, as each machine would under its own disk.
+KEEP_DIR = "/proc/self/cwd/kept"
+
+
+def test_samples_outlive_their_node(tiny_folder):
+    with contextlib.closing(User()) as user:  # this process's own Ray is the session's cluster
+        command = sys.executable, "-m", "tests.integration.test_two_nodes", tiny_folder
+        out, _ = user.run(*command, RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0")
+        assert "every check passed" in out
+        assert user.noted("outside") == []
+
+
+def add_node(folder):
+    """Start a raylet that works in `folder`, and return its processes."""
+    from ray._private.node import Node
+    from ray._private.parameter import RayParams
+
+    folder.mkdir()
+    settings = RayParams(
+        gcs_address=cluster.address(),
+        num_cpus=1,
+        object_store_memory=100 << 20,
+        dashboard_agent_listen_port=0,
+        node_manager_port=0,
+        min_worker_port=0,
+        max_worker_port=0,
+        include_log_monitor=False,
+    )
+    with contextlib.chdir(folder):
+        node = Node(settings, head=False, shutdown_at_exit=False, spawn_reaper=False)
+    until(lambda: any(each["NodeID"] == node.node_id and each["Alive"] for each in ray.nodes()))
+    return [psutil.Process(info.process.pid) for infos in node.all_processes.values() for info in infos]
+
+
+def members(node):
+    return [process for root in node for process in cluster.family(root)]
+
+
+def lose_a_node(model, root):
+    from tests.rig import Rig, prompts
+
+    (metrics,) = cluster.endpoints()["metrics"]
+    first = add_node(root / "first")
+    patient = {"sync": {"keep_dir": KEEP_DIR, "timeout_s": 60}, "recovery": {"client_timeout_s": 60}}
+    with Rig(model, **patient) as rig:
+        (engine,) = rig.client.status().engines
+        assert engine.pid in {process.pid for process in members(first)}
+
+        job = rig.hold(prompts(4), Sampling(max_tokens=200, ignore_eos=True, seed=3))
+        assert rig.sync().version == 1
+        assert [path.relative_to(root).parts[0] for path in root.rglob("*.weights")] == ["head"]
+        at_sync = job.num_tokens
+        rig.client.resume()
+        until(lambda: job.num_tokens > at_sync + 8, every=0.002)
+        rig.client.pause()
+        assert not job.done()
+
+        cluster.kill(members(first))
+        second = add_node(root / "second")
+        rig.client.resume()
+        samples = job.result(timeout=400)
+
+        for sample in samples:
+            (cut,) = [resume.index for resume in sample.resumes if resume.cause == "failover"]
+            assert len(sample.token_ids) == 200 and sample.versions[0] == 0
+            assert set(sample.versions[cut - 1 :]) == {1}
+        rig.assert_sound(samples)
+        rig.assert_serves(1)
+        status = rig.client.status()
+        assert status.restarts == 1
+        assert status.engines[0].pid in {process.pid for process in members(second)}
+
+        expected = {"version": 1, "syncs_total": 1, "restarts": 1, "failovers_total": 4}
+        until(lambda: {name: metric(metrics, name, Path.home()) for name in expected} == expected, timeout=60)
+        assert metric(metrics, "sync_phase_seconds", Path.home()) > 0
+    cluster.kill(members(second))
+
+
+if __name__ == "__main__":
+    os.mkdir("head")
+    with contextlib.chdir("head"):
+        cluster.start_private(num_cpus=0, _system_config={"health_check_period_ms": 500})
+    try:
+        lose_a_node(sys.argv[1], Path.cwd())
+    finally:
+        cluster.stop_private()
+    print("every check passed")

@@ -1,0 +1,184 @@
+"""The operating commands without a cluster: their refusals, what a job ships, and what status shows."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import yaml
+from rich.console import Console
+
+from rollout import ServiceConfig, cli
+from rollout.cli.operate import render
+from rollout.errors import InputError
+from rollout.fleet import cluster, head, jobs
+from rollout.types import EngineStatus, ServiceStatus
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def refused(tmp_path, monkeypatch, capsys):
+    """Run a command that must be refused in one line, and return that line."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("RAY_AUTH_TOKEN", "not-a-secret")
+    for variable in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):
+        monkeypatch.delenv(variable, raising=False)
+    monkeypatch.setattr(cluster, "started_by_hand", lambda: None)
+    monkeypatch.setattr(cluster.ray, "is_initialized", lambda: False)
+    # Ray would cache this process's token, which the session's cluster depends on.
+    monkeypatch.setattr(
+        "ray.dashboard.modules.dashboard_sdk.get_auth_headers_if_auth_enabled", lambda _: {}, raising=True
+    )
+    Path("good.txt").write_text("hello\n")
+    Path("bad.jsonl").write_text('"fine"\n\n{"prompt": 3}\n')
+    Path("good.yaml").write_text("model: m\n")
+    Path("typo.yaml").write_text("model: m\nengine: 2\n")
+
+    def refused(*arguments):
+        monkeypatch.setattr(sys, "argv", ["rollout", *arguments])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        error = capsys.readouterr().err
+        assert (stop.value.code, error.count("\n")) == (2, 1), error
+        return error
+
+    return refused
+
+
+@pytest.fixture
+def port():
+    """Ours, and closed until a test listens on it."""
+    with socket.socket() as held:
+        held.bind(("127.0.0.1", 0))
+        yield held
+
+
+def address_of(port):
+    return f"127.0.0.1:{port.getsockname()[1]}"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("up typo.yaml", "did you mean 'engines'"),
+        ("up good.yaml --name a/b", "name"),
+        ("status", "no service is running here"),
+        ("scale 2", "no service is running here"),
+        ("down --name other", "no service named 'other'"),
+        ("generate good.txt", "no service is running here"),
+        ("generate bad.jsonl", "bad.jsonl, line 3"),
+        ("generate missing.txt", "cannot read missing.txt"),
+        ("generate good.txt --top-p 2", "top_p"),
+        ("generate good.txt --json-schema missing.json", "cannot read missing.json"),
+        ("generate good.txt -o good.txt", "would overwrite the input"),
+        ("generate bad.jsonl -o .", "it is a folder"),
+        ("generate bad.jsonl -o good.txt/out.parquet", "cannot write"),
+        ("submit -- true", "--address"),
+        ("submit --config typo.yaml -- true", "did you mean 'engines'"),
+        ("submit --working-dir good.txt -- true", "must be a folder"),
+    ],
+)
+def test_refusals_come_before_any_work_and_leave_nothing(refused, arguments, cause):
+    before = sorted(os.listdir())
+    assert cause in refused(*arguments.split())
+    assert sorted(os.listdir()) == before
+
+
+def test_the_default_output_is_never_replaced(refused):
+    Path("good.trajectories.parquet").write_text("an earlier run")
+    assert "give --output" in refused("generate", "good.txt")
+
+
+def test_an_unreachable_cluster_is_explained(refused, port):
+    address = address_of(port)
+    assert f"cannot reach a Ray cluster at {address}" in refused("up", "good.yaml", "--address", address)
+    assert "job API's URL" in refused("status", "--address", f"http://{address}")
+    assert f"cannot reach a Ray job API at http://{address}" in refused(
+        "submit", "--address", address, "true"
+    )
+
+
+def test_a_silent_job_api_does_not_hang(refused, port, monkeypatch):
+    port.listen()
+    monkeypatch.setattr(jobs, "_ANSWER_S", 0.1)
+    assert "did not answer" in refused("submit", "--address", address_of(port), "true")
+
+
+def test_a_busy_metrics_port_is_refused(refused, port):
+    port.listen()
+    assert "in use" in refused("up", "good.yaml", "--metrics-port", str(port.getsockname()[1]))
+
+
+def test_a_stale_record_never_names_another_process(refused):
+    record = {"pid": os.getpid(), "address": "", "jobs": "", "folder": "", "trainer_gpus": 0}
+    (cluster.records() / "head").mkdir(parents=True)
+    (cluster.records() / "head" / "record").write_text(json.dumps({"format": 1, "head": record}))
+    assert head.find() is None
+
+
+def test_arguments_reach_the_job_as_text(tmp_path):
+    words = ["two words", "$HOME", "a;b", "it's", "*", "", "`pwd`", "line\nbreak"]
+    code = "import json, os, sys; print(json.dumps([os.environ['ROLLOUT_CONFIG'], *sys.argv[1:]]))"
+    line = jobs.entrypoint([sys.executable, "-c", code, *words], has_config=True)
+    output = subprocess.check_output(line, shell=True, cwd=tmp_path)
+    assert json.loads(output) == [str(tmp_path / ".rollout-config.yaml"), *words]
+
+
+def test_a_job_ships_sources_and_config_but_no_environment(tmp_path):
+    folder = tmp_path / "work"
+    for name in ("a.py", "pkg/b.py", ".venv/x", "py311/pyvenv.cfg", "py311/x", ".git/x", "runs/x", "c.yaml"):
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).touch()
+    (folder / ".gitignore").write_text("runs/\n*.yaml\n")
+    (folder / "dangling").symlink_to("nowhere")
+    (tmp_path / "out").mkdir()
+    jobs.pack(folder, b"model: m\n", tmp_path / "out/job.zip")
+    with zipfile.ZipFile(tmp_path / "out/job.zip") as archive:
+        assert set(archive.namelist()) == {"a.py", "pkg/b.py", ".gitignore", ".rollout-config.yaml"}
+        assert archive.read(".rollout-config.yaml") == b"model: m\n"
+    with (folder / "pkg/weights.bin").open("wb") as file:
+        file.truncate(1 << 30)
+    with pytest.raises(InputError, match=r"\.rayignore.*largest: pkg"):
+        jobs.pack(folder, None, tmp_path / "out/job.zip")
+
+
+def test_status_shows_text_as_text():
+    engine = EngineStatus("e0", "serving", 3, 77, 5, kv_usage=0.25, counters={"tokens": 1200})
+    status = ServiceStatus("s", "[red]m[/x]", 3, [engine], target_engines=2, last_failure="e1: \x1b[2J")
+    console = Console(width=120, color_system=None)
+    with console.capture() as capture:
+        console.print(render(status, {"address": "a:1", "jobs": None, "metrics": [], "logs": "l"}))
+    lines = capture.get().splitlines()
+    assert lines[:3] == [
+        "s: [red]m[/x], version 3",
+        "1 of 2 engine(s) serving, 0 restart(s)",
+        r"Last failure: e1: \x1b[2J",
+    ]
+    assert lines[5].split() == ["e0", "serving", "3", "5", "25%", "1,200", "77", "-"]
+
+
+def test_job_files_name_configs_that_load():
+    named = {
+        path.name: yaml.safe_load(path.read_text())["env_vars"]["ROLLOUT_CONFIG"]
+        for path in (ROOT / "configs/ray").glob("*.yaml")
+        if not path.name.startswith("kuberay")
+    }
+    assert "cpu.yaml" in named
+    for name, path in named.items():
+        assert path == f"configs/{name}"
+        ServiceConfig.load(ROOT / path)
+
+
+def test_the_kuberay_cluster_fits_its_config():
+    spec = yaml.safe_load((ROOT / "configs/ray/kuberay-h100.yaml").read_text())["spec"]
+    path = yaml.safe_load(spec["runtimeEnvYAML"])["env_vars"]["ROLLOUT_CONFIG"]
+    config = ServiceConfig.load(ROOT / path.removeprefix("/app/"))
+    (workers,) = spec["rayClusterSpec"]["workerGroupSpecs"]
+    each = workers["template"]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"]
+    assert workers["replicas"] * each == config.engines * config.tensor_parallel + config.trainer_gpus

@@ -43,7 +43,9 @@ def suite(given: ServiceConfig | None, tiny: str, rounds: int) -> dict[str, Call
         "throughput": lambda: throughput.run(real, rounds, *((256, 256) if given else (32, 32)), 0.97, True),
         "throughput_two_layers": lambda: throughput.run(toy, rounds, 256, 96, 0.85, False),
         "sync": lambda: sync.run(real, rounds, syncs=100),
-        "long_tail": lambda: long_tail.run(given or toy.replace(engine_args={"max_num_seqs": 16}), rounds, 24),
+        "long_tail": lambda: long_tail.run(
+            given or toy.replace(engine_args={"max_num_seqs": 16}), rounds, 24
+        ),
         "synthetic_fleet": with_many_cpus,
         "scheduler": scheduler,
     }
@@ -51,7 +53,9 @@ def suite(given: ServiceConfig | None, tiny: str, rounds: int) -> dict[str, Call
 
 def targets(result: Any, path: str) -> Iterator[str]:
     if isinstance(result, dict) and "met" in result:
-        goal = next(f"{key.replace('_', ' ')} {result[key]:g}" for key in ("at_least", "at_most") if key in result)
+        goal = next(
+            f"{key.replace('_', ' ')} {result[key]:g}" for key in ("at_least", "at_most") if key in result
+        )
         yield f"{'met   ' if result['met'] else 'MISSED'} {path}: {result['median']:g} ({goal})"
     elif isinstance(result, dict):
         for key, value in result.items():
@@ -78,7 +82,12 @@ def main() -> None:
                 began = time.monotonic()
                 results[name] = benchmark()
                 options.output.write_text(json.dumps(results, indent=2) + "\n")
-                print(f"{name}: {time.monotonic() - began:.0f} s", *targets(results[name], name), sep="\n  ", flush=True)
+                print(
+                    f"{name}: {time.monotonic() - began:.0f} s",
+                    *targets(results[name], name),
+                    sep="\n  ",
+                    flush=True,
+                )
     print(f"Wrote {options.output}")
 
 

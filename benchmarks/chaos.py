@@ -62,9 +62,13 @@ class Chaos:
                 # Each kill lands in a wave of its own, after a fresh sync, whether or not the fleet has healed.
                 version = client.version
                 until(lambda version=version: self._listen() and client.version > version and self._engines())
-                job = client.submit(random_prompts(groups, 12, wave), [samplings[i % 4] for i in range(groups)])
+                job = client.submit(
+                    random_prompts(groups, 12, wave), [samplings[i % 4] for i in range(groups)]
+                )
                 tokens = self._rng.uniform(2, 12) * len(job)
-                until(lambda job=job, tokens=tokens: self._listen() and (job.num_tokens > tokens or job.done()))
+                until(
+                    lambda job=job, tokens=tokens: self._listen() and (job.num_tokens > tokens or job.done())
+                )
                 self._kill(victim)
                 until(lambda job=job: self._listen() and job.done())
                 asked += len(job)
@@ -87,7 +91,10 @@ class Chaos:
             "tokens": sum(len(t.token_ids) for t in done),
             "audit": report.summary(),
         }
-        whole = asked == len(done) == result["distinct"] and set(result["finish_reasons"]) <= {"stop", "length"}
+        whole = asked == len(done) == result["distinct"] and set(result["finish_reasons"]) <= {
+            "stop",
+            "length",
+        }
         return result | {"ok": whole and report.ok and report.checked_tokens == result["tokens"]}
 
     def _engines(self) -> list[Any]:
@@ -134,10 +141,18 @@ def run(samples: int, kills: int, seed: int) -> dict[str, Any]:
         with RolloutService.start(config) as service:
             chaos = Chaos(service.client(), {0: folder}, seed)
             result = chaos.run(samples, kills)
-            ray_processes = [child for child in psutil.Process().children() if "multiprocessing" not in str(child.cmdline())]
+            ray_processes = [
+                child
+                for child in psutil.Process().children()
+                if "multiprocessing" not in str(child.cmdline())
+            ]
             chaos.seen.update(process for child in ray_processes for process in family(child))
     left = [process.pid for process in chaos.seen if is_running(process)]
-    extra = {"processes_watched": len(chaos.seen), "processes_left": left, "seconds": round(time.monotonic() - began)}
+    extra = {
+        "processes_watched": len(chaos.seen),
+        "processes_left": left,
+        "seconds": round(time.monotonic() - began),
+    }
     return result | extra | {"ok": result["ok"] and not left}
 
 

@@ -26,7 +26,9 @@ def run(config: ServiceConfig, rounds: int, short: int) -> dict[str, Any]:
         client = service.client()
         wave = config.engines * client._model.max_num_seqs
         model = AutoModelForCausalLM.from_pretrained(checkpoint.locate(config.model))
-        bridge = TrainerBridge(client, model.cuda() if config.trainer_gpus and torch.cuda.is_available() else model)
+        bridge = TrainerBridge(
+            client, model.cuda() if config.trainer_gpus and torch.cuda.is_available() else model
+        )
         seeds = {name: itertools.count() for name in ("keep", "drain", "static")}
 
         def work(rival: str) -> tuple[list[list[int]], list[Sampling]]:

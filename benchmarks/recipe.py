@@ -44,7 +44,9 @@ def _copy_once(worker: Any) -> float:
 
 class RecipeEngine(EngineActor):
     def build(self) -> tuple[Any, Any]:
-        os.environ["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"  # lets us send the functions above to the workers
+        os.environ["VLLM_ALLOW_INSECURE_SERIALIZATION"] = (
+            "1"  # lets us send the functions above to the workers
+        )
         return super().build()
 
     async def recipe(self, specs: list[Any], clear_cache: bool) -> float:

@@ -61,7 +61,9 @@ class _Bench:
         try:
             yield result
             counts = [job.num_tokens for job in jobs]
-            until(lambda: all(job.done() or job.num_tokens > n + 2 for job, n in zip(jobs, counts, strict=True)))
+            until(
+                lambda: all(job.done() or job.num_tokens > n + 2 for job, n in zip(jobs, counts, strict=True))
+            )
             if any(job.done() for job in jobs):
                 raise RuntimeError("the load ran out during a sync: raise max_model_len")
         finally:
@@ -113,10 +115,16 @@ class _Bench:
 
         return {
             "bytes": self.nbytes,
-            "seconds": {name: {key: spread([r[key] for r in rs]) for key in rs[0]} for name, rs in runs.items()},
-            "staged_pause_over_recipe": ratio(of("staged", "paused_s"), of("recipe", "paused_s"), at_most=0.25),
+            "seconds": {
+                name: {key: spread([r[key] for r in rs]) for key in rs[0]} for name, rs in runs.items()
+            },
+            "staged_pause_over_recipe": ratio(
+                of("staged", "paused_s"), of("recipe", "paused_s"), at_most=0.25
+            ),
             "staged_pause_over_one_copy": ratio(of("staged", "paused_s"), of("copy", "paused_s")),
-            "direct_pause_over_recipe": ratio(of("direct", "paused_s"), of("recipe", "paused_s"), at_most=1.0),
+            "direct_pause_over_recipe": ratio(
+                of("direct", "paused_s"), of("recipe", "paused_s"), at_most=1.0
+            ),
             "transfer_rate_over_raw": ratio(of("raw", "transfer"), of("staged", "transfer"), at_least=0.7),
         }
 
@@ -136,7 +144,9 @@ class _Bench:
         return {
             "recomputed_tokens": recomputed,
             "whole_contexts": groups * size * length + sum(counts),
-            "times_each_prompt": judged(spread([(recomputed - sum(counts)) / (groups * length)]), at_most=1.25),
+            "times_each_prompt": judged(
+                spread([(recomputed - sum(counts)) / (groups * length)]), at_most=1.25
+            ),
         }
 
     def memory(self, syncs: int) -> dict[str, Any]:
@@ -167,7 +177,9 @@ class _Bench:
         return {"syncs": syncs, "allowed_mb": round(2 * unit / 1e6)} | {
             side: {
                 "peak_above_start_mb": round((peak[side] - start[side]) / 1e6, 1),
-                "growth_after_tenth_sync_mb": round((levels[-1][side] - levels[min(9, syncs - 1)][side]) / 1e6, 1),
+                "growth_after_tenth_sync_mb": round(
+                    (levels[-1][side] - levels[min(9, syncs - 1)][side]) / 1e6, 1
+                ),
             }
             for side in sides
         }

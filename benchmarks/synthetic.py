@@ -33,7 +33,9 @@ class _Core:
 
     def __init__(self, model: str) -> None:
         tokenizer = (checkpoint.locate(model) / "tokenizer.json").read_text()
-        self.model = ModelInfo(320, 1 << 20, "float32", (), BATCH, 16, tokenizer, b"", {}, Layout(()), None, "")
+        self.model = ModelInfo(
+            320, 1 << 20, "float32", (), BATCH, 16, tokenizer, b"", {}, Layout(()), None, ""
+        )
         self._left: dict[str, list[int]] = {}
         self._version = self._steps = 0
         self._stepped_at = time.monotonic()
@@ -108,7 +110,10 @@ def _sync_cost(client: RolloutClient, syncs: int = 10) -> float:
     controller.call("attach", "bench")
     for _ in range(syncs):
         shipment = Shipment((TensorSpec("w", (1,), "float32"),), (time.perf_counter_ns(),), "xxh3", 64)
-        request, began = PushRequest(uuid.uuid4().hex, shipment, "staged", True, False, None, epoch), time.perf_counter()
+        request, began = (
+            PushRequest(uuid.uuid4().hex, shipment, "staged", True, False, None, epoch),
+            time.perf_counter(),
+        )
         epoch = controller.call("begin", "bench", request).epoch
         controller.call("finish", request.key, None)
         times.append(time.perf_counter() - began)
@@ -132,7 +137,12 @@ def _intake(client: RolloutClient, engines: int, rounds: int, window_s: float = 
     if errors := {sample.error for sample in job.result()} - {None}:
         raise RuntimeError(errors)
     rate = judged(spread(rates), at_least=engines * PUBLISHED_RATE)
-    return {"engines": engines, "offered": engines * OFFERED_RATE, "tokens_per_s": rate, "client_cores": spread(shares)}
+    return {
+        "engines": engines,
+        "offered": engines * OFFERED_RATE,
+        "tokens_per_s": rate,
+        "client_cores": spread(shares),
+    }
 
 
 def _growth(client: RolloutClient, rounds: int) -> dict[str, Any]:
@@ -158,7 +168,9 @@ def _growth(client: RolloutClient, rounds: int) -> dict[str, Any]:
     return {
         "time_at_ten_times": ratio([s for s, _ in large], [s for s, _ in small], at_most=10),
         "client_memory_at_ten_times": ratio([m for _, m in large], [m for _, m in small], at_most=10),
-        "growth_mb_over_102400_samples": {n: round((p.memory_info().rss - before[n]) / 1e6, 1) for n, p in watched.items()},
+        "growth_mb_over_102400_samples": {
+            n: round((p.memory_info().rss - before[n]) / 1e6, 1) for n, p in watched.items()
+        },
     }
 
 
@@ -175,7 +187,10 @@ def run(model: str, rounds: int, most: int = 64) -> dict[str, Any]:
         result["growth"] = _growth(small, rounds)
         with start(most // 2) as many:
             large = many.client()
-            runs = [[cost(c) for cost in (_request_cost, _sync_cost) for c in (small, large)] for _ in range(rounds + 1)]
+            runs = [
+                [cost(c) for cost in (_request_cost, _sync_cost) for c in (small, large)]
+                for _ in range(rounds + 1)
+            ]
             request_2, request_n, sync_2, sync_n = zip(*runs[1:], strict=True)
             sizes = "2", str(most // 2)
             result["request_cpu_us"] = dict(zip(sizes, map(spread, (request_2, request_n)), strict=True))

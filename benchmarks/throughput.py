@@ -46,23 +46,41 @@ class Bare:
             lean = {"flat_logprobs": True, "detokenize": False, "output_kind": RequestOutputKind.FINAL_ONLY}
             params = SamplingParams(max_tokens=length, ignore_eos=True, logprobs=0, seed=seed, **lean)
             request = {"type": "token", "prompt_token_ids": prompt}
-            return sum([len(out.outputs[0].token_ids) async for out in self.llm.generate(request, params, uuid.uuid4().hex)])
+            return sum(
+                [
+                    len(out.outputs[0].token_ids)
+                    async for out in self.llm.generate(request, params, uuid.uuid4().hex)
+                ]
+            )
 
         began = time.perf_counter()
-        return sum(await asyncio.gather(*(one(*pair) for pair in enumerate(prompts)))) / (time.perf_counter() - began)
+        return sum(await asyncio.gather(*(one(*pair) for pair in enumerate(prompts)))) / (
+            time.perf_counter() - began
+        )
 
     async def transformers(self, prompts: list[list[int]], length: int) -> float:
         import torch
         from transformers import AutoModelForCausalLM
 
-        self.model = self.model or AutoModelForCausalLM.from_pretrained(self.folder, dtype=self.llm.model_config.dtype)
+        self.model = self.model or AutoModelForCausalLM.from_pretrained(
+            self.folder, dtype=self.llm.model_config.dtype
+        )
         ids, began = torch.tensor(prompts), time.perf_counter()
-        neutral = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "eos_token_id": None, "pad_token_id": 0}
+        neutral = {
+            "do_sample": True,
+            "temperature": 1.0,
+            "top_k": 0,
+            "top_p": 1.0,
+            "eos_token_id": None,
+            "pad_token_id": 0,
+        }
         out = self.model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=length, **neutral)
         return (out.numel() - ids.numel()) / (time.perf_counter() - began)
 
 
-def run(config: ServiceConfig, rounds: int, batch: int, length: int, target: float, plugin: bool) -> dict[str, Any]:
+def run(
+    config: ServiceConfig, rounds: int, batch: int, length: int, target: float, plugin: bool
+) -> dict[str, Any]:
     """One engine each, taking turns. With `plugin`, a CPU engine is also held against transformers."""
     config = config.replace(engines=1, trainer_gpus=0)
     if "gpu_memory_utilization" in config.engine_args or config.device == "cuda":

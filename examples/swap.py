@@ -11,7 +11,9 @@ from rollout.alignment import audit
 from trainer_bridge import TrainerBridge
 
 
-def main(base: str = "HuggingFaceTB/SmolLM2-135M", tuned: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
+def main(
+    base: str = "HuggingFaceTB/SmolLM2-135M", tuned: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+) -> None:
     model = AutoModelForCausalLM.from_pretrained(tuned, dtype=torch.float32)  # stands in for your trainer's
     prompts = ["The capital of France is", "To make a good cup of tea, first"]
 

@@ -92,7 +92,9 @@ class SpeculativeConfig(StrictModel):
     @model_validator(mode="after")
     def _check(self) -> Self:
         if (self.model is None) != (self.method in ("ngram", "mtp")):
-            raise ValueError(f"method {self.method!r} {'takes no' if self.model else 'needs a'} draft `model`")
+            raise ValueError(
+                f"method {self.method!r} {'takes no' if self.model else 'needs a'} draft `model`"
+            )
         if self.prompt_lookup_min > self.prompt_lookup_max:
             raise ValueError("prompt_lookup_min is above prompt_lookup_max")
         return self

@@ -26,7 +26,7 @@ class Sampling(StrictModel):
     temperature: float = Field(1.0, ge=0)
     """0 is greedy, and reports logprobs at temperature 1 without top-k or top-p."""
     top_p: float = Field(1.0, gt=0, le=1)
-    top_k: int = Field(0, ge=-1)
+    top_k: int = Field(0, ge=-1, lt=2**31)
     """0 or -1 keeps every token."""
     seed: int | None = None
     """Hashed with the prompt's and the sample's index into each sample's own seed. Random if unset."""

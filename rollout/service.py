@@ -5,7 +5,6 @@ from __future__ import annotations
 import atexit
 import contextlib
 import os
-import time
 import uuid
 from pathlib import Path
 from typing import Any, Self
@@ -47,7 +46,9 @@ class RolloutService:
         cls, config: ServiceConfig, address: str | None = None, detached: bool = False, **switches: Any
     ) -> Self:
         if not isinstance(config, ServiceConfig):
-            raise ConfigError(f"expected a ServiceConfig, got {type(config).__name__}; see ServiceConfig.load")
+            raise ConfigError(
+                f"expected a ServiceConfig, got {type(config).__name__}; see ServiceConfig.load"
+            )
         cluster.acquire(address, start=not detached, trainer_gpus=config.trainer_gpus)
         try:
             launch = _plan(config, switches)
@@ -102,20 +103,19 @@ def stop(controller: ControllerHandle) -> None:
                         processes += cluster.family(psutil.Process(engine.pid))
         finally:
             controller.stop()
-    deadline = time.monotonic() + _EXIT_S
-    while any(map(cluster.is_running, processes)) and time.monotonic() < deadline:
-        time.sleep(0.02)
+    cluster.await_exit(processes, _EXIT_S)
 
 
 def _plan(config: ServiceConfig, switches: dict[str, Any]) -> Launch:
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     device = placement.resolve_device(config, nodes)
     private = cluster.private_folder()
-    if private or not config.recovery.wait_for_nodes_s:
-        # On a private cluster the trainer's GPUs are hidden from Ray, and so are already left out.
-        if cause := placement.shortfall(config, device, nodes, 0 if private else config.trainer_gpus):
-            hidden = f", beside the {config.trainer_gpus} of trainer_gpus" if private and config.trainer_gpus else ""
-            raise ServiceError(cause + hidden)
+    # On a private cluster the trainer's GPUs are hidden from Ray, and so are already left out.
+    cause = placement.shortfall(config, device, nodes, 0 if private else config.trainer_gpus)
+    if cause and private and config.trainer_gpus:
+        raise ServiceError(f"{cause}, beside the {config.trainer_gpus} of trainer_gpus")
+    if cause and (private or not config.recovery.wait_for_nodes_s):
+        raise ServiceError(cause)
     changes: dict[str, Any] = {"model": _absolute(config.model)}
     if config.speculative and config.speculative.model:
         changes["speculative"] = {"model": _absolute(config.speculative.model)}

@@ -78,14 +78,14 @@ class Trajectory:
             self.loss_mask = [int(version != ENVIRONMENT_VERSION) for version in self.versions]
 
 
-EngineState = Literal["starting", "restoring", "serving", "paused", "draining", "dead"]
+EngineState = Literal["starting", "restoring", "serving", "draining"]
 
 
 @dataclass(frozen=True)
 class EngineStatus:
     id: str
     state: EngineState
-    """`serving` when it takes requests and generates."""
+    """`serving` when it takes requests. It does under a user's pause too, and holds them."""
     version: int
     pid: int | None
     """The actor's process."""

@@ -93,7 +93,7 @@ class Rig:
     def wait_until_serving(self):
         def serving():
             status = self.client.status()
-            wanted = [("paused" if status.paused else "serving", status.version)] * status.target_engines
+            wanted = [("serving", status.version)] * status.target_engines
             return [(engine.state, engine.version) for engine in status.engines] == wanted
 
         until(serving, timeout=300)

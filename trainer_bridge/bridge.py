@@ -78,7 +78,9 @@ class TrainerBridge:
         """
         began = time.perf_counter()
         given = {"mode": mode, "clear_cache": clear_cache, "rolling": rolling}
-        settings = self._defaults.model_dump() | {key: value for key, value in given.items() if value is not None}
+        settings = self._defaults.model_dump() | {
+            key: value for key, value in given.items() if value is not None
+        }
         if mode == "direct" and rolling is None:
             settings["rolling"] = False
         options = SyncConfig(**settings)
@@ -90,7 +92,9 @@ class TrainerBridge:
         def push(passes: Passes) -> SyncReport:
             assert self._uplink is not None
             sources = self._sources.items()
-            specs = [spec._replace(name=prefix + spec.name) for prefix, source in sources for spec in source.specs]
+            specs = [
+                spec._replace(name=prefix + spec.name) for prefix, source in sources for spec in source.specs
+            ]
             return self._uplink.push(specs, passes, self._policy.device, options, step, began)
 
         return self._collectively(push, tensors)

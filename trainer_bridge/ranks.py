@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
+from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
@@ -16,14 +18,23 @@ Tensors = Iterator[tuple[str, torch.Tensor]]
 Passes = Callable[[], contextlib.AbstractContextManager[Tensors]]
 """Opens one pass over the weights."""
 
+_PATIENCE = timedelta(hours=2)
+
+
+@functools.cache
+def _side_group(group: dist.ProcessGroup) -> Any:
+    """The other ranks wait here for as long as a sync takes, which the trainer's NCCL watchdog might not allow."""
+    ranks = dist.get_process_group_ranks(group)
+    return dist.new_group(ranks, _PATIENCE, "gloo", use_local_synchronization=True)
+
 
 class Ranks:
     def __init__(self, group: dist.ProcessGroup | None) -> None:
-        self._group = group
         if group is not None and dist.get_rank(group) < 0:
             raise InputError("this process is not a member of `group`")
         self.alone = group is None or dist.get_world_size(group) == 1
         self.leads = self.alone or dist.get_rank(group) == 0
+        self._group = None if group is None or self.alone else _side_group(group)
 
     def each(self, work: Callable[[], None]) -> None:
         """Run `work` on every rank. If it fails on any, all raise the lowest rank's error."""
@@ -34,7 +45,9 @@ class Ranks:
         if error := next(filter(None, errors), None):
             raise error
 
-    def lead(self, work: Callable[[Passes], T], tensors: Callable[[], Tensors] | None = None, sharded: bool = False) -> T:
+    def lead(
+        self, work: Callable[[Passes], T], tensors: Callable[[], Tensors] | None = None, sharded: bool = False
+    ) -> T:
         """Run `work` on the first rank, and return or raise the same on all.
 
         If the weights are `sharded`, the other ranks take part in each pass that `work` opens.
@@ -80,6 +93,8 @@ class Ranks:
 
 
 def _drain(stream: Tensors) -> None:
-    with contextlib.suppress(RolloutError):  # every rank meets it at the same tensor, and the leader reports it
+    with contextlib.suppress(
+        RolloutError
+    ):  # every rank meets it at the same tensor, and the leader reports it
         for _ in stream:
             pass

@@ -82,7 +82,13 @@ class Uplink:
         self._sender = self._epoch = self._device = None
 
     def _send(
-        self, key: str, ticket: Ticket, shipment: Shipment, passes: Passes, device: torch.device, timeout_s: float
+        self,
+        key: str,
+        ticket: Ticket,
+        shipment: Shipment,
+        passes: Passes,
+        device: torch.device,
+        timeout_s: float,
     ) -> Outcome:
         reply: concurrent.futures.Future[Any] | None = None
 
@@ -106,7 +112,11 @@ class Uplink:
                     self._sender.send(shipment, tensors, check)
         except BaseException as error:
             self.close()
-            ours = error if isinstance(error, SyncError) else SyncError(one_line(error), "transfer", "the trainer")
+            ours = (
+                error
+                if isinstance(error, SyncError)
+                else SyncError(one_line(error), "transfer", "the trainer")
+            )
             with contextlib.suppress(RolloutError):
                 self._controller.start("abandon", key, ours.cause, ours.phase, ours.peer)
             if reply is None or not isinstance(error, Exception):
@@ -141,4 +151,8 @@ class Uplink:
                 for reply in flying:
                     self._controller.result(reply, "write_kept")
         except OSError as error:
-            raise SyncError(f"cannot write the kept copy: {one_line(error)}", "seal", "sync.keep_dir") from None
+            with contextlib.suppress(OSError):  # the controller stores its state on the same disk
+                os.truncate(path, 0)
+            raise SyncError(
+                f"cannot write the kept copy: {one_line(error)}", "seal", "sync.keep_dir"
+            ) from None

@@ -37,7 +37,9 @@ def examine(config: ServiceConfig | None, address: str | None, timeout_s: float)
         for step in steps:
             name = step.__name__
             if broken or (step == exam.layout and config is None):
-                yield Check(name, "not checked", f"it needs {broken} to pass" if broken else "no config was given")
+                yield Check(
+                    name, "not checked", f"it needs {broken} to pass" if broken else "no config was given"
+                )
                 continue
             try:
                 yield Check(name, "pass", step())
@@ -45,7 +47,9 @@ def examine(config: ServiceConfig | None, address: str | None, timeout_s: float)
                 yield Check(name, "fail", one_line(error))
                 broken = name if steps.index(step) >= 2 else None
         if exam.kind == "gloo":
-            yield Check("NCCL", "not checked", "weights travel over gloo here; NCCL needs a GPU for each rank")
+            yield Check(
+                "NCCL", "not checked", "weights travel over gloo here; NCCL needs a GPU for each rank"
+            )
     finally:
         for probe in exam.probes:
             ray.kill(probe)

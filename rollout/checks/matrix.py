@@ -37,7 +37,9 @@ class Case:
             "preemption": self.preemption,
             f"injected {self.fault}": self.fault,
         }
-        engine = f"async {'on' if self.async_scheduling else 'off'}{', speculation' if self.speculation else ''}"
+        engine = (
+            f"async {'on' if self.async_scheduling else 'off'}{', speculation' if self.speculation else ''}"
+        )
         return f"{engine}: {' + '.join(word for word, used in words.items() if used) or 'control'}"
 
 
@@ -65,7 +67,9 @@ def plan(config: ServiceConfig, device: str, quick: bool, fault: str | None) -> 
     return cases, skipped
 
 
-def tight_config(config: ServiceConfig, device: str, case: Case, samples: int, max_tokens: int) -> tuple[ServiceConfig, int]:
+def tight_config(
+    config: ServiceConfig, device: str, case: Case, samples: int, max_tokens: int
+) -> tuple[ServiceConfig, int]:
     """The user's config with a KV cache that just holds `samples` an engine, and how many overflow it."""
     block = config.engine_args.get("block_size") or (32 if device == "cpu" else 16)
     length = max_tokens + _PROMPT_ROOM
@@ -74,7 +78,11 @@ def tight_config(config: ServiceConfig, device: str, case: Case, samples: int, m
     args: dict[str, Any] = {"num_gpu_blocks_override": blocks, "max_num_seqs": crowd}
     if case.fault and FAULTS[case.fault].provoked_by == "preempt":
         args["async_scheduling_depth"] = 3  # deep enough for two preemptions to overlap
-    changes: dict[str, Any] = {"name": f"{config.name[:50]}-verify", "max_model_len": length, "engine_args": args}
+    changes: dict[str, Any] = {
+        "name": f"{config.name[:50]}-verify",
+        "max_model_len": length,
+        "engine_args": args,
+    }
     changes["speculative"] = None
     if case.speculation:
         changes["speculative"] = config.speculative or {"method": "ngram", "prompt_lookup_min": 1}
@@ -96,7 +104,9 @@ class Row:
     def __post_init__(self) -> None:
         case, samples, growth = self.case, self.report.trajectories, self.growth
         self.problems = [str(finding) for finding in self.report.findings]
-        self.problems += [f"beyond chance against the control: {s.name}" for s in self.report.signs if s.flagged]
+        self.problems += [
+            f"beyond chance against the control: {s.name}" for s in self.report.signs if s.flagged
+        ]
         self.problems += [
             f"trajectory {position}: {sample.error}"
             for position, sample in enumerate(samples)
@@ -131,7 +141,11 @@ class Matrix:
     def ok(self) -> bool:
         """Nothing was found, something was proved, and an injected fault did not go unfired."""
         verdicts = [row.verdict for row in self.rows]
-        return "fail" not in verdicts and "pass" in verdicts and not any(r.case.fault and r.gaps for r in self.rows)
+        return (
+            "fail" not in verdicts
+            and "pass" in verdicts
+            and not any(r.case.fault and r.gaps for r in self.rows)
+        )
 
     def not_checked(self) -> list[str]:
         lines = list(self.skipped)
@@ -155,4 +169,9 @@ class Matrix:
             | {"problems": row.problems, "counters": dict(row.growth), "audit": row.report.to_dict()}
             for row in self.rows
         ]
-        return {"format_version": FORMAT_VERSION, "ok": self.ok, "rows": rows, "not_checked": self.not_checked()}
+        return {
+            "format_version": FORMAT_VERSION,
+            "ok": self.ok,
+            "rows": rows,
+            "not_checked": self.not_checked(),
+        }

@@ -59,7 +59,9 @@ class Probe:
 
     # The trainer's end.
 
-    def invite(self, peers: Sequence[str], transport: Any, timeout_s: float) -> tuple[dict[str, Any], Shipment]:
+    def invite(
+        self, peers: Sequence[str], transport: Any, timeout_s: float
+    ) -> tuple[dict[str, Any], Shipment]:
         if self._sender is not None:
             self._sender.close()
         self._sender = Sender(ray.util.get_node_ip_address(), peers, transport, self._device, timeout_s, 0)

@@ -66,19 +66,25 @@ def verify(
     plan(config, "cpu", quick, fault)  # refuses an unknown fault before anything starts
     cluster.acquire(address, trainer_gpus=config.trainer_gpus)
     try:
-        device = placement.resolve_device(config, [node["Resources"] for node in ray.nodes() if node["Alive"]])
+        device = placement.resolve_device(
+            config, [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        )
         cases, skipped = plan(config, device, quick, fault)
         matrix = Matrix([], skipped)
         on_gpu = device == "cuda" and config.trainer_gpus > 0 and torch.cuda.is_available()
         if not on_gpu:
             config = config.replace(sync={"transport": "auto"})
-            reason = "there is no GPU" if device == "cpu" else "this process has no GPU of its own (trainer_gpus)"
+            reason = (
+                "there is no GPU" if device == "cpu" else "this process has no GPU of its own (trainer_gpus)"
+            )
             skipped.append(f"NCCL, since {reason}: weights went over gloo")
         if device == "cpu":
             skipped.append("GPU kernels and CUDA graphs: the engines ran on the CPU")
         samples = samples or (4 if device == "cpu" else 64)
         max_tokens = max_tokens or (48 if device == "cpu" else 320)
-        for (async_scheduling, _), group in itertools.groupby(cases, lambda c: (c.async_scheduling, c.speculation)):
+        for (async_scheduling, _), group in itertools.groupby(
+            cases, lambda c: (c.async_scheduling, c.speculation)
+        ):
             batch = list(group)
             tight, crowd = tight_config(config, device, batch[-1], samples, max_tokens)
             progress(f"Starting engines for {batch[0].name.partition(':')[0]}")
@@ -95,7 +101,9 @@ def verify(
                 matrix.tokenizer = runner.tokenizer
                 for case in batch:
                     progress(f"Running {case.name}")
-                    matrix.rows.append(runner.run(case, (crowd if case.preemption else samples) * config.engines))
+                    matrix.rows.append(
+                        runner.run(case, (crowd if case.preemption else samples) * config.engines)
+                    )
         return matrix
     finally:
         cluster.release()
@@ -104,11 +112,15 @@ def verify(
 class _Runner:
     """Runs cases on one service. Version n is the checkpoint with noise seeded by n, made when needed."""
 
-    def __init__(self, client: RolloutClient, config: ServiceConfig, push: Push, max_tokens: int, device: str) -> None:
+    def __init__(
+        self, client: RolloutClient, config: ServiceConfig, push: Push, max_tokens: int, device: str
+    ) -> None:
         self.tokenizer = client._pump.codec.tokenizer
         self._client, self._push, self._max_tokens, self._device = client, push, max_tokens, device
         self._args = config.engine_args
-        self._folder = checkpoint.locate(config.model, self._args.get("revision"), self._args.get("download_dir"))
+        self._folder = checkpoint.locate(
+            config.model, self._args.get("revision"), self._args.get("download_dir")
+        )
         self._control: list[Trajectory] | None = None
 
     def run(self, case: Case, count: int) -> Row:
@@ -142,7 +154,9 @@ class _Runner:
             if provoked_by == "preempt":
                 self._on_engines("drill", "rollout_preempt", 4)
             if case.clear_cache is not None:
-                self._push(client, self._model(client.version + 1).to(self._device), clear_cache=case.clear_cache)
+                self._push(
+                    client, self._model(client.version + 1).to(self._device), clear_cache=case.clear_cache
+                )
             held = time.perf_counter() - held
             client.resume()
         return job.result(), time.perf_counter() - began - held
@@ -164,7 +178,9 @@ class _Runner:
         )
         generator = torch.Generator().manual_seed(version)
         for weight in model.parameters() if version else ():
-            weight.data = weight * (1 + _NOISE * torch.randn(weight.shape, generator=generator)).to(weight.dtype)
+            weight.data = weight * (1 + _NOISE * torch.randn(weight.shape, generator=generator)).to(
+                weight.dtype
+            )
         return model
 
     def _on_engines(self, method: str, *args: Any) -> list[Any]:
@@ -174,5 +190,7 @@ class _Runner:
     def _counters(self) -> Counter[str]:
         totals = Counter({"restarts": self._client.status().restarts})
         for stats in self._on_engines("refresh"):
-            totals.update({key: value for key, value in stats.items() if key not in ("running", "waiting", "kv_usage")})
+            totals.update(
+                {key: value for key, value in stats.items() if key not in ("running", "waiting", "kv_usage")}
+            )
         return totals

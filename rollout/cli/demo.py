@@ -52,7 +52,12 @@ def demo(
     length = max_tokens or (48 if device == "cpu" else 256)
     sampling = Sampling(max_tokens=length, temperature=0.7, ignore_eos=True, seed=0)
     config = ServiceConfig(
-        model=base, name=f"demo-{os.getpid()}", engines=2, device=device, dtype="float32", max_model_len=length + 64
+        model=base,
+        name=f"demo-{os.getpid()}",
+        engines=2,
+        device=device,
+        dtype="float32",
+        max_model_len=length + 64,
     )
     step(f"Fetching {base} and {tuned}")
     folders = [checkpoint.locate(name) for name in (base, tuned)]
@@ -77,7 +82,9 @@ def demo(
         tokenizer = client._pump.codec.tokenizer
     step("Rescoring every token with transformers, under the version stamped on it")
     report = audit(samples, {0: folders[0], 1: model})
-    if not _show(console, samples, report, tokenizer, Text.assemble((base, "cyan"), " | ", (tuned, "yellow"))):
+    if not _show(
+        console, samples, report, tokenizer, Text.assemble((base, "cyan"), " | ", (tuned, "yellow"))
+    ):
         raise typer.Exit(1)
 
 
@@ -115,7 +122,9 @@ def verdicts(samples: Sequence["Trajectory"], report: "AuditReport") -> list[str
     return [miss(position, sample) for position, sample in enumerate(samples)]
 
 
-def _show(console: Console, samples: list["Trajectory"], report: "AuditReport", tokenizer: Any, legend: Text) -> bool:
+def _show(
+    console: Console, samples: list["Trajectory"], report: "AuditReport", tokenizer: Any, legend: Text
+) -> bool:
     from rollout.alignment.text import version_text
 
     misses = verdicts(samples, report)

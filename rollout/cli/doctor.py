@@ -13,7 +13,8 @@ _COLOURS = {"pass": "green", "fail": "bold red", "not checked": "yellow"}
 
 def doctor(
     config: Annotated[
-        Path | None, typer.Argument(help="A service config, whose layout and transport to check.", metavar="CONFIG")
+        Path | None,
+        typer.Argument(help="A service config, whose layout and transport to check.", metavar="CONFIG"),
     ] = None,
     address: Annotated[str | None, typer.Option(help="The Ray cluster. By default one is started.")] = None,
     timeout: Annotated[float, typer.Option(min=1, help="Seconds that a step may go without progress.")] = 60,

@@ -77,7 +77,7 @@ def generate(
 
         from rollout.client.client import RolloutClient
 
-        job = RolloutClient(locate(name, address)).submit(prompts, sampling)
+        job = RolloutClient.connect(locate(name, address).name).submit(prompts, sampling)
         with _cancel_on_signal(job) as signals:
             _show_progress(job)
             kept = [each for each in job.result() if not (signals and each.finish_reason == "aborted")]

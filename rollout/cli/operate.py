@@ -103,14 +103,14 @@ def scale(
 
     controller = locate(name, address)
     with _busy(f"Scaling to {engines} engine(s)"):
-        RolloutClient(controller).scale(engines, wait=wait)
+        RolloutClient.connect(controller.name).scale(engines, wait=wait)
     print(f"Service {controller.name!r} {'has' if wait else 'is scaling to'} {engines} engine(s).")
 
 
 def down(name: Name = None, address: Address = None) -> None:
     """Stop the service. The cluster that `rollout up` started ends with its last service."""
     from rollout import service
-    from rollout.fleet import cluster, head
+    from rollout.fleet import head
 
     try:
         controller = locate(name, address)
@@ -120,7 +120,6 @@ def down(name: Name = None, address: Address = None) -> None:
             raise
     else:
         service.stop(controller)
-        cluster.await_gone(controller.name)
         print(f"Service {controller.name!r} is down.")
         if not (head.find() and head.end_if_idle()):
             return

@@ -21,7 +21,9 @@ def verify(
     inject: Annotated[
         str | None, typer.Option(metavar="FAULT", help=f"Re-create a fault: {', '.join(FAULTS)}.")
     ] = None,
-    quick: Annotated[bool, typer.Option("--quick", help="Start engines once, as the config has them.")] = False,
+    quick: Annotated[
+        bool, typer.Option("--quick", help="Start engines once, as the config has them.")
+    ] = False,
     samples: Annotated[int | None, typer.Option(min=2, help="For each engine: 64, or 4 on a CPU.")] = None,
     max_tokens: Annotated[int | None, typer.Option(min=32, help="320, or 48 on a CPU.")] = None,
     address: Annotated[str | None, typer.Option(help="The Ray cluster. By default one is started.")] = None,
@@ -61,11 +63,16 @@ def verify(
         console.print(table)
         for title, lines in (("Findings", problems), ("Not checked", matrix.not_checked())):
             if lines:
-                console.print("\n".join([f"{title}:", *(f"  {harmless(line)}" for line in lines)]), soft_wrap=True)
+                console.print(
+                    "\n".join([f"{title}:", *(f"  {harmless(line)}" for line in lines)]), soft_wrap=True
+                )
         console.print("PASS" if matrix.ok else "FAIL", style=_COLOURS["pass" if matrix.ok else "fail"])
     if html is not None:
         reports = {row.case.name: row.report for row in matrix.rows}
-        summary = [[*cells, "; ".join(row.problems[:1])] for cells, row in zip(matrix.table()[1:], matrix.rows, strict=True)]
+        summary = [
+            [*cells, "; ".join(row.problems[:1])]
+            for cells, row in zip(matrix.table()[1:], matrix.rows, strict=True)
+        ]
         page = render_html(
             reports,
             tokenizer=matrix.tokenizer,

@@ -7,17 +7,20 @@ exactly once. Whenever a link ends, for whatever reason, its samples go back to 
 from __future__ import annotations
 
 import contextlib
+import math
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Set
 from typing import Any
+
+import ray
 
 from rollout.client import routing
 from rollout.client.job import Job
 from rollout.client.link import Link
 from rollout.client.prompts import Codec
 from rollout.client.sample import Sample
-from rollout.errors import one_line
+from rollout.errors import ServiceError, one_line
 from rollout.messages import FleetView, SessionLost, Tick
 from rollout.types import FinishReason, Trajectory
 
@@ -25,6 +28,7 @@ _TICK_S = 0.04
 _TICKS_A_SECOND = 250
 """Over all engines. A tick costs a Ray call whatever its size, so a large fleet sends fewer and fuller ones."""
 _PROBATION_TOKENS = 4
+_RECONNECT_S = 5.0
 _REST_S = 0.25
 """How long an engine that handed work back is left alone."""
 
@@ -78,7 +82,9 @@ class Dispatcher:
                 self._finish(sample, "error", error)
         self.finish_waiting(lambda _: True, "error", error)
 
-    def finish_waiting(self, chosen: Callable[[Sample], bool], reason: FinishReason, error: str | None = None) -> None:
+    def finish_waiting(
+        self, chosen: Callable[[Sample], bool], reason: FinishReason, error: str | None = None
+    ) -> None:
         """End the waiting samples that `chosen` picks. It must treat all samples of a prompt alike."""
         waiting, suspects, self._waiting, self._suspects = self._waiting, self._suspects, deque(), deque()
         ended = []
@@ -92,7 +98,7 @@ class Dispatcher:
         for group in ended:
             self.backlog -= len(group)
             for sample in group:
-                self._finish(sample, reason, error)
+                self._finish(sample, reason, error or sample.ask.error)
 
     def close_idle(self) -> None:
         for link in [link for link in self.links.values() if not link.samples]:
@@ -118,13 +124,17 @@ class Dispatcher:
         while self._waiting:
             group = self._waiting[0]
             ask, floor = group[0].ask, group[0].min_version
-            fit = loads if floor <= oldest else {e: n for e, n in loads.items() if engines[e].version >= floor}
+            fit = (
+                loads if floor <= oldest else {e: n for e, n in loads.items() if engines[e].version >= floor}
+            )
             if loads and not fit:  # it waits for a commit to reach an engine, and need not hold up the rest
                 held.append(self._waiting.popleft())
                 continue
             shares_prefix = len(ask.prompt_ids) > self._codec.model.block_size
             prefer = ask.engine if ask.sampling.n == 1 else None
-            if not (choice := routing.route(len(group), fit, self._limit, self.backlog, shares_prefix, prefer)):
+            if not (
+                choice := routing.route(len(group), fit, self._limit, self.backlog, shares_prefix, prefer)
+            ):
                 break
             engine, count = choice
             self._send(engine, group[:count])
@@ -142,7 +152,9 @@ class Dispatcher:
 
     def _send(self, engine: str, samples: list[Sample]) -> None:
         if engine not in self.links:
-            self.links[engine] = Link(engine, self.view.engines[engine].handle, self._on_tick, self._on_failure)
+            self.links[engine] = Link(
+                engine, self.view.engines[engine].handle, self._on_tick, self._on_failure
+            )
         self.links[engine].add(samples)
         samples[0].ask.engine = engine
         self.backlog -= len(samples)
@@ -180,28 +192,40 @@ class Dispatcher:
                 self._resting[link.engine] = time.monotonic() + _REST_S
             self._requeue([sample])
         elif note["finish"] == "error":
-            self._finish(sample, "error", note.get("error") or f"{link.engine} ended the request with an error")
+            self._finish(
+                sample, "error", note.get("error") or f"{link.engine} ended the request with an error"
+            )
         else:
             self._finish(sample, note["finish"])
 
     def _on_failure(self, link: Link, error: Exception) -> None:
         if self.links.get(link.engine) is not link:
             return
-        if isinstance(getattr(error, "cause", None), SessionLost):
+        cause = error.cause if isinstance(error, ray.exceptions.RayTaskError) else None
+        if isinstance(cause, SessionLost):
             self._requeue(self._unlink(link))
+        elif not isinstance(error, ray.exceptions.RayError) or (
+            cause and not isinstance(cause, ServiceError)
+        ):
+            for sample in self._unlink(link):  # the engine lives, so nothing would ever replace it
+                self._finish(sample, "error", f"the call to {link.engine} failed: {one_line(error)}")
         else:
-            # Sending it more before the controller has looked at it would cost other samples a life.
-            self._resting[link.engine] = time.monotonic() + 5.0
-            self._fail_over(link, one_line(error) if hasattr(error, "traceback_str") else "its actor died")
+            # Only a broken connection can mend. Sending a dead engine more would cost other samples a life.
+            dead = cause or isinstance(error, ray.exceptions.ActorDiedError)
+            self._resting[link.engine] = time.monotonic() + (math.inf if dead else _RECONNECT_S)
+            self._fail_over(link, str(cause) if isinstance(cause, ServiceError) else "its actor died")
         self.dispatch()
 
     def _fail_over(self, link: Link, cause: str) -> None:
         suspect, survivors = self._probation.get(link.engine), []
         for sample in self._unlink(link):
-            sample.failovers += suspect is None or sample is suspect
+            if suspect in (None, sample) and sample.lost_on != link.engine:
+                sample.failovers, sample.lost_on = sample.failovers + 1, link.engine
             if sample.failovers > self._max_failovers and not sample.job._cancelled:
                 lost = f"{sample.failovers} engines failed while running this request"
-                self._finish(sample, "error", f"{lost}, so it gets no more failovers; last {link.engine}: {cause}")
+                self._finish(
+                    sample, "error", f"{lost}, so it gets no more failovers; last {link.engine}: {cause}"
+                )
             else:
                 survivors.append(sample)
         self.counts["failovers"] += len(survivors)

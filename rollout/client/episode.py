@@ -34,7 +34,9 @@ class Episode:
             raise InputError(f"max_tokens must be at least 1, not {max_tokens}")
         self._pump, self._codec, self._template = pump, pump.codec, template
         model = pump.codec.model
-        ask = pump.codec.ask(prompt_index, prompt, Sampling(max_tokens=max_tokens or model.max_model_len), 0, template)
+        ask = pump.codec.ask(
+            prompt_index, prompt, Sampling(max_tokens=max_tokens or model.max_model_len), 0, template
+        )
         self._ask, self._budget, self._running = ask, ask.max_tokens, False
         self._engine: str | None = None
         self._seed = random.SystemRandom().getrandbits(63)
@@ -64,7 +66,9 @@ class Episode:
         """Sample the next turn, and return that turn alone. With no budget left it is empty."""
         sampling = self._begin(sampling)
         try:
-            return self._append(wait(self._submit(sampling))[0]) if self.remaining else self._nothing(sampling)
+            return (
+                self._append(wait(self._submit(sampling))[0]) if self.remaining else self._nothing(sampling)
+            )
         finally:
             self._running = False
 
@@ -95,7 +99,9 @@ class Episode:
                 raise InputError("messages must follow a generated turn, or other messages")
             # Messages observed in a row are one reply, with one opening of the next turn.
             start, messages = so_far.turns[-1].end, [*self._unanswered, *observation]
-            ids = _separated(self._codec, self._history, messages, so_far.token_ids[start - 1], self._template)
+            ids = _separated(
+                self._codec, self._history, messages, so_far.token_ids[start - 1], self._template
+            )
         elif isinstance(observation, str):
             ids = self._codec.encode_text(observation, special_tokens=False)
         else:
@@ -128,7 +134,9 @@ class Episode:
 
     def _submit(self, sampling: Sampling) -> Job:
         so_far, seed = self._so_far, self._seed if sampling.seed is None else sampling.seed
-        self._ask = ask = self._codec.ask(so_far.prompt_index, so_far.prompt_ids + so_far.token_ids, sampling, seed)
+        self._ask = ask = self._codec.ask(
+            so_far.prompt_index, so_far.prompt_ids + so_far.token_ids, sampling, seed
+        )
         ask.max_tokens, ask.first_sample = min(ask.max_tokens, self.remaining), so_far.sample_index
         ask.engine, ask.min_version = self._engine, max([0, *so_far.versions])
         return self._pump.submit([ask])

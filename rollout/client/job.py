@@ -37,7 +37,9 @@ class Job:
             with self._condition:
                 if not self.done():
                     self._callbacks.remove(complete.set)
-                    raise WaitTimeout(f"{len(self._finished)} of {len(self)} samples were done after {timeout:g} s")
+                    raise WaitTimeout(
+                        f"{len(self._finished)} of {len(self)} samples were done after {timeout:g} s"
+                    )
         return cast(list[Trajectory], list(self._results))
 
     def as_completed(self) -> Iterator[Trajectory]:

@@ -43,7 +43,14 @@ class Codec:
         """The transformers tokenizer. Importing it takes seconds, so only chats pay for it."""
         return pickle.loads(self.model.tokenizer_pickle)
 
-    def ask(self, index: int, prompt: Any, sampling: Sampling, seed: int, template: Mapping[str, Any] | None = None) -> Ask:
+    def ask(
+        self,
+        index: int,
+        prompt: Any,
+        sampling: Sampling,
+        seed: int,
+        template: Mapping[str, Any] | None = None,
+    ) -> Ask:
         """A prompt made ready. What is wrong with it goes in `error`, so that it fails alone."""
         ask = Ask(index, [], sampling, 0, seed)
         try:
@@ -110,7 +117,9 @@ class Codec:
         self.check_ids(ask.sampling.stop_token_ids, "stop_token_ids")
         if (constraint := ask.sampling.constraint) and len(constraint[1]) > self._max_constraint_bytes:
             limit = f"limits.max_constraint_bytes is {self._max_constraint_bytes}"
-            raise InputError(f"the {constraint[0]} is too large: it has {len(constraint[1])} bytes, and {limit}")
+            raise InputError(
+                f"the {constraint[0]} is too large: it has {len(constraint[1])} bytes, and {limit}"
+            )
 
     def _too_long(self, size: str) -> str:
         return f"the prompt is too long: {size} leave no room in max_model_len {self.model.max_model_len}"

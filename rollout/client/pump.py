@@ -85,7 +85,9 @@ class Pump:
         groups, slots = [], itertools.count()
         for ask in asks:
             indices = range(ask.first_sample, ask.first_sample + ask.sampling.n)
-            groups.append([Sample(job, ask, i, next(slots), sample_seed(ask.seed, ask.index, i)) for i in indices])
+            groups.append(
+                [Sample(job, ask, i, next(slots), sample_seed(ask.seed, ask.index, i)) for i in indices]
+            )
         with self._room:
             while not self._closed and self._pending + len(job) > self._limits.max_pending:
                 if not self._room.wait(self._limits.submit_timeout_s):
@@ -181,14 +183,16 @@ class Pump:
         while self._pending and not dispatcher.view.engines:  # noqa: ASYNC110
             await asyncio.sleep(0.05)
         queued = list({ask.sampling.constraint: ask for ask in asks if ask.engine is None}.values())
+        bad: dict[Any, str] = {}
         for start in range(0, len(queued), _CHECKS_AT_ONCE):
             batch = [ask for ask in queued[start : start + _CHECKS_AT_ONCE] if ask.engine is None]
             handles = [route.handle for route in dispatcher.view.engines.values() if route.open]
-            if not batch or not handles:
-                continue
-            orders = [Order(ask.prompt_ids[:1], ask.sampling, 1, []) for ask in batch]
-            with contextlib.suppress(ray.exceptions.RayError):  # then it is checked when its turn comes
-                for ask, error in zip(batch, await handles[0].refusals.remote(orders), strict=True):
-                    if error:
-                        bad = ask.sampling.constraint
-                        dispatcher.finish_waiting(lambda s, bad=bad: s.ask.sampling.constraint == bad, "error", error)  # type: ignore[misc]
+            if batch and handles:
+                orders = [Order(ask.prompt_ids[:1], ask.sampling, 1, []) for ask in batch]
+                with contextlib.suppress(ray.exceptions.RayError):  # then it is checked when its turn comes
+                    errors = zip(batch, await handles[0].refusals.remote(orders), strict=True)
+                    bad |= {ask.sampling.constraint: error for ask, error in errors if error}
+        if bad:
+            for ask in asks:
+                ask.error = bad.get(ask.sampling.constraint)
+            dispatcher.finish_waiting(lambda sample: sample.ask.error is not None, "error")

@@ -6,7 +6,6 @@ have left to do, and not by a guess made at the start.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 
 _SLACK = 1.25
@@ -19,7 +18,12 @@ def window(max_num_seqs: int) -> int:
 
 
 def route(
-    size: int, loads: Mapping[str, int], limit: int, backlog: int, shares_prefix: bool, prefer: str | None = None
+    size: int,
+    loads: Mapping[str, int],
+    limit: int,
+    backlog: int,
+    shares_prefix: bool,
+    prefer: str | None = None,
 ) -> tuple[str, int] | None:
     """The engine for a prompt's `size` samples, and how many of them it takes. None if all are full.
 
@@ -30,7 +34,8 @@ def route(
     engine = min(loads, key=loads.__getitem__, default=None)
     if engine is None or (load := loads[engine]) >= limit:
         return None
-    fair = math.ceil((sum(loads.values()) + backlog) / len(loads))
-    if shares_prefix and size <= limit and load + size <= fair * _SLACK:
+    fair = (sum(loads.values()) + backlog) / len(loads)
+    idle_others = sum(not other for other in loads.values()) - (not load)
+    if shares_prefix and size <= min(limit, backlog - idle_others) and load + size <= fair * _SLACK:
         return engine, size
-    return engine, max(1, min(size, fair - load, limit - load))
+    return engine, max(1, min(size, int(fair) - load, limit - load))

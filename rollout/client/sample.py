@@ -50,6 +50,7 @@ class Sample:
     base: int = 0
     """Tokens that it had when it was sent to its present engine."""
     failovers: int = 0
+    lost_on: str | None = None
     ledger_index: int | None = None
 
     @property

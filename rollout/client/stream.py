@@ -176,7 +176,9 @@ class Stream:
         pending, again, item = set(state["pending"]), {}, None
         for position in range(state["read"]):
             if (item := next(self._source, _END)) is _END:
-                raise InputError(f"the saved stream had read {state['read']} prompts, and this one has {position}")
+                raise InputError(
+                    f"the saved stream had read {state['read']} prompts, and this one has {position}"
+                )
             if position in pending:
                 again[position] = item, 0
         if state["read"] and _hash(item) != state["last_hash"]:

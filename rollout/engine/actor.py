@@ -55,7 +55,9 @@ class EngineActor:
             cause = _logged_cause() if "root cause" in str(error) else None
             raise ServiceError(cause or one_line(error)) from None
         model = self.core.model
-        self.desk = Desk(self.core, Tokenizer.from_str(model.tokenizer_json), _QUEUE_FACTOR * model.max_num_seqs)
+        self.desk = Desk(
+            self.core, Tokenizer.from_str(model.tokenizer_json), _QUEUE_FACTOR * model.max_num_seqs
+        )
         config = self.launch.config
         # A pause waits for the step in progress, and a long prefill is not a dead core.
         patience = max(config.sync.timeout_s, config.recovery.stall_timeout_s)
@@ -74,7 +76,9 @@ class EngineActor:
         folder = checkpoint.locate(config.model, args.get("revision"), args.get("download_dir"))
         draft = None
         if (spec := config.speculative) and spec.method != "ngram":
-            draft = checkpoint.locate(spec.model, cache_dir=args.get("download_dir")) if spec.model else folder
+            draft = (
+                checkpoint.locate(spec.model, cache_dir=args.get("download_dir")) if spec.model else folder
+            )
 
         from rollout.engine.core import VllmCore
         from rollout.engine.loader import WeightLoader
@@ -210,7 +214,9 @@ def _logged_cause() -> str | None:
         log = Path(f"/proc/self/fd/{stream}")
         if log.is_file():
             text = log.read_bytes()[-200_000:].decode(errors="replace")
-            for found in re.finditer(r"\((?:EngineCore|Worker)[^\n]*?\s([\w.]*(?:Error|Exception): [^\n]+)", text):
+            for found in re.finditer(
+                r"\((?:EngineCore|Worker)[^\n]*?\s([\w.]*(?:Error|Exception): [^\n]+)", text
+            ):
                 if "EngineDeadError" not in found[1]:
                     return found[1][:500]
     return None

@@ -29,7 +29,7 @@ from rollout import checkpoint
 from rollout._model import unknown_key
 from rollout.engine import loader
 from rollout.engine.args import staging_request, vllm_args
-from rollout.errors import ConfigError, InputError
+from rollout.errors import ConfigError, InputError, ServiceError
 from rollout.messages import Launch, ModelInfo, Order
 from rollout.sampling import Sampling
 from rollout.weights.layout import read_draft_layout, read_layout
@@ -53,7 +53,9 @@ class VllmCore:
             dtype = str(AsyncEngineArgs(**args).create_model_config().dtype).removeprefix("torch.")
         layout = read_layout(str(folder), dtype)
         draft_layout = read_draft_layout(str(draft_folder), dtype) if draft_folder else None
-        drafts = [s._replace(name=DRAFT_PREFIX + s.name) for s in draft_layout.tensors] if draft_layout else []
+        drafts = (
+            [s._replace(name=DRAFT_PREFIX + s.name) for s in draft_layout.tensors] if draft_layout else []
+        )
         everything = Layout((*layout.tensors, *drafts), layout.ties)
         receiver = loader.engine_args(staging_request(launch), launch.config.sync.bucket_bytes, everything)
         args = vllm_args(launch, receiver) | {"model": str(folder), "dtype": dtype}
@@ -62,12 +64,15 @@ class VllmCore:
 
         with _forking() if launch.device == "cpu" else contextlib.nullcontext():
             self.llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**args))
-        self._client = self.llm.engine_core
+        self._client, self._folder = self.llm.engine_core, folder
+        self._grammar_s = 0.75 * launch.config.recovery.stall_timeout_s  # or the engine would take the blame
         config = self.llm.vllm_config
         if config.scheduler_config.async_scheduling != launch.async_scheduling:
             raise ConfigError("vLLM turned async scheduling off for this model or these engine_args")
 
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=args.get("trust_remote_code", False))
+        tokenizer = AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=args.get("trust_remote_code", False)
+        )
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise ConfigError(f"model {launch.config.model!r} has no fast tokenizer (tokenizer.json)")
         declared = self.llm.input_processor.generation_config_fields.get("eos_token_id")
@@ -128,7 +133,11 @@ class VllmCore:
         if (constraint := order.sampling.constraint) is None:
             return process()
         try:
-            return await asyncio.to_thread(process)
+            return await asyncio.wait_for(asyncio.to_thread(process), self._grammar_s)
+        except TimeoutError:
+            raise InputError(
+                f"the {constraint[0]} could not be checked within {self._grammar_s:g} s"
+            ) from None
         except Exception as error:  # noqa: BLE001 - xgrammar raises several kinds
             raise InputError(f"bad {constraint[0]}: {error}") from None
 
@@ -136,7 +145,9 @@ class VllmCore:
         params = copy.copy(prepared.sampling_params)
         params.seed = seed
         names = {"request_id": request_id, "external_req_id": request_id}
-        await self._client.add_request_async(msgspec.structs.replace(prepared, sampling_params=params, **names))
+        await self._client.add_request_async(
+            msgspec.structs.replace(prepared, sampling_params=params, **names)
+        )
 
     async def finish(self, request_ids: list[str]) -> None:
         await self.call("rollout_finish", request_ids)
@@ -144,6 +155,10 @@ class VllmCore:
     async def call(self, method: str, *args: Any) -> Any:
         """Call one of `scheduler_ext`'s methods in the engine core."""
         return await self._client.call_utility_async(method, *args)
+
+    def check_checkpoint(self) -> None:
+        if checkpoint.fingerprint(self._folder) != self.model.fingerprint:
+            raise ServiceError(f"{self._folder} was overwritten, and no longer holds version 0")
 
     async def pause(self, clear_cache: bool) -> None:
         # This is `AsyncLLM.pause_generation` less the 20 ms that it then sleeps for the sake of its queues.

@@ -19,6 +19,9 @@ from rollout.messages import Order, SessionLost
 class Core(Protocol):
     """What the desk needs of an engine."""
 
+    @property
+    def dead(self) -> bool: ...
+
     async def prepare(self, order: Order) -> Any:
         """Check an order, and raise if it is bad."""
 
@@ -37,6 +40,7 @@ class Desk:
         self._core, self._tokenizer, self._capacity = core, tokenizer, capacity
         self._arrivals: deque[tuple[Order, list[tuple[Request, int]]]] = deque()
         self._to_finish: list[str] = []
+        self._checking: set[asyncio.Task[None]] = set()
         self._work = asyncio.Event()
 
     def session(self, name: str) -> Session:
@@ -114,24 +118,36 @@ class Desk:
                     request_ids, self._to_finish = self._to_finish, []
                     await self._core.finish(request_ids)
                 if self._arrivals:
-                    await self._admit(*self._arrivals.popleft())
+                    order, batch = self._arrivals.popleft()
+                    if order.sampling.constraint is None:
+                        await self._admit(order, batch)
+                    else:  # checking a grammar can be slow, and must hold up nobody else
+                        self._checking.add(task := asyncio.create_task(self._admit(order, batch)))
+                        task.add_done_callback(self._checking.discard)
                     await asyncio.sleep(0)
 
     async def _admit(self, order: Order, batch: Sequence[tuple[Request, int]]) -> None:
         try:
             prepared = await self._core.prepare(order)
+            for request, seed in batch:
+                if order.sampling.stop:
+                    request.scanner = StopScanner(self._tokenizer, order.sampling.stop)
+                    if order.resumed and request.scanner.scan(order.prompt_ids[-order.resumed :]) is not None:
+                        self._close(request, {"finish": "stop"})
+                if request.id in self.requests:
+                    await self._add(prepared, request, seed)
         except Exception as error:  # noqa: BLE001 - whatever is wrong with one request fails that request
             for request, _ in batch:
-                self._close(request, {"finish": "error", "error": one_line(error)})
-            return
-        for request, seed in batch:
-            if order.sampling.stop:
-                request.scanner = StopScanner(self._tokenizer, order.sampling.stop)
-                if order.resumed and request.scanner.scan(order.prompt_ids[-order.resumed :]) is not None:
-                    self._close(request, {"finish": "stop"})
-            if request.id in self.requests:
-                request.in_core = True
-                await self._core.add(prepared, request.id, seed)
+                if not request.in_core and not self._core.dead:  # a dead core's requests fail over instead
+                    self._close(request, {"finish": "error", "error": one_line(error)})
+
+    async def _add(self, prepared: Any, request: Request, seed: int) -> None:
+        request.in_core = True  # already, since its first output may come before `add` returns
+        try:
+            await self._core.add(prepared, request.id, seed)
+        except Exception:
+            request.in_core = False
+            raise
 
     def _finish_soon(self, request: Request) -> None:
         self._to_finish.append(request.id)

@@ -36,6 +36,7 @@ class Updates:
         self._loaded: str | None = ""
         """The digest of what the model holds: empty for the checkpoint, None for a mixture."""
         self._staged: str | None = None
+        self._joined = False
         self._paused_at: float | None = None
         self._step_task: asyncio.Task[Any] | None = None
         self._step_lock, self._pause_lock = asyncio.Lock(), asyncio.Lock()
@@ -51,6 +52,7 @@ class Updates:
     async def join(self, invitation: dict[str, Any], first_rank: int) -> None:
         async with self._step("join"):
             await self._loader.join(invitation, first_rank)
+            self._joined = True
 
     async def stage(self, shipment: Shipment) -> None:
         async with self._step("transfer"):
@@ -61,6 +63,8 @@ class Updates:
     async def receive(self, shipment: Shipment, clear_cache: bool) -> None:
         """Direct mode: pause and load from the wire. The engine stays paused until `commit` or `converge`."""
         async with self._step("transfer"):
+            if not self._joined:  # Ray may run this after the `converge` that ended its push
+                raise SyncError("the sync was given up", "transfer", self._id)
             await self._load(shipment.digest, clear_cache, lambda: self._loader.receive_direct(shipment))
 
     async def commit(self, target: Committed, clear_cache: bool) -> float:
@@ -80,13 +84,16 @@ class Updates:
         if self._step_task is not None:
             self._step_task.cancel()
         async with self._step("restore"):
-            await self._within_deadline(self._loader.leave())
-            self._staged = None
             shipment = target.shipment
             digest = shipment.digest if shipment else ""
+            if shipment is not None and self._staged == digest and self.version != target.version:
+                await self._load(digest, True, lambda: self._loader.load_staged(shipment))
+            self._staged, self._joined = None, False
+            await self._within_deadline(self._loader.leave())
             if self.whole and self.version == target.version:
                 return True
             if self._loaded != digest and shipment is None:
+                self._core.check_checkpoint()
                 await self._load(digest, True, self._loader.load_checkpoint)
             elif self._loaded != digest and shipment is not None and target.path is not None:
                 path = await fetch()
@@ -119,7 +126,9 @@ class Updates:
     async def _apply(self) -> None:
         async with self._pause_lock:
             if self.whole:
-                await self._within_deadline(self._core.pause(False) if self.user_paused else self._core.resume())
+                await self._within_deadline(
+                    self._core.pause(False) if self.user_paused else self._core.resume()
+                )
 
     async def _within_deadline(self, call: Awaitable[T]) -> T:
         # vLLM's client fails on the reply to a cancelled call, so the call itself is left to finish.

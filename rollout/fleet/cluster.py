@@ -13,7 +13,7 @@ import socket
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -30,6 +30,7 @@ _RECORD_FORMAT = 1
 
 _lock = threading.RLock()
 _users = 0
+_cleanups: list[Callable[[], None]] = []
 _connected_here = False
 _private: tuple[Path, list[psutil.Process]] | None = None
 
@@ -75,6 +76,8 @@ def stop_private() -> None:
     kill(processes)  # Ray's agents and idle workers would linger for some seconds
     if folder:
         shutil.rmtree(folder, ignore_errors=True)
+    while _cleanups:
+        _cleanups.pop()()
 
 
 def kill(processes: list[psutil.Process]) -> None:
@@ -154,7 +157,7 @@ def await_gone(name: str) -> None:
 def start_private(*, trainer_gpus: int = 0, **options: Any) -> None:
     global _private
     folder = Path(tempfile.mkdtemp(prefix="rollout-"))
-    reap_on_exit(str(folder))
+    _cleanups.append(reap_on_exit(str(folder)))
     env = dict(_PRIVATE_ENV)
     if trainer_gpus:
         env["CUDA_VISIBLE_DEVICES"] = ",".join(_visible_gpus()[trainer_gpus:])

@@ -112,7 +112,7 @@ class Controller:
             engines.append(
                 EngineStatus(
                     id=member.id,
-                    state="paused" if member.state == "serving" and state.paused else member.state,
+                    state=member.state,
                     version=member.version,
                     pid=info.pid if info else None,
                     active_requests=health.active,
@@ -195,7 +195,9 @@ class Controller:
 
     def _check_fence(self, bridge: str) -> None:
         if self._fleet.state.bridge != bridge:
-            raise SyncError("a newer bridge has taken over, and fenced this one out", "check", "the other bridge")
+            raise SyncError(
+                "a newer bridge has taken over, and fenced this one out", "check", "the other bridge"
+            )
 
     async def reserve(self, bridge: str, key: str) -> str | None:
         """Where the push `key` should write the kept copy."""
@@ -234,7 +236,9 @@ class Controller:
             return fleet.state.outcome
         if not key.startswith(fleet.state.bridge):
             self._check_fence("")
-        raise SyncError("it restarted before the commit; the old version serves", "transfer", "the controller")
+        raise SyncError(
+            "it restarted before the commit; the old version serves", "transfer", "the controller"
+        )
 
     async def _counted(self, step: asyncio.Future[Any]) -> Any:
         try:

@@ -7,6 +7,7 @@ import time
 from typing import Any
 
 import ray
+from ray.util.placement_group import PlacementGroup, remove_placement_group
 
 from rollout.errors import RolloutError, ServiceError, one_line
 from rollout.fleet import cluster
@@ -56,13 +57,32 @@ class ControllerHandle:
     def translate(self, error: Exception) -> RolloutError:
         if isinstance(error, ray.exceptions.RayTaskError):
             cause = error.cause
-            return cause if isinstance(cause, RolloutError) else ServiceError(f"the controller: {one_line(cause)}")
+            return (
+                cause
+                if isinstance(cause, RolloutError)
+                else ServiceError(f"the controller: {one_line(cause)}")
+            )
         return ServiceError(f"service {self.name!r} has stopped")
 
     def stop(self) -> None:
+        stopped = False
         try:
-            self.call("stop")
+            stopped = self.call("stop") is None
         finally:
             if ray.is_initialized():
+                if not stopped and self._is_current():
+                    self._remove_engines(f"{self.name}/")
                 ray.kill(self.actor)
                 cluster.forget(self.name)
+                cluster.await_gone(self.name)
+
+    def _is_current(self) -> bool:
+        """Whether the name is still this controller's, and not a later service's."""
+        return self.name in cluster.services() and ray.get_actor(self.name, NAMESPACE) == self.actor
+
+    def _remove_engines(self, prefix: str) -> None:
+        """Those that a frozen controller could not end. Removing a placement group kills its actor."""
+        for group in ray.util.placement_group_table().values():
+            if group["name"].startswith(prefix) and group["state"] != "REMOVED":
+                identity = ray.PlacementGroupID(bytes.fromhex(group["placement_group_id"]))
+                remove_placement_group(PlacementGroup(identity))

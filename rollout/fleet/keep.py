@@ -12,7 +12,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from rollout.errors import ServiceError
+from rollout.errors import ServiceError, SyncError
 from rollout.messages import Committed
 
 PIECE_BYTES = 32 << 20
@@ -60,9 +60,15 @@ class Keep:
         return str(path)
 
     def write(self, key: str, offset: int, data: bytes) -> None:
-        with self.path(key).open("r+b") as file:
-            file.seek(offset)
-            file.write(data)
+        try:
+            with self.path(key).open("r+b") as file:
+                file.seek(offset)
+                file.write(data)
+        except OSError as error:
+            self.path(key).unlink(missing_ok=True)
+            raise SyncError(
+                f"cannot write the kept copy: {error.strerror}", "seal", "sync.keep_dir"
+            ) from None
 
     def read(self, key: str, offset: int) -> bytes:
         with self.path(key).open("rb") as file:

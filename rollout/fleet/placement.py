@@ -14,10 +14,10 @@ _CPU_PER_RANK = 0.25
 
 
 def resolve_device(config: ServiceConfig, nodes: Sequence[Resources]) -> Literal["cuda", "cpu"]:
-    """By the whole cluster, since the head node may have no GPU."""
+    """By the whole cluster, since the head node may have no GPU. A trainer on GPUs never gets CPU engines."""
     if config.device != "auto":
         return config.device
-    return "cuda" if any(node.get("GPU") for node in nodes) else "cpu"
+    return "cuda" if config.trainer_gpus or any(node.get("GPU") for node in nodes) else "cpu"
 
 
 def bundle(config: ServiceConfig, device: str) -> dict[str, float]:

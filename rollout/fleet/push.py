@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import copy
 import itertools
 import time
 from collections.abc import Awaitable, Callable, Iterator
@@ -62,9 +63,13 @@ class Push:
                 path = None
                 if self._sync.keep:
                     path = fleet.keep.seal(self.request.key, self.request.shipment.file_bytes)
+                committed = Committed(ticket.version, self.request.key, self.request.shipment, path)
+                decided = copy.copy(fleet.state)
+                decided.commit(committed)
+                fleet.keep.save("state", decided)  # the point of no return
             except Exception as error:  # noqa: BLE001 - whatever broke, engines must return to whole weights
                 return await self._roll_back(error)
-            fleet.state.commit(Committed(ticket.version, self.request.key, self.request.shipment, path))
+            fleet.state.commit(committed)
             fleet.changed()
             self.outcome.set_result(await self._roll_forward())
 

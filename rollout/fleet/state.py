@@ -28,6 +28,7 @@ class Member:
 class FleetState:
     target: int
     max_restarts: int
+    outage_timeout_s: float = float("inf")
     members: dict[str, Member] = field(default_factory=dict)
     committed: Committed = field(default_factory=Committed)
     outcome: Outcome = field(default_factory=Outcome)
@@ -44,6 +45,8 @@ class FleetState:
     recent_restarts: list[float] = field(default_factory=list)
     last_failure: str | None = None
     was_ready: bool = False
+    unserved_since: float | None = None
+    """When the last serving engine was lost, if none has served since."""
 
     def staying(self) -> list[Member]:
         return [member for member in self.members.values() if member.state != "draining"]
@@ -73,17 +76,22 @@ class FleetState:
         """The engine has answered a request to hold the committed version."""
         if whole:
             member.version, member.waiting_since = self.committed.version, None
+            self.unserved_since = None
         elif member.waiting_since is None:
             member.waiting_since = now
         if member.state != "draining":
             member.state = "serving" if whole else "restoring"
         self.was_ready |= self.ready
 
-    def lose(self, member: Member, cause: str) -> None:
+    def lose(self, member: Member, cause: str, now: float = 0.0) -> None:
         del self.members[member.id]
         if member.state != "draining":
             self.owed += 1
             self.last_failure = f"{member.id}: {cause}"
+            if self.unserved_since is None and all(
+                other.state != "serving" for other in self.members.values()
+            ):
+                self.unserved_since = now
 
     def scale(self, target: int) -> list[Member]:
         """Set the size, and return the members that must go: those not serving first, then the newest."""
@@ -114,6 +122,9 @@ class FleetState:
         if not staying and self.owed >= self.target and self._capped(now):
             cap = f"the cap of {self.max_restarts} restarts an hour is reached"
             return f"no engine is left, and {cap}; the last failure was {self.last_failure}"
+        if self.unserved_since is not None and now - self.unserved_since > self.outage_timeout_s:
+            outage = f"no engine has served for {self.outage_timeout_s:g} s"
+            return f"{outage}; the last failure was {self.last_failure}"
         if staying and len(self.overdue(now, hold_timeout_s)) >= len(staying):
             return (
                 f"no engine holds version {self.committed.version} whole, sync.keep is off, "

@@ -38,7 +38,7 @@ class Supervisor:
     def __init__(self, launch: Launch, keep: Keep) -> None:
         self.launch, self.keep, self._recovery = launch, keep, launch.config.recovery
         self.state: FleetState = keep.load("state") or FleetState(
-            launch.config.engines, self._recovery.max_restarts
+            launch.config.engines, self._recovery.max_restarts, self._recovery.start_timeout_s
         )
         self.state.incarnation += 1
         self.model: ModelInfo | None = keep.load("model")
@@ -82,8 +82,11 @@ class Supervisor:
         return task
 
     def changed(self) -> None:
-        """Store the state, then tell whoever waits."""
-        self.keep.save("state", self.state)
+        """Store the state, then tell whoever waits. Only a commit must stop if the disk is full."""
+        try:
+            self.keep.save("state", self.state)
+        except OSError as error:
+            log.error("cannot store the controller's state: %s", error)
         self.revision += 1
         self._changed.set()
         self._changed = asyncio.Event()
@@ -108,7 +111,7 @@ class Supervisor:
         with contextlib.suppress(ValueError):
             remove_placement_group(ray.util.get_placement_group(name))
         self.health.pop(member.id, None)
-        self.state.lose(member, cause)
+        self.state.lose(member, cause, time.time())
         self.changed()
         if (life := self._lives.pop(member.id, None)) and life is not asyncio.current_task():
             life.cancel()
@@ -190,8 +193,8 @@ class Supervisor:
 
     async def _restore(self, member: Member) -> None:
         async with self.weights_lock:
-            if member.state == "restoring":  # a push may have reached it first
-                await self.converge(member)
+            if member.state == "restoring":  # a push, or another's restore, may have reached it first
+                await asyncio.gather(*(self.converge(m) for m in self.started() if m.state == "restoring"))
 
     async def _start(self, member: Member) -> None:
         handle = await self._place(member)
@@ -207,6 +210,10 @@ class Supervisor:
             self.keep.save("model", model)
         elif model.fingerprint != self.model.fingerprint and self.state.committed.version == 0:
             raise ServiceError(f"its copy of {self.launch.config.model!r} is not the fleet's version 0")
+        told = False
+        while told != self.state.paused:  # before a push can reach it
+            told = self.state.paused
+            await asyncio.wait_for(handle.set_paused.remote(told), self._recovery.stall_timeout_s)
         self.handles[member.id], member.info = handle, info
         if member.state == "starting":
             member.state = "restoring"
@@ -220,7 +227,9 @@ class Supervisor:
             group = placement_group([need], name=name, lifetime="detached")
         # At the first start a full cluster is the user's mistake. Later, a lost node may come back.
         first_wait = max(_PLACEMENT_S, self._recovery.wait_for_nodes_s)
-        patience = self._recovery.start_timeout_s if self.state.was_ready and self.state.restarts else first_wait
+        patience = (
+            self._recovery.start_timeout_s if self.state.was_ready and self.state.restarts else first_wait
+        )
         deadline = time.monotonic() + patience
         while not await asyncio.to_thread(group.wait, 1):
             if time.monotonic() > deadline:

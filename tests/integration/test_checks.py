@@ -21,7 +21,9 @@ from tests.rig import until
 
 @pytest.fixture
 def config(ray_cluster, tiny_folder, tmp_path):
-    (path := tmp_path / "tiny.yaml").write_text(f"model: {tiny_folder}\ncpu_threads: 1\nsync:\n  bucket_mb: 4\n")
+    (path := tmp_path / "tiny.yaml").write_text(
+        f"model: {tiny_folder}\ncpu_threads: 1\nsync:\n  bucket_mb: 4\n"
+    )
     return str(path)
 
 
@@ -33,17 +35,29 @@ def run_json(*arguments):
 def test_the_demo_aligns_all_13_and_leaves_no_process(tiny_folder, tmp_path):
     mark = uuid.uuid4().hex
     command = ["demo", "--base", tiny_folder, "--tuned", tiny.save_model(tmp_path, 1), "--max-tokens", "300"]
-    env = {key: value for key, value in os.environ.items() if key != "RAY_ADDRESS"} | {"SPT_NOENV": "1", "MARK": mark}
-    done = subprocess.run([sys.executable, "-m", "rollout", *command], capture_output=True, text=True, env=env, cwd=tmp_path)
+    env = {key: value for key, value in os.environ.items() if key != "RAY_ADDRESS"} | {
+        "SPT_NOENV": "1",
+        "MARK": mark,
+    }
+    done = subprocess.run(
+        [sys.executable, "-m", "rollout", *command], capture_output=True, text=True, env=env, cwd=tmp_path
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.rstrip().endswith("13/13 aligned")
-    until(lambda: not [p for p in psutil.process_iter(["environ"]) if (p.info["environ"] or {}).get("MARK") == mark], 30)
+    until(
+        lambda: (
+            not [p for p in psutil.process_iter(["environ"]) if (p.info["environ"] or {}).get("MARK") == mark]
+        ),
+        30,
+    )
 
 
 def test_the_demo_counts_only_sound_samples_that_crossed():
     models = [tiny.make_model(0), tiny.make_model(1)]
     old, new = (trainers.scored(model, 4, 8, version=version) for version, model in enumerate(models))
-    crossed = Trajectory(old.prompt_ids, old.token_ids, old.logprobs[:4] + new.logprobs[4:], [0] * 4 + [1] * 4)
+    crossed = Trajectory(
+        old.prompt_ids, old.token_ids, old.logprobs[:4] + new.logprobs[4:], [0] * 4 + [1] * 4
+    )
     misstamped = Trajectory(old.prompt_ids, old.token_ids, old.logprobs, crossed.versions)
     samples = [crossed, old, misstamped]
     misses = verdicts(samples, audit(samples, dict(enumerate(models))))
@@ -51,8 +65,12 @@ def test_the_demo_counts_only_sound_samples_that_crossed():
 
 
 def test_verify_passes_a_sound_engine_and_says_what_it_left_out(config, tmp_path):
-    code, report = run_json("verify", config, "--quick", "--max-tokens", "120", "--html", str(tmp_path / "v.html"))
-    assert [(row["verdict"], row["problems"]) for row in report["rows"]] == [("pass", [])] * 6, report["not_checked"]
+    code, report = run_json(
+        "verify", config, "--quick", "--max-tokens", "120", "--html", str(tmp_path / "v.html")
+    )
+    assert [(row["verdict"], row["problems"]) for row in report["rows"]] == [("pass", [])] * 6, report[
+        "not_checked"
+    ]
     assert code == 0 and any("NCCL" in line for line in report["not_checked"])
     assert "sync + grammar + preemption" in (tmp_path / "v.html").read_text()
 
@@ -68,7 +86,11 @@ def test_verify_passes_a_sound_engine_and_says_what_it_left_out(config, tmp_path
     ],
 )
 def test_verify_fails_on_an_injected_fault(config, fault, sign):
-    size = ["--samples", "2", "--max-tokens", "32"] if fault in ("stale-drafts", "grammar-rollback") else ["--max-tokens", "200"]
+    size = (
+        ["--samples", "2", "--max-tokens", "32"]
+        if fault in ("stale-drafts", "grammar-rollback")
+        else ["--max-tokens", "200"]
+    )
     code, report = run_json("verify", config, "--inject", fault, *size)
     control, drill = report["rows"]
     assert (code, control["problems"], drill["verdict"]) == (1, [], "fail")

@@ -57,7 +57,9 @@ def test_constraints_hold(rig):
         {"grammar": 'root ::= "x" [0-9] "y"'},
         {"json_schema": schema | {"additionalProperties": False}},
     ]
-    samples = rig.client.generate(prompts(4), [Sampling(seed=0, max_tokens=300, **each) for each in constraints])
+    samples = rig.client.generate(
+        prompts(4), [Sampling(seed=0, max_tokens=300, **each) for each in constraints]
+    )
     assert [t.finish_reason for t in samples] == ["stop"] * 4
     assert re.fullmatch("[a-f]{6}", samples[0].text) and samples[1].text in ("yes", "no")
     assert re.fullmatch("x[0-9]y", samples[2].text) and json.loads(samples[3].text)["a"] in (1, 2)
@@ -133,7 +135,9 @@ def test_cancelling_returns_the_partial_tokens(rig):
     samples = job.result()
     assert [t.finish_reason for t in samples] == ["aborted"] * 4
     assert sum(map(len, ids(samples))) == received > 0  # nothing was still on its way when `pause` returned
-    assert all(full.token_ids[: len(t.token_ids)] == t.token_ids for t, full in zip(samples, whole, strict=True))
+    assert all(
+        full.token_ids[: len(t.token_ids)] == t.token_ids for t, full in zip(samples, whole, strict=True)
+    )
     assert rig.active() == 0
 
 
@@ -155,7 +159,9 @@ def test_routing_keeps_groups_together_but_starves_no_engine(rig):
 def test_threads_asyncio_and_ray_tasks_share_a_client(rig):
     expected = ids(rig.client.generate(prompts(3), SHORT))
     with ThreadPoolExecutor(4) as pool:
-        assert list(pool.map(lambda _: ids(rig.client.generate(prompts(3), SHORT)), range(8))) == [expected] * 8
+        assert (
+            list(pool.map(lambda _: ids(rig.client.generate(prompts(3), SHORT)), range(8))) == [expected] * 8
+        )
 
     async def gather():
         return await asyncio.gather(*(rig.client.agenerate(prompts(3), SHORT) for _ in range(8)))

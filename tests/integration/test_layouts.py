@@ -23,7 +23,9 @@ pytestmark = pytest.mark.usefixtures("ray_cluster")
 def push_each(rig, kinds):
     for seed, kind in enumerate(kinds, 1):
         trainer = KINDS[kind](seed=seed)
-        rig.assert_serves(rig.sync(trainer.model, trainer.reference, mode=("direct", "staged")[seed % 2]).version)
+        rig.assert_serves(
+            rig.sync(trainer.model, trainer.reference, mode=("direct", "staged")[seed % 2]).version
+        )
 
 
 def break_a_direct_push(rig, model):
@@ -33,7 +35,9 @@ def break_a_direct_push(rig, model):
 
 
 def test_tensor_parallel_bf16_engines_take_fp32_masters(tmp_path):
-    with Rig(tiny.save_model(tmp_path, **trainers.UNTIED), name="tp", tensor_parallel=2, dtype="bfloat16") as rig:
+    with Rig(
+        tiny.save_model(tmp_path, **trainers.UNTIED), name="tp", tensor_parallel=2, dtype="bfloat16"
+    ) as rig:
         for seed, mode in enumerate(["direct", "staged"], 1):
             trainer = trainers.plain(seed, dtype="bfloat16", **trainers.UNTIED)
             job = rig.hold(prompts(3), Sampling(max_tokens=32, ignore_eos=True))
@@ -106,7 +110,9 @@ def test_a_draft_model_is_left_intact_or_updated(tmp_path, tiny_folder, method):
     save = save_draft_model if method == "draft_model" else save_eagle_head
     speculative = {"method": method, "model": save(tmp_path / "0"), "num_speculative_tokens": 2}
     settings = {"max_model_len": 64, "engine_args": {"max_num_seqs": 4}, "sync": {"timeout_s": 60}}
-    with Rig(tiny_folder, name="spec", speculative=speculative, recovery={"stall_timeout_s": 90}, **settings) as rig:
+    with Rig(
+        tiny_folder, name="spec", speculative=speculative, recovery={"stall_timeout_s": 90}, **settings
+    ) as rig:
 
         def accepted():
             before = rig.total("drafts_accepted")
@@ -141,7 +147,9 @@ def test_a_draft_model_is_left_intact_or_updated(tmp_path, tiny_folder, method):
 def test_a_service_that_cannot_start_says_why_and_leaves_nothing(rig, tiny_folder, settings, cause):
     def held():
         groups = ray.util.placement_group_table().values()
-        return len(ray.util.list_named_actors(all_namespaces=True)), sum(g["state"] != "REMOVED" for g in groups)
+        return len(ray.util.list_named_actors(all_namespaces=True)), sum(
+            g["state"] != "REMOVED" for g in groups
+        )
 
     before = held()
     with pytest.raises(ServiceError, match=cause) as caught:

@@ -38,7 +38,9 @@ def test_a_stream_meets_its_staleness_and_wastes_nothing(rig, staleness, batch_s
     assert max(group.staleness for group in groups) >= min(staleness, 1)  # it did run ahead
     for group in groups:
         assert group.metadata == {"answer": group.prompt_index**2}
-        assert [(t.prompt_index, t.sample_index) for t in group] == [(group.prompt_index, i) for i in range(3)]
+        assert [(t.prompt_index, t.sample_index) for t in group] == [
+            (group.prompt_index, i) for i in range(3)
+        ]
     rig.assert_sound([t for group in groups for t in group])
 
 
@@ -117,7 +119,10 @@ def test_an_episode_keeps_its_budget_its_ids_and_its_engine(rig):
     assert (episode._engine, len(second.token_ids), episode.remaining) == (home, 8, 0)
     assert episode.generate(turn).token_ids == []
     whole = episode.trajectory()
-    assert (whole.token_ids, whole.finish_reason) == (first.token_ids + [10] * 10 + second.token_ids, "length")
+    assert (whole.token_ids, whole.finish_reason) == (
+        first.token_ids + [10] * 10 + second.token_ids,
+        "length",
+    )
     rig.assert_sound([whole])
 
 
@@ -130,7 +135,12 @@ def test_an_episode_carries_on_when_its_request_is_moved(rig):
         dispatcher = rig.client._pump._dispatcher
 
         def running():
-            return [link for link in list(dispatcher.links.values()) for s in list(link.samples.values()) if s.tokens]
+            return [
+                link
+                for link in list(dispatcher.links.values())
+                for s in list(link.samples.values())
+                if s.tokens
+            ]
 
         (link,) = await asyncio.to_thread(until, running)
         await link.handle.evict.remote(False)

@@ -20,13 +20,15 @@ GREEDY = Sampling(max_tokens=96, temperature=0, ignore_eos=True)
 def test_running_requests_carry_on_under_the_new_weights(rig, options):
     old = rig.client.version
     job = rig.hold(prompts(6), GREEDY)
+    held = job.num_tokens
     report = rig.sync(step=17, **options)
     assert (report.version, report.step, report.mode) == (old + 1, 17, options.get("mode", "staged"))
     assert report.nbytes == sum(4 * p.numel() for p in fresh_model().parameters())
     assert list(report.phases) == ["check", "seal", "join", "transfer", "commit"]
     status = rig.client.status()
     assert status.digest == report.digest
-    assert [(e.state, e.version) for e in status.engines] == [("paused", old + 1)] * 2  # the user's pause stands
+    assert [(e.state, e.version) for e in status.engines] == [("serving", old + 1)] * 2
+    assert status.paused and job.num_tokens == held  # the user's pause stands
     rig.client.resume()
     samples = job.result()
     assert all(set(t.versions) == {old, old + 1} for t in samples)
@@ -72,7 +74,9 @@ def test_pausing_early_in_the_middle_and_at_the_last_token_changes_no_output(rig
             assert [t.error for t in samples] == [None] * 32
             for sample in samples:
                 for index in (resume.index for resume in sample.resumes if resume.recomputed):
-                    places.add("last" if index == len(sample.token_ids) - 1 else "early" if index <= 3 else "middle")
+                    places.add(
+                        "last" if index == len(sample.token_ids) - 1 else "early" if index <= 3 else "middle"
+                    )
             if len(places) == 3:
                 break
     assert places == {"early", "middle", "last"}

@@ -46,7 +46,9 @@ def test_the_trainer_stops_in_mid_push(rig, mode, fate):
     process = None
     try:
         with surviving(rig):
-            process, pipe = trainer_process.start(trainer_process.push_and_signal_self, "shared", 9, mode, fate)
+            process, pipe = trainer_process.start(
+                trainer_process.push_and_signal_self, "shared", 9, mode, fate
+            )
             assert pipe.recv() == "midway"
             revision = rig.client._controller.call("watch", None).revision
             pipe.send("go")
@@ -137,7 +139,9 @@ def test_the_controller_is_killed_in_mid_push(rig, mode):
 def test_two_real_ranks_push_and_fail_alike(rig, tmp_path):
     kinds = ["ddp", "fsdp2", "fsdp2_nested", "fsdp2_lora"]
     arguments = tmp_path / "rendezvous", kinds, tmp_path / "snapshot"
-    ranks = [trainer_process.start(trainer_process.push_as_rank, "shared", rank, *arguments) for rank in (0, 1)]
+    ranks = [
+        trainer_process.start(trainer_process.push_as_rank, "shared", rank, *arguments) for rank in (0, 1)
+    ]
     try:
         for seed, kind in enumerate(kinds, 200):
             first, second = (pipe.recv() for _, pipe in ranks)
@@ -149,7 +153,9 @@ def test_two_real_ranks_push_and_fail_alike(rig, tmp_path):
             for _, pipe in ranks:
                 pipe.send("next")
         errors = [pipe.recv() for _, pipe in ranks]
-        assert all(isinstance(error, WeightsError) and "up_proj.weight holds NaN" in str(error) for error in errors)
+        assert all(
+            isinstance(error, WeightsError) and "up_proj.weight holds NaN" in str(error) for error in errors
+        )
         rig.assert_serves(first.version)
     finally:
         for process, _ in ranks:

@@ -43,10 +43,15 @@ def test_a_shipped_config_fits_its_cluster_and_keeps_the_promises(name):
     args, env = vllm_args(launch(config, device)), engine_env(launch(config, device))
     assert args.items() >= config.engine_args.items()
     assert (args["async_scheduling"], args["logprobs_mode"]) == (True, "processed_logprobs")
-    assert (args["tensor_parallel_size"], args["distributed_executor_backend"]) == (config.tensor_parallel, executor)
+    assert (args["tensor_parallel_size"], args["distributed_executor_backend"]) == (
+        config.tensor_parallel,
+        executor,
+    )
     assert args["scheduler_cls"].endswith("RolloutAsyncScheduler") and args["additional_config"] == {}
     assert env["VLLM_NO_USAGE_STATS"] == "1"
-    assert (env["ROLLOUT_CPU_RUNNER"], "enforce_eager" in args) == (("torch", True) if device == "cpu" else ("", False))
+    assert (env["ROLLOUT_CPU_RUNNER"], "enforce_eager" in args) == (
+        ("torch", True) if device == "cpu" else ("", False)
+    )
 
 
 def test_auto_looks_at_the_whole_cluster():
@@ -105,12 +110,15 @@ def test_a_bad_file_names_itself(tmp_path, text, cause):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_loads_as_editors_save_it(tmp_path, encoding):
-    (path := tmp_path / "c.yaml").write_bytes("model: modèle\r\n\r\nsync:\r\n#  mode: direct\r\n".encode(encoding))
+    (path := tmp_path / "c.yaml").write_bytes(
+        "model: modèle\r\n\r\nsync:\r\n#  mode: direct\r\n".encode(encoding)
+    )
     assert ServiceConfig.load(path) == ServiceConfig(model="modèle")
 
 
 @pytest.mark.parametrize(
-    "settings", [{"n": 0}, {"top_p": 0}, {"temperature": 0.001}, {"stop": [""]}, {"regex": "a", "choice": ["a"]}]
+    "settings",
+    [{"n": 0}, {"top_p": 0}, {"temperature": 0.001}, {"stop": [""]}, {"regex": "a", "choice": ["a"]}],
 )
 def test_bad_sampling_is_refused(settings):
     with pytest.raises(ConfigError):
@@ -118,17 +126,28 @@ def test_bad_sampling_is_refused(settings):
 
 
 def test_neighbouring_samples_get_unrelated_seeds():
-    seeds = {sample_seed(seed, prompt, sample) for seed in range(12) for prompt in range(12) for sample in range(12)}
+    seeds = {
+        sample_seed(seed, prompt, sample)
+        for seed in range(12)
+        for prompt in range(12)
+        for sample in range(12)
+    }
     assert len(seeds) == 12**3 and max(seeds) < 2**63
 
 
 @pytest.mark.parametrize(
     ("statement", "absent"),
     [
-        ("from rollout import RolloutService, Sampling; import rollout.cli; rollout.cli.build()", "torch vllm"),
+        (
+            "from rollout import RolloutService, Sampling; import rollout.cli; rollout.cli.build()",
+            "torch vllm",
+        ),
         ("import trainer_bridge, rollout.alignment", "vllm"),
     ],
 )
 def test_imports_stay_light(statement, absent):
     check = f"{statement}; import sys; print([m for m in {absent.split()} if m in sys.modules])"
-    assert subprocess.run([sys.executable, "-c", check], capture_output=True, text=True, check=True).stdout == "[]\n"
+    assert (
+        subprocess.run([sys.executable, "-c", check], capture_output=True, text=True, check=True).stdout
+        == "[]\n"
+    )

@@ -20,7 +20,11 @@ def encode(text):
 
 
 @settings(derandomize=True, max_examples=300, deadline=None)
-@given(st.text("the é日\n", max_size=24), st.lists(st.text("the é日\n", min_size=1, max_size=3), min_size=1), st.data())
+@given(
+    st.text("the é日\n", max_size=24),
+    st.lists(st.text("the é日\n", min_size=1, max_size=3), min_size=1),
+    st.data(),
+)
 def test_a_stop_is_found_at_the_first_token_that_completes_it_however_the_tokens_come(text, stops, data):
     tokens = encode(text)
     ends = (n for n in range(1, len(tokens) + 1) if any(s in TOKENIZER.decode(tokens[:n]) for s in stops))
@@ -36,6 +40,8 @@ def test_a_stop_string_can_name_a_special_token():
 
 
 class Core:
+    dead = False
+
     def __init__(self):
         self.added, self.finished = [], []
 
@@ -43,6 +49,8 @@ class Core:
         return order
 
     async def add(self, prepared, request_id, seed):
+        if seed < 0:
+            raise OverflowError("cannot be encoded")
         self.added.append(request_id)
 
     async def finish(self, request_ids):
@@ -102,3 +110,15 @@ def test_orders_are_handed_back_when_the_engine_is_behind_or_full():
         assert (core.added, core.finished) == (["s-1"], [])
 
     assert [(s[0], s[4]["finish"]) for s in at_a_desk(script)] == [(0, "moved"), (3, "moved"), (2, "aborted")]
+
+
+def test_a_request_that_the_core_cannot_take_fails_alone():
+    async def script(desk, session, core, turn):
+        desk.accept(session, Order([5], Sampling(), 9, [(0, -1)]), 0)
+        desk.accept(session, Order([5], Sampling(), 9, [(1, 0)]), 0)
+        await turn()
+        assert core.added == ["s-1"]
+
+    assert [s[4] for s in at_a_desk(script)] == [
+        {"finish": "error", "error": "OverflowError: cannot be encoded"}
+    ]

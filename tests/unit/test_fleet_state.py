@@ -74,3 +74,14 @@ def test_the_keep_holds_two_copies_at_most_and_never_touches_the_committed_one(t
             assert keep.read(committed.key, 0) == bytes([committed.version]) * (10 - committed.version)
         if version != 3:  # that push fails
             committed = Committed(version, str(version), None, keep.seal(str(version), 10 - version))
+
+
+def test_requests_do_not_wait_for_ever_on_replacements_that_fail_slowly():
+    state = ready(target=1, max_restarts=99)
+    state.outage_timeout_s = 1800
+    for now in (0, 1000):
+        state.lose(*state.members.values(), "no node", now)
+        replacement = state.launch(now)
+    assert state.fatal(1799, 60) is None and "no node" in state.fatal(1801, 60)
+    state.converged(replacement, True, 1900)
+    assert state.fatal(1901, 60) is None

@@ -157,16 +157,16 @@ def parse(argv: list[str] | None, description: str | None) -> argparse.Namespace
     parser = make_parser(description)
     parser.add_argument("--task", choices=TASKS, default="sentiment")
     parser.add_argument("--out", type=Path, help="default: runs/grpo, or runs/grpo-no-sync")
-    parser.add_argument("--lr", type=float, default=3e-5)
+    parser.add_argument("--lr", type=float, default=5e-5)
     parser.add_argument("--seed", type=int, default=0)
     counts = {
-        "steps": (24, "optimizer steps in all"),
+        "steps": (20, "optimizer steps in all"),
         "groups": (4, "prompts in a step"),
         "group_size": (8, "samples of each prompt"),
         "max_tokens": (16, "tokens in a sample"),
         "max_staleness": (2, "versions by which a token may trail the weights that train on it"),
         "eval_samples": (320, "samples in each evaluation"),
-        "save_every": (12, "steps between checkpoints"),
+        "save_every": (10, "steps between checkpoints"),
     }
     for name, (default, text) in counts.items():
         parser.add_argument(

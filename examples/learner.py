@@ -1,5 +1,6 @@
 """The policy, its optimizer and its bridge: everything in GRPO that touches the weights."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,8 @@ from rollout import RolloutClient, SyncReport, Trajectory
 from trainer_bridge import TrainerBridge, padded_batch, token_logprobs
 
 MAX_RATIO = 2.0
+
+warnings.filterwarnings("ignore", "torch.distributed is disabled")  # dcp says so even with `no_dist`
 
 
 def load_policy(name: str) -> Any:

@@ -42,7 +42,7 @@ def main(argv: list[str] | None = None) -> RolloutGRPOTrainer:
         model_init_kwargs={"dtype": "float32"},
         use_cpu=not on_gpu,
         bf16=on_gpu,
-        gradient_checkpointing=False,
+        activation_checkpointing=False,
         logging_steps=1,
         report_to="none",
     )

@@ -126,7 +126,7 @@ def test_the_auditor_stops_a_run_whose_engines_hold_other_weights(example, rig):
 
 
 def test_two_fsdp_ranks_carry_on_a_run_as_one_process_does(example, service, tmp_path):
-    """Both resume one checkpoint on-policy, so they draw the same samples and must make the same update."""
+    """With no sync in mid-generation, both draw the same samples, and so must make the same updates."""
     one, two = tmp_path / "one", tmp_path / "two"
     options = [*SMALL, "--max-staleness", "1"]
     example("grpo").main([*options, "--steps", "1", "--out", str(one)])

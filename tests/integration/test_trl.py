@@ -37,7 +37,7 @@ def make_trainer(client, folder, prompts=("one", "two"), model=None, trainer=Non
 
     defaults = dict(max_steps=2, learning_rate=1e-2, num_generations=4, max_completion_length=6)
     defaults |= dict(per_device_train_batch_size=8, per_device_eval_batch_size=8, shuffle_dataset=False)
-    defaults |= dict(use_cpu=True, bf16=False, gradient_checkpointing=False, disable_tqdm=True)
+    defaults |= dict(use_cpu=True, bf16=False, activation_checkpointing=False, disable_tqdm=True)
     defaults |= dict(logging_steps=1, save_strategy="no", report_to="none")
     rounds = []
 

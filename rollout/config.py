@@ -54,8 +54,8 @@ class SyncConfig(StrictModel):
     rolling: bool = False
     """Commit a staged sync engine by engine, so that the fleet never stops as a whole."""
     transport: Literal["auto", "nccl", "gloo"] = "auto"
-    bucket_mb: float = Field(64, gt=0, le=16_384)
-    timeout_s: float = Field(120, gt=0)
+    bucket_mb: float = Field(default=64, gt=0, le=16_384)
+    timeout_s: float = Field(default=120, gt=0)
     """The longest that a step of a sync may go without progress."""
     staging: Literal["auto", "device", "host", "none"] = "auto"
     """Where engines reserve the staging copy at start. With `mode: direct`, `auto` reserves none on a GPU."""
@@ -63,7 +63,7 @@ class SyncConfig(StrictModel):
     """Keep the committed weights, so that a new or half-written engine becomes whole without the trainer."""
     keep_dir: str | None = None
     """Where, on the head node. The temporary folder by default; `/dev/shm` keeps them in memory."""
-    hold_timeout_s: float = Field(600, gt=0)
+    hold_timeout_s: float = Field(default=600, gt=0)
     """With `keep` off, how long requests wait for the push that makes their engine whole."""
 
     @model_validator(mode="after")
@@ -83,10 +83,10 @@ class SpeculativeConfig(StrictModel):
     method: Literal["ngram", "draft_model", "eagle", "eagle3", "mtp"]
     model: str | None = None
     """The draft model or EAGLE head: a hub id or a folder. MTP layers come from the policy's checkpoint."""
-    num_speculative_tokens: int = Field(3, ge=1, le=32)
-    prompt_lookup_min: int = Field(2, ge=1)
+    num_speculative_tokens: int = Field(default=3, ge=1, le=32)
+    prompt_lookup_min: int = Field(default=2, ge=1)
     """For ngram, the shortest match."""
-    prompt_lookup_max: int = Field(4, ge=1)
+    prompt_lookup_max: int = Field(default=4, ge=1)
     """For ngram, the longest match."""
 
     @model_validator(mode="after")
@@ -101,46 +101,46 @@ class SpeculativeConfig(StrictModel):
 
 
 class RecoveryConfig(StrictModel):
-    start_timeout_s: float = Field(1800, gt=0)
+    start_timeout_s: float = Field(default=1800, gt=0)
     """For an engine to download, load and warm up."""
-    wait_for_nodes_s: float = Field(0, ge=0)
+    wait_for_nodes_s: float = Field(default=0, ge=0)
     """How long a cluster that is too small may take to grow. Set it under an autoscaler."""
-    stall_timeout_s: float = Field(60, gt=0)
+    stall_timeout_s: float = Field(default=60, gt=0)
     """An engine that has work and makes no progress for this long is replaced."""
-    client_timeout_s: float = Field(20, gt=0)
+    client_timeout_s: float = Field(default=20, gt=0)
     """A client that is silent for this long loses its requests. If it wakes, it resubmits them."""
-    max_failovers: int = Field(2, ge=0)
+    max_failovers: int = Field(default=2, ge=0)
     """A request that loses more engines than this ends as an error."""
-    max_restarts: int = Field(32, ge=0)
+    max_restarts: int = Field(default=32, ge=0)
     """Replacement engines allowed in any hour."""
 
 
 class LimitsConfig(StrictModel):
-    max_pending: int = Field(1_000_000, ge=1)
+    max_pending: int = Field(default=1_000_000, ge=1)
     """Unfinished samples in one client process. `submit` waits for room, and refuses a larger job."""
-    submit_timeout_s: float = Field(600, gt=0)
+    submit_timeout_s: float = Field(default=600, gt=0)
     """How long `submit` waits for that room while no sample finishes."""
-    max_constraint_bytes: int = Field(1 << 20, ge=1)
+    max_constraint_bytes: int = Field(default=1 << 20, ge=1)
     """The largest JSON schema, regex, grammar or list of choices."""
 
 
 class ServiceConfig(StrictModel):
     model: str = Field(min_length=1)
     """A hub id or a checkpoint folder that every engine's node can read. It is version 0."""
-    name: str = Field("rollout", pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$")
+    name: str = Field(default="rollout", pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$")
     """What `RolloutClient.connect` finds the service by."""
-    engines: int = Field(1, ge=1)
-    tensor_parallel: int = Field(1, ge=1)
+    engines: int = Field(default=1, ge=1)
+    tensor_parallel: int = Field(default=1, ge=1)
     device: Literal["auto", "cuda", "cpu"] = "auto"
     """`auto` is `cuda` if any node of the cluster has a GPU."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """`auto` is the checkpoint's on a GPU, and float32 on a CPU."""
-    max_model_len: int | None = Field(None, ge=2)
-    trainer_gpus: int = Field(0, ge=0)
+    max_model_len: int | None = Field(default=None, ge=2)
+    trainer_gpus: int = Field(default=0, ge=0)
     """GPUs left to the trainer. If the service starts Ray, they are the first visible ones."""
     cpu_runner: Literal["auto", "torch", "triton"] = "auto"
     """`triton` is vLLM's GPU runner, interpreted, which `auto` picks for speculation."""
-    cpu_threads: int | None = Field(None, ge=1)
+    cpu_threads: int | None = Field(default=None, ge=1)
     """Threads for each CPU rank. By default the cores are shared out evenly."""
     sync: SyncConfig = SyncConfig()
     speculative: SpeculativeConfig | None = None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from typing import Any, Literal, Self
 
 import xxhash
@@ -19,31 +20,36 @@ _MIN_TEMPERATURE = 0.01
 class Sampling(StrictModel):
     """Defaults are neutral: only the EOS ids come from the checkpoint's generation config."""
 
-    n: int = Field(1, ge=1, le=65_536)
+    n: int = Field(default=1, ge=1, le=65_536)
     """Samples for each prompt."""
-    max_tokens: int = Field(256, ge=1)
+    max_tokens: int = Field(default=256, ge=1)
     """The most tokens in a sample. It is cut to the room left in the context."""
-    temperature: float = Field(1.0, ge=0)
+    temperature: float = Field(default=1.0, ge=0)
     """0 is greedy, and reports logprobs at temperature 1 without top-k or top-p."""
-    top_p: float = Field(1.0, gt=0, le=1)
-    top_k: int = Field(0, ge=-1, lt=2**31)
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    top_k: int = Field(default=0, ge=-1, lt=2**31)
     """0 or -1 keeps every token."""
     seed: int | None = None
     """Hashed with the prompt's and the sample's index into each sample's own seed. Random if unset."""
-    stop: tuple[str, ...] = Field((), max_length=256)
+    stop: Sequence[str] = Field(default=(), max_length=256)
     """The token that completes a stop string is the last in `token_ids`; `text` ends before the string."""
-    stop_token_ids: tuple[int, ...] = Field((), max_length=256)
+    stop_token_ids: Sequence[int] = Field(default=(), max_length=256)
     ignore_eos: bool = False
     json_schema: dict[str, Any] | str | None = None
     regex: str | None = None
     grammar: str | None = None
     """EBNF, in xgrammar's dialect."""
-    choice: tuple[str, ...] | None = None
+    choice: Sequence[str] | None = None
 
     @field_validator("stop", "stop_token_ids", mode="before")
     @classmethod
     def _one_or_many(cls, value: Any) -> Any:
         return () if value is None else (value,) if isinstance(value, str | int) else value
+
+    @field_validator("stop", "stop_token_ids", "choice")
+    @classmethod
+    def _frozen(cls, value: Sequence[Any] | None) -> Any:
+        return None if value is None else tuple(value)
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import torch.distributed as dist
 
@@ -78,7 +78,7 @@ class TrainerBridge:
         """
         began = time.perf_counter()
         given = {"mode": mode, "clear_cache": clear_cache, "rolling": rolling}
-        settings = self._defaults.model_dump() | {
+        settings: dict[str, Any] = self._defaults.model_dump() | {
             key: value for key, value in given.items() if value is not None
         }
         if mode == "direct" and rolling is None:

@@ -162,7 +162,9 @@ class _Runner:
         return job.result(), time.perf_counter() - began - held
 
     def _sampling(self, case: Case, position: int) -> Sampling:
-        settings = dict(_SAMPLINGS[position % len(_SAMPLINGS)], max_tokens=self._max_tokens, seed=0)
+        settings: dict[str, Any] = dict(
+            _SAMPLINGS[position % len(_SAMPLINGS)], max_tokens=self._max_tokens, seed=0
+        )
         if case.grammar and position % 3 == 2 and not case.preemption:
             settings["json_schema"] = _SCHEMA
         elif case.grammar:

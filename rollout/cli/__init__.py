@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
 
 import typer
 
@@ -18,6 +19,7 @@ def build() -> typer.Typer:
         add_completion=False,
         pretty_exceptions_enable=False,
     )
+    command: Callable[..., None]
     for command in (demo.demo, verify.verify, audit.audit, doctor.doctor):
         app.command(rich_help_panel="Check")(command)
     for command in (operate.up, operate.status, operate.scale, generate.generate, operate.down, jobs.submit):

@@ -4,7 +4,7 @@ import concurrent.futures
 import os
 import time
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 from rich.console import Console
@@ -38,7 +38,7 @@ def demo(
     tuned: Annotated[
         str, typer.Option(help="What the trainer pushes. It must have the same architecture.")
     ] = "HuggingFaceTB/SmolLM2-135M-Instruct",
-    device: Annotated[str, typer.Option(help="cpu, or cuda, which needs two GPUs.")] = "cpu",
+    device: Annotated[Literal["cpu", "cuda"], typer.Option(help="cuda needs two GPUs.")] = "cpu",
     max_tokens: Annotated[int | None, typer.Option(min=8, help="48 on a CPU and 256 on a GPU.")] = None,
 ) -> None:
     """Swap weights under 13 running requests on two engines. Exits with 1 unless all 13 are aligned."""

@@ -59,8 +59,8 @@ def generate(
         top_p=top_p,
         top_k=top_k,
         seed=seed,
-        stop=stop,
-        stop_token_ids=stop_token_id,
+        stop=stop or (),
+        stop_token_ids=stop_token_id or (),
         ignore_eos=ignore_eos,
         json_schema=_read(json_schema),
         grammar=_read(grammar),
@@ -142,8 +142,9 @@ def _show_progress(job: "Job") -> None:
     from rich.progress import MofNCompleteColumn, Progress
 
     console, began, logged = Console(stderr=True), time.monotonic(), None
-    columns = *Progress.get_default_columns(), MofNCompleteColumn(), "{task.fields[rate]}"
-    bar = Progress(*columns, console=console)
+    bar = Progress(
+        *Progress.get_default_columns(), MofNCompleteColumn(), "{task.fields[rate]}", console=console
+    )
     task = bar.add_task("Sampling", total=len(job), rate="")
     with bar if console.is_terminal else contextlib.nullcontext():
         done = 0

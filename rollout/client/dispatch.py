@@ -87,7 +87,7 @@ class Dispatcher:
     ) -> None:
         """End the waiting samples that `chosen` picks. It must treat all samples of a prompt alike."""
         waiting, suspects, self._waiting, self._suspects = self._waiting, self._suspects, deque(), deque()
-        ended = []
+        ended: list[list[Sample]] = []
         for group in waiting:
             (ended if chosen(group[0]) else self._waiting).append(group)
         for sample in suspects:

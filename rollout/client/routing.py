@@ -29,7 +29,7 @@ def route(
 
     `backlog` counts every waiting sample, these included.
     """
-    if prefer in loads and loads[prefer] < 2 * limit:
+    if prefer is not None and prefer in loads and loads[prefer] < 2 * limit:
         return prefer, min(size, limit)
     engine = min(loads, key=loads.__getitem__, default=None)
     if engine is None or (load := loads[engine]) >= limit:

@@ -53,6 +53,7 @@ class Metrics:
         self._gauges |= make(Gauge, {"sync_phase_seconds": "Time in each phase of the last sync"}, "phase")
         self._last: dict[str, tuple[float, Mapping[str, float]]] = {}
         self._backlogs: dict[str, tuple[float, int]] = {}
+        self._last_sync: tuple[float, Mapping[str, float]] | None = None
 
     def count(self, name: str, amount: float = 1, **tags: str) -> None:
         if amount > 0:
@@ -65,13 +66,15 @@ class Metrics:
 
     def sync(self, paused_s: float, phases: Mapping[str, float]) -> None:
         self.count("syncs")
-        self._gauges["sync_paused_seconds"].set(paused_s)
-        for phase, seconds in phases.items():
-            self._gauges["sync_phase_seconds"].set(seconds, {"phase": phase})
+        self._last_sync = paused_s, phases
 
     def fleet(self, state: FleetState, healths: Mapping[str, Health]) -> None:
         now = time.monotonic()
         self._backlogs = {c: seen for c, seen in self._backlogs.items() if now - seen[0] < _CLIENT_SILENCE_S}
+        if self._last_sync:  # Ray drops a gauge that is not set again
+            self._gauges["sync_paused_seconds"].set(self._last_sync[0])
+            for phase, seconds in self._last_sync[1].items():
+                self._gauges["sync_phase_seconds"].set(seconds, {"phase": phase})
         self._gauges["version"].set(state.committed.version)
         self._gauges["serving_engines"].set(sum(m.state == "serving" for m in state.members.values()))
         self._gauges["restarts"].set(state.restarts)

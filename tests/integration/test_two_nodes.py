@@ -89,7 +89,7 @@ def lose_a_node(model, root):
 
         expected = {"version": 1, "syncs_total": 1, "restarts": 1, "failovers_total": 4}
         until(lambda: {name: metric(metrics, name, Path.home()) for name in expected} == expected, timeout=60)
-        assert metric(metrics, "sync_phase_seconds", Path.home()) > 0
+        until(lambda: metric(metrics, "sync_phase_seconds", Path.home()), timeout=60)
     cluster.kill(members(second))
 
 

@@ -3,6 +3,7 @@ BIN := .venv/bin
 # Tests and benchmarks start Ray, vLLM and process groups. Where a network namespace can be made, they get
 # one with loopback alone.
 ISOLATE ?= $(shell scripts/loopback-only true 2>/dev/null && echo scripts/loopback-only)
+WORKERS ?= -n 2 --dist loadgroup
 
 .PHONY: setup demo test test-all test-gpu lint bench models
 
@@ -19,10 +20,10 @@ demo: setup
 	$(BIN)/rollout demo
 
 test: setup
-	$(ISOLATE) $(BIN)/python -m pytest -m 'not slow' $(ARGS)
+	$(ISOLATE) $(BIN)/python -m pytest $(WORKERS) -m 'not slow' $(ARGS)
 
 test-all: setup
-	$(ISOLATE) $(BIN)/python -m pytest $(ARGS)
+	$(ISOLATE) $(BIN)/python -m pytest $(WORKERS) $(ARGS)
 
 test-gpu: setup
 	$(ISOLATE) $(BIN)/python -m pytest -m gpu tests/gpu $(ARGS)

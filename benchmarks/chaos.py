@@ -129,7 +129,7 @@ class Chaos:
                     self._errors[f"{news.phase} at {news.peer.split('-')[0]}"] += 1
                 else:
                     self.weights[news[0]] = functools.partial(tiny.make_model, news[1])
-        time.sleep(0.02)
+        time.sleep(0.05)
         return True
 
 

@@ -34,3 +34,11 @@ def rig(shared_rig):
     shared_rig.wait_until_serving()
     yield shared_rig
     shared_rig.client.resume()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Under xdist, one worker has the shared service, and the other takes the rest a module at a time."""
+    for item in items:
+        shares = "shared_rig" in item.fixturenames
+        item.add_marker(pytest.mark.xdist_group("shared" if shares else item.path.stem))

@@ -16,10 +16,10 @@ _seeds = itertools.count(1000)
 
 def until(condition, timeout=180):
     """Wait for a condition, and return its value."""
-    deadline = time.monotonic() + timeout
+    began = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"{condition} did not hold within {timeout} s"
-        time.sleep(0.005)
+        assert (waited := time.monotonic() - began) < timeout, f"{condition} did not hold within {timeout} s"
+        time.sleep(min(0.005 + waited / 10, 0.5))  # asking often would slow a starting engine
     return value
 
 

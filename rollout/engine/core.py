@@ -11,6 +11,7 @@ import contextlib
 import copy
 import dataclasses
 import json
+import os
 import pickle
 from collections.abc import Callable
 from pathlib import Path
@@ -174,6 +175,7 @@ class VllmCore:
 def _forking() -> contextlib.AbstractContextManager[Any]:
     """Fork the engine core, as vLLM does outside Ray. In an actor it would spawn, for the sake of Ray workers
     that we never use, and import everything a second time, which is half of a CPU engine's start."""
+    os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "fork")
     return mock.patch("vllm.utils.system_utils.is_in_ray_actor", lambda: False)
 
 

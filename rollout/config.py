@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -14,6 +15,8 @@ from rollout.errors import ConfigError
 
 SyncMode = Literal["auto", "direct", "staged"]
 
+_SCALAR = re.compile(r"true|false|-?\d[\d_]*(\.\d*)?(e[-+]?\d+)?", re.IGNORECASE)
+_TEXT_KEYS = ("revision", "name", "dir")
 _OWN_KEY = {
     "model": "model",
     "dtype": "dtype",
@@ -159,6 +162,9 @@ class ServiceConfig(StrictModel):
     def _keep_promises(cls, given: dict[str, Any]) -> dict[str, Any]:
         args = {key.lstrip("-").replace("-", "_"): value for key, value in given.items()}
         for key, value in args.items():
+            # vLLM would take "false" for true. A revision or a name may well look like a number.
+            if isinstance(value, str) and _SCALAR.fullmatch(value) and not key.endswith(_TEXT_KEYS):
+                raise ValueError(f"{key} is the text {value!r}: write it as a plain number, true or false")
             if key in _OWN_KEY:
                 raise ValueError(f"set {_OWN_KEY[key]!r} at the top level, not {key!r}")
             if key in _FIXED and value not in _FIXED[key][0]:

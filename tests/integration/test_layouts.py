@@ -8,7 +8,7 @@ import pytest
 import ray
 from safetensors.torch import load_file
 
-from rollout import RolloutService, Sampling, ServiceConfig, ServiceError, SyncError
+from rollout import ConfigError, RolloutService, Sampling, ServiceConfig, ServiceError, SyncError
 from rollout.fleet.cluster import family, is_running
 from tests import tiny, trainers
 from tests.rig import LONG, Rig, fresh_model, prompts, until
@@ -85,7 +85,7 @@ def test_without_a_kept_copy_requests_wait_for_the_next_push_up_to_a_deadline(tm
             trainer = KINDS[kind](seed=seed)
             assert rig.sync(trainer.model, trainer.reference).mode == "direct"
             rig.assert_serves(seed)
-        with pytest.raises(SyncError, match="no staging space"):
+        with pytest.raises(ConfigError, match="needs staging space"):
             rig.sync(fresh_model("gpt2"), mode="staged")
 
         job = rig.hold(prompts(3))

@@ -80,6 +80,7 @@ def test_a_small_cluster_is_explained_as_needed_against_available():
         ({"speculative": {"method": "eagle"}}, "needs a draft `model`"),
         ({"engine_args": {"async_scheduling": False}}, "async_scheduling=False is refused"),
         ({"engine_args": {"--logprobs-mode": "raw_logprobs"}}, "logprobs_mode"),
+        ({"engine_args": {"enforce_eager": "false"}}, "enforce_eager is the text 'false'"),
         ({"engine_args": {"scheduler_cls": "x"}}, "'scheduler_cls' is refused"),
         ({"engine_args": {"load_format": "dummy"}}, "version 0"),
         ({"engine_args": {"tensor_parallel_size": 2}}, "set 'tensor_parallel' at the top level"),

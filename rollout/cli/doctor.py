@@ -1,6 +1,8 @@
 """`rollout doctor`: check a cluster before a long run."""
 
+import contextlib
 import json
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -27,11 +29,12 @@ def doctor(
 
     from rollout.checks.doctor import examine
 
-    console, checks = Console(stderr=as_json, highlight=False), []
-    for check in examine(settings, address, timeout):
-        checks.append(check)
-        result = f"{check.result:12}", _COLOURS[check.result]
-        console.print(Text.assemble(f"{check.name:10} ", result, check.detail), soft_wrap=True)
+    console, checks = Console(file=sys.stderr if as_json else sys.stdout, highlight=False), []
+    with contextlib.redirect_stdout(sys.stderr):  # Ray prints its notices to stdout
+        for check in examine(settings, address, timeout):
+            checks.append(check)
+            result = f"{check.result:12}", _COLOURS[check.result]
+            console.print(Text.assemble(f"{check.name:10} ", result, check.detail), soft_wrap=True)
     ok = all(check.result != "fail" for check in checks)
     if as_json:
         print(json.dumps({"format_version": 1, "ok": ok, "checks": [c._asdict() for c in checks]}, indent=2))

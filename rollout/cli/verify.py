@@ -1,6 +1,8 @@
 """`rollout verify`: the whole matrix of syncs, scheduling, speculation and grammars, on your own model."""
 
+import contextlib
 import json
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -50,7 +52,8 @@ def verify(
     disable_progress_bar()
     log = Console(stderr=True, highlight=False, markup=False)
     sizes = {"samples": samples, "max_tokens": max_tokens}
-    matrix = run(settings, push, address=address, quick=quick, fault=inject, progress=log.print, **sizes)
+    with contextlib.redirect_stdout(sys.stderr):  # Ray prints its notices to stdout
+        matrix = run(settings, push, address=address, quick=quick, fault=inject, progress=log.print, **sizes)
     problems = [f"{row.case.name}: {problem}" for row in matrix.rows for problem in row.problems]
     if as_json:
         print(json.dumps(matrix.to_dict(), indent=2))

@@ -181,6 +181,9 @@ class Controller:
         fleet.keep.remove()
         if self._anchor:
             remove_placement_group(self._anchor)
+        await asyncio.sleep(
+            0.1
+        )  # open `watch` calls return first, or Ray would print that it is retrying them
 
     # For bridges.
 

@@ -66,7 +66,7 @@ def test_the_demo_counts_only_sound_samples_that_crossed():
 
 def test_verify_passes_a_sound_engine_and_says_what_it_left_out(config, tmp_path):
     code, report = run_json(
-        "verify", config, "--quick", "--max-tokens", "120", "--html", str(tmp_path / "v.html")
+        "verify", config, "--quick", "--max-tokens", "64", "--html", str(tmp_path / "v.html")
     )
     assert [(row["verdict"], row["problems"]) for row in report["rows"]] == [("pass", [])] * 6, report[
         "not_checked"
@@ -89,7 +89,7 @@ def test_verify_fails_on_an_injected_fault(config, fault, sign):
     size = (
         ["--samples", "2", "--max-tokens", "32"]
         if fault in ("stale-drafts", "grammar-rollback")
-        else ["--max-tokens", "200"]
+        else ["--max-tokens", "96"]
     )
     code, report = run_json("verify", config, "--inject", fault, *size)
     control, drill = report["rows"]

@@ -28,7 +28,7 @@ def failovers(sample):
     ("part", "fate"),
     [
         ("pid", signal.SIGKILL),
-        ("core_pid", signal.SIGKILL),
+        pytest.param("core_pid", signal.SIGKILL, marks=pytest.mark.slow),  # the chaos test kills one too
         ("core_pid", signal.SIGSTOP),
         pytest.param("pid", signal.SIGSTOP, marks=pytest.mark.slow),
     ],

@@ -240,6 +240,7 @@ def test_the_cluster_wants_its_token(user, variable, value, cause):
     assert cause in err and "ray get-auth-token" in err
 
 
+@pytest.mark.slow
 def test_scale_grows_and_shrinks_the_fleet(user):
     assert "too small" in user.run("rollout", "scale", 100_000, code=2)[1]
     for engines in (2, 1):

@@ -18,7 +18,8 @@ def until(condition, timeout=180):
     """Wait for a condition, and return its value."""
     began = time.monotonic()
     while not (value := condition()):
-        assert (waited := time.monotonic() - began) < timeout, f"{condition} did not hold within {timeout} s"
+        waited = time.monotonic() - began
+        assert waited < timeout, f"{condition} did not hold within {timeout} s"
         time.sleep(min(0.005 + waited / 10, 0.5))  # asking often would slow a starting engine
     return value
 

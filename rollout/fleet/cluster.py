@@ -25,7 +25,11 @@ from rollout.errors import ServiceError, one_line
 from rollout.messages import NAMESPACE
 from rollout.reaper import reap_on_exit
 
-_PRIVATE_ENV = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+_PRIVATE_ENV = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_worker_niceness": "0",  # at Ray's 15, a busy trainer would starve the engines of CPU
+}
 _RECORD_FORMAT = 1
 
 _lock = threading.RLock()

@@ -71,10 +71,8 @@ class Inflow:
         with self._changed, self._on_stream():
             while self._posted < count and self.link.failure is None:
                 index = self._posted
-                if self._in_place(index):
-                    data = self._home(index)
-                else:
-                    data = self._free[-1][: self._buckets[index].nbytes]
+                size = self._buckets[index].nbytes
+                data = self._home(index) if self._in_place(index) else self._free[-1][:size]
                 try:
                     self._flying.append((self.link.channel.broadcast(data), data))
                 except RuntimeError as error:

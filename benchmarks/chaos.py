@@ -18,6 +18,7 @@ from collections import Counter
 from typing import Any
 
 import psutil
+import torch
 
 from benchmarks.common import random_prompts, until
 from rollout import RolloutClient, RolloutService, Sampling, ServiceConfig, SyncError
@@ -134,6 +135,7 @@ class Chaos:
 
 
 def run(samples: int, kills: int, seed: int) -> dict[str, Any]:
+    torch.set_num_threads(1)
     began = time.monotonic()
     with tempfile.TemporaryDirectory() as folder:
         config = ServiceConfig(model=tiny.save_model(folder), engines=2, device="cpu", max_model_len=128)

@@ -1,6 +1,10 @@
 """Shared fixtures. Engines take long to start, so most tests share one service."""
 
+import os
+
 import pytest
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # with engines on the same cores, torch's threads only spin
 
 
 @pytest.fixture(scope="session")

@@ -142,11 +142,8 @@ def _measure(rounds: int) -> dict[str, Any]:
         "rounds": rounds,
         "stock_ms_per_step": 1000 * statistics.median(seconds[stock]) / STEPS_A_TURN,
         "ours_ms_per_step": 1000 * statistics.median(seconds[ours]) / STEPS_A_TURN,
-        "overhead": median,
-        "overhead_quartiles": [low, high],
+        "overhead": {"median": median, "quartiles": [low, high], "at_most": TARGET, "met": median <= TARGET},
         "overhead_of_totals": sum(seconds[ours]) / sum(seconds[stock]) - 1,
-        "target": TARGET,
-        "met": median <= TARGET,
     }
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from rollout.engine.actor import EngineActor
@@ -14,11 +15,16 @@ def _receive_and_load(worker: Any, specs: list[Any]) -> None:
 
     receiver = worker.weight_transfer_engine
     channel = receiver.link.channel
+
+    def arrivals() -> Iterator[tuple[str, torch.Tensor]]:
+        for name, shape, dtype in specs:
+            tensor = torch.empty(shape, dtype=getattr(torch, dtype), device=receiver.device)
+            channel.broadcast(tensor).wait()
+            yield name, tensor
+
     worker.start_weight_update()
-    for name, shape, dtype in specs:
-        tensor = torch.empty(shape, dtype=getattr(torch, dtype), device=receiver.device)
-        channel.broadcast(tensor).wait()
-        worker.update_weights({"tensors": [(name, tensor)]})
+    # One `load_weights` call for all of them, which is the recipe at its quickest.
+    worker.update_weights({"tensors": arrivals()})
     worker.finish_weight_update()
 
 

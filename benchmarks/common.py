@@ -4,13 +4,8 @@ from __future__ import annotations
 
 import random
 import statistics
-import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
-
-import ray
-
-from rollout import RolloutClient
 
 T = TypeVar("T")
 
@@ -49,21 +44,3 @@ def random_prompts(count: int, length: int, seed: int | None = None) -> list[lis
     """Unseeded by default, so that no round finds an earlier one's prompts in the prefix cache."""
     rng = random.Random(seed)
     return [[rng.randrange(10, 250) for _ in range(length)] for _ in range(count)]
-
-
-def until(condition: Callable[[], Any], timeout: float = 600) -> None:
-    deadline = time.monotonic() + timeout
-    while not condition():
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"{condition} did not hold within {timeout:g} s")
-        time.sleep(0.005)
-
-
-def on_engines(client: RolloutClient, method: str, *args: Any) -> list[Any]:
-    """Start a call on every engine's actor."""
-    routes = client._controller.call("watch", None).engines.values()
-    return [getattr(route.handle, method).remote(*args) for route in routes]
-
-
-def counter(client: RolloutClient, name: str) -> int:
-    return sum(stats[name] for stats in ray.get(on_engines(client, "refresh")))

@@ -15,10 +15,11 @@ import ray
 import torch
 from transformers import AutoModelForCausalLM
 
-from benchmarks.common import counter, interleave, judged, on_engines, random_prompts, ratio, spread, until
+from benchmarks.common import interleave, judged, random_prompts, ratio, spread
 from benchmarks.recipe import RecipeEngine
 from rollout import RolloutService, Sampling, ServiceConfig, checkpoint
 from rollout.fleet.cluster import family
+from tests.waiting import until
 from trainer_bridge import TrainerBridge
 
 _LOAD, _CONTEXT = 4, 64
@@ -27,6 +28,7 @@ _LOAD, _CONTEXT = 4, 64
 class _Bench:
     def __init__(self, service: RolloutService) -> None:
         self.client = client = service.client()
+        self.controller = client._controller
         self.engines, launch = service.config.engines, client._launch
         self.device = "cuda" if launch.device == "cuda" and torch.cuda.is_available() else "cpu"
         folder, dtype = checkpoint.locate(service.config.model), getattr(torch, client._model.dtype)
@@ -92,7 +94,7 @@ class _Bench:
         source = self.bridge._policy
         with self.under_load() as result:
             began = time.perf_counter()
-            pauses = on_engines(self.client, "recipe", [tuple(spec) for spec in source.specs], clear_cache)
+            pauses = self.controller.on_engines("recipe", [tuple(spec) for spec in source.specs], clear_cache)
             for _, tensor in source.tensors():
                 self.channel.broadcast(tensor.contiguous()).wait()
             result |= {"paused_s": max(ray.get(pauses)), "total_s": time.perf_counter() - began}
@@ -107,7 +109,7 @@ class _Bench:
         data = torch.ones(self.nbytes, dtype=torch.uint8, device=self.device).split(sizes)
         with self.under_load():
             began = time.perf_counter()
-            on_engines(self.client, "post_raw", sizes)
+            self.controller.on_engines("post_raw", sizes)
             for bucket in data:
                 self.channel.broadcast(bucket).wait()
             return {"on_the_wire": time.perf_counter() - began}
@@ -118,7 +120,7 @@ class _Bench:
             rivals[f"recipe, clear_cache={clear}"] = functools.partial(self.recipe, clear)
             for mode in ("direct", "staged"):
                 rivals[f"{mode}, clear_cache={clear}"] = functools.partial(self.ours, mode, clear)
-        rivals["copy"] = lambda: {"paused_s": max(ray.get(on_engines(self.client, "copy_once")))}
+        rivals["copy"] = lambda: {"paused_s": max(ray.get(self.controller.on_engines("copy_once")))}
         runs = interleave(rivals, rounds)
 
         def of(mode: str, figure: str) -> list[float]:
@@ -148,13 +150,13 @@ class _Bench:
         jobs = [client.submit([prompt], sampling) for prompt in random_prompts(groups, length)]
         until(lambda: min(job.num_tokens for job in jobs) >= 3 * size)
         client.pause()
-        before, counts = counter(client, "prefill_tokens"), [job.num_tokens for job in jobs]
+        before, counts = self.controller.totals()["prefill_tokens"], [job.num_tokens for job in jobs]
         self.bridge.sync(clear_cache=True)
         client.resume()
         until(lambda: all(job.num_tokens >= n + 3 * size for job, n in zip(jobs, counts, strict=True)))
         for job in jobs:
             job.cancel()
-        recomputed = counter(client, "prefill_tokens") - before
+        recomputed = self.controller.totals()["prefill_tokens"] - before
         return {
             "recomputed_tokens": recomputed,
             "whole_contexts": groups * size * length + sum(counts),

@@ -107,7 +107,7 @@ def stop(controller: ControllerHandle) -> None:
 
 
 def _plan(config: ServiceConfig, switches: dict[str, Any]) -> Launch:
-    nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    nodes = cluster.resources()
     device = placement.resolve_device(config, nodes)
     private = cluster.private_folder()
     # On a private cluster the trainer's GPUs are hidden from Ray, and so are already left out.

@@ -24,6 +24,9 @@ RESUMED_TOKENS = "resumed_tokens"
 DRILLS = "rollout_drills"
 """Key of vLLM's `additional_config`. Unless it is True, the fault code is not even loaded."""
 
+GAUGES = ("running", "waiting", "kv_usage")
+"""The entries of `rollout_stats` that are levels. All the others are totals."""
+
 Cause = Literal["pause", "preemption"]
 
 

@@ -1,27 +1,17 @@
 """A running service, with a record of which weights each version has, so that any sample can be audited."""
 
 import itertools
-import time
 
 import ray
 
 from rollout import RolloutService, Sampling, ServiceConfig
 from rollout.alignment import audit
 from tests import tiny
+from tests.waiting import until
 from trainer_bridge import TrainerBridge
 
 LONG = Sampling(max_tokens=96, ignore_eos=True, seed=7)
 _seeds = itertools.count(1000)
-
-
-def until(condition, timeout=180):
-    """Wait for a condition, and return its value."""
-    began = time.monotonic()
-    while not (value := condition()):
-        waited = time.monotonic() - began
-        assert waited < timeout, f"{condition} did not hold within {timeout} s"
-        time.sleep(min(0.005 + waited / 10, 0.5))  # asking often would slow a starting engine
-    return value
 
 
 def prompts(count, length=8):
@@ -81,15 +71,14 @@ class Rig:
         return sum(engine.active_requests for engine in self.client.status().engines)
 
     def total(self, counter):
-        ray.get([handle.refresh.remote() for handle in self.handles().values()])
-        return sum(engine.counters[counter] for engine in self.client.status().engines)
+        return self.client._controller.totals()[counter]
 
     def handles(self):
         view = self.client._controller.call("watch", None)
         return {engine: route.handle for engine, route in view.engines.items()}
 
     def drill(self, *call):
-        return ray.get([handle.drill.remote(*call) for handle in self.handles().values()])
+        return ray.get(self.client._controller.on_engines("drill", *call))
 
     def wait_until_serving(self):
         def serving():
@@ -97,7 +86,7 @@ class Rig:
             wanted = [("serving", status.version)] * status.target_engines
             return [(engine.state, engine.version) for engine in status.engines] == wanted
 
-        until(serving, timeout=300)
+        until(serving)
 
     def assert_sound(self, trajectories, **options):
         assert [t.error for t in trajectories] == [None] * len(trajectories)

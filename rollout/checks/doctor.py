@@ -62,7 +62,7 @@ class _Exam:
         """The first is the trainer."""
         self.kind: str | None = None
         self._config, self._timeout_s = config or ServiceConfig(model="none"), timeout_s
-        self._nodes = [node for node in ray.nodes() if node["Alive"]]
+        self._nodes = cluster.live_nodes()
         self._resources = [node["Resources"] for node in self._nodes]
         self._device = placement.resolve_device(self._config, self._resources)
         self._gpus = int(ray.available_resources().get("GPU", 0)) if self._device == "cuda" else 0

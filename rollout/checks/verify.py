@@ -66,9 +66,7 @@ def verify(
     plan(config, "cpu", quick, fault)  # refuses an unknown fault before anything starts
     cluster.acquire(address, trainer_gpus=config.trainer_gpus)
     try:
-        device = placement.resolve_device(
-            config, [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        )
+        device = placement.resolve_device(config, cluster.resources())
         cases, skipped = plan(config, device, quick, fault)
         matrix = Matrix([], skipped)
         on_gpu = device == "cuda" and config.trainer_gpus > 0 and torch.cuda.is_available()
@@ -150,9 +148,9 @@ class _Runner:
             client.pause()
             held = time.perf_counter()
             if case.fault:
-                self._on_engines("drill", "rollout_arm", case.fault)
+                self._drill("rollout_arm", case.fault)
             if provoked_by == "preempt":
-                self._on_engines("drill", "rollout_preempt", 4)
+                self._drill("rollout_preempt", 4)
             if case.clear_cache is not None:
                 self._push(
                     client, self._model(client.version + 1).to(self._device), clear_cache=case.clear_cache
@@ -185,14 +183,10 @@ class _Runner:
             )
         return model
 
-    def _on_engines(self, method: str, *args: Any) -> list[Any]:
-        routes = self._client._controller.call("watch", None).engines.values()
-        return ray.get([getattr(route.handle, method).remote(*args) for route in routes], timeout=300)
+    def _drill(self, *call: Any) -> None:
+        ray.get(self._client._controller.on_engines("drill", *call), timeout=300)
 
     def _counters(self) -> Counter[str]:
-        totals = Counter({"restarts": self._client.status().restarts})
-        for stats in self._on_engines("refresh"):
-            totals.update(
-                {key: value for key, value in stats.items() if key not in ("running", "waiting", "kv_usage")}
-            )
+        totals = self._client._controller.totals()
+        totals["restarts"] = self._client.status().restarts
         return totals

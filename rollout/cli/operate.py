@@ -48,14 +48,8 @@ def up(
     from rollout.service import RolloutService
 
     with _cluster_for(settings, address, metrics_port) as settings:
-        taken = settings.name in cluster.services()
-        try:
-            with _busy(f"Starting {settings.engines} engine(s) of {settings.model}"):
-                RolloutService.start(settings, detached=True)
-        except BaseException:
-            if not taken:
-                cluster.await_gone(settings.name)
-            raise
+        with _busy(f"Starting {settings.engines} engine(s) of {settings.model}"):
+            RolloutService.start(settings, detached=True)
         print(f"Service {settings.name!r} is up with {settings.engines} engine(s).")
         print("\n".join(_places(cluster.endpoints())))
 

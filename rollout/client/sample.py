@@ -6,13 +6,13 @@ The client is the only holder of a sample's past, which is what lets it carry on
 from __future__ import annotations
 
 import math
-from array import array
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from rollout.messages import Order
 from rollout.sampling import Sampling
 from rollout.types import Resume
+from scheduler_ext.protocol import RECEIPT, RESUME, STALE_KV, unpack_tokens
 
 if TYPE_CHECKING:
     from rollout.client.job import Job
@@ -59,9 +59,9 @@ class Sample:
 
     def note(self, note: dict[str, Any]) -> None:
         """Take the scheduler's note on the tokens that are about to be appended."""
-        if resume := note.get("resume"):
+        if resume := note.get(RESUME):
             self.resume(*resume)
-        self.stale_kv |= bool(note.get("stale_kv"))
+        self.stale_kv |= bool(note.get(STALE_KV))
 
     def resume(self, cause: Any, recomputed: bool) -> None:
         index = len(self.tokens)
@@ -73,11 +73,11 @@ class Sample:
     def reconcile(self, note: dict[str, Any]) -> str | None:
         """Hold what arrived against the scheduler's receipt. Returns what is wrong, naming the position."""
         got = self.tokens[self.base :]
-        if "receipt" not in note:  # the engine core never saw it
+        if RECEIPT not in note:  # the engine core never saw it
             return self._finding(0, "tokens came from a request that was never admitted") if got else None
-        if (receipt := note["receipt"]) is None:
+        if (receipt := note[RECEIPT]) is None:
             return self._finding(len(got), "the request ended without the scheduler's receipt")
-        committed = array("i", receipt["tokens"]).tolist()
+        committed = unpack_tokens(receipt["tokens"])
         cut = note.get("cut")
         if cut:  # the scheduler ran on for a moment past a stop string
             del committed[len(got) :]

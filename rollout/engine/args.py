@@ -7,7 +7,7 @@ from typing import Any, Literal
 from rollout.config import ServiceConfig
 from rollout.engine import cpu
 from rollout.messages import Launch
-from scheduler_ext.protocol import scheduler_class
+from scheduler_ext.protocol import DRILLS, scheduler_class
 
 
 def _cpu_runner(config: ServiceConfig) -> Literal["torch", "triton"]:
@@ -45,7 +45,7 @@ def vllm_args(launch: Launch, receiver: dict[str, Any] | None = None) -> dict[st
         args |= layer
         extra |= layer.get("additional_config") or {}
     if launch.drills:
-        extra["rollout_drills"] = True
+        extra[DRILLS] = True
     if not launch.async_scheduling:
         args.pop("async_scheduling_depth", None)
     return args | {

@@ -35,6 +35,7 @@ from rollout.messages import Launch, ModelInfo, Order
 from rollout.sampling import Sampling
 from rollout.weights.layout import read_draft_layout, read_layout
 from rollout.weights.manifest import DRAFT_PREFIX, Layout
+from scheduler_ext.protocol import RECEIPT, RESUMED_TOKENS
 
 Deliver = Callable[[str, int, list[int], list[float], dict[str, Any] | None], None]
 
@@ -107,7 +108,7 @@ class VllmCore:
                     logprobs = [float("nan")] * len(tokens)
                 if output.finish_reason is not None:
                     note = dict(note or {}, finish=_FINISH.get(output.finish_reason, "error"))
-                    note.setdefault("receipt", None)
+                    note.setdefault(RECEIPT, None)
                     if note["finish"] == "error" and output.error is not None:
                         note["error"] = str(output.error)
                 deliver(output.request_id, version, tokens, logprobs, note)
@@ -191,7 +192,7 @@ def _sampling_params(order: Order) -> SamplingParams:
         # A grammar ends with EOS, and nothing can follow that.
         ignore_eos=sampling.ignore_eos and sampling.constraint is None,
         structured_outputs=_structured_outputs(sampling),
-        extra_args={"resumed_tokens": order.resumed} if order.resumed else None,
+        extra_args={RESUMED_TOKENS: order.resumed} if order.resumed else None,
         logprobs=0,
         detokenize=False,
         skip_clone=True,

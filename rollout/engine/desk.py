@@ -14,6 +14,7 @@ from rollout.engine.sessions import Request, Session, cut_at_stop
 from rollout.engine.stops import StopScanner
 from rollout.errors import one_line
 from rollout.messages import Order, SessionLost
+from scheduler_ext.protocol import RECEIPT
 
 
 class Core(Protocol):
@@ -97,7 +98,7 @@ class Desk:
                 if note is None or not final:
                     return
                 tokens, logprobs = [], []
-                note = {key: note[key] for key in ("finish", "receipt") if key in note}
+                note = {key: note[key] for key in ("finish", RECEIPT) if key in note}
             elif cut_at_stop(request, tokens, logprobs) and not final:
                 self._finish_soon(request)
         self.tokens += len(tokens)

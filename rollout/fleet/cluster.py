@@ -117,6 +117,15 @@ def private_folder() -> Path | None:
     return _private[0] if _private and ray.is_initialized() else None
 
 
+def live_nodes() -> list[dict[str, Any]]:
+    return [node for node in ray.nodes() if node["Alive"]]
+
+
+def resources() -> list[dict[str, float]]:
+    """What each live node has, whether or not it is in use."""
+    return [node["Resources"] for node in live_nodes()]
+
+
 def is_loopback() -> bool:
     return all(ipaddress.ip_address(node["NodeManagerAddress"]).is_loopback for node in ray.nodes())
 
@@ -132,9 +141,7 @@ def endpoints() -> dict[str, Any]:
     from ray._private.worker import global_worker
 
     node = global_worker.node
-    exports = [
-        (each["NodeManagerAddress"], each["MetricsExportPort"]) for each in ray.nodes() if each["Alive"]
-    ]
+    exports = [(each["NodeManagerAddress"], each["MetricsExportPort"]) for each in live_nodes()]
     return {
         "address": address(),
         "jobs": f"http://{node.webui_url}" if node.webui_url else None,

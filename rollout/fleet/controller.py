@@ -18,18 +18,18 @@ import ray
 from ray.util.placement_group import placement_group_table, remove_placement_group
 
 from rollout.errors import RolloutError, ServiceError, SyncError
-from rollout.fleet import placement
+from rollout.fleet import cluster, placement
 from rollout.fleet.keep import Keep
 from rollout.fleet.metrics import Metrics
 from rollout.fleet.push import Push
 from rollout.fleet.supervisor import PING_S, Supervisor
 from rollout.messages import FleetView, Health, Launch, ModelInfo, Outcome, PushRequest, Route, Ticket
 from rollout.types import EngineStatus, ServiceStatus
+from scheduler_ext.protocol import GAUGES
 
 log = logging.getLogger(__name__)
 
 WATCH_S = 2.0
-_GAUGES = ("running", "waiting", "kv_usage")
 
 
 class Controller:
@@ -119,7 +119,7 @@ class Controller:
                     core_pid=info.core_pid if info else None,
                     node=info.node if info else None,
                     kv_usage=health.stats.get("kv_usage", 0.0),
-                    counters={name: value for name, value in health.stats.items() if name not in _GAUGES},
+                    counters={name: value for name, value in health.stats.items() if name not in GAUGES},
                 )
             )
         return ServiceStatus(
@@ -159,10 +159,9 @@ class Controller:
 
     async def scale(self, engines: int) -> None:
         fleet, config = self._fleet, self._launch.config.replace(engines=engines)
-        if engines > fleet.state.target and not config.recovery.wait_for_nodes_s:
-            nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-            if cause := placement.shortfall(config, self._launch.device, nodes, 0):
-                raise ServiceError(cause)
+        must_fit = engines > fleet.state.target and not config.recovery.wait_for_nodes_s
+        if must_fit and (cause := placement.shortfall(config, self._launch.device, cluster.resources(), 0)):
+            raise ServiceError(cause)
         leaving = fleet.state.scale(engines)
         fleet.changed()
         fleet.top_up()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import concurrent.futures
 import time
+from collections import Counter
 from typing import Any
 
 import ray
@@ -12,9 +13,12 @@ from ray.util.placement_group import PlacementGroup, remove_placement_group
 from rollout.errors import RolloutError, ServiceError, one_line
 from rollout.fleet import cluster
 from rollout.messages import NAMESPACE
+from scheduler_ext.protocol import GAUGES
 
 SILENCE_S = 60.0
 """A controller that answers nothing for this long, restart included, is taken for gone."""
+_STEP_S = 300.0
+"""An engine core answers between steps, and none is this long."""
 
 
 class ControllerHandle:
@@ -53,6 +57,18 @@ class ControllerHandle:
             return reply.result()
         except ray.exceptions.RayError as error:
             raise self.translate(error) from None
+
+    def on_engines(self, method: str, *args: Any) -> list[ray.ObjectRef[Any]]:
+        """Start a call on every engine's actor."""
+        routes = self.call("watch", None).engines.values()
+        return [getattr(route.handle, method).remote(*args) for route in routes]
+
+    def totals(self) -> Counter[str]:
+        """The schedulers' counters, summed. Unlike those of `status`, they cover every step run so far."""
+        totals = Counter[str]()
+        for stats in ray.get(self.on_engines("refresh"), timeout=_STEP_S):
+            totals.update({name: value for name, value in stats.items() if name not in GAUGES})
+        return totals
 
     def translate(self, error: Exception) -> RolloutError:
         if isinstance(error, ray.exceptions.RayTaskError):

@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import signal
-import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -15,6 +14,7 @@ from rollout.weights.link import Link
 from rollout.weights.manifest import TensorSpec
 from rollout.weights.sender import Sender
 from rollout.weights.shipment import seal
+from tests.waiting import until
 
 BUCKET = 8192
 PATIENCE_S = 60
@@ -52,13 +52,6 @@ def holds(received, seed):
     return list(received) == list(wanted) and all(
         torch.equal(received[name].cpu(), wanted[name].to(getattr(torch, dtype))) for name, _, dtype in SPECS
     )
-
-
-def until(condition):
-    deadline = time.monotonic() + PATIENCE_S
-    while not condition():
-        assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.002)
 
 
 def calm():

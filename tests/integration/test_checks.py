@@ -16,7 +16,7 @@ from rollout.alignment import audit
 from rollout.cli import build
 from rollout.cli.demo import verdicts
 from tests import tiny, trainers
-from tests.rig import until
+from tests.waiting import until
 
 
 @pytest.fixture

@@ -11,7 +11,8 @@ import ray
 
 from rollout import InputError, RolloutClient, Sampling, ServiceError, WaitTimeout
 from tests import tiny
-from tests.rig import LONG, prompts, until
+from tests.rig import LONG, prompts
+from tests.waiting import until
 
 SHORT = Sampling(max_tokens=12, ignore_eos=True, seed=1)
 

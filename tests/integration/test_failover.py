@@ -9,8 +9,9 @@ import pytest
 
 from rollout import Sampling, ServiceError, SyncError
 from rollout.fleet.cluster import is_running
-from tests.rig import LONG, fresh_model, prompts, until
+from tests.rig import LONG, fresh_model, prompts
 from tests.trainer_process import midway
+from tests.waiting import until
 from trainer_bridge import TrainerBridge
 
 DIGITS = {"regex": "a[0-9]{150}z", "seed": 4}

@@ -11,10 +11,11 @@ from safetensors.torch import load_file
 from rollout import ConfigError, RolloutService, Sampling, ServiceConfig, ServiceError, SyncError
 from rollout.fleet.cluster import family, is_running
 from tests import tiny, trainers
-from tests.rig import LONG, Rig, fresh_model, prompts, until
+from tests.rig import LONG, Rig, fresh_model, prompts
 from tests.tiny_drafts import save_draft_model, save_eagle_head
 from tests.trainer_process import midway
 from tests.trainers import KINDS
+from tests.waiting import until
 from trainer_bridge import TrainerBridge
 
 pytestmark = pytest.mark.usefixtures("ray_cluster")

@@ -20,6 +20,7 @@ import yaml
 
 from rollout import load_trajectories
 from rollout.fleet.cluster import family, is_running, kill
+from tests.waiting import until
 
 ROOT = Path(__file__).parents[2]
 
@@ -49,14 +50,6 @@ def hook(event, args):
 note("started", f"{os.getpid()} {sys.orig_argv[1:4]}")
 sys.addaudithook(hook)
 """
-
-
-def until(condition, timeout=180, every=0.2):
-    deadline = time.monotonic() + timeout
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"{condition} did not hold within {timeout} s"
-        time.sleep(every)
-    return value
 
 
 def metric(url, name, home):

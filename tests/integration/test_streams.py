@@ -8,7 +8,8 @@ import pytest
 
 from rollout import InputError, Sampling
 from tests import tiny
-from tests.rig import fresh_model, prompts, until
+from tests.rig import fresh_model, prompts
+from tests.waiting import until
 from trainer_bridge import TrainerBridge
 
 GROUP = Sampling(n=3, max_tokens=24, seed=5)

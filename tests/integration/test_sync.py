@@ -9,8 +9,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from rollout import ConfigError, Sampling, SyncError, WeightsError
 from rollout.alignment import audit, replay_tails
 from tests import tiny
-from tests.rig import LONG, fresh_model, prompts, until
+from tests.rig import LONG, fresh_model, prompts
 from tests.trainers import KINDS
+from tests.waiting import until
 from trainer_bridge import TrainerBridge
 
 GREEDY = Sampling(max_tokens=96, temperature=0, ignore_eos=True)

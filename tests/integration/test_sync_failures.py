@@ -10,8 +10,9 @@ import ray
 
 from rollout import SyncError, WeightsError
 from tests import trainer_process, trainers
-from tests.rig import LONG, fresh_model, prompts, until
+from tests.rig import LONG, fresh_model, prompts
 from tests.trainer_process import midway
+from tests.waiting import until
 from trainer_bridge import TrainerBridge
 
 both_modes = pytest.mark.parametrize("mode", ["direct", "staged"])

@@ -13,7 +13,8 @@ import ray
 
 from rollout import Sampling
 from rollout.fleet import cluster
-from tests.integration.test_operations import User, metric, until
+from tests.integration.test_operations import User, metric
+from tests.waiting import until
 
 # Each process finds this under its own working folder, as each machine would under its own disk.
 KEEP_DIR = "/proc/self/cwd/kept"
@@ -68,7 +69,7 @@ def lose_a_node(model, root):
         assert [path.relative_to(root).parts[0] for path in root.rglob("*.weights")] == ["head"]
         at_sync = job.num_tokens
         rig.client.resume()
-        until(lambda: job.num_tokens > at_sync + 8, every=0.002)
+        until(lambda: job.num_tokens > at_sync + 8)
         rig.client.pause()
         assert not job.done()
 

@@ -17,7 +17,8 @@ import psutil
 from benchmarks.common import judged, random_prompts, ratio, spread
 from rollout import RolloutClient, RolloutService, Sampling, ServiceConfig, checkpoint
 from rollout.engine.actor import EngineActor
-from rollout.messages import ModelInfo, Order, PushRequest, Tick
+from rollout.messages import ModelInfo, Order, PushRequest
+from rollout.ticks import Tick
 from rollout.weights.manifest import Layout, TensorSpec
 from rollout.weights.plan import Shipment
 from scheduler_ext.protocol import make_receipt
@@ -90,11 +91,11 @@ class SyntheticEngine(EngineActor):
         core = _Core(self.launch.config.model)
         return core, core
 
-    async def poll(self, name: str, interval_s: float) -> Tick:
+    async def poll(self, name: str, interval_s: float, low: int) -> Tick:
         session = self.desk.session(name)
         await asyncio.sleep(max(session._last_tick + interval_s - time.monotonic(), BATCH / OFFERED_RATE))
         self.core.catch_up()
-        return await super().poll(name, 0)
+        return await super().poll(name, 0, low)
 
 
 def _request_cost(client: RolloutClient, count: int = 8192) -> float:

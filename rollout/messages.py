@@ -74,20 +74,6 @@ class Order(NamedTuple):
     min_version: int = 0
 
 
-Segment = list[Any]
-"""`[sample id, version, tokens, logprobs, note]`: a run of one sample's tokens. The note is None, or the
-scheduler's (`resume`, `stale_kv`, `receipt`), to which the sample's last segment adds `finish`, and may add
-`error` and `cut`. A `finish` of `moved` asks the client to carry on elsewhere."""
-
-
-class Tick(NamedTuple):
-    """All that an engine has produced for one client since the last tick."""
-
-    segments: list[Segment]
-    active: int
-    """Requests on the engine, from every client."""
-
-
 class SessionLost(RolloutError):
     """The engine gave up on a silent client, and dropped its requests."""
 

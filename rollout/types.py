@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -38,6 +38,20 @@ class Turn(NamedTuple):
     sampling: Sampling
 
 
+class _Text:
+    """A string field that can be given a call instead, which runs when the field is first read."""
+
+    def __get__(self, owner: Trajectory | None, _: type | None = None) -> str:
+        if owner is None:
+            return ""  # the field's default
+        if callable(text := vars(owner)["text"]):
+            text = vars(owner)["text"] = text()
+        return text
+
+    def __set__(self, owner: Trajectory, text: str | Callable[[], str]) -> None:
+        vars(owner)["text"] = text
+
+
 @dataclass
 class Trajectory:
     """One sample. `token_ids`, `logprobs`, `versions` and `loss_mask` have one length.
@@ -51,7 +65,7 @@ class Trajectory:
     logprobs: list[float]
     """Of the distribution really sampled from: after grammar, temperature, top-k and top-p."""
     versions: list[int]
-    text: str = ""
+    text: _Text = _Text()
     finish_reason: FinishReason = "length"
     error: str | None = None
     prompt_index: int = 0
@@ -76,6 +90,9 @@ class Trajectory:
     def __post_init__(self) -> None:
         if not self.loss_mask:
             self.loss_mask = [int(version != ENVIRONMENT_VERSION) for version in self.versions]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"text": self.text}
 
 
 EngineState = Literal["starting", "restoring", "serving", "draining"]

@@ -5,6 +5,7 @@ Notes ride in `EngineCoreOutput.kv_transfer_params`, so they arrive in order wit
     {"resume": ["pause", True]}     first tokens after a pause or a preemption; True if KV was recomputed
     {"stale_kv": True}              first tokens that attended to KV from older weights
     {"receipt": {"tokens": b"...", "error": None, "index": None}}     on every final output
+    {"logprobs": [-0.7]}            with `FLAT_LOGPROBS`, on every output that has tokens
 """
 
 from __future__ import annotations
@@ -17,12 +18,16 @@ from typing import Literal, TypedDict
 RESUME = "resume"
 STALE_KV = "stale_kv"
 RECEIPT = "receipt"
+LOGPROBS = "logprobs"
 
 RESUMED_TOKENS = "resumed_tokens"
 """Key of `SamplingParams.extra_args`: how many of the prompt's last tokens the grammar has already seen."""
 
 DRILLS = "rollout_drills"
 """Key of vLLM's `additional_config`. Unless it is True, the fault code is not even loaded."""
+
+FLAT_LOGPROBS = "rollout_flat_logprobs"
+"""Key of vLLM's `additional_config`. If True, logprobs come as a note, where vLLM's front end cannot see them."""
 
 GAUGES = ("running", "waiting", "kv_usage")
 """The entries of `rollout_stats` that are levels. All the others are totals."""

@@ -17,12 +17,12 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.request import Request, RequestStatus
 
-from scheduler_ext import core_calls
+from scheduler_ext import core_calls, flat
 from scheduler_ext.frames import Frames
 from scheduler_ext.guards import GrammarGuards
 from scheduler_ext.ledger import Finding, Ledger
 from scheduler_ext.notes import Notes
-from scheduler_ext.protocol import DRILLS, RECEIPT, Cause, Receipt, make_receipt
+from scheduler_ext.protocol import DRILLS, FLAT_LOGPROBS, RECEIPT, Cause, Receipt, make_receipt
 from scheduler_ext.salt import CacheSalt
 
 logger = init_logger("vllm.rollout")  # vLLM prints only what is logged under its own name
@@ -42,12 +42,16 @@ class Totals:
     faults_fired: int = 0
 
 
+def _switched_on(vllm_config: Any, key: str) -> bool:
+    extra = vllm_config.additional_config
+    return isinstance(extra, dict) and extra.get(key) is True
+
+
 class RolloutScheduler(Scheduler):
     """For engines with async scheduling off. `RolloutAsyncScheduler` is the one that the service runs."""
 
     def __new__(cls, vllm_config: Any, *args: Any, **kwargs: Any) -> RolloutScheduler:
-        extra = vllm_config.additional_config
-        if isinstance(extra, dict) and extra.get(DRILLS) is True:
+        if _switched_on(vllm_config, DRILLS):
             from scheduler_ext.drills import with_faults
 
             return object.__new__(with_faults(cls))
@@ -56,6 +60,7 @@ class RolloutScheduler(Scheduler):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.totals = Totals()
+        self._flat_logprobs = _switched_on(self.vllm_config, FLAT_LOGPROBS)
         self._ledger = Ledger()
         self._frames = Frames()
         self._notes = Notes()
@@ -184,6 +189,9 @@ class RolloutScheduler(Scheduler):
         flight = self._frames.land()
         self.totals.frames_discarded += len(flight.discarded)
 
+        scores = model_runner_output.logprobs if self._flat_logprobs else None
+        if scores is not None:
+            model_runner_output.logprobs = None
         step = self._ledger.begin(model_runner_output.req_ids, model_runner_output.sampled_token_ids)
         batches = super().update_from_output(scheduler_output, model_runner_output)
         for request_id, finding in self._ledger.check(step, flight.discarded, self._ended):
@@ -193,6 +201,8 @@ class RolloutScheduler(Scheduler):
         if self._ended or self._notes.pending:
             self._annotate(batches, flight.number)
             self._forget_ended()
+        for batch in batches.values() if scores is not None else ():
+            flat.attach(batch.outputs, model_runner_output.req_ids, scores)
         return batches
 
     def _record(self, request_id: str, finding: Finding) -> None:

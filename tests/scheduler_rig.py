@@ -15,7 +15,16 @@ from functools import cache, partial
 from multiprocessing import get_context
 
 from rollout.engine.cpu import engine_args, engine_env
-from scheduler_ext.protocol import DRILLS, RECEIPT, RESUME, STALE_KV, scheduler_class, unpack_tokens
+from scheduler_ext.protocol import (
+    DRILLS,
+    FLAT_LOGPROBS,
+    LOGPROBS,
+    RECEIPT,
+    RESUME,
+    STALE_KV,
+    scheduler_class,
+    unpack_tokens,
+)
 
 
 @dataclass
@@ -42,6 +51,7 @@ class Sample:
             self.stale_from.append(len(self.tokens))
         self.tokens += output.new_token_ids
         self.versions += [int(version)] * len(output.new_token_ids)
+        self.logprobs += notes.get(LOGPROBS, [])
         if output.new_logprobs is not None:
             self.logprobs += output.new_logprobs.logprobs[:, 0].tolist()
         assert len(self.logprobs) == len(self.tokens)
@@ -50,7 +60,7 @@ class Sample:
             self.finish, self.receipt = str(output.finish_reason), notes[RECEIPT]
 
 
-def vllm_args(runner, model, async_scheduling=True, drills=True, **overrides):
+def vllm_args(runner, model, async_scheduling=True, drills=True, flat=True, **overrides):
     return engine_args(runner) | {
         "model": model,
         "dtype": "float32",
@@ -58,7 +68,7 @@ def vllm_args(runner, model, async_scheduling=True, drills=True, **overrides):
         "kv_cache_memory_bytes": 1 << 24,
         "async_scheduling": async_scheduling,
         "scheduler_cls": scheduler_class(async_scheduling),
-        "additional_config": {DRILLS: drills},
+        "additional_config": {DRILLS: drills, FLAT_LOGPROBS: flat},
         "logprobs_mode": "processed_logprobs",
         "structured_outputs_config": {"backend": "xgrammar"},
         "disable_log_stats": True,

@@ -17,11 +17,12 @@ import ray
 
 from rollout.client import routing
 from rollout.client.job import Job
-from rollout.client.link import Link
+from rollout.client.link import Link, Pace
 from rollout.client.prompts import Codec
 from rollout.client.sample import Sample
 from rollout.errors import ServiceError, one_line
-from rollout.messages import FleetView, SessionLost, Tick
+from rollout.messages import FleetView, SessionLost
+from rollout.ticks import Tick
 from rollout.types import FinishReason, Trajectory
 
 _TICK_S = 0.04
@@ -110,24 +111,19 @@ class Dispatcher:
         if self.view.fatal:
             return self.finish_waiting(lambda _: True, "error", self.view.fatal)
         now, engines = time.monotonic(), self.view.engines
-        loads = {
-            engine: self._load(engine)
-            for engine, route in engines.items()
-            if route.open and self._resting.get(engine, 0) <= now
-        }
-        for engine in loads.keys() - self._probation.keys() if self._suspects else ():
+        ready = [e for e, route in engines.items() if route.open and self._resting.get(e, 0) <= now]
+        for engine in set(ready) - self._probation.keys() if self._suspects else ():
             if self._suspects and engines[engine].version >= self._suspects[0].min_version:
                 self._probation[engine] = self._suspects.popleft()
                 self._send(engine, [self._probation[engine]])
-        oldest = min((engines[engine].version for engine in loads), default=0)
+        loads = routing.Loads({engine: self._load(engine) for engine in ready})
+        oldest = min((engines[engine].version for engine in ready), default=0)
         held = []
         while self._waiting:
             group = self._waiting[0]
             ask, floor = group[0].ask, group[0].min_version
-            fit = (
-                loads if floor <= oldest else {e: n for e, n in loads.items() if engines[e].version >= floor}
-            )
-            if loads and not fit:  # it waits for a commit to reach an engine, and need not hold up the rest
+            fit = loads if floor <= oldest else loads.among(e for e in ready if engines[e].version >= floor)
+            if ready and not fit.of:  # it waits for a commit to reach an engine, and holds up nobody
                 held.append(self._waiting.popleft())
                 continue
             shares_prefix = len(ask.prompt_ids) > self._codec.model.block_size
@@ -138,7 +134,7 @@ class Dispatcher:
                 break
             engine, count = choice
             self._send(engine, group[:count])
-            loads[engine] += count
+            loads.add(engine, count)
             del group[:count]
             if not group:
                 self._waiting.popleft()
@@ -159,16 +155,13 @@ class Dispatcher:
         samples[0].ask.engine = engine
         self.backlog -= len(samples)
 
-    def _on_tick(self, link: Link, tick: Tick) -> None:
+    def _on_tick(self, link: Link, tick: Tick) -> Pace:
         samples, freed = link.samples, False
-        link.interval_s = max(_TICK_S, len(self.links) / _TICKS_A_SECOND)
-        for key, version, tokens, logprobs, note in tick.segments:
+        for key, version, tokens, logprobs, note in tick.segments():
             sample = samples[key]
             if note is not None:
                 sample.note(note)
-            sample.tokens += tokens
-            sample.logprobs += logprobs
-            sample.versions += [version] * len(tokens)
+            sample.extend(version, tokens, logprobs)
             sample.job.num_tokens += len(tokens)
             if note is not None and "finish" in note:
                 del samples[key]
@@ -178,8 +171,11 @@ class Dispatcher:
         if suspect and (len(suspect.tokens) - suspect.base >= _PROBATION_TOKENS):
             del self._probation[link.engine]
             freed = True
-        if freed or not tick.segments:
+        if freed or not tick.samples:
             self.dispatch()
+        # While samples wait here, an engine with an empty place should not wait for its turn to say so.
+        low = self._codec.model.max_num_seqs - link.others if self.backlog else 1
+        return Pace(max(_TICK_S, len(self.links) / _TICKS_A_SECOND), max(low, 1))
 
     def _conclude(self, link: Link, sample: Sample, note: dict[str, Any]) -> None:
         if self._probation.get(link.engine) is sample:
@@ -258,9 +254,9 @@ class Dispatcher:
         ask, model, tokens = sample.ask, self._codec.model, sample.tokens
         trajectory = Trajectory(
             prompt_ids=list(ask.prompt_ids),
-            token_ids=tokens,
-            logprobs=sample.logprobs,
-            versions=sample.versions,
+            token_ids=tokens.tolist(),
+            logprobs=sample.logprobs.tolist(),
+            versions=sample.versions(),
             text=self._codec.text(tokens, ask.sampling, reason == "stop"),
             finish_reason=reason,
             error=error,

@@ -10,10 +10,19 @@ import asyncio
 import itertools
 import uuid
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from rollout.client.sample import Sample, order_for
-from rollout.messages import Order, Tick
+from rollout.messages import Order
+from rollout.ticks import Tick
+
+
+class Pace(NamedTuple):
+    """When the next tick is wanted."""
+
+    interval_s: float
+    low: int
+    """Sooner, if the engine has fewer of this client's requests than this."""
 
 
 class Link:
@@ -21,15 +30,13 @@ class Link:
         self,
         engine: str,
         handle: Any,
-        on_tick: Callable[[Link, Tick], None],
+        on_tick: Callable[[Link, Tick], Pace],
         on_failure: Callable[[Link, Exception], None],
     ) -> None:
         self.engine, self.handle, self.session = engine, handle, uuid.uuid4().hex
         self.samples: dict[int, Sample] = {}
         self.others = 0
         """Other clients' requests on the engine, when it last said."""
-        self.interval_s = 0.0
-        """The least time between two ticks."""
         self._on_tick, self._on_failure = on_tick, on_failure
         self._ids = itertools.count()
         self._orders: list[Order] = []
@@ -72,9 +79,10 @@ class Link:
 
     async def _receive(self) -> None:
         await self._to_poll.wait()
+        pace = Pace(0.0, 1)
         while True:
-            tick = await self.handle.poll.remote(self.session, self.interval_s)
-            self._on_tick(self, tick)
+            tick = await self.handle.poll.remote(self.session, *pace)
+            pace = self._on_tick(self, tick)
             self._learn(tick.active)
 
     def _learn(self, active: int) -> None:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import operator
 import pickle
-from collections.abc import Iterable, Mapping, Sequence
+from array import array
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -37,6 +38,7 @@ class Codec:
         self.backend = Tokenizer.from_str(model.tokenizer_json)
         self.backend.no_truncation()
         self.backend.no_padding()
+        self._text_wanted = False
 
     @functools.cached_property
     def tokenizer(self) -> Any:
@@ -124,11 +126,22 @@ class Codec:
     def _too_long(self, size: str) -> str:
         return f"the prompt is too long: {size} leave no room in max_model_len {self.model.max_model_len}"
 
-    def text(self, tokens: list[int], sampling: Sampling, stopped: bool) -> str:
-        """The text, without special tokens, and without the stop token or stop string that ended it."""
+    def text(self, tokens: array[int], sampling: Sampling, stopped: bool) -> str | Callable[[], str]:
+        """A sample's text, or a call that makes it.
+
+        Decoding costs more than all else that the client does for a token, so it waits until a text is read.
+        From then on each is made as its sample ends, while the engines are still at work on the others.
+        """
+        if self._text_wanted:
+            return self._decode(tokens, sampling, stopped)
+        return functools.partial(self._decode, tokens, sampling, stopped)
+
+    def _decode(self, tokens: array[int], sampling: Sampling, stopped: bool) -> str:
+        """Without special tokens, and without the stop token or stop string that ended it."""
+        self._text_wanted = True
         if stopped and tokens and tokens[-1] in sampling.stop_token_ids:
             tokens = tokens[:-1]
-        text = self.backend.decode(tokens) if tokens else ""
+        text = self.backend.decode(tokens.tolist()) if tokens else ""
         if stopped and (found := [at for stop in sampling.stop if (at := text.find(stop)) >= 0]):
             return text[: min(found)]
         return text

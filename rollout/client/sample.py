@@ -6,13 +6,15 @@ The client is the only holder of a sample's past, which is what lets it carry on
 from __future__ import annotations
 
 import math
+from array import array
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 from rollout.messages import Order
 from rollout.sampling import Sampling
 from rollout.types import Resume
-from scheduler_ext.protocol import RECEIPT, RESUME, STALE_KV, unpack_tokens
+from scheduler_ext.protocol import RECEIPT, RESUME, STALE_KV, pack_tokens, unpack_tokens
 
 if TYPE_CHECKING:
     from rollout.client.job import Job
@@ -42,9 +44,12 @@ class Sample:
     slot: int
     """Its place in the job's result."""
     seed: int
-    tokens: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    versions: list[int] = field(default_factory=list)
+    tokens: array[int] = field(default_factory=lambda: array("i"))
+    logprobs: array[float] = field(default_factory=lambda: array("f"))
+    version: int | None = None
+    """Of its last token."""
+    changes: list[tuple[int, int]] = field(default_factory=list)
+    """Each version that it has had, after the index of that version's first token."""
     resumes: list[Resume] = field(default_factory=list)
     stale_kv: bool = False
     base: int = 0
@@ -55,7 +60,21 @@ class Sample:
 
     @property
     def min_version(self) -> int:
-        return self.versions[-1] if self.versions else self.ask.min_version
+        return self.ask.min_version if self.version is None else self.version
+
+    def extend(self, version: int, tokens: array[int], logprobs: array[float]) -> None:
+        if version != self.version and tokens:
+            self.version = version
+            self.changes.append((len(self.tokens), version))
+        self.tokens += tokens
+        self.logprobs += logprobs
+
+    def versions(self) -> list[int]:
+        """One for each token."""
+        versions: list[int] = []
+        for (start, version), (end, _) in pairwise([*self.changes, (len(self.tokens), 0)]):
+            versions += [version] * (end - start)
+        return versions
 
     def note(self, note: dict[str, Any]) -> None:
         """Take the scheduler's note on the tokens that are about to be appended."""
@@ -77,16 +96,16 @@ class Sample:
             return self._finding(0, "tokens came from a request that was never admitted") if got else None
         if (receipt := note[RECEIPT]) is None:
             return self._finding(len(got), "the request ended without the scheduler's receipt")
-        committed = unpack_tokens(receipt["tokens"])
-        cut = note.get("cut")
+        packed, cut = receipt["tokens"], note.get("cut")
         if cut:  # the scheduler ran on for a moment past a stop string
-            del committed[len(got) :]
+            packed = packed[: len(got) * got.itemsize]
         if receipt["error"]:
             if receipt["index"] is None:
                 return receipt["error"]
             if not cut or receipt["index"] < len(got):
                 return self._finding(receipt["index"], receipt["error"])
-        if committed != got:
+        if packed != pack_tokens(got):
+            committed = unpack_tokens(packed)
             pairs = enumerate(zip(committed, got, strict=False))
             index = next((i for i, (a, b) in pairs if a != b), min(len(committed), len(got)))
             detail = f"the scheduler committed {len(committed)} tokens and the client received {len(got)}"
@@ -105,6 +124,6 @@ def order_for(samples: list[Sample], ids: list[int]) -> Order:
     """The order for samples of one prompt. One that has tokens already travels alone, and carries them."""
     first, ask = samples[0], samples[0].ask
     done = first.base = len(first.tokens)
-    prompt_ids = ask.prompt_ids + first.tokens if done else ask.prompt_ids
+    prompt_ids = ask.prompt_ids + first.tokens.tolist() if done else ask.prompt_ids
     seeds = [(i, sample.seed) for i, sample in zip(ids, samples, strict=True)]
     return Order(prompt_ids, ask.sampling, ask.max_tokens - done, seeds, done, first.min_version)

@@ -20,8 +20,9 @@ from rollout.engine.sessions import Session, settle
 from rollout.engine.updates import Updates
 from rollout.errors import RolloutError, ServiceError, one_line
 from rollout.fleet import keep
-from rollout.messages import NAMESPACE, Committed, EngineInfo, Health, Launch, ModelInfo, Order, Tick
+from rollout.messages import NAMESPACE, Committed, EngineInfo, Health, Launch, ModelInfo, Order
 from rollout.reaper import reap_on_exit
+from rollout.ticks import Tick
 
 if TYPE_CHECKING:
     from rollout.weights.plan import Shipment
@@ -99,11 +100,11 @@ class EngineActor:
         self.desk.end((session.requests[i] for i in cancels if i in session.requests), "aborted")
         return len(self.desk.requests)
 
-    async def poll(self, name: str, interval_s: float) -> Tick:
-        segments = await self.desk.session(name).take(interval_s)
+    async def poll(self, name: str, interval_s: float, low: int) -> Tick:
+        segments = await self.desk.session(name).take(interval_s, low)
         if not segments:
             self._raise_if_failed()
-        return Tick(segments, len(self.desk.requests))
+        return Tick.pack(segments, len(self.desk.requests))
 
     async def drop(self, name: str) -> None:
         self.desk.drop(name)

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from rollout.config import ServiceConfig
 from rollout.engine import cpu
 from rollout.messages import Launch
-from scheduler_ext.protocol import DRILLS, scheduler_class
+from scheduler_ext.protocol import DRILLS, FLAT_LOGPROBS, scheduler_class
 
 
 def _cpu_runner(config: ServiceConfig) -> Literal["torch", "triton"]:
@@ -23,7 +23,8 @@ def engine_env(launch: Launch) -> dict[str, str]:
     if launch.loopback:
         env |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     if launch.device == "cuda":
-        return env | {"ROLLOUT_CPU_RUNNER": ""}
+        # Attention in float32 falls to a Triton kernel, which would otherwise round its products to TF32.
+        return env | {cpu.RUNNER_VARIABLE: "", "TRITON_F32_DEFAULT": "ieee"}
     return env | cpu.engine_env(_cpu_runner(launch.config)) | {"OMP_NUM_THREADS": str(launch.threads)}
 
 
@@ -40,7 +41,7 @@ def vllm_args(launch: Launch, receiver: dict[str, Any] | None = None) -> dict[st
     args: dict[str, Any] = {"enable_prefix_caching": True, "disable_log_stats": True}
     if on_cpu:
         args |= cpu.engine_args(_cpu_runner(config))
-    extra = dict(args.get("additional_config") or {})
+    extra = {FLAT_LOGPROBS: True} | (args.get("additional_config") or {})
     for layer in (config.engine_args, receiver or {}):
         args |= layer
         extra |= layer.get("additional_config") or {}

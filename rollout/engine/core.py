@@ -35,7 +35,7 @@ from rollout.messages import Launch, ModelInfo, Order
 from rollout.sampling import Sampling
 from rollout.weights.layout import read_draft_layout, read_layout
 from rollout.weights.manifest import DRAFT_PREFIX, Layout
-from scheduler_ext.protocol import RECEIPT, RESUMED_TOKENS
+from scheduler_ext.protocol import LOGPROBS, RECEIPT, RESUMED_TOKENS
 
 Deliver = Callable[[str, int, list[int], list[float], dict[str, Any] | None], None]
 
@@ -101,9 +101,8 @@ class VllmCore:
         def process_outputs(outputs: list[Any], *_: Any, weight_version: str) -> Any:
             version = int(weight_version)
             for output in outputs:
-                tokens, note, scores = output.new_token_ids, output.kv_transfer_params, output.new_logprobs
-                logprobs = scores.logprobs[:, 0].tolist() if tokens and scores is not None else []
-                if tokens and (scores is None or scores.logprob_token_ids[:, 0].tolist() != tokens):
+                tokens, note = output.new_token_ids, output.kv_transfer_params
+                if not note or (logprobs := note.pop(LOGPROBS, None)) is None:
                     # The client turns a NaN into an error that names the position.
                     logprobs = [float("nan")] * len(tokens)
                 if output.finish_reason is not None:
@@ -111,7 +110,7 @@ class VllmCore:
                     note.setdefault(RECEIPT, None)
                     if note["finish"] == "error" and output.error is not None:
                         note["error"] = str(output.error)
-                deliver(output.request_id, version, tokens, logprobs, note)
+                deliver(output.request_id, version, tokens, logprobs, note or None)
             return nothing
 
         self.llm.output_processor.process_outputs = process_outputs

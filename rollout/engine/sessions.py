@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from rollout.engine.stops import StopScanner
-from rollout.messages import Segment
+from rollout.ticks import Note, Segment
 
 POLL_S = 1.0
 """An empty poll returns after this long, so that the next one can show that the client lives."""
@@ -30,19 +30,20 @@ class Session:
         self._ready, self._urgent = asyncio.Event(), asyncio.Event()
         self._polling = False
         self._last_tick = 0.0
+        self._low = 1
 
     def append(
-        self, sample: int, version: int, tokens: list[int], logprobs: list[float], note: dict[str, Any] | None
+        self, sample: int, version: int, tokens: list[int], logprobs: list[float], note: Note | None
     ) -> None:
         segment = self._open.get(sample)
         if segment is not None and note is None and segment[1] == version:
-            segment[2] += tokens
-            segment[3] += logprobs
+            segment[2].extend(tokens)
+            segment[3].extend(logprobs)
             return
-        self._open[sample] = segment = [sample, version, tokens, logprobs, note]
+        self._open[sample] = segment = sample, version, tokens, logprobs, note
         self._outbox.append(segment)
         self._ready.set()
-        if not self.requests:
+        if note is not None and "finish" in note and len(self.requests) < self._low:
             self._urgent.set()
 
     def wake(self) -> None:
@@ -54,9 +55,12 @@ class Session:
         """The client has taken in every token so far."""
         return not self._outbox and (self._polling or not self.requests)
 
-    async def take(self, interval_s: float) -> list[Segment]:
-        """What has gathered, no sooner than `interval_s` after the last time unless every request has ended."""
-        self._polling, self.seen = True, time.monotonic()
+    async def take(self, interval_s: float, low: int = 1) -> list[Segment]:
+        """What has gathered, no sooner than `interval_s` after the last time.
+
+        It comes at once when a request's end leaves fewer than `low`, so that the client can send more.
+        """
+        self._polling, self._low, self.seen = True, low, time.monotonic()
         try:
             await _wait(self._ready, POLL_S)
             await _wait(self._urgent, self._last_tick + interval_s - time.monotonic())

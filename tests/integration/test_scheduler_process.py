@@ -16,7 +16,9 @@ async def scenario(model):
     from vllm import AsyncEngineArgs
     from vllm.v1.engine.async_llm import AsyncLLM
 
-    llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**vllm_args("torch", model, tensor_parallel_size=2)))
+    llm = AsyncLLM.from_engine_args(
+        AsyncEngineArgs(**vllm_args("torch", model, flat=False, tensor_parallel_size=2))
+    )
     core, samples, arrived = llm.engine_core, {}, asyncio.Event()
     stock_get_output = core.get_output_async
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from array import array
 from types import SimpleNamespace
 
 import pytest
@@ -12,9 +13,10 @@ from rollout import Sampling
 from rollout.client import dispatch
 from rollout.client.job import Job
 from rollout.client.pacing import Pacer
-from rollout.client.routing import route
+from rollout.client.routing import Loads, route
 from rollout.client.sample import Ask, Sample
-from rollout.messages import FleetView, Route, Tick
+from rollout.messages import FleetView, Route
+from rollout.ticks import Tick
 from scheduler_ext.protocol import make_receipt
 
 quick = settings(derandomize=True, max_examples=150, deadline=None)
@@ -23,21 +25,33 @@ quick = settings(derandomize=True, max_examples=150, deadline=None)
 @quick
 @given(st.lists(st.integers(1, 16), min_size=1, max_size=30), st.integers(1, 6), st.booleans())
 def test_routing_places_every_sample_and_leaves_no_engine_idle(groups, engines, shares_prefix):
-    loads, backlog = dict.fromkeys(map(str, range(engines)), 0), sum(groups)
+    loads, backlog = Loads(dict.fromkeys(map(str, range(engines)), 0)), sum(groups)
     for size in groups:
         while size:
             engine, count = route(size, loads, 1000, backlog, shares_prefix)
             assert 1 <= count <= size
-            loads[engine] += count
+            loads.add(engine, count)
             size, backlog = size - count, backlog - count
-    assert max(loads.values()) <= 1.25 * -(-sum(groups) // engines)
-    assert min(loads.values()) > 0 or sum(groups) < engines
+    assert max(loads.of.values()) <= 1.25 * -(-sum(groups) // engines)
+    assert min(loads.of.values()) > 0 or sum(groups) < engines
+
+
+@quick
+@given(st.lists(st.integers(0, 3), min_size=1, max_size=6), st.data())
+def test_loads_agree_with_a_scan_of_every_engine(start, data):
+    plain = {str(engine): load for engine, load in enumerate(start)}
+    loads = Loads(dict(plain))
+    for engine, count in data.draw(st.lists(st.tuples(st.sampled_from(list(plain)), st.integers(1, 4)))):
+        loads.add(engine, count)
+        plain[engine] += count
+        assert loads.least() == min(plain, key=plain.get)
+        assert (loads.total, loads.idle) == (sum(plain.values()), list(plain.values()).count(0))
 
 
 def test_routing_waits_for_room_and_honours_a_home():
-    assert route(4, {"a": 10, "b": 10}, 10, 4, True) is None
-    assert route(1, {"a": 9, "b": 0}, 10, 1, True, prefer="a") == ("a", 1)
-    assert route(1, {"b": 0}, 10, 1, True, prefer="gone") == ("b", 1)
+    assert route(4, Loads({"a": 10, "b": 10}), 10, 4, True) is None
+    assert route(1, Loads({"a": 9, "b": 0}), 10, 1, True, prefer="a") == ("a", 1)
+    assert route(1, Loads({"b": 0}), 10, 1, True, prefer="gone") == ("b", 1)
 
 
 @quick
@@ -66,7 +80,7 @@ def test_pacing_never_drops_and_never_deadlocks_a_steady_trainer(staleness, batc
 
 
 def sample_with(tokens, base=0):
-    sample = Sample(None, None, 0, 0, 0, list(tokens), [-1.0] * len(tokens), [0] * len(tokens))
+    sample = Sample(None, None, 0, 0, 0, array("i", tokens), array("f", [-1.0] * len(tokens)))
     sample.base = base
     return sample
 
@@ -121,10 +135,10 @@ def fleet(**versions):
 def advance(dispatcher, engine, tokens, version=0, finish=False):
     link, segments = dispatcher.links[engine], []
     for key, sample in link.samples.items():
-        receipt = make_receipt(sample.tokens[sample.base :] + tokens)
+        receipt = make_receipt([*sample.tokens[sample.base :], *tokens])
         note = {"finish": "stop", "receipt": receipt} if finish else None
-        segments.append([key, version, list(tokens), [-1.0] * len(tokens), note])
-    dispatcher._on_tick(link, Tick(segments, 0))
+        segments.append((key, version, tokens, [-1.0] * len(tokens), note))
+    return dispatcher._on_tick(link, Tick.pack(segments, 0))
 
 
 @pytest.mark.parametrize("poison", range(5))
@@ -144,6 +158,15 @@ def test_a_request_that_kills_engines_fails_alone_after_two_failovers(poison):
     assert len(deaths) == 3
     assert [t.finish_reason for t in samples] == ["error" if i == poison else "stop" for i in range(5)]
     assert "3 engines failed" in samples[poison].error
+
+
+def test_an_engine_is_asked_to_report_empty_places_only_while_samples_wait():
+    def script(dispatcher):
+        dispatcher.update(fleet(e=0))
+        assert advance(dispatcher, "e", [1]).low == 8 and dispatcher.backlog == 5
+        assert advance(dispatcher, "e", [2], finish=True).low == 1 and dispatcher.backlog == 0
+
+    play(script, count=15)
 
 
 def test_a_moved_sample_never_goes_to_an_older_version():

@@ -47,7 +47,8 @@ def test_a_shipped_config_fits_its_cluster_and_keeps_the_promises(name):
         config.tensor_parallel,
         executor,
     )
-    assert args["scheduler_cls"].endswith("RolloutAsyncScheduler") and args["additional_config"] == {}
+    assert args["scheduler_cls"].endswith("RolloutAsyncScheduler")
+    assert args["additional_config"] == {"rollout_flat_logprobs": True}
     assert env["VLLM_NO_USAGE_STATS"] == "1"
     assert (env["ROLLOUT_CPU_RUNNER"], "enforce_eager" in args) == (
         ("torch", True) if device == "cpu" else ("", False)

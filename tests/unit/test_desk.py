@@ -86,8 +86,8 @@ def test_a_frame_is_cut_at_the_stop_and_what_follows_is_dropped():
         desk.deliver("s-0", 0, [], [], {"finish": "aborted", "receipt": "r"})
 
     first, last = at_a_desk(script)
-    assert first[2:4] == [encode("1xy"), [-1.0] * 3]
-    assert last[2:] == [[], [], {"finish": "stop", "receipt": "r", "cut": True}]
+    assert first[2:4] == (encode("1xy"), [-1.0] * 3)
+    assert last[2:] == ([], [], {"finish": "stop", "receipt": "r", "cut": True})
 
 
 def test_a_segment_never_spans_versions():
@@ -97,7 +97,25 @@ def test_a_segment_never_spans_versions():
         for token, version in enumerate([0, 0, 1, 1]):
             desk.deliver("s-0", version, [token], [-1.0], None)
 
-    assert [segment[1:3] for segment in at_a_desk(script)] == [[0, [0, 1]], [1, [2, 3]]]
+    assert [segment[1:3] for segment in at_a_desk(script)] == [(0, [0, 1]), (1, [2, 3])]
+
+
+def test_a_tick_comes_early_once_the_client_has_places_to_fill():
+    async def script(desk, session, core, turn):
+        desk.accept(session, Order([5], Sampling(), 9, [(0, 0), (1, 0), (2, 0)]), 0)
+        await turn()
+        desk.deliver("s-0", 0, [1], [-1.0], None)
+        await session.take(0)
+        poll = asyncio.create_task(session.take(3600, low=2))
+        for request, early in (("s-0", False), ("s-1", True)):
+            await turn()
+            desk.deliver(request, 0, [2], [-1.0], {"finish": "stop"})
+            await turn()
+            assert poll.done() == early
+        assert [segment[0] for segment in poll.result()] == [0, 1]
+        desk.deliver("s-2", 0, [2], [-1.0], None)
+
+    assert len(at_a_desk(script)) == 1
 
 
 def test_orders_are_handed_back_when_the_engine_is_behind_or_full():

@@ -1,0 +1,107 @@
+"""From a step's logprobs, through a tick, to a trajectory and its text."""
+
+import copy
+import dataclasses
+import pickle
+from array import array
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rollout import Sampling, Trajectory
+from rollout.client.prompts import Codec
+from rollout.client.sample import Sample
+from rollout.ticks import Tick
+from scheduler_ext import flat
+from tests import tiny
+
+quick = settings(derandomize=True, max_examples=150, deadline=None)
+pairs = st.lists(st.tuples(st.integers(0, 2**31 - 1), st.floats(max_value=0, width=32)), max_size=5)
+
+
+def output(request_id, tokens, note=None):
+    return SimpleNamespace(request_id=request_id, new_token_ids=tokens, kv_transfer_params=note)
+
+
+def scores(tokens, starts=None):
+    ids = np.array(tokens)[:, None]
+    return SimpleNamespace(logprob_token_ids=ids, logprobs=-ids / 4, cu_num_generated_tokens=starts)
+
+
+def test_each_output_gets_the_logprobs_of_its_own_row():
+    outputs = [output("c", [3]), output("a", [1], {"stale_kv": True}), output("gone", [])]
+    flat.attach(outputs, ["a", "b", "c"], scores([1, 2, 3]))
+    notes = [each.kv_transfer_params for each in outputs]
+    assert notes == [{"logprobs": [-0.75]}, {"logprobs": [-0.25], "stale_kv": True}, None]
+
+
+def test_a_speculative_frame_that_stopped_early_keeps_its_first_logprobs():
+    outputs = [output("a", [1, 2]), output("b", [4, 5])]
+    flat.attach(outputs, ["a", "b"], scores([1, 2, 3, 4, 5], [0, 3, 5]))
+    assert [each.kv_transfer_params["logprobs"] for each in outputs] == [[-0.25, -0.5], [-1.0, -1.25]]
+
+
+def test_the_logprob_of_another_token_is_not_passed_on():
+    outputs = [output("a", [2]), output("b", [2])]
+    flat.attach(outputs, ["a", "b"], scores([1, 2]))
+    assert [each.kv_transfer_params for each in outputs] == [None, {"logprobs": [-0.5]}]
+
+
+@quick
+@given(st.lists(st.tuples(st.integers(0, 2**40), st.integers(0, 2**40), pairs, st.booleans())))
+def test_a_tick_gives_back_its_segments(rows):
+    segments = [
+        (sample, version, [t for t, _ in run], [p for _, p in run], {"row": row} if noted else None)
+        for row, (sample, version, run, noted) in enumerate(rows)
+    ]
+    tick = pickle.loads(pickle.dumps(Tick.pack(segments, 0)))
+    assert [(s, v, t.tolist(), p.tolist(), note) for s, v, t, p, note in tick.segments()] == segments
+
+
+def test_a_tick_refuses_logprobs_that_would_shift():
+    with pytest.raises(ValueError, match="differ in number"):
+        Tick.pack([(0, 0, [1], [], None), (1, 0, [2], [-1.0, -2.0], None)], 0)
+
+
+@quick
+@given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 3))))
+def test_each_token_keeps_its_version_and_an_empty_segment_changes_none(runs):
+    sample = Sample(None, SimpleNamespace(min_version=9), 0, 0, 0)
+    for version, size in runs:
+        sample.extend(version, array("i", [7] * size), array("f", [-1.0] * size))
+    expected = [version for version, size in runs for _ in range(size)]
+    assert sample.versions() == expected
+    assert sample.min_version == [9, *expected][-1]
+
+
+@pytest.fixture
+def codec():
+    return Codec(SimpleNamespace(tokenizer_json=tiny.make_tokenizer().backend_tokenizer.to_str()), 0)
+
+
+def finished(codec, text):
+    tokens = array("i", codec.backend.encode(text, add_special_tokens=False).ids)
+    return Trajectory([1], tokens.tolist(), [], [], codec.text(tokens, Sampling(stop="!"), True))
+
+
+def test_text_is_decoded_only_once_some_text_has_been_read(codec):
+    first = finished(codec, "the end!")
+    assert callable(vars(first)["text"])
+    first.token_ids.clear()
+    assert first.text == "the end"
+    assert vars(finished(codec, "again"))["text"] == "again"
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, dataclasses.replace])
+def test_a_copy_of_a_trajectory_holds_plain_text(codec, duplicate):
+    assert vars(duplicate(finished(codec, "hello")))["text"] == "hello"
+
+
+def test_a_pickled_trajectory_carries_its_text_and_no_tokenizer(codec):
+    sample = finished(codec, "hello")
+    packed = pickle.dumps(sample)
+    assert b"Codec" not in packed and pickle.loads(packed) == sample
+    assert dataclasses.asdict(sample)["text"] == "hello" and Trajectory([], [], [], []).text == ""

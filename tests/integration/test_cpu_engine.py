@@ -205,6 +205,14 @@ def test_logprobs_match_transformers_before_and_after_a_reload(in_torch, tmp_pat
     assert_matches(new, requests, in_torch(_generate, requests))
 
 
+@pytest.mark.parametrize("kind", ["llama", "qwen3"])
+def test_a_wide_model_in_a_batch_takes_the_swapped_products(in_torch, tmp_path, kind):
+    folder, model = save(tmp_path, 0, kind, intermediate_size=2048, initializer_range=0.05)
+    in_torch(_start, folder)
+    requests = [(prompt(5, seed), dict(seed=seed, max_tokens=8)) for seed in range(16)]
+    assert_matches(model, requests, in_torch(_generate, requests))
+
+
 def test_bfloat16(in_torch, tmp_path):
     folder, model = save(tmp_path, **GROUPED)
     in_torch(_start, folder, dtype="bfloat16")

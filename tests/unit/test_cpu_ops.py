@@ -230,6 +230,9 @@ def test_linear(rows, outputs):
     x, weight, bias = torch.randn(rows, 32), torch.randn(outputs, 32), torch.randn(outputs)
     torch.testing.assert_close(layers.linear(x, weight), x @ weight.T)
     torch.testing.assert_close(layers.linear(x, weight, bias), x @ weight.T + bias)
+    turned = layers.linear(x[None], weight, bias, any_strides=True)
+    torch.testing.assert_close(turned[0], x @ weight.T + bias)
+    torch.testing.assert_close(layers.linear(turned, weight.T / 99), turned @ weight / 99, atol=1e-3, rtol=0)
 
 
 def test_experts():

@@ -2,7 +2,7 @@
 
 A cache is `[blocks, kv_heads, block_size, 2 * head_size]`, each key followed by its value. A step is
 planned once for all layers: requests of similar shape form a group, which costs one gather and one
-fused attention call in each layer.
+batch of products in each layer.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ class Group:
     """Requests with the same number of new tokens, padded to the longest context among them."""
 
     tokens: Tensor  # [requests * new tokens]: their places in the step
-    pages: Tensor  # [requests * kv_heads * blocks]: places in the cache's first two dimensions, flattened
+    pairs: Tensor  # [requests * kv_heads * context]: places in the cache's first three dimensions, flattened
     mask: Tensor  # [requests, 1, new tokens, context]: 0 where a token may look, else -inf
 
 
@@ -45,31 +45,35 @@ def _bits(tensor: Tensor) -> np.ndarray:
 
 def plan(cache: Tensor, starts: Tensor, lengths: Tensor, table: Tensor, window: int | None) -> list[Group]:
     """Group a step whose row `i` has tokens `starts[i]:starts[i + 1]`, the last of `lengths[i]`."""
-    _, heads, block_size, _ = cache.shape
+    _, heads, block_size, pair_size = cache.shape
     edges, blocks = starts.numpy(), table.numpy()
     counts = edges[1:] - edges[:-1]
     ends = lengths.numpy()[: len(counts)]
-    widths = np.minimum(-(-ends // block_size), blocks.shape[1])
+    held = np.minimum(ends, blocks.shape[1] * block_size)
+    firsts = np.maximum(ends - counts + 1 - window, 0) if window else np.zeros_like(ends)
+    spans = held - firsts
     groups = []
-    for rows in _similar(counts, widths, max(1, GROUP_NUMBERS // cache[0].numel())):
-        count, width = counts[rows[0]], widths[rows[0]]
-        new = np.arange(count)
-        context = np.arange(min(ends[rows].max(), width * block_size))
-        behind = (ends[rows, None] - count + new)[:, None, :, None] - context
+    for rows in _similar(counts, spans, max(1, GROUP_NUMBERS // (heads * pair_size))):
+        new = np.arange(counts[rows[0]])
+        context = firsts[rows, None] + np.arange(spans[rows[0]])
+        behind = (ends[rows, None] - len(new) + new)[:, None, :, None] - context[:, None, None]
         hidden = behind < 0 if window is None else (behind < 0) | (behind >= window)
-        pages = blocks[rows, None, :width].astype(np.int64) * heads + np.arange(heads)[:, None]
         mask = np.where(hidden, np.float32(-np.inf), np.float32(0))
+        # Padding repeats the request's own last pair. A mask would not stop a NaN that another had left.
+        block, offset = np.divmod(np.minimum(context, held[rows, None] - 1), block_size)
+        first_head = blocks[rows[:, None], block].astype(np.int64) * (heads * block_size) + offset
+        pairs = first_head[:, None] + np.arange(heads)[:, None] * block_size
         tokens = edges[rows, None] + new
-        groups.append(Group(*map(torch.from_numpy, (tokens.ravel(), pages.ravel(), mask))))
+        groups.append(Group(*map(torch.from_numpy, (tokens.ravel(), pairs.ravel(), mask))))
     return groups
 
 
-def _similar(counts: np.ndarray, widths: np.ndarray, budget: int) -> Iterator[np.ndarray]:
-    """Runs of rows with one token count, widest first, of at most `budget` blocks once padded."""
-    order = np.lexsort((-widths, counts))
-    order = order[(counts[order] > 0) & (widths[order] > 0)]
+def _similar(counts: np.ndarray, spans: np.ndarray, budget: int) -> Iterator[np.ndarray]:
+    """Runs of rows with one token count, longest first, of at most `budget` positions once padded."""
+    order = np.lexsort((-spans, counts))
+    order = order[(counts[order] > 0) & (spans[order] > 0)]
     while len(order):
-        rows = order[: max(1, budget // widths[order[0]])]
+        rows = order[: max(1, budget // spans[order[0]])]
         rows = rows[counts[rows] == counts[rows[0]]]
         yield rows
         order = order[len(rows) :]
@@ -77,26 +81,22 @@ def _similar(counts: np.ndarray, widths: np.ndarray, budget: int) -> Iterator[np
 
 def attend(query: Tensor, cache: Tensor, groups: list[Group], scale: float, out: Tensor) -> None:
     """Fill `out`, which like `query` is `[tokens, heads, head_size]`."""
-    pages = cache.view(-1, *cache.shape[2:])
+    pairs = cache.view(-1, cache.shape[3])
     for group in groups:
         requests, _, count, context = group.mask.shape
         q = query.index_select(0, group.tokens).view(requests, count, *query.shape[1:])
-        kv = pages.index_select(0, group.pages).view(requests, cache.shape[1], -1, cache.shape[3])
-        kv = kv[:, :, :context]
-        result = _attend(q, kv, group.mask, scale)
-        if result.sum().isnan():
-            # A mask does not stop a NaN, and padding can hold one that another request left there.
-            unseen = group.mask.amax(dim=2).isinf()[..., None]
-            result = _attend(q, kv.masked_fill(unseen, 0), group.mask, scale)
-        out.index_copy_(0, group.tokens, result.reshape(-1, *out.shape[1:]))
+        kv = pairs.index_select(0, group.pairs).view(requests, cache.shape[1], context, -1)
+        out.index_copy_(0, group.tokens, _attend(q, kv, group.mask, scale).reshape(-1, *out.shape[1:]))
 
 
 def _attend(q: Tensor, kv: Tensor, mask: Tensor, scale: float) -> Tensor:
     k, v = kv.chunk(2, dim=-1)
     requests, count, _, head_size = q.shape
-    if count == 1:
-        # The heads that share a key act as that key's rows of queries, so it is read once.
-        q = q.view(requests, kv.shape[1], -1, head_size)
-        return scaled_dot_product_attention(q, k, v, mask, scale=scale)
-    q = q.transpose(1, 2)
-    return scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True).transpose(1, 2)
+    if count > 1:
+        q = q.transpose(1, 2)
+        return scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True).transpose(1, 2)
+    # The heads that share a key act as that key's rows of queries, so it is read once.
+    q = q.view(requests, kv.shape[1], -1, head_size)
+    if q.dtype == torch.float32:  # quicker than the fused call, which narrower types need for its sums
+        return torch.add(mask, q @ k.mT, alpha=scale).softmax(-1) @ v
+    return scaled_dot_product_attention(q, k, v, mask, scale=scale)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -17,22 +18,32 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, any_strides: bool = False) -> Tensor:
     """`x @ weight.T + bias`.
 
     For a decoding batch, BLAS spends much of its time rearranging the weight. With the operands swapped
-    it reads the weight as it lies, about as fast as it reads a packed one.
+    it reads the weight as it lies, about as fast as it reads a packed one. The result then comes out
+    transposed, and with `any_strides` it stays so in memory, which is how the next such product wants it.
     """
-    if x.dim() != 2 or not 8 <= x.shape[0] <= 64 or weight.numel() < 1 << 17 or x.dtype != torch.float32:
+    rows = x.shape[:-1].numel()
+    if not 8 <= rows <= 64 or weight.numel() < 1 << 17 or x.dtype != torch.float32:
         return functional.linear(x, weight, bias)
-    columns = x.t().contiguous()
-    if weight.shape[0] <= PIECE:
-        out = torch.mm(weight, columns).t().contiguous()
+    # NumPy transposes in half the time that torch takes.
+    columns = torch.from_numpy(np.ascontiguousarray(x.reshape(rows, -1).numpy().T))
+    if any_strides:
+        out = torch.mm(weight, columns).t()
     else:
-        out = x.new_empty(x.shape[0], weight.shape[0])
-        for part, piece in zip(out.split(PIECE, dim=1), weight.split(PIECE), strict=True):
-            part.copy_(torch.mm(piece, columns).t())
+        out = x.new_empty(rows, len(weight))
+        for start in range(0, len(weight), PIECE):
+            piece = torch.mm(weight[start : start + PIECE], columns)
+            out.numpy()[:, start : start + PIECE] = piece.numpy().T
+    out = out.view(*x.shape[:-1], -1)
     return out if bias is None else out.add_(bias)
+
+
+def layer_linear(layer: torch.nn.Module, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """What a gated MLP's first product gives is only sliced and multiplied, so its strides do not matter."""
+    return linear(x, weight, bias, any_strides=getattr(layer, "prefix", "").endswith(".gate_up_proj"))
 
 
 def prepack_moe_weight(weight: Tensor, out: Tensor, _isa: str) -> None:

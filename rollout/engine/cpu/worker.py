@@ -13,7 +13,7 @@ from .patching import replace
 from .support import refuse
 
 REPLACEMENTS = {
-    "vllm.model_executor.layers.utils.cpu_unquantized_gemm": lambda _layer, *args: layers.linear(*args),
+    "vllm.model_executor.layers.utils.cpu_unquantized_gemm": layers.layer_linear,
     "vllm.v1.sample.ops.topk_topp_sampler.apply_top_k_top_p_pytorch": sampling.top_k_top_p,
     "vllm.v1.worker.cpu.logprob.compute_token_logprobs": sampling.token_logprobs,
     "vllm.v1.worker.cpu.logprob._compute_token_ranks": sampling.token_ranks,

@@ -6,9 +6,10 @@ import argparse
 import json
 import os
 import platform
+import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,8 @@ from typing import Any
 import torch
 
 from benchmarks import long_tail, sync, synthetic, throughput
-from rollout import ServiceConfig
+from benchmarks.common import targets
+from rollout import RolloutError, ServiceConfig
 from rollout.fleet import cluster
 from tests.tiny import save_model
 
@@ -25,6 +27,7 @@ def suite(given: ServiceConfig | None, tiny: str, rounds: int) -> dict[str, Call
     """A given config replaces both the 135M and the two-layer defaults, except where overhead is the point."""
     small = ServiceConfig(model="HuggingFaceTB/SmolLM2-135M", device="cpu", max_model_len=1024, cpu_threads=1)
     toy = small.replace(model=tiny, device=given.device if given else "cpu")
+    pair = toy.replace(engines=2, engine_args={"max_num_seqs": 16})
     real = given or small
 
     def scheduler() -> dict[str, Any]:
@@ -43,23 +46,10 @@ def suite(given: ServiceConfig | None, tiny: str, rounds: int) -> dict[str, Call
         "throughput": lambda: throughput.run(real, rounds, *((256, 256) if given else (32, 32)), 0.97, True),
         "throughput_two_layers": lambda: throughput.run(toy, rounds, 256, 96, 0.85, False),
         "sync": lambda: sync.run(real, rounds, syncs=100),
-        "long_tail": lambda: long_tail.run(
-            given or toy.replace(engine_args={"max_num_seqs": 16}), rounds, 24
-        ),
+        "long_tail": lambda: long_tail.run(given or pair, rounds, 256 if given else 24),
         "synthetic_fleet": with_many_cpus,
         "scheduler": scheduler,
     }
-
-
-def targets(result: Any, path: str) -> Iterator[str]:
-    if isinstance(result, dict) and "met" in result:
-        goal = next(
-            f"{key.replace('_', ' ')} {result[key]:g}" for key in ("at_least", "at_most") if key in result
-        )
-        yield f"{'met   ' if result['met'] else 'MISSED'} {path}: {result['median']:g} ({goal})"
-    elif isinstance(result, dict):
-        for key, value in result.items():
-            yield from targets(value, f"{path}.{key}")
 
 
 def main() -> None:
@@ -92,4 +82,7 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except RolloutError as error:
+        sys.exit(f"benchmarks: {error}")

@@ -4,8 +4,13 @@ from __future__ import annotations
 
 import random
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from rollout import RolloutClient, checkpoint
 
 T = TypeVar("T")
 
@@ -40,7 +45,30 @@ def judged(figures: dict[str, Any], **target: float) -> dict[str, Any]:
     return figures | target | {"met": met}
 
 
+def targets(result: Any, path: str) -> Iterator[str]:
+    """A line for each figure that has a target."""
+    if isinstance(result, dict) and "met" in result:
+        goal = next(
+            f"{key.replace('_', ' ')} {result[key]:g}" for key in ("at_least", "at_most") if key in result
+        )
+        yield f"{'met   ' if result['met'] else 'MISSED'} {path}: {result['median']:g} ({goal})"
+    elif isinstance(result, dict):
+        for key, value in result.items():
+            yield from targets(value, f"{path}.{key}")
+
+
 def random_prompts(count: int, length: int, seed: int | None = None) -> list[list[int]]:
     """Unseeded by default, so that no round finds an earlier one's prompts in the prefix cache."""
     rng = random.Random(seed)
     return [[rng.randrange(10, 250) for _ in range(length)] for _ in range(count)]
+
+
+def trainer_model(client: RolloutClient) -> torch.nn.Module:
+    """The service's checkpoint as a trainer holds it: on a GPU beside GPU engines, and not a mapped file."""
+    launch, args = client._launch, client._launch.config.engine_args
+    folder = checkpoint.locate(launch.config.model, args.get("revision"), args.get("download_dir"))
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, client._model.dtype))
+    device = "cuda" if launch.device == "cuda" and torch.cuda.is_available() else "cpu"
+    for weight in model.parameters():
+        weight.data = weight.data.to(device, copy=True)
+    return model

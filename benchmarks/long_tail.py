@@ -2,71 +2,91 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import random
 import time
+from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
-import torch
-from transformers import AutoModelForCausalLM
+import ray
 
-from benchmarks.common import interleave, random_prompts, ratio, spread
-from rollout import RolloutService, Sampling, ServiceConfig, checkpoint
+from benchmarks.common import interleave, random_prompts, ratio, spread, trainer_model
+from rollout import RolloutClient, RolloutService, Sampling, ServiceConfig
+from rollout.client.routing import Loads
 from trainer_bridge import TrainerBridge
 
 _WAVES = 4
 
+Work = tuple[list[list[int]], list[Sampling]]
+
+
+class _Bench:
+    """Each wave is one training batch, and fills the fleet. All rivals do the same samples and syncs."""
+
+    def __init__(self, client: RolloutClient, bridge: TrainerBridge, short: int) -> None:
+        self.client, self.bridge, self.short = client, bridge, short
+        self.wave = client._launch.config.engines * client._model.max_num_seqs
+
+    def keep(self, work: Work) -> None:
+        """Sync whenever another wave's worth has finished, with the rest still running."""
+        for done, _ in enumerate(self.client.submit(*work).as_completed(), 1):
+            if done % self.wave == 0:
+                self.bridge.sync()
+
+    def drain(self, work: Work) -> None:
+        prompts, samplings = work
+        for at in range(0, len(prompts), self.wave):
+            self.client.generate(prompts[at : at + self.wave], samplings[at : at + self.wave])
+            self.bridge.sync()
+
+    def static(self, work: Work) -> None:
+        """As `keep`, but the samples are dealt to the engines in turn, up front."""
+        turns = itertools.count()
+
+        def deal(size: int, loads: Loads, *_: Any) -> tuple[str, int] | None:
+            return (sorted(loads.of)[next(turns) % len(loads.of)], size) if loads.of else None
+
+        with mock.patch("rollout.client.routing.route", deal):
+            self.keep(work)
+
+    def timed(self, rival: Callable[[Work], None]) -> Callable[[], dict[str, float]]:
+        """The seconds, and the steps of the engine that ran most. Round n has the same lengths for all."""
+        seeds, count = itertools.count(), _WAVES * self.wave
+
+        def once() -> dict[str, float]:
+            lengths = [self.short * (10 if i < count // 10 else 1) for i in range(count)]
+            random.Random(next(seeds)).shuffle(lengths)
+            work = random_prompts(count, 16), [Sampling(max_tokens=n, ignore_eos=True) for n in lengths]
+            before, began = self._steps(), time.perf_counter()
+            rival(work)
+            seconds = time.perf_counter() - began
+            return {
+                "seconds": seconds,
+                "steps": max(b - a for a, b in zip(before, self._steps(), strict=True)),
+            }
+
+        return once
+
+    def _steps(self) -> list[int]:
+        return [stats["steps"] for stats in ray.get(self.client._controller.on_engines("refresh"))]
+
 
 def run(config: ServiceConfig, rounds: int, short: int) -> dict[str, Any]:
-    """Each wave is one training batch, and fills the fleet. All rivals do the same samples and syncs."""
-    config = config.replace(engines=max(config.engines, 2))
+    """One engine leaves nothing to route, so it is compared with draining alone."""
     with RolloutService.start(config) as service:
         client = service.client()
-        wave = config.engines * client._model.max_num_seqs
-        model = AutoModelForCausalLM.from_pretrained(checkpoint.locate(config.model))
-        bridge = TrainerBridge(
-            client, model.cuda() if config.trainer_gpus and torch.cuda.is_available() else model
-        )
-        seeds = {name: itertools.count() for name in ("keep", "drain", "static")}
-
-        def work(rival: str) -> tuple[list[list[int]], list[Sampling]]:
-            count = _WAVES * wave
-            lengths = [short * (10 if i < count // 10 else 1) for i in range(count)]
-            random.Random(next(seeds[rival])).shuffle(lengths)
-            return random_prompts(count, 16), [Sampling(max_tokens=n, ignore_eos=True) for n in lengths]
-
-        def keep(rival: str = "keep") -> float:
-            """Sync whenever another wave's worth has finished, with the rest still running."""
-            batch, began = work(rival), time.perf_counter()
-            for done, _ in enumerate(client.submit(*batch).as_completed(), 1):
-                if done % wave == 0:
-                    bridge.sync()
-            return time.perf_counter() - began
-
-        def drain() -> float:
-            (prompts, samplings), began = work("drain"), time.perf_counter()
-            for at in range(0, len(prompts), wave):
-                client.generate(prompts[at : at + wave], samplings[at : at + wave])
-                bridge.sync()
-            return time.perf_counter() - began
-
-        def static() -> float:
-            """Samples are dealt to the engines in turn, up front."""
-            turns = itertools.count()
-
-            def deal(size: int, loads: dict[str, int], *_: Any) -> tuple[str, int] | None:
-                return (sorted(loads)[next(turns) % len(loads)], size) if loads else None
-
-            with mock.patch("rollout.client.routing.route", deal):
-                return keep("static")
-
-        with contextlib.closing(bridge):
-            times = interleave({"keep": keep, "drain": drain, "static": static}, rounds)
-    return {
-        "samples": _WAVES * wave,
-        "seconds": {name: spread(values) for name, values in times.items()},
-        "gain_from_keep_mode": ratio(times["drain"], times["keep"]),
-        "gain_from_routing": ratio(times["static"], times["keep"]),
+        with TrainerBridge(client, trainer_model(client)) as bridge:
+            bench = _Bench(client, bridge, short)
+            names = ("keep", "drain", "static") if config.engines > 1 else ("keep", "drain")
+            runs = interleave({name: bench.timed(getattr(bench, name)) for name in names}, rounds)
+    seconds, steps = ({n: [run[unit] for run in runs[n]] for n in names} for unit in ("seconds", "steps"))
+    result = {
+        "samples": _WAVES * bench.wave,
+        "seconds": {name: spread(values) for name, values in seconds.items()},
+        "gain_from_keep_mode": ratio(seconds["drain"], seconds["keep"]),
     }
+    if "static" in runs:
+        result["gain_from_routing"] = ratio(seconds["static"], seconds["keep"])
+        result["gain_from_routing_in_steps"] = ratio(steps["static"], steps["keep"])
+    return result

@@ -9,6 +9,22 @@ from typing import Any
 
 from rollout.engine.actor import EngineActor
 
+_SCRATCH_BYTES = 1 << 30
+"""Far more than any cache, and little enough to fit beside a model on its GPU."""
+
+
+def scratch(sizes: list[int], device: Any) -> list[Any]:
+    """Byte tensors of these sizes. Once they add up to more than the limit, they overlap."""
+    import torch
+
+    room = torch.ones(max(*sizes, min(sum(sizes), _SCRATCH_BYTES)), dtype=torch.uint8, device=device)
+    pieces, start = [], 0
+    for size in sizes:
+        start = start if start + size <= len(room) else 0
+        pieces.append(room[start : start + size])
+        start += size
+    return pieces
+
 
 def _receive_and_load(worker: Any, specs: list[Any]) -> None:
     import torch
@@ -37,13 +53,13 @@ def _post_raw(worker: Any, sizes: list[int]) -> None:
 def _copy_once(worker: Any) -> float:
     import torch
 
-    weights = list(worker.get_model().parameters())
+    weights = [weight.detach().flatten().view(torch.uint8) for weight in worker.get_model().parameters()]
     settle = torch.cuda.synchronize if weights[0].is_cuda else lambda: None
-    copies = [weight.detach().clone() for weight in weights]
+    copies = scratch([len(weight) for weight in weights], weights[0].device)
     settle()
     began = time.perf_counter()
     for weight, copy in zip(weights, copies, strict=True):
-        copy.copy_(weight.detach())
+        copy.copy_(weight)
     settle()
     return time.perf_counter() - began
 

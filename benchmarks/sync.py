@@ -12,12 +12,10 @@ from unittest import mock
 
 import psutil
 import ray
-import torch
-from transformers import AutoModelForCausalLM
 
-from benchmarks.common import interleave, judged, random_prompts, ratio, spread
-from benchmarks.recipe import RecipeEngine
-from rollout import RolloutService, Sampling, ServiceConfig, checkpoint
+from benchmarks.common import interleave, judged, random_prompts, ratio, spread, trainer_model
+from benchmarks.recipe import RecipeEngine, scratch
+from rollout import RolloutService, Sampling, ServiceConfig
 from rollout.fleet.cluster import family
 from tests.waiting import until
 from trainer_bridge import TrainerBridge
@@ -29,12 +27,7 @@ class _Bench:
     def __init__(self, service: RolloutService) -> None:
         self.client = client = service.client()
         self.controller = client._controller
-        self.engines, launch = service.config.engines, client._launch
-        self.device = "cuda" if launch.device == "cuda" and torch.cuda.is_available() else "cpu"
-        folder, dtype = checkpoint.locate(service.config.model), getattr(torch, client._model.dtype)
-        self.model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).to(self.device)
-        for weight in self.model.parameters():  # a trainer's weights are not a mapped file
-            weight.data = weight.data.clone()
+        self.engines, self.model = service.config.engines, trainer_model(client)
         self.bridge = TrainerBridge(client, self.model)
         self.nbytes = self.bridge.sync().nbytes
         self.bucket_bytes = service.config.sync.bucket_bytes
@@ -87,7 +80,7 @@ class _Bench:
             result["on_the_wire"] = time.perf_counter() - began
 
         with self.under_load() as result, mock.patch.object(sender, "send", timed):
-            report = self.bridge.sync(mode=mode, clear_cache=clear_cache)
+            report = self.bridge.sync(mode=mode, clear_cache=clear_cache, rolling=False)
         return result | {"paused_s": report.paused_s, "total_s": report.total_s, **report.phases}
 
     def recipe(self, clear_cache: bool) -> dict[str, float]:
@@ -106,7 +99,8 @@ class _Bench:
         Like a staged transfer, it is timed from asking the engines to receive until the last byte is sent.
         """
         sizes = [min(self.bucket_bytes, self.nbytes - at) for at in range(0, self.nbytes, self.bucket_bytes)]
-        data = torch.ones(self.nbytes, dtype=torch.uint8, device=self.device).split(sizes)
+        device = next(self.model.parameters()).device
+        data = scratch(sizes, device)
         with self.under_load():
             began = time.perf_counter()
             self.controller.on_engines("post_raw", sizes)
@@ -168,7 +162,9 @@ class _Bench:
     def memory(self, syncs: int) -> dict[str, Any]:
         """Resident memory above the level before the first direct sync. On a GPU this is host memory only."""
         engine = self.client.status().engines[0]
-        sides = {"trainer": [psutil.Process()], "engine": family(psutil.Process(engine.core_pid))}
+        sides = {"trainer": [psutil.Process()]}
+        if engine.node == ray.util.get_node_ip_address():
+            sides["engine"] = family(psutil.Process(engine.core_pid))
 
         def level() -> dict[str, int]:
             return {side: max(p.memory_info().rss for p in processes) for side, processes in sides.items()}
@@ -185,7 +181,7 @@ class _Bench:
         watcher = threading.Thread(target=watch)
         watcher.start()
         for _ in range(syncs):
-            self.bridge.sync(mode="direct")
+            self.bridge.sync(mode="direct", rolling=False)
             levels.append(level())
         stop.set()
         watcher.join()

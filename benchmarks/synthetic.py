@@ -1,101 +1,27 @@
-"""SYNTHETIC engines behind the real controller, actor, client and Ray: they make up tokens by the clock.
+"""Our own data and control paths, with SYNTHETIC engines behind the real controller, client and Ray.
 
-They measure our own data and control paths at fleet sizes that no real engines could reach on one machine.
+No real engines could reach these fleet sizes on one machine.
 """
 
 from __future__ import annotations
 
-import asyncio
+import contextlib
 import statistics
 import time
 import tracemalloc
 import uuid
+from functools import partial
 from typing import Any
 
 import psutil
 
-from benchmarks.common import judged, random_prompts, ratio, spread
-from rollout import RolloutClient, RolloutService, Sampling, ServiceConfig, checkpoint
-from rollout.engine.actor import EngineActor
-from rollout.messages import ModelInfo, Order, PushRequest
-from rollout.ticks import Tick
-from rollout.weights.manifest import Layout, TensorSpec
+from benchmarks.common import interleave, judged, random_prompts, ratio, spread
+from benchmarks.synthetic_engine import BATCH, OFFERED_RATE, PUBLISHED_RATE, SyntheticEngine
+from rollout import RolloutClient, RolloutService, Sampling, ServiceConfig
+from rollout.client.job import Job
+from rollout.messages import PushRequest
+from rollout.weights.manifest import TensorSpec
 from rollout.weights.plan import Shipment
-from scheduler_ext.protocol import make_receipt
-
-BATCH = 256
-PUBLISHED_RATE = 7_400
-OFFERED_RATE = 1.25 * PUBLISHED_RATE
-"""Above the target, so that meeting it is not capped by what is on offer."""
-
-
-class _Core:
-    dead, pid = False, None
-
-    def __init__(self, model: str) -> None:
-        tokenizer = (checkpoint.locate(model) / "tokenizer.json").read_text()
-        self.model = ModelInfo(
-            320, 1 << 20, "float32", (), BATCH, 16, tokenizer, b"", {}, Layout(()), None, ""
-        )
-        self._left: dict[str, list[int]] = {}
-        self._version = self._steps = 0
-        self._stepped_at = time.monotonic()
-
-    def connect(self, deliver: Any) -> None:
-        self._deliver = deliver
-
-    def catch_up(self) -> None:
-        """Deliver the steps that an engine at the offered rate would have run since the last call."""
-        steps = int((time.monotonic() - self._stepped_at) * OFFERED_RATE / BATCH)
-        self._stepped_at += steps * BATCH / OFFERED_RATE
-        self._steps += steps
-        for request, (made, length) in list(self._left.items())[: BATCH if steps else 0]:
-            count, note = min(steps, length - made), None
-            self._left[request][0] += count
-            if made + count == length:
-                note = self._ending(request, "length")
-            self._deliver(request, self._version, [100] * count, [-1.0] * count, note)
-
-    def _ending(self, request: str, finish: str) -> dict[str, Any]:
-        return {"finish": finish, "receipt": make_receipt([100] * self._left.pop(request)[0])}
-
-    async def prepare(self, order: Order) -> int:
-        return order.max_tokens
-
-    async def add(self, length: int, request: str, seed: int) -> None:
-        if not self._left:
-            self._stepped_at = time.monotonic()
-        self._left[request] = [0, length]
-
-    async def finish(self, requests: list[str]) -> None:
-        for request in self._left.keys() & set(requests):
-            self._deliver(request, self._version, [], [], self._ending(request, "aborted"))
-
-    async def call(self, method: str) -> dict[str, int]:
-        return {"steps": self._steps}
-
-    async def set_version(self, version: int) -> None:
-        self._version = version
-
-    async def start(self) -> dict[str, Any]:
-        return {"staging": "host", "uuids": [None]}
-
-    async def _nothing(self, *_: Any) -> None:
-        """There is no model to pause and there are no weights to load."""
-
-    pause = resume = join = stage = load_staged = leave = _nothing
-
-
-class SyntheticEngine(EngineActor):
-    def build(self) -> tuple[Any, Any]:
-        core = _Core(self.launch.config.model)
-        return core, core
-
-    async def poll(self, name: str, interval_s: float, low: int) -> Tick:
-        session = self.desk.session(name)
-        await asyncio.sleep(max(session._last_tick + interval_s - time.monotonic(), BATCH / OFFERED_RATE))
-        self.core.catch_up()
-        return await super().poll(name, 0, low)
 
 
 def _request_cost(client: RolloutClient, count: int = 8192) -> float:
@@ -121,29 +47,68 @@ def _sync_cost(client: RolloutClient, syncs: int = 10) -> float:
     return statistics.median(times) * 1e3
 
 
-def _intake(client: RolloutClient, engines: int, rounds: int, window_s: float = 4.0) -> dict[str, Any]:
-    """Steady state, with samples of 256 to 768 tokens ending and new ones starting throughout."""
-    groups = engines * BATCH // 8 * (3 + int((rounds + 2) * window_s * OFFERED_RATE / BATCH / 512))
-    samplings = [Sampling(n=8, max_tokens=256 + 16 * (i % 33)) for i in range(33)]
-    job = client.submit(random_prompts(groups, 64), [samplings[i % 33] for i in range(groups)])
-    time.sleep(2 * window_s)
-    rates, shares = [], []
-    for _ in range(rounds):
-        tokens, wall, cpu = job.num_tokens, time.perf_counter(), time.process_time()
-        time.sleep(window_s)
-        wall = time.perf_counter() - wall
-        rates.append((job.num_tokens - tokens) / wall)
-        shares.append((time.process_time() - cpu) / wall)
-    job.cancel()
-    if errors := {sample.error for sample in job.result()} - {None}:
-        raise RuntimeError(errors)
-    rate = judged(spread(rates), at_least=engines * PUBLISHED_RATE)
-    return {
-        "engines": engines,
-        "offered": engines * OFFERED_RATE,
-        "tokens_per_s": rate,
-        "client_cores": spread(shares),
-    }
+class _Intake:
+    """A loop that keeps the fleet full of groups of 8, with 256 to 768 tokens, and drops what comes back."""
+
+    def __init__(self, client: RolloutClient) -> None:
+        self._client, self._jobs, self._retired = client, list[Job](), 0
+        self._samplings = [Sampling(n=8, max_tokens=256 + 16 * (i % 33)) for i in range(132)]
+        self._prompts = random_prompts(len(self._samplings), 64)
+        self.reads_text = False
+
+    def run(self, seconds: float) -> dict[str, float]:
+        cpu, tokens, began = _cpu_seconds(), self._tokens(), time.perf_counter()
+        while time.perf_counter() < began + seconds:
+            for job in [job for job in self._jobs if job.done()]:
+                self._retire(job)
+            if self._client._pump._dispatcher.backlog < 2048:
+                self._jobs.append(self._client.submit(self._prompts, self._samplings))
+            time.sleep(0.1)
+        tokens, seconds = self._tokens() - tokens, time.perf_counter() - began
+        cores = {f"{role}_cores": (now - cpu[role]) / seconds for role, now in _cpu_seconds().items()}
+        return {"tokens_per_s": tokens / seconds} | cores
+
+    def close(self) -> None:
+        for job in self._jobs:
+            job.cancel()
+        for job in list(self._jobs):
+            self._retire(job)
+
+    def _retire(self, job: Job) -> None:
+        for sample in job.result():
+            if sample.error or (self.reads_text and sample.token_ids and not sample.text):
+                raise RuntimeError(sample.error or "a sample has no text")
+        self._jobs.remove(job)
+        self._retired += job.num_tokens
+
+    def _tokens(self) -> int:
+        return self._retired + sum(job.num_tokens for job in self._jobs)
+
+
+def _cpu_seconds() -> dict[str, float]:
+    used = {"client": time.process_time(), "engines": 0.0, "controller_and_ray": 0.0}
+    for process in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            role = "engines" if process.name().startswith("ray::Synth") else "controller_and_ray"
+            used[role] += sum(process.cpu_times()[:2])
+    return used
+
+
+def _intake(client: RolloutClient, engines: int, rounds: int, window_s: float = 6.0) -> dict[str, Any]:
+    """Reading text comes last, since a client that has been asked for text goes on making it."""
+
+    def windows(count: int) -> dict[str, Any]:
+        runs = [loop.run(window_s) for _ in range(count)]
+        return {key: spread([run[key] for run in runs]) for key in runs[0]}
+
+    with contextlib.closing(_Intake(client)) as loop:
+        loop.run(800 * BATCH / OFFERED_RATE)  # until the longest of the first samples have ended
+        ids = windows(rounds)
+        loop.reads_text = True
+        loop.run(window_s)
+        text = windows(rounds)
+    ids["tokens_per_s"] = judged(ids["tokens_per_s"], at_least=engines * PUBLISHED_RATE)
+    return {"engines": engines, "offered": engines * OFFERED_RATE, "token_ids": ids, "with_text": text}
 
 
 def _growth(client: RolloutClient, rounds: int) -> dict[str, Any]:
@@ -188,15 +153,12 @@ def run(model: str, rounds: int, most: int = 64) -> dict[str, Any]:
         result["growth"] = _growth(small, rounds)
         with start(most // 2) as many:
             large = many.client()
-            runs = [
-                [cost(c) for cost in (_request_cost, _sync_cost) for c in (small, large)]
-                for _ in range(rounds + 1)
-            ]
-            request_2, request_n, sync_2, sync_n = zip(*runs[1:], strict=True)
-            sizes = "2", str(most // 2)
-            result["request_cpu_us"] = dict(zip(sizes, map(spread, (request_2, request_n)), strict=True))
-            result["sync_control_ms"] = dict(zip(sizes, map(spread, (sync_2, sync_n)), strict=True))
-            result["request_cost_ratio"] = ratio(request_n, request_2, at_most=1.1)
-            result["sync_cost_ratio"] = ratio(sync_n, sync_2, at_most=most / 4)
+            for name, unit, cost, turns, at_most in (
+                ("request_cpu", "us", _request_cost, 3 * rounds, 1.1),
+                ("sync_control", "ms", _sync_cost, rounds, most / 4),
+            ):
+                runs = interleave({"2": partial(cost, small), str(most // 2): partial(cost, large)}, turns)
+                result[f"{name}_{unit}"] = {size: spread(values) for size, values in runs.items()}
+                result[f"{name}_ratio"] = ratio(runs[str(most // 2)], runs["2"], at_most=at_most)
     with start(most) as fleet:
         return result | {"intake": _intake(fleet.client(), most, rounds)}

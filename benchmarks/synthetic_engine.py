@@ -1,0 +1,90 @@
+"""SYNTHETIC engines for benchmarks alone: the real actor, around a core that makes up tokens by the clock."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from typing import Any
+
+from rollout import checkpoint
+from rollout.engine.actor import EngineActor
+from rollout.messages import ModelInfo, Order
+from rollout.ticks import Tick
+from rollout.weights.manifest import Layout
+from scheduler_ext.protocol import make_receipt
+
+BATCH = 256
+PUBLISHED_RATE = 7_400
+OFFERED_RATE = 1.25 * PUBLISHED_RATE
+"""Above the target, so that meeting it is not capped by what is on offer."""
+_TOKEN = 270
+"""Python shares the integers up to 256, which would flatter the client."""
+
+
+class _Core:
+    dead, pid = False, None
+
+    def __init__(self, model: str) -> None:
+        tokenizer = (checkpoint.locate(model) / "tokenizer.json").read_text()
+        self.model = ModelInfo(
+            320, 1 << 20, "float32", (), BATCH, 16, tokenizer, b"", {}, Layout(()), None, ""
+        )
+        self._left: dict[str, list[int]] = {}
+        self._version = self._steps = 0
+        self._stepped_at = time.monotonic()
+
+    def connect(self, deliver: Any) -> None:
+        self._deliver = deliver
+
+    def catch_up(self) -> None:
+        """Deliver the steps that an engine at the offered rate would have run since the last call."""
+        steps = int((time.monotonic() - self._stepped_at) * OFFERED_RATE / BATCH)
+        self._stepped_at += steps * BATCH / OFFERED_RATE
+        self._steps += steps
+        for request, (made, length) in list(self._left.items())[: BATCH if steps else 0]:
+            count, note = min(steps, length - made), None
+            self._left[request][0] += count
+            if made + count == length:
+                note = self._ending(request, "length")
+            self._deliver(request, self._version, [_TOKEN] * count, [-1.0] * count, note)
+
+    def _ending(self, request: str, finish: str) -> dict[str, Any]:
+        return {"finish": finish, "receipt": make_receipt([_TOKEN] * self._left.pop(request)[0])}
+
+    async def prepare(self, order: Order) -> int:
+        return order.max_tokens
+
+    async def add(self, length: int, request: str, seed: int) -> None:
+        if not self._left:
+            self._stepped_at = time.monotonic()
+        self._left[request] = [0, length]
+
+    async def finish(self, requests: list[str]) -> None:
+        for request in self._left.keys() & set(requests):
+            self._deliver(request, self._version, [], [], self._ending(request, "aborted"))
+
+    async def call(self, method: str) -> dict[str, int]:
+        return {"steps": self._steps}
+
+    async def set_version(self, version: int) -> None:
+        self._version = version
+
+    async def start(self) -> dict[str, Any]:
+        return {"staging": "host", "uuids": [None]}
+
+    async def _nothing(self, *_: Any) -> None:
+        """There is no model to pause and there are no weights to load."""
+
+    pause = resume = join = stage = load_staged = leave = _nothing
+
+
+class SyntheticEngine(EngineActor):
+    def build(self) -> tuple[Any, Any]:
+        core = _Core(self.launch.config.model)
+        return core, core
+
+    async def poll(self, name: str, interval_s: float, low: int) -> Tick:
+        session = self.desk.session(name)
+        await asyncio.sleep(max(session._last_tick + interval_s - time.monotonic(), BATCH / OFFERED_RATE))
+        self.core.catch_up()
+        return await super().poll(name, 0, low)

@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import json
 from pathlib import Path
 
 import xxhash
 
-from rollout.errors import ConfigError
+from rollout.errors import ConfigError, InputError
 
 _SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py")
-_WEIGHTS = ("*.safetensors", "pytorch_model*.bin")
+_INDEXES = {
+    "model.safetensors.index.json": "*.safetensors",
+    "pytorch_model.bin.index.json": "pytorch_model*.bin",
+}
+_NOT_WEIGHTS = ("training_args", "optimizer", "scheduler", "scaler", "adapter_")
 
 
 def locate(model: str, revision: str | None = None, cache_dir: str | None = None) -> Path:
@@ -19,7 +24,7 @@ def locate(model: str, revision: str | None = None, cache_dir: str | None = None
         folder = _download(model, revision, cache_dir)
     if not (folder / "config.json").is_file():
         raise ConfigError(f"model {model!r} is not a checkpoint folder: it has no config.json")
-    if not _weight_files(folder):
+    if not weight_files(folder):
         raise ConfigError(f"model {model!r} has no weights (*.safetensors or pytorch_model*.bin)")
     return folder
 
@@ -29,7 +34,7 @@ def _download(model: str, revision: str | None, cache_dir: str | None) -> Path:
 
     if model.startswith(("/", ".", "~")) or model.count("/") > 1:
         raise ConfigError(f"model {model!r} not found: there is no such folder")
-    for weights in _WEIGHTS:
+    for weights in _INDEXES.values():
         try:
             found = snapshot_download(
                 model,
@@ -41,13 +46,26 @@ def _download(model: str, revision: str | None, cache_dir: str | None) -> Path:
         except Exception as error:  # noqa: BLE001 - the hub client raises its own, httpx's and the OS's
             cause = str(error).strip().splitlines()[0]
             raise ConfigError(f"model {model!r} not found, as a folder or on the hub: {cause}") from None
-        if _weight_files(Path(found)):
+        if weight_files(Path(found)):
             break
     return Path(found)
 
 
-def _weight_files(folder: Path) -> list[Path]:
-    return next((files for pattern in _WEIGHTS if (files := sorted(folder.glob(pattern)))), [])
+def weight_files(folder: Path) -> list[Path]:
+    """The files that vLLM would load."""
+    for index, pattern in _INDEXES.items():
+        files = [file for file in sorted(folder.glob(pattern)) if not file.name.startswith(_NOT_WEIGHTS)]
+        if files and (folder / index).is_file():
+            try:
+                shards = set(json.loads((folder / index).read_bytes())["weight_map"].values())
+            except (ValueError, KeyError, TypeError, AttributeError):
+                raise InputError(f"{folder / index} is not JSON with a weight_map") from None
+            if missing := sorted(shard for shard in shards if not (folder / shard).is_file()):
+                raise InputError(f"{folder / index} names {missing[0]}, which is not there")
+            return [folder / shard for shard in sorted(shards)]
+        if files:
+            return files
+    return []
 
 
 def small_files(folder: Path) -> dict[str, bytes]:
@@ -60,7 +78,7 @@ def small_files(folder: Path) -> dict[str, bytes]:
 def fingerprint(folder: Path, probes: int = 256) -> str:
     """Tells, from evenly spread pages, whether the checkpoint was overwritten or differs between nodes."""
     digest = xxhash.xxh3_64()
-    for path in _weight_files(folder):
+    for path in weight_files(folder):
         size = path.stat().st_size
         with path.open("rb") as file:
             for probe in range(probes):

@@ -45,7 +45,7 @@ _FIXED: dict[str, tuple[tuple[Any, ...], str]] = {
     "async_scheduling": ((True,), "engines always schedule asynchronously"),
     "logprobs_mode": (("processed_logprobs",), "logprobs must be those really sampled from"),
     "generation_config": (("vllm",), "sampling defaults are neutral"),
-    "load_format": (("auto", "hf", "safetensors", "pt"), "version 0 must be the checkpoint in `model`"),
+    "load_format": (("auto", "hf", "safetensors"), "version 0 must be the checkpoint in `model`"),
 }
 
 

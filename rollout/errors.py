@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+SENDER = "the trainer"
+"""How an error names the sending end of a sync."""
+
 
 class RolloutError(Exception):
     """Base of all errors from this project."""
@@ -37,7 +40,7 @@ class SyncError(RolloutError):
 class WeightsError(SyncError):
     """The trainer's tensors were refused. No engine was touched."""
 
-    def __init__(self, cause: str, phase: str = "check", peer: str = "the trainer") -> None:
+    def __init__(self, cause: str, phase: str = "check", peer: str = SENDER) -> None:
         super().__init__(cause, phase, peer)
 
 

@@ -119,6 +119,8 @@ def _plan(config: ServiceConfig, switches: dict[str, Any]) -> Launch:
     changes: dict[str, Any] = {"model": _absolute(config.model)}
     if config.speculative and config.speculative.model:
         changes["speculative"] = {"model": _absolute(config.speculative.model)}
+    if private:
+        changes["trainer_gpus"] = 0
     if private and config.sync.keep_dir is None:
         changes["sync"] = {"keep_dir": str(private)}
     threads = placement.cpu_threads(config, nodes)

@@ -66,46 +66,23 @@ def scheduler_class(async_scheduling: bool) -> str:
 class Fault:
     """A known vLLM fault that `rollout_arm` can re-create."""
 
-    description: str
     provoked_by: Literal["pause", "preempt", "decoding"]
     """What makes it fire while requests are decoding: a keep-mode pause with `clear_cache=True`,
     the utility call `rollout_preempt`, or nothing more than going on."""
-    caught_by: Literal["ledger", "repair", "rescore"]
-    """An error in the receipt, a counted repair that leaves the output whole, or rescoring alone."""
     needs_speculation: bool = False
     needs_grammar: bool = False
     needs_async: bool = False
 
 
 FAULTS: dict[str, Fault] = {
-    "first-token-drop": Fault(
-        "The first token after a cache reset is discarded, though no frame was in flight.",
-        provoked_by="pause",
-        caught_by="ledger",
-        needs_async=True,
-    ),
-    "stale-count-overwrite": Fault(
-        "A second preemption overwrites the count of frames that the first left to discard.",
-        provoked_by="preempt",
-        caught_by="repair",
-        needs_async=True,
-    ),
-    "stale-drafts": Fault(
-        "A preempted request keeps its draft tokens.",
-        provoked_by="pause",
-        caught_by="repair",
-        needs_speculation=True,
-    ),
-    "grammar-rollback": Fault(
-        "Rolling back drafts leaves the grammar marked as ended.",
-        provoked_by="decoding",
-        caught_by="repair",
-        needs_speculation=True,
-        needs_grammar=True,
-    ),
-    "accepted-count-race": Fault(
-        "The worker carries on one request from a wrong state, which no scheduler can see.",
-        provoked_by="decoding",
-        caught_by="rescore",
-    ),
+    # The first token after a cache reset is discarded, though no frame was in flight.
+    "first-token-drop": Fault(provoked_by="pause", needs_async=True),
+    # A second preemption overwrites the count of frames that the first left to discard.
+    "stale-count-overwrite": Fault(provoked_by="preempt", needs_async=True),
+    # A preempted request keeps its draft tokens.
+    "stale-drafts": Fault(provoked_by="pause", needs_speculation=True),
+    # Rolling back drafts leaves the grammar marked as ended.
+    "grammar-rollback": Fault(provoked_by="decoding", needs_speculation=True, needs_grammar=True),
+    # The worker carries on one request from a wrong state, which no scheduler can see.
+    "accepted-count-race": Fault(provoked_by="decoding"),
 }

@@ -9,7 +9,6 @@ import os
 import shutil
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import islice
 from pathlib import Path
 
 import torch
@@ -17,7 +16,9 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from rollout.errors import InputError, WeightsError, one_line
-from rollout.weights.manifest import TensorSpec
+from rollout.weights.manifest import FLOATS, TensorSpec
+from rollout.weights.plan import nbytes_of
+from rollout.weights.shipment import finite, in_order
 
 MARKER = "rollout_snapshot.json"
 """Lists the files of a snapshot. A folder that holds any other is never replaced."""
@@ -86,7 +87,7 @@ def _small_files(files: Mapping[str, bytes], specs: Sequence[TensorSpec]) -> dic
         config = dict(json.loads(files["config.json"]))
     except (KeyError, ValueError, TypeError) as error:
         raise InputError(f"a snapshot needs a valid config.json: {one_line(error)}") from error
-    floats = [spec for spec in specs if spec.dtype in ("float64", "float32", "bfloat16", "float16")]
+    floats = [spec for spec in specs if spec.dtype in FLOATS]
     if floats:
         dtype = config["dtype"] = max(floats, key=lambda spec: math.prod(spec.shape)).dtype
         for section in [config, *(value for value in config.values() if isinstance(value, dict))]:
@@ -102,33 +103,31 @@ def _write_shards(
     shards: list[list[TensorSpec]] = [[]]
     filled = total = 0
     for spec in specs:
-        nbytes = math.prod(spec.shape) * getattr(torch, spec.dtype).itemsize
+        nbytes = nbytes_of(spec)
         if shards[-1] and filled + nbytes > shard_bytes:
             shards.append([])
             filled = 0
         shards[-1].append(spec)
         filled, total = filled + nbytes, total + nbytes
     weight_map: dict[str, str] = {}
+    ordered = in_order(specs, tensors, "snapshot")
     for number, shard in enumerate(shards, 1):
         file = folder / f"model-{number:05d}-of-{len(shards):05d}.safetensors"
-        save_file({spec.name: _next_as(spec, tensors) for spec in shard}, file, metadata={"format": "pt"})
+        save_file(
+            {spec.name: _copy_as(spec, next(ordered)) for spec in shard}, file, metadata={"format": "pt"}
+        )
         # safetensors writes files that only their owner can read.
         file.chmod(folder.stat().st_mode & 0o666)
         weight_map |= {spec.name: file.name for spec in shard}
-    for name, _ in islice(tensors, 1):
-        raise WeightsError(f"unexpected tensor {name}", phase="snapshot")
+    next(ordered, None)  # raises if there is a tensor too many
     return _json({"metadata": {"total_size": total}, "weight_map": weight_map})
 
 
-def _next_as(spec: TensorSpec, tensors: Iterator[tuple[str, torch.Tensor]]) -> torch.Tensor:
-    name, tensor = next(tensors, ("nothing", None))
-    if tensor is None or (name, tuple(tensor.shape)) != (spec.name, spec.shape):
-        got = name if tensor is None else f"{name} {list(tensor.shape)}"
-        raise WeightsError(f"expected {spec.name} {list(spec.shape)}, got {got}", phase="snapshot")
-    # A copy, because safetensors refuses strided tensors and those that share memory.
-    copy = torch.empty(spec.shape, dtype=getattr(torch, spec.dtype), device="cpu").copy_(tensor.detach())
-    if copy.is_floating_point() and copy.itemsize > 1 and not bool(copy.isfinite().all()):
-        raise WeightsError(f"{name} holds a NaN or an infinity as {spec.dtype}", phase="snapshot")
+def _copy_as(spec: TensorSpec, tensor: torch.Tensor) -> torch.Tensor:
+    """A copy, because safetensors refuses strided tensors and those that share memory."""
+    copy = torch.empty(spec.shape, dtype=getattr(torch, spec.dtype), device="cpu").copy_(tensor)
+    if not finite(copy):
+        raise WeightsError(f"{spec.name} holds a NaN or an infinity as {spec.dtype}", phase="snapshot")
     return copy
 
 

@@ -16,7 +16,7 @@ import ray
 import torch
 
 from rollout.config import SyncConfig
-from rollout.errors import RolloutError, SyncError, one_line
+from rollout.errors import SENDER, RolloutError, SyncError, one_line
 from rollout.fleet.handle import ControllerHandle
 from rollout.messages import Outcome, PushRequest, Ticket
 from rollout.types import SyncReport
@@ -102,7 +102,7 @@ class Uplink:
                 self.close()
             if rebuild and ticket.peers:
                 host = ray.util.get_node_ip_address()
-                self._sender = Sender(host, ticket.peers, ticket.transport, device, timeout_s, ticket.epoch)
+                self._sender = Sender(host, ticket.peers, ticket.transport, device, timeout_s)
                 self._epoch, self._device = ticket.epoch, device
             reply = self._controller.start("finish", key, self._sender.invitation if self._sender else None)
             if self._sender is not None:
@@ -112,11 +112,7 @@ class Uplink:
                     self._sender.send(shipment, tensors, check)
         except BaseException as error:
             self.close()
-            ours = (
-                error
-                if isinstance(error, SyncError)
-                else SyncError(one_line(error), "transfer", "the trainer")
-            )
+            ours = error if isinstance(error, SyncError) else SyncError(one_line(error), "transfer", SENDER)
             with contextlib.suppress(RolloutError):
                 self._controller.start("abandon", key, ours.cause, ours.phase, ours.peer)
             if reply is None or not isinstance(error, Exception):

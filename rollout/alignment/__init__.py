@@ -5,7 +5,7 @@ from rollout.alignment.html import render_html
 from rollout.alignment.replay import Tail, compare, replay_tails, tail_of
 from rollout.alignment.report import AuditReport, Finding
 from rollout.alignment.signs import Sign, fleet_signs
-from rollout.alignment.text import harmless, version_style, version_text
+from rollout.alignment.text import harmless, version_text
 
 __all__ = [
     "AuditReport",
@@ -19,6 +19,5 @@ __all__ = [
     "render_html",
     "replay_tails",
     "tail_of",
-    "version_style",
     "version_text",
 ]

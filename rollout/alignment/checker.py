@@ -41,7 +41,6 @@ def audit(
     dtype: str = "float32",
     partial: bool = False,
     max_model_len: int | None = None,
-    any_whitespace: bool = True,
     progress: Callable[[int, int], None] | None = None,
 ) -> AuditReport:
     """Checks every token against a teacher-forced pass of the version stamped on it.
@@ -55,7 +54,6 @@ def audit(
         dtype: What checkpoints are loaded as.
         partial: Skip the versions that `weights` lacks, instead of calling the audit inconclusive.
         max_model_len: The engines' context, which excuses a short `length`. By default the longest sample.
-        any_whitespace: False if the engines ran with vLLM's `disable_any_whitespace`.
         progress: Called with the number of versions done and their total.
     """
     samples = as_samples(trajectories)
@@ -71,7 +69,6 @@ def audit(
         tolerance=tolerance,
         device=device,
         dtype=dtype,
-        any_whitespace=any_whitespace,
     )
 
     context = max_model_len or _longest(samples)

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from rollout.alignment.insertion import best_insertions, search_width
-from rollout.alignment.plan import Chain, Leg, plan, spans
+from rollout.alignment.plan import Chain, Leg, plan, turn_at
 from rollout.alignment.reference import Reference
 from rollout.alignment.repair import splice
 from rollout.alignment.scorer import Scorer
-from rollout.sampling import Sampling
+from rollout.alignment.tolerance import EXACT
 from rollout.types import ENVIRONMENT_VERSION, Resume, Trajectory
 
 WINDOW = 6
@@ -24,7 +24,6 @@ MAX_CASES = 2000
 _MIN_CASES = 8
 _CPU_BUDGET = 1e12  # parameters times tokens; a GPU gets a hundred times as much
 _MAX_FRAME = 16
-_EXACT = 1e-4
 _BLOCK_SIZES = (16, 32, 128)
 
 
@@ -78,7 +77,7 @@ def diagnose(cases: Sequence[Case], scorer: Scorer, noise: float) -> None:
     unexplained = [case for case in unexplained if _has_bad_context(case, noise)]
     _test(_lost_tokens(unexplained, scorer), scorer, noise, symptoms)
     for case in cases:
-        if not case.proven and (case.misfit > _EXACT or case.kind == "stale_kv"):
+        if not case.proven and (case.misfit > EXACT or case.kind == "stale_kv"):
             case.excused = True
 
 
@@ -93,15 +92,11 @@ def _describe(case: Case, noise: float) -> None:
             f"but version {version} gives {case.expected[at]:.4f}"
         )
     # The true first token can fall within the tolerance by chance, and still stand far out of the noise.
-    scale = min(_turn(sample, at).temperature or 1.0, 1.0)
+    scale = min(turn_at(sample, at).sampling.temperature or 1.0, 1.0)
     while case.index > max(at - 2, 0) and case.errors[case.index - 1] > 4 * noise / scale:
         case.index -= 1
     if _repeats(sample, case.index, 1, case.length):
         case.kind = "doubled"
-
-
-def _turn(sample: Trajectory, index: int) -> Sampling:
-    return next(turn.sampling for turn in spans(sample) if turn.start <= index < turn.end)
 
 
 def _repeats(sample: Trajectory, at: int, size: int, length: int) -> bool:
@@ -160,7 +155,7 @@ def _stale_hypotheses(case: Case, given: set[int], noise: float) -> Iterator[_Hy
     start = at
     while start and sample.versions[start - 1] == stamp:
         start -= 1
-    if at - start >= WINDOW and noise < _EXACT:
+    if at - start >= WINDOW and noise < EXACT:
         return  # in full precision, older KV shows at once
     end = min(at + WINDOW, case.length)
     end = next((i for i in range(at, end) if sample.versions[i] != stamp), end)
@@ -185,8 +180,8 @@ def _stale_hypotheses(case: Case, given: set[int], noise: float) -> Iterator[_Hy
 def _has_bad_context(case: Case, noise: float) -> bool:
     """It is still unexplained, and the tokens after it are disturbed too."""
     following = case.errors[case.index + 1 : case.index + WINDOW]
-    undisturbed = len(following) >= 2 and bool((following <= min(2 * noise, _EXACT)).all())
-    return case.misfit > _EXACT and case.kind != "doubled" and not case.excused and not undisturbed
+    undisturbed = len(following) >= 2 and bool((following <= min(2 * noise, EXACT)).all())
+    return case.misfit > EXACT and case.kind != "doubled" and not case.excused and not undisturbed
 
 
 def _lost_tokens(cases: Sequence[Case], scorer: Scorer) -> list[_Hypothesis]:

@@ -26,8 +26,8 @@ class BadGrammar(InputError):
 class Grammars:
     """Compiles constraints as an engine does. Nothing is loaded until one is needed."""
 
-    def __init__(self, tokenizer: Any, fallbacks: Sequence[str], any_whitespace: bool) -> None:
-        self._tokenizer, self._fallbacks, self._any_whitespace = tokenizer, fallbacks, any_whitespace
+    def __init__(self, tokenizer: Any, fallbacks: Sequence[str]) -> None:
+        self._tokenizer, self._fallbacks = tokenizer, fallbacks
         self._compilers: dict[tuple[int, bool], Any] = {}
 
     def masks(
@@ -59,10 +59,7 @@ class Grammars:
         compiler = self._compiler(reference, special_tokens=lark)
         try:
             if kind == "json_schema":
-                separators = None if self._any_whitespace else (",", ":")
-                compiled = compiler.compile_json_schema(
-                    text, any_whitespace=self._any_whitespace, separators=separators
-                )
+                compiled = compiler.compile_json_schema(text, any_whitespace=True)
             elif kind == "regex":
                 compiled = compiler.compile_regex(text)
             elif kind == "choice":

@@ -14,7 +14,7 @@ import numpy as np
 from rollout.alignment import plots
 from rollout.alignment.report import AuditReport, Finding
 from rollout.alignment.text import harmless, pieces
-from rollout.types import Trajectory
+from rollout.types import ENVIRONMENT_VERSION, Trajectory
 
 _PAGE_TRAJECTORIES = 120
 _LEAST_TRAJECTORIES = 8
@@ -32,7 +32,6 @@ def render_html(
     title: str = "Token alignment",
     table: Sequence[Sequence[object]] = (),
     not_checked: Iterable[str] = (),
-    max_trajectories: int | None = None,
 ) -> str:
     """One report, or several by title.
 
@@ -40,11 +39,9 @@ def render_html(
         tokenizer: Turns ids into text. Without one the page shows the ids.
         table: A summary to put on top, as rows of plain cells. The first row is the header.
         not_checked: What the run as a whole could not check.
-        max_trajectories: How many each section shows. Those with findings come first.
     """
     sections = {"": reports} if isinstance(reports, AuditReport) else dict(reports)
-    if max_trajectories is None:
-        max_trajectories = max(_LEAST_TRAJECTORIES, _PAGE_TRAJECTORIES // max(len(sections), 1))
+    shown = max(_LEAST_TRAJECTORIES, _PAGE_TRAJECTORIES // max(len(sections), 1))
     anchors = {name: f"s{number}" for number, name in enumerate(sections)}
     body = [f"<h1>{_text(title)}</h1>"]
     if table:
@@ -53,7 +50,7 @@ def render_html(
         rows = ([_summary_cell(name, anchors), _badge(report.verdict)] for name, report in sections.items())
         body.append(_table(["Section", "Verdict"], rows))
     body.append(_notes("Not checked", list(not_checked)))
-    body += [_section(name, anchors[name], r, tokenizer, max_trajectories) for name, r in sections.items()]
+    body += [_section(name, anchors[name], r, tokenizer, shown) for name, r in sections.items()]
     style = files(__package__).joinpath("report.css").read_text(encoding="utf-8")
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
@@ -187,7 +184,9 @@ def _card(
     tokenizer: Any,
 ) -> str:
     marks = {finding.index for finding in findings}
-    versions = [_text(version) for version in dict.fromkeys(sample.versions) if version != -1]
+    versions = [
+        _text(version) for version in dict.fromkeys(sample.versions) if version != ENVIRONMENT_VERSION
+    ]
     if len(versions) > 6:
         versions[3:-2] = ["…"]
     facts = [

@@ -9,15 +9,15 @@ import torch
 
 from rollout.alignment.distribution import judge
 from rollout.alignment.grammar import unpack
-from rollout.alignment.plan import spans
+from rollout.alignment.plan import turn_at
 from rollout.alignment.reference import Reference
 from rollout.alignment.repair import splice
 from rollout.alignment.scorer import BATCH_KV_BYTES, LOGIT_ELEMENTS, Scorer
+from rollout.alignment.tolerance import EXACT
 from rollout.types import Trajectory
 
 _EVIDENCE = 2  # tokens that rank the candidates
 _FINALISTS = 3
-_EXACT = 1e-4
 
 
 def search_width(scorer: Scorer) -> int:
@@ -29,7 +29,7 @@ def best_insertions(
     scorer: Scorer, reference: Reference, sample: Trajectory, at: int, length: int, cache: Any
 ) -> list[int]:
     """The best few ids to put before token `at`. `cache` holds everything but the last token before it."""
-    turn = next(turn for turn in spans(sample) if turn.start <= at < turn.end)
+    turn = turn_at(sample, at)
     end = at + 1
     while end < min(at + _EVIDENCE, turn.end, length) and sample.versions[end] == sample.versions[at]:
         end += 1
@@ -52,7 +52,7 @@ def best_insertions(
     most = min(LOGIT_ELEMENTS // (_EVIDENCE * reference.vocab), BATCH_KV_BYTES // (seen * reference.kv_bytes))
     misfits: list[torch.Tensor] = []
     start = 0
-    while start < width and not (misfits and misfits[-1].min() < _EXACT):
+    while start < width and not (misfits and misfits[-1].min() < EXACT):
         group = candidates[start : start + max(1, min(most, 8 + 8 * start))]  # likely ids first, and cheaply
         start += len(group)
         branches = copy.deepcopy(cache)

@@ -50,6 +50,10 @@ class Chain:
     """The index, kind and detail of something that only loading the model revealed."""
 
 
+def turn_at(sample: Trajectory, index: int) -> Turn:
+    return next(turn for turn in spans(sample) if turn.start <= index < turn.end)
+
+
 def spans(sample: Trajectory) -> list[Turn]:
     """The runs of sampled tokens, each with its sampling."""
     if sample.turns:

@@ -41,11 +41,10 @@ class Scorer:
         tolerance: float | None = None,
         device: str | None = None,
         dtype: str = "float32",
-        any_whitespace: bool = True,
     ) -> None:
         self.versions = set(weights)
         self._weights, self._tolerance, self._device, self._dtype = weights, tolerance, device, dtype
-        self.grammars = Grammars(tokenizer, _names(weights), any_whitespace)
+        self.grammars = Grammars(tokenizer, _names(weights))
         self.parameters, self.on_gpu = 1, False
         """Of the model last opened, for those who budget work."""
 

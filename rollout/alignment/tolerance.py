@@ -6,6 +6,9 @@ from typing import NamedTuple
 
 from rollout.errors import InputError
 
+EXACT = 1e-4
+"""An explanation whose misfit is below this accounts for the logprobs to within rounding."""
+
 
 class Noise(NamedTuple):
     """The gap between two logits may be off by `base + relative * abs(largest logit)`.

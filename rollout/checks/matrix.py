@@ -123,6 +123,7 @@ class Row:
             "no request was preempted": case.preemption and not preempted,
             "no draft was accepted": case.speculation and not growth["drafts_accepted"],
             "the fault did not fire": case.fault and not growth["faults_fired"],
+            "the fault fired, and nothing caught it": growth["faults_fired"] and not self.problems,
         }
         self.gaps = [*self.report.inconclusive, *(gap for gap, found in missed.items() if found)]
 
@@ -139,7 +140,7 @@ class Matrix:
 
     @property
     def ok(self) -> bool:
-        """Nothing was found, something was proved, and an injected fault did not go unfired."""
+        """Nothing was found, something was proved, and an injected fault neither went unfired nor unseen."""
         verdicts = [row.verdict for row in self.rows]
         return (
             "fail" not in verdicts

@@ -13,6 +13,7 @@ from typing import Any
 import ray
 import torch
 
+from rollout._env import LOOPBACK_SOCKETS
 from rollout.weights import staging
 from rollout.weights.channel import device_uuid
 from rollout.weights.inflow import Inflow
@@ -39,7 +40,7 @@ def survey() -> dict[str, Any]:
 class Probe:
     def __init__(self, device: str, bucket_bytes: int, buckets: int, loopback: bool) -> None:
         if loopback:
-            os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+            os.environ.update(LOOPBACK_SOCKETS)
         self._device = torch.device("cuda", 0) if device == "cuda" else torch.device("cpu")
         self._bucket_bytes = bucket_bytes
         self._specs = [TensorSpec(f"bucket.{i}", (bucket_bytes // 4,), "float32") for i in range(buckets)]
@@ -64,7 +65,7 @@ class Probe:
     ) -> tuple[dict[str, Any], Shipment]:
         if self._sender is not None:
             self._sender.close()
-        self._sender = Sender(ray.util.get_node_ip_address(), peers, transport, self._device, timeout_s, 0)
+        self._sender = Sender(ray.util.get_node_ip_address(), peers, transport, self._device, timeout_s)
         self._data = torch.randn(self._specs[0].shape, device=self._device)
         return self._sender.invitation, seal(self._specs, self._tensors(), self._bucket_bytes)
 

@@ -72,14 +72,11 @@ def verify(
         on_gpu = device == "cuda" and config.trainer_gpus > 0 and torch.cuda.is_available()
         if not on_gpu:
             config = config.replace(sync={"transport": "auto"})
-            reason = (
-                "there is no GPU" if device == "cpu" else "this process has no GPU of its own (trainer_gpus)"
-            )
-            skipped.append(f"NCCL, since {reason}: weights went over gloo")
         if device == "cpu":
             skipped.append("GPU kernels and CUDA graphs: the engines ran on the CPU")
         samples = samples or (4 if device == "cpu" else 64)
         max_tokens = max_tokens or (48 if device == "cpu" else 320)
+        transports: set[str] = set()
         for (async_scheduling, _), group in itertools.groupby(
             cases, lambda c: (c.async_scheduling, c.speculation)
         ):
@@ -102,6 +99,12 @@ def verify(
                     matrix.rows.append(
                         runner.run(case, (crowd if case.preemption else samples) * config.engines)
                     )
+                transports |= runner.transports
+        if "nccl" not in transports:
+            lack = (
+                "there is no GPU" if device == "cpu" else "this process has no GPU of its own (trainer_gpus)"
+            )
+            skipped.append("NCCL: no weights went over it" + ("" if on_gpu else f", since {lack}"))
         return matrix
     finally:
         cluster.release()
@@ -114,6 +117,7 @@ class _Runner:
         self, client: RolloutClient, config: ServiceConfig, push: Push, max_tokens: int, device: str
     ) -> None:
         self.tokenizer = client._pump.codec.tokenizer
+        self.transports: set[str] = set()
         self._client, self._push, self._max_tokens, self._device = client, push, max_tokens, device
         self._args = config.engine_args
         self._folder = checkpoint.locate(
@@ -133,7 +137,9 @@ class _Runner:
         if self._control is None:
             self._control = samples
         if case.clear_cache and not case.grammar:
-            report.findings += replay_tails(samples, client.generate).findings
+            replay = replay_tails(samples, client.generate)
+            report.findings += replay.findings
+            report.inconclusive += [f"in the replay, {reason}" for reason in replay.inconclusive]
         return Row(case, report, sum(len(sample.token_ids) for sample in samples) / seconds, growth)
 
     def _generate(self, case: Case, count: int) -> tuple[list[Trajectory], float]:
@@ -152,9 +158,8 @@ class _Runner:
             if provoked_by == "preempt":
                 self._drill("rollout_preempt", 4)
             if case.clear_cache is not None:
-                self._push(
-                    client, self._model(client.version + 1).to(self._device), clear_cache=case.clear_cache
-                )
+                report = self._push(client, self._model(client.version + 1), clear_cache=case.clear_cache)
+                self.transports.add(report.transport)
             held = time.perf_counter() - held
             client.resume()
         return job.result(), time.perf_counter() - began - held
@@ -175,12 +180,11 @@ class _Runner:
             self._folder,
             dtype=getattr(torch, self._client._model.dtype),
             trust_remote_code=self._args.get("trust_remote_code", False),
-        )
-        generator = torch.Generator().manual_seed(version)
+        ).to(self._device)
+        generator = torch.Generator(self._device).manual_seed(version)
         for weight in model.parameters() if version else ():
-            weight.data = weight * (1 + _NOISE * torch.randn(weight.shape, generator=generator)).to(
-                weight.dtype
-            )
+            noise = torch.randn(weight.shape, generator=generator, device=self._device)
+            weight.data = weight * (1 + _NOISE * noise).to(weight.dtype)
         return model
 
     def _drill(self, *call: Any) -> None:

@@ -27,11 +27,15 @@ def build() -> typer.Typer:
     return app
 
 
+def printable(text: str) -> str:
+    """`text` with its control characters spelled out, so that a terminal does not act on them."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
 def main() -> None:
     """Exits with 1 when a check finds something, and with 2 on bad input or a service that cannot run."""
     try:
         build()(prog_name="rollout")
     except RolloutError as error:
-        text = "".join(char if char.isprintable() else ascii(char)[1:-1] for char in one_line(error))
-        print(f"rollout: {text}", file=sys.stderr)
+        print(f"rollout: {printable(one_line(error))}", file=sys.stderr)
         sys.exit(2)

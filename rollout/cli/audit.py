@@ -33,9 +33,6 @@ def audit(
     max_model_len: Annotated[
         int | None, typer.Option(min=1, help="The engines' context, which excuses a short output.")
     ] = None,
-    any_whitespace: Annotated[
-        bool, typer.Option(help="Turn off if the engines ran with disable_any_whitespace.")
-    ] = True,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
     html: Annotated[Path | None, typer.Option(help="Also write the report as one HTML page.")] = None,
 ) -> None:
@@ -65,7 +62,6 @@ def audit(
             dtype=dtype,
             partial=partial,
             max_model_len=max_model_len,
-            any_whitespace=any_whitespace,
             progress=lambda done, total: status.update(f"Rescored {done} of {total} versions"),
         )
     print(report.to_json() if as_json else alignment.harmless(report.summary(max_findings=20)))

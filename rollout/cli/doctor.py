@@ -18,7 +18,7 @@ def doctor(
         Path | None,
         typer.Argument(help="A service config, whose layout and transport to check.", metavar="CONFIG"),
     ] = None,
-    address: Annotated[str | None, typer.Option(help="The Ray cluster. By default one is started.")] = None,
+    address: Annotated[str | None, typer.Option(help="The Ray cluster. One is started if none runs.")] = None,
     timeout: Annotated[float, typer.Option(min=1, help="Seconds that a step may go without progress.")] = 60,
     as_json: Annotated[bool, typer.Option("--json", help="Print the checks as JSON.")] = False,
 ) -> None:

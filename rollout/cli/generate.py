@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from rollout.cli.operate import Address, Name, locate, printable
+from rollout.cli import printable
+from rollout.cli.operate import Address, Name, locate
 from rollout.errors import InputError
 
 if TYPE_CHECKING:

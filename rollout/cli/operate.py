@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from rollout.cli import printable
 from rollout.errors import InputError, ServiceError
 
 if TYPE_CHECKING:
@@ -180,15 +181,11 @@ def _cluster_for(config: "ServiceConfig", address: str | None, port: int | None)
             )
         # The trainer's GPUs are already hidden from this cluster, and no node will ever join it.
         yield config.replace(
+            device="cuda" if config.device == "auto" and config.trainer_gpus else config.device,
             trainer_gpus=0,
             recovery={"wait_for_nodes_s": 0},
             sync={"keep_dir": config.sync.keep_dir or local.folder},
         )
-
-
-def printable(text: str) -> str:
-    """`text` with its control characters spelled out, so that a terminal does not act on them."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def render(now: "ServiceStatus", places: dict[str, Any]) -> Any:

@@ -28,7 +28,7 @@ def verify(
     ] = False,
     samples: Annotated[int | None, typer.Option(min=2, help="For each engine: 64, or 4 on a CPU.")] = None,
     max_tokens: Annotated[int | None, typer.Option(min=32, help="320, or 48 on a CPU.")] = None,
-    address: Annotated[str | None, typer.Option(help="The Ray cluster. By default one is started.")] = None,
+    address: Annotated[str | None, typer.Option(help="The Ray cluster. One is started if none runs.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
     html: Annotated[Path | None, typer.Option(help="Also write the report as one HTML page.")] = None,
 ) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
+from rollout._env import LOOPBACK_SOCKETS
 from rollout.config import ServiceConfig
 from rollout.engine import cpu
 from rollout.messages import Launch
@@ -21,7 +22,7 @@ def engine_env(launch: Launch) -> dict[str, str]:
     env = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
     env["VLLM_HOST_IP"] = "127.0.0.1"  # an engine's ranks share a node
     if launch.loopback:
-        env |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+        env |= LOOPBACK_SOCKETS
     if launch.device == "cuda":
         # Attention in float32 falls to a Triton kernel, which would otherwise round its products to TF32.
         return env | {cpu.RUNNER_VARIABLE: "", "TRITON_F32_DEFAULT": "ieee"}

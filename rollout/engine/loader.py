@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from rollout.errors import SyncError, one_line
 from rollout.weights.manifest import Layout
-from rollout.weights.plan import ALIGN, Shipment, place, span
+from rollout.weights.plan import ALIGN, BACKEND, SETTINGS, Shipment, place, span
 
 if TYPE_CHECKING:
     from vllm.v1.engine.async_llm import AsyncLLM
@@ -33,8 +33,8 @@ def engine_args(
     }
     return {
         "worker_extension_cls": "rollout.weights.steps.WorkerExtension",
-        "weight_transfer_config": {"backend": "rollout"},
-        "additional_config": {"rollout_weights": settings},
+        "weight_transfer_config": {"backend": BACKEND},
+        "additional_config": {SETTINGS: settings},
     }
 
 
@@ -50,13 +50,9 @@ class WeightLoader:
         self._reply_s = _REPLY_S
 
     async def start(self) -> dict[str, Any]:
-        """Where the engine stages, and the GPU and process of each rank."""
+        """Where the engine stages, and the GPU of each rank."""
         ranks = await self._all("describe", "start", engine_id=self._id)
-        return {
-            "staging": ranks[0]["staging"],
-            "uuids": [rank["uuid"] for rank in ranks],
-            "pids": [rank["pid"] for rank in ranks],
-        }
+        return {"staging": ranks[0]["staging"], "uuids": [rank["uuid"] for rank in ranks]}
 
     async def join(self, invitation: dict[str, Any], first_rank: int) -> None:
         """Replace the group with the sender's new one, while the engine decodes."""

@@ -21,6 +21,7 @@ from unittest import mock
 import psutil
 import ray
 
+from rollout._env import environment
 from rollout.errors import ServiceError, one_line
 from rollout.messages import NAMESPACE
 from rollout.reaper import reap_on_exit
@@ -174,7 +175,7 @@ def start_private(*, trainer_gpus: int = 0, **options: Any) -> None:
         env["CUDA_VISIBLE_DEVICES"] = ",".join(_visible_gpus()[trainer_gpus:])
     before = psutil.Process().children()
     options = {"include_dashboard": False, "log_to_driver": False, "logging_level": logging.ERROR} | options
-    with _environment(env), _no_cloud_lookup(folder), _loopback_addresses(), _any_agent_port():
+    with environment(env), _no_cloud_lookup(folder), _loopback_addresses(), _any_agent_port():
         ray.init("local", **options)
     _private = folder, [child for child in psutil.Process().children() if child not in before]
 
@@ -185,21 +186,6 @@ def _visible_gpus() -> list[str]:
     from ray._private.accelerators import NvidiaGPUAcceleratorManager
 
     return [str(gpu) for gpu in range(NvidiaGPUAcceleratorManager.get_current_node_num_accelerators())]
-
-
-@contextlib.contextmanager
-def _environment(values: dict[str, str]) -> Iterator[None]:
-    """Unlike `mock.patch.dict`, this keeps what Ray sets meanwhile, such as its authentication mode."""
-    before = {key: os.environ.get(key) for key in values}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for key, value in before.items():
-            if value is None:
-                os.environ.pop(key, None)
-            else:
-                os.environ[key] = value
 
 
 def _loopback_addresses() -> contextlib.AbstractContextManager[Any]:
@@ -227,7 +213,7 @@ def _no_cloud_lookup(folder: Path) -> Iterator[None]:
 
     def start_elsewhere(*args: Any, **kwargs: Any) -> Any:
         user_base = os.environ.get("PYTHONUSERBASE", str(Path.home() / ".local"))
-        with _environment({"HOME": str(folder), "PYTHONUSERBASE": user_base}):
+        with environment({"HOME": str(folder), "PYTHONUSERBASE": user_base}):
             return start_api_server(*args, **kwargs)
 
     with mock.patch.object(services, "start_api_server", start_elsewhere):

@@ -159,9 +159,10 @@ class Controller:
 
     async def scale(self, engines: int) -> None:
         fleet, config = self._fleet, self._launch.config.replace(engines=engines)
-        must_fit = engines > fleet.state.target and not config.recovery.wait_for_nodes_s
-        if must_fit and (cause := placement.shortfall(config, self._launch.device, cluster.resources(), 0)):
-            raise ServiceError(cause)
+        if engines > fleet.state.target and not config.recovery.wait_for_nodes_s:
+            nodes = cluster.resources()
+            if cause := placement.shortfall(config, self._launch.device, nodes, config.trainer_gpus):
+                raise ServiceError(cause)
         leaving = fleet.state.scale(engines)
         fleet.changed()
         fleet.top_up()

@@ -15,7 +15,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any, Literal
 
-from rollout.errors import RolloutError, SyncError, one_line
+from rollout.errors import SENDER, RolloutError, SyncError, one_line
 from rollout.fleet.state import Member
 from rollout.fleet.supervisor import Supervisor
 from rollout.messages import Committed, EngineInfo, Outcome, PushRequest, Ticket
@@ -46,7 +46,7 @@ class Push:
         self._members: list[Member] = []
         self._phase, self._phases = "check", dict[str, float]()
 
-    def abandon(self, cause: str, phase: str | None = None, peer: str = "the trainer") -> None:
+    def abandon(self, cause: str, phase: str | None = None, peer: str = SENDER) -> None:
         """Give the push up, unless its commit has begun."""
         if not self._stop.done():
             self._stop.set_result(SyncError(cause, phase or self._phase, peer))
@@ -91,7 +91,7 @@ class Push:
             try:
                 invitation = await asyncio.wait_for(asyncio.shield(self.invitation), self._sync.timeout_s)
             except TimeoutError:
-                raise SyncError(f"silent for {self._sync.timeout_s:g} s", "join", "the trainer") from None
+                raise SyncError(f"silent for {self._sync.timeout_s:g} s", "join", SENDER) from None
             self._members = members
             if rebuild:
                 ranks = itertools.accumulate((len(_info(member).uuids) for member in members), initial=1)

@@ -7,13 +7,13 @@ import os
 import re
 import threading
 import time
-from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from rollout._env import environment
 from rollout.weights.background import spawn
 from rollout.weights.transport import Transport
 
@@ -39,13 +39,17 @@ def indexed(device: torch.device) -> torch.device:
     return device
 
 
+def backstop(timeout_s: float) -> timedelta:
+    """For torch's own waits. The callers' deadlines come first, and this only ends what they abandon."""
+    return timedelta(seconds=2 * timeout_s + 5)
+
+
 class Channel:
     def __init__(
         self, transport: Transport, rank: int, size: int, device: torch.device, timeout_s: float
     ) -> None:
         self.transport, self.rank, self.size, self.device = transport, rank, size, indexed(device)
-        # The callers' deadlines come first. This one only ends the backend's abandoned waits.
-        self._timeout = timedelta(seconds=2 * timeout_s + 5)
+        self._timeout = backstop(timeout_s)
         self._group: Any = None
         self._lock = threading.Lock()
         self._closed = False
@@ -66,7 +70,7 @@ class Channel:
 
     def _nccl(self, store: dist.Store) -> Any:
         # Blocking-wait mode starts no watchdog, which would end the process when a peer dies.
-        with _variable("TORCH_NCCL_BLOCKING_WAIT", "1"):
+        with environment({"TORCH_NCCL_BLOCKING_WAIT": "1"}):
             return dist.ProcessGroupNCCL(store, self.rank, self.size, self._timeout)  # type: ignore[arg-type]
 
     def _gloo(self, store: dist.Store, address: str) -> Any:
@@ -121,16 +125,3 @@ class Channel:
         for peer in set(range(self.size)) - {self.rank}:
             with contextlib.suppress(RuntimeError):
                 group.recv([torch.empty(1, device="cpu")], peer, _ABORT_TAG).wait(timedelta(milliseconds=1))
-
-
-@contextlib.contextmanager
-def _variable(name: str, value: str) -> Iterator[None]:
-    before = os.environ.get(name)
-    os.environ[name] = value
-    try:
-        yield
-    finally:
-        if before is None:
-            del os.environ[name]
-        else:
-            os.environ[name] = before

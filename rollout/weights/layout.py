@@ -15,8 +15,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from rollout.checkpoint import weight_files
 from rollout.errors import InputError, RolloutError, one_line
-from rollout.weights.manifest import Layout, TensorSpec
+from rollout.weights.manifest import FLOATS, Layout, TensorSpec
 
 _SAFETENSORS_DTYPES = {
     "F64": "float64",
@@ -30,7 +31,6 @@ _SAFETENSORS_DTYPES = {
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
-_FLOATS = ("float64", "float32", "float16", "bfloat16")
 
 _UNUSED = re.compile(
     r"(^|\.)("
@@ -91,33 +91,14 @@ def _read(folder: Path) -> tuple[dict[str, Any], _Stored]:
     config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
     prefix = _BASE_PREFIX.get(config.get("model_type"), "")
     stored: _Stored = {}
-    for file in _weight_files(folder):
+    for file in weight_files(folder):
         for spec in _safetensors_header(file) if file.suffix == ".safetensors" else _pickle_header(file):
             bare = not spec.name.startswith(prefix) and not _HEAD.search(spec.name)
             if not is_unused(spec.name):
                 stored[prefix + spec.name if bare else spec.name] = spec, file
     if not stored:
-        raise InputError(f"the checkpoint in {folder} has no weights in .safetensors, .bin or .pt files")
+        raise InputError(f"the checkpoint in {folder} has no weights in .safetensors or .bin files")
     return config, stored
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    for index, pattern in [
-        ("model.safetensors.index.json", "*.safetensors"),
-        ("pytorch_model.bin.index.json", "*.bin"),
-        (None, "*.pt"),
-    ]:
-        files = [
-            file
-            for file in sorted(folder.glob(pattern))
-            if not file.name.startswith(("training_args", "optimizer", "scheduler", "scaler", "adapter_"))
-        ]
-        if files and index and (folder / index).is_file():
-            shards = json.loads((folder / index).read_text(encoding="utf-8"))["weight_map"].values()
-            return [folder / shard for shard in sorted(set(shards))]
-        if files:
-            return files
-    return []
 
 
 def _safetensors_header(file: Path) -> list[TensorSpec]:
@@ -190,8 +171,8 @@ def _same_values(one: tuple[TensorSpec, Path], other: tuple[TensorSpec, Path], d
 
 
 def _as_sent(specs: Iterable[TensorSpec], dtype: str) -> tuple[TensorSpec, ...]:
-    if dtype not in _FLOATS:
-        raise InputError(f"an engine's dtype is one of {', '.join(_FLOATS)}, not {dtype!r}")
+    if dtype not in FLOATS:
+        raise InputError(f"an engine's dtype is one of {', '.join(FLOATS)}, not {dtype!r}")
     specs = sorted(specs, key=lambda spec: _position(spec.name))
     sizes: Counter[str] = Counter()
     for spec in specs:
@@ -200,7 +181,7 @@ def _as_sent(specs: Iterable[TensorSpec], dtype: str) -> tuple[TensorSpec, ...]:
     mixed = max(sizes, key=sizes.__getitem__) != "float32"
 
     def sent(spec: TensorSpec) -> str:
-        if spec.dtype not in _FLOATS:
+        if spec.dtype not in FLOATS:
             return spec.dtype
         return "float32" if _ALWAYS_FP32.search(spec.name) or (mixed and spec.dtype == "float32") else dtype
 

@@ -11,17 +11,16 @@ import socket
 import threading
 import time
 from collections.abc import Mapping
-from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from rollout.errors import SyncError
+from rollout.errors import SENDER, SyncError
 from rollout.weights.background import spawn
-from rollout.weights.channel import Channel, device_uuid, plain_cause
+from rollout.weights.channel import Channel, backstop, device_uuid, plain_cause
 from rollout.weights.plan import FORMAT
-from rollout.weights.roster import BEAT_S, GO, SENDER, SILENT_S, VERDICT, Report, report_key
+from rollout.weights.roster import BEAT_S, GO, SILENT_S, VERDICT, Report, report_key
 
 
 class Link:
@@ -135,7 +134,7 @@ class Link:
         # torch retries a refused connection until its timeout, but the store was up before we were invited.
         with socket.create_connection((host, port), self.timeout_s) as probe:
             address = probe.getsockname()[0]
-        store = dist.TCPStore(host, port, timeout=timedelta(seconds=2 * self.timeout_s + 5))
+        store = dist.TCPStore(host, port, timeout=backstop(self.timeout_s))
         if not store.check([invitation["key"]]):
             raise ConnectionError(f"another store has taken port {port}")
         return store, address

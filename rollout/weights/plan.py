@@ -20,6 +20,10 @@ from rollout.weights.manifest import DRAFT_PREFIX, TensorSpec
 
 FORMAT = 1
 ALIGN = 256
+BACKEND = "rollout"
+"""The receiver's name among vLLM's weight-transfer engines."""
+SETTINGS = "rollout_weights"
+"""The receiver's key in vLLM's `additional_config`."""
 
 
 class Slot(NamedTuple):

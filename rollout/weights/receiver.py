@@ -25,11 +25,8 @@ from rollout.weights.checksum import checksums
 from rollout.weights.copier import Copier
 from rollout.weights.link import Link
 from rollout.weights.manifest import DRAFT_PREFIX, TensorSpec
+from rollout.weights.plan import BACKEND, SETTINGS
 from rollout.weights.shipment import NamedTensors
-
-BACKEND = "rollout"
-SETTINGS = "rollout_weights"
-"""Our key in vLLM's `additional_config`."""
 
 
 @dataclass

@@ -10,7 +10,8 @@ import json
 from collections.abc import Sequence
 from typing import NamedTuple
 
-SENDER = "the trainer"
+from rollout.errors import SENDER
+
 GO, VERDICT = "go", "verdict"
 """Keys in the store: set once all ranks have called, and to the first failure's (cause, phase, peer)."""
 

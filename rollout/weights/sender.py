@@ -11,21 +11,18 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from rollout.errors import SyncError, one_line
+from rollout.errors import SENDER, SyncError, one_line
 from rollout.weights.background import spawn
-from rollout.weights.channel import Channel, device_uuid, plain_cause
+from rollout.weights.channel import Channel, backstop, device_uuid, plain_cause
 from rollout.weights.plan import FORMAT, Bucket, Shipment
-from rollout.weights.roster import BEAT_S, GO, SENDER, SILENT_S, VERDICT, Report, Roster, report_key
+from rollout.weights.roster import BEAT_S, GO, SILENT_S, VERDICT, Report, Roster, report_key
 from rollout.weights.shipment import NamedTensors, as_bytes, in_order, unpack
 from rollout.weights.transport import Transport, choose_transport
-
-__all__ = ["Sender", "choose_transport", "device_uuid"]
 
 Check = Callable[[], None]
 
@@ -44,7 +41,6 @@ class Sender:
         transport: Transport,
         device: torch.device,
         timeout_s: float,
-        epoch: int,
     ) -> None:
         self.channel = Channel(transport, 0, len(peers) + 1, device, timeout_s)
         self._host, self._timeout_s = host, timeout_s
@@ -61,8 +57,7 @@ class Sender:
             "size": len(peers) + 1,
             "transport": transport,
             "timeout_s": timeout_s,
-            "epoch": epoch,
-            "key": f"epoch/{epoch}/{secrets.token_hex(8)}",  # tells this store from a later one on its port
+            "key": f"store/{secrets.token_hex(8)}",  # tells this store from a later one on its port
         }
         self._keys = [report_key(rank + 1) for rank in range(len(peers))]
         for key in self._keys:
@@ -236,7 +231,7 @@ def _serve(host: str, timeout_s: float) -> dist.TCPStore:
             host,
             listener.getsockname()[1],
             is_master=True,
-            timeout=timedelta(seconds=2 * timeout_s + 5),
+            timeout=backstop(timeout_s),
             wait_for_workers=False,
             master_listen_fd=listener.detach(),
         )

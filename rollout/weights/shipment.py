@@ -11,8 +11,6 @@ from rollout.weights.checksum import algorithm_for, checksums
 from rollout.weights.manifest import TensorSpec
 from rollout.weights.plan import Bucket, Shipment, Slot, place
 
-__all__ = ["CorruptBucket", "NamedTensors", "Shipment", "as_bytes", "in_order", "seal", "unpack", "verify"]
-
 NamedTensors = Iterable[tuple[str, torch.Tensor]]
 
 
@@ -34,8 +32,8 @@ def seal(
     bounce: torch.Tensor | None = None
     for slot, tensor in zip(place(specs), in_order(specs, tensors, "check"), strict=True):
         cast = tensor.to(getattr(torch, slot.spec.dtype)).contiguous()
-        if not _finite(cast):
-            overflow = f" once cast to {slot.spec.dtype}" if _finite(tensor) else ""
+        if not finite(cast):
+            overflow = f" once cast to {slot.spec.dtype}" if finite(tensor) else ""
             raise WeightsError(f"{slot.spec.name} holds NaN or infinity{overflow}")
         data = as_bytes(cast)
         algorithm = algorithm or algorithm_for(data.device)
@@ -68,7 +66,7 @@ def in_order(specs: Sequence[TensorSpec], tensors: NamedTensors, phase: str) -> 
         raise WeightsError(f"got {extra[0]} after the last tensor", phase)
 
 
-def _finite(tensor: torch.Tensor) -> bool:
+def finite(tensor: torch.Tensor) -> bool:
     if not tensor.is_floating_point() or not tensor.numel():
         return True
     if tensor.element_size() == 1:  # float8 has no reductions

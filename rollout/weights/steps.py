@@ -7,7 +7,6 @@ replies unread.
 from __future__ import annotations
 
 import contextlib
-import os
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -63,7 +62,7 @@ class Steps:
         receiver = self.receiver
         if receiver.refusal:
             raise ConfigError(receiver.refusal)
-        return {"staging": receiver.staging, "uuid": device_uuid(receiver.device), "pid": os.getpid()}
+        return {"staging": receiver.staging, "uuid": device_uuid(receiver.device)}
 
     def call(self, invitation: dict[str, Any], first_rank: int) -> None:
         self._drop_link()

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Literal
 
-from rollout.errors import SyncError
-from rollout.weights.roster import SENDER
+from rollout.errors import SENDER, SyncError
 
 Transport = Literal["nccl", "gloo"]
 

@@ -108,7 +108,7 @@ class Trainer:
     def __init__(self, ranks, timeout_s, device="cpu"):
         self.device = device
         peers = [f"rank {number + 1}" for number in range(ranks)]
-        self.sender = Sender("127.0.0.1", peers, "gloo", torch.device(device), timeout_s, epoch=1)
+        self.sender = Sender("127.0.0.1", peers, "gloo", torch.device(device), timeout_s)
 
     def invitation(self):
         return self.sender.invitation

@@ -205,7 +205,7 @@ def test_a_busy_port_is_retried_and_then_a_clear_error(monkeypatch, refusals):
             return create(busy.getsockname() if len(tries) <= refusals else address, **options)
 
         monkeypatch.setattr(socket, "create_server", collide)
-        arguments = "127.0.0.1", ["rank 1"], "gloo", torch.device("cpu"), PATIENCE_S, 1
+        arguments = "127.0.0.1", ["rank 1"], "gloo", torch.device("cpu"), PATIENCE_S
         if refusals == 2:
             Sender(*arguments).close()
             assert len(tries) == 3

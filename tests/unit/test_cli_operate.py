@@ -1,5 +1,6 @@
 """The operating commands without a cluster: their refusals, what a job ships, and what status shows."""
 
+import contextlib
 import json
 import os
 import socket
@@ -7,13 +8,14 @@ import subprocess
 import sys
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import yaml
 from rich.console import Console
 
 from rollout import ServiceConfig, cli
-from rollout.cli.operate import render
+from rollout.cli.operate import _cluster_for, render
 from rollout.errors import InputError
 from rollout.fleet import cluster, head, jobs
 from rollout.types import EngineStatus, ServiceStatus
@@ -182,3 +184,10 @@ def test_the_kuberay_cluster_fits_its_config():
     (workers,) = spec["rayClusterSpec"]["workerGroupSpecs"]
     each = workers["template"]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"]
     assert workers["replicas"] * each == config.engines * config.tensor_parallel + config.trainer_gpus
+
+
+def test_up_gives_a_trainer_on_gpus_no_cpu_engines(refused, monkeypatch):
+    lease = SimpleNamespace(trainer_gpus=1, folder="kept")
+    monkeypatch.setattr(head, "lease", lambda *_: contextlib.nullcontext(lease))
+    with _cluster_for(ServiceConfig(model="m", trainer_gpus=1), None, None) as config:
+        assert (config.device, config.trainer_gpus) == ("cuda", 0)

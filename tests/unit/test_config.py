@@ -1,14 +1,18 @@
 """Configs, and the placement and vLLM arguments that follow from them."""
 
+import asyncio
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from rollout import ConfigError, Sampling, ServiceConfig
 from rollout.engine.args import engine_env, staging_request, vllm_args
-from rollout.fleet import placement
+from rollout.errors import ServiceError
+from rollout.fleet import cluster, placement
+from rollout.fleet.controller import Controller
 from rollout.messages import Launch
 from rollout.sampling import sample_seed
 
@@ -50,6 +54,7 @@ def test_a_shipped_config_fits_its_cluster_and_keeps_the_promises(name):
     assert args["scheduler_cls"].endswith("RolloutAsyncScheduler")
     assert args["additional_config"] == {"rollout_flat_logprobs": True}
     assert env["VLLM_NO_USAGE_STATS"] == "1"
+    assert (env.get("TRITON_F32_DEFAULT") == "ieee") == (device == "cuda")
     assert (env["ROLLOUT_CPU_RUNNER"], "enforce_eager" in args) == (
         ("torch", True) if device == "cpu" else ("", False)
     )
@@ -153,3 +158,11 @@ def test_imports_stay_light(statement, absent):
         subprocess.run([sys.executable, "-c", check], capture_output=True, text=True, check=True).stdout
         == "[]\n"
     )
+
+
+def test_scaling_leaves_the_trainers_gpus_free(monkeypatch):
+    config = ServiceConfig.load(CONFIGS / "h100-8.yaml")
+    fleet = SimpleNamespace(state=SimpleNamespace(target=config.engines))
+    monkeypatch.setattr(cluster, "resources", lambda: [H100S])
+    with pytest.raises(ServiceError, match=r"10 GPUs needed .* and 4 trainer GPU"):
+        asyncio.run(Controller.scale(SimpleNamespace(_fleet=fleet, _launch=launch(config, "cuda")), 3))

@@ -4,6 +4,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from rollout.checkpoint import fingerprint, locate
 from rollout.errors import InputError
 from rollout.weights.layout import read_draft_layout, read_layout
 from tests import tiny
@@ -129,3 +130,21 @@ def test_a_broken_checkpoint_is_named(tmp_path, file, content, message):
 def test_an_unresolved_dtype_is_refused(tmp_path):
     with pytest.raises(InputError, match="not 'auto'"):
         read_layout(checkpoint(tmp_path, [EMBEDDING]), "auto")
+
+
+def test_an_adapter_beside_the_weights_does_not_hide_that_they_were_overwritten(tmp_path):
+    save_file({"lora": torch.ones(1)}, tmp_path / "adapter_model.safetensors")
+    prints = set()
+    for value in (1.0, 2.0):
+        checkpoint(tmp_path, {EMBEDDING: torch.full((2, 2), value)}, "pytorch_model.bin")
+        prints.add(fingerprint(tmp_path))
+    assert len(prints) == 2
+
+
+@pytest.mark.parametrize(
+    ("index", "cause"), [("{", "not JSON with a weight_map"), ('{"weight_map": {"a": "gone"}}', "names gone")]
+)
+def test_a_broken_index_is_named(tmp_path, index, cause):
+    (tmp_path / "model.safetensors.index.json").write_text(index)
+    with pytest.raises(InputError, match=cause):
+        locate(checkpoint(tmp_path, [EMBEDDING]))

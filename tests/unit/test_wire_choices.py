@@ -1,9 +1,9 @@
 import pytest
 
-from rollout.errors import ConfigError, SyncError
-from rollout.weights.roster import SENDER, Report, Roster
-from rollout.weights.sender import choose_transport
+from rollout.errors import SENDER, ConfigError, SyncError
+from rollout.weights.roster import Report, Roster
 from rollout.weights.staging import choose_staging, host_room
+from rollout.weights.transport import choose_transport
 
 GB = 2**30
 

@@ -6,12 +6,15 @@ No real engines could reach these fleet sizes on one machine.
 from __future__ import annotations
 
 import contextlib
+import os
 import statistics
 import time
 import tracemalloc
 import uuid
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import psutil
 
@@ -20,6 +23,7 @@ from benchmarks.synthetic_engine import BATCH, OFFERED_RATE, PUBLISHED_RATE, Syn
 from rollout import RolloutClient, RolloutService, Sampling, ServiceConfig
 from rollout.client.job import Job
 from rollout.messages import PushRequest
+from rollout.ticks import Tick
 from rollout.weights.manifest import TensorSpec
 from rollout.weights.plan import Shipment
 
@@ -54,10 +58,11 @@ class _Intake:
         self._client, self._jobs, self._retired = client, list[Job](), 0
         self._samplings = [Sampling(n=8, max_tokens=256 + 16 * (i % 33)) for i in range(132)]
         self._prompts = random_prompts(len(self._samplings), 64)
-        self.reads_text = False
+        self.reads_text, self.ticks = False, 0
 
     def run(self, seconds: float) -> dict[str, float]:
-        cpu, tokens, began = _cpu_seconds(), self._tokens(), time.perf_counter()
+        ticks, cpu = self.ticks, _cpu_seconds()
+        tokens, began = self._tokens(), time.perf_counter()
         while time.perf_counter() < began + seconds:
             for job in [job for job in self._jobs if job.done()]:
                 self._retire(job)
@@ -66,7 +71,7 @@ class _Intake:
             time.sleep(0.1)
         tokens, seconds = self._tokens() - tokens, time.perf_counter() - began
         cores = {f"{role}_cores": (now - cpu[role]) / seconds for role, now in _cpu_seconds().items()}
-        return {"tokens_per_s": tokens / seconds} | cores
+        return {"tokens_per_s": tokens / seconds, "ticks_per_s": (self.ticks - ticks) / seconds} | cores
 
     def close(self) -> None:
         for job in self._jobs:
@@ -94,14 +99,38 @@ def _cpu_seconds() -> dict[str, float]:
     return used
 
 
-def _intake(client: RolloutClient, engines: int, rounds: int, window_s: float = 6.0) -> dict[str, Any]:
+@contextlib.contextmanager
+def _a_core_for_the_client() -> Iterator[None]:
+    """Real engines have their own nodes. Here, Ray's idle timers in 64 processes would crowd the client out."""
+
+    def pin(processes: list[psutil.Process], cores: list[int]) -> None:
+        for process in processes:
+            with contextlib.suppress(psutil.Error, ProcessLookupError):
+                for thread in process.threads():
+                    os.sched_setaffinity(thread.id, cores)
+
+    me, cores = psutil.Process(), sorted(os.sched_getaffinity(0))
+    pin([me], cores[:1])
+    pin(me.children(recursive=True), cores[1:] or cores)
+    try:
+        yield
+    finally:
+        pin([me, *me.children(recursive=True)], cores)
+
+
+def _intake(client: RolloutClient, engines: int, rounds: int, window_s: float = 10.0) -> dict[str, Any]:
     """Reading text comes last, since a client that has been asked for text goes on making it."""
 
     def windows(count: int) -> dict[str, Any]:
         runs = [loop.run(window_s) for _ in range(count)]
         return {key: spread([run[key] for run in runs]) for key in runs[0]}
 
-    with contextlib.closing(_Intake(client)) as loop:
+    def counted(tick: Tick) -> Any:
+        loop.ticks += 1
+        return segments(tick)
+
+    loop, segments = _Intake(client), Tick.segments
+    with _a_core_for_the_client(), mock.patch.object(Tick, "segments", counted), contextlib.closing(loop):
         loop.run(800 * BATCH / OFFERED_RATE)  # until the longest of the first samples have ended
         ids = windows(rounds)
         loop.reads_text = True

@@ -74,7 +74,7 @@ class Controller:
                 self._metrics.fleet(fleet.state, fleet.health)
             except Exception:
                 log.exception("the controller's round failed, and will be tried again")
-            await asyncio.sleep(PING_S)
+            await asyncio.sleep(fleet.ping_s)
 
     def _fatal(self) -> str | None:
         return self._fleet.state.fatal(time.time(), self._launch.config.sync.hold_timeout_s)

@@ -27,6 +27,9 @@ from rollout.messages import NAMESPACE, Health, Launch, ModelInfo
 log = logging.getLogger(__name__)
 
 PING_S = 0.5
+_PINGS_A_SECOND = 32
+"""Over all engines, so that a large fleet leaves the controller free for syncs."""
+_LONGEST_PING_S = 4.0
 _PLACEMENT_S = 20.0
 
 
@@ -52,6 +55,10 @@ class Supervisor:
         self._changed = asyncio.Event()
         self._lives: dict[str, asyncio.Task[None]] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
+
+    @property
+    def ping_s(self) -> float:
+        return min(max(PING_S, len(self.state.members) / _PINGS_A_SECOND), _LONGEST_PING_S)
 
     def adopt(self) -> asyncio.Task[None]:
         """Take over the engines that an earlier controller left, at once, so that no client sees them gone.
@@ -187,7 +194,7 @@ class Supervisor:
             while member.id in self.state.members:
                 if not await self.ping(member, self._recovery.stall_timeout_s):
                     raise ServiceError(f"its actor did not answer for {self._recovery.stall_timeout_s:g} s")
-                await asyncio.sleep(PING_S)
+                await asyncio.sleep(self.ping_s)
         except Exception as error:  # noqa: BLE001 - every failure has the same remedy
             self.lose(member, cause_of(error))
 

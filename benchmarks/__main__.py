@@ -29,6 +29,7 @@ def suite(given: ServiceConfig | None, tiny: str, rounds: int) -> dict[str, Call
     toy = small.replace(model=tiny, device=given.device if given else "cpu")
     pair = toy.replace(engines=2, engine_args={"max_num_seqs": 16})
     real = given or small
+    turns = rounds if given else 3 * rounds  # a shared CPU's speed drifts by more than these targets allow
 
     def scheduler() -> dict[str, Any]:
         from benchmarks import scheduler_overhead
@@ -43,8 +44,8 @@ def suite(given: ServiceConfig | None, tiny: str, rounds: int) -> dict[str, Call
             cluster.stop_private()
 
     return {
-        "throughput": lambda: throughput.run(real, rounds, *((256, 256) if given else (32, 32)), 0.97, True),
-        "throughput_two_layers": lambda: throughput.run(toy, rounds, 256, 96, 0.85, False),
+        "throughput": lambda: throughput.run(real, turns, *((256, 256) if given else (32, 32)), 0.97, True),
+        "throughput_two_layers": lambda: throughput.run(toy, turns, 256, 96, 0.85, False),
         "sync": lambda: sync.run(real, rounds, syncs=100),
         "long_tail": lambda: long_tail.run(given or pair, rounds, 256 if given else 24),
         "synthetic_fleet": with_many_cpus,

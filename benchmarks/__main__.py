@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import long_tail, sync, synthetic, throughput
+from benchmarks import long_tail, scheduler_overhead, sync, synthetic, throughput
 from benchmarks.common import targets
 from rollout import RolloutError, ServiceConfig
 from rollout.fleet import cluster
@@ -31,11 +31,6 @@ def suite(given: ServiceConfig | None, tiny: str, rounds: int) -> dict[str, Call
     real = given or small
     turns = rounds if given else 3 * rounds  # a shared CPU's speed drifts by more than these targets allow
 
-    def scheduler() -> dict[str, Any]:
-        from benchmarks import scheduler_overhead
-
-        return scheduler_overhead.run()
-
     def with_many_cpus() -> dict[str, Any]:
         cluster.start_private(num_cpus=17)
         try:
@@ -49,7 +44,7 @@ def suite(given: ServiceConfig | None, tiny: str, rounds: int) -> dict[str, Call
         "sync": lambda: sync.run(real, rounds, syncs=100),
         "long_tail": lambda: long_tail.run(given or pair, rounds, 256 if given else 24),
         "synthetic_fleet": with_many_cpus,
-        "scheduler": scheduler,
+        "scheduler": scheduler_overhead.run,
     }
 
 

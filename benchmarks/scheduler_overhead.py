@@ -3,18 +3,14 @@
 Both schedulers are real, and get the same requests and the same synthetic model outputs, with two
 steps in flight. Requests stop at random and are replaced, so admissions and receipts are in the figure.
 Only `schedule` and `update_from_output` are timed, in CPU time, in short turns that alternate.
-
-    python benchmarks/scheduler_overhead.py [--quick]
 """
 
 from __future__ import annotations
 
 import dataclasses
 import gc
-import json
 import os
 import statistics
-import sys
 import tempfile
 import time
 from collections import deque
@@ -147,11 +143,7 @@ def _measure(rounds: int) -> dict[str, Any]:
     }
 
 
-def run(quick: bool = False) -> dict[str, Any]:
+def run(rounds: int = 300) -> dict[str, Any]:
     """Measures in a fresh process, since vLLM picks its platform at import."""
     with ProcessPoolExecutor(1, mp_context=get_context("spawn")) as pool:
-        return pool.submit(_measure, 60 if quick else 300).result()
-
-
-if __name__ == "__main__":
-    print(json.dumps(run(quick="--quick" in sys.argv), indent=2))
+        return pool.submit(_measure, rounds).result()

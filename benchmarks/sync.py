@@ -141,15 +141,18 @@ class _Bench:
     def recomputation(self) -> dict[str, Any]:
         client, groups, size, length = self.client, 2 * self.engines, 8, 256
         sampling = Sampling(n=size, max_tokens=256, ignore_eos=True)
-        jobs = [client.submit([prompt], sampling) for prompt in random_prompts(groups, length)]
-        until(lambda: min(job.num_tokens for job in jobs) >= 3 * size)
+        job = client.submit(random_prompts(groups, length), sampling)
+        until(lambda: job.num_tokens)
+        samples = [s for link in client._pump._dispatcher.links.values() for s in link.samples.values()]
+        if len(samples) < len(job):
+            raise RuntimeError(f"the engines cannot run {len(job)} samples at once: raise max_num_seqs")
+        until(lambda: all(len(sample.tokens) >= 3 for sample in samples))
         client.pause()
-        before, counts = self.controller.totals()["prefill_tokens"], [job.num_tokens for job in jobs]
+        before, counts = self.controller.totals()["prefill_tokens"], [len(s.tokens) for s in samples]
         self.bridge.sync(clear_cache=True)
         client.resume()
-        until(lambda: all(job.num_tokens >= n + 3 * size for job, n in zip(jobs, counts, strict=True)))
-        for job in jobs:
-            job.cancel()
+        until(lambda: all(len(s.tokens) >= n + 3 for s, n in zip(samples, counts, strict=True)))
+        job.cancel()
         recomputed = self.controller.totals()["prefill_tokens"] - before
         return {
             "recomputed_tokens": recomputed,

@@ -6,10 +6,11 @@ No real engines could reach these fleet sizes on one machine.
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import statistics
+import sys
 import time
-import tracemalloc
 import uuid
 from collections.abc import Iterator
 from functools import partial
@@ -150,10 +151,13 @@ def _growth(client: RolloutClient, rounds: int) -> dict[str, Any]:
         prompts, began = random_prompts(count // 8, 64), time.perf_counter()
         client.generate(prompts, sampling)
         seconds = time.perf_counter() - began
-        tracemalloc.start()
-        client.generate(prompts, sampling)
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
+        # Blocks and not tracemalloc's bytes: stopping that can crash Python 3.11 while Ray's threads run.
+        gc.collect()
+        before = sys.getallocatedblocks()
+        job, peak = client.submit(prompts, sampling), 0
+        while not job.done():
+            time.sleep(0.01)
+            peak = max(peak, sys.getallocatedblocks() - before)
         return seconds, peak
 
     small, large = zip(*[(batch(4096), batch(40_960)) for _ in range(min(rounds, 2))], strict=True)
@@ -162,7 +166,7 @@ def _growth(client: RolloutClient, rounds: int) -> dict[str, Any]:
         client.generate(random_prompts(512, 64), sampling)
     return {
         "time_at_ten_times": ratio([s for s, _ in large], [s for s, _ in small], at_most=10),
-        "client_memory_at_ten_times": ratio([m for _, m in large], [m for _, m in small], at_most=10),
+        "client_blocks_at_ten_times": ratio([m for _, m in large], [m for _, m in small], at_most=10),
         "growth_mb_over_102400_samples": {
             n: round((p.memory_info().rss - before[n]) / 1e6, 1) for n, p in watched.items()
         },

@@ -20,12 +20,11 @@ from typing import Any
 import psutil
 import torch
 
-from benchmarks.common import random_prompts
+from benchmarks.common import random_prompts, until
 from rollout import RolloutClient, RolloutService, Sampling, ServiceConfig, SyncError
 from rollout.alignment import audit
 from rollout.fleet.cluster import family, is_running
 from tests import tiny, trainer_process
-from tests.waiting import until
 from trainer_bridge import TrainerBridge
 
 VICTIMS = ("engine", "core", "controller", "trainer")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import random
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,8 +12,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from rollout import RolloutClient, checkpoint
+from tests import waiting
 
 T = TypeVar("T")
+until = functools.partial(waiting.until, timeout=600)
 
 
 def interleave(rivals: Mapping[str, Callable[[], T]], rounds: int) -> dict[str, list[T]]:

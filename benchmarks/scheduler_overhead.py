@@ -28,6 +28,7 @@ MEAN_OUTPUT_TOKENS = 256
 MAX_MODEL_LEN = 2048
 VOCAB, EOS = 256, 0
 STEPS_A_TURN = 2
+ROUNDS = 300
 TARGET = 0.05
 
 
@@ -143,7 +144,7 @@ def _measure(rounds: int) -> dict[str, Any]:
     }
 
 
-def run(rounds: int = 300) -> dict[str, Any]:
+def run() -> dict[str, Any]:
     """Measures in a fresh process, since vLLM picks its platform at import."""
     with ProcessPoolExecutor(1, mp_context=get_context("spawn")) as pool:
-        return pool.submit(_measure, rounds).result()
+        return pool.submit(_measure, ROUNDS).result()

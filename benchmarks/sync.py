@@ -13,11 +13,10 @@ from unittest import mock
 import psutil
 import ray
 
-from benchmarks.common import interleave, judged, random_prompts, ratio, spread, trainer_model
+from benchmarks.common import interleave, judged, random_prompts, ratio, spread, trainer_model, until
 from benchmarks.recipe import RecipeEngine, scratch
 from rollout import RolloutService, Sampling, ServiceConfig
 from rollout.fleet.cluster import family
-from tests.waiting import until
 from trainer_bridge import TrainerBridge
 
 _LOAD, _CONTEXT = 4, 64

@@ -86,7 +86,7 @@ class Rig:
             wanted = [("serving", status.version)] * status.target_engines
             return [(engine.state, engine.version) for engine in status.engines] == wanted
 
-        until(serving)
+        until(serving, timeout=300)
 
     def assert_sound(self, trajectories, **options):
         assert [t.error for t in trajectories] == [None] * len(trajectories)

@@ -3,7 +3,7 @@
 import time
 
 
-def until(condition, timeout=300):
+def until(condition, timeout=180):
     """Wait for a condition, and return its value."""
     began = time.monotonic()
     while not (value := condition()):

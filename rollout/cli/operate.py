@@ -153,7 +153,7 @@ def _ambiguous(names: list[str]) -> InputError:
 @contextlib.contextmanager
 def _cluster_for(config: "ServiceConfig", address: str | None, port: int | None) -> Iterator["ServiceConfig"]:
     """Connect to a cluster that outlives this command, and fit the config to it."""
-    from rollout.fleet import cluster, head
+    from rollout.fleet import cluster, head, placement
 
     local = head.find()
     address = (
@@ -181,7 +181,7 @@ def _cluster_for(config: "ServiceConfig", address: str | None, port: int | None)
             )
         # The trainer's GPUs are already hidden from this cluster, and no node will ever join it.
         yield config.replace(
-            device="cuda" if config.device == "auto" and config.trainer_gpus else config.device,
+            device=placement.resolve_device(config, []) if config.trainer_gpus else config.device,
             trainer_gpus=0,
             recovery={"wait_for_nodes_s": 0},
             sync={"keep_dir": config.sync.keep_dir or local.folder},

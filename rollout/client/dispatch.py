@@ -11,7 +11,6 @@ import math
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Set
-from typing import Any
 
 import ray
 
@@ -22,7 +21,7 @@ from rollout.client.prompts import Codec
 from rollout.client.sample import Sample
 from rollout.errors import ServiceError, one_line
 from rollout.messages import FleetView, SessionLost
-from rollout.ticks import Tick
+from rollout.ticks import Note, Tick
 from rollout.types import FinishReason, Trajectory
 
 _TICK_S = 0.04
@@ -177,7 +176,7 @@ class Dispatcher:
         low = self._codec.model.max_num_seqs - link.others if self.backlog else 1
         return Pace(max(_TICK_S, len(self.links) / _TICKS_A_SECOND), max(low, 1))
 
-    def _conclude(self, link: Link, sample: Sample, note: dict[str, Any]) -> None:
+    def _conclude(self, link: Link, sample: Sample, note: Note) -> None:
         if self._probation.get(link.engine) is sample:
             del self._probation[link.engine]
         if error := sample.reconcile(note):

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from rollout.messages import Order
 from rollout.sampling import Sampling
+from rollout.ticks import Note
 from rollout.types import Resume
 from scheduler_ext.protocol import RECEIPT, RESUME, STALE_KV, pack_tokens, unpack_tokens
 
@@ -46,8 +47,6 @@ class Sample:
     seed: int
     tokens: array[int] = field(default_factory=lambda: array("i"))
     logprobs: array[float] = field(default_factory=lambda: array("f"))
-    version: int | None = None
-    """Of its last token."""
     changes: list[tuple[int, int]] = field(default_factory=list)
     """Each version that it has had, after the index of that version's first token."""
     resumes: list[Resume] = field(default_factory=list)
@@ -60,11 +59,10 @@ class Sample:
 
     @property
     def min_version(self) -> int:
-        return self.ask.min_version if self.version is None else self.version
+        return self.changes[-1][1] if self.changes else self.ask.min_version
 
     def extend(self, version: int, tokens: array[int], logprobs: array[float]) -> None:
-        if version != self.version and tokens:
-            self.version = version
+        if tokens and (not self.changes or self.changes[-1][1] != version):
             self.changes.append((len(self.tokens), version))
         self.tokens += tokens
         self.logprobs += logprobs
@@ -76,7 +74,7 @@ class Sample:
             versions += [version] * (end - start)
         return versions
 
-    def note(self, note: dict[str, Any]) -> None:
+    def note(self, note: Note) -> None:
         """Take the scheduler's note on the tokens that are about to be appended."""
         if resume := note.get(RESUME):
             self.resume(*resume)
@@ -89,7 +87,7 @@ class Sample:
             cause, recomputed = earlier.cause, earlier.recomputed or recomputed
         self.resumes.append(Resume(index, cause, recomputed))
 
-    def reconcile(self, note: dict[str, Any]) -> str | None:
+    def reconcile(self, note: Note) -> str | None:
         """Hold what arrived against the scheduler's receipt. Returns what is wrong, naming the position."""
         got = self.tokens[self.base :]
         if RECEIPT not in note:  # the engine core never saw it

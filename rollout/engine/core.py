@@ -33,11 +33,12 @@ from rollout.engine.args import staging_request, vllm_args
 from rollout.errors import ConfigError, InputError, ServiceError
 from rollout.messages import Launch, ModelInfo, Order
 from rollout.sampling import Sampling
+from rollout.ticks import Note
 from rollout.weights.layout import read_draft_layout, read_layout
 from rollout.weights.manifest import DRAFT_PREFIX, Layout
 from scheduler_ext.protocol import LOGPROBS, RECEIPT, RESUMED_TOKENS
 
-Deliver = Callable[[str, int, list[int], list[float], dict[str, Any] | None], None]
+Deliver = Callable[[str, int, list[int], list[float], Note | None], None]
 
 _FINISH = {FinishReason.STOP: "stop", FinishReason.LENGTH: "length", FinishReason.ABORT: "aborted"}
 

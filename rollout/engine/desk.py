@@ -14,6 +14,7 @@ from rollout.engine.sessions import Request, Session, cut_at_stop
 from rollout.engine.stops import StopScanner
 from rollout.errors import one_line
 from rollout.messages import Order, SessionLost
+from rollout.ticks import Note
 from scheduler_ext.protocol import RECEIPT
 
 
@@ -87,7 +88,7 @@ class Desk:
         version: int,
         tokens: list[int],
         logprobs: list[float],
-        note: dict[str, Any] | None,
+        note: Note | None,
     ) -> None:
         """Take one output of the core. The note of a request's last output has `finish`."""
         if (request := self.requests.get(request_id)) is None:
@@ -154,7 +155,7 @@ class Desk:
         self._to_finish.append(request.id)
         self._work.set()
 
-    def _close(self, request: Request, note: dict[str, Any]) -> None:
+    def _close(self, request: Request, note: Note) -> None:
         """End a request that the core never saw."""
         if request.id in self.requests:
             self._forget(request)

@@ -11,7 +11,6 @@ import contextlib
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from rollout.engine.stops import StopScanner
 from rollout.ticks import Note, Segment
@@ -87,7 +86,7 @@ class Request:
     sample: int
     scanner: StopScanner | None = None
     in_core: bool = False
-    ending: dict[str, Any] | None = None
+    ending: Note | None = None
     """How it will be reported, once we have asked the core to end it and await its receipt."""
 
 

@@ -12,7 +12,7 @@ from rollout.errors import WeightsError
 DRAFT_PREFIX = "draft::"
 """Marks a tensor of the draft model, which travels in the same push as the policy's."""
 
-FLOATS = frozenset({"float64", "float32", "bfloat16", "float16"})
+FLOATS = ("float64", "float32", "float16", "bfloat16")
 
 
 class TensorSpec(NamedTuple):
@@ -40,7 +40,7 @@ class Layout:
                 continue
             if tuple(shape) != want.shape:
                 misfits.append(f"{name} has shape {list(shape)}, not {list(want.shape)}")
-            elif dtype != want.dtype and not {dtype, want.dtype} <= FLOATS:
+            elif dtype != want.dtype and not {dtype, want.dtype}.issubset(FLOATS):
                 misfits.append(f"{name} has dtype {dtype}, not {want.dtype}")
         present = {self.ties.get(name, name) for name in counts}
         problems = {

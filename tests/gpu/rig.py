@@ -14,10 +14,11 @@ from rollout.weights.link import Link
 from rollout.weights.manifest import TensorSpec
 from rollout.weights.sender import Sender
 from rollout.weights.shipment import seal
-from tests.waiting import until
+from tests import waiting
 
 BUCKET = 8192
 PATIENCE_S = 60
+until = partial(waiting.until, timeout=PATIENCE_S)
 SPECS = [
     TensorSpec("embed", (300, 33), "bfloat16"),  # larger than a bucket, and cast
     TensorSpec("odd", (7,), "float16"),

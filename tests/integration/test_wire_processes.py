@@ -14,8 +14,7 @@ from rollout.weights import staging
 from rollout.weights.sender import Sender
 from rollout.weights.shipment import seal
 from tests.gpu import cases
-from tests.gpu.rig import PATIENCE_S, SPECS, Rank, Rig, Trainer, calm, masters, sealed
-from tests.waiting import until
+from tests.gpu.rig import PATIENCE_S, SPECS, Rank, Rig, Trainer, calm, masters, sealed, until
 
 SHORT_S = 2
 NEVER_S = 10 * PATIENCE_S

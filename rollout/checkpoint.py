@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import json
 from pathlib import Path
+from typing import Any
 
 import xxhash
 
+from rollout.config import ServiceConfig
 from rollout.errors import ConfigError, InputError
 
 _SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py")
@@ -19,35 +21,55 @@ _NOT_WEIGHTS = ("training_args", "optimizer", "scheduler", "scaler", "adapter_")
 
 def locate(model: str, revision: str | None = None, cache_dir: str | None = None) -> Path:
     """The folder of a local checkpoint, or of a hub model, which is downloaded if need be."""
+    for weights in _INDEXES.values():
+        folder = _folder(model, revision, cache_dir, [*_SMALL_FILES, weights])
+        if weight_files(folder):
+            return folder
+    raise ConfigError(f"model {model!r} has no weights (*.safetensors or pytorch_model*.bin)")
+
+
+def locate_policy(config: ServiceConfig) -> Path:
+    """The folder of a service's version 0."""
+    return locate(config.model, config.engine_args.get("revision"), config.engine_args.get("download_dir"))
+
+
+def read_config(config: ServiceConfig) -> dict[str, Any]:
+    """The `config.json` of a service's model. No weights are downloaded for it."""
+    args = config.engine_args
+    path = (
+        _folder(config.model, args.get("revision"), args.get("download_dir"), ["config.json"]) / "config.json"
+    )
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise ConfigError(f"{path} is not a JSON object: {error}") from None
+
+
+def _folder(model: str, revision: str | None, cache_dir: str | None, patterns: list[str]) -> Path:
     folder = Path(model).expanduser()
     if not folder.exists():
-        folder = _download(model, revision, cache_dir)
+        folder = _download(model, revision, cache_dir, patterns)
     if not (folder / "config.json").is_file():
         raise ConfigError(f"model {model!r} is not a checkpoint folder: it has no config.json")
-    if not weight_files(folder):
-        raise ConfigError(f"model {model!r} has no weights (*.safetensors or pytorch_model*.bin)")
     return folder
 
 
-def _download(model: str, revision: str | None, cache_dir: str | None) -> Path:
+def _download(model: str, revision: str | None, cache_dir: str | None, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
 
     if model.startswith(("/", ".", "~")) or model.count("/") > 1:
         raise ConfigError(f"model {model!r} not found: there is no such folder")
-    for weights in _INDEXES.values():
-        try:
-            found = snapshot_download(
-                model,
-                revision=revision,
-                cache_dir=cache_dir,
-                allow_patterns=[*_SMALL_FILES, weights],
-                ignore_patterns=["*/*", "consolidated*"],
-            )
-        except Exception as error:  # noqa: BLE001 - the hub client raises its own, httpx's and the OS's
-            cause = str(error).strip().splitlines()[0]
-            raise ConfigError(f"model {model!r} not found, as a folder or on the hub: {cause}") from None
-        if weight_files(Path(found)):
-            break
+    try:
+        found = snapshot_download(
+            model,
+            revision=revision,
+            cache_dir=cache_dir,
+            allow_patterns=patterns,
+            ignore_patterns=["*/*", "consolidated*"],
+        )
+    except Exception as error:  # noqa: BLE001 - the hub client raises its own, httpx's and the OS's
+        cause = str(error).strip().splitlines()[0]
+        raise ConfigError(f"model {model!r} not found, as a folder or on the hub: {cause}") from None
     return Path(found)
 
 

@@ -138,9 +138,11 @@ class ServiceConfig(StrictModel):
     """`auto` is `cuda` if any node of the cluster has a GPU."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """`auto` is the checkpoint's on a GPU, and float32 on a CPU."""
+    head_dtype: Literal["auto", "float32"] = "auto"
+    """`float32` computes the logits in float32, as trainers do, whatever the model's dtype."""
     max_model_len: int | None = Field(default=None, ge=2)
     trainer_gpus: int = Field(default=0, ge=0)
-    """GPUs left to the trainer. If the service starts Ray, they are the first visible ones."""
+    """GPUs that no engine may take. `client.trainer_gpus()` says which they are."""
     cpu_runner: Literal["auto", "torch", "triton"] = "auto"
     """`triton` is vLLM's GPU runner, interpreted, which `auto` picks for speculation."""
     cpu_threads: int | None = Field(default=None, ge=1)
@@ -181,6 +183,11 @@ class ServiceConfig(StrictModel):
     def _check(self) -> Self:
         if self.speculative and self.cpu_runner == "torch":
             raise ValueError("speculation needs cpu_runner 'triton' or 'auto'")
+        overrides = self.engine_args.get("hf_overrides") or {}
+        if self.head_dtype != "auto" and (not isinstance(overrides, dict) or "head_dtype" in overrides):
+            raise ValueError(
+                "with head_dtype set, engine_args.hf_overrides must be a mapping without that key"
+            )
         return self
 
     @classmethod

@@ -10,6 +10,7 @@ from rollout.errors import RolloutError
 if TYPE_CHECKING:
     from rollout.config import ServiceConfig
     from rollout.sampling import Sampling
+    from rollout.types import TrainerGpus
     from rollout.weights.manifest import Layout
     from rollout.weights.plan import Shipment
 
@@ -30,6 +31,12 @@ class Launch:
     async_scheduling: bool = True
     engine_class: type | None = None
     """Lets a benchmark put synthetic engines behind the real controller and client."""
+    kv_requests: int | None = None
+    """Lets `rollout verify` keep the scheduler to the KV blocks that this many full-length requests need."""
+    kv_cache_bytes: int | None = None
+    """The size of the KV cache that an earlier engine measured."""
+    trainer_hint: TrainerGpus | None = None
+    """The node of the process that started the service, and its GPUs if it can see only some of that node's."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +67,7 @@ class EngineInfo:
     staging: str
     uuids: list[str | None]
     """The GPU of each rank."""
+    kv_cache_bytes: int | None = None
 
 
 class Order(NamedTuple):

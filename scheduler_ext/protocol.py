@@ -29,6 +29,10 @@ DRILLS = "rollout_drills"
 FLAT_LOGPROBS = "rollout_flat_logprobs"
 """Key of vLLM's `additional_config`. If True, logprobs come as a note, where vLLM's front end cannot see them."""
 
+KV_REQUESTS = "rollout_kv_requests"
+"""Key of vLLM's `additional_config`. The scheduler hands out only the blocks that this many full-length requests
+need. Unlike `num_gpu_blocks_override`, that leaves the workers' cache as it is in a real run."""
+
 GAUGES = ("running", "waiting", "kv_usage")
 """The entries of `rollout_stats` that are levels. All the others are totals."""
 

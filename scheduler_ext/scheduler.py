@@ -6,6 +6,7 @@ overrides nothing that vLLM calls for every token of an ordinary request.
 
 from __future__ import annotations
 
+import copy
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -22,7 +23,7 @@ from scheduler_ext.frames import Frames
 from scheduler_ext.guards import GrammarGuards
 from scheduler_ext.ledger import Finding, Ledger
 from scheduler_ext.notes import Notes
-from scheduler_ext.protocol import DRILLS, FLAT_LOGPROBS, RECEIPT, Cause, Receipt, make_receipt
+from scheduler_ext.protocol import DRILLS, FLAT_LOGPROBS, KV_REQUESTS, RECEIPT, Cause, Receipt, make_receipt
 from scheduler_ext.salt import CacheSalt
 
 logger = init_logger("vllm.rollout")  # vLLM prints only what is logged under its own name
@@ -47,6 +48,18 @@ def _switched_on(vllm_config: Any, key: str) -> bool:
     return isinstance(extra, dict) and extra.get(key) is True
 
 
+def _limited(vllm_config: Any, kv_cache_config: Any) -> Any:
+    extra = vllm_config.additional_config
+    if not isinstance(extra, dict) or KV_REQUESTS not in extra:
+        return kv_cache_config
+    each = sum(
+        group.max_allocated_blocks_per_request(vllm_config) for group in kv_cache_config.kv_cache_groups
+    )
+    limited = copy.copy(kv_cache_config)
+    limited.num_blocks = min(limited.num_blocks, extra[KV_REQUESTS] * each + 1)  # one is vLLM's null block
+    return limited
+
+
 class RolloutScheduler(Scheduler):
     """For engines with async scheduling off. `RolloutAsyncScheduler` is the one that the service runs."""
 
@@ -57,8 +70,8 @@ class RolloutScheduler(Scheduler):
             return object.__new__(with_faults(cls))
         return object.__new__(cls)
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(self, vllm_config: Any, kv_cache_config: Any, *args: Any, **kwargs: Any) -> None:
+        super().__init__(vllm_config, _limited(vllm_config, kv_cache_config), *args, **kwargs)
         self.totals = Totals()
         self._flat_logprobs = _switched_on(self.vllm_config, FLAT_LOGPROBS)
         self._ledger = Ledger()

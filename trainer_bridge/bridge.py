@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import threading
 import time
@@ -10,10 +11,12 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import torch.distributed as dist
 
+from rollout import checkpoint
 from rollout.config import SyncConfig, SyncMode
 from rollout.errors import InputError
 from rollout.types import SyncReport
-from rollout.weights.manifest import DRAFT_PREFIX, Layout
+from rollout.weights.layout import read_tensors
+from rollout.weights.manifest import DRAFT_PREFIX, Layout, TensorSpec
 from trainer_bridge.ranks import Passes, Ranks, Tensors
 from trainer_bridge.snapshot import write_snapshot
 from trainer_bridge.sources import Transform, WeightSource
@@ -103,12 +106,16 @@ class TrainerBridge:
         """Write the model's present weights, as an engine would get them, to a checkpoint folder.
 
         It loads in transformers, serves as a service's `model`, and is what `audit` needs for a version.
+        Parts that the trainer lacks, such as a vision tower, are copied from the service's checkpoint.
         """
 
         def write(passes: Passes) -> None:
             assert self._client is not None
+            model, specs = self._client._model, self._policy.specs
+            lacking = model.layout.lacking(specs)
+            frozen = _from_checkpoint(self._client, lacking) if lacking else ()
             with passes() as tensors:
-                write_snapshot(path, tensors, self._policy.specs, self._client._model.files)
+                write_snapshot(path, itertools.chain(tensors, frozen), [*specs, *lacking], model.files)
 
         self._collectively(write, self._policy.tensors)
 
@@ -141,3 +148,10 @@ class TrainerBridge:
             source.check()
         if self._sharded and not self._grouped and dist.get_world_size() > 1:
             raise InputError("the model is sharded: pass `group=` and call the bridge on every rank")
+
+
+def _from_checkpoint(client: RolloutClient, specs: list[TensorSpec]) -> Tensors:
+    folder = checkpoint.locate_policy(client._launch.config)
+    if checkpoint.fingerprint(folder) != client._model.fingerprint:
+        raise InputError(f"a snapshot needs {specs[0].name} from version 0, which {folder} no longer holds")
+    return read_tensors(str(folder), specs)

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from rollout.errors import InputError, one_line
+from rollout.pretrained import load_language_model
 
 WeightSource = nn.Module | str | Path | Callable[[], nn.Module]
 """A model, a checkpoint folder or hub id, or a function that loads a model."""
@@ -144,7 +145,6 @@ def _unwrap(model: Any, version: int) -> Any:
 
 
 def _load(name: str, version: int, device: str | None, dtype: str) -> nn.Module:
-    from transformers import AutoModelForCausalLM
     from transformers.utils import logging
 
     if name.startswith((".", os.sep)) and not os.path.isdir(name):
@@ -152,7 +152,7 @@ def _load(name: str, version: int, device: str | None, dtype: str) -> nn.Module:
     had_bars = logging.is_progress_bar_enabled()
     logging.disable_progress_bar()
     try:
-        model, loading = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, output_loading_info=True)
+        model, loading = load_language_model(name, dtype=dtype, output_loading_info=True)
         model.to(device or _roomy_device(model))
     except Exception as error:
         raise InputError(f"version {version}: cannot load {name!r}: {one_line(error)}") from error

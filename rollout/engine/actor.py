@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import os
-import re
 import tempfile
 import time
 from pathlib import Path
@@ -14,7 +13,9 @@ import ray
 from tokenizers import Tokenizer
 
 from rollout import checkpoint
+from rollout.engine import support
 from rollout.engine.args import engine_env
+from rollout.engine.crashes import logged_cause
 from rollout.engine.desk import Desk
 from rollout.engine.sessions import Session, settle
 from rollout.engine.updates import Updates
@@ -53,7 +54,7 @@ class EngineActor:
         except RolloutError:
             raise
         except Exception as error:  # noqa: BLE001 - vLLM raises many kinds, and the user needs one line
-            cause = _logged_cause() if "root cause" in str(error) else None
+            cause = logged_cause() if "root cause" in str(error) else None
             raise ServiceError(cause or one_line(error)) from None
         model = self.core.model
         self.desk = Desk(
@@ -68,13 +69,20 @@ class EngineActor:
         self._answered_at = self._progressed_at = time.monotonic()
         self._tasks = [asyncio.create_task(job) for job in (self.desk.run(), self._watch(), self._expire())]
         node = ray.util.get_node_ip_address()
-        return EngineInfo(os.getpid(), self.core.pid, node, found["staging"], found["uuids"]), model
+        return EngineInfo(os.getpid(), self.core.pid, node, **found), model
 
     def build(self) -> tuple[Any, Any]:
-        """The engine core and its weight loader. A missing model is found before vLLM's slow import."""
+        """The engine core and its weight loader. A missing or quantised model is found before any slow step."""
+        if (
+            os.environ.get("OMP_NUM_THREADS")
+            == f"{ray.get_runtime_context().get_assigned_resources().get('CPU', 0):g}"
+        ):
+            # Ray set this. vLLM would take it for the user's choice, and leave that many threads spinning.
+            del os.environ["OMP_NUM_THREADS"]
         os.environ.update(engine_env(self.launch), VLLM_RPC_BASE_PATH=self._scratch)
         config, args = self.launch.config, self.launch.config.engine_args
-        folder = checkpoint.locate(config.model, args.get("revision"), args.get("download_dir"))
+        support.check_config_file(checkpoint.read_config(config))
+        folder = checkpoint.locate_policy(config)
         draft = None
         if (spec := config.speculative) and spec.method != "ngram":
             draft = (
@@ -200,24 +208,10 @@ class EngineActor:
 
     def _failure(self) -> str | None:
         if self.core.dead:
-            return "its engine core died" + (f": {cause}" if (cause := _logged_cause()) else "")
+            return self.core.death()
         broken = next((task for task in self._tasks if task.done()), None)
         return one_line(broken.exception() or RolloutError("it stopped")) if broken else None
 
     def _raise_if_failed(self) -> None:
         if failure := self._failure():
             raise ServiceError(failure)
-
-
-def _logged_cause() -> str | None:
-    """The first exception that the engine core or a worker logged. vLLM passes on only that one occurred."""
-    for stream in (1, 2):
-        log = Path(f"/proc/self/fd/{stream}")
-        if log.is_file():
-            text = log.read_bytes()[-200_000:].decode(errors="replace")
-            for found in re.finditer(
-                r"\((?:EngineCore|Worker)[^\n]*?\s([\w.]*(?:Error|Exception): [^\n]+)", text
-            ):
-                if "EngineDeadError" not in found[1]:
-                    return found[1][:500]
-    return None

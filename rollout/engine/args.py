@@ -8,7 +8,10 @@ from rollout._env import LOOPBACK_SOCKETS
 from rollout.config import ServiceConfig
 from rollout.engine import cpu
 from rollout.messages import Launch
-from scheduler_ext.protocol import DRILLS, FLAT_LOGPROBS, scheduler_class
+from scheduler_ext.protocol import DRILLS, FLAT_LOGPROBS, KV_REQUESTS, scheduler_class
+
+_SHARED_UTILIZATION = 0.7
+"""An engine that is given at most this much of its GPU is taken to share it, as vLLM's own advice does."""
 
 
 def _cpu_runner(config: ServiceConfig) -> Literal["torch", "triton"]:
@@ -37,17 +40,23 @@ def staging_request(launch: Launch) -> Literal["auto", "device", "host", "none"]
 
 
 def vllm_args(launch: Launch, receiver: dict[str, Any] | None = None) -> dict[str, Any]:
-    """Keywords of `AsyncEngineArgs`: the device's defaults, then the user's, then what the promises need."""
+    """Keywords of `AsyncEngineArgs`: the device's defaults, then the user's, then what the promises need.
+
+    The defaults that depend on the GPU and the model are in `rollout.engine.gpu`.
+    """
     config, on_cpu = launch.config, launch.device == "cpu"
-    args: dict[str, Any] = {"enable_prefix_caching": True, "disable_log_stats": True}
-    if on_cpu:
-        args |= cpu.engine_args(_cpu_runner(config))
+    args: dict[str, Any] = {"disable_log_stats": True}
+    args |= _cpu_defaults(config) if on_cpu else _gpu_defaults(launch)
     extra = {FLAT_LOGPROBS: True} | (args.get("additional_config") or {})
     for layer in (config.engine_args, receiver or {}):
-        args |= layer
+        args |= {key: value for key, value in layer.items() if value is not None or key not in args}
         extra |= layer.get("additional_config") or {}
     if launch.drills:
         extra[DRILLS] = True
+    if launch.kv_requests:
+        extra[KV_REQUESTS] = launch.kv_requests
+    if config.head_dtype != "auto":
+        args["hf_overrides"] = (args.get("hf_overrides") or {}) | {"head_dtype": config.head_dtype}
     if not launch.async_scheduling:
         args.pop("async_scheduling_depth", None)
     return args | {
@@ -65,6 +74,28 @@ def vllm_args(launch: Launch, receiver: dict[str, Any] | None = None) -> dict[st
         "speculative_config": _speculative(config),
         "additional_config": extra,
     }
+
+
+def _cpu_defaults(config: ServiceConfig) -> dict[str, Any]:
+    """The plugin's defaults, moved as far as the user's own settings need."""
+    args, given = cpu.engine_args(_cpu_runner(config)), config.engine_args
+    sequences = given.get("max_num_seqs") or max(args["max_num_seqs"], given.get("max_num_active_seqs") or 0)
+    tokens = given.get("max_num_batched_tokens") or max(args["max_num_batched_tokens"], sequences)
+    args |= {"max_num_seqs": min(sequences, tokens), "max_num_batched_tokens": tokens}
+    if given.get("enable_chunked_prefill") is False:
+        del args["max_num_batched_tokens"]  # vLLM makes room for a whole context
+    return args
+
+
+def _gpu_defaults(launch: Launch) -> dict[str, Any]:
+    given = launch.config.engine_args
+    # The service takes only text, so a vision tower would only cost memory.
+    args: dict[str, Any] = {} if "limit_mm_per_prompt" in given else {"language_model_only": True}
+    # vLLM's memory profile fails, or mismeasures, if a neighbour allocates or frees meanwhile.
+    shared = (given.get("gpu_memory_utilization") or 1) <= _SHARED_UTILIZATION
+    if shared and launch.kv_cache_bytes and not given.get("enable_extensible_kv_cache"):
+        args["kv_cache_memory_bytes"] = launch.kv_cache_bytes
+    return args
 
 
 def _speculative(config: ServiceConfig) -> dict[str, Any] | None:

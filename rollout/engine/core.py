@@ -9,7 +9,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import copy
-import dataclasses
 import json
 import os
 import pickle
@@ -20,22 +19,19 @@ from unittest import mock
 
 import msgspec
 from transformers import AutoTokenizer
-from vllm import AsyncEngineArgs, SamplingParams
+from vllm import SamplingParams
 from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.engine import FinishReason
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.output_processor import OutputProcessorOutput
 
 from rollout import checkpoint
-from rollout._model import unknown_key
-from rollout.engine import loader
-from rollout.engine.args import staging_request, vllm_args
+from rollout.engine.crashes import exit_cause, logged_cause
+from rollout.engine.setup import configure
 from rollout.errors import ConfigError, InputError, ServiceError
 from rollout.messages import Launch, ModelInfo, Order
 from rollout.sampling import Sampling
 from rollout.ticks import Note
-from rollout.weights.layout import read_draft_layout, read_layout
-from rollout.weights.manifest import DRAFT_PREFIX, Layout
 from scheduler_ext.protocol import LOGPROBS, RECEIPT, RESUMED_TOKENS
 
 Deliver = Callable[[str, int, list[int], list[float], Note | None], None]
@@ -45,36 +41,17 @@ _FINISH = {FinishReason.STOP: "stop", FinishReason.LENGTH: "length", FinishReaso
 
 class VllmCore:
     def __init__(self, launch: Launch, folder: Path, draft_folder: Path | None) -> None:
-        args = vllm_args(launch)
-        known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
-        if strangers := [unknown_key(key, known) for key in args if key not in known]:
-            raise ConfigError(f"engine_args: {'; '.join(strangers)}")
-
-        args["model"] = str(folder)
-        dtype = args["dtype"]
-        if dtype == "auto":
-            dtype = str(AsyncEngineArgs(**args).create_model_config().dtype).removeprefix("torch.")
-        layout = read_layout(str(folder), dtype)
-        draft_layout = read_draft_layout(str(draft_folder), dtype) if draft_folder else None
-        drafts = (
-            [s._replace(name=DRAFT_PREFIX + s.name) for s in draft_layout.tensors] if draft_layout else []
-        )
-        everything = Layout((*layout.tensors, *drafts), layout.ties)
-        receiver = loader.engine_args(staging_request(launch), launch.config.sync.bucket_bytes, everything)
-        args = vllm_args(launch, receiver) | {"model": str(folder), "dtype": dtype}
-        if draft_folder and "model" in args["speculative_config"]:
-            args["speculative_config"]["model"] = str(draft_folder)
-
+        setup = configure(launch, folder, draft_folder)
         with _forking() if launch.device == "cpu" else contextlib.nullcontext():
-            self.llm = AsyncLLM.from_engine_args(AsyncEngineArgs(**args))
+            self.llm = AsyncLLM.from_vllm_config(
+                setup.config, disable_log_stats=setup.args["disable_log_stats"]
+            )
         self._client, self._folder = self.llm.engine_core, folder
+        self._process = self._client.resources.engine_manager.processes[0]
         self._grammar_s = 0.75 * launch.config.recovery.stall_timeout_s  # or the engine would take the blame
         config = self.llm.vllm_config
-        if config.scheduler_config.async_scheduling != launch.async_scheduling:
-            raise ConfigError("vLLM turned async scheduling off for this model or these engine_args")
-
         tokenizer = AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=args.get("trust_remote_code", False)
+            folder, trust_remote_code=setup.args.get("trust_remote_code", False)
         )
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise ConfigError(f"model {launch.config.model!r} has no fast tokenizer (tokenizer.json)")
@@ -83,15 +60,15 @@ class VllmCore:
         self.model = ModelInfo(
             vocab_size=config.model_config.get_vocab_size(),
             max_model_len=config.model_config.max_model_len,
-            dtype=dtype,
+            dtype=setup.args["dtype"],
             eos_token_ids=tuple(dict.fromkeys(token for token in eos if token is not None)),
             max_num_seqs=config.scheduler_config.max_num_seqs,
             block_size=config.cache_config.block_size,
             tokenizer_json=tokenizer.backend_tokenizer.to_str(),
             tokenizer_pickle=pickle.dumps(tokenizer),
             files=checkpoint.small_files(folder),
-            layout=layout,
-            draft_layout=draft_layout,
+            layout=setup.layout,
+            draft_layout=setup.draft_layout,
             fingerprint=checkpoint.fingerprint(folder),
         )
 
@@ -118,11 +95,16 @@ class VllmCore:
 
     @property
     def pid(self) -> int | None:
-        return self._client.resources.engine_manager.processes[0].pid
+        return self._process.pid
 
     @property
     def dead(self) -> bool:
         return self.llm.errored
+
+    def death(self) -> str:
+        """That the engine core died, and why, as far as its log or its exit status tell."""
+        cause = logged_cause() or exit_cause(self._process.exitcode)
+        return f"its engine core died: {cause}" if cause else "its engine core died"
 
     async def prepare(self, order: Order) -> Any:
         """vLLM's checked request for the order. It is made once, and copied for each sample."""

@@ -30,6 +30,7 @@ def engine_args(
         "mode": staging,
         "image_bytes": image_bytes,
         "buffer_bytes": min(max(bucket_bytes, largest), image_bytes),
+        "optional": [list(spec) for spec in layout.lacking(())],
     }
     return {
         "worker_extension_cls": "rollout.weights.steps.WorkerExtension",
@@ -50,9 +51,13 @@ class WeightLoader:
         self._reply_s = _REPLY_S
 
     async def start(self) -> dict[str, Any]:
-        """Where the engine stages, and the GPU of each rank."""
+        """Where the engine stages, the GPU of each rank, and the size of a rank's KV cache."""
         ranks = await self._all("describe", "start", engine_id=self._id)
-        return {"staging": ranks[0]["staging"], "uuids": [rank["uuid"] for rank in ranks]}
+        return {
+            "staging": ranks[0]["staging"],
+            "uuids": [rank["uuid"] for rank in ranks],
+            "kv_cache_bytes": min(rank["kv_cache_bytes"] for rank in ranks),
+        }
 
     async def join(self, invitation: dict[str, Any], first_rank: int) -> None:
         """Replace the group with the sender's new one, while the engine decodes."""

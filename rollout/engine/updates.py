@@ -148,7 +148,7 @@ class Updates:
             except asyncio.CancelledError:
                 raise SyncError("the sync was given up", phase, self._id) from None
             except Exception as error:  # noqa: BLE001 - the controller needs phase and peer, whatever broke
-                cause = "its engine core died" if self._core.dead else one_line(error)
+                cause = self._core.death() if self._core.dead else one_line(error)
                 raise SyncError(cause, phase, self._id) from None
             finally:
                 self._step_task, self.busy = None, False

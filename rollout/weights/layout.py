@@ -10,14 +10,19 @@ import math
 import re
 import zipfile
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rollout.checkpoint import weight_files
+from rollout.config import ServiceConfig
 from rollout.errors import InputError, RolloutError, one_line
+from rollout.pretrained import outside_text_model
 from rollout.weights.manifest import FLOATS, Layout, TensorSpec
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _SAFETENSORS_DTYPES = {
     "F64": "float64",
@@ -72,6 +77,39 @@ def read_draft_layout(folder: str, dtype: str) -> Layout:
         return _model_layout(stored, config, dtype)
 
 
+def count_parameters(config: ServiceConfig) -> int:
+    """Of a service's model. One that is not on this machine is not downloaded: the hub has its headers."""
+    from huggingface_hub import get_safetensors_metadata, try_to_load_from_cache
+
+    folder, args = Path(config.model).expanduser(), config.engine_args
+    with _reading(config.model):
+        if not folder.exists():
+            cached = try_to_load_from_cache(
+                config.model, "config.json", args.get("download_dir"), args.get("revision")
+            )
+            if not (isinstance(cached, str) and weight_files(folder := Path(cached).parent)):
+                headers = get_safetensors_metadata(config.model, revision=args.get("revision"))
+                return sum(headers.parameter_count.values())
+        return sum(math.prod(spec.shape) for spec, _ in _read(folder)[1].values())
+
+
+def read_tensors(folder: str, specs: Sequence[TensorSpec]) -> Iterator[tuple[str, Tensor]]:
+    """These tensors of a local checkpoint, one at a time, in the dtypes of `specs`."""
+    import torch
+    from safetensors import safe_open
+
+    with _reading(folder):
+        stored = _read(Path(folder))[1]
+        for name, _, dtype in specs:
+            spec, file = stored[name]
+            if file.suffix == ".safetensors":
+                with safe_open(file, framework="pt") as opened:
+                    tensor = opened.get_tensor(spec.name)
+            else:
+                tensor = _unpickle(file, "cpu")[spec.name]
+            yield name, tensor.to(getattr(torch, dtype))
+
+
 def is_unused(name: str) -> bool:
     """Whether this is a tensor that checkpoints may store but an engine does not run on."""
     return _UNUSED.search(name) is not None
@@ -104,7 +142,7 @@ def _read(folder: Path) -> tuple[dict[str, Any], _Stored]:
 def _safetensors_header(file: Path) -> list[TensorSpec]:
     from safetensors import safe_open
 
-    with safe_open(file, framework="pt") as opened:
+    with safe_open(file, framework="numpy") as opened:  # for torch it would reserve memory for the whole file
         views = {name: opened.get_slice(name) for name in opened.offset_keys()}
         return [
             TensorSpec(name, tuple(view.get_shape()), _SAFETENSORS_DTYPES[view.get_dtype()])
@@ -112,10 +150,14 @@ def _safetensors_header(file: Path) -> list[TensorSpec]:
         ]
 
 
-def _pickle_header(file: Path) -> list[TensorSpec]:
+def _unpickle(file: Path, device: str) -> dict[str, Tensor]:
     import torch
 
-    tensors = torch.load(file, map_location="meta", weights_only=True, mmap=zipfile.is_zipfile(file))
+    return torch.load(file, map_location=device, weights_only=True, mmap=zipfile.is_zipfile(file))
+
+
+def _pickle_header(file: Path) -> list[TensorSpec]:
+    tensors = _unpickle(file, "meta")
     return [TensorSpec(n, tuple(t.shape), str(t.dtype).removeprefix("torch.")) for n, t in tensors.items()]
 
 
@@ -129,7 +171,10 @@ def _is_mtp(name: str, config: dict[str, Any]) -> bool:
 def _model_layout(stored: _Stored, config: dict[str, Any], dtype: str) -> Layout:
     ties = _ties(stored, config, dtype)
     specs = [spec._replace(name=name) for name, (spec, _) in stored.items() if name not in ties]
-    return Layout(_as_sent(specs, dtype), ties)
+    text, optional = json.dumps(config), frozenset[str]()
+    if "text_config" in config or "vision_config" in config:
+        optional = outside_text_model(text, [spec.name for spec in specs])
+    return Layout(_as_sent(specs, dtype), ties, optional, text)
 
 
 def _ties(stored: _Stored, config: dict[str, Any], dtype: str) -> dict[str, str]:
@@ -157,7 +202,7 @@ def _config_ties(config: dict[str, Any], stores_head: bool) -> bool:
 
 
 def _same_values(one: tuple[TensorSpec, Path], other: tuple[TensorSpec, Path], dtype: str) -> bool:
-    """The only place where tensor data is read, a few rows at a time."""
+    """Reads a few rows at a time."""
     import torch
     from safetensors import safe_open
 

@@ -29,6 +29,15 @@ class Layout:
     tensors: tuple[TensorSpec, ...]
     ties: Mapping[str, str] = field(default_factory=dict)
     """A name that shares its storage, such as `lm_head.weight`, to the name in `tensors` that it shares."""
+    optional: frozenset[str] = frozenset()
+    """The names in `tensors` that text never passes through, such as a vision tower's. A push may lack them."""
+    config: str | None = field(default=None, compare=False, repr=False)
+    """The checkpoint's `config.json`, from which transformers can tell what it calls each tensor."""
+
+    def lacking(self, offered: Sequence[TensorSpec]) -> list[TensorSpec]:
+        """The optional tensors that `offered` leaves out. They keep the checkpoint's values."""
+        names = self.optional - {spec.name for spec in offered}
+        return [spec for spec in self.tensors if spec.name in names]
 
     def check(self, offered: Sequence[TensorSpec]) -> None:
         """Refuse, by name, whatever is missing, extra, repeated, misshapen or of a dtype that cannot be cast."""
@@ -42,7 +51,7 @@ class Layout:
                 misfits.append(f"{name} has shape {list(shape)}, not {list(want.shape)}")
             elif dtype != want.dtype and not {dtype, want.dtype}.issubset(FLOATS):
                 misfits.append(f"{name} has dtype {dtype}, not {want.dtype}")
-        present = {self.ties.get(name, name) for name in counts}
+        present = {self.ties.get(name, name) for name in counts} | self.optional
         problems = {
             "missing": [name for name in wanted if name not in present],
             "unexpected": [name for name in counts if name not in wanted and name not in self.ties],

@@ -17,6 +17,7 @@ from vllm.distributed.weight_transfer.base import (
 )
 from vllm.model_executor.model_loader.reload import finish_reload, start_reload
 from vllm.model_executor.model_loader.reload.direct import reloads_directly
+from vllm.model_executor.models.utils import StageMissingLayer
 
 from rollout.errors import ConfigError
 from rollout.weights import staging
@@ -53,7 +54,11 @@ class Receiver(WeightTransferEngine):
         self.refusal: str | None = None
         self._copier = Copier(model, device)
         self._planned = False
-        self.staging, self.space = self._reserve(**vllm_config.additional_config[SETTINGS])
+        sizes = dict(vllm_config.additional_config[SETTINGS])
+        self._optional = [
+            TensorSpec(name, tuple(shape), dtype) for name, shape, dtype in sizes.pop("optional")
+        ]
+        self.staging, self.space = self._reserve(**sizes)
         # CUDA loads a kernel at its first use, which can wait on a broadcast that is in flight.
         checksums("mix64", [self.space.buffers[0][:4099], self.space.buffers[0][:4096]])
 
@@ -82,6 +87,15 @@ class Receiver(WeightTransferEngine):
                 image_bytes, device if where == "device" else torch.device("cpu")
             ).zero_()
         return where, staging.Space.reserve(buffer_bytes, device, image, share)
+
+    def lacking(self, specs: Sequence[TensorSpec]) -> list[TensorSpec]:
+        """The tensors that `specs` leave out, and that vLLM wants in every update because it loaded them."""
+        multimodal = self.vllm_config.model_config.multimodal_config
+        text_only = multimodal is not None and multimodal.language_model_only
+        if text_only and any(isinstance(module, StageMissingLayer) for module in self.policy.modules()):
+            return []
+        offered = {spec.name for spec in specs}
+        return [spec for spec in self._optional if spec.name not in offered]
 
     def init_transfer_engine(self, init_info: Join) -> None:
         self.link = Link(init_info.invitation, init_info.rank, init_info.name, self.device)

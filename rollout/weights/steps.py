@@ -7,11 +7,13 @@ replies unread.
 from __future__ import annotations
 
 import contextlib
+import itertools
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.utils import get_draft_load_config
 from vllm.utils.nccl import unpinned_nccl_env
@@ -20,6 +22,7 @@ from rollout.errors import ConfigError, SyncError, one_line
 from rollout.weights import feeds
 from rollout.weights.channel import POLL_S, device_uuid
 from rollout.weights.inflow import Inflow, check_room
+from rollout.weights.layout import read_tensors
 from rollout.weights.link import Link
 from rollout.weights.manifest import DRAFT_PREFIX, TensorSpec
 from rollout.weights.plan import Bucket, Shipment
@@ -62,7 +65,12 @@ class Steps:
         receiver = self.receiver
         if receiver.refusal:
             raise ConfigError(receiver.refusal)
-        return {"staging": receiver.staging, "uuid": device_uuid(receiver.device)}
+        runner = self.worker.model_runner
+        if (extensible := getattr(runner, "extensible_kv_cache", None)) is not None:
+            kv_bytes = extensible.physical_bytes
+        else:  # each tensor states the size of the one allocation that holds them all
+            kv_bytes = max((tensor.size for tensor in runner.kv_cache_config.kv_cache_tensors), default=0)
+        return {"staging": receiver.staging, "uuid": device_uuid(receiver.device), "kv_cache_bytes": kv_bytes}
 
     def call(self, invitation: dict[str, Any], first_rank: int) -> None:
         self._drop_link()
@@ -77,6 +85,7 @@ class Steps:
         link = self._link()
         if link.channel.transport == "gloo":
             return link.open()
+        torch.cuda.empty_cache()  # NCCL allocates outside torch, whose cache may have grown into its room
         # Making a communicator must not overlap a decoding step's collectives. Every rank has called
         # by now, so the wait is short, and the link's deadline bounds it.
         with unpinned_nccl_env():
@@ -166,6 +175,10 @@ class Steps:
         """Returns the updates to run, in order: False for the policy's, True for the draft model's."""
         sections = feeds.sections(shipment, feed)
         self._policy_specs = [spec for spec in shipment.specs if not spec.name.startswith(DRAFT_PREFIX)]
+        if lacking := self.receiver.lacking(self._policy_specs):
+            frozen = read_tensors(self.worker.vllm_config.model_config.model, lacking)
+            sections[False] = itertools.chain(sections[False], feeds.in_batches(frozen))
+            self._policy_specs += lacking
         if True in sections and not self.worker.supports_draft_weight_updates():
             raise SyncError("it has no draft model that can be updated", "check", self.name)
         if self._draft_torn and True not in sections:

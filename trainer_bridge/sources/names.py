@@ -1,15 +1,21 @@
-"""From the names and expert layout that transformers keeps in memory to those of the checkpoint."""
+"""From the names and layout of a trainer's tensors to those of the checkpoint.
+
+transformers' own mapping decides wherever it has one. What it does not cover, such as a draft head, remote code
+or experts that a trainer holds one by one, is matched by what the spellings of a name have in common.
+"""
 
 from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 
 from rollout.weights.layout import is_unused
 from rollout.weights.manifest import Layout
+from trainer_bridge.sources.conversions import Conversion, conversions
 from trainer_bridge.sources.weight import Named
 
 _CONTAINERS = frozenset({"model", "transformer", "language_model"})
@@ -50,22 +56,45 @@ class Names:
         self._shapes = {spec.name: spec.shape for spec in layout.tensors}
         self._order = {name: 2 * index for index, name in enumerate(self._shapes)}
         self._order |= {alias: self._order[name] + 1 for alias, name in layout.ties.items()}
+        self._conversions = conversions(layout)
         keys = {name: _key(name) for name in self._order}
         counts = Counter(keys.values())
         self._by_key = {key: name for name, key in keys.items() if counts[key] == 1}
 
+    def as_in_transformers(self, names: Iterable[str]) -> bool:
+        """Whether these are a transformers model's names: none of them is the checkpoint's alone."""
+        return all(name in self._conversions or name not in self._order for name in names)
+
     def find(self, name: str) -> str | None:
-        return name if name in self._order else self._by_key.get(_key(name))
+        """The checkpoint's name for the same tensor."""
+        if name in self._order:
+            return name
+        if (conversion := self._conversions.get(name)) and conversion.revert is None:
+            return conversion.stored[0]
+        return self._by_key.get(_key(name))
 
     def position(self, name: str) -> int:
         """Sorts a trainer's tensors as the layout does, with a tied name right after the one it shares."""
+        if conversion := self._conversions.get(name):
+            return self._order[conversion.stored[0]]
         found = self.find(name) or self._stack_of(name) or next(iter(self._split_of(name, 1)), "")
         return self._order.get(found, -1)
 
-    def conform(self, tensors: Named) -> Named:
+    def conform(self, tensors: Named, native: bool) -> Named:
+        """Unless the tensors are `native` to transformers, one that already fits the checkpoint is left as it is."""
         waiting: defaultdict[str, dict[str, tuple[str, Tensor]]] = defaultdict(dict)
+        gathered: defaultdict[Conversion, dict[str, Tensor]] = defaultdict(dict)
         for name, tensor in tensors:
-            if found := self.find(name):
+            conversion = (
+                self._conversions.get(name) if native or self._shapes.get(name) != tensor.shape else None
+            )
+            if conversion and conversion.revert is None:
+                yield conversion.stored[0], tensor
+            elif conversion and conversion.revert and conversion.held[name] == tensor.shape:
+                gathered[conversion][name] = tensor
+                if len(gathered[conversion]) == len(conversion.held):
+                    yield from conversion.revert(gathered.pop(conversion))
+            elif found := self.find(name):
                 yield found, tensor
             elif tensor.ndim == 3 and (parts := self._split_of(name, len(tensor))):
                 each = len(parts) // len(tensor)
@@ -80,6 +109,8 @@ class Names:
                 yield name, tensor
         for incomplete in waiting.values():
             yield from incomplete.values()
+        for partial in gathered.values():
+            yield from partial.items()
 
     def _split_of(self, name: str, experts: int) -> list[str]:
         """The layout's names for the matrices of a fused tensor, if it has them one by one."""

@@ -116,7 +116,8 @@ class WeightSource:
         tensors: Named = ((weight.name, read(weight)) for weight in weights)
         if self._transform is not None:
             tensors = _transformed(self._transform, tensors)
-        return self._names.conform(tensors)
+        native = self._transform is None and self._names.as_in_transformers(w.name for w in weights)
+        return self._names.conform(tensors, native)
 
     def _rehearse(self, weights: list[Weight]) -> list[TensorSpec]:
         def offer(read: Callable[[Weight], Tensor]) -> list[TensorSpec]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from rollout.engine.support import ignores_windows
 from rollout.errors import ServiceError
 
 
@@ -43,9 +44,7 @@ def _model_features(model: Any) -> dict[str, Any]:
         "ALiBi": model.uses_alibi,
         "attention soft capping": getattr(text, "attn_logit_softcapping", None),
         "attention sinks": text.model_type == "gpt_oss",
-        # vLLM's Qwen3 ignores the window of such layers.
-        "a sliding window on only some of Qwen3's layers": text.model_type.startswith("qwen3")
-        and {"sliding_attention", "full_attention"} <= set(getattr(text, "layer_types", None) or ()),
+        "a sliding window on only some of Qwen3's layers": ignores_windows(text),
         "chunked attention": getattr(text, "attention_chunk_size", None),
         "dual chunk attention": getattr(text, "dual_chunk_attention_config", None),
         "multimodal models": model.is_multimodal_model or model.uses_mrope,

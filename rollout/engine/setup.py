@@ -1,0 +1,72 @@
+"""From a launch and a checkpoint to the `VllmConfig` that an engine starts with. No worker or kernel runs here."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from vllm import AsyncEngineArgs
+from vllm.platforms import current_platform
+from vllm.usage.usage_lib import UsageContext
+
+from rollout._model import unknown_key
+from rollout.engine import gpu, loader, support
+from rollout.engine.args import staging_request, vllm_args
+from rollout.errors import ConfigError
+from rollout.messages import Launch
+from rollout.weights.layout import read_draft_layout, read_layout
+from rollout.weights.manifest import DRAFT_PREFIX, Layout
+
+
+@dataclasses.dataclass(frozen=True)
+class EngineSetup:
+    """What an engine starts from."""
+
+    args: dict[str, Any]
+    """The keywords of `AsyncEngineArgs` that give `config`."""
+    config: Any
+    layout: Layout
+    draft_layout: Layout | None
+
+
+def configure(launch: Launch, folder: Path, draft_folder: Path | None = None) -> EngineSetup:
+    """Raises `ConfigError` for unknown arguments, and for a model that the service does not take."""
+    args: dict[str, Any] = vllm_args(launch) | {"model": str(folder)}
+    known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
+    if strangers := [unknown_key(key, known) for key in args if key not in known]:
+        raise ConfigError(f"engine_args: {'; '.join(strangers)}")
+    model = _engine_args(args).create_model_config()
+    support.check_model(model)
+
+    dtype = str(model.dtype).removeprefix("torch.")
+    layout = read_layout(str(folder), dtype)
+    support.check_layout(layout)
+    draft_layout = read_draft_layout(str(draft_folder), dtype) if draft_folder else None
+    drafts = [s._replace(name=DRAFT_PREFIX + s.name) for s in draft_layout.tensors] if draft_layout else []
+    everything = dataclasses.replace(layout, tensors=(*layout.tensors, *drafts))
+    receiver = loader.engine_args(staging_request(launch), launch.config.sync.bucket_bytes, everything)
+    args = vllm_args(launch, receiver) | {"model": str(folder), "dtype": dtype}
+    if draft_folder and "model" in args["speculative_config"]:
+        args["speculative_config"]["model"] = str(draft_folder)
+
+    on_gpu = launch.device == "cuda"
+    if on_gpu:
+        args |= gpu.memory_args(args, everything, current_platform.get_device_total_memory())
+    config = _build(args)
+    if on_gpu and (wider := gpu.graph_args(args, config)):
+        args |= wider
+        config = _build(args)
+    if config.scheduler_config.async_scheduling != launch.async_scheduling:
+        raise ConfigError("vLLM turned async scheduling off for this model or these engine_args")
+    return EngineSetup(args, config, layout, draft_layout)
+
+
+def _build(args: dict[str, Any]) -> Any:
+    # vLLM picks its batch sizes by use, and has the largest for offline batches, which rollouts are.
+    return _engine_args(args).create_engine_config(UsageContext.LLM_CLASS)
+
+
+def _engine_args(args: dict[str, Any]) -> AsyncEngineArgs:
+    return AsyncEngineArgs(**copy.deepcopy(args))  # vLLM writes into the sections that it is given

@@ -1,0 +1,54 @@
+"""Models that no engine takes, on any device, because they cannot be synced or vLLM would compute them wrongly."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from rollout.errors import ConfigError
+from rollout.weights.manifest import FLOATS, Layout
+
+
+def check_config_file(config: Mapping[str, Any]) -> None:
+    """Refuse what a checkpoint's `config.json` shows, before its weights are downloaded."""
+    for section in (config, config.get("text_config") or {}):
+        if scheme := section.get("quantization_config") or section.get("compression_config"):
+            raise _quantised(scheme.get("quant_method") or scheme.get("quant_algo") or "quantization_config")
+
+
+def check_model(model: Any) -> None:
+    """Refuse what vLLM's `ModelConfig` shows, which includes `hf_overrides` and files beside the config."""
+    if model.quantization:
+        raise _quantised(model.quantization)
+    if ignores_windows(model.hf_text_config):
+        raise ConfigError(
+            "this model has a sliding window on only some of Qwen3's layers, which vLLM ignores: "
+            "its logprobs would be wrong"
+        )
+    kinds = {
+        "an encoder-decoder": model.is_encoder_decoder,
+        "a diffusion": model.is_diffusion,
+        "a pooling": model.runner_type == "pooling",
+    }
+    for kind in filter(kinds.get, kinds):
+        raise ConfigError(f"this is {kind} model, and the service samples only from decoders, token by token")
+
+
+def check_layout(layout: Layout) -> None:
+    """Refuse quantised tensors that the config does not declare."""
+    for spec in layout.tensors:
+        if spec.dtype.startswith("float") and spec.dtype not in FLOATS:
+            raise _quantised(f"{spec.name} is {spec.dtype}")
+
+
+def ignores_windows(text_config: Any) -> bool:
+    """vLLM's Qwen3 gives every layer the same window, and none if the layers differ."""
+    kinds = set(getattr(text_config, "layer_types", None) or ())
+    return text_config.model_type.startswith("qwen3") and {"sliding_attention", "full_attention"} <= kinds
+
+
+def _quantised(scheme: str) -> ConfigError:
+    return ConfigError(
+        f"this checkpoint is quantised ({scheme}), so a trainer's weights cannot be synced into it: "
+        "serve a bfloat16 copy of the model"
+    )

@@ -1,0 +1,97 @@
+"""Checkpoints whose tensors transformers splits or permutes, and trainers that lack a frozen part."""
+
+import copy
+from types import SimpleNamespace
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+from transformers import conversion_mapping
+from transformers.core_model_loading import Chunk, Interleave, WeightConverter
+
+from rollout import InputError, ServiceConfig, WeightsError, checkpoint
+from rollout.weights.layout import read_layout
+from tests import trainers
+from tests.families import FAMILIES
+from trainer_bridge import bridge
+from trainer_bridge.sources import WeightSource, conversions
+
+
+@pytest.fixture
+def converted(tmp_path, monkeypatch):
+    """A Llama that is stored with gate and up as one matrix, and with the rows of its queries in another order."""
+    mapping = [
+        WeightConverter("mlp.fc1.weight", ["mlp.gate_proj.weight", "mlp.up_proj.weight"], [Chunk(0)]),
+        WeightConverter("q_proj.weight", "q_proj.weight", [Interleave(0)]),
+    ]
+    usual = conversion_mapping.get_checkpoint_conversion_mapping
+    monkeypatch.setattr(
+        conversion_mapping,
+        "get_checkpoint_conversion_mapping",
+        lambda kind: copy.deepcopy(mapping) if kind == "llama" else usual(kind),
+    )
+    conversions._conversions.cache_clear()
+    trainers.make_model(1).save_pretrained(tmp_path)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    yield model, read_layout(str(tmp_path), "float32"), load_file(tmp_path / "model.safetensors")
+    conversions._conversions.cache_clear()
+
+
+def test_any_conversion_is_undone_even_if_it_keeps_name_and_shape(converted):
+    model, layout, stored = converted
+    query = "model.layers.0.self_attn.q_proj.weight"
+    assert not stored[query].equal(model.state_dict()[query]) and "model.layers.0.mlp.fc1.weight" in stored
+    torch.testing.assert_close(dict(WeightSource(model, layout).tensors()), stored, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("transform", [None, lambda tensors: tensors])
+def test_tensors_in_the_checkpoints_own_form_are_not_converted_again(converted, transform):
+    _, layout, stored = converted
+    got = dict(WeightSource(stored, layout, transform=transform).tensors())
+    torch.testing.assert_close(got, stored, atol=0, rtol=0)
+
+
+def test_half_of_a_fused_tensor_is_refused(converted):
+    model, layout, _ = converted
+    weights = {name: tensor for name, tensor in model.state_dict().items() if "1.mlp.up_proj" not in name}
+    with pytest.raises(WeightsError, match=r"missing tensors: model\.layers\.1\.mlp\.fc1"):
+        WeightSource(weights, layout).check()
+
+
+@pytest.fixture
+def text_only(tmp_path, monkeypatch):
+    """A bridge on Qwen3.5 without its vision tower. A snapshot needs only these facts of a service."""
+    old, new = (FAMILIES["Qwen3.5"].save(tmp_path / str(seed), seed) for seed in (0, 1))
+    model = SimpleNamespace(
+        layout=read_layout(str(old), "bfloat16"),
+        draft_layout=None,
+        files=checkpoint.small_files(old),
+        fingerprint=checkpoint.fingerprint(old),
+    )
+    client = SimpleNamespace(
+        _model=model, _launch=SimpleNamespace(config=ServiceConfig(model=old)), _controller=None
+    )
+    monkeypatch.setattr(bridge, "Uplink", lambda _: None)
+    trainer = transformers.AutoModelForCausalLM.from_pretrained(new)
+    return bridge.TrainerBridge(client, trainer), trainer, old, new
+
+
+def test_a_snapshot_takes_the_vision_tower_from_the_checkpoint(text_only, tmp_path):
+    pushing, _, old, new = text_only
+    pushing.snapshot(tmp_path / "snapshot")
+    before, after = (load_file(folder / "model.safetensors") for folder in (old, new))
+    wanted = {name: (before if "visual" in name else after)[name] for name in after if "mtp" not in name}
+    (shard,) = (tmp_path / "snapshot").glob("*.safetensors")
+    torch.testing.assert_close(load_file(shard), wanted, atol=0, rtol=0, check_dtype=False)
+
+    (old / "model.safetensors").write_bytes((new / "model.safetensors").read_bytes())
+    with pytest.raises(InputError, match="no longer holds"):
+        pushing.snapshot(tmp_path / "snapshot")
+
+
+def test_a_trainer_without_a_vision_tower_still_needs_every_text_tensor(text_only, tmp_path):
+    pushing, trainer, *_ = text_only
+    del trainer.model.norm
+    with pytest.raises(WeightsError, match=r"missing tensors: model\.language_model\.norm\.weight$"):
+        pushing.snapshot(tmp_path / "snapshot")

@@ -8,5 +8,6 @@ max_model_len: 4096
 sync:
   staging: device
 engine_args:
-  gpu_memory_utilization: 0.4 # the rest is the trainer's
-  max_num_seqs: 256
+  # A fixed size spares vLLM its memory profile, which a trainer on the same GPU would upset. With weights,
+  # staging and graphs the engine takes about 31 GiB, and the rest is the trainer's.
+  kv_cache_memory_bytes: 25769803776 # 24 GiB

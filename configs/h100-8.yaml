@@ -11,6 +11,3 @@ sync:
   staging: device
   bucket_mb: 256
   keep_dir: /dev/shm
-engine_args:
-  gpu_memory_utilization: 0.9
-  max_num_seqs: 512

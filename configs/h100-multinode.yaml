@@ -15,6 +15,3 @@ sync:
   timeout_s: 300
 recovery:
   wait_for_nodes_s: 900
-engine_args:
-  gpu_memory_utilization: 0.9
-  max_num_seqs: 512

@@ -187,6 +187,8 @@ def parse(argv: list[str] | None, description: str | None) -> argparse.Namespace
 def main(argv: list[str] | None = None) -> None:
     args = parse(argv, __doc__)
     with open_client(args, POLICY) as client:
+        if DEVICE == "cuda" and (gpus := client.trainer_gpus()):
+            torch.cuda.set_device(gpus[0])
         model = load_policy(client.status().model).to(DEVICE)
         with closing(Learner(client, model, args.lr)) as learner:
             train(args, client, learner)

@@ -21,8 +21,8 @@ from rollout.fleet import cluster, placement
 from rollout.fleet.controller import Controller
 from rollout.fleet.handle import ControllerHandle
 from rollout.messages import NAMESPACE, Launch
+from rollout.types import TrainerGpus
 
-_HEAD = "node:__internal_head__"
 _EXIT_S = 15.0
 
 
@@ -110,22 +110,31 @@ def _plan(config: ServiceConfig, switches: dict[str, Any]) -> Launch:
     nodes = cluster.resources()
     device = placement.resolve_device(config, nodes)
     private = cluster.private_folder()
-    # On a private cluster the trainer's GPUs are hidden from Ray, and so are already left out.
-    cause = placement.shortfall(config, device, nodes, 0 if private else config.trainer_gpus)
-    if cause and private and config.trainer_gpus:
-        raise ServiceError(f"{cause}, beside the {config.trainer_gpus} of trainer_gpus")
+    hidden = min(cluster.hidden_count(), config.trainer_gpus)  # from Ray, by a private cluster
+    cause = placement.shortfall(config, device, nodes, config.trainer_gpus - hidden)
+    if cause and hidden:
+        raise ServiceError(f"{cause}, beside the {hidden} of trainer_gpus")
     if cause and (private or not config.recovery.wait_for_nodes_s):
         raise ServiceError(cause)
-    changes: dict[str, Any] = {"model": _absolute(config.model)}
+    changes: dict[str, Any] = {"model": _absolute(config.model), "trainer_gpus": config.trainer_gpus - hidden}
     if config.speculative and config.speculative.model:
         changes["speculative"] = {"model": _absolute(config.speculative.model)}
-    if private:
-        changes["trainer_gpus"] = 0
     if private and config.sync.keep_dir is None:
         changes["sync"] = {"keep_dir": str(private)}
     threads = placement.cpu_threads(config, nodes)
     service_id = uuid.uuid4().hex[:12]
+    switches = {"trainer_hint": _own_gpus()} | switches
     return Launch(config.replace(**changes), service_id, device, threads, cluster.is_loopback(), **switches)
+
+
+def _own_gpus() -> TrainerGpus | None:
+    """This process is usually the trainer. If Ray or the user gave it only some of its node's GPUs, those are its."""
+    for node in cluster.live_nodes():
+        if node["NodeID"] == cluster.this_node():
+            visible = cluster.visible_gpus() or []
+            some = len(visible) < node["Resources"].get("GPU", 0)
+            return TrainerGpus(node["NodeManagerAddress"], node["NodeID"], tuple(visible) if some else ())
+    return None
 
 
 def _absolute(model: str) -> str:
@@ -137,13 +146,13 @@ def _absolute(model: str) -> str:
 
 def _create_controller(launch: Launch, detached: bool) -> ControllerHandle:
     name = launch.config.name
-    anchor = None if detached else placement_group([{_HEAD: 0.001}])
+    anchor = None if detached else placement_group([{cluster.HEAD: 0.001}])
     options = {
         "name": name,
         "namespace": NAMESPACE,
         "lifetime": "detached",  # it must outlive a dead owner for long enough to end the engines
         "num_cpus": 0,
-        "resources": {_HEAD: 0.001},  # its state and the kept weights are on that node's disk
+        "resources": {cluster.HEAD: 0.001},  # its state and the kept weights are on that node's disk
         "max_restarts": -1,
         "max_task_retries": -1,
         "max_concurrency": 10_000,

@@ -116,6 +116,18 @@ class EngineStatus:
 
 
 @dataclass(frozen=True)
+class TrainerGpus:
+    """The GPUs of one node that are the trainer's, and that no engine takes."""
+
+    node: str
+    """Its address."""
+    node_id: str
+    """Ray's id for it."""
+    ids: tuple[str, ...]
+    """As `CUDA_VISIBLE_DEVICES` spells them."""
+
+
+@dataclass(frozen=True)
 class ServiceStatus:
     name: str
     model: str
@@ -129,6 +141,7 @@ class ServiceStatus:
     restarts: int = 0
     controller_pid: int | None = None
     last_failure: str | None = None
+    trainer_gpus: Sequence[TrainerGpus] = ()
 
 
 @dataclass(frozen=True)

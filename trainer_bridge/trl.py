@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import inspect
 import warnings
 from collections import Counter
@@ -27,7 +28,7 @@ class MissingExtra(RolloutError, ImportError):
 
 
 try:
-    from trl import GRPOTrainer
+    from trl import GRPOConfig, GRPOTrainer
 except ModuleNotFoundError as error:
     raise MissingExtra(
         f"RolloutGRPOTrainer needs TRL: pip install 'rollout-service[trl]' ({error})"
@@ -51,7 +52,10 @@ class RolloutGRPOTrainer(GRPOTrainer):
         given = inspect.signature(GRPOTrainer.__init__).bind(self, *args, **kwargs).arguments
         if refused := list(_refusals(given)):
             raise ConfigError("RolloutGRPOTrainer refuses " + "; ".join(refused))
-        super().__init__(*args, **kwargs)
+        del given["self"]
+        if torch.cuda.is_available() and (gpus := client.trainer_gpus()):
+            given["args"] = _kept_to(gpus, given.get("args") or _default_config(given["model"]))
+        super().__init__(**given)
         self.client = client
         self.last_trajectories: list[Trajectory] = []
         """This rank's latest samples, in the order of their prompts."""
@@ -141,6 +145,28 @@ class RolloutGRPOTrainer(GRPOTrainer):
     def _gather_failed(self) -> torch.Tensor:
         flags = [int(_failed(sample)) for sample in self.last_trajectories]
         return self.accelerator.gather(torch.tensor(flags, device=self.accelerator.device)).bool()
+
+
+def _default_config(model: Any) -> GRPOConfig:
+    name = model if isinstance(model, str) else model.config._name_or_path
+    return GRPOConfig(f"{name.split('/')[-1]}-GRPO")
+
+
+def _kept_to(gpus: list[int], config: GRPOConfig) -> GRPOConfig:
+    """A copy of `config` that uses only these GPUs. TRL's `device_map="auto"` would take the engines' too."""
+    if config.device.type != "cuda" or len(gpus) == torch.cuda.device_count():
+        return config
+    if (config.device.index or 0) not in gpus:
+        raise ConfigError(
+            f"this trainer would run on {config.device}, and trainer_gpus leaves it only {gpus}: "
+            "start it with CUDA_VISIBLE_DEVICES=$(rollout trainer-gpus)"
+        )
+    config = copy.copy(config)
+    config._n_gpu = 1  # or transformers would copy a model that is on one GPU to every visible one
+    if config.world_size == 1:
+        free = {gpu: torch.cuda.mem_get_info(gpu)[0] for gpu in gpus}
+        config.model_init_kwargs = {"max_memory": free} | (config.model_init_kwargs or {})
+    return config
 
 
 def _failed(sample: Trajectory) -> bool:

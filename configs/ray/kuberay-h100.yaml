@@ -1,5 +1,5 @@
 # A KubeRay RayJob for configs/h100-multinode.yaml: four nodes of eight H100s.
-# NOT RUN, on Kubernetes or on a GPU. Set the image, the entrypoint and the node label, then:
+# NOT RUN, on Kubernetes or on a GPU. Set the image, the entrypoint, the node label and the RDMA resource, then:
 #   kubectl apply -f configs/ray/kuberay-h100.yaml
 apiVersion: ray.io/v1
 kind: RayJob
@@ -27,6 +27,9 @@ spec:
           containers:
             - name: ray-head
               image: &image YOUR-IMAGE # this project, installed, with the checkout at /app
+              env: &env
+                # Ray would run its workers at nice 15, and a busy trainer would starve the engines of CPU.
+                - {name: RAY_worker_niceness, value: "0"}
               resources:
                 # The kept weights are on this disk: up to two copies of the model.
                 requests: &head {cpu: "8", memory: 64Gi, ephemeral-storage: 200Gi}
@@ -47,8 +50,13 @@ spec:
             containers:
               - name: ray-worker
                 image: *image
+                env: *env
+                securityContext:
+                  capabilities: {add: [IPC_LOCK]} # RDMA pins memory
                 resources:
-                  requests: &worker {cpu: "96", memory: 1000Gi, nvidia.com/gpu: 8}
+                  # Without an RDMA device NCCL falls back to TCP between nodes. The name is your device plugin's,
+                  # such as rdma/rdma_shared_device_a, nvidia.com/hostdev or vpc.amazonaws.com/efa.
+                  requests: &worker {cpu: "96", memory: 1000Gi, nvidia.com/gpu: 8, rdma/ib: 1}
                   limits: *worker
                 volumeMounts:
                   - {name: shared-memory, mountPath: /dev/shm}

@@ -102,6 +102,18 @@ def scale(
     print(f"Service {controller.name!r} {'has' if wait else 'is scaling to'} {engines} engine(s).")
 
 
+def trainer_gpus(name: Name = None, address: Address = None) -> None:
+    """Print this node's GPUs that are the trainer's, as CUDA_VISIBLE_DEVICES takes them."""
+    from rollout.client.client import RolloutClient
+
+    controller = locate(name, address)
+    if not (ids := RolloutClient.connect(controller.name)._trainer_gpu_ids()):
+        nodes = ", ".join(each.node for each in controller.call("status").trainer_gpus)
+        hint = f"they are on {nodes}" if nodes else "set trainer_gpus in its config"
+        raise ServiceError(f"service {controller.name!r} leaves the trainer no GPU on this node: {hint}")
+    print(",".join(ids))
+
+
 def down(name: Name = None, address: Address = None) -> None:
     """Stop the service. The cluster that `rollout up` started ends with its last service."""
     from rollout import service
@@ -197,6 +209,7 @@ def render(now: "ServiceStatus", places: dict[str, Any]) -> Any:
     lines = [
         f"{now.name}: {now.model}, version {now.version}{', paused' if now.paused else ''}",
         f"{serving} of {now.target_engines} engine(s) serving, {now.restarts} restart(s)",
+        *(f"Trainer's GPUs on {each.node}: {','.join(each.ids)}" for each in now.trainer_gpus),
         *([f"Last failure: {now.last_failure}"] if now.last_failure else []),
     ]
     figures = [Column(title, justify="right") for title in ("version", "requests", "KV", "tokens", "pid")]

@@ -142,6 +142,20 @@ class RolloutClient:
         """The committed weight version."""
         return self._controller.call("version")
 
+    def trainer_gpus(self) -> list[int]:
+        """This process's CUDA device indices for the GPUs that the config's `trainer_gpus` keeps from the engines.
+
+        The list is empty if it can see none of them. For example, `model.to(client.trainer_gpus()[0])`.
+        """
+        ids, visible = self._trainer_gpu_ids(), cluster.visible_gpus()
+        if visible is None:
+            return sorted(int(gpu) for gpu in ids if gpu.isdigit())
+        return [index for index, gpu in enumerate(visible) if gpu in ids]
+
+    def _trainer_gpu_ids(self) -> list[str]:
+        reserved = self._controller.call("trainer_gpus")
+        return [gpu for each in reserved if each.node_id == cluster.this_node() for gpu in each.ids]
+
     def scale(self, engines: int, *, wait: bool = True) -> None:
         """Grow or shrink the fleet. Requests on an engine that goes carry on elsewhere."""
         if not isinstance(engines, int) or engines < 1:

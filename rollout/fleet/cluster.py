@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import ipaddress
+import itertools
 import json
 import logging
 import os
@@ -20,11 +21,15 @@ from unittest import mock
 
 import psutil
 import ray
+from ray.util.placement_group import PlacementGroup, remove_placement_group
 
 from rollout._env import environment
 from rollout.errors import ServiceError, one_line
 from rollout.messages import NAMESPACE
 from rollout.reaper import reap_on_exit
+
+HEAD = "node:__internal_head__"
+"""The resource that only the head node has."""
 
 _PRIVATE_ENV = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -32,6 +37,8 @@ _PRIVATE_ENV = {
     "RAY_worker_niceness": "0",  # at Ray's 15, a busy trainer would starve the engines of CPU
 }
 _RECORD_FORMAT = 1
+_HIDDEN_VARIABLE, _HIDDEN_LABEL = "ROLLOUT_HIDDEN_GPUS", "rollout-hidden-gpus"
+"""A private cluster's node has the ids of the trainer's GPUs in the first, and their number in the second."""
 
 _lock = threading.RLock()
 _users = 0
@@ -127,6 +134,35 @@ def resources() -> list[dict[str, float]]:
     return [node["Resources"] for node in live_nodes()]
 
 
+def available() -> dict[str, dict[str, float]]:
+    """What is free on each node, by node id. It can be a moment out of date."""
+    from ray._private.state import available_resources_per_node
+
+    return available_resources_per_node()
+
+
+def this_node() -> str:
+    return ray.get_runtime_context().get_node_id()
+
+
+def hidden_gpus() -> tuple[str, ...]:
+    """In a worker of a private cluster: the ids of the GPUs that it hides from Ray, for the trainer."""
+    return tuple(filter(None, os.environ.get(_HIDDEN_VARIABLE, "").split(",")))
+
+
+def hidden_count() -> int:
+    """How many those are, in any process."""
+    return sum(int(node["Labels"].get(_HIDDEN_LABEL, 0)) for node in live_nodes())
+
+
+def remove_groups(prefix: str) -> None:
+    """Remove the placement groups whose names begin with `prefix`, which kills their actors."""
+    for group in ray.util.placement_group_table().values():
+        if group["name"].startswith(prefix) and group["state"] != "REMOVED":
+            identity = ray.PlacementGroupID(bytes.fromhex(group["placement_group_id"]))
+            remove_placement_group(PlacementGroup(identity))
+
+
 def is_loopback() -> bool:
     return all(ipaddress.ip_address(node["NodeManagerAddress"]).is_loopback for node in ray.nodes())
 
@@ -172,7 +208,10 @@ def start_private(*, trainer_gpus: int = 0, **options: Any) -> None:
     _cleanups.append(reap_on_exit(str(folder)))
     env = dict(_PRIVATE_ENV)
     if trainer_gpus:
-        env["CUDA_VISIBLE_DEVICES"] = ",".join(_visible_gpus()[trainer_gpus:])
+        gpus = _machine_gpus()
+        hidden, rest = gpus[:trainer_gpus], gpus[trainer_gpus:]
+        env |= {"CUDA_VISIBLE_DEVICES": ",".join(rest), _HIDDEN_VARIABLE: ",".join(hidden)}
+        options["labels"] = {_HIDDEN_LABEL: str(len(hidden))}
     before = psutil.Process().children()
     options = {"include_dashboard": False, "log_to_driver": False, "logging_level": logging.ERROR} | options
     with environment(env), _no_cloud_lookup(folder), _loopback_addresses(), _any_agent_port():
@@ -180,9 +219,16 @@ def start_private(*, trainer_gpus: int = 0, **options: Any) -> None:
     _private = folder, [child for child in psutil.Process().children() if child not in before]
 
 
-def _visible_gpus() -> list[str]:
-    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
-        return [gpu for gpu in visible.split(",") if gpu]
+def visible_gpus() -> list[str] | None:
+    """The ids that this process is limited to, if it is."""
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return None
+    return list(itertools.takewhile(lambda gpu: gpu not in ("", "-1"), map(str.strip, visible.split(","))))
+
+
+def _machine_gpus() -> list[str]:
+    if (visible := visible_gpus()) is not None:
+        return visible
     from ray._private.accelerators import NvidiaGPUAcceleratorManager
 
     return [str(gpu) for gpu in range(NvidiaGPUAcceleratorManager.get_current_node_num_accelerators())]

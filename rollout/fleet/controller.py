@@ -24,7 +24,7 @@ from rollout.fleet.metrics import Metrics
 from rollout.fleet.push import Push
 from rollout.fleet.supervisor import PING_S, Supervisor
 from rollout.messages import FleetView, Health, Launch, ModelInfo, Outcome, PushRequest, Route, Ticket
-from rollout.types import EngineStatus, ServiceStatus
+from rollout.types import EngineStatus, ServiceStatus, TrainerGpus
 from scheduler_ext.protocol import GAUGES
 
 log = logging.getLogger(__name__)
@@ -133,7 +133,12 @@ class Controller:
             restarts=state.restarts,
             controller_pid=os.getpid(),
             last_failure=state.last_failure,
+            trainer_gpus=fleet.placer.trainer_gpus(),
         )
+
+    async def trainer_gpus(self) -> list[TrainerGpus]:
+        await self._fleet.placer.complete_reservation()
+        return self._fleet.placer.trainer_gpus()
 
     async def ready(self) -> bool:
         """Whether the fleet serves at its full size. Raises if it cannot get there by itself."""
@@ -163,7 +168,7 @@ class Controller:
             nodes = cluster.resources()
             if cause := placement.shortfall(config, self._launch.device, nodes, config.trainer_gpus):
                 raise ServiceError(cause)
-        leaving = fleet.state.scale(engines)
+        leaving = fleet.state.scale(engines, fleet.node_ids())
         fleet.changed()
         fleet.top_up()
         for member in leaving:
@@ -178,6 +183,8 @@ class Controller:
             self._push.abandon("the service stopped", peer="the controller")
         for member in fleet.state.scale(0) + list(fleet.state.members.values()):
             fleet.lose(member, "the service stopped")
+        if self._launch.device == "cuda":  # an engine that was being placed may hold more than its own group
+            cluster.remove_groups(f"{self._launch.config.name}/{self._launch.service_id}/")
         fleet.keep.remove()
         if self._anchor:
             remove_placement_group(self._anchor)

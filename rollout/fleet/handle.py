@@ -8,7 +8,6 @@ from collections import Counter
 from typing import Any
 
 import ray
-from ray.util.placement_group import PlacementGroup, remove_placement_group
 
 from rollout.errors import RolloutError, ServiceError, one_line
 from rollout.fleet import cluster
@@ -87,7 +86,7 @@ class ControllerHandle:
         finally:
             if ray.is_initialized():
                 if not stopped and self._is_current():
-                    self._remove_engines(f"{self.name}/")
+                    cluster.remove_groups(f"{self.name}/")  # a frozen controller could not
                 ray.kill(self.actor)
                 cluster.forget(self.name)
                 cluster.await_gone(self.name)
@@ -95,10 +94,3 @@ class ControllerHandle:
     def _is_current(self) -> bool:
         """Whether the name is still this controller's, and not a later service's."""
         return self.name in cluster.services() and ray.get_actor(self.name, NAMESPACE) == self.actor
-
-    def _remove_engines(self, prefix: str) -> None:
-        """Those that a frozen controller could not end. Removing a placement group kills its actor."""
-        for group in ray.util.placement_group_table().values():
-            if group["name"].startswith(prefix) and group["state"] != "REMOVED":
-                identity = ray.PlacementGroupID(bytes.fromhex(group["placement_group_id"]))
-                remove_placement_group(PlacementGroup(identity))

@@ -1,9 +1,9 @@
-"""What a layout asks of a cluster, and whether the cluster has it. Pure."""
+"""What a layout asks of a cluster, whether the cluster has it, and which nodes to use. Pure."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Literal
+from collections.abc import Collection, Mapping, Sequence
+from typing import Literal, NamedTuple
 
 from rollout.config import ServiceConfig
 
@@ -13,6 +13,17 @@ _CPU_PER_RANK = 0.25
 """CPU engines share cores, so that two TP=2 engines and a user's Ray task fit on a small machine."""
 
 
+class Node(NamedTuple):
+    """A node with GPUs."""
+
+    id: str
+    total: Resources
+    free: int
+    """GPUs that are neither in use nor the trainer's."""
+    engines: int = 0
+    """Of this service."""
+
+
 def resolve_device(config: ServiceConfig, nodes: Sequence[Resources]) -> Literal["cuda", "cpu"]:
     """By the whole cluster, since the head node may have no GPU. A trainer on GPUs never gets CPU engines."""
     if config.device != "auto":
@@ -20,11 +31,56 @@ def resolve_device(config: ServiceConfig, nodes: Sequence[Resources]) -> Literal
     return "cuda" if config.trainer_gpus or any(node.get("GPU") for node in nodes) else "cpu"
 
 
-def bundle(config: ServiceConfig, device: str) -> dict[str, float]:
-    """One engine's placement group. It is a single bundle, so all its ranks share a node."""
-    if device == "cuda":
-        return {"GPU": config.tensor_parallel, "CPU": 1}
-    return {"CPU": _CPU_PER_RANK * config.tensor_parallel}
+def engine_cpus(config: ServiceConfig) -> int:
+    """The processes of a GPU engine, each of which keeps a core busy: the actor, the core, and any workers."""
+    return 2 + (config.tensor_parallel if config.tensor_parallel > 1 else 0)
+
+
+def bundle(config: ServiceConfig, device: str, nodes: Sequence[Resources] = ()) -> dict[str, float]:
+    """One engine's placement group. It is a single bundle, so all its ranks share a node.
+
+    On `nodes` that are short of CPUs, an engine books only its GPUs' share of them, so that no GPU is stranded.
+    """
+    size = config.tensor_parallel
+    if device != "cuda":
+        return {"CPU": _CPU_PER_RANK * size}
+    shares = [int(node.get("CPU", 0) * size / node["GPU"]) for node in nodes if node.get("GPU")]
+    return {"GPU": size, "CPU": max(min([engine_cpus(config), *shares]), 1)}
+
+
+def packing_order(nodes: Sequence[Node], size: int, unplaced: int) -> list[Node]:
+    """The nodes with room for an engine of `size` GPUs, best first, given that `unplaced` engines are to come.
+
+    Nodes that have engines are filled first. Next comes the fullest that takes all the rest, or else the emptiest.
+    """
+
+    def rank(node: Node) -> tuple[bool, int, int, str]:
+        return not node.engines, 0 if node.engines else -min(node.free // size, unplaced), node.free, node.id
+
+    return sorted((node for node in nodes if node.free >= size and node.total.get("CPU", 0) >= 1), key=rank)
+
+
+def trainer_shares(
+    nodes: Sequence[Node],
+    wanted: int,
+    size: int,
+    unplaced: int,
+    first: str | None,
+    skip: Collection[str] = (),
+) -> dict[str, int]:
+    """How many free GPUs of each node to give the trainer, on few nodes, leaving room for `unplaced` engines.
+
+    `first` is the node of the process that started the service. It is the trainer's even if the engines must then
+    wait for more nodes, provided that they would have to anyway. Nodes in `skip` give none.
+    """
+    spare = sum(node.free // size for node in nodes) - unplaced
+    waiting, shares = spare < 0, {}
+    for node in sorted(nodes, key=lambda node: (node.id != first, node.engines, -node.free, node.id)):
+        most = node.free if waiting and node.id == first else node.free % size + size * max(spare, 0)
+        if node.id not in skip and (count := min(wanted, node.free, most)) > 0:
+            shares[node.id], wanted = count, wanted - count
+            spare -= node.free // size - (node.free - count) // size
+    return shares
 
 
 def cpu_threads(config: ServiceConfig, nodes: Sequence[Resources]) -> int:
@@ -35,7 +91,7 @@ def cpu_threads(config: ServiceConfig, nodes: Sequence[Resources]) -> int:
 
 def shortfall(config: ServiceConfig, device: str, nodes: Sequence[Resources], spare_gpus: int) -> str | None:
     """One line on why the engines, and `spare_gpus` for the trainer, cannot fit on `nodes`."""
-    need = bundle(config, device)
+    need = bundle(config, device, nodes)
     layout = f"{config.engines} engine(s) with tensor_parallel={config.tensor_parallel}"
     for resource, each in need.items():
         spare = spare_gpus if resource == "GPU" else 0

@@ -6,6 +6,8 @@ the one before while a commit is on its way to it. Nothing else leads out of `st
 
 from __future__ import annotations
 
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from rollout.messages import Committed, EngineInfo, Outcome
@@ -47,6 +49,8 @@ class FleetState:
     was_ready: bool = False
     unserved_since: float | None = None
     """When the last serving engine was lost, if none has served since."""
+    kv_cache_bytes: int | None = None
+    """The size of the first engine's KV cache, on each of its ranks."""
 
     def staying(self) -> list[Member]:
         return [member for member in self.members.values() if member.state != "draining"]
@@ -93,10 +97,20 @@ class FleetState:
             ):
                 self.unserved_since = now
 
-    def scale(self, target: int) -> list[Member]:
-        """Set the size, and return the members that must go: those not serving first, then the newest."""
+    def scale(self, target: int, nodes: Mapping[str, str] | None = None) -> list[Member]:
+        """Set the size, and return the members that must go.
+
+        Those not serving go first. Then, if `nodes` says where each is, go those of the emptiest nodes, so that
+        whole nodes come free. Otherwise the newest go.
+        """
         self.target, self.owed, self.recent_restarts = target, 0, []
-        leaving = sorted(self.staying(), key=lambda member: member.state != "serving")[target:]
+        where = {member.id: (nodes or {}).get(member.id, "") for member in self.staying()}
+        crowd, seniority = Counter(where.values()), list(where.values()).index
+
+        def rank(member: Member) -> tuple[bool, int, int]:
+            return member.state != "serving", -crowd[where[member.id]], seniority(where[member.id])
+
+        leaving = sorted(self.staying(), key=rank)[target:]
         for member in leaving:
             member.state = "draining"
         return leaving

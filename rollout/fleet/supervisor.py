@@ -8,19 +8,19 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
 import time
 from collections.abc import Coroutine
 from typing import Any
 
 import ray
-from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from rollout.engine.actor import EngineActor
 from rollout.errors import ServiceError, one_line
-from rollout.fleet import placement
 from rollout.fleet.keep import Keep
+from rollout.fleet.placer import Placer
 from rollout.fleet.state import FleetState, Member
 from rollout.messages import NAMESPACE, Health, Launch, ModelInfo
 
@@ -34,6 +34,8 @@ _PLACEMENT_S = 20.0
 
 
 def cause_of(error: BaseException) -> str:
+    if isinstance(error, ray.exceptions.OutOfMemoryError):
+        return "Ray killed its actor, because its node ran out of memory"
     return "its actor died" if isinstance(error, ray.exceptions.RayActorError) else one_line(error)
 
 
@@ -45,6 +47,8 @@ class Supervisor:
         )
         self.state.incarnation += 1
         self.model: ModelInfo | None = keep.load("model")
+        self._prefix = f"{launch.config.name}/{launch.service_id}/"
+        self.placer = Placer(launch, keep, self._prefix, self._unplaced)
         self.handles: dict[str, Any] = {}
         self.health: dict[str, Health] = {}
         self.weights_lock = asyncio.Lock()
@@ -115,8 +119,7 @@ class Supervisor:
         name = self._name(member)
         with contextlib.suppress(ValueError):
             ray.kill(self.handles.pop(member.id, None) or ray.get_actor(name, NAMESPACE))
-        with contextlib.suppress(ValueError):
-            remove_placement_group(ray.util.get_placement_group(name))
+        self.placer.release(name)
         self.health.pop(member.id, None)
         self.state.lose(member, cause, time.time())
         self.changed()
@@ -135,7 +138,7 @@ class Supervisor:
             return reply.result()
         except ray.exceptions.RayTaskError as error:
             raise error.cause from None
-        except ray.exceptions.RayActorError as error:
+        except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError) as error:
             self.lose(member, cause_of(error))
             raise ServiceError(cause_of(error)) from None
         finally:
@@ -222,29 +225,23 @@ class Supervisor:
             told = self.state.paused
             await asyncio.wait_for(handle.set_paused.remote(told), self._recovery.stall_timeout_s)
         self.handles[member.id], member.info = handle, info
+        self.state.kv_cache_bytes = self.state.kv_cache_bytes or info.kv_cache_bytes
         if member.state == "starting":
             member.state = "restoring"
         self.changed()
 
     async def _place(self, member: Member) -> Any:
-        name, need = self._name(member), placement.bundle(self.launch.config, self.launch.device)
-        try:
-            group = ray.util.get_placement_group(name)
-        except ValueError:
-            group = placement_group([need], name=name, lifetime="detached")
+        name = self._name(member)
+        with contextlib.suppress(ValueError):
+            return ray.get_actor(name, NAMESPACE)  # an earlier controller started it
         # At the first start a full cluster is the user's mistake. Later, a lost node may come back.
         first_wait = max(_PLACEMENT_S, self._recovery.wait_for_nodes_s)
         patience = (
             self._recovery.start_timeout_s if self.state.was_ready and self.state.restarts else first_wait
         )
-        deadline = time.monotonic() + patience
-        while not await asyncio.to_thread(group.wait, 1):
-            if time.monotonic() > deadline:
-                free = {resource: ray.available_resources().get(resource, 0) for resource in need}
-                raise ServiceError(
-                    f"the cluster is too small: {placement.describe(need)} needed on one node, "
-                    f"{placement.describe(free)} available"
-                )
+        group = await self.placer.place(name, patience)
+        (need,) = group.bundle_specs
+        launch = dataclasses.replace(self.launch, kv_cache_bytes=self.state.kv_cache_bytes)
         return (
             ray.remote(self.launch.engine_class or EngineActor)
             .options(
@@ -257,8 +254,16 @@ class Supervisor:
                 max_concurrency=10_000,  # two calls for each client, however many its requests
                 scheduling_strategy=PlacementGroupSchedulingStrategy(group, 0),
             )
-            .remote(self.launch, member.id)
+            .remote(launch, member.id)
         )
 
+    def node_ids(self) -> dict[str, str]:
+        """Where each GPU engine is, by its id."""
+        return {name.removeprefix(self._prefix): node for name, node in self.placer.nodes.items()}
+
+    def _unplaced(self) -> int:
+        placed = self.node_ids()
+        return max(self.state.target - sum(member.id in placed for member in self.state.staying()), 0)
+
     def _name(self, member: Member) -> str:
-        return f"{self.launch.config.name}/{self.launch.service_id}/{member.id}"
+        return self._prefix + member.id

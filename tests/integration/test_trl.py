@@ -216,6 +216,29 @@ def test_two_processes_share_a_group_and_draw_different_samples(service, tmp_pat
     assert_on_policy(service, first + second)
 
 
+@pytest.mark.parametrize(("gpus", "device"), [([0, 1, 2, 3], 0), ([0], 0), ([4, 5], 0)])
+def test_device_map_auto_keeps_to_the_trainers_gpus(monkeypatch, tmp_path, gpus, device):
+    from transformers.integrations.accelerate import _get_device_map
+    from trl import GRPOConfig
+
+    from trainer_bridge.trl import _kept_to
+
+    config = GRPOConfig(str(tmp_path), use_cpu=True, bf16=False, model_init_kwargs={"dtype": "float32"})
+    with torch.device("meta"):
+        model = tiny.make_model(num_hidden_layers=16, tie_word_embeddings=False)
+    monkeypatch.setattr(GRPOConfig, "device", torch.device("cuda", device))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (70 << 30, 80 << 30))
+    if device not in gpus:
+        with pytest.raises(ConfigError, match="rollout trainer-gpus"):
+            _kept_to(gpus, config)
+        return
+    kept = _kept_to(gpus, config)
+    assert config.model_init_kwargs == {"dtype": "float32"} and kept.model_init_kwargs["dtype"] == "float32"
+    spread = _get_device_map(model, "auto", kept.model_init_kwargs["max_memory"], None)
+    assert (set(spread.values()), kept.n_gpu) == (set(gpus), 1)
+
+
 if __name__ == "__main__":
     out = Path(sys.argv[1])
     ranked = make_trainer(RolloutClient.connect("shared"), out, per_device_train_batch_size=2)

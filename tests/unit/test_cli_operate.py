@@ -182,7 +182,10 @@ def test_the_kuberay_cluster_fits_its_config():
     path = yaml.safe_load(spec["runtimeEnvYAML"])["env_vars"]["ROLLOUT_CONFIG"]
     config = ServiceConfig.load(ROOT / path.removeprefix("/app/"))
     (workers,) = spec["rayClusterSpec"]["workerGroupSpecs"]
-    each = workers["template"]["spec"]["containers"][0]["resources"]["limits"]["nvidia.com/gpu"]
+    (container,) = workers["template"]["spec"]["containers"]
+    assert {"name": "RAY_worker_niceness", "value": "0"} in container["env"]
+    assert any(resource.startswith("rdma/") for resource in container["resources"]["limits"])
+    each = container["resources"]["limits"]["nvidia.com/gpu"]
     assert workers["replicas"] * each == config.engines * config.tensor_parallel + config.trainer_gpus
 
 

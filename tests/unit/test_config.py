@@ -1,6 +1,7 @@
 """Configs, and the placement and vLLM arguments that follow from them."""
 
 import asyncio
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -8,7 +9,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from rollout import ConfigError, Sampling, ServiceConfig
+from rollout import ConfigError, Sampling, ServiceConfig, checkpoint
+from rollout.engine import support
 from rollout.engine.args import engine_env, staging_request, vllm_args
 from rollout.errors import ServiceError
 from rollout.fleet import cluster, placement
@@ -20,9 +22,9 @@ CONFIGS = Path(__file__).parents[2] / "configs"
 HEAD, H100S = {"CPU": 8}, {"CPU": 96, "GPU": 8}
 LAYOUTS = {
     "cpu": ([{"CPU": 2}], "cpu", {"CPU": 0.25}, "uni"),
-    "h100-1": ([{"CPU": 16, "GPU": 1}], "cuda", {"GPU": 1, "CPU": 1}, "uni"),
-    "h100-8": ([H100S], "cuda", {"GPU": 2, "CPU": 1}, "mp"),
-    "h100-multinode": ([HEAD, *[H100S] * 4], "cuda", {"GPU": 4, "CPU": 1}, "mp"),
+    "h100-1": ([{"CPU": 16, "GPU": 1}], "cuda", {"GPU": 1, "CPU": 2}, "uni"),
+    "h100-8": ([H100S], "cuda", {"GPU": 2, "CPU": 4}, "mp"),
+    "h100-multinode": ([HEAD, *[H100S] * 4], "cuda", {"GPU": 4, "CPU": 6}, "mp"),
 }
 
 
@@ -39,7 +41,7 @@ def test_a_shipped_config_fits_its_cluster_and_keeps_the_promises(name):
     nodes, device, bundle, executor = LAYOUTS[name]
     config = ServiceConfig.load(CONFIGS / f"{name}.yaml")
     assert placement.resolve_device(config, nodes) == device
-    assert placement.bundle(config, device) == bundle
+    assert placement.bundle(config, device, nodes) == bundle
     assert placement.shortfall(config, device, nodes, config.trainer_gpus) is None
     if device == "cuda":
         assert config.engines * bundle["GPU"] + config.trainer_gpus == sum(n.get("GPU", 0) for n in nodes)
@@ -166,3 +168,35 @@ def test_scaling_leaves_the_trainers_gpus_free(monkeypatch):
     monkeypatch.setattr(cluster, "resources", lambda: [H100S])
     with pytest.raises(ServiceError, match=r"10 GPUs needed .* and 4 trainer GPU"):
         asyncio.run(Controller.scale(SimpleNamespace(_fleet=fleet, _launch=launch(config, "cuda")), 3))
+
+
+@pytest.mark.parametrize(
+    ("given", "sequences", "tokens"),
+    [
+        ({}, 256, 2048),
+        ({"max_num_batched_tokens": 128}, 128, 128),
+        ({"max_num_seqs": 4096}, 4096, 4096),
+        ({"max_num_active_seqs": 512}, 512, 2048),
+        ({"max_num_seqs": None}, 256, 2048),
+        ({"enable_chunked_prefill": False}, 256, None),
+    ],
+)
+def test_the_cpu_defaults_yield_to_the_users_settings(given, sequences, tokens):
+    args = vllm_args(launch(ServiceConfig(model="m", engine_args=given), "cpu"))
+    assert (args["max_num_seqs"], args.get("max_num_batched_tokens")) == (sequences, tokens)
+
+
+def test_the_float32_head_joins_the_users_own_overrides():
+    config = ServiceConfig(model="m", head_dtype="float32", engine_args={"hf_overrides": {"a": 1}})
+    assert vllm_args(launch(config, "cuda"))["hf_overrides"] == {"a": 1, "head_dtype": "float32"}
+    with pytest.raises(ConfigError, match="without that key"):
+        config.replace(engine_args={"hf_overrides": {"head_dtype": "model"}})
+
+
+@pytest.mark.parametrize("scheme", ["fp8", "mxfp4"])
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_quantised_checkpoint_is_refused_by_its_config_alone(tmp_path, scheme, nested):
+    values = {"quantization_config": {"quant_method": scheme}}
+    (tmp_path / "config.json").write_text(json.dumps({"text_config": values} if nested else values))
+    with pytest.raises(ConfigError, match=rf"quantised \({scheme}\)"):
+        support.check_config_file(checkpoint.read_config(ServiceConfig(model=tmp_path)))

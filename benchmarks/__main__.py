@@ -23,7 +23,9 @@ from rollout.fleet import cluster
 from tests.tiny import save_model
 
 
-def suite(given: ServiceConfig | None, tiny: str, rounds: int) -> dict[str, Callable[[], dict[str, Any]]]:
+def suite(
+    given: ServiceConfig | None, tiny: str, rounds: int, syncs: int = 100
+) -> dict[str, Callable[[], dict[str, Any]]]:
     """A given config replaces both the 135M and the two-layer defaults, except where overhead is the point."""
     small = ServiceConfig(model="HuggingFaceTB/SmolLM2-135M", device="cpu", max_model_len=1024, cpu_threads=1)
     toy = small.replace(model=tiny, device=given.device if given else "cpu")
@@ -41,7 +43,7 @@ def suite(given: ServiceConfig | None, tiny: str, rounds: int) -> dict[str, Call
     return {
         "throughput": lambda: throughput.run(real, turns, *((256, 256) if given else (32, 32)), 0.97, True),
         "throughput_two_layers": lambda: throughput.run(toy, turns, 256, 96, 0.85, False),
-        "sync": lambda: sync.run(real, rounds, syncs=100),
+        "sync": lambda: sync.run(real, rounds, syncs),
         "long_tail": lambda: long_tail.run(given or pair, rounds, 256 if given else 24),
         "synthetic_fleet": with_many_cpus,
         "scheduler": scheduler_overhead.run,
@@ -53,6 +55,7 @@ def main() -> None:
     parser.add_argument("--config", type=Path, help="a service config, such as configs/h100-8.yaml")
     parser.add_argument("--only", nargs="+", choices=list(suite(None, "-", 0)))
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--syncs", type=int, default=100, help="how many the memory figures span")
     parser.add_argument("--output", type=Path, default=Path("results/bench.json"))
     options = parser.parse_args()
     given = ServiceConfig.load(options.config) if options.config else None
@@ -63,7 +66,7 @@ def main() -> None:
     results: dict[str, Any] = {"format_version": 1, "machine": machine | versions, "rounds": options.rounds}
     options.output.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as tiny:
-        for name, benchmark in suite(given, save_model(tiny), options.rounds).items():
+        for name, benchmark in suite(given, save_model(tiny), options.rounds, options.syncs).items():
             if name in (options.only or [name]):
                 began = time.monotonic()
                 results[name] = benchmark()

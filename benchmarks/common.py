@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
-from transformers import AutoModelForCausalLM
 
-from rollout import RolloutClient, checkpoint
+from rollout import RolloutClient, ServiceError, checkpoint
+from rollout.pretrained import load_language_model
 from tests import waiting
 
 T = TypeVar("T")
@@ -68,10 +68,17 @@ def random_prompts(count: int, length: int, seed: int | None = None) -> list[lis
 
 def trainer_model(client: RolloutClient) -> torch.nn.Module:
     """The service's checkpoint as a trainer holds it: on a GPU beside GPU engines, and not a mapped file."""
-    launch, args = client._launch, client._launch.config.engine_args
-    folder = checkpoint.locate(launch.config.model, args.get("revision"), args.get("download_dir"))
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=getattr(torch, client._model.dtype))
-    device = "cuda" if launch.device == "cuda" and torch.cuda.is_available() else "cpu"
+    launch = client._launch
+    model = load_language_model(
+        checkpoint.locate_policy(launch.config),
+        dtype=getattr(torch, client._model.dtype),
+        trust_remote_code=launch.config.engine_args.get("trust_remote_code", False),
+    )
+    device = "cpu"
+    if launch.device == "cuda" and torch.cuda.is_available():
+        if not (gpus := client.trainer_gpus()) and client.status().trainer_gpus:
+            raise ServiceError("none of trainer_gpus is on this node: run the benchmark on the trainer's")
+        device = f"cuda:{gpus[0] if gpus else 0}"
     for weight in model.parameters():
         weight.data = weight.data.to(device, copy=True)
     return model

@@ -30,13 +30,14 @@ class Bare:
         os.environ.update(engine_env(launch))
         import torch
         from vllm import AsyncEngineArgs
+        from vllm.usage.usage_lib import UsageContext
         from vllm.v1.engine.async_llm import AsyncLLM
 
         if launch.device == "cpu":
             torch.set_num_threads(launch.threads)
-        self.folder = str(checkpoint.locate(launch.config.model))
-        args = vllm_args(launch) | {"scheduler_cls": None, "model": self.folder}
-        self.llm, self.model = AsyncLLM.from_engine_args(AsyncEngineArgs(**args)), None
+        self.folder, self.model = str(checkpoint.locate_policy(launch.config)), None
+        args = AsyncEngineArgs(**vllm_args(launch) | {"scheduler_cls": None, "model": self.folder})
+        self.llm = AsyncLLM.from_engine_args(args, usage_context=UsageContext.LLM_CLASS)
 
     async def vllm(self, prompts: list[list[int]], length: int) -> float:
         from vllm import SamplingParams

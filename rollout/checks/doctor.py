@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from rollout.checks.probe import Probe, survey
+from rollout.checks import nodes
+from rollout.checks.probe import Probe
 from rollout.config import ServiceConfig
 from rollout.errors import RolloutError, SyncError, one_line
 from rollout.fleet import cluster, placement
+from rollout.weights.layout import count_parameters
 from rollout.weights.transport import choose_transport
 
 _BUCKETS = 8
@@ -23,7 +26,7 @@ _MOST_CPU_RECEIVERS = 4
 
 class Check(NamedTuple):
     name: str
-    result: Literal["pass", "fail", "not checked"]
+    result: Literal["pass", "warning", "fail", "not checked"]
     detail: str
 
 
@@ -32,20 +35,15 @@ def examine(config: ServiceConfig | None, address: str | None, timeout_s: float)
     cluster.acquire(address)
     exam = _Exam(config, timeout_s)
     try:
-        steps = [exam.layout, exam.versions, exam.devices, exam.transport, exam.bandwidth, exam.recovery]
+        for name, step in exam.of_nodes().items():
+            yield _check(name, step)
         broken = None
-        for step in steps:
-            name = step.__name__
-            if broken or (step == exam.layout and config is None):
-                yield Check(
-                    name, "not checked", f"it needs {broken} to pass" if broken else "no config was given"
-                )
-                continue
-            try:
-                yield Check(name, "pass", step())
-            except (RolloutError, ray.exceptions.RayError) as error:
-                yield Check(name, "fail", one_line(error))
-                broken = name if steps.index(step) >= 2 else None
+        for step in (exam.devices, exam.transport, exam.bandwidth, exam.recovery):
+            if broken:
+                yield Check(step.__name__, "not checked", f"it needs {broken} to pass")
+            else:
+                yield (check := _check(step.__name__, step))
+                broken = check.name if check.result == "fail" else None
         if exam.kind == "gloo":
             yield Check(
                 "NCCL", "not checked", "weights travel over gloo here; NCCL needs a GPU for each rank"
@@ -56,37 +54,102 @@ def examine(config: ServiceConfig | None, address: str | None, timeout_s: float)
         cluster.release()
 
 
+def _check(name: str, step: Callable[[], str]) -> Check:
+    try:
+        return Check(name, "pass", step())
+    except nodes.Caution as caution:
+        return Check(name, "warning", str(caution))
+    except nodes.Unchecked as reason:
+        return Check(name, "not checked", str(reason))
+    except (RolloutError, ray.exceptions.RayError) as error:
+        return Check(name, "fail", one_line(error))
+
+
+def _place(node: dict[str, Any]) -> str:
+    return f"node {node['NodeManagerAddress']} ({node['NodeID'][:6]})"
+
+
 class _Exam:
     def __init__(self, config: ServiceConfig | None, timeout_s: float) -> None:
         self.probes: list[Any] = []
         """The first is the trainer."""
         self.kind: str | None = None
         self._config, self._timeout_s = config or ServiceConfig(model="none"), timeout_s
+        self._has_config = config is not None
         self._nodes = cluster.live_nodes()
         self._resources = [node["Resources"] for node in self._nodes]
         self._device = placement.resolve_device(self._config, self._resources)
         self._gpus = int(ray.available_resources().get("GPU", 0)) if self._device == "cuda" else 0
 
-    def layout(self) -> str:
-        config = self._config
-        if cause := placement.shortfall(config, self._device, self._resources, config.trainer_gpus):
-            raise RolloutError(cause)
-        each = placement.describe(placement.bundle(config, self._device))
-        return f"{config.engines} engine(s) of {each} fit on {len(self._nodes)} node(s)"
+    def of_nodes(self) -> dict[str, Callable[[], str]]:
+        """The checks that need no process group. Each stands alone."""
+        return {
+            "layout": self.layout,
+            "versions": lambda: nodes.versions(self._surveys, self._here),
+            "driver": lambda: nodes.driver(self._gpu_surveys),
+            "kernels": lambda: nodes.kernels(self._gpu_surveys),
+            "kept copy": self.kept_copy,
+            "NCCL_*": self.nccl_settings,
+            "priority": lambda: nodes.priority(self._gpu_surveys or self._surveys, self._here),
+        }
 
-    def versions(self) -> str:
-        task = ray.remote(num_cpus=0)(survey)
-        where = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in self._nodes]
-        found = ray.get([task.options(scheduling_strategy=node).remote() for node in where], timeout=_START_S)
-        ours = survey()["versions"]
-        for node, theirs in zip(self._nodes, found, strict=True):
-            for package, version in theirs["versions"].items():
-                if version != ours[package] or version == "missing":
-                    at = node["NodeManagerAddress"]
-                    raise RolloutError(f"{package} is {version} on node {at}, and {ours[package]} here")
-        shared = f"{min(node['shm_free'] for node in found) / 2**30:.1f} GiB"
-        listed = ", ".join(f"{package} {version}" for package, version in ours.items())
-        return f"{listed} on every node; at least {shared} of shared memory free"
+    def layout(self) -> str:
+        config = self._given()
+        spare = max(config.trainer_gpus - cluster.hidden_count(), 0)
+        if cause := placement.shortfall(config, self._device, self._resources, spare):
+            raise RolloutError(cause)
+        each = placement.bundle(config, self._device, self._resources)
+        fit = f"{config.engines} engine(s) of {placement.describe(each)} fit on {len(self._nodes)} node(s)"
+        if self._device == "cuda" and each["CPU"] < (busy := placement.engine_cpus(config)):
+            raise nodes.Caution(
+                f"{fit}, but each keeps {busy} CPUs busy, and a node has too few for its GPUs"
+            )
+        return fit
+
+    def kept_copy(self) -> str:
+        config = self._given()
+        if not config.sync.keep:
+            raise nodes.Unchecked("sync.keep is off")
+        try:
+            parameters = count_parameters(config)
+        except RolloutError as error:
+            raise nodes.Unchecked(f"the model's size is unknown: {error}") from None
+        wide = config.dtype == "float32" or (config.dtype == "auto" and self._device == "cpu")
+        head = next(_place(node) for node in self._nodes if cluster.HEAD in node["Resources"])
+        return nodes.kept_copy(self._surveys[head], parameters * (4 if wide else 2))
+
+    def nccl_settings(self) -> str:
+        if self._config.sync.transport == "gloo":
+            raise nodes.Unchecked("sync.transport is gloo")
+        ends = self._gpu_surveys or self._surveys
+        # A process on a node without GPUs, such as KubeRay's head, is no end of a sync.
+        trains_here = any(
+            _place(node) in ends for node in self._nodes if node["NodeID"] == cluster.this_node()
+        )
+        return nodes.nccl_settings(ends | ({"this process": self._here} if trains_here else {}))
+
+    def _given(self) -> ServiceConfig:
+        if not self._has_config:
+            raise nodes.Unchecked("no config was given")
+        return self._config
+
+    @functools.cached_property
+    def _here(self) -> nodes.Survey:
+        return nodes.survey(self._config.sync.keep_dir)
+
+    @functools.cached_property
+    def _surveys(self) -> dict[str, nodes.Survey]:
+        """As a Ray worker on each node sees it, which is how an engine would."""
+        task, replies = ray.remote(num_cpus=0)(nodes.survey), []
+        for node in self._nodes:
+            there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
+            replies.append(task.options(scheduling_strategy=there).remote(self._config.sync.keep_dir))
+        return dict(zip(map(_place, self._nodes), ray.get(replies, timeout=_START_S), strict=True))
+
+    @property
+    def _gpu_surveys(self) -> dict[str, nodes.Survey]:
+        places = [_place(node) for node in self._nodes if node["Resources"].get("GPU")]
+        return {place: self._surveys[place] for place in places} if self._device == "cuda" else {}
 
     def devices(self) -> str:
         if self._device == "cuda" and not self._gpus:

@@ -70,12 +70,17 @@ def plan(config: ServiceConfig, device: str, quick: bool, fault: str | None) -> 
 def tight_config(
     config: ServiceConfig, device: str, case: Case, samples: int, max_tokens: int
 ) -> tuple[ServiceConfig, int]:
-    """The user's config with a KV cache that just holds `samples` an engine, and how many overflow it."""
+    """The user's config with a short context, and how many requests overflow the KV blocks of `samples`.
+
+    The cache itself is sized and mapped as in a real run. Only the scheduler is kept to fewer blocks.
+    """
     block = config.engine_args.get("block_size") or (32 if device == "cpu" else 16)
     length = max_tokens + _PROMPT_ROOM
     blocks = samples * math.ceil(length / block) + 1
     crowd = blocks // math.ceil((max_tokens + 4) / block) + samples
-    args: dict[str, Any] = {"num_gpu_blocks_override": blocks, "max_num_seqs": crowd}
+    args: dict[str, Any] = {"max_num_seqs": crowd, "max_num_active_seqs": None}
+    if tokens := config.engine_args.get("max_num_batched_tokens"):
+        args["max_num_batched_tokens"] = max(tokens, crowd)
     if case.fault and FAULTS[case.fault].provoked_by == "preempt":
         args["async_scheduling_depth"] = 3  # deep enough for two preemptions to overlap
     changes: dict[str, Any] = {

@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import os
-import platform
-import shutil
 import time
 from collections.abc import Callable, Sequence
-from importlib import metadata
 from typing import Any
 
 import ray
@@ -22,19 +19,6 @@ from rollout.weights.manifest import TensorSpec
 from rollout.weights.plan import Shipment
 from rollout.weights.sender import Sender
 from rollout.weights.shipment import seal
-
-_PACKAGES = ("rollout-service", "vllm", "torch", "ray", "transformers", "xgrammar")
-
-
-def survey() -> dict[str, Any]:
-    """What a node has installed."""
-    versions = {"python": platform.python_version()}
-    for package in _PACKAGES:
-        try:
-            versions[package] = metadata.version(package)
-        except metadata.PackageNotFoundError:
-            versions[package] = "missing"
-    return {"versions": versions, "shm_free": shutil.disk_usage("/dev/shm").free}
 
 
 class Probe:

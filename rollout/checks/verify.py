@@ -11,7 +11,6 @@ from typing import Any
 
 import ray
 import torch
-from transformers import AutoModelForCausalLM
 
 from rollout import checkpoint
 from rollout.alignment import audit, replay_tails
@@ -20,6 +19,7 @@ from rollout.client.client import RolloutClient
 from rollout.config import ServiceConfig
 from rollout.errors import ServiceError
 from rollout.fleet import cluster, placement
+from rollout.pretrained import load_language_model
 from rollout.sampling import Sampling
 from rollout.service import RolloutService
 from rollout.types import SyncReport, Trajectory
@@ -67,23 +67,27 @@ def verify(
     cluster.acquire(address, trainer_gpus=config.trainer_gpus)
     try:
         device = placement.resolve_device(config, cluster.resources())
+        if config.sync.transport == "nccl":  # `auto` is NCCL too wherever this process has a GPU to push from
+            config = config.replace(sync={"transport": "auto"})
         cases, skipped = plan(config, device, quick, fault)
         matrix = Matrix([], skipped)
-        on_gpu = device == "cuda" and config.trainer_gpus > 0 and torch.cuda.is_available()
-        if not on_gpu:
-            config = config.replace(sync={"transport": "auto"})
         if device == "cpu":
             skipped.append("GPU kernels and CUDA graphs: the engines ran on the CPU")
         samples = samples or (4 if device == "cpu" else 64)
         max_tokens = max_tokens or (48 if device == "cpu" else 320)
         transports: set[str] = set()
+        on_gpu = False
         for (async_scheduling, _), group in itertools.groupby(
             cases, lambda c: (c.async_scheduling, c.speculation)
         ):
             batch = list(group)
             tight, crowd = tight_config(config, device, batch[-1], samples, max_tokens)
             progress(f"Starting engines for {batch[0].name.partition(':')[0]}")
-            switches = {"async_scheduling": async_scheduling, "drills": fault is not None}
+            switches = {
+                "async_scheduling": async_scheduling,
+                "drills": fault is not None,
+                "kv_requests": samples,
+            }
             try:
                 service = RolloutService._start(tight, **switches)
             except ServiceError as error:
@@ -92,7 +96,8 @@ def verify(
                 skipped.append(f"{batch[0].name.partition(':')[0]}, since its engines did not start: {error}")
                 continue
             with service:
-                runner = _Runner(service.client(), config, push, max_tokens, "cuda" if on_gpu else "cpu")
+                runner = _Runner(service.client(), push, max_tokens)
+                on_gpu = runner.device != "cpu"
                 matrix.tokenizer = runner.tokenizer
                 for case in batch:
                     progress(f"Running {case.name}")
@@ -101,9 +106,7 @@ def verify(
                     )
                 transports |= runner.transports
         if "nccl" not in transports:
-            lack = (
-                "there is no GPU" if device == "cpu" else "this process has no GPU of its own (trainer_gpus)"
-            )
+            lack = "there is no GPU" if device == "cpu" else "none of trainer_gpus is on this process's node"
             skipped.append("NCCL: no weights went over it" + ("" if on_gpu else f", since {lack}"))
         return matrix
     finally:
@@ -113,16 +116,15 @@ def verify(
 class _Runner:
     """Runs cases on one service. Version n is the checkpoint with noise seeded by n, made when needed."""
 
-    def __init__(
-        self, client: RolloutClient, config: ServiceConfig, push: Push, max_tokens: int, device: str
-    ) -> None:
+    def __init__(self, client: RolloutClient, push: Push, max_tokens: int) -> None:
+        gpus = client.trainer_gpus() if torch.cuda.is_available() else []
+        self.device = f"cuda:{gpus[0]}" if gpus else "cpu"
+        """Where it pushes from and rescores, which is never an engine's GPU."""
         self.tokenizer = client._pump.codec.tokenizer
         self.transports: set[str] = set()
-        self._client, self._push, self._max_tokens, self._device = client, push, max_tokens, device
-        self._args = config.engine_args
-        self._folder = checkpoint.locate(
-            config.model, self._args.get("revision"), self._args.get("download_dir")
-        )
+        self._client, self._push, self._max_tokens = client, push, max_tokens
+        self._args = client._launch.config.engine_args
+        self._folder = checkpoint.locate_policy(client._launch.config)
         self._control: list[Trajectory] | None = None
 
     def run(self, case: Case, count: int) -> Row:
@@ -176,14 +178,14 @@ class _Runner:
 
     @torch.no_grad()
     def _model(self, version: int) -> torch.nn.Module:
-        model = AutoModelForCausalLM.from_pretrained(
+        model = load_language_model(
             self._folder,
             dtype=getattr(torch, self._client._model.dtype),
             trust_remote_code=self._args.get("trust_remote_code", False),
-        ).to(self._device)
-        generator = torch.Generator(self._device).manual_seed(version)
+        ).to(self.device)
+        generator = torch.Generator(self.device).manual_seed(version)
         for weight in model.parameters() if version else ():
-            noise = torch.randn(weight.shape, generator=generator, device=self._device)
+            noise = torch.randn(weight.shape, generator=generator, device=self.device)
             weight.data = weight * (1 + _NOISE * noise).to(weight.dtype)
         return model
 

@@ -11,7 +11,7 @@ from rollout.errors import RolloutError, one_line
 
 
 def build() -> typer.Typer:
-    from rollout.cli import audit, demo, doctor, generate, jobs, operate, verify
+    from rollout.cli import audit, demo, doctor, generate, jobs, operate, report, verify
 
     app = typer.Typer(
         help="RLHF rollouts on Ray and vLLM that keep generating through weight syncs and prove every token.",
@@ -20,9 +20,10 @@ def build() -> typer.Typer:
         pretty_exceptions_enable=False,
     )
     command: Callable[..., None]
-    for command in (demo.demo, verify.verify, audit.audit, doctor.doctor):
+    for command in (demo.demo, verify.verify, audit.audit, doctor.doctor, report.report):
         app.command(rich_help_panel="Check")(command)
-    for command in (operate.up, operate.status, operate.scale, generate.generate, operate.down, jobs.submit):
+    operating = (operate.up, operate.status, operate.scale, operate.trainer_gpus)
+    for command in (*operating, generate.generate, operate.down, jobs.submit):
         app.command(rich_help_panel="Operate")(command)
     return app
 

@@ -101,4 +101,4 @@ def check_output(path: Path, inputs: list[Path | None]) -> None:
     if not path.parent.is_dir():
         raise InputError(f"cannot write {path}: there is no folder {path.parent}")
     if any(source is not None and path.resolve() == source.resolve() for source in inputs):
-        raise InputError(f"--html would overwrite the input {path}")
+        raise InputError(f"writing {path} would overwrite the input")

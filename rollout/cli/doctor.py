@@ -10,7 +10,7 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
-_COLOURS = {"pass": "green", "fail": "bold red", "not checked": "yellow"}
+_COLOURS = {"pass": "green", "warning": "yellow", "fail": "bold red", "not checked": "yellow"}
 
 
 def doctor(
@@ -22,7 +22,7 @@ def doctor(
     timeout: Annotated[float, typer.Option(min=1, help="Seconds that a step may go without progress.")] = 60,
     as_json: Annotated[bool, typer.Option("--json", help="Print the checks as JSON.")] = False,
 ) -> None:
-    """Check devices, versions, transport, bandwidth and recovery from a dead peer. Uses every free GPU."""
+    """Check each node's set-up, then transport, bandwidth and recovery from a dead peer. Uses every free GPU."""
     from rollout.config import ServiceConfig
 
     settings = ServiceConfig.load(config) if config else None

@@ -101,13 +101,33 @@ def test_doctor_checks_the_wire_and_survives_a_dead_peer(config):
     code, report = run_json("doctor", config, "--timeout", "20")
     results = {check["name"]: check["result"] for check in report["checks"]}
     passed = dict.fromkeys(["layout", "versions", "devices", "transport", "bandwidth", "recovery"], "pass")
-    assert (code, results) == (0, passed | {"NCCL": "not checked"}), report
+    passed |= dict.fromkeys(["kept copy", "NCCL_*", "priority"], "pass")
+    assert (code, results) == (0, passed | dict.fromkeys(["driver", "kernels", "NCCL"], "not checked")), (
+        report
+    )
 
 
-def test_doctor_fails_a_layout_that_does_not_fit(ray_cluster, tmp_path):
+def test_doctor_fails_a_layout_that_does_not_fit_and_settings_that_differ(ray_cluster, tmp_path, monkeypatch):
+    monkeypatch.setenv("NCCL_PROTO", "Simple")  # after Ray has started, so its workers lack it
     (path := tmp_path / "big.yaml").write_text("model: m\ndevice: cuda\nengines: 999\n")
     code, report = run_json("doctor", str(path))
     assert code == 1 and "999 GPUs needed" in report["checks"][0]["detail"]
+    (settings,) = [check for check in report["checks"] if check["name"] == "NCCL_*"]
+    assert settings["result"] == "fail" and "'Simple' on this process" in settings["detail"]
+
+
+@pytest.mark.slow
+def test_report_runs_every_step_and_writes_one_file(tiny_folder, tmp_path):
+    (config := tmp_path / "tiny.yaml").write_text(f"model: {tiny_folder}\ndevice: cpu\ncpu_threads: 1\n")
+    command = [sys.executable, "-m", "rollout", "report", config, "--quick", "--address", "local"]
+    done = subprocess.run(
+        command, capture_output=True, text=True, cwd=tmp_path, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    )
+    steps = json.loads((tmp_path / "rollout-report.json").read_text())["steps"]
+    verdicts = {name: step["verdict"] for name, step in steps.items()}
+    assert verdicts == {"doctor": "pass", "tests": "not run", "verify": "pass", "benchmark": "pass"}, steps
+    assert done.returncode == 1 and "needs a GPU" in done.stdout
+    assert len(steps["verify"]["result"]["rows"]) == 6 and steps["benchmark"]["result"]["sync"]["bytes"]
 
 
 @pytest.mark.slow

@@ -1,4 +1,4 @@
-"""The private names of vLLM and Ray that the actor and the cluster set-up lean on.
+"""The private names of vLLM, Ray and transformers that the project leans on.
 
 They are looked for in the installed source, which spares these tests an import of vLLM.
 """
@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 CORE, CLUSTER = "rollout/engine/core.py", "rollout/fleet/cluster.py"
+CRASHES = "rollout/engine/crashes.py"
 USES = [
     (CORE, "vllm/v1/engine/async_llm.py", "output_processor.process_outputs("),
     (CORE, "vllm/v1/engine/async_llm.py", "weight_version=outputs.weight_version"),
@@ -24,6 +25,18 @@ USES = [
     (CORE, "vllm/v1/outputs.py", "logprob_token_ids: np.ndarray"),
     (CORE, "vllm/utils/system_utils.py", "if is_in_ray_actor():"),
     ("rollout/engine/actor.py", "vllm/v1/engine/utils.py", "See root cause above"),
+    (CRASHES, "vllm/v1/engine/core.py", "EngineCore failed to start."),
+    (CRASHES, "vllm/v1/engine/core.py", "EngineCore encountered a fatal error."),
+    (CRASHES, "vllm/v1/executor/multiproc_executor.py", "WorkerProc failed to start."),
+    (CRASHES, "vllm/v1/executor/multiproc_executor.py", "WorkerProc hit an exception."),
+    (CRASHES, "vllm/v1/executor/multiproc_executor.py", "died unexpectedly (exit code: %s)"),
+    ("rollout/engine/gpu.py", "vllm/v1/worker/extensible_kv_cache.py", "WEIGHT_UPDATE_PEAK_LAYER_FACTOR = 3"),
+    ("rollout/weights/steps.py", "vllm/v1/worker/extensible_kv_cache.py", "def physical_bytes(self)"),
+    ("rollout/weights/steps.py", "vllm/v1/worker/gpu/model_runner.py", "self.extensible_kv_cache = "),
+    ("rollout/pretrained.py", "transformers/models/auto/auto_factory.py", "def _get_model_class("),
+    ("rollout/pretrained.py", "transformers/core_model_loading.py", "def apply_renamings("),
+    ("trainer_bridge/trl.py", "transformers/training_args.py", "return self._n_gpu"),
+    (CLUSTER, "ray/_private/state.py", "def available_resources_per_node():"),
     (CLUSTER, "ray/_private/services.py", "def start_api_server("),
     (CLUSTER, "ray/_private/node.py", "services.start_api_server("),
     (CLUSTER, "ray/_private/services.py", "if not ray_constants.ENABLE_RAY_CLUSTER:"),

@@ -42,7 +42,7 @@ def rig(shared_rig):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Under xdist, one worker has the shared service, and the other takes the rest a module at a time."""
+    """Under xdist, tests that share a service or the pretend H100 go to one worker, and the rest by module."""
     for item in items:
-        shares = "shared_rig" in item.fixturenames
-        item.add_marker(pytest.mark.xdist_group("shared" if shares else item.path.stem))
+        shared = [name for name in ("shared_rig", "cuda") if name in item.fixturenames]
+        item.add_marker(pytest.mark.xdist_group(shared[0] if shared else item.path.stem))

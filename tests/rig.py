@@ -24,7 +24,7 @@ def fresh_model(kind="llama", **overrides):
 
 
 class Rig:
-    def __init__(self, folder, **settings):
+    def __init__(self, folder, engine_class=None, **settings):
         self.config = ServiceConfig(
             model=folder,
             max_model_len=512,
@@ -33,7 +33,7 @@ class Rig:
             recovery={"stall_timeout_s": 20, "client_timeout_s": 6},
             engine_args={"max_num_seqs": 32, "kv_cache_memory_bytes": 1 << 26},
         ).replace(**settings)
-        self.service = RolloutService._start(self.config, drills=True)
+        self.service = RolloutService._start(self.config, drills=True, engine_class=engine_class)
         self.client = self.service.client()
         self.weights = {0: folder}
 

@@ -1,10 +1,10 @@
-"""Tests of the weight wire that need one GPU, torch, numpy, xxhash and pytest, and nothing else.
+"""Tests that need GPUs. Their bodies are in `cases.py` and `engine_cases.py`, and run on the CPU too.
 
-Their bodies are in `cases.py`, and run on the CPU too. On a bare machine:
+Those of the weight wire need one GPU, torch, numpy, xxhash and pytest, and nothing else. On a bare machine:
 
     python -m pytest --confcutdir tests/gpu tests/gpu
 """
 
 import pytest
 
-pytest.register_assert_rewrite("tests.gpu.cases")
+pytest.register_assert_rewrite("tests.gpu.cases", "tests.gpu.engine_cases")

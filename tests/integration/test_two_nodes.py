@@ -8,12 +8,10 @@ import os
 import sys
 from pathlib import Path
 
-import psutil
-import ray
-
 from rollout import Sampling
 from rollout.fleet import cluster
 from tests.integration.test_operations import User, metric
+from tests.nodes import add_node, members
 from tests.waiting import until
 
 # Each process finds this under its own working folder, as each machine would under its own disk.
@@ -28,37 +26,16 @@ def test_samples_outlive_their_node(tiny_folder):
         assert user.noted("outside") == []
 
 
-def add_node(folder):
-    """Start a raylet that works in `folder`, and return its processes."""
-    from ray._private.node import Node
-    from ray._private.parameter import RayParams
-
+def start_in(folder):
     folder.mkdir()
-    settings = RayParams(
-        gcs_address=cluster.address(),
-        num_cpus=1,
-        object_store_memory=100 << 20,
-        dashboard_agent_listen_port=0,
-        node_manager_port=0,
-        min_worker_port=0,
-        max_worker_port=0,
-        include_log_monitor=False,
-    )
-    with contextlib.chdir(folder):
-        node = Node(settings, head=False, shutdown_at_exit=False, spawn_reaper=False)
-    until(lambda: any(each["NodeID"] == node.node_id and each["Alive"] for each in ray.nodes()))
-    return [psutil.Process(info.process.pid) for infos in node.all_processes.values() for info in infos]
-
-
-def members(node):
-    return [process for root in node for process in cluster.family(root)]
+    return add_node(folder, num_cpus=1)[1]
 
 
 def lose_a_node(model, root):
     from tests.rig import Rig, prompts
 
     (metrics,) = cluster.endpoints()["metrics"]
-    first = add_node(root / "first")
+    first = start_in(root / "first")
     patient = {"sync": {"keep_dir": KEEP_DIR, "timeout_s": 60}, "recovery": {"client_timeout_s": 60}}
     with Rig(model, **patient) as rig:
         (engine,) = rig.client.status().engines
@@ -74,7 +51,7 @@ def lose_a_node(model, root):
         assert not job.done()
 
         cluster.kill(members(first))
-        second = add_node(root / "second")
+        second = start_in(root / "second")
         rig.client.resume()
         samples = job.result(timeout=400)
 

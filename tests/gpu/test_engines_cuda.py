@@ -1,0 +1,65 @@
+"""Real CUDA engines, with compilation and CUDA graphs on. Each test is skipped if there are too few GPUs for it."""
+
+import threading
+from importlib.util import find_spec
+
+import pytest
+import torch
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"),
+    pytest.mark.skipif(not (find_spec("vllm") and find_spec("ray")), reason="needs vLLM and Ray"),
+    pytest.mark.timeout(3600),
+]
+
+
+@pytest.fixture
+def life():
+    from tests.gpu import engine_cases
+
+    return engine_cases
+
+
+@pytest.mark.parametrize("memory", [{"kv_cache_memory_bytes": 1 << 28}, {"gpu_memory_utilization": 0.3}])
+def test_an_engine_shares_its_gpu_with_a_trainer_that_keeps_working(life, tmp_path, memory):
+    done = threading.Event()
+
+    def train():
+        while not done.is_set():
+            activations = torch.empty(1 << 31, dtype=torch.uint8, device="cuda")
+            done.wait(0.5)
+            del activations
+            torch.cuda.empty_cache()
+            done.wait(0.5)
+
+    with life.start(tmp_path, device="cuda", engine_args=memory) as rig:
+        life.sync_in_every_mode(rig, "cuda", "gloo")
+        (trainer := threading.Thread(target=train)).start()
+        try:
+            life.lose_an_engine(rig)
+        finally:
+            done.set()
+            trainer.join()
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"head_dtype": "float32"},
+        {"speculative": {"method": "ngram"}},
+        {"engines": 2},
+        {"tensor_parallel": 2},
+        {"engines": 2, "tensor_parallel": 2},
+    ],
+    ids=str,
+)
+def test_engines_on_their_own_gpus_sync_over_nccl(life, tmp_path, layout):
+    needed = 1 + layout.get("engines", 1) * layout.get("tensor_parallel", 1)
+    if torch.cuda.device_count() < needed:
+        pytest.skip(f"needs {needed} GPUs")
+    with life.start(tmp_path, device="cuda", trainer_gpus=1, **layout) as rig:
+        (gpu,) = rig.client.trainer_gpus()
+        life.sync_in_every_mode(rig, f"cuda:{gpu}", "nccl")
+        life.lose_an_engine(rig)
+        life.sync_in_every_mode(rig, f"cuda:{gpu}", "nccl")

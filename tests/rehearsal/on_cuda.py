@@ -1,0 +1,123 @@
+"""What runs in the process that `pretend` has set up. Each function returns plain facts for a test to judge."""
+
+import contextlib
+import os
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+
+from rollout._env import environment
+from rollout.engine.args import engine_env
+from rollout.messages import Launch
+from rollout.weights.plan import Shipment
+from tests.rehearsal.pretend import TensorsOnCpu
+
+
+def _configure(config, **switches):
+    from rollout.engine.setup import configure
+
+    launch = Launch(config, "rehearsal", "cuda", 1, True, **switches)
+    draft = config.speculative and config.speculative.method != "ngram"
+    with environment(engine_env(launch)):
+        return configure(
+            launch, Path(config.model), Path(config.speculative.model or config.model) if draft else None
+        )
+
+
+def _facts(config):
+    from vllm.platforms import current_platform
+
+    scheduler, cache, graphs = config.scheduler_config, config.cache_config, config.compilation_config
+    return {
+        "platform": current_platform.device_type,
+        "tokens": scheduler.max_num_batched_tokens,
+        "sequences": scheduler.max_num_seqs,
+        "async": scheduler.async_scheduling,
+        "chunked_prefill": scheduler.enable_chunked_prefill,
+        "prefix_caching": cache.enable_prefix_caching,
+        "utilization": cache.resolved_gpu_memory_utilization,
+        "extensible": cache.enable_extensible_kv_cache,
+        "kv_bytes": cache.kv_cache_memory_bytes,
+        "compile": graphs.mode.name,
+        "graphs": graphs.cudagraph_mode.name,
+        "graph_requests": graphs.max_decode_cudagraph_capture_requests,
+        "graph_tokens": graphs.max_cudagraph_capture_size,
+        "prefill_graphs": graphs.prefill_cudagraph_capture_token_sizes,
+        "passes": dict(vars(graphs.pass_config)),
+        "executor": config.parallel_config.distributed_executor_backend,
+        "dtype": config.model_config.dtype,
+        "head_dtype": config.model_config.head_dtype,
+    }
+
+
+def settings(config, **switches):
+    """What an engine of this service would start with."""
+    return _facts(_configure(config, **switches).config)
+
+
+def settings_of_vllm_serve(config):
+    """What `vllm serve` would start with, given only the model and its layout."""
+    from vllm import AsyncEngineArgs
+    from vllm.usage.usage_lib import UsageContext
+
+    args = AsyncEngineArgs(
+        config.model, max_model_len=config.max_model_len, tensor_parallel_size=config.tensor_parallel
+    )
+    return _facts(args.create_engine_config(UsageContext.OPENAI_API_SERVER))
+
+
+def layout_of(config):
+    return _configure(config).layout
+
+
+@contextlib.contextmanager
+def _loaded(config):
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor.model_loader import get_model
+
+    vllm_config = _configure(config).config
+    vllm_config.load_config.device, vllm_config.load_config.use_tqdm_on_load = "cpu", False
+    with set_current_vllm_config(vllm_config), TensorsOnCpu():
+        yield vllm_config, get_model(vllm_config=vllm_config)
+
+
+def _tensors(model):
+    """All that a forward pass can read, which includes what vLLM derives from the weights after a load."""
+    found = dict(model.named_parameters()) | dict(model.named_buffers())
+    for prefix, module in model.named_modules():
+        found |= {f"{prefix}.{name}": value for name, value in vars(module).items() if torch.is_tensor(value)}
+    return {name: tensor for name, tensor in found.items() if not tensor.is_meta}
+
+
+def update(config, kept: str, shipment: Shipment, expected: str):
+    """Load the service's model cold, update it from a kept copy, and hold it against a cold load of `expected`."""
+    from rollout.weights.receiver import Receiver
+    from rollout.weights.steps import Steps
+
+    with _loaded(config) as (vllm_config, model):
+        old = {name: (tensor.clone(), tensor.data_ptr()) for name, tensor in _tensors(model).items()}
+        receiver = Receiver(vllm_config.weight_transfer_config, vllm_config, torch.device("cpu"), model)
+        # vLLM's worker needs a device. These are the calls that it passes on to the receiver.
+        calls = ("start_weight_update", "update_weights", "finish_weight_update")
+        worker = SimpleNamespace(rank=0, vllm_config=vllm_config, weight_transfer_engine=receiver)
+        vars(worker).update({call: getattr(receiver, call) for call in calls})
+        steps = Steps(worker)
+        assert steps.begin_file(kept, shipment.to_plain()) == [False]
+        steps.open_update(False)
+        while not steps.load(False):
+            pass
+        steps.close_update(False)
+    with _loaded(config.replace(model=os.fspath(expected))) as (_, cold):
+        ours, theirs = _tensors(model), _tensors(cold)
+    return {
+        "class": type(model).__name__,
+        "parameters": [name for name, _ in model.named_parameters()],
+        "unlike_cold": [
+            n for n in ours | theirs if n not in ours or n not in theirs or not ours[n].equal(theirs[n])
+        ],
+        "unchanged": [name for name, parameter in model.named_parameters() if parameter.equal(old[name][0])],
+        # A CUDA graph holds on to addresses. vLLM replaces only its host copies of scales.
+        "moved": [n for n, t in ours.items() if t.data_ptr() != old[n][1] and not n.endswith("_scale_cpu")],
+        "planned": receiver._planned,
+    }

@@ -1,0 +1,125 @@
+"""Each family, from a transformers trainer through the bridge and the receiver into vLLM's CUDA model class."""
+
+import functools
+import re
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from rollout import ServiceConfig
+from rollout.alignment import audit
+from rollout.pretrained import load_language_model
+from rollout.weights.layout import read_layout
+from rollout.weights.shipment import seal
+from tests import trainers
+from tests.families import FAMILIES
+from tests.rehearsal import on_cuda
+from trainer_bridge.sources import WeightSource
+
+EACH = pytest.mark.parametrize("name", FAMILIES)
+
+
+@pytest.fixture(scope="module")
+def published(tmp_path_factory):
+    return functools.cache(lambda name, seed: FAMILIES[name].save(tmp_path_factory.mktemp("family"), seed))
+
+
+def whole_model(name, folder):
+    kind = getattr(transformers, FAMILIES[name].architecture)
+    model, loading = kind.from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    assert not loading["missing_keys"]
+    return model
+
+
+def synced(cuda, tmp_path, old, trainer, expected, **engine_args):
+    config = ServiceConfig(model=old, max_model_len=512, sync={"bucket_mb": 0.2}, engine_args=engine_args)
+    source = WeightSource(trainer, cuda(on_cuda.layout_of, config))
+    with (tmp_path / "kept").open("wb") as file:
+        shipment = seal(
+            source.specs,
+            source.tensors(),
+            config.sync.bucket_bytes,
+            lambda at, data: (file.seek(at), file.write(data)),
+        )
+    return cuda(on_cuda.update, config, file.name, shipment, expected)
+
+
+@EACH
+def test_an_update_equals_a_cold_load_of_the_new_weights(cuda, published, tmp_path, name):
+    old, new = published(name, 0), published(name, 1)
+    result = synced(cuda, tmp_path, old, whole_model(name, new), new)
+    assert len(result["parameters"]) > 10
+    assert (result["unlike_cold"], result["unchanged"], result["moved"]) == ([], [], [])
+    assert result["planned"]
+
+
+@pytest.mark.parametrize("name", ["Qwen3.5", "Qwen3.5 MoE"])
+def test_a_trainer_without_the_vision_tower_updates_the_rest(cuda, published, tmp_path, name):
+    old, new = published(name, 0), published(name, 1)
+    trainer = transformers.AutoModelForCausalLM.from_pretrained(new, dtype=torch.float32)
+    assert not any("visual" in key for key in trainer.state_dict())
+    result = synced(cuda, tmp_path, old, trainer, new)
+    assert (result["unlike_cold"], result["unchanged"]) == ([], [])
+
+
+def test_a_vision_tower_that_the_engine_loaded_and_the_trainer_lacks_stays_as_it_is(
+    cuda, published, tmp_path
+):
+    old, new = published("Qwen3.5", 0), published("Qwen3.5", 1)
+    expected = shutil.copytree(new, tmp_path / "expected")
+    tower = {
+        name: tensor for name, tensor in load_file(old / "model.safetensors").items() if "visual" in name
+    }
+    save_file(load_file(new / "model.safetensors") | tower, expected / "model.safetensors")
+    trainer = transformers.AutoModelForCausalLM.from_pretrained(new)
+    result = synced(cuda, tmp_path, old, trainer, expected, language_model_only=False)
+    assert result["unlike_cold"] == []
+    assert result["unchanged"] == [name for name in result["parameters"] if "visual" in name] != []
+
+
+def test_the_comparison_sees_one_stale_expert(cuda, published, tmp_path):
+    old, new = published("Qwen3 MoE", 0), published("Qwen3 MoE", 1)
+    stale = "model.layers.1.mlp.experts.10.down_proj.weight"
+    trainer = load_file(new / "model.safetensors") | {stale: load_file(old / "model.safetensors")[stale]}
+    (unlike,) = synced(cuda, tmp_path, old, trainer, new)["unlike_cold"]
+    assert re.fullmatch(r"model\.layers\.1\.mlp\.experts\..*w2_weight", unlike)
+
+
+@EACH
+@pytest.mark.parametrize("form", ["module", "state_dict", "checkpoint"])
+def test_the_bridge_gives_back_the_published_tensors(published, name, form):
+    folder = published(name, 1)
+    layout, stored = read_layout(str(folder), "bfloat16"), load_file(folder / "model.safetensors")
+    wanted = {spec.name: stored[spec.name].float() for spec in layout.tensors}
+    model = wanted if form == "checkpoint" else whole_model(name, folder)
+    model = model.state_dict() if form == "state_dict" else model
+    got = dict(WeightSource(model, layout).tensors())
+    torch.testing.assert_close(got, wanted, atol=0, rtol=0)
+    held = model if isinstance(model, dict) else model.state_dict()
+    storages = {tensor.untyped_storage().data_ptr() for tensor in held.values()}
+    assert {tensor.untyped_storage().data_ptr() for tensor in got.values()} <= storages, "a tensor was copied"
+
+
+@EACH
+def test_only_what_text_never_passes_through_may_be_left_out(published, name):
+    layout = read_layout(str(published(name, 0)), "bfloat16")
+    vision = {spec.name for spec in layout.tensors if re.search("visual|vision_tower|multi_modal", spec.name)}
+    assert layout.optional == vision and bool(vision) == FAMILIES[name].has_vision
+
+
+@EACH
+def test_audit_loads_the_published_folder_and_tells_its_weights_from_others(published, name):
+    right, wrong = published(name, 1), published(name, 0)
+    sample = trainers.scored(load_language_model(right, dtype=torch.float32), 6, 12)
+    assert audit([sample], {0: right}).ok
+    assert audit([sample], {0: wrong}).findings
+
+
+def test_the_manual_lists_exactly_these_families():
+    page = (Path(__file__).parents[2] / "docs/models.md").read_text()
+    rows = re.findall(r"^\| ([^|]+) \| `(\w+)` \|", page, re.MULTILINE)
+    assert dict(rows) == {name: family.architecture for name, family in FAMILIES.items()}

@@ -1,0 +1,167 @@
+"""The settings that engines would start with, as vLLM's CUDA platform builds them for an H100."""
+
+import json
+import math
+import shutil
+import struct
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import Qwen3Config, Qwen3ForCausalLM
+
+from rollout import ConfigError, ServiceConfig
+from rollout.checks.matrix import Case, tight_config
+from tests import tiny
+from tests.families import FAMILIES
+from tests.rehearsal import on_cuda
+from tests.rehearsal.pretend import MEMORY
+
+CONFIGS = Path(__file__).parents[2] / "configs"
+GIB = 1 << 30
+SHAPES = {  # hidden and intermediate size, layers, heads, and whether the head is tied
+    "Qwen/Qwen3-0.6B": (1024, 3072, 28, 16, True),
+    "Qwen/Qwen3-8B": (4096, 12288, 36, 32, False),
+    "Qwen/Qwen3-32B": (5120, 25600, 64, 64, False),
+}
+EXPECTED = {
+    "h100-1": {"executor": "uni", "utilization": 0.39, "extensible": False, "kv_bytes": 24 * GIB},
+    "h100-8": {"executor": "mp", "utilization": 0.94, "extensible": True, "kv_bytes": None},
+    "h100-multinode": {"executor": "mp", "utilization": 0.94, "extensible": True, "kv_bytes": None},
+}
+
+
+def hollow_checkpoint(folder, model):
+    """The model at its real size. The weights are a hole in a sparse file, and take no disk."""
+    hidden, intermediate, layers, heads, tied = SHAPES[model]
+    config = Qwen3Config(
+        architectures=["Qwen3ForCausalLM"],
+        hidden_size=hidden,
+        intermediate_size=intermediate,
+        num_hidden_layers=layers,
+        num_attention_heads=heads,
+        num_key_value_heads=8,
+        max_position_embeddings=40960,
+        tie_word_embeddings=tied,
+        dtype="bfloat16",
+    )
+    config.save_pretrained(folder)
+    with torch.device("meta"):
+        tensors = dict(Qwen3ForCausalLM(config).named_parameters())
+    header, end = {}, 0
+    for name, tensor in tensors.items():
+        span = [end, end := end + 2 * math.prod(tensor.shape)]
+        header[name] = {"dtype": "BF16", "shape": list(tensor.shape), "data_offsets": span}
+    text = json.dumps(header).encode()
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(struct.pack("<Q", len(text)) + text)
+        file.truncate(8 + len(text) + end)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def shipped(tmp_path_factory):
+    configs = {path.stem: ServiceConfig.load(path) for path in CONFIGS.glob("h100*.yaml")}
+    assert configs.keys() == EXPECTED.keys()
+    folders = {name: hollow_checkpoint(tmp_path_factory.mktemp(name), c.model) for name, c in configs.items()}
+    yield {name: config.replace(model=folders[name]) for name, config in configs.items()}
+    for folder in folders.values():
+        shutil.rmtree(folder)
+
+
+@pytest.fixture
+def plain(shipped):
+    """No setting but the model."""
+    return ServiceConfig(model=shipped["h100-1"].model)
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_a_shipped_config_gets_the_whole_h100(cuda, shipped, name):
+    found = cuda(on_cuda.settings, shipped[name])
+    expected = EXPECTED[name] | {"platform": "cuda", "async": True, "dtype": torch.bfloat16}
+    expected |= {"tokens": 16384, "sequences": 1024, "graphs": "FULL_AND_PIECEWISE", "graph_requests": 1024}
+    assert {key: found[key] for key in expected} == expected
+
+
+@pytest.mark.parametrize("name", [*EXPECTED, "gpt-oss", "Qwen3-Next"])
+def test_no_default_of_vllm_serve_is_faster(cuda, shipped, tmp_path, name):
+    config = shipped.get(name) or ServiceConfig(model=FAMILIES[name].save(tmp_path, 0))
+    ours, theirs = cuda(on_cuda.settings, config), cuda(on_cuda.settings_of_vllm_serve, config)
+    for key in ("tokens", "sequences", "graph_requests", "graph_tokens"):
+        assert ours[key] >= theirs[key], key
+    same = ("async", "chunked_prefill", "prefix_caching", "compile", "graphs", "prefill_graphs", "passes")
+    assert {key: ours[key] for key in same} == {key: theirs[key] for key in same}
+
+
+def test_unset_memory_leaves_room_for_the_communicator(cuda, plain):
+    found = cuda(on_cuda.settings, plain)
+    assert found["extensible"] and 3 * GIB < MEMORY * (1 - found["utilization"]) < 5 * GIB
+
+
+@pytest.mark.parametrize(("sequences", "drafts"), [(None, 3), (512, 3), (200, 7)])
+def test_graphs_cover_the_whole_batch_under_speculation(cuda, plain, sequences, drafts):
+    speculative = {"method": "ngram", "num_speculative_tokens": drafts}
+    found = cuda(
+        on_cuda.settings, plain.replace(speculative=speculative, engine_args={"max_num_seqs": sequences})
+    )
+    assert found["graph_requests"] == found["sequences"] == (sequences or 1024)
+    assert found["graph_tokens"] == found["sequences"] * (1 + drafts)
+
+
+@pytest.mark.parametrize(
+    ("given", "expected"),
+    [
+        ({"max_num_batched_tokens": 128}, {"tokens": 128, "sequences": 128}),
+        ({"max_num_seqs": 64}, {"tokens": 16384, "sequences": 64, "graph_requests": 64}),
+        ({"gpu_memory_utilization": 1.0}, {"utilization": 1.0}),
+        ({"enforce_eager": True}, {"graphs": "NONE"}),
+        ({"enable_prefix_caching": False}, {"prefix_caching": False}),
+        ({"max_cudagraph_capture_size": 64}, {"graph_tokens": 64}),
+        ({"compilation_config": {"max_decode_cudagraph_capture_requests": 32}}, {"graph_requests": 32}),
+        ({"compilation_config": {"cudagraph_mode": "FULL_DECODE_ONLY"}}, {"graph_requests": 1024}),
+        (
+            {"compilation_config": {"max_prefill_cudagraph_capture_tokens": 8}},
+            {"prefill_graphs": [1, 2, 4, 8]},
+        ),
+    ],
+)
+def test_defaults_yield_to_the_users_settings(cuda, plain, given, expected):
+    found = cuda(on_cuda.settings, plain.replace(engine_args=given))
+    assert {key: found[key] for key in expected} == expected
+
+
+def test_a_replacement_on_a_shared_gpu_is_not_profiled(cuda, plain):
+    shared, measured = plain.replace(engine_args={"gpu_memory_utilization": 0.4}), 20 * GIB
+    assert cuda(on_cuda.settings, shared)["kv_bytes"] is None
+    assert cuda(on_cuda.settings, shared, kv_cache_bytes=measured)["kv_bytes"] == measured
+    assert cuda(on_cuda.settings, plain, kv_cache_bytes=measured)["extensible"]
+
+
+def test_the_head_can_be_float32(cuda, plain):
+    assert cuda(on_cuda.settings, plain)["head_dtype"] == torch.bfloat16
+    found = cuda(on_cuda.settings, plain.replace(head_dtype="float32"))
+    assert (found["dtype"], found["head_dtype"]) == (torch.bfloat16, torch.float32)
+
+
+@pytest.mark.parametrize("name", EXPECTED)
+def test_verify_keeps_the_kv_cache_mode_of_a_real_run(cuda, shipped, name):
+    tight, _ = tight_config(shipped[name], "cuda", Case(preemption=True), 64, 320)
+    found = cuda(on_cuda.settings, tight, kv_requests=64)
+    assert {key: found[key] for key in EXPECTED[name]} == EXPECTED[name]
+
+
+def test_a_model_that_vllm_would_compute_wrongly_is_refused(cuda, tmp_path):
+    window = {"use_sliding_window": True, "sliding_window": 16, "max_window_layers": 1}
+    with pytest.raises(ConfigError, match="sliding window on only some"):
+        cuda(on_cuda.settings, ServiceConfig(model=tiny.save_model(tmp_path, kind="qwen3", **window)))
+
+
+@pytest.mark.parametrize("declared", [True, False])
+def test_an_fp8_checkpoint_is_refused(cuda, tmp_path, declared):
+    scheme = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+    file = FAMILIES["Qwen3"].save(tmp_path, 0) / "model.safetensors"
+    save_file({n: t.to(torch.float8_e4m3fn) if "proj" in n else t for n, t in load_file(file).items()}, file)
+    overrides = {"hf_overrides": {"quantization_config": scheme}} if declared else {}
+    with pytest.raises(ConfigError, match=r"quantised \(fp8\)" if declared else "is float8_e4m3fn"):
+        cuda(on_cuda.settings, ServiceConfig(model=tmp_path, engine_args=overrides))

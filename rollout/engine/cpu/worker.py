@@ -40,12 +40,12 @@ class RolloutCpuWorker(CPUWorker):
 
     def determine_available_memory(self) -> int:
         """No more than a full batch of the longest requests can fill: the cache is zeroed at every start."""
-        allowed = super().determine_available_memory()
         if self.vllm_config.speculative_config is not None:
-            return allowed  # a drafter's layers and tokens need room too
-        model, parallel = self.model_config, self.parallel_config
+            return super().determine_available_memory()  # a drafter's layers and tokens need room too
+        model, parallel, cache = self.model_config, self.parallel_config, self.cache_config
         heads = model.get_num_layers(parallel) * model.get_num_kv_heads(parallel)
-        tokens = (model.max_model_len + self.cache_config.block_size) * (
-            self.scheduler_config.max_num_seqs + 1
-        )
-        return min(allowed, tokens * heads * 2 * model.get_head_size() * model.dtype.itemsize)
+        tokens = (model.max_model_len + cache.block_size) * (self.scheduler_config.max_num_seqs + 1)
+        fill = tokens * heads * 2 * model.get_head_size() * model.dtype.itemsize
+        if cache.kv_cache_memory_bytes:  # or vLLM would refuse a size meant for a GPU, of which we use a part
+            cache.kv_cache_memory_bytes = min(cache.kv_cache_memory_bytes, fill)
+        return min(super().determine_available_memory(), fill)

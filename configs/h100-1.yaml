@@ -8,6 +8,6 @@ max_model_len: 4096
 sync:
   staging: device
 engine_args:
-  # A fixed size spares vLLM its memory profile, which a trainer on the same GPU would upset. With weights,
-  # staging and graphs the engine takes about 31 GiB, and the rest is the trainer's.
+  # A fixed size spares vLLM its memory profile, which a trainer on the same GPU would upset. Weights,
+  # staging and buffers add 2.8 GiB, graphs and activations some more, and the rest is the trainer's.
   kv_cache_memory_bytes: 25769803776 # 24 GiB

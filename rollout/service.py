@@ -23,6 +23,7 @@ from rollout.fleet.handle import ControllerHandle
 from rollout.messages import NAMESPACE, Launch
 from rollout.types import TrainerGpus
 
+_JOB_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 _EXIT_S = 15.0
 
 
@@ -128,12 +129,14 @@ def _plan(config: ServiceConfig, switches: dict[str, Any]) -> Launch:
 
 
 def _own_gpus() -> TrainerGpus | None:
-    """This process is usually the trainer. If Ray or the user gave it only some of its node's GPUs, those are its."""
+    """This process is usually the trainer. GPUs that Ray or the user gave to it in particular are its own."""
+    visible, here = cluster.visible_gpus() or [], cluster.this_node()
     for node in cluster.live_nodes():
-        if node["NodeID"] == cluster.this_node():
-            visible = cluster.visible_gpus() or []
-            some = len(visible) < node["Resources"].get("GPU", 0)
-            return TrainerGpus(node["NodeManagerAddress"], node["NodeID"], tuple(visible) if some else ())
+        if node["NodeID"] == here:
+            # Seeing them all says nothing, unless Ray gave them: to this actor or task, or to this job.
+            job_took_all = _JOB_VARIABLE in os.environ and not cluster.available().get(here, {}).get("GPU")
+            own = len(visible) < node["Resources"].get("GPU", 0) or job_took_all or ray.get_gpu_ids()
+            return TrainerGpus(node["NodeManagerAddress"], here, cluster.gpu_numbers(visible) if own else ())
     return None
 
 

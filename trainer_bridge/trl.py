@@ -17,6 +17,7 @@ import torch.distributed as dist
 from rollout.errors import ConfigError, InputError, RolloutError, ServiceError
 from rollout.sampling import Sampling, sample_seed
 from rollout.types import Trajectory
+from rollout.weights.channel import device_uuid
 from trainer_bridge.bridge import TrainerBridge
 
 if TYPE_CHECKING:
@@ -53,8 +54,8 @@ class RolloutGRPOTrainer(GRPOTrainer):
         if refused := list(_refusals(given)):
             raise ConfigError("RolloutGRPOTrainer refuses " + "; ".join(refused))
         del given["self"]
-        if torch.cuda.is_available() and (gpus := client.trainer_gpus()):
-            given["args"] = _kept_to(gpus, given.get("args") or _default_config(given["model"]))
+        if torch.cuda.is_available() and client.status().trainer_gpus:
+            given["args"] = _off_the_engines(client, given.get("args") or _default_config(given["model"]))
         super().__init__(**given)
         self.client = client
         self.last_trajectories: list[Trajectory] = []
@@ -152,15 +153,24 @@ def _default_config(model: Any) -> GRPOConfig:
     return GRPOConfig(f"{name.split('/')[-1]}-GRPO")
 
 
-def _kept_to(gpus: list[int], config: GRPOConfig) -> GRPOConfig:
-    """A copy of `config` that uses only these GPUs. TRL's `device_map="auto"` would take the engines' too."""
-    if config.device.type != "cuda" or len(gpus) == torch.cuda.device_count():
+def _off_the_engines(client: RolloutClient, config: GRPOConfig) -> GRPOConfig:
+    """A copy of `config` that uses only the trainer's GPUs. TRL's `device_map="auto"` would take the engines' too."""
+    if config.device.type != "cuda":
         return config
-    if (config.device.index or 0) not in gpus:
+    taken, own, first = (
+        client._controller.call("engine_gpus"),
+        client.trainer_gpus(),
+        config.device.index or 0,
+    )
+    visible = range(torch.cuda.device_count())
+    gpus = own if first in own else [i for i in visible if device_uuid(torch.device("cuda", i)) not in taken]
+    if first not in gpus:
         raise ConfigError(
-            f"this trainer would run on {config.device}, and trainer_gpus leaves it only {gpus}: "
-            "start it with CUDA_VISIBLE_DEVICES=$(rollout trainer-gpus)"
+            f"this trainer would run on {config.device}, which is an engine's GPU: start it on a node that "
+            "`rollout status` gives the trainer, with CUDA_VISIBLE_DEVICES=$(rollout trainer-gpus)"
         )
+    if len(gpus) == len(visible):
+        return config
     config = copy.copy(config)
     config._n_gpu = 1  # or transformers would copy a model that is on one GPU to every visible one
     if config.world_size == 1:

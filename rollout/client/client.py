@@ -150,7 +150,7 @@ class RolloutClient:
         ids, visible = self._trainer_gpu_ids(), cluster.visible_gpus()
         if visible is None:
             return sorted(int(gpu) for gpu in ids if gpu.isdigit())
-        return [index for index, gpu in enumerate(visible) if gpu in ids]
+        return [index for index, gpu in enumerate(cluster.gpu_numbers(visible)) if gpu in ids]
 
     def _trainer_gpu_ids(self) -> list[str]:
         reserved = self._controller.call("trainer_gpus")

@@ -46,11 +46,12 @@ def vllm_args(launch: Launch, receiver: dict[str, Any] | None = None) -> dict[st
     """
     config, on_cpu = launch.config, launch.device == "cpu"
     args: dict[str, Any] = {"disable_log_stats": True}
-    args |= _cpu_defaults(config) if on_cpu else _gpu_defaults(launch)
+    args |= _cpu_defaults(config) if on_cpu else _gpu_defaults(config)
     extra = {FLAT_LOGPROBS: True} | (args.get("additional_config") or {})
     for layer in (config.engine_args, receiver or {}):
         args |= {key: value for key, value in layer.items() if value is not None or key not in args}
         extra |= layer.get("additional_config") or {}
+    args |= _measured_memory(launch)
     if launch.drills:
         extra[DRILLS] = True
     if launch.kv_requests:
@@ -87,15 +88,19 @@ def _cpu_defaults(config: ServiceConfig) -> dict[str, Any]:
     return args
 
 
-def _gpu_defaults(launch: Launch) -> dict[str, Any]:
+def _gpu_defaults(config: ServiceConfig) -> dict[str, Any]:
+    """The service takes only text, so a vision tower would only cost memory."""
+    return {} if "limit_mm_per_prompt" in config.engine_args else {"language_model_only": True}
+
+
+def _measured_memory(launch: Launch) -> dict[str, Any]:
+    """For a later engine on a shared GPU. vLLM's memory profile fails if a neighbour frees memory meanwhile."""
     given = launch.config.engine_args
-    # The service takes only text, so a vision tower would only cost memory.
-    args: dict[str, Any] = {} if "limit_mm_per_prompt" in given else {"language_model_only": True}
-    # vLLM's memory profile fails, or mismeasures, if a neighbour allocates or frees meanwhile.
-    shared = (given.get("gpu_memory_utilization") or 1) <= _SHARED_UTILIZATION
-    if shared and launch.kv_cache_bytes and not given.get("enable_extensible_kv_cache"):
-        args["kv_cache_memory_bytes"] = launch.kv_cache_bytes
-    return args
+    shared = launch.device == "cuda" and (given.get("gpu_memory_utilization") or 1) <= _SHARED_UTILIZATION
+    chosen = given.get("kv_cache_memory_bytes") or given.get("enable_extensible_kv_cache")
+    if not shared or chosen or not launch.kv_cache_bytes:
+        return {}
+    return {"kv_cache_memory_bytes": launch.kv_cache_bytes, "gpu_memory_utilization": None}
 
 
 def _speculative(config: ServiceConfig) -> dict[str, Any] | None:

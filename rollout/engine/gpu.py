@@ -18,7 +18,10 @@ _CONTEXT_BYTES = 2 << 30
 _RELOAD_LAYERS = 3
 """With less free memory than this many times its largest layer, vLLM unmaps the KV cache during each update."""
 _LEAST_UTILIZATION = 0.9
+_STATE_SHARE = 0.8
+"""Of a hybrid model's cache. Each request needs attention blocks too, and activations need their room."""
 
+_RECURRENT = re.compile("linear|mamba|hybrid|conv")
 _BLOCK = re.compile(r".*?\.\d+\.[^.]+")
 _GRAPH_SIZES = (
     "cudagraph_capture_sizes",
@@ -33,17 +36,55 @@ def memory_args(args: Mapping[str, Any], layout: Layout, total_bytes: int) -> di
     """A `gpu_memory_utilization` that leaves a sync its room. vLLM's own default gives all to the KV cache."""
     if args.get("gpu_memory_utilization") is not None:
         return {}
-    ranks = args["tensor_parallel_size"]
-    room = _COMMUNICATOR_BYTES + _CONTEXT_BYTES + _RELOAD_LAYERS * _largest_layer(layout) / ranks
+    layer = _largest_layer(layout) / args["tensor_parallel_size"]
+    room = _COMMUNICATOR_BYTES + _CONTEXT_BYTES + _RELOAD_LAYERS * layer
     most = max(math.floor(100 * (1 - room / total_bytes)) / 100, _LEAST_UTILIZATION)
     if not (kv_bytes := args.get("kv_cache_memory_bytes")):
         return {"gpu_memory_utilization": most}
-    # vLLM now only checks that this share is free at start. Asking for more than the engine needs would fail
-    # beside a trainer.
+    # vLLM now only checks that this share is free at start. Beside a trainer, no more may be free than a dead
+    # engine has just given back.
+    return {"gpu_memory_utilization": min((kv_bytes + _weights_bytes(args)) / total_bytes, most)}
+
+
+def _weights_bytes(args: Mapping[str, Any]) -> float:
+    """What a rank holds of the weights: its shard, the bucket buffers, and a staging copy if it must."""
     receiver = args["additional_config"][SETTINGS]
-    staging = receiver["image_bytes"] if receiver["mode"] in ("auto", "device") else 0
-    needed = kv_bytes + receiver["image_bytes"] / ranks + staging + 2 * receiver["buffer_bytes"] + room
-    return {"gpu_memory_utilization": min(math.ceil(100 * needed / total_bytes) / 100, most)}
+    staging = receiver["image_bytes"] if receiver["mode"] == "device" else 0
+    return receiver["image_bytes"] / args["tensor_parallel_size"] + staging + 2 * receiver["buffer_bytes"]
+
+
+def batch_args(args: Mapping[str, Any], config: Any, total_bytes: int) -> dict[str, Any]:
+    """A `max_num_seqs` for a model with recurrent layers, if its cache cannot hold the states of the default.
+
+    No more requests than that could run at once, and vLLM refuses to start with many more.
+    """
+    if args.get("max_num_seqs") or args.get("max_num_active_seqs") or not (state := _state_bytes(config)):
+        return {}
+    cache = args.get("kv_cache_memory_bytes") or args[
+        "gpu_memory_utilization"
+    ] * total_bytes - _weights_bytes(args)
+    most = int(_STATE_SHARE * cache / state)
+    return {"max_num_seqs": most} if 0 < most < config.scheduler_config.max_num_seqs else {}
+
+
+def _state_bytes(config: Any) -> int:
+    """Of one request on one rank, over all its Mamba or linear-attention layers."""
+    model, text = config.model_config, config.model_config.hf_text_config
+    if not (model.is_hybrid or model.is_attention_free):
+        return 0
+    kind, _ = model.registry.resolve_model_cls(model.architecture, model_config=model)
+    if not hasattr(kind, "get_mamba_state_shape_from_config"):
+        return 0
+    states = zip(
+        kind.get_mamba_state_shape_from_config(config),
+        kind.get_mamba_state_dtype_from_config(config),
+        strict=False,
+    )
+    types = getattr(text, "layer_types", None) or getattr(text, "layers_block_type", None) or ()
+    layers = sum(bool(_RECURRENT.search(each)) for each in types) or model.get_num_layers(
+        config.parallel_config
+    )
+    return layers * sum(math.prod(shape) * dtype.itemsize for shape, dtype in states)
 
 
 def _largest_layer(layout: Layout) -> int:

@@ -51,16 +51,24 @@ def configure(launch: Launch, folder: Path, draft_folder: Path | None = None) ->
     if draft_folder and "model" in args["speculative_config"]:
         args["speculative_config"]["model"] = str(draft_folder)
 
-    on_gpu = launch.device == "cuda"
-    if on_gpu:
-        args |= gpu.memory_args(args, everything, current_platform.get_device_total_memory())
-    config = _build(args)
-    if on_gpu and (wider := gpu.graph_args(args, config)):
-        args |= wider
-        config = _build(args)
+    config = _build_for_gpu(args, everything) if launch.device == "cuda" else _build(args)
     if config.scheduler_config.async_scheduling != launch.async_scheduling:
         raise ConfigError("vLLM turned async scheduling off for this model or these engine_args")
     return EngineSetup(args, config, layout, draft_layout)
+
+
+def _build_for_gpu(args: dict[str, Any], layout: Layout) -> Any:
+    """Adds the GPU's defaults to `args`. Some follow from what vLLM makes of the rest, so it may build again."""
+    total_bytes = current_platform.get_device_total_memory()
+    args |= gpu.memory_args(args, layout, total_bytes)
+    config = _build(args)
+    if fewer := gpu.batch_args(args, config, total_bytes):
+        args |= fewer
+        config = _build(args)
+    if wider := gpu.graph_args(args, config):
+        args |= wider
+        config = _build(args)
+    return config
 
 
 def _build(args: dict[str, Any]) -> Any:

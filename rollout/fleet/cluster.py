@@ -14,7 +14,7 @@ import socket
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -210,7 +210,7 @@ def start_private(*, trainer_gpus: int = 0, **options: Any) -> None:
     if trainer_gpus:
         gpus = _machine_gpus()
         hidden, rest = gpus[:trainer_gpus], gpus[trainer_gpus:]
-        env |= {"CUDA_VISIBLE_DEVICES": ",".join(rest), _HIDDEN_VARIABLE: ",".join(hidden)}
+        env |= {"CUDA_VISIBLE_DEVICES": ",".join(rest), _HIDDEN_VARIABLE: ",".join(gpu_numbers(hidden))}
         options["labels"] = {_HIDDEN_LABEL: str(len(hidden))}
     before = psutil.Process().children()
     options = {"include_dashboard": False, "log_to_driver": False, "logging_level": logging.ERROR} | options
@@ -224,6 +224,22 @@ def visible_gpus() -> list[str] | None:
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return None
     return list(itertools.takewhile(lambda gpu: gpu not in ("", "-1"), map(str.strip, visible.split(","))))
+
+
+def gpu_numbers(ids: Iterable[str]) -> tuple[str, ...]:
+    """This machine's GPU ids with each UUID turned into its number, so that two spellings can be compared."""
+    import pynvml
+
+    def number(gpu: str) -> str:
+        if gpu.startswith("GPU-"):
+            with contextlib.suppress(pynvml.NVMLError):
+                pynvml.nvmlInit()
+                for index in range(pynvml.nvmlDeviceGetCount()):
+                    if pynvml.nvmlDeviceGetUUID(pynvml.nvmlDeviceGetHandleByIndex(index)).startswith(gpu):
+                        return str(index)
+        return gpu
+
+    return tuple(map(number, ids))
 
 
 def _machine_gpus() -> list[str]:

@@ -22,6 +22,7 @@ from rollout.fleet import cluster, placement
 from rollout.fleet.keep import Keep
 from rollout.fleet.metrics import Metrics
 from rollout.fleet.push import Push
+from rollout.fleet.reservation import GpusByNode
 from rollout.fleet.supervisor import PING_S, Supervisor
 from rollout.messages import FleetView, Health, Launch, ModelInfo, Outcome, PushRequest, Route, Ticket
 from rollout.types import EngineStatus, ServiceStatus, TrainerGpus
@@ -133,12 +134,20 @@ class Controller:
             restarts=state.restarts,
             controller_pid=os.getpid(),
             last_failure=state.last_failure,
-            trainer_gpus=fleet.placer.trainer_gpus(),
+            trainer_gpus=fleet.placer.reservation.describe(),
         )
 
     async def trainer_gpus(self) -> list[TrainerGpus]:
-        await self._fleet.placer.complete_reservation()
-        return self._fleet.placer.trainer_gpus()
+        return await self._fleet.placer.trainer_gpus()
+
+    async def reserved_gpus(self) -> GpusByNode:
+        """For the cluster's other services, whose engines keep off them too."""
+        return self._fleet.placer.reservation.gpus
+
+    async def engine_gpus(self) -> set[str]:
+        """By UUID."""
+        started = [member.info for member in self._fleet.state.members.values() if member.info]
+        return {uuid for info in started for uuid in info.uuids if uuid}
 
     async def ready(self) -> bool:
         """Whether the fleet serves at its full size. Raises if it cannot get there by itself."""
@@ -168,6 +177,7 @@ class Controller:
             nodes = cluster.resources()
             if cause := placement.shortfall(config, self._launch.device, nodes, config.trainer_gpus):
                 raise ServiceError(cause)
+        fleet.placer.growing = engines > fleet.state.target
         leaving = fleet.state.scale(engines, fleet.node_ids())
         fleet.changed()
         fleet.top_up()

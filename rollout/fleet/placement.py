@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from rollout.config import ServiceConfig
@@ -39,12 +39,13 @@ def engine_cpus(config: ServiceConfig) -> int:
 def bundle(config: ServiceConfig, device: str, nodes: Sequence[Resources] = ()) -> dict[str, float]:
     """One engine's placement group. It is a single bundle, so all its ranks share a node.
 
-    On `nodes` that are short of CPUs, an engine books only its GPUs' share of them, so that no GPU is stranded.
+    On `nodes` that are short of CPUs, an engine books only its GPUs' share of all but one. So no GPU is stranded,
+    and a user's task can still run.
     """
     size = config.tensor_parallel
     if device != "cuda":
         return {"CPU": _CPU_PER_RANK * size}
-    shares = [int(node.get("CPU", 0) * size / node["GPU"]) for node in nodes if node.get("GPU")]
+    shares = [int((node.get("CPU", 0) - 1) * size / node["GPU"]) for node in nodes if node.get("GPU")]
     return {"GPU": size, "CPU": max(min([engine_cpus(config), *shares]), 1)}
 
 
@@ -66,18 +67,17 @@ def trainer_shares(
     size: int,
     unplaced: int,
     first: str | None,
-    skip: Collection[str] = (),
 ) -> dict[str, int]:
     """How many free GPUs of each node to give the trainer, on few nodes, leaving room for `unplaced` engines.
 
     `first` is the node of the process that started the service. It is the trainer's even if the engines must then
-    wait for more nodes, provided that they would have to anyway. Nodes in `skip` give none.
+    wait for more nodes, provided that they would have to anyway.
     """
     spare = sum(node.free // size for node in nodes) - unplaced
     waiting, shares = spare < 0, {}
     for node in sorted(nodes, key=lambda node: (node.id != first, node.engines, -node.free, node.id)):
         most = node.free if waiting and node.id == first else node.free % size + size * max(spare, 0)
-        if node.id not in skip and (count := min(wanted, node.free, most)) > 0:
+        if (count := min(wanted, node.free, most)) > 0:
             shares[node.id], wanted = count, wanted - count
             spare -= node.free // size - (node.free - count) // size
     return shares

@@ -49,6 +49,7 @@ class Supervisor:
         self.model: ModelInfo | None = keep.load("model")
         self._prefix = f"{launch.config.name}/{launch.service_id}/"
         self.placer = Placer(launch, keep, self._prefix, self._unplaced)
+        self.placer.growing = not self.state.was_ready
         self.handles: dict[str, Any] = {}
         self.health: dict[str, Health] = {}
         self.weights_lock = asyncio.Lock()

@@ -5,6 +5,7 @@ import importlib
 import pickle
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -216,24 +217,37 @@ def test_two_processes_share_a_group_and_draw_different_samples(service, tmp_pat
     assert_on_policy(service, first + second)
 
 
-@pytest.mark.parametrize(("gpus", "device"), [([0, 1, 2, 3], 0), ([0], 0), ([4, 5], 0)])
-def test_device_map_auto_keeps_to_the_trainers_gpus(monkeypatch, tmp_path, gpus, device):
+@pytest.mark.parametrize(
+    ("own", "engines", "gpus"),
+    [
+        ([0, 1, 2, 3], "45", [0, 1, 2, 3]),
+        ([0], "1", [0]),
+        ([], "234567", [0, 1]),
+        ([4, 5], "01", None),
+        ([], "0", None),
+    ],
+)
+def test_device_map_auto_keeps_off_the_engines_gpus(monkeypatch, tmp_path, own, engines, gpus):
     from transformers.integrations.accelerate import _get_device_map
     from trl import GRPOConfig
 
-    from trainer_bridge.trl import _kept_to
+    from trainer_bridge.trl import _off_the_engines
 
     config = GRPOConfig(str(tmp_path), use_cpu=True, bf16=False, model_init_kwargs={"dtype": "float32"})
     with torch.device("meta"):
         model = tiny.make_model(num_hidden_layers=16, tie_word_embeddings=False)
-    monkeypatch.setattr(GRPOConfig, "device", torch.device("cuda", device))
+    monkeypatch.setattr(GRPOConfig, "device", torch.device("cuda", 0))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda gpu: SimpleNamespace(uuid=gpu.index))
+    client = SimpleNamespace(
+        trainer_gpus=lambda: own, _controller=SimpleNamespace(call=lambda _: set(engines))
+    )
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (70 << 30, 80 << 30))
-    if device not in gpus:
+    if gpus is None:
         with pytest.raises(ConfigError, match="rollout trainer-gpus"):
-            _kept_to(gpus, config)
+            _off_the_engines(client, config)
         return
-    kept = _kept_to(gpus, config)
+    kept = _off_the_engines(client, config)
     assert config.model_init_kwargs == {"dtype": "float32"} and kept.model_init_kwargs["dtype"] == "float32"
     spread = _get_device_map(model, "auto", kept.model_init_kwargs["max_memory"], None)
     assert (set(spread.values()), kept.n_gpu) == (set(gpus), 1)

@@ -16,9 +16,11 @@ import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 from tokenizers import Tokenizer
 from tokenizers.models import BPE
+from typer.testing import CliRunner
 
 from rollout import RolloutService, ServiceConfig, ServiceError
 from rollout._env import environment
+from rollout.cli import build
 from rollout.fleet import cluster
 from rollout.messages import EngineInfo, Health
 from tests.nodes import add_node, members
@@ -54,8 +56,8 @@ class Placeholder:
 
 
 class Fleet:
-    def __init__(self, name, **changes):
-        config = ServiceConfig.load(CONFIGS / f"{name}.yaml").replace(**changes)
+    def __init__(self, file, **changes):
+        config = ServiceConfig.load(CONFIGS / f"{file}.yaml").replace(**changes)
         self.service = RolloutService._start(config, engine_class=Placeholder)
         self.call, self.close = self.service._controller.call, self.service.close
 
@@ -72,8 +74,10 @@ class Fleet:
         return {(each.node_id, gpu) for each in self.call("trainer_gpus") for gpu in each.ids}
 
     def scale(self, engines):
+        restarts = self.call("status").restarts
         self.call("scale", engines)
         until(lambda: self.call("ready"))
+        assert self.call("status").restarts == restarts, self.call("status").last_failure
 
     def replace_one(self):
         before = self.call("status")
@@ -99,7 +103,7 @@ def all_free():
 
 def four_nodes():
     cluster.start_private(num_cpus=0, num_gpus=0, _system_config={"health_check_period_ms": 500})
-    nodes = dict(add_node(num_cpus=12, num_gpus=8) for _ in range(4))
+    nodes = dict(add_node(num_cpus=13, num_gpus=8) for _ in range(4))
     with contextlib.closing(Fleet("h100-multinode")) as fleet:
         trainer, first = fleet.trainer(), fleet.gpus()
         assert fleet.by_node() == [2, 2] and [cpus for _, _, cpus, _ in fleet.engines()] == [6] * 4
@@ -120,7 +124,7 @@ def four_nodes():
         lone = Counter(node for node, *_ in fleet.engines()).most_common()[-1][0]
         cluster.kill(members(nodes.pop(lone)))
         until(lambda: any(group["state"] == "PENDING" for group in ray.util.placement_group_table().values()))
-        fresh, nodes[fresh] = add_node(num_cpus=12, num_gpus=8)
+        fresh, nodes[fresh] = add_node(num_cpus=13, num_gpus=8)
         until(lambda: fleet.call("ready") and fresh in {node for node, _ in fleet.gpus()})
         assert fleet.by_node() == [1, 2] and not trainer & fleet.gpus()
     all_free()
@@ -128,7 +132,7 @@ def four_nodes():
 
 
 def one_joined_node():
-    cluster.start_private(num_cpus=8, num_gpus=8)
+    cluster.start_private(num_cpus=9, num_gpus=8)
 
     def ids(gpus):
         return "".join(sorted(gpu for _, gpu in gpus))
@@ -141,6 +145,7 @@ def one_joined_node():
         ]  # its GPUs' share, on a node short of CPUs
         client = fleet.service.client()
         assert client.trainer_gpus() == [0, 1, 2, 3]
+        assert CliRunner().invoke(build(), ["trainer-gpus"]).stdout == "0,1,2,3\n"
         with environment({"CUDA_VISIBLE_DEVICES": "7,2,3"}):
             assert client.trainer_gpus() == [1, 2]
         fleet.replace_one()
@@ -152,18 +157,21 @@ def one_joined_node():
             fleet.scale(3)
     all_free()
 
-    with environment({"CUDA_VISIBLE_DEVICES": "1,3,4,6"}), contextlib.closing(Fleet("h100-8")) as fleet:
-        assert (ids(fleet.trainer()), ids(fleet.gpus())) == ("1346", "0257")
+    # The starting process sees three GPUs. They are the trainer's, and one more is found for it.
+    with (
+        environment({"CUDA_VISIBLE_DEVICES": "3,4,6"}),
+        contextlib.closing(Fleet("h100-8", engines=1)) as fleet,
+    ):
+        assert (ids(fleet.trainer()), ids(fleet.gpus())) == ("0346", "12")
+        with contextlib.closing(Fleet("h100-8", name="second", engines=1, trainer_gpus=0)) as second:
+            assert ids(second.gpus()) == "57"
     all_free()
 
-    with (
-        taken(4),
-        contextlib.closing(Fleet("h100-8")) as fleet,
-    ):  # the trainer asked Ray before the service did
-        fleet.scale(1)
-        assert not fleet.trainer()
+    # The trainer asked Ray before the service started, which shows only when the engines need the rest.
+    with taken(4), contextlib.closing(Fleet("h100-8", engines=1)) as fleet:
+        assert [each.ids for each in fleet.call("status").trainer_gpus] == [("4", "5")]
         fleet.scale(2)
-        assert ids(fleet.gpus()) == "4567"
+        assert (ids(fleet.trainer()), ids(fleet.gpus())) == ("", "4567")
 
 
 def one_private_node():

@@ -26,7 +26,12 @@ SHAPES = {  # hidden and intermediate size, layers, heads, and whether the head 
     "Qwen/Qwen3-32B": (5120, 25600, 64, 64, False),
 }
 EXPECTED = {
-    "h100-1": {"executor": "uni", "utilization": 0.39, "extensible": False, "kv_bytes": 24 * GIB},
+    "h100-1": {
+        "executor": "uni",
+        "utilization": pytest.approx(0.336, abs=0.001),
+        "extensible": False,
+        "kv_bytes": 24 * GIB,
+    },
     "h100-8": {"executor": "mp", "utilization": 0.94, "extensible": True, "kv_bytes": None},
     "h100-multinode": {"executor": "mp", "utilization": 0.94, "extensible": True, "kv_bytes": None},
 }
@@ -134,8 +139,21 @@ def test_defaults_yield_to_the_users_settings(cuda, plain, given, expected):
 def test_a_replacement_on_a_shared_gpu_is_not_profiled(cuda, plain):
     shared, measured = plain.replace(engine_args={"gpu_memory_utilization": 0.4}), 20 * GIB
     assert cuda(on_cuda.settings, shared)["kv_bytes"] is None
-    assert cuda(on_cuda.settings, shared, kv_cache_bytes=measured)["kv_bytes"] == measured
+    replacement = cuda(on_cuda.settings, shared, kv_cache_bytes=measured)
+    # It asks that no more be free than its cache, weights and buffers, which the dead engine gave back.
+    assert replacement["kv_bytes"] == measured < replacement["utilization"] * MEMORY < measured + 2 * GIB
     assert cuda(on_cuda.settings, plain, kv_cache_bytes=measured)["extensible"]
+
+
+@pytest.mark.parametrize("name", ["Qwen3-Next", "Qwen3.5", "Nemotron-H"])
+def test_a_hybrid_model_gets_no_more_sequences_than_its_cache_has_states_for(cuda, tmp_path, name):
+    # Each has one recurrent layer, with a float32 or bfloat16 state of 65,536 numbers: 128 to 256 KiB.
+    config = ServiceConfig(
+        model=FAMILIES[name].save(tmp_path, 0), engine_args={"kv_cache_memory_bytes": 1 << 25}
+    )
+    found = cuda(on_cuda.settings, config)
+    assert 64 < found["sequences"] == found["graph_requests"] < 256
+    assert cuda(on_cuda.settings, config.replace(engine_args={"max_num_seqs": 512}))["sequences"] == 512
 
 
 def test_the_head_can_be_float32(cuda, plain):

@@ -1,10 +1,12 @@
 """Which nodes engines and the trainer get."""
 
+import pynvml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollout import ServiceConfig
 from rollout.fleet import placement
+from rollout.fleet.cluster import gpu_numbers
 from rollout.fleet.placement import Node
 from rollout.fleet.state import FleetState, Member
 
@@ -50,7 +52,7 @@ def test_engines_that_must_wait_for_nodes_leave_the_trainer_its_own():
 def test_an_engine_books_its_processes_unless_that_would_strand_gpus():
     config = ServiceConfig(model="m", tensor_parallel=4)
     booked = [placement.bundle(config, "cuda", [{"GPU": 8, "CPU": cpus}])["CPU"] for cpus in (96, 8, 1)]
-    assert booked == [6, 4, 1]
+    assert booked == [6, 3, 1]
 
 
 def test_scaling_down_frees_whole_nodes():
@@ -58,3 +60,11 @@ def test_scaling_down_frees_whole_nodes():
     for target, leaving in [(4, "c"), (2, "bdc")]:
         state = FleetState(5, 0, members={name: Member(name, "serving") for name in nodes})
         assert "".join(member.id for member in state.scale(target, nodes)) == leaving
+
+
+def test_gpus_named_by_uuid_are_compared_by_number(monkeypatch):
+    monkeypatch.setattr(pynvml, "nvmlInit", lambda: None)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetCount", lambda: 2)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByIndex", int)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetUUID", ["GPU-ab-12", "GPU-cd-34"].__getitem__)
+    assert gpu_numbers(["GPU-cd", "GPU-ab-12", "5"]) == ("1", "0", "5")

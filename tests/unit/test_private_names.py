@@ -36,6 +36,7 @@ USES = [
     ("rollout/pretrained.py", "transformers/models/auto/auto_factory.py", "def _get_model_class("),
     ("rollout/pretrained.py", "transformers/core_model_loading.py", "def apply_renamings("),
     ("trainer_bridge/trl.py", "transformers/training_args.py", "return self._n_gpu"),
+    ("rollout/service.py", "ray/_private/runtime_env/constants.py", '"RAY_JOB_CONFIG_JSON_ENV_VAR"'),
     (CLUSTER, "ray/_private/state.py", "def available_resources_per_node():"),
     (CLUSTER, "ray/_private/services.py", "def start_api_server("),
     (CLUSTER, "ray/_private/node.py", "services.start_api_server("),

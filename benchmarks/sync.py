@@ -13,9 +13,10 @@ from unittest import mock
 import psutil
 import ray
 
+from benchmarks import recipe
 from benchmarks.common import interleave, judged, random_prompts, ratio, spread, trainer_model, until
 from benchmarks.recipe import RecipeEngine, scratch
-from rollout import RolloutService, Sampling, ServiceConfig
+from rollout import Job, RolloutService, Sampling, ServiceConfig
 from rollout.fleet.cluster import family
 from trainer_bridge import TrainerBridge
 
@@ -39,9 +40,14 @@ class _Bench:
     def under_load(self) -> Iterator[dict[str, float]]:
         """Afterwards, `stall_s` is the longest wait between two ticks that the client saw."""
         sampling = Sampling(max_tokens=self.client._model.max_model_len, ignore_eos=True)
-        jobs = [self.client.submit([p], sampling) for p in random_prompts(_LOAD * self.engines, _CONTEXT)]
+
+        def submit() -> Job:
+            return self.client.submit(random_prompts(1, _CONTEXT), sampling)
+
+        jobs = [submit() for _ in range(_LOAD * self.engines)]
         until(lambda: min(job.num_tokens for job in jobs) >= 2)
         result, stop = {"stall_s": 0.0}, threading.Event()
+        ticks = [0] * len(jobs)
 
         def watch() -> None:
             seen = [(job.num_tokens, time.perf_counter()) for job in jobs]
@@ -50,17 +56,22 @@ class _Bench:
                     if job.num_tokens != seen[i][0]:
                         result["stall_s"] = max(result["stall_s"], time.perf_counter() - seen[i][1])
                         seen[i] = job.num_tokens, time.perf_counter()
+                        ticks[i] += 1
+                    if job.done():  # a GPU can fill the context while a large model is still being sent
+                        if error := job.result()[0].error:
+                            errors.append(error)
+                            return
+                        jobs[i], seen[i] = submit(), (0, time.perf_counter())
 
+        errors: list[str] = []
         watcher = threading.Thread(target=watch)
         watcher.start()
         try:
             yield result
-            counts = [job.num_tokens for job in jobs]
-            until(
-                lambda: all(job.done() or job.num_tokens > n + 2 for job, n in zip(jobs, counts, strict=True))
-            )
-            if any(job.done() for job in jobs):
-                raise RuntimeError("the load ran out during a sync: raise max_model_len")
+            before = list(ticks)
+            until(lambda: errors or all(now > then + 2 for now, then in zip(ticks, before, strict=True)))
+            if errors:
+                raise RuntimeError(f"the load failed during a sync: {errors[0]}")
         finally:
             stop.set()
             watcher.join()
@@ -200,6 +211,9 @@ class _Bench:
 
 
 def run(config: ServiceConfig, rounds: int, syncs: int) -> dict[str, Any]:
+    ray.cloudpickle.register_pickle_by_value(
+        recipe
+    )  # a cluster's nodes have the package, but not this folder
     with RolloutService._start(config, engine_class=RecipeEngine) as service:
         bench = _Bench(service)
         result = {"engines": config.engines, "memory": bench.memory(syncs)}

@@ -34,6 +34,8 @@ class Step(NamedTuple):
     read: Callable[[str], Any] = json.loads
     needs: Path | None = None
     """A folder of the checkout, which an installed package lacks."""
+    local: bool = False
+    """It starts its own Ray, since its files are on this machine alone."""
 
 
 def steps(config: Path, checkout: Path, quick: bool) -> dict[str, Step]:
@@ -41,7 +43,9 @@ def steps(config: Path, checkout: Path, quick: bool) -> dict[str, Step]:
     tests, benchmarks = checkout / "tests" / "gpu", checkout / "benchmarks"
     return {
         "doctor": Step(["rollout", "doctor", str(config), "--json"]),
-        "tests": Step(["pytest", "-q", "-m", "gpu", "--junitxml={result}", str(tests)], read_tests, tests),
+        "tests": Step(
+            ["pytest", "-q", "-m", "gpu", "--junitxml={result}", str(tests)], read_tests, tests, local=True
+        ),
         "verify": Step(["rollout", "verify", str(config), "--json", *(["--quick"] if quick else [])]),
         "benchmark": Step(
             ["benchmarks", "--config", str(config), "--only", "sync", *size, "--output={result}"],
@@ -69,6 +73,7 @@ def run_step(step: Step, env: Mapping[str, str], timeout_s: float) -> dict[str, 
             "verdict": "not run",
             "reason": f"there is no {step.needs}: give the checkout with --checkout",
         }
+    env = {**env, "RAY_ADDRESS": "local"} if step.local else env
     began, outcome = time.monotonic(), dict[str, Any]()
     with tempfile.TemporaryDirectory() as scratch:
         out, err, result = (Path(scratch, name) for name in ("out", "err", "result"))

@@ -8,6 +8,8 @@ import os
 import sys
 from pathlib import Path
 
+import pytest
+
 from rollout import Sampling
 from rollout.fleet import cluster
 from tests.integration.test_operations import User, metric
@@ -18,6 +20,7 @@ from tests.waiting import until
 KEEP_DIR = "/proc/self/cwd/kept"
 
 
+@pytest.mark.slow
 def test_samples_outlive_their_node(tiny_folder):
     with contextlib.closing(User()) as user:  # this process's own Ray is the session's cluster
         command = sys.executable, "-m", "tests.integration.test_two_nodes", tiny_folder

@@ -211,9 +211,8 @@ class _Bench:
 
 
 def run(config: ServiceConfig, rounds: int, syncs: int) -> dict[str, Any]:
-    ray.cloudpickle.register_pickle_by_value(
-        recipe
-    )  # a cluster's nodes have the package, but not this folder
+    # A cluster's nodes have the package, but not this folder.
+    ray.cloudpickle.register_pickle_by_value(recipe)
     with RolloutService._start(config, engine_class=RecipeEngine) as service:
         bench = _Bench(service)
         result = {"engines": config.engines, "memory": bench.memory(syncs)}

@@ -61,9 +61,8 @@ def empty_models(config_json: str) -> list[Any]:
         return []
     models = {}
     try:
-        with (
-            tempfile.TemporaryDirectory() as folder
-        ):  # only from a file does it decode values such as infinity
+        # Only from a file does transformers decode values such as infinity.
+        with tempfile.TemporaryDirectory() as folder:
             Path(folder, "config.json").write_text(config_json)
             config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         for auto in _auto_classes(config):

@@ -27,9 +27,8 @@ _TEXT = dict(
 )
 _TIED = dict(tie_word_embeddings=True)
 _EXPERTS = dict(num_experts_per_tok=2, moe_intermediate_size=96)
-_QWEN_EXPERTS = dict(
-    _EXPERTS, num_experts=12, norm_topk_prob=True
-)  # above ten, so that a sort by text would misplace one
+# More than ten, so that a sort by text would misplace one.
+_QWEN_EXPERTS = dict(_EXPERTS, num_experts=12, norm_topk_prob=True)
 _SHARED = dict(shared_expert_intermediate_size=96)
 _GROUPED = dict(_EXPERTS, n_routed_experts=4, n_group=1, topk_group=1, n_shared_experts=1)
 _DEEPSEEK = dict(

@@ -157,12 +157,8 @@ def _off_the_engines(client: RolloutClient, config: GRPOConfig) -> GRPOConfig:
     """A copy of `config` that uses only the trainer's GPUs. TRL's `device_map="auto"` would take the engines' too."""
     if config.device.type != "cuda":
         return config
-    taken, own, first = (
-        client._controller.call("engine_gpus"),
-        client.trainer_gpus(),
-        config.device.index or 0,
-    )
-    visible = range(torch.cuda.device_count())
+    taken, own = client._controller.call("engine_gpus"), client.trainer_gpus()
+    first, visible = config.device.index or 0, range(torch.cuda.device_count())
     gpus = own if first in own else [i for i in visible if device_uuid(torch.device("cuda", i)) not in taken]
     if first not in gpus:
         raise ConfigError(

@@ -73,10 +73,8 @@ class EngineActor:
 
     def build(self) -> tuple[Any, Any]:
         """The engine core and its weight loader. A missing or quantised model is found before any slow step."""
-        if (
-            os.environ.get("OMP_NUM_THREADS")
-            == f"{ray.get_runtime_context().get_assigned_resources().get('CPU', 0):g}"
-        ):
+        booked = ray.get_runtime_context().get_assigned_resources().get("CPU", 0)
+        if os.environ.get("OMP_NUM_THREADS") == f"{booked:g}":
             # Ray set this. vLLM would take it for the user's choice, and leave that many threads spinning.
             del os.environ["OMP_NUM_THREADS"]
         os.environ.update(engine_env(self.launch), VLLM_RPC_BASE_PATH=self._scratch)

@@ -70,7 +70,7 @@ class _Core:
         self._version = version
 
     async def start(self) -> dict[str, Any]:
-        return {"staging": "host", "uuids": [None], "kv_cache_bytes": None}
+        return {"staging": "host", "uuids": [None]}
 
     async def _nothing(self, *_: Any) -> None:
         """There is no model to pause and there are no weights to load."""

@@ -124,8 +124,15 @@ def _plan(config: ServiceConfig, switches: dict[str, Any]) -> Launch:
         changes["sync"] = {"keep_dir": str(private)}
     threads = placement.cpu_threads(config, nodes)
     service_id = uuid.uuid4().hex[:12]
-    switches = {"trainer_hint": _own_gpus()} | switches
-    return Launch(config.replace(**changes), service_id, device, threads, cluster.is_loopback(), **switches)
+    return Launch(
+        config.replace(**changes),
+        service_id,
+        device,
+        threads,
+        cluster.is_loopback(),
+        trainer_hint=_own_gpus(),
+        **switches,
+    )
 
 
 def _own_gpus() -> TrainerGpus | None:

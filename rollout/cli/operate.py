@@ -104,10 +104,8 @@ def scale(
 
 def trainer_gpus(name: Name = None, address: Address = None) -> None:
     """Print this node's GPUs that are the trainer's, as CUDA_VISIBLE_DEVICES takes them."""
-    from rollout.client.client import RolloutClient
-
     controller = locate(name, address)
-    if not (ids := RolloutClient.connect(controller.name)._trainer_gpu_ids()):
+    if not (ids := controller.trainer_gpus_here()):
         nodes = ", ".join(each.node for each in controller.call("status").trainer_gpus)
         hint = f"they are on {nodes}" if nodes else "set trainer_gpus in its config"
         raise ServiceError(f"service {controller.name!r} leaves the trainer no GPU on this node: {hint}")

@@ -147,14 +147,10 @@ class RolloutClient:
 
         The list is empty if it can see none of them. For example, `model.to(client.trainer_gpus()[0])`.
         """
-        ids, visible = self._trainer_gpu_ids(), cluster.visible_gpus()
+        ids, visible = self._controller.trainer_gpus_here(), cluster.visible_gpus()
         if visible is None:
             return sorted(int(gpu) for gpu in ids if gpu.isdigit())
         return [index for index, gpu in enumerate(cluster.gpu_numbers(visible)) if gpu in ids]
-
-    def _trainer_gpu_ids(self) -> list[str]:
-        reserved = self._controller.call("trainer_gpus")
-        return [gpu for each in reserved if each.node_id == cluster.this_node() for gpu in each.ids]
 
     def scale(self, engines: int, *, wait: bool = True) -> None:
         """Grow or shrink the fleet. Requests on an engine that goes carry on elsewhere."""

@@ -60,9 +60,8 @@ def batch_args(args: Mapping[str, Any], config: Any, total_bytes: int) -> dict[s
     """
     if args.get("max_num_seqs") or args.get("max_num_active_seqs") or not (state := _state_bytes(config)):
         return {}
-    cache = args.get("kv_cache_memory_bytes") or args[
-        "gpu_memory_utilization"
-    ] * total_bytes - _weights_bytes(args)
+    budget = args["gpu_memory_utilization"] * total_bytes
+    cache = args.get("kv_cache_memory_bytes") or budget - _weights_bytes(args)
     most = int(_STATE_SHARE * cache / state)
     return {"max_num_seqs": most} if 0 < most < config.scheduler_config.max_num_seqs else {}
 

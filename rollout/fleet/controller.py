@@ -193,8 +193,7 @@ class Controller:
             self._push.abandon("the service stopped", peer="the controller")
         for member in fleet.state.scale(0) + list(fleet.state.members.values()):
             fleet.lose(member, "the service stopped")
-        if self._launch.device == "cuda":  # an engine that was being placed may hold more than its own group
-            cluster.remove_groups(f"{self._launch.config.name}/{self._launch.service_id}/")
+        fleet.placer.release_all()
         fleet.keep.remove()
         if self._anchor:
             remove_placement_group(self._anchor)

@@ -69,6 +69,11 @@ class ControllerHandle:
             totals.update({name: value for name, value in stats.items() if name not in GAUGES})
         return totals
 
+    def trainer_gpus_here(self) -> list[str]:
+        """The ids of the trainer's GPUs on this process's node."""
+        reserved = self.call("trainer_gpus")
+        return [gpu for each in reserved if each.node_id == cluster.this_node() for gpu in each.ids]
+
     def translate(self, error: Exception) -> RolloutError:
         if isinstance(error, ray.exceptions.RayTaskError):
             cause = error.cause

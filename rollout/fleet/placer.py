@@ -25,12 +25,8 @@ class Placer:
     """It places one engine at a time. `unplaced()` counts those that still need a place."""
 
     def __init__(self, launch: Launch, keep: Keep, prefix: str, unplaced: Callable[[], int]) -> None:
-        self._config, self._device, self._prefix, self._unplaced = (
-            launch.config,
-            launch.device,
-            prefix,
-            unplaced,
-        )
+        self._config, self._device = launch.config, launch.device
+        self._prefix, self._unplaced = prefix, unplaced
         self.reservation = Reservation(launch, keep, prefix)
         self.nodes: dict[str, str] = {}
         """The node of each GPU engine that has a place, by its name."""
@@ -84,6 +80,11 @@ class Placer:
         if node := self.nodes.pop(name, None):
             self._released.append((node, time.monotonic()))
 
+    def release_all(self) -> None:
+        """A GPU engine that was being placed may hold more than its own group."""
+        if self._device == "cuda":
+            cluster.remove_groups(self._prefix)
+
     def _placed(self, name: str, group: Any, node: str) -> Any:
         if self._device == "cuda":
             self.nodes[name] = node
@@ -101,22 +102,15 @@ class Placer:
         self._released = [
             (node, at) for node, at in self._released if time.monotonic() - at < groups.REPORT_S
         ]
-        available, off_limits, size = (
-            cluster.available(),
-            self.reservation.off_limits(),
-            self._config.tensor_parallel,
-        )
-        engines, released, nodes = (
-            Counter(self.nodes.values()),
-            Counter(node for node, _ in self._released),
-            [],
-        )
+        available, off_limits = cluster.available(), self.reservation.off_limits()
+        engines, released = Counter(self.nodes.values()), Counter(node for node, _ in self._released)
+        size, nodes = self._config.tensor_parallel, []
         for node in cluster.live_nodes():
             key, total = node["NodeID"], node["Resources"]
             if total.get("GPU"):
-                free = available.get(key, {}).get("GPU", 0) + released[key] * size
                 theirs = len(off_limits.get(key, ()))
-                most = min(total["GPU"] - engines[key] * size, free if surely else total["GPU"]) - theirs
+                free = available.get(key, {}).get("GPU", 0) + released[key] * size - (theirs if surely else 0)
+                most = total["GPU"] - engines[key] * size - theirs
                 nodes.append(Node(key, total, int(max(min(free, most), 0)), engines[key]))
         return nodes
 

@@ -38,8 +38,7 @@ class Reservation:
     def __init__(self, launch: Launch, keep: Keep, prefix: str) -> None:
         self._launch, self._keep, self._prefix = launch, keep, prefix
         self._size = launch.config.tensor_parallel
-        wanted = launch.config.trainer_gpus if launch.device == "cuda" else 0
-        self._stored: _Stored = keep.load("trainer") or _Stored(wanted)
+        self._stored: _Stored = keep.load("trainer") or _Stored(launch.config.trainer_gpus)
         self._of_others: dict[str, GpusByNode] = {}
 
     @property
@@ -71,6 +70,8 @@ class Reservation:
 
     async def update(self, survey: Callable[[], list[Node]], unplaced: int) -> None:
         """Make up the trainer's number from the GPUs that `unplaced` engines can spare. Nodes come and go."""
+        if self._launch.device != "cuda":
+            return
         await self._ask_others()
         stored, hint = self._stored, self._launch.trainer_hint
         before, live = dataclasses.asdict(stored), {node["NodeID"] for node in cluster.live_nodes()}
@@ -134,9 +135,8 @@ class Reservation:
             except (ValueError, AttributeError, TimeoutError, ray.exceptions.RayError):
                 return self._of_others.get(name, {})
 
-        if self._launch.device == "cuda":
-            names = [name for name in cluster.services() if name != self._launch.config.name]
-            self._of_others = dict(zip(names, await asyncio.gather(*map(ask, names)), strict=True))
+        names = [name for name in cluster.services() if name != self._launch.config.name]
+        self._of_others = dict(zip(names, await asyncio.gather(*map(ask, names)), strict=True))
 
 
 def _count(gpus: GpusByNode) -> int:

@@ -5,13 +5,14 @@ The names are the checkpoint's own, since those are what vLLM is known to load f
 
 from __future__ import annotations
 
+import itertools
 import json
 import math
 import re
 import zipfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -100,14 +101,14 @@ def read_tensors(folder: str, specs: Sequence[TensorSpec]) -> Iterator[tuple[str
 
     with _reading(folder):
         stored = _read(Path(folder))[1]
-        for name, _, dtype in specs:
-            spec, file = stored[name]
-            if file.suffix == ".safetensors":
-                with safe_open(file, framework="pt") as opened:
-                    tensor = opened.get_tensor(spec.name)
-            else:
-                tensor = _unpickle(file, "cpu")[spec.name]
-            yield name, tensor.to(getattr(torch, dtype))
+        for file, run in itertools.groupby(specs, lambda spec: stored[spec.name][1]):
+            with ExitStack() as stack:
+                if file.suffix == ".safetensors":
+                    read = stack.enter_context(safe_open(file, framework="pt")).get_tensor
+                else:
+                    read = _unpickle(file, "cpu").__getitem__
+                for name, _, dtype in run:
+                    yield name, read(stored[name][0].name).to(getattr(torch, dtype))
 
 
 def is_unused(name: str) -> bool:

@@ -25,7 +25,7 @@ from rollout.weights.channel import indexed
 from rollout.weights.checksum import checksums
 from rollout.weights.copier import Copier
 from rollout.weights.link import Link
-from rollout.weights.manifest import DRAFT_PREFIX, TensorSpec
+from rollout.weights.manifest import DRAFT_PREFIX, Layout, TensorSpec
 from rollout.weights.plan import BACKEND, SETTINGS
 from rollout.weights.shipment import NamedTensors
 
@@ -55,9 +55,8 @@ class Receiver(WeightTransferEngine):
         self._copier = Copier(model, device)
         self._planned = False
         sizes = dict(vllm_config.additional_config[SETTINGS])
-        self._optional = [
-            TensorSpec(name, tuple(shape), dtype) for name, shape, dtype in sizes.pop("optional")
-        ]
+        self.optional = _loaded(sizes.pop("optional"), vllm_config, model)
+        """What a push may lack, but vLLM wants in every update because it loaded it at start."""
         self.staging, self.space = self._reserve(**sizes)
         # CUDA loads a kernel at its first use, which can wait on a broadcast that is in flight.
         checksums("mix64", [self.space.buffers[0][:4099], self.space.buffers[0][:4096]])
@@ -87,15 +86,6 @@ class Receiver(WeightTransferEngine):
                 image_bytes, device if where == "device" else torch.device("cpu")
             ).zero_()
         return where, staging.Space.reserve(buffer_bytes, device, image, share)
-
-    def lacking(self, specs: Sequence[TensorSpec]) -> list[TensorSpec]:
-        """The tensors that `specs` leave out, and that vLLM wants in every update because it loaded them."""
-        multimodal = self.vllm_config.model_config.multimodal_config
-        text_only = multimodal is not None and multimodal.language_model_only
-        if text_only and any(isinstance(module, StageMissingLayer) for module in self.policy.modules()):
-            return []
-        offered = {spec.name for spec in specs}
-        return [spec for spec in self._optional if spec.name not in offered]
 
     def init_transfer_engine(self, init_info: Join) -> None:
         self.link = Link(init_info.invitation, init_info.rank, init_info.name, self.device)
@@ -130,6 +120,16 @@ class Receiver(WeightTransferEngine):
     def shutdown(self) -> None:
         if self.link is not None:
             self.link.close()
+
+
+def _loaded(optional: list[Any], vllm_config: Any, model: torch.nn.Module) -> Layout:
+    """The optional tensors, or none if vLLM built the model without its towers."""
+    multimodal = vllm_config.model_config.multimodal_config
+    text_only = multimodal is not None and multimodal.language_model_only
+    if text_only and any(isinstance(module, StageMissingLayer) for module in model.modules()):
+        return Layout(())
+    specs = tuple(TensorSpec(name, tuple(shape), dtype) for name, shape, dtype in optional)
+    return Layout(specs, optional=frozenset(spec.name for spec in specs))
 
 
 @contextlib.contextmanager

@@ -175,7 +175,7 @@ class Steps:
         """Returns the updates to run, in order: False for the policy's, True for the draft model's."""
         sections = feeds.sections(shipment, feed)
         self._policy_specs = [spec for spec in shipment.specs if not spec.name.startswith(DRAFT_PREFIX)]
-        if lacking := self.receiver.lacking(self._policy_specs):
+        if lacking := self.receiver.optional.lacking(self._policy_specs):
             frozen = read_tensors(self.worker.vllm_config.model_config.model, lacking)
             sections[False] = itertools.chain(sections[False], feeds.in_batches(frozen))
             self._policy_specs += lacking

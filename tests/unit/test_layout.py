@@ -6,7 +6,7 @@ from safetensors.torch import save_file
 
 from rollout.checkpoint import fingerprint, locate
 from rollout.errors import InputError
-from rollout.weights.layout import read_draft_layout, read_layout
+from rollout.weights.layout import read_draft_layout, read_layout, read_tensors
 from tests import tiny
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -148,3 +148,11 @@ def test_a_broken_index_is_named(tmp_path, index, cause):
     (tmp_path / "model.safetensors.index.json").write_text(index)
     with pytest.raises(InputError, match=cause):
         locate(checkpoint(tmp_path, [EMBEDDING]))
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "pytorch_model.bin"])
+def test_chosen_tensors_are_read_in_the_order_and_dtype_asked_for(tmp_path, file):
+    folder = checkpoint(tmp_path, {name: torch.full((2,), float(i)) for i, name in enumerate("abc")}, file)
+    specs = read_layout(folder, "bfloat16").tensors[::-2]
+    found = [(name, tensor.tolist(), tensor.dtype) for name, tensor in read_tensors(folder, specs)]
+    assert found == [("c", [2, 2], torch.bfloat16), ("a", [0, 0], torch.bfloat16)]

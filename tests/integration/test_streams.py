@@ -7,8 +7,10 @@ import json
 import pytest
 
 from rollout import InputError, Sampling
+from rollout.sampling import sample_seed
 from tests import tiny
 from tests.rig import fresh_model, prompts
+from tests.stored import V1
 from tests.waiting import until
 from trainer_bridge import TrainerBridge
 
@@ -152,3 +154,12 @@ def test_an_episode_carries_on_when_its_request_is_moved(rig):
     assert [resume.cause for resume in whole.resumes] == ["failover"]
     assert whole.turns[1].start < whole.resumes[0].index < whole.turns[1].end
     rig.assert_sound([whole])
+
+
+def test_a_version_1_stream_state_goes_on_where_it_stopped(rig):
+    rows = [{"prompt": f"prompt {i}", "id": i} for i in range(10)]
+    with rig.client.stream(rows, Sampling(max_tokens=4, n=2), batch_size=2) as stream:
+        stream.load_state_dict(json.loads((V1 / "stream.json").read_text()))
+        groups = list(stream)
+    assert sorted(group.metadata["id"] for group in groups) == list(range(3, 10))
+    assert all(t.seed == sample_seed(9, g.prompt_index, t.sample_index) for g in groups for t in g)

@@ -34,7 +34,7 @@ lint: setup
 	$(BIN)/mypy
 
 models: setup
-	$(BIN)/python -c 'from rollout.checkpoint import locate; locate("HuggingFaceTB/SmolLM2-135M")'
+	$(BIN)/python -c 'from rollout.models.checkpoint import locate; locate("HuggingFaceTB/SmolLM2-135M")'
 
 bench: setup models
 	$(ISOLATE) $(BIN)/python -m benchmarks $(ARGS)

@@ -18,8 +18,7 @@ import torch
 
 from benchmarks import long_tail, scheduler_overhead, sync, synthetic, throughput
 from benchmarks.common import targets
-from rollout import RolloutError, ServiceConfig
-from rollout.fleet import cluster
+from rollout import RolloutError, ServiceConfig, cluster
 from tests.tiny import save_model
 
 

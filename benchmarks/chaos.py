@@ -23,7 +23,7 @@ import torch
 from benchmarks.common import random_prompts, until
 from rollout import RolloutClient, RolloutService, Sampling, ServiceConfig, SyncError
 from rollout.alignment import audit
-from rollout.fleet.cluster import family, is_running
+from rollout.cluster import family, is_running
 from tests import tiny, trainer_process
 from trainer_bridge import TrainerBridge
 

@@ -10,8 +10,10 @@ from typing import Any, TypeVar
 
 import torch
 
-from rollout import RolloutClient, ServiceError, checkpoint
-from rollout.pretrained import load_language_model
+from rollout import RolloutClient, ServiceError
+from rollout.client.client import service_info
+from rollout.models import checkpoint
+from rollout.models.pretrained import load_language_model
 from tests import waiting
 
 T = TypeVar("T")
@@ -68,10 +70,10 @@ def random_prompts(count: int, length: int, seed: int | None = None) -> list[lis
 
 def trainer_model(client: RolloutClient) -> torch.nn.Module:
     """The service's checkpoint as a trainer holds it: on a GPU beside GPU engines, and not a mapped file."""
-    launch = client._launch
+    launch = service_info(client).launch
     model = load_language_model(
         checkpoint.locate_policy(launch.config),
-        dtype=getattr(torch, client._model.dtype),
+        dtype=getattr(torch, service_info(client).model.dtype),
         trust_remote_code=launch.config.engine_args.get("trust_remote_code", False),
     )
     device = "cpu"

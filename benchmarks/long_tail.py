@@ -13,6 +13,7 @@ import ray
 
 from benchmarks.common import interleave, random_prompts, ratio, spread, trainer_model
 from rollout import RolloutClient, RolloutService, Sampling, ServiceConfig
+from rollout.client.client import service_info
 from rollout.client.routing import Loads
 from trainer_bridge import TrainerBridge
 
@@ -26,7 +27,7 @@ class _Bench:
 
     def __init__(self, client: RolloutClient, bridge: TrainerBridge, short: int) -> None:
         self.client, self.bridge, self.short = client, bridge, short
-        self.wave = client._launch.config.engines * client._model.max_num_seqs
+        self.wave = service_info(client).launch.config.engines * service_info(client).model.max_num_seqs
 
     def keep(self, work: Work) -> None:
         """Sync whenever another wave's worth has finished, with the rest still running."""
@@ -69,7 +70,9 @@ class _Bench:
         return once
 
     def _steps(self) -> list[int]:
-        return [stats["steps"] for stats in ray.get(self.client._controller.on_engines("refresh"))]
+        return [
+            stats["steps"] for stats in ray.get(service_info(self.client).controller.on_engines("refresh"))
+        ]
 
 
 def run(config: ServiceConfig, rounds: int, short: int) -> dict[str, Any]:

@@ -30,7 +30,7 @@ def _receive_and_load(worker: Any, specs: list[Any]) -> None:
     import torch
 
     receiver = worker.weight_transfer_engine
-    channel = receiver.link.channel
+    channel = receiver.member.channel
 
     def arrivals() -> Iterator[tuple[str, torch.Tensor]]:
         for name, shape, dtype in specs:
@@ -47,7 +47,7 @@ def _receive_and_load(worker: Any, specs: list[Any]) -> None:
 def _post_raw(worker: Any, sizes: list[int]) -> None:
     receiver = worker.weight_transfer_engine
     buffer = receiver.space.buffers[0]
-    worker.raw_broadcasts = [receiver.link.channel.broadcast(buffer[:size]) for size in sizes]
+    worker.raw_broadcasts = [receiver.member.channel.broadcast(buffer[:size]) for size in sizes]
 
 
 def _copy_once(worker: Any) -> float:

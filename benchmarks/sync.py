@@ -17,7 +17,8 @@ from benchmarks import recipe
 from benchmarks.common import interleave, judged, random_prompts, ratio, spread, trainer_model, until
 from benchmarks.recipe import RecipeEngine, scratch
 from rollout import Job, RolloutService, Sampling, ServiceConfig
-from rollout.fleet.cluster import family
+from rollout.client.client import service_info
+from rollout.cluster import family
 from trainer_bridge import TrainerBridge
 
 _LOAD, _CONTEXT = 4, 64
@@ -26,7 +27,7 @@ _LOAD, _CONTEXT = 4, 64
 class _Bench:
     def __init__(self, service: RolloutService) -> None:
         self.client = client = service.client()
-        self.controller = client._controller
+        self.controller = service_info(client).controller
         self.engines, self.model = service.config.engines, trainer_model(client)
         self.bridge = TrainerBridge(client, self.model)
         self.nbytes = self.bridge.sync().nbytes
@@ -34,12 +35,12 @@ class _Bench:
 
     @property
     def channel(self) -> Any:
-        return self.bridge._uplink._sender.channel
+        return self.bridge._sync_client._sender.channel
 
     @contextlib.contextmanager
     def under_load(self) -> Iterator[dict[str, float]]:
         """Afterwards, `stall_s` is the longest wait between two ticks that the client saw."""
-        sampling = Sampling(max_tokens=self.client._model.max_model_len, ignore_eos=True)
+        sampling = Sampling(max_tokens=service_info(self.client).model.max_model_len, ignore_eos=True)
 
         def submit() -> Job:
             return self.client.submit(random_prompts(1, _CONTEXT), sampling)
@@ -81,7 +82,7 @@ class _Bench:
                 job.result()
 
     def ours(self, mode: Any, clear_cache: bool) -> dict[str, float]:
-        sender = self.bridge._uplink._sender
+        sender = self.bridge._sync_client._sender
         send = sender.send
 
         def timed(*args: Any) -> None:
@@ -153,7 +154,11 @@ class _Bench:
         sampling = Sampling(n=size, max_tokens=256, ignore_eos=True)
         job = client.submit(random_prompts(groups, length), sampling)
         until(lambda: job.num_tokens)
-        samples = [s for link in client._pump._dispatcher.links.values() for s in link.samples.values()]
+        samples = [
+            s
+            for connection in client._loop._dispatcher.connections.values()
+            for s in connection.samples.values()
+        ]
         if len(samples) < len(job):
             raise RuntimeError(f"the engines cannot run {len(job)} samples at once: raise max_num_seqs")
         until(lambda: all(len(sample.tokens) >= 3 for sample in samples))

@@ -22,11 +22,12 @@ import psutil
 from benchmarks.common import interleave, judged, random_prompts, ratio, spread
 from benchmarks.synthetic_engine import BATCH, OFFERED_RATE, PUBLISHED_RATE, SyntheticEngine
 from rollout import RolloutClient, RolloutService, Sampling, ServiceConfig
+from rollout.client.client import service_info
 from rollout.client.job import Job
-from rollout.messages import PushRequest
-from rollout.ticks import Tick
-from rollout.weights.manifest import TensorSpec
-from rollout.weights.plan import Shipment
+from rollout.models.layout import TensorSpec
+from rollout.protocol.messages import SyncRequest
+from rollout.protocol.outputs import OutputBatch
+from rollout.sync.manifest import WeightManifest
 
 
 def _request_cost(client: RolloutClient, count: int = 8192) -> float:
@@ -38,12 +39,12 @@ def _request_cost(client: RolloutClient, count: int = 8192) -> float:
 
 def _sync_cost(client: RolloutClient, syncs: int = 10) -> float:
     """Milliseconds for the control steps of a staged sync, with nothing on the wire."""
-    controller, epoch, times = client._controller, None, []
+    controller, epoch, times = service_info(client).controller, None, []
     controller.call("attach", "bench")
     for _ in range(syncs):
-        shipment = Shipment((TensorSpec("w", (1,), "float32"),), (time.perf_counter_ns(),), "xxh3", 64)
+        manifest = WeightManifest((TensorSpec("w", (1,), "float32"),), (time.perf_counter_ns(),), "xxh3", 64)
         request, began = (
-            PushRequest(uuid.uuid4().hex, shipment, "staged", True, False, None, epoch),
+            SyncRequest(uuid.uuid4().hex, manifest, "staged", True, False, None, epoch),
             time.perf_counter(),
         )
         epoch = controller.call("begin", "bench", request).epoch
@@ -67,7 +68,7 @@ class _Intake:
         while time.perf_counter() < began + seconds:
             for job in [job for job in self._jobs if job.done()]:
                 self._retire(job)
-            if self._client._pump._dispatcher.backlog < 2048:
+            if self._client._loop._dispatcher.backlog < 2048:
                 self._jobs.append(self._client.submit(self._prompts, self._samplings))
             time.sleep(0.1)
         tokens, seconds = self._tokens() - tokens, time.perf_counter() - began
@@ -126,12 +127,16 @@ def _intake(client: RolloutClient, engines: int, rounds: int, window_s: float = 
         runs = [loop.run(window_s) for _ in range(count)]
         return {key: spread([run[key] for run in runs]) for key in runs[0]}
 
-    def counted(tick: Tick) -> Any:
+    def counted(tick: OutputBatch) -> Any:
         loop.ticks += 1
         return segments(tick)
 
-    loop, segments = _Intake(client), Tick.segments
-    with _a_core_for_the_client(), mock.patch.object(Tick, "segments", counted), contextlib.closing(loop):
+    loop, segments = _Intake(client), OutputBatch.segments
+    with (
+        _a_core_for_the_client(),
+        mock.patch.object(OutputBatch, "segments", counted),
+        contextlib.closing(loop),
+    ):
         loop.run(800 * BATCH / OFFERED_RATE)  # until the longest of the first samples have ended
         ids = windows(rounds)
         loop.reads_text = True

@@ -6,11 +6,11 @@ import asyncio
 import time
 from typing import Any
 
-from rollout import checkpoint
 from rollout.engine.actor import EngineActor
-from rollout.messages import ModelInfo, Order
-from rollout.ticks import Tick
-from rollout.weights.manifest import Layout
+from rollout.models import checkpoint
+from rollout.models.layout import Layout
+from rollout.protocol.messages import EngineRequest, ModelInfo
+from rollout.protocol.outputs import OutputBatch
 from scheduler_ext.protocol import make_receipt
 
 BATCH = 256
@@ -51,7 +51,7 @@ class _Core:
     def _ending(self, request: str, finish: str) -> dict[str, Any]:
         return {"finish": finish, "receipt": make_receipt([_TOKEN] * self._left.pop(request)[0])}
 
-    async def prepare(self, order: Order) -> int:
+    async def prepare(self, order: EngineRequest) -> int:
         return order.max_tokens
 
     async def add(self, length: int, request: str, seed: int) -> None:
@@ -83,8 +83,8 @@ class SyntheticEngine(EngineActor):
         core = _Core(self.launch.config.model)
         return core, core
 
-    async def poll(self, name: str, interval_s: float, low: int) -> Tick:
-        session = self.desk.session(name)
+    async def poll(self, name: str, interval_s: float, low: int) -> OutputBatch:
+        session = self.manager.session(name)
         await asyncio.sleep(max(session._last_tick + interval_s - time.monotonic(), BATCH / OFFERED_RATE))
         self.core.catch_up()
         return await super().poll(name, 0, low)

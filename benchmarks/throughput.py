@@ -11,10 +11,12 @@ from typing import Any
 import ray
 
 from benchmarks.common import interleave, random_prompts, ratio, spread
-from rollout import RolloutService, Sampling, ServiceConfig, checkpoint
+from rollout import RolloutService, Sampling, ServiceConfig
+from rollout.client.client import service_info
+from rollout.common.reaper import reap_on_exit
 from rollout.engine.args import engine_env, vllm_args
-from rollout.messages import Launch
-from rollout.reaper import reap_on_exit
+from rollout.models import checkpoint
+from rollout.protocol.messages import Launch
 
 _PROMPT_TOKENS = 16
 
@@ -88,7 +90,7 @@ def run(
         config = config.replace(engine_args={"gpu_memory_utilization": 0.4})  # they may share one GPU
     with RolloutService.start(config) as service:
         client = service.client()
-        launch = client._launch
+        launch = service_info(client).launch
         options: dict[str, Any] = {"num_cpus": 0}
         if launch.device == "cuda" and ray.available_resources().get("GPU", 0) >= config.tensor_parallel:
             options["num_gpus"] = config.tensor_parallel

@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 import yaml
 from pydantic import Field, field_validator, model_validator
 
-from rollout._model import StrictModel
+from rollout.common.strict import StrictModel
 from rollout.errors import ConfigError
 
 SyncMode = Literal["auto", "direct", "staged"]

@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 import xxhash
 from pydantic import Field, field_validator, model_validator
 
-from rollout._model import StrictModel
+from rollout.common.strict import StrictModel
 
 ConstraintKind = Literal["json_schema", "regex", "grammar", "choice"]
 _CONSTRAINTS: tuple[ConstraintKind, ...] = ("json_schema", "regex", "grammar", "choice")

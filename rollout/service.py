@@ -13,14 +13,15 @@ import psutil
 import ray
 from ray.util.placement_group import placement_group, remove_placement_group
 
-from rollout.client import pump
+from rollout import cluster
 from rollout.client.client import RolloutClient
+from rollout.client.loop import close_loop
 from rollout.config import ServiceConfig
+from rollout.controller import placement
+from rollout.controller.actor import Controller
+from rollout.controller.handle import ControllerHandle
 from rollout.errors import ConfigError, ServiceError
-from rollout.fleet import cluster, placement
-from rollout.fleet.controller import Controller
-from rollout.fleet.handle import ControllerHandle
-from rollout.messages import NAMESPACE, Launch
+from rollout.protocol.messages import NAMESPACE, Launch
 from rollout.types import TrainerGpus
 
 _JOB_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"
@@ -80,7 +81,7 @@ class RolloutService:
         self._closed = True
         atexit.unregister(self.close)
         try:
-            pump.close(self._id, f"service {self.config.name!r} was stopped")
+            close_loop(self._id, f"service {self.config.name!r} was stopped")
             stop(self._controller)
         finally:
             cluster.release()

@@ -51,7 +51,7 @@ def _send_final(
 ) -> None:
     outputs = [EngineCoreOutput(request_id, [], finish_reason=reason, error=error) for request_id in ids]
     for output in outputs:
-        core.scheduler.seal(output)
+        core.scheduler.attach_receipt(output)
     batch = EngineCoreOutputs(outputs=outputs, finished_requests=set(ids))
     batch.weight_version = core.get_weight_version()
     core.output_queue.put_nowait((client_index, batch))
@@ -74,7 +74,7 @@ def install() -> None:
 
     def send_final(core: Any, *args: Any) -> None:
         """Requests that the core ends by itself, at shutdown or on arrival, get receipts too."""
-        (_send_final if hasattr(core.scheduler, "seal") else stock_send_final)(core, *args)
+        (_send_final if hasattr(core.scheduler, "attach_receipt") else stock_send_final)(core, *args)
 
     EngineCore.set_weight_version = set_weight_version
     EngineCoreProc._send_finish_outputs_to_client = send_final

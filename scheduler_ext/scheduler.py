@@ -98,7 +98,7 @@ class RolloutScheduler(Scheduler):
         for request in self.running:
             self._notes.kept_old_kv(request.request_id, self._frames.next_step)
 
-    def seal(self, output: EngineCoreOutput) -> None:
+    def attach_receipt(self, output: EngineCoreOutput) -> None:
         """Puts the receipt on a final output. One that reports an error ends as an error."""
         receipt = self._receipt(output)
         if receipt["error"] is not None:
@@ -247,7 +247,7 @@ class RolloutScheduler(Scheduler):
         for batch in batches.values():
             for output in batch.outputs:
                 if output.finish_reason is not None:
-                    self.seal(output)
+                    self.attach_receipt(output)
                 if pending and output.request_id in pending and output.new_token_ids:
                     notes = self._notes.take(output.request_id, step) | (output.kv_transfer_params or {})
                     output.kv_transfer_params = notes or None

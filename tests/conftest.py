@@ -10,7 +10,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # with engines on the same cores,
 @pytest.fixture(scope="session")
 def ray_cluster():
     """A private Ray cluster for the whole run, started the way the service starts one."""
-    from rollout.fleet import cluster
+    from rollout import cluster
 
     cluster.start_private(num_cpus=4)
     yield

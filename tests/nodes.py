@@ -5,7 +5,7 @@ import contextlib
 import psutil
 import ray
 
-from rollout.fleet import cluster
+from rollout import cluster
 from tests.waiting import until
 
 

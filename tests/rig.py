@@ -6,6 +6,7 @@ import ray
 
 from rollout import RolloutService, Sampling, ServiceConfig
 from rollout.alignment import audit
+from rollout.client.client import service_info
 from tests import tiny
 from tests.waiting import until
 from trainer_bridge import TrainerBridge
@@ -56,7 +57,11 @@ class Rig:
         self.client.pause()
         job = self.client.submit(batch, sampling)
         until(lambda: self.active() == len(job))
-        samples = [s for link in self.client._pump._dispatcher.links.values() for s in link.samples.values()]
+        samples = [
+            s
+            for connection in self.client._loop._dispatcher.connections.values()
+            for s in connection.samples.values()
+        ]
         while min(len(sample.tokens) for sample in samples if sample.job is job) < tokens:
             self.step()
         assert not job.done()
@@ -71,14 +76,14 @@ class Rig:
         return sum(engine.active_requests for engine in self.client.status().engines)
 
     def total(self, counter):
-        return self.client._controller.totals()[counter]
+        return service_info(self.client).controller.totals()[counter]
 
     def handles(self):
-        view = self.client._controller.call("watch", None)
+        view = service_info(self.client).controller.call("watch", None)
         return {engine: route.handle for engine, route in view.engines.items()}
 
     def drill(self, *call):
-        return ray.get(self.client._controller.on_engines("drill", *call))
+        return ray.get(service_info(self.client).controller.on_engines("drill", *call))
 
     def wait_until_serving(self):
         def serving():

@@ -11,17 +11,18 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import torch.distributed as dist
 
-from rollout import checkpoint
+from rollout.client.client import service_info
 from rollout.config import SyncConfig, SyncMode
 from rollout.errors import InputError
+from rollout.models import checkpoint
+from rollout.models.headers import read_tensors
+from rollout.models.layout import DRAFT_PREFIX, Layout, TensorSpec
+from rollout.sync.trainer import Passes, SyncClient, Tensors
 from rollout.types import SyncReport
-from rollout.weights.layout import read_tensors
-from rollout.weights.manifest import DRAFT_PREFIX, Layout, TensorSpec
-from trainer_bridge.ranks import Passes, Ranks, Tensors
+from trainer_bridge.ranks import Ranks
 from trainer_bridge.snapshot import write_snapshot
 from trainer_bridge.sources import Transform, WeightSource
 from trainer_bridge.sources.unwrap import Model
-from trainer_bridge.uplink import Uplink
 
 if TYPE_CHECKING:
     from rollout.client.client import RolloutClient
@@ -49,16 +50,20 @@ class TrainerBridge:
     ) -> None:
         self._client, self._ranks, self._grouped = client, Ranks(group), group is not None
         self._lock = threading.Lock()
-        self._uplink: Uplink | None = None
+        self._sync_client: SyncClient | None = None
         self._closed = False
 
         def attach(_: Passes) -> tuple[SyncConfig, Layout, Layout | None]:
             if client is None:
                 raise InputError("the first rank needs a client")
-            if draft is not None and client._model.draft_layout is None:
+            if draft is not None and service_info(client).model.draft_layout is None:
                 raise InputError("`draft` was given, but the service has no draft model")
-            self._uplink = Uplink(client._controller)
-            return client._launch.config.sync, client._model.layout, client._model.draft_layout
+            self._sync_client = SyncClient(service_info(client).controller)
+            return (
+                service_info(client).launch.config.sync,
+                service_info(client).model.layout,
+                service_info(client).model.draft_layout,
+            )
 
         self._defaults, layout, draft_layout = self._ranks.lead(attach)
         self._policy = WeightSource(model, layout, transform=transform, group=group)
@@ -93,12 +98,12 @@ class TrainerBridge:
                 yield from ((prefix + name, tensor) for name, tensor in source.tensors())
 
         def push(passes: Passes) -> SyncReport:
-            assert self._uplink is not None
+            assert self._sync_client is not None
             sources = self._sources.items()
             specs = [
                 spec._replace(name=prefix + spec.name) for prefix, source in sources for spec in source.specs
             ]
-            return self._uplink.push(specs, passes, self._policy.device, options, step, began)
+            return self._sync_client.push(specs, passes, self._policy.device, options, step, began)
 
         return self._collectively(push, tensors)
 
@@ -111,7 +116,7 @@ class TrainerBridge:
 
         def write(passes: Passes) -> None:
             assert self._client is not None
-            model, specs = self._client._model, self._policy.specs
+            model, specs = service_info(self._client).model, self._policy.specs
             lacking = model.layout.lacking(specs)
             frozen = _from_checkpoint(self._client, lacking) if lacking else ()
             with passes() as tensors:
@@ -123,8 +128,8 @@ class TrainerBridge:
         """Leave the process group. The service goes on with the committed version."""
         with self._lock:
             self._closed = True
-            if self._uplink is not None:
-                self._uplink.close()
+            if self._sync_client is not None:
+                self._sync_client.close()
 
     def __enter__(self) -> Self:
         return self
@@ -151,7 +156,7 @@ class TrainerBridge:
 
 
 def _from_checkpoint(client: RolloutClient, specs: list[TensorSpec]) -> Tensors:
-    folder = checkpoint.locate_policy(client._launch.config)
-    if checkpoint.fingerprint(folder) != client._model.fingerprint:
+    folder = checkpoint.locate_policy(service_info(client).launch.config)
+    if checkpoint.fingerprint(folder) != service_info(client).model.fingerprint:
         raise InputError(f"a snapshot needs {specs[0].name} from version 0, which {folder} no longer holds")
     return read_tensors(str(folder), specs)

@@ -8,15 +8,12 @@ from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any, TypeVar
 
-import torch
 import torch.distributed as dist
 
 from rollout.errors import InputError, RolloutError, SyncError, one_line
+from rollout.sync.trainer import Passes, Tensors
 
 T = TypeVar("T")
-Tensors = Iterator[tuple[str, torch.Tensor]]
-Passes = Callable[[], contextlib.AbstractContextManager[Tensors]]
-"""Opens one pass over the weights."""
 
 _PATIENCE = timedelta(hours=2)
 

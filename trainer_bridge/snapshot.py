@@ -16,9 +16,9 @@ from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from rollout.errors import InputError, WeightsError, one_line
-from rollout.weights.manifest import FLOATS, TensorSpec
-from rollout.weights.plan import nbytes_of
-from rollout.weights.shipment import finite, in_order
+from rollout.models.layout import FLOATS, TensorSpec
+from rollout.sync.buckets import finite, in_order
+from rollout.sync.manifest import nbytes_of
 
 MARKER = "rollout_snapshot.json"
 """Lists the files of a snapshot. A folder that holds any other is never replaced."""

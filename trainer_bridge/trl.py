@@ -14,10 +14,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 import torch.distributed as dist
 
+from rollout.client.client import service_info
 from rollout.errors import ConfigError, InputError, RolloutError, ServiceError
 from rollout.sampling import Sampling, sample_seed
+from rollout.sync.transports.channel import device_uuid
 from rollout.types import Trajectory
-from rollout.weights.channel import device_uuid
 from trainer_bridge.bridge import TrainerBridge
 
 if TYPE_CHECKING:
@@ -65,7 +66,7 @@ class RolloutGRPOTrainer(GRPOTrainer):
         self._synced_step: int | None = None
         self._rounds = Counter[str]()
         self._sampling = Sampling(
-            max_tokens=self.args.max_completion_length or client._model.max_model_len,
+            max_tokens=self.args.max_completion_length or service_info(client).model.max_model_len,
             temperature=self.args.temperature,
             top_p=self.args.top_p,
             top_k=self.args.top_k or 0,
@@ -157,7 +158,7 @@ def _off_the_engines(client: RolloutClient, config: GRPOConfig) -> GRPOConfig:
     """A copy of `config` that uses only the trainer's GPUs. TRL's `device_map="auto"` would take the engines' too."""
     if config.device.type != "cuda":
         return config
-    taken, own = client._controller.call("engine_gpus"), client.trainer_gpus()
+    taken, own = service_info(client).controller.call("engine_gpus"), client.trainer_gpus()
     first, visible = config.device.index or 0, range(torch.cuda.device_count())
     gpus = own if first in own else [i for i in visible if device_uuid(torch.device("cuda", i)) not in taken]
     if first not in gpus:

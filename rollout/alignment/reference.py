@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from rollout.errors import InputError, one_line
-from rollout.pretrained import load_language_model
+from rollout.models.pretrained import load_language_model
 
 WeightSource = nn.Module | str | Path | Callable[[], nn.Module]
 """A model, a checkpoint folder or hub id, or a function that loads a model."""

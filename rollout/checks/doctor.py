@@ -11,13 +11,14 @@ from typing import Any, Literal, NamedTuple
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from rollout import cluster
 from rollout.checks import nodes
 from rollout.checks.probe import Probe
 from rollout.config import ServiceConfig
+from rollout.controller import placement
 from rollout.errors import RolloutError, SyncError, one_line
-from rollout.fleet import cluster, placement
-from rollout.weights.layout import count_parameters
-from rollout.weights.transport import choose_transport
+from rollout.models.headers import count_parameters
+from rollout.sync.transports import choose_transport
 
 _BUCKETS = 8
 _START_S = 180.0

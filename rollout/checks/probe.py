@@ -10,15 +10,15 @@ from typing import Any
 import ray
 import torch
 
-from rollout._env import LOOPBACK_SOCKETS
-from rollout.weights import staging
-from rollout.weights.channel import device_uuid
-from rollout.weights.inflow import Inflow
-from rollout.weights.link import Link
-from rollout.weights.manifest import TensorSpec
-from rollout.weights.plan import Shipment
-from rollout.weights.sender import Sender
-from rollout.weights.shipment import seal
+from rollout.common.env import LOOPBACK_SOCKETS
+from rollout.models.layout import TensorSpec
+from rollout.sync import staging
+from rollout.sync.buckets import seal
+from rollout.sync.manifest import WeightManifest
+from rollout.sync.transports.channel import device_uuid
+from rollout.sync.transports.member import GroupMember
+from rollout.sync.transports.receiver import BucketReceiver
+from rollout.sync.transports.sender import Sender
 
 
 class Probe:
@@ -29,7 +29,7 @@ class Probe:
         self._bucket_bytes = bucket_bytes
         self._specs = [TensorSpec(f"bucket.{i}", (bucket_bytes // 4,), "float32") for i in range(buckets)]
         self._sender: Sender | None = None
-        self._link: Link | None = None
+        self._member: GroupMember | None = None
         self._space: staging.Space | None = None
 
     def describe(self) -> dict[str, Any]:
@@ -46,7 +46,7 @@ class Probe:
 
     def invite(
         self, peers: Sequence[str], transport: Any, timeout_s: float
-    ) -> tuple[dict[str, Any], Shipment]:
+    ) -> tuple[dict[str, Any], WeightManifest]:
         if self._sender is not None:
             self._sender.close()
         self._sender = Sender(ray.util.get_node_ip_address(), peers, transport, self._device, timeout_s)
@@ -57,33 +57,33 @@ class Probe:
         assert self._sender is not None
         self._sender.connect(lambda: None)
 
-    def send(self, shipment: Shipment) -> float:
+    def send(self, manifest: WeightManifest) -> float:
         assert self._sender is not None
         began = time.perf_counter()
-        self._sender.send(shipment, self._tensors(), lambda: None)
+        self._sender.send(manifest, self._tensors(), lambda: None)
         return time.perf_counter() - began
 
     def _tensors(self) -> list[tuple[str, torch.Tensor]]:
         return [(spec.name, self._data) for spec in self._specs]
 
-    # An engine's end. The link has its own deadlines, and raises at them.
+    # An engine's end. The group member has its own deadlines, and raises at them.
 
     def join(self, invitation: dict[str, Any], rank: int, name: str) -> None:
-        if self._link is not None:
-            self._link.close()
-            self._link.channel.quiet.wait(self._link.timeout_s)
+        if self._member is not None:
+            self._member.close()
+            self._member.channel.quiet.wait(self._member.timeout_s)
         self._space = self._space or staging.Space.reserve(self._bucket_bytes, self._device)
-        self._link = link = Link(invitation, rank, name, self._device)
-        _until(link.gathered)
-        link.open()
-        _until(link.joined)
+        self._member = member = GroupMember(invitation, rank, name, self._device)
+        _until(member.gathered)
+        member.open()
+        _until(member.joined)
 
-    def receive(self, shipment: Shipment) -> None:
-        assert self._link is not None and self._space is not None
-        inflow = Inflow(self._link, shipment, self._space, staged=False, paced=False)
-        for _ in shipment.buckets:
-            _until(lambda: inflow.take(0.1) is not None)
-            inflow.release()
+    def receive(self, manifest: WeightManifest) -> None:
+        assert self._member is not None and self._space is not None
+        incoming = BucketReceiver(self._member, manifest, self._space, staged=False, paced=False)
+        for _ in manifest.buckets:
+            _until(lambda: incoming.take(0.1) is not None)
+            incoming.release()
 
 
 def _until(condition: Callable[[], bool]) -> None:

@@ -17,8 +17,8 @@ from xml.etree import ElementTree
 
 import psutil
 
+from rollout import cluster
 from rollout.config import ServiceConfig
-from rollout.fleet import cluster
 
 FORMAT_VERSION = 1
 STEPS = ("doctor", "tests", "verify", "benchmark")

@@ -12,14 +12,15 @@ from typing import Any
 import ray
 import torch
 
-from rollout import checkpoint
+from rollout import cluster
 from rollout.alignment import audit, replay_tails
 from rollout.checks.matrix import Case, Matrix, Row, plan, tight_config
-from rollout.client.client import RolloutClient
+from rollout.client.client import RolloutClient, service_info
 from rollout.config import ServiceConfig
+from rollout.controller import placement
 from rollout.errors import ServiceError
-from rollout.fleet import cluster, placement
-from rollout.pretrained import load_language_model
+from rollout.models import checkpoint
+from rollout.models.pretrained import load_language_model
 from rollout.sampling import Sampling
 from rollout.service import RolloutService
 from rollout.types import SyncReport, Trajectory
@@ -120,11 +121,11 @@ class _Runner:
         gpus = client.trainer_gpus() if torch.cuda.is_available() else []
         self.device = f"cuda:{gpus[0]}" if gpus else "cpu"
         """Where it pushes from and rescores, which is never an engine's GPU."""
-        self.tokenizer = client._pump.codec.tokenizer
+        self.tokenizer = service_info(client).codec.tokenizer
         self.transports: set[str] = set()
         self._client, self._push, self._max_tokens = client, push, max_tokens
-        self._args = client._launch.config.engine_args
-        self._folder = checkpoint.locate_policy(client._launch.config)
+        self._args = service_info(client).launch.config.engine_args
+        self._folder = checkpoint.locate_policy(service_info(client).launch.config)
         self._control: list[Trajectory] | None = None
 
     def run(self, case: Case, count: int) -> Row:
@@ -180,7 +181,7 @@ class _Runner:
     def _model(self, version: int) -> torch.nn.Module:
         model = load_language_model(
             self._folder,
-            dtype=getattr(torch, self._client._model.dtype),
+            dtype=getattr(torch, service_info(self._client).model.dtype),
             trust_remote_code=self._args.get("trust_remote_code", False),
         ).to(self.device)
         generator = torch.Generator(self.device).manual_seed(version)
@@ -190,9 +191,9 @@ class _Runner:
         return model
 
     def _drill(self, *call: Any) -> None:
-        ray.get(self._client._controller.on_engines("drill", *call), timeout=300)
+        ray.get(service_info(self._client).controller.on_engines("drill", *call), timeout=300)
 
     def _counters(self) -> Counter[str]:
-        totals = self._client._controller.totals()
+        totals = service_info(self._client).controller.totals()
         totals["restarts"] = self._client.status().restarts
         return totals

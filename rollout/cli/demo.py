@@ -47,7 +47,9 @@ def demo(
     def step(text: str) -> None:
         console.print(Text.assemble((f"[{time.monotonic() - began:4.0f} s] ", "dim"), text))
 
-    from rollout import RolloutService, Sampling, ServiceConfig, checkpoint
+    from rollout import RolloutService, Sampling, ServiceConfig
+    from rollout.client.client import service_info
+    from rollout.models import checkpoint
 
     length = max_tokens or (48 if device == "cpu" else 256)
     sampling = Sampling(max_tokens=length, temperature=0.7, ignore_eos=True, seed=0)
@@ -79,7 +81,7 @@ def demo(
             f"Version {sync.version}: {sync.nbytes / 1e6:.0f} MB, {sync.mode} over {sync.transport}; "
             f"generation stopped for {sync.paused_s:.2f} s of {sync.total_s:.2f} s"
         )
-        tokenizer = client._pump.codec.tokenizer
+        tokenizer = service_info(client).codec.tokenizer
     step("Rescoring every token with transformers, under the version stamped on it")
     report = audit(samples, {0: folders[0], 1: model})
     if not _show(

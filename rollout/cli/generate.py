@@ -17,7 +17,7 @@ from rollout.errors import InputError
 
 if TYPE_CHECKING:
     from rollout.client.job import Job
-    from rollout.prompt_files import Row
+    from rollout.prompts.files import Row
     from rollout.types import Trajectory
 
 _LOG_EVERY_S = 5.0
@@ -49,7 +49,7 @@ def generate(
     address: Address = None,
 ) -> None:
     """Sample from a running service. Exits with 1 if samples failed. Ctrl-C keeps those that are done."""
-    from rollout.prompt_files import read_prompts
+    from rollout.prompts.files import read_prompts
     from rollout.sampling import Sampling
     from rollout.storage import TrajectoryWriter
 

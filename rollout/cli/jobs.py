@@ -37,8 +37,8 @@ def submit(
     if not working_dir.is_dir():
         raise InputError(f"--working-dir must be a folder, and {working_dir} is not")
 
-    from rollout.fleet import head
-    from rollout.fleet.jobs import RayJob
+    from rollout.cluster import head
+    from rollout.cluster.jobs import RayJob
 
     if not address:
         if (local := head.find()) is None:

@@ -17,7 +17,7 @@ from rollout.errors import InputError, ServiceError
 
 if TYPE_CHECKING:
     from rollout.config import ServiceConfig
-    from rollout.fleet.handle import ControllerHandle
+    from rollout.controller.handle import ControllerHandle
     from rollout.types import ServiceStatus
 
 Name = Annotated[str | None, typer.Option(help="The service. It may be left out where there is only one.")]
@@ -45,7 +45,7 @@ def up(
     if name is not None:
         settings = settings.replace(name=name)
 
-    from rollout.fleet import cluster
+    from rollout import cluster
     from rollout.service import RolloutService
 
     with _cluster_for(settings, address, metrics_port) as settings:
@@ -67,7 +67,7 @@ def status(
     from rich.console import Console
     from rich.live import Live
 
-    from rollout.fleet import cluster
+    from rollout import cluster
 
     controller, console = locate(name, address), Console(highlight=False)
     in_place = watch and not as_json and console.is_terminal
@@ -115,7 +115,7 @@ def trainer_gpus(name: Name = None, address: Address = None) -> None:
 def down(name: Name = None, address: Address = None) -> None:
     """Stop the service. The cluster that `rollout up` started ends with its last service."""
     from rollout import service
-    from rollout.fleet import head
+    from rollout.cluster import head
 
     try:
         controller = locate(name, address)
@@ -133,8 +133,9 @@ def down(name: Name = None, address: Address = None) -> None:
 
 def locate(name: str | None, address: str | None) -> "ControllerHandle":
     """Connect to the service that the options mean."""
-    from rollout.fleet import cluster, head
-    from rollout.fleet.handle import ControllerHandle
+    from rollout import cluster
+    from rollout.cluster import head
+    from rollout.controller.handle import ControllerHandle
 
     address = address or os.environ.get("RAY_ADDRESS")
     if not address:
@@ -163,7 +164,9 @@ def _ambiguous(names: list[str]) -> InputError:
 @contextlib.contextmanager
 def _cluster_for(config: "ServiceConfig", address: str | None, port: int | None) -> Iterator["ServiceConfig"]:
     """Connect to a cluster that outlives this command, and fit the config to it."""
-    from rollout.fleet import cluster, head, placement
+    from rollout import cluster
+    from rollout.cluster import head
+    from rollout.controller import placement
 
     local = head.find()
     address = (

@@ -10,16 +10,16 @@ from typing import Any
 
 import ray
 
-from rollout.client import pump
+from rollout import cluster
 from rollout.client.episode import Episode
 from rollout.client.job import Job
-from rollout.client.prompts import as_batch
+from rollout.client.loop import ClientLoop, get_loop
+from rollout.client.service_info import ServiceInfo
 from rollout.client.stream import Stream
 from rollout.client.waiting import await_job, wait
+from rollout.controller.handle import ControllerHandle
 from rollout.errors import InputError, ServiceError
-from rollout.fleet import cluster
-from rollout.fleet.handle import ControllerHandle
-from rollout.messages import Launch, ModelInfo
+from rollout.prompts.codec import as_batch
 from rollout.sampling import Sampling
 from rollout.types import Prompt, ServiceStatus, Trajectory
 
@@ -40,7 +40,7 @@ class RolloutClient:
     def connect(cls, name: str = "rollout", address: str | None = None) -> RolloutClient:
         """Find a running service by its name, on the current Ray cluster or the one at `address`."""
         client = cls(name, address)
-        client._service_id = client._launch.service_id
+        client._service_id = service_info(client).launch.service_id
         client._address = ray.get_runtime_context().gcs_address
         return client
 
@@ -48,7 +48,7 @@ class RolloutClient:
         return RolloutClient, (self._name, self._address, self._service_id)
 
     @functools.cached_property
-    def _pump(self) -> pump.Pump:
+    def _loop(self) -> ClientLoop:
         address = self._address
         if not ray.is_initialized():
             address = address or os.environ.get("RAY_ADDRESS") or cluster.recall(self._name)
@@ -56,19 +56,11 @@ class RolloutClient:
             cluster.acquire(address, start=False, hold=False)
         except ServiceError as error:
             raise ServiceError(f"no service named {self._name!r} was found: {error}") from None
-        return pump.get(self._name, self._service_id)
+        return get_loop(self._name, self._service_id)
 
     @property
     def _controller(self) -> ControllerHandle:
-        return self._pump.controller
-
-    @property
-    def _launch(self) -> Launch:
-        return self._pump.launch
-
-    @property
-    def _model(self) -> ModelInfo:
-        return self._pump.codec.model
+        return self._loop.service.controller
 
     def submit(self, prompts: Iterable[Prompt], sampling: Samplings = None) -> Job:
         """Start sampling, and return at once unless `limits.max_pending` samples are unfinished.
@@ -78,13 +70,13 @@ class RolloutClient:
         """
         batch = as_batch(prompts)
         samplings = _one_each(sampling, len(batch))
-        self._pump.check_size(sum(each.n for each in samplings))
+        self._loop.check_size(sum(each.n for each in samplings))
         fallback = random.SystemRandom().getrandbits(63)
         asks = [
-            self._pump.codec.ask(index, prompt, each, fallback if each.seed is None else each.seed)
+            self._loop.service.codec.ask(index, prompt, each, fallback if each.seed is None else each.seed)
             for index, (prompt, each) in enumerate(zip(batch, samplings, strict=True))
         ]
-        return self._pump.submit(asks)
+        return self._loop.submit(asks)
 
     def generate(self, prompts: Iterable[Prompt], sampling: Samplings = None) -> list[Trajectory]:
         """`n` trajectories for each prompt, in prompt order."""
@@ -109,7 +101,7 @@ class RolloutClient:
         `metadata`. `batch_size` is the groups that the trainer takes between two syncs; without it the
         stream learns it, and is slow for the first batch. `max_in_flight` caps the groups held at once.
         """
-        return Stream(self, prompts, sampling or Sampling(), max_staleness, batch_size, max_in_flight)
+        return Stream(self._loop, prompts, sampling or Sampling(), max_staleness, batch_size, max_in_flight)
 
     def episode(
         self,
@@ -125,7 +117,7 @@ class RolloutClient:
         The indices label the trajectory and, as in `submit`, set its seed apart from its group's.
         """
         template = {"tools": list(tools)} if tools else {}
-        return Episode(self._pump, prompt, max_tokens, prompt_index, sample_index, template)
+        return Episode(self._loop, prompt, max_tokens, prompt_index, sample_index, template)
 
     def pause(self) -> None:
         """Stop generating, for every client, and keep the requests. A sync leaves the pause in place."""
@@ -161,6 +153,11 @@ class RolloutClient:
         while wait and not self._controller.call("ready"):
             if (failure := self.status().last_failure) != before:
                 raise ServiceError(f"while scaling to {engines}, the service lost {failure}")
+
+
+def service_info(client: RolloutClient) -> ServiceInfo:
+    """The controller, settings and model behind a client. For the bridge and the commands, and not public."""
+    return client._loop.service
 
 
 def _one_each(sampling: Samplings, count: int) -> list[Sampling]:

@@ -8,10 +8,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from rollout.client.job import Job
-from rollout.client.prompts import Codec
-from rollout.client.pump import Pump
+from rollout.client.loop import ClientLoop
 from rollout.client.waiting import await_job, wait
 from rollout.errors import InputError
+from rollout.prompts.codec import Codec
 from rollout.sampling import Sampling
 from rollout.types import ENVIRONMENT_VERSION, Prompt, Trajectory, Turn
 
@@ -23,7 +23,7 @@ class Episode:
 
     def __init__(
         self,
-        pump: Pump,
+        client_loop: ClientLoop,
         prompt: Prompt,
         max_tokens: int | None,
         prompt_index: int,
@@ -32,9 +32,9 @@ class Episode:
     ) -> None:
         if max_tokens is not None and max_tokens < 1:
             raise InputError(f"max_tokens must be at least 1, not {max_tokens}")
-        self._pump, self._codec, self._template = pump, pump.codec, template
-        model = pump.codec.model
-        ask = pump.codec.ask(
+        self._client_loop, self._codec, self._template = client_loop, client_loop.service.codec, template
+        model = client_loop.service.codec.model
+        ask = client_loop.service.codec.ask(
             prompt_index, prompt, Sampling(max_tokens=max_tokens or model.max_model_len), 0, template
         )
         self._ask, self._budget, self._running = ask, ask.max_tokens, False
@@ -139,7 +139,7 @@ class Episode:
         )
         ask.max_tokens, ask.first_sample = min(ask.max_tokens, self.remaining), so_far.sample_index
         ask.engine, ask.min_version = self._engine, max([0, *so_far.versions])
-        return self._pump.submit([ask])
+        return self._client_loop.submit([ask])
 
     def _append(self, turn: Trajectory) -> Trajectory:
         so_far, start = self._so_far, len(self._so_far.token_ids)

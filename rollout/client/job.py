@@ -66,7 +66,7 @@ class Job:
             callbacks.pop()()
 
     def _when_done(self, callback: Callable[[], None]) -> None:
-        """`callback` may run on the pump's thread, so it must be quick and must not raise."""
+        """`callback` may run on the client loop's thread, so it must be quick and must not raise."""
         with self._condition:
             if not self.done():
                 self._callbacks.append(callback)

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
-from rollout.messages import Order
+from rollout.protocol.messages import EngineRequest
+from rollout.protocol.outputs import Note
 from rollout.sampling import Sampling
-from rollout.ticks import Note
 from rollout.types import Resume
 from scheduler_ext.protocol import RECEIPT, RESUME, STALE_KV, pack_tokens, unpack_tokens
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(slots=True, eq=False)
-class Ask:
+class PromptRequest:
     """One prompt of a job."""
 
     index: int
@@ -40,7 +40,7 @@ class Ask:
 @dataclass(slots=True, eq=False)
 class Sample:
     job: Job
-    ask: Ask
+    ask: PromptRequest
     index: int
     slot: int
     """Its place in the job's result."""
@@ -118,10 +118,10 @@ class Sample:
         return f"ledger failed at token {self.ledger_index}: {detail}"
 
 
-def order_for(samples: list[Sample], ids: list[int]) -> Order:
+def order_for(samples: list[Sample], ids: list[int]) -> EngineRequest:
     """The order for samples of one prompt. One that has tokens already travels alone, and carries them."""
     first, ask = samples[0], samples[0].ask
     done = first.base = len(first.tokens)
     prompt_ids = ask.prompt_ids + first.tokens.tolist() if done else ask.prompt_ids
     seeds = [(i, sample.seed) for i, sample in zip(ids, samples, strict=True)]
-    return Order(prompt_ids, ask.sampling, ask.max_tokens - done, seeds, done, first.min_version)
+    return EngineRequest(prompt_ids, ask.sampling, ask.max_tokens - done, seeds, done, first.min_version)

@@ -7,18 +7,16 @@ import random
 import threading
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import xxhash
 
 from rollout.client.job import Job
+from rollout.client.loop import ClientLoop
 from rollout.client.pacing import Pacer
 from rollout.errors import InputError, ServiceError
 from rollout.sampling import Sampling
 from rollout.types import Trajectory
-
-if TYPE_CHECKING:
-    from rollout.client.client import RolloutClient
 
 _FORMAT = 1
 _MOST_DROPS = 16
@@ -59,7 +57,7 @@ class Stream:
 
     def __init__(
         self,
-        client: RolloutClient,
+        loop: ClientLoop,
         prompts: Iterable[Any],
         sampling: Sampling,
         max_staleness: int | None,
@@ -80,10 +78,13 @@ class Stream:
             raise InputError(f"a stream takes one Sampling, not {type(sampling).__name__}")
         self.dropped = 0
         """Groups that were too old when they finished. Their prompts were sampled again."""
-        self._client, self._source, self._sampling = client, iter(prompts), sampling
+        self._loop, self._source, self._sampling = loop, iter(prompts), sampling
+        self._service = service = loop.service
         self._pacer = Pacer(max_staleness, batch_size)
-        fleet = 2 * client.status().target_engines * client._model.max_num_seqs // sampling.n
-        room = max(client._launch.config.limits.max_pending // sampling.n, 1)
+        fleet = (
+            2 * service.controller.call("status").target_engines * service.model.max_num_seqs // sampling.n
+        )
+        room = max(service.launch.config.limits.max_pending // sampling.n, 1)
         self._most = min(max_in_flight or max(fleet, batch_size or 1), room)
         self._seed = random.SystemRandom().getrandbits(63) if sampling.seed is None else sampling.seed
         self._read, self._last_hash = 0, ""
@@ -101,7 +102,7 @@ class Stream:
             self._wake.clear()
             # Ages are read before the version, so that no group looks younger than it is.
             done = {position for position, flight in self._flights.items() if flight.job.done()}
-            pacer.observe(version := self._client.version)
+            pacer.observe(version := self._service.controller.call("version"))
             born = {position: flight.born(version) for position, flight in self._flights.items()}
             for position in [position for position in done if pacer.too_old(born[position])]:
                 done.remove(position)
@@ -140,9 +141,9 @@ class Stream:
         while len(self._flights) - leaving < allowed and (self._again or self._read_one()):
             position = min(self._again)
             item, drops = self._again[position]
-            ask = self._client._pump.codec.ask(position, _split(item)[0], self._sampling, self._seed)
+            ask = self._service.codec.ask(position, _split(item)[0], self._sampling, self._seed)
             ask.min_version = version
-            job = self._client._pump.submit([ask])
+            job = self._loop.submit([ask])
             self._flights[position] = _Flight(item, job, version, drops)
             del self._again[position]
             job._when_done(self._wake.set)

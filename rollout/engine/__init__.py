@@ -1,0 +1,1 @@
+"""The Ray actor around one vLLM `AsyncLLM`, and its settings."""

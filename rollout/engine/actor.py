@@ -12,21 +12,29 @@ from typing import TYPE_CHECKING, Any
 import ray
 from tokenizers import Tokenizer
 
-from rollout import checkpoint
+from rollout.common.reaper import reap_on_exit
 from rollout.engine import support
 from rollout.engine.args import engine_env
 from rollout.engine.crashes import logged_cause
-from rollout.engine.desk import Desk
+from rollout.engine.requests import RequestManager
 from rollout.engine.sessions import Session, settle
-from rollout.engine.updates import Updates
 from rollout.errors import RolloutError, ServiceError, one_line
-from rollout.fleet import keep
-from rollout.messages import NAMESPACE, Committed, EngineInfo, Health, Launch, ModelInfo, Order
-from rollout.reaper import reap_on_exit
-from rollout.ticks import Tick
+from rollout.models import checkpoint
+from rollout.protocol.messages import (
+    NAMESPACE,
+    Committed,
+    EngineInfo,
+    EngineRequest,
+    Health,
+    Launch,
+    ModelInfo,
+)
+from rollout.protocol.outputs import OutputBatch
+from rollout.sync import store as keep
+from rollout.sync.engine import EngineUpdater
 
 if TYPE_CHECKING:
-    from rollout.weights.plan import Shipment
+    from rollout.sync.manifest import WeightManifest
 
 _WATCH_S = 0.5
 _QUEUE_FACTOR = 4
@@ -57,17 +65,19 @@ class EngineActor:
             cause = logged_cause() if "root cause" in str(error) else None
             raise ServiceError(cause or one_line(error)) from None
         model = self.core.model
-        self.desk = Desk(
+        self.manager = RequestManager(
             self.core, Tokenizer.from_str(model.tokenizer_json), _QUEUE_FACTOR * model.max_num_seqs
         )
         config = self.launch.config
         # A pause waits for the step in progress, and a long prefill is not a dead core.
         patience = max(config.sync.timeout_s, config.recovery.stall_timeout_s)
-        self.updates = Updates(self.core, loader, self.id, patience)
+        self.updater = EngineUpdater(self.core, loader, self.id, patience)
         await self.core.set_version(0)
-        self.core.connect(self.desk.deliver)
+        self.core.connect(self.manager.deliver)
         self._answered_at = self._progressed_at = time.monotonic()
-        self._tasks = [asyncio.create_task(job) for job in (self.desk.run(), self._watch(), self._expire())]
+        self._tasks = [
+            asyncio.create_task(job) for job in (self.manager.run(), self._watch(), self._expire())
+        ]
         node = ray.util.get_node_ip_address()
         return EngineInfo(os.getpid(), self.core.pid, node, **found), model
 
@@ -88,34 +98,34 @@ class EngineActor:
             )
 
         from rollout.engine.core import VllmCore
-        from rollout.engine.loader import WeightLoader
+        from rollout.sync.loader import WeightLoader
 
         core = VllmCore(self.launch, folder, draft)
         return core, WeightLoader(core.llm, self.id)
 
     # The data path.
 
-    async def send(self, name: str, fresh: bool, orders: list[Order], cancels: list[int]) -> int:
+    async def send(self, name: str, fresh: bool, orders: list[EngineRequest], cancels: list[int]) -> int:
         """Take a client's new orders and cancellations, and return the engine's load."""
         self._raise_if_failed()
         if fresh:
-            self.desk.sessions.setdefault(name, Session(name))
-        session = self.desk.session(name)
+            self.manager.sessions.setdefault(name, Session(name))
+        session = self.manager.session(name)
         for order in orders:
-            self.desk.accept(session, order, self.updates.version)
-        self.desk.end((session.requests[i] for i in cancels if i in session.requests), "aborted")
-        return len(self.desk.requests)
+            self.manager.accept(session, order, self.updater.version)
+        self.manager.end((session.requests[i] for i in cancels if i in session.requests), "aborted")
+        return len(self.manager.requests)
 
-    async def poll(self, name: str, interval_s: float, low: int) -> Tick:
-        segments = await self.desk.session(name).take(interval_s, low)
+    async def poll(self, name: str, interval_s: float, low: int) -> OutputBatch:
+        segments = await self.manager.session(name).take(interval_s, low)
         if not segments:
             self._raise_if_failed()
-        return Tick.pack(segments, len(self.desk.requests))
+        return OutputBatch.pack(segments, len(self.manager.requests))
 
     async def drop(self, name: str) -> None:
-        self.desk.drop(name)
+        self.manager.drop(name)
 
-    async def refusals(self, orders: list[Order]) -> list[str | None]:
+    async def refusals(self, orders: list[EngineRequest]) -> list[str | None]:
         """Why each order would fail, so that a bad grammar need not wait for its turn to be told."""
         results = await asyncio.gather(*map(self.core.prepare, orders), return_exceptions=True)
         self._raise_if_failed()
@@ -125,19 +135,19 @@ class EngineActor:
 
     async def health(self) -> Health:
         now = time.monotonic()
-        if self.updates.busy:
+        if self.updater.busy:
             self._answered_at = now
-        if self.updates.busy or not (self.updates.running and self.desk.requests):
+        if self.updater.busy or not (self.updater.running and self.manager.requests):
             self._progressed_at = now
         stalled_s = now - min(self._answered_at, self._progressed_at)
-        stats = self._stats | {"tokens": self.desk.tokens}
-        return Health(len(self.desk.requests), stalled_s, self._failure(), stats)
+        stats = self._stats | {"tokens": self.manager.tokens}
+        return Health(len(self.manager.requests), stalled_s, self._failure(), stats)
 
     async def set_paused(self, paused: bool) -> None:
-        await self.updates.set_paused(paused)
+        await self.updater.set_paused(paused)
         if paused:
             await self.refresh()
-            await settle(list(self.desk.sessions.values()))
+            await settle(list(self.manager.sessions.values()))
 
     async def refresh(self) -> dict[str, Any]:
         """Ask the scheduler for its totals. The answer follows every output that came before it."""
@@ -150,11 +160,11 @@ class EngineActor:
 
     async def evict(self, leaving: bool) -> None:
         """Hand every request back to its client, with its receipt, to be carried on elsewhere."""
-        self.desk.closed = leaving
-        self.desk.end(self.desk.requests.values(), "moved")
-        while self.desk.requests and not self._failure():  # noqa: ASYNC110 - the caller has the deadline
+        self.manager.closed = leaving
+        self.manager.end(self.manager.requests.values(), "moved")
+        while self.manager.requests and not self._failure():  # noqa: ASYNC110 - the caller has the deadline
             await asyncio.sleep(0.01)
-        await settle(list(self.desk.sessions.values()))
+        await settle(list(self.manager.sessions.values()))
 
     async def drill(self, method: str, *args: Any) -> Any:
         if not self.launch.drills:
@@ -164,18 +174,18 @@ class EngineActor:
     # The steps of a sync.
 
     async def join(self, invitation: dict[str, Any], first_rank: int) -> None:
-        await self.updates.join(invitation, first_rank)
+        await self.updater.join(invitation, first_rank)
 
-    async def stage(self, shipment: Shipment) -> None:
-        await self.updates.stage(shipment)
+    async def stage(self, manifest: WeightManifest) -> None:
+        await self.updater.stage(manifest)
 
-    async def receive(self, shipment: Shipment, clear_cache: bool) -> None:
-        await self.updates.receive(shipment, clear_cache)
+    async def receive(self, manifest: WeightManifest, clear_cache: bool) -> None:
+        await self.updater.receive(manifest, clear_cache)
 
     async def commit(self, target: Committed, clear_cache: bool) -> float:
-        return await self.updates.commit(target, clear_cache)
+        return await self.updater.commit(target, clear_cache)
 
-    async def converge(self, target: Committed, paused: bool) -> bool:
+    async def restore(self, target: Committed, paused: bool) -> bool:
         copy = Path(self._scratch, "weights")
 
         async def fetch() -> str:
@@ -183,12 +193,12 @@ class EngineActor:
             return await keep.fetch(target, controller, copy, self.launch.config.sync.timeout_s)
 
         try:
-            self.updates.user_paused = paused
-            whole = await self.updates.converge(target, fetch)
-            await self.updates.set_paused(self.updates.user_paused)
+            self.updater.user_paused = paused
+            weights_valid = await self.updater.restore(target, fetch)
+            await self.updater.set_paused(self.updater.user_paused)
         finally:
             copy.unlink(missing_ok=True)  # noqa: ASYNC240
-        return whole
+        return weights_valid
 
     async def _watch(self) -> None:
         try:
@@ -196,13 +206,13 @@ class EngineActor:
                 await self.refresh()
                 await asyncio.sleep(_WATCH_S)
         finally:
-            for session in self.desk.sessions.values():
+            for session in self.manager.sessions.values():
                 session.wake()
 
     async def _expire(self) -> None:
         while True:
             await asyncio.sleep(_WATCH_S)
-            self.desk.expire(self.launch.config.recovery.client_timeout_s)
+            self.manager.expire(self.launch.config.recovery.client_timeout_s)
 
     def _failure(self) -> str | None:
         if self.core.dead:

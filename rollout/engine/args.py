@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
-from rollout._env import LOOPBACK_SOCKETS
+from rollout.common.env import LOOPBACK_SOCKETS
 from rollout.config import ServiceConfig
 from rollout.engine import cpu
-from rollout.messages import Launch
+from rollout.protocol.messages import Launch
 from scheduler_ext.protocol import DRILLS, FLAT_LOGPROBS, KV_REQUESTS, scheduler_class
 
 _SHARED_UTILIZATION = 0.7

@@ -25,13 +25,13 @@ from vllm.v1.engine import FinishReason
 from vllm.v1.engine.async_llm import AsyncLLM
 from vllm.v1.engine.output_processor import OutputProcessorOutput
 
-from rollout import checkpoint
 from rollout.engine.crashes import exit_cause, logged_cause
 from rollout.engine.setup import configure
 from rollout.errors import ConfigError, InputError, ServiceError
-from rollout.messages import Launch, ModelInfo, Order
+from rollout.models import checkpoint
+from rollout.protocol.messages import EngineRequest, Launch, ModelInfo
+from rollout.protocol.outputs import Note
 from rollout.sampling import Sampling
-from rollout.ticks import Note
 from scheduler_ext.protocol import LOGPROBS, RECEIPT, RESUMED_TOKENS
 
 Deliver = Callable[[str, int, list[int], list[float], Note | None], None]
@@ -106,7 +106,7 @@ class VllmCore:
         cause = logged_cause() or exit_cause(self._process.exitcode)
         return f"its engine core died: {cause}" if cause else "its engine core died"
 
-    async def prepare(self, order: Order) -> Any:
+    async def prepare(self, order: EngineRequest) -> Any:
         """vLLM's checked request for the order. It is made once, and copied for each sample."""
         tasks = await self.llm.get_supported_tasks()
 
@@ -162,7 +162,7 @@ def _forking() -> contextlib.AbstractContextManager[Any]:
     return mock.patch("vllm.utils.system_utils.is_in_ray_actor", lambda: False)
 
 
-def _sampling_params(order: Order) -> SamplingParams:
+def _sampling_params(order: EngineRequest) -> SamplingParams:
     sampling = order.sampling
     return SamplingParams(
         max_tokens=order.max_tokens,

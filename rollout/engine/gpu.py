@@ -8,8 +8,8 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from rollout.weights.manifest import Layout
-from rollout.weights.plan import SETTINGS, nbytes_of
+from rollout.models.layout import Layout
+from rollout.sync.manifest import SETTINGS, nbytes_of
 
 _COMMUNICATOR_BYTES = 1 << 30
 """An allowance for the NCCL communicator of a sync, which is made after vLLM has sized the KV cache."""

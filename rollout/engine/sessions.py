@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from rollout.engine.stops import StopScanner
-from rollout.ticks import Note, Segment
+from rollout.protocol.outputs import Note, Segment
 
 POLL_S = 1.0
 """An empty poll returns after this long, so that the next one can show that the client lives."""

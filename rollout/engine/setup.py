@@ -11,13 +11,14 @@ from vllm import AsyncEngineArgs
 from vllm.platforms import current_platform
 from vllm.usage.usage_lib import UsageContext
 
-from rollout._model import unknown_key
-from rollout.engine import gpu, loader, support
+from rollout.common.strict import unknown_key
+from rollout.engine import gpu, support
 from rollout.engine.args import staging_request, vllm_args
 from rollout.errors import ConfigError
-from rollout.messages import Launch
-from rollout.weights.layout import read_draft_layout, read_layout
-from rollout.weights.manifest import DRAFT_PREFIX, Layout
+from rollout.models.headers import read_draft_layout, read_layout
+from rollout.models.layout import DRAFT_PREFIX, Layout
+from rollout.protocol.messages import Launch
+from rollout.sync import loader
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rollout.errors import ConfigError
-from rollout.weights.manifest import FLOATS, Layout
+from rollout.models.layout import FLOATS, Layout
 
 
 def check_config_file(config: Mapping[str, Any]) -> None:

@@ -9,11 +9,11 @@ import torch
 import torch.distributed as dist
 
 from rollout.errors import SyncError, WeightsError
-from rollout.weights import feeds, staging
-from rollout.weights.channel import Channel
-from rollout.weights.checksum import checksums
-from rollout.weights.manifest import TensorSpec
-from rollout.weights.shipment import CorruptBucket, as_bytes, seal
+from rollout.models.layout import TensorSpec
+from rollout.sync import feeds, staging
+from rollout.sync.buckets import CorruptBucket, as_bytes, seal
+from rollout.sync.checksum import checksums
+from rollout.sync.transports.channel import Channel
 from tests.gpu.rig import BUCKET, PATIENCE_S, SPECS, Rank, Rig, Trainer, holds, masters, sealed
 
 ALGORITHMS = pytest.mark.parametrize("algorithm", ["mix64", "xxh3"])
@@ -107,15 +107,15 @@ class SealCases:
         path = tmp_path / "kept"
         with path.open("wb") as file:
             tensors = masters(1, self.device).items()
-            shipment = seal(SPECS, tensors, BUCKET, lambda at, data: (file.seek(at), file.write(data)))
-        buffer = staging.allocate(shipment.file_bytes, torch.device(self.device))
+            manifest = seal(SPECS, tensors, BUCKET, lambda at, data: (file.seek(at), file.write(data)))
+        buffer = staging.allocate(manifest.file_bytes, torch.device(self.device))
 
         def load():
-            sections = feeds.sections(shipment, partial(feeds.from_file, str(path), shipment, buffer))
+            sections = feeds.sections(manifest, partial(feeds.from_file, str(path), manifest, buffer))
             return {n: t.clone() for feed in sections.values() for batch in feed for n, t in batch}
 
         raw = bytearray(path.read_bytes())
-        assert len(raw) == shipment.file_bytes
+        assert len(raw) == manifest.file_bytes
         assert holds(load(), 1)
         raw[-1] ^= 1
         path.write_bytes(raw)
@@ -162,12 +162,12 @@ class WireCases:
     @pytest.mark.parametrize("mode", ["direct", "staged"])
     def test_a_corrupted_bucket_is_never_used(self, mode):
         with Rig() as rig:
-            rank, shipment = rig.local(Rank, 1, self.device), sealed(1, self.device)
+            rank, manifest = rig.local(Rank, 1, self.device), sealed(1, self.device)
             trainer = rig.remote(Trainer, 1, PATIENCE_S, self.device)
             rig.connect(trainer, rank)
-            receipt = rig.start(rank.receive, shipment, mode)
+            receipt = rig.start(rank.receive, manifest, mode)
             with pytest.raises(SyncError) as caught:
-                trainer.send(shipment, 2)
+                trainer.send(manifest, 2)
             for error in (caught.value, receipt.exception(PATIENCE_S)):
                 assert (error.phase, error.peer) == ("verify", "rank 1")
                 assert "embed does not match its checksum" in error.cause

@@ -8,12 +8,12 @@ from functools import partial
 
 import torch
 
-from rollout.weights import feeds, staging
-from rollout.weights.inflow import Inflow
-from rollout.weights.link import Link
-from rollout.weights.manifest import TensorSpec
-from rollout.weights.sender import Sender
-from rollout.weights.shipment import seal
+from rollout.models.layout import TensorSpec
+from rollout.sync import feeds, staging
+from rollout.sync.buckets import seal
+from rollout.sync.transports.member import GroupMember
+from rollout.sync.transports.receiver import BucketReceiver
+from rollout.sync.transports.sender import Sender
 from tests import waiting
 
 BUCKET = 8192
@@ -64,45 +64,47 @@ class Rank:
 
     def __init__(self, number, device="cpu", where=None, shared=None, share=(0, 1)):
         self.number, self.device = number, torch.device(device)
-        shipment = sealed(0)
+        manifest = sealed(0)
         if shared:
-            image = staging.open_shared(shared, shipment.file_bytes)
+            image = staging.open_shared(shared, manifest.file_bytes)
         else:
-            image = staging.allocate(shipment.file_bytes, torch.device(where or device))
-        largest = max(bucket.nbytes for bucket in shipment.buckets)
+            image = staging.allocate(manifest.file_bytes, torch.device(where or device))
+        largest = max(bucket.nbytes for bucket in manifest.buckets)
         self.space = staging.Space.reserve(largest, self.device, image, share)
-        self.link, self.model = None, {}
+        self.member, self.model = None, {}
 
     def join(self, invitation):
         self.close()
-        self.link = Link(invitation, self.number, f"rank {self.number}", self.device)
-        until(self.link.gathered)
-        self.link.open()
-        until(self.link.joined)
+        self.member = GroupMember(invitation, self.number, f"rank {self.number}", self.device)
+        until(self.member.gathered)
+        self.member.open()
+        until(self.member.joined)
 
-    def receive(self, shipment, mode):
+    def receive(self, manifest, mode):
         """`mode` is direct, staged, or paced: staged as it is under NCCL."""
-        inflow = Inflow(self.link, shipment, self.space, staged=mode != "direct", paced=mode == "paced")
+        incoming = BucketReceiver(
+            self.member, manifest, self.space, staged=mode != "direct", paced=mode == "paced"
+        )
         self.model = {}
         if mode == "direct":
-            return self._load(shipment, partial(feeds.from_wire, inflow))
-        until(lambda: (mode == "paced" and inflow.post(inflow.room())) or inflow.finished())
+            return self._load(manifest, partial(feeds.from_wire, incoming))
+        until(lambda: (mode == "paced" and incoming.post(incoming.room())) or incoming.finished())
 
-    def load_staged(self, shipment):
-        self._load(shipment, partial(feeds.from_image, self.space.image))
+    def load_staged(self, manifest):
+        self._load(manifest, partial(feeds.from_image, self.space.image))
 
     def holds(self, seed):
         return holds(self.model, seed)
 
-    def _load(self, shipment, feed):
-        for section in feeds.sections(shipment, feed).values():
+    def _load(self, manifest, feed):
+        for section in feeds.sections(manifest, feed).values():
             for batch in section:
                 self.model |= {name: tensor.cpu().clone() for name, tensor in batch or ()}
 
     def close(self):
-        if self.link:
-            self.link.close()
-            assert self.link.channel.quiet.wait(PATIENCE_S)
+        if self.member:
+            self.member.close()
+            assert self.member.channel.quiet.wait(PATIENCE_S)
 
 
 class Trainer:
@@ -117,14 +119,14 @@ class Trainer:
     def connect(self):
         self.sender.connect(calm)
 
-    def send(self, shipment, seed, signal_midway=None):
+    def send(self, manifest, seed, signal_midway=None):
         def tensors():
             for name, tensor in masters(seed, self.device).items():
                 if signal_midway and name == "layer.5":
                     os.kill(os.getpid(), signal_midway)
                 yield name, tensor
 
-        self.sender.send(shipment, tensors(), calm)
+        self.sender.send(manifest, tensors(), calm)
 
     def close(self):
         self.sender.close()
@@ -146,7 +148,7 @@ class Remote:
 
     def __init__(self, kind, *args, **kwargs):
         context = multiprocessing.get_context("forkserver")  # imports torch once, and never touches CUDA
-        context.set_forkserver_preload(["pytest", "rollout.weights.sender", "rollout.weights.feeds"])
+        context.set_forkserver_preload(["pytest", "rollout.sync.transports.sender", "rollout.sync.feeds"])
         self.pipe, theirs = context.Pipe()
         self.process = context.Process(target=_serve, args=(theirs, kind, args, kwargs), daemon=True)
         self.process.start()
@@ -192,14 +194,14 @@ class Rig:
         for join in joins:
             join.result(PATIENCE_S)
 
-    def push(self, trainer, ranks, seed, mode, shipment=None):
-        shipment = shipment or sealed(seed)
-        receipts = [self.start(rank.receive, shipment, mode) for rank in ranks]
-        trainer.send(shipment, seed)
+    def push(self, trainer, ranks, seed, mode, manifest=None):
+        manifest = manifest or sealed(seed)
+        receipts = [self.start(rank.receive, manifest, mode) for rank in ranks]
+        trainer.send(manifest, seed)
         for receipt in receipts:
             receipt.result(PATIENCE_S)
         for rank in ranks if mode != "direct" else ():
-            rank.load_staged(shipment)
+            rank.load_staged(manifest)
 
     def __enter__(self):
         return self

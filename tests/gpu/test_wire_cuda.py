@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from rollout.weights.channel import device_uuid
-from rollout.weights.transport import choose_transport
+from rollout.sync.transports import choose_transport
+from rollout.sync.transports.channel import device_uuid
 from tests.gpu import cases
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]

@@ -202,8 +202,8 @@ def test_a_dead_clients_requests_are_cancelled(rig):
 def test_a_client_that_lost_its_session_carries_on(rig):
     expected = ids(rig.client.generate(prompts(4), LONG))
     job = rig.hold(prompts(4))
-    for link in list(rig.client._pump._dispatcher.links.values()):
-        ray.get(link.handle.drop.remote(link.session))
+    for connection in list(rig.client._loop._dispatcher.connections.values()):
+        ray.get(connection.handle.drop.remote(connection.session))
     rig.client.resume()
     assert ids(job.result()) == expected
 

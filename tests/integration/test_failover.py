@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from rollout import Sampling, ServiceError, SyncError
-from rollout.fleet.cluster import is_running
+from rollout.cluster import is_running
 from tests.rig import LONG, fresh_model, prompts
 from tests.trainer_process import midway
 from tests.waiting import until
@@ -42,8 +42,12 @@ def test_requests_carry_on_from_their_last_token(rig, part, fate):
     samplings = [Sampling(stop=free.text[:120], **DIGITS), Sampling(n=2, **DIGITS), LONG, LONG]
     expected = rig.client.generate(prompts(4), samplings)
     job = rig.hold(prompts(4), samplings)
-    links = rig.client._pump._dispatcher.links.values()
-    home = next(link.engine for link in links if any(s.slot == 0 for s in link.samples.values()))
+    connections = rig.client._loop._dispatcher.connections.values()
+    home = next(
+        connection.engine
+        for connection in connections
+        if any(s.slot == 0 for s in connection.samples.values())
+    )
     victim = next(engine for engine in rig.client.status().engines if engine.id == home)
     processes = [psutil.Process(victim.pid), psutil.Process(victim.core_pid)]
     os.kill(getattr(victim, part), fate)

@@ -9,7 +9,7 @@ import ray
 from safetensors.torch import load_file
 
 from rollout import ConfigError, RolloutService, Sampling, ServiceConfig, ServiceError, SyncError
-from rollout.fleet.cluster import family, is_running
+from rollout.cluster import family, is_running
 from tests import tiny, trainers
 from tests.rig import LONG, Rig, fresh_model, prompts
 from tests.tiny_drafts import save_draft_model, save_eagle_head

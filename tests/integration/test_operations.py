@@ -19,7 +19,7 @@ import pytest
 import yaml
 
 from rollout import load_trajectories
-from rollout.fleet.cluster import family, is_running, kill
+from rollout.cluster import family, is_running, kill
 from tests.waiting import until
 
 ROOT = Path(__file__).parents[2]

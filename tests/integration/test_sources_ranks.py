@@ -13,7 +13,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 from rollout.errors import WeightsError
-from rollout.weights.layout import read_layout
+from rollout.models.headers import read_layout
 from tests import trainers
 from tests.trainers import RANK_KINDS, fsdp2, make_model
 from trainer_bridge.batches import packed_batch, token_logprobs

@@ -135,18 +135,18 @@ def test_an_episode_carries_on_when_its_request_is_moved(rig):
         await episode.agenerate(Sampling(max_tokens=5, ignore_eos=True))
         episode.observe(" and then")
         turn = asyncio.create_task(episode.agenerate(Sampling(max_tokens=400, regex="[a-z]{999}")))
-        dispatcher = rig.client._pump._dispatcher
+        dispatcher = rig.client._loop._dispatcher
 
         def running():
             return [
-                link
-                for link in list(dispatcher.links.values())
-                for s in list(link.samples.values())
+                connection
+                for connection in list(dispatcher.connections.values())
+                for s in list(connection.samples.values())
                 if s.tokens
             ]
 
-        (link,) = await asyncio.to_thread(until, running)
-        await link.handle.evict.remote(False)
+        (connection,) = await asyncio.to_thread(until, running)
+        await connection.handle.evict.remote(False)
         await turn
         return episode.trajectory()
 

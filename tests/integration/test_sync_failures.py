@@ -9,6 +9,7 @@ import pytest
 import ray
 
 from rollout import SyncError, WeightsError
+from rollout.client.client import service_info
 from tests import trainer_process, trainers
 from tests.rig import LONG, fresh_model, prompts
 from tests.trainer_process import midway
@@ -51,11 +52,13 @@ def test_the_trainer_stops_in_mid_push(rig, mode, fate):
                 trainer_process.push_and_signal_self, "shared", 9, mode, fate
             )
             assert pipe.recv() == "midway"
-            revision = rig.client._controller.call("watch", None).revision
+            revision = service_info(rig.client).controller.call("watch", None).revision
             pipe.send("go")
             if mode == "direct":  # half-written engines must stay put, even when a user says to resume
                 rig.client.resume()
-            until(lambda: rig.client._controller.call("watch", None).revision[1] >= revision[1] + 3)
+            until(
+                lambda: service_info(rig.client).controller.call("watch", None).revision[1] >= revision[1] + 3
+            )
         if fate == signal.SIGSTOP:
             version = rig.client.version
             os.kill(process.pid, signal.SIGCONT)
@@ -77,15 +80,15 @@ def test_a_corrupted_bucket(rig, mode):
 @both_modes
 def test_a_receiver_that_raises(rig, mode):
     def sabotage(actor):
-        everyone = actor.updates._loader._all
+        everyone = actor.updater._loader._all
 
         async def failing(step, phase, **arguments):
             if step in ("load", "stage"):  # the worker gets a call that makes it raise
-                actor.updates._loader._all = everyone
+                actor.updater._loader._all = everyone
                 arguments["nonsense"] = True
             return await everyone(step, phase, **arguments)
 
-        actor.updates._loader._all = failing
+        actor.updater._loader._all = failing
 
     with surviving(rig):
         engine, handle = next(iter(rig.handles().items()))

@@ -238,9 +238,8 @@ def test_device_map_auto_keeps_off_the_engines_gpus(monkeypatch, tmp_path, own, 
         model = tiny.make_model(num_hidden_layers=16, tie_word_embeddings=False)
     monkeypatch.setattr(GRPOConfig, "device", torch.device("cuda", 0))
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda gpu: SimpleNamespace(uuid=gpu.index))
-    client = SimpleNamespace(
-        trainer_gpus=lambda: own, _controller=SimpleNamespace(call=lambda _: set(engines))
-    )
+    service = SimpleNamespace(controller=SimpleNamespace(call=lambda _: set(engines)))
+    client = SimpleNamespace(trainer_gpus=lambda: own, _loop=SimpleNamespace(service=service))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (70 << 30, 80 << 30))
     if gpus is None:

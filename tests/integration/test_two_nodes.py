@@ -10,8 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from rollout import Sampling
-from rollout.fleet import cluster
+from rollout import Sampling, cluster
 from tests.integration.test_operations import User, metric
 from tests.nodes import add_node, members
 from tests.waiting import until

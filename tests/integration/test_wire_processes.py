@@ -10,9 +10,9 @@ import pytest
 import torch
 
 from rollout.errors import SyncError, WeightsError
-from rollout.weights import staging
-from rollout.weights.sender import Sender
-from rollout.weights.shipment import seal
+from rollout.sync import staging
+from rollout.sync.buckets import seal
+from rollout.sync.transports.sender import Sender
 from tests.gpu import cases
 from tests.gpu.rig import PATIENCE_S, SPECS, Rank, Rig, Trainer, calm, masters, sealed, until
 
@@ -73,7 +73,7 @@ def test_a_frozen_sender_that_wakes_cannot_write_into_a_later_sync(rig):
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_killed_or_frozen_receiver_is_named_by_everyone(rig, mode, blow):
     healthy, victim = rig.local(Rank, 1), rig.remote(Rank, 2)
-    trainer, shipment = rig.local(Trainer, 2, SHORT_S), sealed(1)
+    trainer, manifest = rig.local(Trainer, 2, SHORT_S), sealed(1)
     rig.connect(trainer, healthy, victim)
 
     def tensors():
@@ -82,9 +82,9 @@ def test_a_killed_or_frozen_receiver_is_named_by_everyone(rig, mode, blow):
                 os.kill(victim.process.pid, blow)
             yield name, tensor
 
-    rig.start(victim.receive, shipment, mode)
-    receipt = rig.start(healthy.receive, shipment, mode)
-    error = failure(rig.start(trainer.sender.send, shipment, tensors(), calm))
+    rig.start(victim.receive, manifest, mode)
+    receipt = rig.start(healthy.receive, manifest, mode)
+    error = failure(rig.start(trainer.sender.send, manifest, tensors(), calm))
     assert (error.phase, error.peer) == ("transfer", "rank 2")
     if receipt.exception(PATIENCE_S):  # gloo may have finished serving the healthy rank
         assert failure(receipt).peer == "rank 2"
@@ -105,7 +105,7 @@ def test_a_receiver_that_fails_tells_the_sender_why(rig):
     rank, trainer = rig.local(Rank, 1), rig.local(Trainer, 1, NEVER_S)
     rig.connect(trainer, rank)
     sending = rig.start(trainer.send, sealed(1), 1)
-    rank.link.fail("out of memory", "load")
+    rank.member.fail("out of memory", "load")
     assert failure(sending).args == ("out of memory", "load", "rank 1")
 
 
@@ -139,9 +139,9 @@ def test_a_tensor_need_only_be_valid_until_the_next_is_pulled(rig):
             yield name, tensor
             tensor.zero_()
 
-    shipment = seal(SPECS, fleeting(), 8192)
-    receipt = rig.start(rank.receive, shipment, "direct")
-    trainer.sender.send(shipment, fleeting(), calm)
+    manifest = seal(SPECS, fleeting(), 8192)
+    receipt = rig.start(rank.receive, manifest, "direct")
+    trainer.sender.send(manifest, fleeting(), calm)
     receipt.result(PATIENCE_S)
     assert rank.holds(1)
 
@@ -214,13 +214,13 @@ def test_a_busy_port_is_retried_and_then_a_clear_error(monkeypatch, refusals):
 
 
 def test_memory_stays_flat_over_a_hundred_pushes(rig):
-    rank, trainer, shipment = rig.remote(Rank, 1), rig.remote(Trainer, 1, PATIENCE_S), sealed(1)
+    rank, trainer, manifest = rig.remote(Rank, 1), rig.remote(Trainer, 1, PATIENCE_S), sealed(1)
     rig.connect(trainer, rank)
 
     def resident_after(pushes):
         for _ in range(pushes):
-            rig.push(trainer, [rank], 1, "direct", shipment)
+            rig.push(trainer, [rank], 1, "direct", manifest)
         return [psutil.Process(end.process.pid).memory_info().rss for end in (rank, trainer)]
 
     for before, after in zip(resident_after(10), resident_after(100), strict=True):
-        assert after - before < 20 * shipment.nbytes  # the allocator's slack; a copy kept each time is 100
+        assert after - before < 20 * manifest.nbytes  # the allocator's slack; a copy kept each time is 100

@@ -7,10 +7,10 @@ from types import SimpleNamespace
 
 import torch
 
-from rollout._env import environment
+from rollout.common.env import environment
 from rollout.engine.args import engine_env
-from rollout.messages import Launch
-from rollout.weights.plan import Shipment
+from rollout.protocol.messages import Launch
+from rollout.sync.manifest import WeightManifest
 from tests.rehearsal.pretend import TensorsOnCpu
 
 
@@ -90,10 +90,10 @@ def _tensors(model):
     return {name: tensor for name, tensor in found.items() if not tensor.is_meta}
 
 
-def update(config, kept: str, shipment: Shipment, expected: str):
+def update(config, kept: str, manifest: WeightManifest, expected: str):
     """Load the service's model cold, update it from a kept copy, and hold it against a cold load of `expected`."""
-    from rollout.weights.receiver import Receiver
-    from rollout.weights.steps import Steps
+    from rollout.sync.receiver import Receiver
+    from rollout.sync.worker import WorkerSteps
 
     with _loaded(config) as (vllm_config, model):
         old = {name: (tensor.clone(), tensor.data_ptr()) for name, tensor in _tensors(model).items()}
@@ -102,8 +102,8 @@ def update(config, kept: str, shipment: Shipment, expected: str):
         calls = ("start_weight_update", "update_weights", "finish_weight_update")
         worker = SimpleNamespace(rank=0, vllm_config=vllm_config, weight_transfer_engine=receiver)
         vars(worker).update({call: getattr(receiver, call) for call in calls})
-        steps = Steps(worker)
-        assert steps.begin_file(kept, shipment.to_plain()) == [False]
+        steps = WorkerSteps(worker)
+        assert steps.begin_file(kept, manifest.to_plain()) == [False]
         steps.open_update(False)
         while not steps.load(False):
             pass

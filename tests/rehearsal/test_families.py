@@ -12,9 +12,9 @@ from safetensors.torch import load_file, save_file
 
 from rollout import ServiceConfig
 from rollout.alignment import audit
-from rollout.pretrained import load_language_model
-from rollout.weights.layout import read_layout
-from rollout.weights.shipment import seal
+from rollout.models.headers import read_layout
+from rollout.models.pretrained import load_language_model
+from rollout.sync.buckets import seal
 from tests import trainers
 from tests.families import FAMILIES
 from tests.rehearsal import on_cuda
@@ -39,13 +39,13 @@ def synced(cuda, tmp_path, old, trainer, expected, **engine_args):
     config = ServiceConfig(model=old, max_model_len=512, sync={"bucket_mb": 0.2}, engine_args=engine_args)
     source = WeightSource(trainer, cuda(on_cuda.layout_of, config))
     with (tmp_path / "kept").open("wb") as file:
-        shipment = seal(
+        manifest = seal(
             source.specs,
             source.tensors(),
             config.sync.bucket_bytes,
             lambda at, data: (file.seek(at), file.write(data)),
         )
-    return cuda(on_cuda.update, config, file.name, shipment, expected)
+    return cuda(on_cuda.update, config, file.name, manifest, expected)
 
 
 @EACH

@@ -18,11 +18,10 @@ from tokenizers import Tokenizer
 from tokenizers.models import BPE
 from typer.testing import CliRunner
 
-from rollout import RolloutService, ServiceConfig, ServiceError
-from rollout._env import environment
+from rollout import RolloutService, ServiceConfig, ServiceError, cluster
 from rollout.cli import build
-from rollout.fleet import cluster
-from rollout.messages import EngineInfo, Health
+from rollout.common.env import environment
+from rollout.protocol.messages import EngineInfo, Health
 from tests.nodes import add_node, members
 from tests.waiting import until
 
@@ -46,7 +45,7 @@ class Placeholder:
     async def health(self):
         return Health()
 
-    async def converge(self, *_):
+    async def restore(self, *_):
         return True
 
     async def set_paused(self, *_):

@@ -14,10 +14,10 @@ import pytest
 import yaml
 from rich.console import Console
 
-from rollout import ServiceConfig, cli
+from rollout import ServiceConfig, cli, cluster
 from rollout.cli.operate import _cluster_for, render
+from rollout.cluster import head, jobs
 from rollout.errors import InputError
-from rollout.fleet import cluster, head, jobs
 from rollout.types import EngineStatus, ServiceStatus
 
 ROOT = Path(__file__).parents[2]

@@ -10,13 +10,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollout import Sampling
-from rollout.client import dispatch
+from rollout.client import dispatcher as dispatch
 from rollout.client.job import Job
 from rollout.client.pacing import Pacer
 from rollout.client.routing import Loads, route
-from rollout.client.sample import Ask, Sample
-from rollout.messages import FleetView, Route
-from rollout.ticks import Tick
+from rollout.client.sample import PromptRequest, Sample
+from rollout.protocol.messages import FleetView, Route
+from rollout.protocol.outputs import OutputBatch
 from scheduler_ext.protocol import make_receipt
 
 quick = settings(derandomize=True, max_examples=150, deadline=None)
@@ -121,7 +121,9 @@ def play(script, count=5):
         model = SimpleNamespace(max_num_seqs=8, block_size=16, dtype="float32", eos_token_ids=())
         dispatcher = dispatch.Dispatcher(SimpleNamespace(model=model, text=lambda *_: ""), 2, lambda: None)
         job = Job(count, None)
-        dispatcher.add([[Sample(job, Ask(i, [i], Sampling(), 50, 0), 0, i, 0)] for i in range(count)])
+        dispatcher.add(
+            [[Sample(job, PromptRequest(i, [i], Sampling(), 50, 0), 0, i, 0)] for i in range(count)]
+        )
         script(dispatcher)
         return job
 
@@ -133,12 +135,12 @@ def fleet(**versions):
 
 
 def advance(dispatcher, engine, tokens, version=0, finish=False):
-    link, segments = dispatcher.links[engine], []
-    for key, sample in link.samples.items():
+    connection, segments = dispatcher.connections[engine], []
+    for key, sample in connection.samples.items():
         receipt = make_receipt([*sample.tokens[sample.base :], *tokens])
         note = {"finish": "stop", "receipt": receipt} if finish else None
         segments.append((key, version, tokens, [-1.0] * len(tokens), note))
-    return dispatcher._on_tick(link, Tick.pack(segments, 0))
+    return dispatcher._on_tick(connection, OutputBatch.pack(segments, 0))
 
 
 @pytest.mark.parametrize("poison", range(5))
@@ -147,12 +149,12 @@ def test_a_request_that_kills_engines_fails_alone_after_two_failovers(poison):
 
     def script(dispatcher):
         dispatcher.update(fleet(e0=0))
-        while (link := dispatcher.links.get(f"e{len(deaths)}")) and link.samples:
-            if any(sample.slot == poison for sample in link.samples.values()):
-                deaths.append(link.engine)
+        while (connection := dispatcher.connections.get(f"e{len(deaths)}")) and connection.samples:
+            if any(sample.slot == poison for sample in connection.samples.values()):
+                deaths.append(connection.engine)
                 dispatcher.update(fleet(**{f"e{len(deaths)}": 0}))
             else:
-                advance(dispatcher, link.engine, [1, 2, 3, 4], finish=not dispatcher.backlog)
+                advance(dispatcher, connection.engine, [1, 2, 3, 4], finish=not dispatcher.backlog)
 
     samples = play(script).result(timeout=0)
     assert len(deaths) == 3
@@ -174,9 +176,9 @@ def test_a_moved_sample_never_goes_to_an_older_version():
         dispatcher.update(fleet(new=2))
         advance(dispatcher, "new", [5], version=2)
         dispatcher.update(fleet(old=1))
-        assert not dispatcher.links and dispatcher.backlog == 1
+        assert not dispatcher.connections and dispatcher.backlog == 1
         dispatcher.update(fleet(old=2))
-        (order,) = dispatcher.links["old"]._orders
+        (order,) = dispatcher.connections["old"]._orders
         assert (order.prompt_ids, order.resumed, order.max_tokens, order.min_version) == ([0, 5], 1, 49, 2)
         advance(dispatcher, "old", [6], version=2, finish=True)
 

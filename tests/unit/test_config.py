@@ -9,13 +9,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from rollout import ConfigError, Sampling, ServiceConfig, checkpoint
+from rollout import ConfigError, Sampling, ServiceConfig, cluster
+from rollout.controller import placement
+from rollout.controller.actor import Controller
 from rollout.engine import support
 from rollout.engine.args import engine_env, staging_request, vllm_args
 from rollout.errors import ServiceError
-from rollout.fleet import cluster, placement
-from rollout.fleet.controller import Controller
-from rollout.messages import Launch
+from rollout.models import checkpoint
+from rollout.protocol.messages import Launch
 from rollout.sampling import sample_seed
 
 CONFIGS = Path(__file__).parents[2] / "configs"

@@ -10,8 +10,9 @@ from safetensors.torch import load_file
 from transformers import conversion_mapping
 from transformers.core_model_loading import Chunk, Interleave, WeightConverter
 
-from rollout import InputError, ServiceConfig, WeightsError, checkpoint
-from rollout.weights.layout import read_layout
+from rollout import InputError, ServiceConfig, WeightsError
+from rollout.models import checkpoint
+from rollout.models.headers import read_layout
 from tests import trainers
 from tests.families import FAMILIES
 from trainer_bridge import bridge
@@ -69,10 +70,11 @@ def text_only(tmp_path, monkeypatch):
         files=checkpoint.small_files(old),
         fingerprint=checkpoint.fingerprint(old),
     )
-    client = SimpleNamespace(
-        _model=model, _launch=SimpleNamespace(config=ServiceConfig(model=old)), _controller=None
+    service = SimpleNamespace(
+        model=model, launch=SimpleNamespace(config=ServiceConfig(model=old)), controller=None
     )
-    monkeypatch.setattr(bridge, "Uplink", lambda _: None)
+    client = SimpleNamespace(_loop=SimpleNamespace(service=service))
+    monkeypatch.setattr(bridge, "SyncClient", lambda _: None)
     trainer = transformers.AutoModelForCausalLM.from_pretrained(new)
     return bridge.TrainerBridge(client, trainer), trainer, old, new
 

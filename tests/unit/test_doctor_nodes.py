@@ -6,7 +6,7 @@ import pytest
 
 from rollout import RolloutError, ServiceConfig
 from rollout.checks import nodes
-from rollout.weights.layout import count_parameters
+from rollout.models.headers import count_parameters
 from tests import tiny
 
 FLASHINFER = {"flashinfer-python": "0.7", "flashinfer-cubin": "0.7", "flashinfer-jit-cache": "0.7"}

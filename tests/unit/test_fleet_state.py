@@ -2,15 +2,15 @@
 
 import pytest
 
-from rollout.fleet.keep import Keep
-from rollout.fleet.state import FleetState
-from rollout.messages import Committed
+from rollout.controller.state import FleetState
+from rollout.protocol.messages import Committed
+from rollout.sync.store import Keep
 
 
 def ready(target=2, max_restarts=2):
     state = FleetState(target, max_restarts)
     for member in list(iter(lambda: state.launch(0), None)):
-        state.converged(member, True, 0)
+        state.restored(member, True, 0)
     assert state.ready
     return state
 
@@ -27,10 +27,10 @@ def test_a_replacement_serves_only_with_the_committed_weights():
     state.commit(Committed(3))
     state.lose(state.members["engine-0"], "died")
     new = state.launch(0)
-    state.converged(new, False, 10)
+    state.restored(new, False, 10)
     assert (new.id, new.state, state.ready) == ("engine-2", "restoring", False)
     assert (state.overdue(69, 60), state.overdue(71, 60), state.fatal(71, 60)) == ([], [new], None)
-    state.converged(new, True, 80)
+    state.restored(new, True, 80)
     assert (new.state, new.version, state.overdue(999, 60)) == ("serving", 3, [])
 
 
@@ -49,7 +49,7 @@ def test_scaling_is_no_restart_and_sheds_what_does_not_serve():
     state.members["engine-0"].state = "restoring"
     (leaving,) = state.scale(1)
     assert leaving.id == "engine-0"
-    state.converged(leaving, True, 0)
+    state.restored(leaving, True, 0)
     assert leaving.state == "draining"
     state.lose(leaving, "scaled down")
     state.scale(2)
@@ -83,5 +83,5 @@ def test_requests_do_not_wait_for_ever_on_replacements_that_fail_slowly():
         state.lose(*state.members.values(), "no node", now)
         replacement = state.launch(now)
     assert state.fatal(1799, 60) is None and "no node" in state.fatal(1801, 60)
-    state.converged(replacement, True, 1900)
+    state.restored(replacement, True, 1900)
     assert state.fatal(1901, 60) is None

@@ -4,9 +4,9 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from rollout.checkpoint import fingerprint, locate
 from rollout.errors import InputError
-from rollout.weights.layout import read_draft_layout, read_layout, read_tensors
+from rollout.models.checkpoint import fingerprint, locate
+from rollout.models.headers import read_draft_layout, read_layout, read_tensors
 from tests import tiny
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"

@@ -5,10 +5,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollout import ServiceConfig
-from rollout.fleet import placement
-from rollout.fleet.cluster import gpu_numbers
-from rollout.fleet.placement import Node
-from rollout.fleet.state import FleetState, Member
+from rollout.cluster import gpu_numbers
+from rollout.controller import placement
+from rollout.controller.placement import Node
+from rollout.controller.state import FleetState, Member
 
 quick = settings(max_examples=200, derandomize=True, deadline=None)
 FREE, SIZE = st.lists(st.integers(0, 8), min_size=1, max_size=6), st.sampled_from([1, 2, 3, 4, 8])

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-CORE, CLUSTER = "rollout/engine/core.py", "rollout/fleet/cluster.py"
+CORE, CLUSTER = "rollout/engine/core.py", "rollout/cluster/__init__.py"
 CRASHES = "rollout/engine/crashes.py"
 USES = [
     (CORE, "vllm/v1/engine/async_llm.py", "output_processor.process_outputs("),
@@ -31,10 +31,10 @@ USES = [
     (CRASHES, "vllm/v1/executor/multiproc_executor.py", "WorkerProc hit an exception."),
     (CRASHES, "vllm/v1/executor/multiproc_executor.py", "died unexpectedly (exit code: %s)"),
     ("rollout/engine/gpu.py", "vllm/v1/worker/extensible_kv_cache.py", "WEIGHT_UPDATE_PEAK_LAYER_FACTOR = 3"),
-    ("rollout/weights/steps.py", "vllm/v1/worker/extensible_kv_cache.py", "def physical_bytes(self)"),
-    ("rollout/weights/steps.py", "vllm/v1/worker/gpu/model_runner.py", "self.extensible_kv_cache = "),
-    ("rollout/pretrained.py", "transformers/models/auto/auto_factory.py", "def _get_model_class("),
-    ("rollout/pretrained.py", "transformers/core_model_loading.py", "def apply_renamings("),
+    ("rollout/sync/worker.py", "vllm/v1/worker/extensible_kv_cache.py", "def physical_bytes(self)"),
+    ("rollout/sync/worker.py", "vllm/v1/worker/gpu/model_runner.py", "self.extensible_kv_cache = "),
+    ("rollout/models/pretrained.py", "transformers/models/auto/auto_factory.py", "def _get_model_class("),
+    ("rollout/models/pretrained.py", "transformers/core_model_loading.py", "def apply_renamings("),
     ("trainer_bridge/trl.py", "transformers/training_args.py", "return self._n_gpu"),
     ("rollout/service.py", "ray/_private/runtime_env/constants.py", '"RAY_JOB_CONFIG_JSON_ENV_VAR"'),
     (CLUSTER, "ray/_private/state.py", "def available_resources_per_node():"),

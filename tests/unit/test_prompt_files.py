@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollout.errors import InputError
-from rollout.prompt_files import read_prompts
+from rollout.prompts.files import read_prompts
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Où?"}]
 ENCODINGS = {

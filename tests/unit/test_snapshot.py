@@ -7,8 +7,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from rollout.errors import InputError, WeightsError
-from rollout.weights.layout import read_layout
-from rollout.weights.manifest import TensorSpec
+from rollout.models.headers import read_layout
+from rollout.models.layout import TensorSpec
 from tests.trainers import KINDS
 from trainer_bridge import snapshot
 from trainer_bridge.snapshot import write_snapshot

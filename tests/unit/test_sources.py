@@ -6,8 +6,8 @@ import torch
 from safetensors.torch import load_file
 
 from rollout.errors import WeightsError
-from rollout.weights.layout import read_layout
-from rollout.weights.manifest import Layout, TensorSpec
+from rollout.models.headers import read_layout
+from rollout.models.layout import Layout, TensorSpec
 from tests import trainers
 from tests.trainers import KINDS, make_model, with_lora
 from trainer_bridge.sources import WeightSource

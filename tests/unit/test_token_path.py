@@ -12,9 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollout import Sampling, Trajectory
-from rollout.client.prompts import Codec
 from rollout.client.sample import Sample
-from rollout.ticks import Tick
+from rollout.prompts.codec import Codec
+from rollout.protocol.outputs import OutputBatch
 from scheduler_ext import flat
 from tests import tiny
 
@@ -57,13 +57,13 @@ def test_a_tick_gives_back_its_segments(rows):
         (sample, version, [t for t, _ in run], [p for _, p in run], {"row": row} if noted else None)
         for row, (sample, version, run, noted) in enumerate(rows)
     ]
-    tick = pickle.loads(pickle.dumps(Tick.pack(segments, 0)))
+    tick = pickle.loads(pickle.dumps(OutputBatch.pack(segments, 0)))
     assert [(s, v, t.tolist(), p.tolist(), note) for s, v, t, p, note in tick.segments()] == segments
 
 
 def test_a_tick_refuses_logprobs_that_would_shift():
     with pytest.raises(ValueError, match="differ in number"):
-        Tick.pack([(0, 0, [1], [], None), (1, 0, [2], [-1.0, -2.0], None)], 0)
+        OutputBatch.pack([(0, 0, [1], [], None), (1, 0, [2], [-1.0, -2.0], None)], 0)
 
 
 @quick

@@ -33,5 +33,6 @@ def test_a_drill_never_passes(growth, verdict, gaps):
 @pytest.mark.parametrize(("gpus", "device"), [([4, 5], "cuda:4"), ([], "cpu")])
 def test_verify_pushes_only_from_a_gpu_that_is_the_trainers(monkeypatch, tiny_folder, gpus, device):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    client = mock.Mock(trainer_gpus=lambda: gpus, _launch=mock.Mock(config=ServiceConfig(model=tiny_folder)))
+    client = mock.Mock(trainer_gpus=lambda: gpus)
+    client._loop.service.launch.config = ServiceConfig(model=tiny_folder)
     assert _Runner(client, mock.Mock(), 32).device == device

@@ -1,9 +1,9 @@
 import pytest
 
 from rollout.errors import SENDER, ConfigError, SyncError
-from rollout.weights.roster import Report, Roster
-from rollout.weights.staging import choose_staging, host_room
-from rollout.weights.transport import choose_transport
+from rollout.sync.staging import choose_staging, host_room
+from rollout.sync.transports import choose_transport
+from rollout.sync.transports.monitor import PeerMonitor, PeerReport
 
 GB = 2**30
 
@@ -71,17 +71,29 @@ def test_host_room_respects_a_containers_limit(tmp_path, limit, room):
 @pytest.mark.parametrize(
     ("a", "b", "blamed"),
     [
-        (Report(2, 3, 1), Report(1, 5, 4), ("b", "it stopped answering")),  # though a is further behind
-        (Report(2, 3, 1, left=True), Report(1, 5, 4), ("b", "it stopped answering")),
-        (Report(2, 3, 1), Report(1, 5, 4, left=True), ("b", "it left the group")),
-        (Report(2, 9, 3), Report(2, 5, 4), ("b", "it fell behind")),  # a waits for what b has not posted
-        (Report(2, 9, 3), Report(1, 9, 9), ("a", "it fell behind")),  # b is silent because it has finished
-        (Report(2, 0, 0), Report(), ("b", "it never joined")),
-        (Report(1, 9, 9), Report(1, 9, 9), (SENDER, "its own broadcast did not end")),
+        (
+            PeerReport(2, 3, 1),
+            PeerReport(1, 5, 4),
+            ("b", "it stopped answering"),
+        ),  # though a is further behind
+        (PeerReport(2, 3, 1, left=True), PeerReport(1, 5, 4), ("b", "it stopped answering")),
+        (PeerReport(2, 3, 1), PeerReport(1, 5, 4, left=True), ("b", "it left the group")),
+        (
+            PeerReport(2, 9, 3),
+            PeerReport(2, 5, 4),
+            ("b", "it fell behind"),
+        ),  # a waits for what b has not posted
+        (
+            PeerReport(2, 9, 3),
+            PeerReport(1, 9, 9),
+            ("a", "it fell behind"),
+        ),  # b is silent because it has finished
+        (PeerReport(2, 0, 0), PeerReport(), ("b", "it never joined")),
+        (PeerReport(1, 9, 9), PeerReport(1, 9, 9), (SENDER, "its own broadcast did not end")),
     ],
 )
 def test_the_rank_that_holds_up_the_others_is_blamed(a, b, blamed):
-    roster = Roster(["a", "b"])
-    roster.update([Report(1), Report(1)], now=0)
-    roster.update([a, b], now=10)
-    assert roster.blame(goal=9, now=10) == blamed
+    monitor = PeerMonitor(["a", "b"])
+    monitor.update([PeerReport(1), PeerReport(1)], now=0)
+    monitor.update([a, b], now=10)
+    assert monitor.blame(goal=9, now=10) == blamed

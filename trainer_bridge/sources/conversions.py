@@ -16,9 +16,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rollout import pretrained
-from rollout.pretrained import Destination
-from rollout.weights.manifest import Layout
+from rollout.models import pretrained
+from rollout.models.layout import Layout
+from rollout.models.pretrained import Destination
 
 Shapes = Mapping[str, tuple[int, ...]]
 Revert = Callable[[Mapping[str, Tensor]], Iterable[tuple[str, Tensor]]]

@@ -13,8 +13,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from rollout.weights.layout import is_unused
-from rollout.weights.manifest import Layout
+from rollout.models.headers import is_unused
+from rollout.models.layout import Layout
 from trainer_bridge.sources.conversions import Conversion, conversions
 from trainer_bridge.sources.weight import Named
 

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rollout.errors import WeightsError, one_line
-from rollout.weights.manifest import Layout, TensorSpec
+from rollout.models.layout import Layout, TensorSpec
 from trainer_bridge.sources.adapters import refuse_adapter_keys
 from trainer_bridge.sources.lockstep import Lockstep, widest_mesh
 from trainer_bridge.sources.names import Names
@@ -107,7 +107,7 @@ class WeightSource:
         ]
 
     def _is_alias(self, weight: Weight, of: Weight) -> bool:
-        if weight.base is not of.base or weight.updates or of.updates:
+        if weight.base is not of.base or weight.updater or of.updater:
             return False
         shared = self._layout.ties.get(self._names.find(weight.name) or "")
         return shared is not None and shared == self._names.find(of.name)

@@ -1,0 +1,199 @@
+"""The thread behind a process's clients of one service. It moves tokens while the caller does other work."""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import contextlib
+import itertools
+import os
+import threading
+import time
+import uuid
+from collections import Counter
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any
+
+import ray
+
+from rollout.client.dispatcher import Dispatcher
+from rollout.client.job import Job
+from rollout.client.sample import PromptRequest, Sample
+from rollout.client.service_info import ServiceInfo
+from rollout.controller.handle import SILENCE_S, ControllerHandle
+from rollout.errors import InputError, ServiceError, one_line
+from rollout.prompts.codec import Codec
+from rollout.protocol.messages import EngineRequest, Launch, ModelInfo
+from rollout.sampling import sample_seed
+
+_LINGER_S = 5.0
+"""With nothing to do for this long, the loop stops talking to the service."""
+_CHECKS_AT_ONCE = 32
+
+_loops: dict[tuple[int, str], ClientLoop] = {}
+_loops_lock = threading.Lock()
+
+
+def get_loop(name: str, service_id: str | None) -> ClientLoop:
+    """This process's loop for the service of that name, which must be the one with `service_id`, if given."""
+    if service_id and (client_loop := _loops.get((os.getpid(), service_id))):
+        return client_loop
+    controller = ControllerHandle.find(name)
+    while (description := controller.call("describe")) is None:
+        pass
+    launch, model = description
+    if service_id not in (None, launch.service_id):
+        raise ServiceError(f"the service {name!r} that this client belonged to has stopped")
+    with _loops_lock:
+        key = os.getpid(), launch.service_id
+        if key not in _loops:
+            _loops[key] = ClientLoop(controller, launch, model)
+            atexit.register(close_loop, launch.service_id, "the client's process is exiting")
+        return _loops[key]
+
+
+def close_loop(service_id: str, why: str) -> None:
+    with _loops_lock:
+        client_loop = _loops.pop((os.getpid(), service_id), None)
+    if client_loop:
+        client_loop.close(why)
+
+
+class ClientLoop:
+    def __init__(self, controller: ControllerHandle, launch: Launch, model: ModelInfo) -> None:
+        codec = Codec(model, launch.config.limits.max_constraint_bytes)
+        self.service, self._controller = ServiceInfo(controller, launch, model, codec), controller
+        self._limits, self._id = launch.config.limits, uuid.uuid4().hex
+        self._dispatcher = Dispatcher(codec, launch.config.recovery.max_failovers, self._finished_one)
+        self._room = threading.Condition()
+        self._pending = 0
+        self._closed: str | None = None
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._cancelled: set[Job] = set()
+        self._watching: asyncio.Task[None] | None = None
+        self._loop = asyncio.new_event_loop()
+        self._thread = threading.Thread(target=self._loop.run_forever, name="rollout-client", daemon=True)
+        self._thread.start()
+
+    def check_size(self, size: int) -> None:
+        if size > self._limits.max_pending:
+            limit = f"limits.max_pending is {self._limits.max_pending}"
+            raise InputError(f"the job is too large: it has {size} samples, and {limit}; submit it in parts")
+
+    def submit(self, asks: Sequence[PromptRequest]) -> Job:
+        job = Job(sum(ask.sampling.n for ask in asks), self._cancel)
+        self.check_size(len(job))
+        groups, slots = [], itertools.count()
+        for ask in asks:
+            indices = range(ask.first_sample, ask.first_sample + ask.sampling.n)
+            groups.append(
+                [Sample(job, ask, i, next(slots), sample_seed(ask.seed, ask.index, i)) for i in indices]
+            )
+        with self._room:
+            while not self._closed and self._pending + len(job) > self._limits.max_pending:
+                if not self._room.wait(self._limits.submit_timeout_s):
+                    raise ServiceError(
+                        f"no room for {len(job)} more samples: {self._pending} are unfinished, and none has "
+                        f"finished for {self._limits.submit_timeout_s:g} s; is the service paused?"
+                    )
+            if self._closed:
+                raise ServiceError(self._closed)
+            self._pending += len(job)
+            self._soon(self._add, groups, asks)
+        return job
+
+    def close(self, why: str) -> None:
+        with self._room:
+            self._closed = why
+            self._room.notify_all()
+        self._soon(lambda: self._spawn(self._shut_down(why)))
+        self._thread.join(timeout=10)
+
+    def _cancel(self, job: Job) -> None:
+        self._soon(self._cancel_soon, job)
+
+    def _soon(self, call: Callable[..., Any], *args: Any) -> None:
+        self._loop.call_soon_threadsafe(call, *args)
+
+    def _finished_one(self) -> None:
+        with self._room:
+            self._pending -= 1
+            self._room.notify_all()
+
+    # The rest runs on the client loop's thread.
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        task = self._loop.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def _cancel_soon(self, job: Job) -> None:
+        """A sweep reads the whole queue, so jobs that are cancelled together share one."""
+
+        def sweep() -> None:
+            jobs, self._cancelled = self._cancelled, set()
+            self._dispatcher.cancel(jobs)
+
+        if not self._cancelled:
+            self._loop.call_soon(sweep)
+        self._cancelled.add(job)
+
+    async def _shut_down(self, why: str) -> None:
+        self._dispatcher.fail_all(why)
+        others = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in others:
+            task.cancel()
+        await asyncio.gather(*others, return_exceptions=True)
+        self._loop.stop()
+
+    def _add(self, groups: list[list[Sample]], asks: Sequence[PromptRequest]) -> None:
+        if self._watching is None or self._watching.done():
+            self._dispatcher.forget_fleet()
+            self._watching = self._spawn(self._watch())
+        self._dispatcher.add(groups)
+        if constrained := [ask for ask in asks if ask.error is None and ask.sampling.constraint]:
+            self._spawn(self._check_constraints(constrained))
+
+    async def _watch(self) -> None:
+        """Follow the fleet while there is work. This is also the client's check that the service lives."""
+        dispatcher, seen, busy_at = self._dispatcher, None, time.monotonic()
+        try:
+            while self._pending or dispatcher.counts or time.monotonic() - busy_at < _LINGER_S:
+                counts, dispatcher.counts = dispatcher.counts, Counter()
+                call = self._controller.start("watch", seen, self._id, dispatcher.backlog, dict(counts))
+                reply, waits = asyncio.wrap_future(call), 0
+                # Counted in short waits, so that time for which this process was frozen does not count.
+                while not (await asyncio.wait([reply], timeout=0.25))[0]:
+                    dispatcher.dispatch()
+                    if (waits := waits + 1) > 4 * SILENCE_S:
+                        raise ServiceError(f"the controller did not answer for {SILENCE_S:g} s")
+                seen = reply.result().revision
+                dispatcher.update(reply.result())
+                if self._pending:
+                    busy_at = time.monotonic()
+            dispatcher.close_idle()
+        except ray.exceptions.RayError as error:
+            dispatcher.fail_all(str(self._controller.translate(error)))
+        except Exception as error:  # noqa: BLE001 - no sample may be left waiting on a dead loop
+            dispatcher.fail_all(one_line(error))
+
+    async def _check_constraints(self, asks: list[PromptRequest]) -> None:
+        """Have an engine look at the grammars of samples that must queue, so that a bad one fails at once."""
+        dispatcher = self._dispatcher
+        while self._pending and not dispatcher.view.engines:  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
+        queued = list({ask.sampling.constraint: ask for ask in asks if ask.engine is None}.values())
+        bad: dict[Any, str] = {}
+        for start in range(0, len(queued), _CHECKS_AT_ONCE):
+            batch = [ask for ask in queued[start : start + _CHECKS_AT_ONCE] if ask.engine is None]
+            handles = [route.handle for route in dispatcher.view.engines.values() if route.open]
+            if batch and handles:
+                orders = [EngineRequest(ask.prompt_ids[:1], ask.sampling, 1, []) for ask in batch]
+                with contextlib.suppress(ray.exceptions.RayError):  # then it is checked when its turn comes
+                    errors = zip(batch, await handles[0].refusals.remote(orders), strict=True)
+                    bad |= {ask.sampling.constraint: error for ask, error in errors if error}
+        if bad:
+            for ask in asks:
+                ask.error = bad.get(ask.sampling.constraint)
+            dispatcher.finish_waiting(lambda sample: sample.ask.error is not None, "error")

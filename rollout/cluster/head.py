@@ -1,0 +1,196 @@
+"""The background Ray head that `rollout up` starts where there is no cluster. A user has one on a machine.
+
+It is a process that holds a private cluster (see `cluster.start_private`) until it gets SIGTERM.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import fcntl
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO
+
+import psutil
+
+from rollout import cluster
+from rollout.errors import ServiceError, one_line
+
+_MODULE = "rollout.cluster.head"
+_FORMAT = 1
+_START_S, _STOP_S = 180.0, 20.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Head:
+    pid: int
+    address: str
+    jobs: str
+    """The job API's URL."""
+    folder: str
+    """It goes when the head does."""
+    trainer_gpus: int
+    """How many GPUs are hidden from Ray."""
+
+
+def find() -> Head | None:
+    """The running head. Its record outlives a killed one, whose process id may be another's by now."""
+    try:
+        record = json.loads(_file("record").read_text())
+        head = Head(**record["head"])
+        ours = psutil.Process(head.pid).cmdline()[1:4] == _arguments()
+    except (OSError, ValueError, KeyError, TypeError, psutil.Error):
+        return None
+    return head if ours and record.get("format") == _FORMAT else None
+
+
+@contextlib.contextmanager
+def lease(trainer_gpus: int, metrics_port: int | None) -> Iterator[Head]:
+    """Be connected to the head, which is started if need be, and ended afterwards if it has no service."""
+    child = None
+    try:
+        with _open("leases") as leases:
+            with _turn():
+                fcntl.flock(leases, fcntl.LOCK_SH)
+                if (head := find()) is None:
+                    child = _spawn(trainer_gpus, metrics_port)
+                    head = _await_start(child)
+            cluster.acquire(head.address, start=False, hold=False)
+            yield head
+    finally:
+        end_if_idle()
+        if child is not None and child.stdin is not None:
+            child.stdin.close()
+
+
+def end_if_idle() -> bool:
+    """End the head, and wait until its processes have gone, unless it has a service or is about to."""
+    with _turn():
+        head = find()
+        if head is None or not _is_idle(head):
+            return False
+        cluster.stop_private()  # a driver that outlives its cluster aborts
+        with contextlib.suppress(psutil.NoSuchProcess):
+            _end(psutil.Process(head.pid), _STOP_S)
+        _file("record").unlink(missing_ok=True)
+        return True
+
+
+def _is_idle(head: Head) -> bool:
+    with _open("leases") as leases:
+        try:
+            fcntl.flock(leases, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+    if cluster.address() is None:
+        try:
+            cluster.acquire(head.address, start=False, hold=False)
+        except ServiceError:
+            return False
+    return cluster.address() == head.address and not cluster.services()
+
+
+def _file(name: str) -> Path:
+    return cluster.records() / "head" / name
+
+
+def _open(name: str, mode: str = "a") -> IO[str]:
+    try:
+        _file(name).parent.mkdir(parents=True, exist_ok=True)
+        return _file(name).open(mode)
+    except OSError as error:
+        raise ServiceError(f"cannot write {_file(name)}: {error.strerror}; set XDG_CACHE_HOME") from None
+
+
+@contextlib.contextmanager
+def _turn() -> Iterator[None]:
+    """One process at a time starts or ends the head. Both have a deadline, so this wait has one too."""
+    with _open("turn") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+def _arguments() -> list[str]:
+    return ["-m", _MODULE, str(cluster.records())]
+
+
+def _spawn(trainer_gpus: int, metrics_port: int | None) -> subprocess.Popen[bytes]:
+    _file("record").unlink(missing_ok=True)
+    with _open("log", "w") as log:
+        return subprocess.Popen(
+            [sys.executable, *_arguments(), str(trainer_gpus), str(metrics_port or 0)],
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            cwd="/",  # workers inherit it, and the caller's folder may be removed
+            start_new_session=True,
+        )
+
+
+def _await_start(child: subprocess.Popen[bytes]) -> Head:
+    process, deadline = psutil.Process(child.pid), time.monotonic() + _START_S
+    try:
+        while (head := find()) is None:
+            if child.poll() is not None:
+                last = _file("log").read_text(errors="replace").strip().rpartition("\n")[2]
+                raise ServiceError(f"the Ray head did not start: {last} (see {_file('log')})")
+            if time.monotonic() > deadline:
+                raise ServiceError(f"the Ray head did not start within {_START_S:g} s (see {_file('log')})")
+            time.sleep(0.05)
+    except BaseException:
+        _end(process, 0)
+        raise
+    return head
+
+
+def _end(root: psutil.Process, patience_s: float) -> None:
+    processes = cluster.family(root)
+    with contextlib.suppress(psutil.NoSuchProcess):
+        root.terminate()
+    cluster.await_exit([root], patience_s)
+    cluster.kill(processes + cluster.family(root))
+
+
+def _serve(trainer_gpus: int, metrics_port: int) -> None:
+    from ray._private.utils import write_ray_address
+
+    # Ray gives a job the address that is noted in the cluster's temporary folder. Without a note, or with a
+    # shared folder, the job could join another cluster on this machine.
+    temp = Path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir(), "ray", f"up-{os.getpid()}")
+    cluster.start_private(
+        trainer_gpus=trainer_gpus,
+        include_dashboard=True,
+        _temp_dir=str(temp),
+        _metrics_export_port=metrics_port or None,
+    )
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    places = cluster.endpoints()
+    write_ray_address(places["address"], str(temp))
+    head = Head(os.getpid(), places["address"], places["jobs"], str(cluster.private_folder()), trainer_gpus)
+    _file("draft").write_text(json.dumps({"format": _FORMAT, "head": dataclasses.asdict(head)}))
+    _file("draft").replace(_file("record"))
+    sys.stdin.read()  # until the command that started us has finished, or was killed and could not tidy up
+    with _turn():
+        if _is_idle(head):
+            _file("record").unlink(missing_ok=True)
+            return
+    while True:
+        time.sleep(3600)
+
+
+if __name__ == "__main__":
+    try:
+        _serve(int(sys.argv[2]), int(sys.argv[3]))
+    except Exception as error:  # noqa: BLE001 - the last line of the log is what the user is told
+        sys.exit(one_line(error))
+    finally:
+        cluster.stop_private()
+        cluster.kill(psutil.Process().children(recursive=True))

@@ -1,0 +1,1 @@
+"""Small helpers that any part may use. They know nothing of rollouts."""

@@ -1,0 +1,1 @@
+"""The actor that starts, watches and replaces engines, and decides the version."""

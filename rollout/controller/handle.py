@@ -1,0 +1,101 @@
+"""Calls to the controller, with a liveness check, and with its errors as our own."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import time
+from collections import Counter
+from typing import Any
+
+import ray
+
+from rollout import cluster
+from rollout.errors import RolloutError, ServiceError, one_line
+from rollout.protocol.messages import NAMESPACE
+from scheduler_ext.protocol import GAUGES
+
+SILENCE_S = 60.0
+"""A controller that answers nothing for this long, restart included, is taken for gone."""
+_STEP_S = 300.0
+"""An engine core answers between steps, and none is this long."""
+
+
+class ControllerHandle:
+    def __init__(self, name: str, actor: Any) -> None:
+        self.name, self.actor = name, actor
+
+    @classmethod
+    def find(cls, name: str) -> ControllerHandle:
+        try:
+            return cls(name, ray.get_actor(name, NAMESPACE))
+        except ValueError:
+            raise ServiceError(f"no service named {name!r} is running on this Ray cluster") from None
+
+    def start(self, method: str, *args: Any) -> concurrent.futures.Future[Any]:
+        if not ray.is_initialized():  # a call would quietly start a new Ray
+            raise ServiceError(f"service {self.name!r} has stopped")
+        try:
+            return getattr(self.actor, method).remote(*args).future()
+        except Exception as error:  # noqa: BLE001 - Ray raises a bare Exception for a past cluster's actor
+            raise ServiceError(f"service {self.name!r} has stopped ({one_line(error)})") from None
+
+    def call(self, method: str, *args: Any) -> Any:
+        return self.result(self.start(method, *args), method)
+
+    def result(self, reply: concurrent.futures.Future[Any], what: str) -> Any:
+        """Wait as long as the controller shows that it lives."""
+        probe, answered = None, time.monotonic()
+        while not concurrent.futures.wait([reply], timeout=2.0).done:
+            if probe is None or probe.done():
+                probe, answered = self.start("version"), time.monotonic()
+            elif time.monotonic() - answered > SILENCE_S:
+                raise ServiceError(
+                    f"the controller of {self.name!r} did not answer {what!r} within {SILENCE_S:g} s"
+                )
+        try:
+            return reply.result()
+        except ray.exceptions.RayError as error:
+            raise self.translate(error) from None
+
+    def on_engines(self, method: str, *args: Any) -> list[ray.ObjectRef[Any]]:
+        """Start a call on every engine's actor."""
+        routes = self.call("watch", None).engines.values()
+        return [getattr(route.handle, method).remote(*args) for route in routes]
+
+    def totals(self) -> Counter[str]:
+        """The schedulers' counters, summed. Unlike those of `status`, they cover every step run so far."""
+        totals = Counter[str]()
+        for stats in ray.get(self.on_engines("refresh"), timeout=_STEP_S):
+            totals.update({name: value for name, value in stats.items() if name not in GAUGES})
+        return totals
+
+    def trainer_gpus_here(self) -> list[str]:
+        """The ids of the trainer's GPUs on this process's node."""
+        reserved = self.call("trainer_gpus")
+        return [gpu for each in reserved if each.node_id == cluster.this_node() for gpu in each.ids]
+
+    def translate(self, error: Exception) -> RolloutError:
+        if isinstance(error, ray.exceptions.RayTaskError):
+            cause = error.cause
+            return (
+                cause
+                if isinstance(cause, RolloutError)
+                else ServiceError(f"the controller: {one_line(cause)}")
+            )
+        return ServiceError(f"service {self.name!r} has stopped")
+
+    def stop(self) -> None:
+        stopped = False
+        try:
+            stopped = self.call("stop") is None
+        finally:
+            if ray.is_initialized():
+                if not stopped and self._is_current():
+                    cluster.remove_groups(f"{self.name}/")  # a frozen controller could not
+                ray.kill(self.actor)
+                cluster.forget(self.name)
+                cluster.await_gone(self.name)
+
+    def _is_current(self) -> bool:
+        """Whether the name is still this controller's, and not a later service's."""
+        return self.name in cluster.services() and ray.get_actor(self.name, NAMESPACE) == self.actor

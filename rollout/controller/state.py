@@ -1,0 +1,147 @@
+"""What the controller knows and must not forget. Pure, and stored after every change.
+
+The invariant: an engine is `serving` only if it has reported whole weights of the committed version, or of
+the one before while a commit is on its way to it. Nothing else leads out of `starting` or `restoring`.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from rollout.protocol.messages import Committed, EngineInfo, SyncOutcome
+from rollout.types import EngineState
+
+_RESTART_WINDOW_S = 3600.0
+
+
+@dataclass
+class Member:
+    id: str
+    state: EngineState = "starting"
+    version: int = 0
+    info: EngineInfo | None = None
+    waiting_since: float | None = None
+    """When it was found to need a push, since no kept copy could make it whole."""
+
+
+@dataclass
+class FleetState:
+    target: int
+    max_restarts: int
+    outage_timeout_s: float = float("inf")
+    members: dict[str, Member] = field(default_factory=dict)
+    committed: Committed = field(default_factory=Committed)
+    outcome: SyncOutcome = field(default_factory=SyncOutcome)
+    """Of the committed push, for a bridge whose call was cut off by the controller's death."""
+    paused: bool = False
+    bridge: str = ""
+    """The one bridge that may push."""
+    epoch: int = 0
+    incarnation: int = 0
+    launched: int = 0
+    owed: int = 0
+    """Engines lost and not yet replaced."""
+    restarts: int = 0
+    recent_restarts: list[float] = field(default_factory=list)
+    last_failure: str | None = None
+    was_ready: bool = False
+    unserved_since: float | None = None
+    """When the last serving engine was lost, if none has served since."""
+    kv_cache_bytes: int | None = None
+    """The size of the first engine's KV cache, on each of its ranks."""
+
+    def staying(self) -> list[Member]:
+        return [member for member in self.members.values() if member.state != "draining"]
+
+    def launch(self, now: float) -> Member | None:
+        """A new member, if the fleet is short of one and, for a replacement, the cap on restarts allows."""
+        missing = self.target - len(self.staying())
+        self.owed = min(self.owed, max(missing, 0))
+        if missing <= 0 or (self.owed and not self.was_ready):
+            return None
+        if missing == self.owed:
+            if self._capped(now):
+                return None
+            self.owed -= 1
+            self.restarts += 1
+            self.recent_restarts.append(now)
+        member = Member(f"engine-{self.launched}")
+        self.launched += 1
+        self.members[member.id] = member
+        return member
+
+    def _capped(self, now: float) -> bool:
+        self.recent_restarts = [at for at in self.recent_restarts if now - at < _RESTART_WINDOW_S]
+        return len(self.recent_restarts) >= self.max_restarts
+
+    def restored(self, member: Member, whole: bool, now: float) -> None:
+        """The engine has answered a request to hold the committed version."""
+        if whole:
+            member.version, member.waiting_since = self.committed.version, None
+            self.unserved_since = None
+        elif member.waiting_since is None:
+            member.waiting_since = now
+        if member.state != "draining":
+            member.state = "serving" if whole else "restoring"
+        self.was_ready |= self.ready
+
+    def lose(self, member: Member, cause: str, now: float = 0.0) -> None:
+        del self.members[member.id]
+        if member.state != "draining":
+            self.owed += 1
+            self.last_failure = f"{member.id}: {cause}"
+            if self.unserved_since is None and all(
+                other.state != "serving" for other in self.members.values()
+            ):
+                self.unserved_since = now
+
+    def scale(self, target: int, nodes: Mapping[str, str] | None = None) -> list[Member]:
+        """Set the size, and return the members that must go.
+
+        Those not serving go first. Then, if `nodes` says where each is, go those of the emptiest nodes, so that
+        whole nodes come free. Otherwise the newest go.
+        """
+        self.target, self.owed, self.recent_restarts = target, 0, []
+        where = {member.id: (nodes or {}).get(member.id, "") for member in self.staying()}
+        crowd, seniority = Counter(where.values()), list(where.values()).index
+
+        def rank(member: Member) -> tuple[bool, int, int]:
+            return member.state != "serving", -crowd[where[member.id]], seniority(where[member.id])
+
+        leaving = sorted(self.staying(), key=rank)[target:]
+        for member in leaving:
+            member.state = "draining"
+        return leaving
+
+    def commit(self, committed: Committed) -> None:
+        if committed.version <= self.committed.version:
+            raise ValueError(f"version {committed.version} does not follow {self.committed.version}")
+        self.committed, self.outcome = committed, SyncOutcome()
+
+    @property
+    def ready(self) -> bool:
+        return [member.state for member in self.members.values()] == ["serving"] * self.target
+
+    def overdue(self, now: float, hold_timeout_s: float) -> list[Member]:
+        since = [(member, member.waiting_since) for member in self.members.values()]
+        return [member for member, at in since if at is not None and now - at > hold_timeout_s]
+
+    def fatal(self, now: float, hold_timeout_s: float) -> str | None:
+        """Why waiting cannot help a request, if that is so."""
+        if self.owed and not self.was_ready:
+            return f"could not start {self.last_failure}"
+        staying = self.staying()
+        if not staying and self.owed >= self.target and self._capped(now):
+            cap = f"the cap of {self.max_restarts} restarts an hour is reached"
+            return f"no engine is left, and {cap}; the last failure was {self.last_failure}"
+        if self.unserved_since is not None and now - self.unserved_since > self.outage_timeout_s:
+            outage = f"no engine has served for {self.outage_timeout_s:g} s"
+            return f"{outage}; the last failure was {self.last_failure}"
+        if staying and len(self.overdue(now, hold_timeout_s)) >= len(staying):
+            return (
+                f"no engine holds version {self.committed.version} whole, sync.keep is off, "
+                f"and no push came within {hold_timeout_s:g} s"
+            )
+        return None

@@ -1,0 +1,1 @@
+"""From the caller's prompts and prompt files to token ids."""

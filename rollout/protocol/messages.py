@@ -1,0 +1,150 @@
+"""What clients, engines, the controller and the bridge say to each other. None of it is public."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+
+from rollout.errors import RolloutError
+
+if TYPE_CHECKING:
+    from rollout.config import ServiceConfig
+    from rollout.models.layout import Layout
+    from rollout.sampling import Sampling
+    from rollout.sync.manifest import WeightManifest
+    from rollout.types import TrainerGpus
+
+NAMESPACE = "rollout"
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A config made concrete for one cluster, with the switches that no config file can reach."""
+
+    config: ServiceConfig
+    service_id: str
+    device: Literal["cuda", "cpu"]
+    threads: int
+    loopback: bool
+    """The whole cluster is this machine's loopback interface."""
+    drills: bool = False
+    async_scheduling: bool = True
+    engine_class: type | None = None
+    """Lets a benchmark put synthetic engines behind the real controller and client."""
+    kv_requests: int | None = None
+    """Lets `rollout verify` keep the scheduler to the KV blocks that this many full-length requests need."""
+    kv_cache_bytes: int | None = None
+    """The size of the KV cache that an earlier engine measured."""
+    trainer_hint: TrainerGpus | None = None
+    """The node of the process that started the service, and its GPUs if it can see only some of that node's."""
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    """What a client or a bridge needs to know of the model, without reading the checkpoint."""
+
+    vocab_size: int
+    max_model_len: int
+    dtype: str
+    eos_token_ids: tuple[int, ...]
+    max_num_seqs: int
+    block_size: int
+    tokenizer_json: str
+    tokenizer_pickle: bytes
+    """The transformers tokenizer, which is unpacked only for chat templates."""
+    files: dict[str, bytes]
+    """The checkpoint without its weights."""
+    layout: Layout
+    draft_layout: Layout | None
+    fingerprint: str
+
+
+@dataclass(frozen=True)
+class EngineInfo:
+    pid: int
+    core_pid: int | None
+    node: str
+    staging: str
+    uuids: list[str | None]
+    """The GPU of each rank."""
+    kv_cache_bytes: int | None = None
+
+
+class EngineRequest(NamedTuple):
+    """Samples of one prompt. After a failover, the prompt ends with `resumed` tokens already delivered."""
+
+    prompt_ids: list[int]
+    sampling: Sampling
+    max_tokens: int
+    samples: list[tuple[int, int]]
+    """Each sample's id in its session, and its seed."""
+    resumed: int = 0
+    min_version: int = 0
+
+
+class SessionLost(RolloutError):
+    """The engine gave up on a silent client, and dropped its requests."""
+
+
+@dataclass(frozen=True)
+class Health:
+    active: int = 0
+    stalled_s: float = 0.0
+    failure: str | None = None
+    stats: dict[str, Any] = field(default_factory=dict)
+
+
+class Route(NamedTuple):
+    handle: Any
+    version: int
+    open: bool
+    """It takes new requests."""
+
+
+@dataclass(frozen=True)
+class FleetView:
+    revision: tuple[int, int]
+    version: int
+    engines: dict[str, Route]
+    fatal: str | None = None
+    """Why no request can be served, now or by waiting."""
+
+
+@dataclass(frozen=True)
+class Committed:
+    """The weights that every serving engine holds. Version 0 has no manifest: it is the checkpoint."""
+
+    version: int = 0
+    key: str = ""
+    """Names the push that brought it."""
+    manifest: WeightManifest | None = None
+    path: str | None = None
+    """The kept copy, on the controller's node."""
+
+
+@dataclass(frozen=True)
+class SyncRequest:
+    key: str
+    manifest: WeightManifest
+    mode: str
+    clear_cache: bool
+    rolling: bool
+    trainer_uuid: str | None
+    epoch: int | None
+    """Of the group that the bridge still holds."""
+
+
+@dataclass(frozen=True)
+class SyncPlan:
+    version: int
+    mode: Literal["direct", "staged"]
+    transport: Literal["nccl", "gloo"]
+    epoch: int
+    peers: list[str]
+
+
+@dataclass
+class SyncOutcome:
+    paused_s: float = 0.0
+    phases: dict[str, float] = field(default_factory=dict)
+    lost_engines: list[str] = field(default_factory=list)

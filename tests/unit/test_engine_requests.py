@@ -1,0 +1,142 @@
+"""Stop strings, and requests on the engine's side."""
+
+import asyncio
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from rollout import Sampling
+from rollout.engine.requests import RequestManager
+from rollout.engine.sessions import Session
+from rollout.engine.stops import StopScanner
+from rollout.protocol.messages import EngineRequest
+from tests import tiny
+
+TOKENIZER = tiny.make_tokenizer().backend_tokenizer
+
+
+def encode(text):
+    return TOKENIZER.encode(text, add_special_tokens=False).ids
+
+
+@settings(derandomize=True, max_examples=300, deadline=None)
+@given(
+    st.text("the é日\n", max_size=24),
+    st.lists(st.text("the é日\n", min_size=1, max_size=3), min_size=1),
+    st.data(),
+)
+def test_a_stop_is_found_at_the_first_token_that_completes_it_however_the_tokens_come(text, stops, data):
+    tokens = encode(text)
+    ends = (n for n in range(1, len(tokens) + 1) if any(s in TOKENIZER.decode(tokens[:n]) for s in stops))
+    cut, scanner = data.draw(st.integers(0, len(tokens))), StopScanner(TOKENIZER, stops)
+    found = scanner.scan(tokens[:cut])
+    if found is None and (later := scanner.scan(tokens[cut:])) is not None:
+        found = cut + later
+    assert found == next(ends, None)
+
+
+def test_a_stop_string_can_name_a_special_token():
+    assert StopScanner(TOKENIZER, ["<turn>"]).scan([*encode("ab"), tiny.TURN, 9]) == 3
+
+
+class Core:
+    dead = False
+
+    def __init__(self):
+        self.added, self.finished = [], []
+
+    async def prepare(self, order):
+        return order
+
+    async def add(self, prepared, request_id, seed):
+        if seed < 0:
+            raise OverflowError("cannot be encoded")
+        self.added.append(request_id)
+
+    async def finish(self, request_ids):
+        self.finished += request_ids
+
+
+def at_a_desk(script):
+    async def main():
+        core = Core()
+        manager = RequestManager(core, TOKENIZER, capacity=2)
+        session = manager.sessions["s"] = Session("s")
+        task = asyncio.create_task(manager.run())
+
+        async def turn():
+            for _ in range(10):
+                await asyncio.sleep(0)
+
+        await script(manager, session, core, turn)
+        task.cancel()
+        return await session.take(0)
+
+    return asyncio.run(main())
+
+
+def test_a_frame_is_cut_at_the_stop_and_what_follows_is_dropped():
+    async def script(manager, session, core, turn):
+        manager.accept(session, EngineRequest([5], Sampling(stop="xy"), 9, [(0, 0)]), 0)
+        await turn()
+        manager.deliver("s-0", 0, encode("1xy2"), [-1.0] * 4, None)
+        manager.deliver("s-0", 0, encode("3"), [-1.0], None)
+        await turn()
+        assert core.finished == ["s-0"]
+        manager.deliver("s-0", 0, [], [], {"finish": "aborted", "receipt": "r"})
+
+    first, last = at_a_desk(script)
+    assert first[2:4] == (encode("1xy"), [-1.0] * 3)
+    assert last[2:] == ([], [], {"finish": "stop", "receipt": "r", "cut": True})
+
+
+def test_a_segment_never_spans_versions():
+    async def script(manager, session, core, turn):
+        manager.accept(session, EngineRequest([5], Sampling(), 9, [(0, 0)]), 0)
+        await turn()
+        for token, version in enumerate([0, 0, 1, 1]):
+            manager.deliver("s-0", version, [token], [-1.0], None)
+
+    assert [segment[1:3] for segment in at_a_desk(script)] == [(0, [0, 1]), (1, [2, 3])]
+
+
+def test_a_tick_comes_early_once_the_client_has_places_to_fill():
+    async def script(manager, session, core, turn):
+        manager.accept(session, EngineRequest([5], Sampling(), 9, [(0, 0), (1, 0), (2, 0)]), 0)
+        await turn()
+        manager.deliver("s-0", 0, [1], [-1.0], None)
+        await session.take(0)
+        poll = asyncio.create_task(session.take(3600, low=2))
+        for request, early in (("s-0", False), ("s-1", True)):
+            await turn()
+            manager.deliver(request, 0, [2], [-1.0], {"finish": "stop"})
+            await turn()
+            assert poll.done() == early
+        assert [segment[0] for segment in poll.result()] == [0, 1]
+        manager.deliver("s-2", 0, [2], [-1.0], None)
+
+    assert len(at_a_desk(script)) == 1
+
+
+def test_orders_are_handed_back_when_the_engine_is_behind_or_full():
+    async def script(manager, session, core, turn):
+        manager.accept(session, EngineRequest([5], Sampling(), 9, [(0, 0)], min_version=1), 0)
+        manager.accept(session, EngineRequest([5], Sampling(), 9, [(1, 0), (2, 0)]), 0)
+        manager.accept(session, EngineRequest([5], Sampling(), 9, [(3, 0)]), 0)
+        manager.end([session.requests[2]], "aborted")
+        await turn()
+        assert (core.added, core.finished) == (["s-1"], [])
+
+    assert [(s[0], s[4]["finish"]) for s in at_a_desk(script)] == [(0, "moved"), (3, "moved"), (2, "aborted")]
+
+
+def test_a_request_that_the_core_cannot_take_fails_alone():
+    async def script(manager, session, core, turn):
+        manager.accept(session, EngineRequest([5], Sampling(), 9, [(0, -1)]), 0)
+        manager.accept(session, EngineRequest([5], Sampling(), 9, [(1, 0)]), 0)
+        await turn()
+        assert core.added == ["s-1"]
+
+    assert [s[4] for s in at_a_desk(script)] == [
+        {"finish": "error", "error": "OverflowError: cannot be encoded"}
+    ]

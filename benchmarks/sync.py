@@ -39,7 +39,7 @@ class _Bench:
 
     @contextlib.contextmanager
     def under_load(self) -> Iterator[dict[str, float]]:
-        """Afterwards, `stall_s` is the longest wait between two ticks that the client saw."""
+        """Afterwards, `stall_s` is the longest wait between two arrivals of tokens at the client."""
         sampling = Sampling(max_tokens=service_info(self.client).model.max_model_len, ignore_eos=True)
 
         def submit() -> Job:
@@ -48,7 +48,7 @@ class _Bench:
         jobs = [submit() for _ in range(_LOAD * self.engines)]
         until(lambda: min(job.num_tokens for job in jobs) >= 2)
         result, stop = {"stall_s": 0.0}, threading.Event()
-        ticks = [0] * len(jobs)
+        arrivals = [0] * len(jobs)
 
         def watch() -> None:
             seen = [(job.num_tokens, time.perf_counter()) for job in jobs]
@@ -57,7 +57,7 @@ class _Bench:
                     if job.num_tokens != seen[i][0]:
                         result["stall_s"] = max(result["stall_s"], time.perf_counter() - seen[i][1])
                         seen[i] = job.num_tokens, time.perf_counter()
-                        ticks[i] += 1
+                        arrivals[i] += 1
                     if job.done():  # a GPU can fill the context while a large model is still being sent
                         if error := job.result()[0].error:
                             errors.append(error)
@@ -69,8 +69,8 @@ class _Bench:
         watcher.start()
         try:
             yield result
-            before = list(ticks)
-            until(lambda: errors or all(now > then + 2 for now, then in zip(ticks, before, strict=True)))
+            before = list(arrivals)
+            until(lambda: errors or all(now > then + 2 for now, then in zip(arrivals, before, strict=True)))
             if errors:
                 raise RuntimeError(f"the load failed during a sync: {errors[0]}")
         finally:
@@ -161,7 +161,7 @@ class _Bench:
         ]
         if len(samples) < len(job):
             raise RuntimeError(f"the engines cannot run {len(job)} samples at once: raise max_num_seqs")
-        until(lambda: all(len(sample.tokens) >= 3 for sample in samples))
+        until(lambda: all(len(sample.columns) >= 3 for sample in samples))
         client.pause()
         before, counts = self.controller.totals()["prefill_tokens"], [len(s.tokens) for s in samples]
         self.bridge.sync(clear_cache=True)

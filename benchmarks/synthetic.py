@@ -60,10 +60,10 @@ class _Intake:
         self._client, self._jobs, self._retired = client, list[Job](), 0
         self._samplings = [Sampling(n=8, max_tokens=256 + 16 * (i % 33)) for i in range(132)]
         self._prompts = random_prompts(len(self._samplings), 64)
-        self.reads_text, self.ticks = False, 0
+        self.reads_text, self.batches = False, 0
 
     def run(self, seconds: float) -> dict[str, float]:
-        ticks, cpu = self.ticks, _cpu_seconds()
+        batches, cpu = self.batches, _cpu_seconds()
         tokens, began = self._tokens(), time.perf_counter()
         while time.perf_counter() < began + seconds:
             for job in [job for job in self._jobs if job.done()]:
@@ -73,7 +73,7 @@ class _Intake:
             time.sleep(0.1)
         tokens, seconds = self._tokens() - tokens, time.perf_counter() - began
         cores = {f"{role}_cores": (now - cpu[role]) / seconds for role, now in _cpu_seconds().items()}
-        return {"tokens_per_s": tokens / seconds, "ticks_per_s": (self.ticks - ticks) / seconds} | cores
+        return {"tokens_per_s": tokens / seconds, "ticks_per_s": (self.batches - batches) / seconds} | cores
 
     def close(self) -> None:
         for job in self._jobs:
@@ -127,9 +127,9 @@ def _intake(client: RolloutClient, engines: int, rounds: int, window_s: float = 
         runs = [loop.run(window_s) for _ in range(count)]
         return {key: spread([run[key] for run in runs]) for key in runs[0]}
 
-    def counted(tick: OutputBatch) -> Any:
-        loop.ticks += 1
-        return segments(tick)
+    def counted(batch: OutputBatch) -> Any:
+        loop.batches += 1
+        return segments(batch)
 
     loop, segments = _Intake(client), OutputBatch.segments
     with (

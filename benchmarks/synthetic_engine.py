@@ -9,6 +9,7 @@ from typing import Any
 from rollout.engine.actor import EngineActor
 from rollout.models import checkpoint
 from rollout.models.layout import Layout
+from rollout.protocol.columns import TokenColumns
 from rollout.protocol.messages import EngineRequest, ModelInfo
 from rollout.protocol.outputs import OutputBatch
 from scheduler_ext.protocol import make_receipt
@@ -22,6 +23,8 @@ _TOKEN = 270
 
 
 class _Core:
+    """Stands in for both `VllmCore` and `WeightLoader`."""
+
     dead, pid = False, None
 
     def __init__(self, model: str) -> None:
@@ -46,13 +49,16 @@ class _Core:
             self._left[request][0] += count
             if made + count == length:
                 note = self._ending(request, "length")
-            self._deliver(request, self._version, [_TOKEN] * count, [-1.0] * count, note)
+            self._deliver(request, self._columns(count), note)
+
+    def _columns(self, count: int) -> TokenColumns:
+        return TokenColumns([_TOKEN] * count, [-1.0] * count, [self._version] * count)
 
     def _ending(self, request: str, finish: str) -> dict[str, Any]:
         return {"finish": finish, "receipt": make_receipt([_TOKEN] * self._left.pop(request)[0])}
 
-    async def prepare(self, order: EngineRequest) -> int:
-        return order.max_tokens
+    async def prepare(self, request: EngineRequest) -> int:
+        return request.max_tokens
 
     async def add(self, length: int, request: str, seed: int) -> None:
         if not self._left:
@@ -61,7 +67,7 @@ class _Core:
 
     async def finish(self, requests: list[str]) -> None:
         for request in self._left.keys() & set(requests):
-            self._deliver(request, self._version, [], [], self._ending(request, "aborted"))
+            self._deliver(request, self._columns(0), self._ending(request, "aborted"))
 
     async def call(self, method: str) -> dict[str, int]:
         return {"steps": self._steps}
@@ -85,6 +91,6 @@ class SyntheticEngine(EngineActor):
 
     async def poll(self, name: str, interval_s: float, low: int) -> OutputBatch:
         session = self.manager.session(name)
-        await asyncio.sleep(max(session._last_tick + interval_s - time.monotonic(), BATCH / OFFERED_RATE))
+        await asyncio.sleep(max(session._last_batch_at + interval_s - time.monotonic(), BATCH / OFFERED_RATE))
         self.core.catch_up()
         return await super().poll(name, 0, low)

@@ -62,7 +62,7 @@ class Rig:
             for connection in self.client._loop._dispatcher.connections.values()
             for s in connection.samples.values()
         ]
-        while min(len(sample.tokens) for sample in samples if sample.job is job) < tokens:
+        while min(len(sample.columns) for sample in samples if sample.job is job) < tokens:
             self.step()
         assert not job.done()
         return job

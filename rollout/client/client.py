@@ -72,11 +72,13 @@ class RolloutClient:
         samplings = _one_each(sampling, len(batch))
         self._loop.check_size(sum(each.n for each in samplings))
         fallback = random.SystemRandom().getrandbits(63)
-        asks = [
-            self._loop.service.codec.ask(index, prompt, each, fallback if each.seed is None else each.seed)
+        requests = [
+            self._loop.service.codec.prepare(
+                index, prompt, each, fallback if each.seed is None else each.seed
+            )
             for index, (prompt, each) in enumerate(zip(batch, samplings, strict=True))
         ]
-        return self._loop.submit(asks)
+        return self._loop.submit(requests)
 
     def generate(self, prompts: Iterable[Prompt], sampling: Samplings = None) -> list[Trajectory]:
         """`n` trajectories for each prompt, in prompt order."""

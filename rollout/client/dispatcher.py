@@ -6,7 +6,6 @@ exactly once. Whenever a connection ends, for whatever reason, its samples go ba
 
 from __future__ import annotations
 
-import contextlib
 import math
 import time
 from collections import Counter, deque
@@ -22,11 +21,11 @@ from rollout.errors import ServiceError, one_line
 from rollout.prompts.codec import Codec
 from rollout.protocol.messages import FleetView, SessionLost
 from rollout.protocol.outputs import Note, OutputBatch
-from rollout.types import FinishReason, Trajectory
+from rollout.types import FinishReason
 
-_TICK_S = 0.04
-_TICKS_A_SECOND = 250
-"""Over all engines. A tick costs a Ray call whatever its size, so a large fleet sends fewer and fuller ones."""
+_POLL_S = 0.04
+_POLLS_A_SECOND = 250
+"""Over all engines. A poll costs a Ray call whatever its size, so a large fleet sends fewer and fuller ones."""
 _PROBATION_TOKENS = 4
 _RECONNECT_S = 5.0
 _REST_S = 0.25
@@ -34,6 +33,8 @@ _REST_S = 0.25
 
 
 class Dispatcher:
+    """Routes waiting samples to engines, collects their tokens, and moves them when an engine fails."""
+
     def __init__(self, codec: Codec, max_failovers: int, on_finish: Callable[[], None]) -> None:
         self.view = FleetView((0, 0), 0, {})
         self.connections: dict[str, EngineConnection] = {}
@@ -43,14 +44,13 @@ class Dispatcher:
         self._limit = routing.window(codec.model.max_num_seqs)
         self._waiting: deque[list[Sample]] = deque()
         self._suspects: deque[Sample] = deque()
-        """Samples on their last life. They go to an engine one at a time, so that the one which kills
-        engines takes the blame, and those that merely shared its batch do not."""
+        """Samples with no failovers left. Each goes to an engine alone, so that a crash is blamed on the right one."""
         self._probation: dict[str, Sample] = {}
         self._resting: dict[str, float] = {}
 
     def add(self, groups: Iterable[list[Sample]]) -> None:
         for group in groups:
-            if (error := group[0].ask.error) is None:
+            if (error := group[0].request.error) is None:
                 self._waiting.append(group)
                 self.backlog += len(group)
             else:
@@ -74,7 +74,7 @@ class Dispatcher:
             job._cancelled = True
         self.finish_waiting(lambda sample: sample.job in jobs, "aborted")
         for connection in self.connections.values():
-            connection.cancel([i for i, sample in connection.samples.items() if sample.job in jobs])
+            connection.cancel(lambda sample: sample.job in jobs)
 
     def fail_all(self, error: str) -> None:
         for connection in list(self.connections.values()):
@@ -98,7 +98,7 @@ class Dispatcher:
         for group in ended:
             self.backlog -= len(group)
             for sample in group:
-                self._finish(sample, reason, error or sample.ask.error)
+                self._finish(sample, reason, error or sample.request.error)
 
     def close_idle(self) -> None:
         for connection in [connection for connection in self.connections.values() if not connection.samples]:
@@ -120,13 +120,13 @@ class Dispatcher:
         held = []
         while self._waiting:
             group = self._waiting[0]
-            ask, floor = group[0].ask, group[0].min_version
+            request, floor = group[0].request, group[0].min_version
             fit = loads if floor <= oldest else loads.among(e for e in ready if engines[e].version >= floor)
             if ready and not fit.of:  # it waits for a commit to reach an engine, and holds up nobody
                 held.append(self._waiting.popleft())
                 continue
-            shares_prefix = len(ask.prompt_ids) > self._codec.model.block_size
-            prefer = ask.engine if ask.sampling.n == 1 else None
+            shares_prefix = len(request.prompt_ids) > self._codec.model.block_size
+            prefer = request.engine if request.sampling.n == 1 else None
             if not (
                 choice := routing.route(len(group), fit, self._limit, self.backlog, shares_prefix, prefer)
             ):
@@ -148,38 +148,38 @@ class Dispatcher:
     def _send(self, engine: str, samples: list[Sample]) -> None:
         if engine not in self.connections:
             self.connections[engine] = EngineConnection(
-                engine, self.view.engines[engine].handle, self._on_tick, self._on_failure
+                engine, self.view.engines[engine].handle, self._on_outputs, self._on_failure
             )
         self.connections[engine].add(samples)
-        samples[0].ask.engine = engine
+        samples[0].request.engine = engine
         self.backlog -= len(samples)
 
-    def _on_tick(self, connection: EngineConnection, tick: OutputBatch) -> Pace:
+    def _on_outputs(self, connection: EngineConnection, batch: OutputBatch) -> Pace:
         samples, freed = connection.samples, False
-        for key, version, tokens, logprobs, note in tick.segments():
-            sample = samples[key]
+        for segment in batch.segments():
+            sample, note = samples[segment.sample_id], segment.note
             if note is not None:
-                sample.note(note)
-            sample.extend(version, tokens, logprobs)
-            sample.job.num_tokens += len(tokens)
+                sample.take_note(note)
+            sample.columns.extend(segment.columns)
+            sample.job.num_tokens += len(segment.columns.token_ids)
             if note is not None and "finish" in note:
-                del samples[key]
+                del samples[segment.sample_id]
                 self._conclude(connection, sample, note)
                 freed = True
         suspect = self._probation.get(connection.engine)
-        if suspect and (len(suspect.tokens) - suspect.base >= _PROBATION_TOKENS):
+        if suspect and (len(suspect.columns) - suspect.base >= _PROBATION_TOKENS):
             del self._probation[connection.engine]
             freed = True
-        if freed or not tick.samples:
+        if freed or not batch.sample_ids:
             self.dispatch()
         # While samples wait here, an engine with an empty place should not wait for its turn to say so.
         low = self._codec.model.max_num_seqs - connection.others if self.backlog else 1
-        return Pace(max(_TICK_S, len(self.connections) / _TICKS_A_SECOND), max(low, 1))
+        return Pace(max(_POLL_S, len(self.connections) / _POLLS_A_SECOND), max(low, 1))
 
     def _conclude(self, connection: EngineConnection, sample: Sample, note: Note) -> None:
         if self._probation.get(connection.engine) is sample:
             del self._probation[connection.engine]
-        if error := sample.reconcile(note):
+        if error := sample.check_receipt(note):
             self.counts["ledger_findings"] += sample.ledger_index is not None
             self._finish(sample, "error", error)
         elif note["finish"] in ("moved", "aborted"):  # only its own job's cancellation aborts a sample
@@ -193,7 +193,7 @@ class Dispatcher:
         else:
             self._finish(sample, note["finish"])
 
-    def _on_failure(self, connection: EngineConnection, error: Exception) -> None:
+    def _on_failure(self, connection: EngineConnection, error: BaseException) -> None:
         if self.connections.get(connection.engine) is not connection:
             return
         cause = error.cause if isinstance(error, ray.exceptions.RayTaskError) else None
@@ -205,7 +205,7 @@ class Dispatcher:
             for sample in self._disconnect(connection):  # the engine lives, so nothing would ever replace it
                 self._finish(sample, "error", f"the call to {connection.engine} failed: {one_line(error)}")
         else:
-            # Only a broken connection can mend. Sending a dead engine more would cost other samples a life.
+            # Only a broken connection can mend. Sending a dead engine more would use up other samples' failovers.
             dead = cause or isinstance(error, ray.exceptions.ActorDiedError)
             self._resting[connection.engine] = time.monotonic() + (math.inf if dead else _RECONNECT_S)
             self._fail_over(connection, str(cause) if isinstance(cause, ServiceError) else "its actor died")
@@ -231,8 +231,6 @@ class Dispatcher:
     def _disconnect(self, connection: EngineConnection) -> list[Sample]:
         del self.connections[connection.engine]
         self._probation.pop(connection.engine, None)
-        with contextlib.suppress(Exception):  # if this does not arrive, the engine drops the session later
-            connection.handle.drop.remote(connection.session)
         return connection.close()
 
     def _requeue(self, samples: list[Sample]) -> None:
@@ -240,10 +238,10 @@ class Dispatcher:
             if sample.job._cancelled:
                 self._finish(sample, "aborted")
                 continue
-            if len(sample.tokens) >= sample.ask.max_tokens:
+            if len(sample.columns) >= sample.request.max_tokens:
                 self._finish(sample, "length")
                 continue
-            if sample.tokens:
+            if sample.columns:
                 sample.resume("failover", True)
             self.backlog += 1
             if sample.failovers and sample.failovers >= self._max_failovers:
@@ -252,25 +250,6 @@ class Dispatcher:
                 self._waiting.appendleft([sample])
 
     def _finish(self, sample: Sample, reason: FinishReason, error: str | None = None) -> None:
-        ask, model, tokens = sample.ask, self._codec.model, sample.tokens
-        trajectory = Trajectory(
-            prompt_ids=list(ask.prompt_ids),
-            token_ids=tokens.tolist(),
-            logprobs=sample.logprobs.tolist(),
-            versions=sample.versions(),
-            text=self._codec.text(tokens, ask.sampling, reason == "stop"),
-            finish_reason=reason,
-            error=error,
-            prompt_index=ask.index,
-            sample_index=sample.index,
-            sampling=ask.sampling,
-            stale_kv=sample.stale_kv,
-            loss_mask=[1] * len(tokens),
-            seed=sample.seed,
-            resumes=[resume for resume in sample.resumes if resume.index < len(tokens)],
-            ledger_index=sample.ledger_index,
-            dtype=model.dtype,
-            eos_token_ids=model.eos_token_ids,
-        )
+        trajectory = sample.trajectory(self._codec, reason, error)
         self._on_finish()
         sample.job._put(sample.slot, trajectory)

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-import copy
+import dataclasses
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from rollout.client.job import Job
 from rollout.client.loop import ClientLoop
 from rollout.client.waiting import await_job, wait
 from rollout.errors import InputError
+from rollout.prompts.chat import is_chat
 from rollout.prompts.codec import Codec
+from rollout.protocol.columns import TokenColumns
 from rollout.sampling import Sampling
-from rollout.types import ENVIRONMENT_VERSION, Prompt, Trajectory, Turn
+from rollout.types import Prompt, Trajectory, Turn
 
 _PLACEHOLDER = "\ue000reply\ue001"
 
@@ -23,7 +25,7 @@ class Episode:
 
     def __init__(
         self,
-        client_loop: ClientLoop,
+        loop: ClientLoop,
         prompt: Prompt,
         max_tokens: int | None,
         prompt_index: int,
@@ -32,30 +34,29 @@ class Episode:
     ) -> None:
         if max_tokens is not None and max_tokens < 1:
             raise InputError(f"max_tokens must be at least 1, not {max_tokens}")
-        self._client_loop, self._codec, self._template = client_loop, client_loop.service.codec, template
-        model = client_loop.service.codec.model
-        ask = client_loop.service.codec.ask(
+        self._loop, self._codec, self._template = loop, loop.service.codec, template
+        model = loop.service.codec.model
+        request = loop.service.codec.prepare(
             prompt_index, prompt, Sampling(max_tokens=max_tokens or model.max_model_len), 0, template
         )
-        self._ask, self._budget, self._running = ask, ask.max_tokens, False
+        self._request, self._budget, self._running = request, request.max_tokens, False
         self._engine: str | None = None
         self._seed = random.SystemRandom().getrandbits(63)
-        self._history: list[Any] = list(prompt) if _is_chat(prompt) else [{"role": "user", "content": ""}]
+        self._history: list[Any] = list(prompt) if is_chat(prompt) else [{"role": "user", "content": ""}]
         self._unanswered: list[Any] = []
         """The messages observed since the last turn."""
-        self._ended = ask.error is not None
+        self._ended = request.error is not None
         self._so_far = Trajectory(
-            ask.prompt_ids,
-            [],
-            [],
-            [],
-            finish_reason="error" if ask.error else "stop",
-            error=ask.error,
+            request.prompt_ids,
+            **TokenColumns.empty().to_fields(),
+            finish_reason="error" if request.error else "stop",
+            error=request.error,
             prompt_index=prompt_index,
             sample_index=sample_index,
             dtype=model.dtype,
             eos_token_ids=model.eos_token_ids,
         )
+        self._columns = TokenColumns.of(self._so_far)
 
     @property
     def remaining(self) -> int:
@@ -94,7 +95,7 @@ class Episode:
         so_far, messages = self._so_far, []
         observation = [observation] if isinstance(observation, Mapping) else observation
         start = len(so_far.token_ids)
-        if _is_chat(observation):
+        if is_chat(observation):
             if not so_far.turns or (start != so_far.turns[-1].end and not self._unanswered):
                 raise InputError("messages must follow a generated turn, or other messages")
             # Messages observed in a row are one reply, with one opening of the next turn.
@@ -111,18 +112,21 @@ class Episode:
             self._ended, so_far.finish_reason = True, "length"
             return
         self._unanswered = messages
-        so_far.token_ids[start:] = ids
-        so_far.logprobs[start:] = [0.0] * len(ids)
-        so_far.versions[start:] = [ENVIRONMENT_VERSION] * len(ids)
-        so_far.loss_mask[start:] = [0] * len(ids)
+        self._columns.truncate(start)
+        self._columns.extend(TokenColumns.observed(ids))
 
     def trajectory(self) -> Trajectory:
         """Everything so far, as one sample. Its finish reason is that of the last turn."""
-        whole = copy.copy(self._so_far)
-        for name in ("prompt_ids", "token_ids", "logprobs", "versions", "loss_mask", "resumes", "turns"):
-            setattr(whole, name, list(getattr(whole, name)))
-        whole.text = self._codec.backend.decode(whole.token_ids)
-        return whole
+        so_far = self._so_far
+        return dataclasses.replace(
+            so_far,
+            **self._columns.to_fields(),
+            prompt_ids=list(so_far.prompt_ids),
+            loss_mask=[],  # derived from the versions
+            resumes=list(so_far.resumes),
+            turns=list(so_far.turns),
+            text=self._codec.backend.decode(so_far.token_ids),
+        )
 
     def _begin(self, sampling: Sampling | None) -> Sampling:
         if self._running:
@@ -134,28 +138,28 @@ class Episode:
 
     def _submit(self, sampling: Sampling) -> Job:
         so_far, seed = self._so_far, self._seed if sampling.seed is None else sampling.seed
-        self._ask = ask = self._codec.ask(
+        self._request = request = self._codec.prepare(
             so_far.prompt_index, so_far.prompt_ids + so_far.token_ids, sampling, seed
         )
-        ask.max_tokens, ask.first_sample = min(ask.max_tokens, self.remaining), so_far.sample_index
-        ask.engine, ask.min_version = self._engine, max([0, *so_far.versions])
-        return self._client_loop.submit([ask])
+        request.max_tokens, request.first_sample = (
+            min(request.max_tokens, self.remaining),
+            so_far.sample_index,
+        )
+        request.engine, request.min_version = self._engine, max([0, *so_far.versions])
+        return self._loop.submit([request])
 
     def _append(self, turn: Trajectory) -> Trajectory:
         so_far, start = self._so_far, len(self._so_far.token_ids)
         so_far.finish_reason, so_far.error = turn.finish_reason, turn.error
         if not turn.token_ids:  # such as a bad grammar: nothing happened, and the caller may try again
             return turn
-        self._engine, self._ended = self._ask.engine, turn.finish_reason == "error"
+        self._engine, self._ended = self._request.engine, turn.finish_reason == "error"
         if not so_far.turns:
             so_far.sampling, so_far.seed = turn.sampling, turn.seed
         if self._unanswered:  # the template needs the roles so far, and what a reply said is never used
             self._history += [{"role": "assistant", "content": "."}, *self._unanswered]
             self._unanswered = []
-        so_far.token_ids += turn.token_ids
-        so_far.logprobs += turn.logprobs
-        so_far.versions += turn.versions
-        so_far.loss_mask += turn.loss_mask
+        self._columns.extend(TokenColumns.of(turn))
         so_far.resumes += [resume._replace(index=start + resume.index) for resume in turn.resumes]
         so_far.turns.append(Turn(start, len(so_far.token_ids), turn.sampling))
         so_far.stale_kv |= turn.stale_kv
@@ -168,11 +172,13 @@ class Episode:
         if so_far.finish_reason != "error" or not self._ended:
             so_far.finish_reason, so_far.error = "length", None
         context = so_far.prompt_ids + so_far.token_ids
-        return Trajectory(context, [], [], [], "", so_far.finish_reason, so_far.error, sampling=sampling)
-
-
-def _is_chat(prompt: Any) -> bool:
-    return isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
+        return Trajectory(
+            context,
+            **TokenColumns.empty().to_fields(),
+            finish_reason=so_far.finish_reason,
+            error=so_far.error,
+            sampling=sampling,
+        )
 
 
 def _separated(

@@ -11,6 +11,13 @@ from rollout.types import Trajectory
 
 
 class Job:
+    """Returned by `RolloutClient.submit`. For example:
+
+    job = client.submit(prompts, Sampling(n=8))
+    for trajectory in job.as_completed():
+        ...
+    """
+
     def __init__(self, size: int, cancel: Callable[[Job], None]) -> None:
         self.num_tokens = 0
         """Tokens received so far."""

@@ -11,18 +11,22 @@ import threading
 import time
 import uuid
 from collections import Counter
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import ray
 
 from rollout.client.dispatcher import Dispatcher
 from rollout.client.job import Job
-from rollout.client.sample import PromptRequest, Sample
+from rollout.client.sample import Sample
 from rollout.client.service_info import ServiceInfo
+from rollout.common.tasks import BackgroundTasks
 from rollout.controller.handle import SILENCE_S, ControllerHandle
+from rollout.engine.actor import EngineActor
 from rollout.errors import InputError, ServiceError, one_line
 from rollout.prompts.codec import Codec
+from rollout.prompts.request import PromptRequest
+from rollout.protocol.calls import call
 from rollout.protocol.messages import EngineRequest, Launch, ModelInfo
 from rollout.sampling import sample_seed
 
@@ -60,6 +64,8 @@ def close_loop(service_id: str, why: str) -> None:
 
 
 class ClientLoop:
+    """An event loop on a thread of its own. `submit` and `close` are safe from other threads."""
+
     def __init__(self, controller: ControllerHandle, launch: Launch, model: ModelInfo) -> None:
         codec = Codec(model, launch.config.limits.max_constraint_bytes)
         self.service, self._controller = ServiceInfo(controller, launch, model, codec), controller
@@ -68,7 +74,7 @@ class ClientLoop:
         self._room = threading.Condition()
         self._pending = 0
         self._closed: str | None = None
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks = BackgroundTasks()
         self._cancelled: set[Job] = set()
         self._watching: asyncio.Task[None] | None = None
         self._loop = asyncio.new_event_loop()
@@ -80,14 +86,17 @@ class ClientLoop:
             limit = f"limits.max_pending is {self._limits.max_pending}"
             raise InputError(f"the job is too large: it has {size} samples, and {limit}; submit it in parts")
 
-    def submit(self, asks: Sequence[PromptRequest]) -> Job:
-        job = Job(sum(ask.sampling.n for ask in asks), self._cancel)
+    def submit(self, requests: Sequence[PromptRequest]) -> Job:
+        job = Job(sum(request.sampling.n for request in requests), self._cancel)
         self.check_size(len(job))
         groups, slots = [], itertools.count()
-        for ask in asks:
-            indices = range(ask.first_sample, ask.first_sample + ask.sampling.n)
+        for request in requests:
+            indices = range(request.first_sample, request.first_sample + request.sampling.n)
             groups.append(
-                [Sample(job, ask, i, next(slots), sample_seed(ask.seed, ask.index, i)) for i in indices]
+                [
+                    Sample(job, request, i, next(slots), sample_seed(request.seed, request.index, i))
+                    for i in indices
+                ]
             )
         with self._room:
             while not self._closed and self._pending + len(job) > self._limits.max_pending:
@@ -99,21 +108,21 @@ class ClientLoop:
             if self._closed:
                 raise ServiceError(self._closed)
             self._pending += len(job)
-            self._soon(self._add, groups, asks)
+            self._soon(self._add, groups, requests)
         return job
 
     def close(self, why: str) -> None:
         with self._room:
             self._closed = why
             self._room.notify_all()
-        self._soon(lambda: self._spawn(self._shut_down(why)))
+        self._soon(lambda: self._tasks.spawn(self._shut_down(why)))
         self._thread.join(timeout=10)
 
     def _cancel(self, job: Job) -> None:
         self._soon(self._cancel_soon, job)
 
-    def _soon(self, call: Callable[..., Any], *args: Any) -> None:
-        self._loop.call_soon_threadsafe(call, *args)
+    def _soon(self, callback: Callable[..., Any], *args: Any) -> None:
+        self._loop.call_soon_threadsafe(callback, *args)
 
     def _finished_one(self) -> None:
         with self._room:
@@ -121,12 +130,6 @@ class ClientLoop:
             self._room.notify_all()
 
     # The rest runs on the client loop's thread.
-
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        task = self._loop.create_task(work)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        return task
 
     def _cancel_soon(self, job: Job) -> None:
         """A sweep reads the whole queue, so jobs that are cancelled together share one."""
@@ -147,13 +150,15 @@ class ClientLoop:
         await asyncio.gather(*others, return_exceptions=True)
         self._loop.stop()
 
-    def _add(self, groups: list[list[Sample]], asks: Sequence[PromptRequest]) -> None:
+    def _add(self, groups: list[list[Sample]], requests: Sequence[PromptRequest]) -> None:
         if self._watching is None or self._watching.done():
             self._dispatcher.forget_fleet()
-            self._watching = self._spawn(self._watch())
+            self._watching = self._tasks.spawn(self._watch())
         self._dispatcher.add(groups)
-        if constrained := [ask for ask in asks if ask.error is None and ask.sampling.constraint]:
-            self._spawn(self._check_constraints(constrained))
+        if constrained := [
+            request for request in requests if request.error is None and request.sampling.constraint
+        ]:
+            self._tasks.spawn(self._check_constraints(constrained))
 
     async def _watch(self) -> None:
         """Follow the fleet while there is work. This is also the client's check that the service lives."""
@@ -161,8 +166,8 @@ class ClientLoop:
         try:
             while self._pending or dispatcher.counts or time.monotonic() - busy_at < _LINGER_S:
                 counts, dispatcher.counts = dispatcher.counts, Counter()
-                call = self._controller.start("watch", seen, self._id, dispatcher.backlog, dict(counts))
-                reply, waits = asyncio.wrap_future(call), 0
+                watch = self._controller.start("watch", seen, self._id, dispatcher.backlog, dict(counts))
+                reply, waits = asyncio.wrap_future(watch), 0
                 # Counted in short waits, so that time for which this process was frozen does not count.
                 while not (await asyncio.wait([reply], timeout=0.25))[0]:
                     dispatcher.dispatch()
@@ -178,22 +183,24 @@ class ClientLoop:
         except Exception as error:  # noqa: BLE001 - no sample may be left waiting on a dead loop
             dispatcher.fail_all(one_line(error))
 
-    async def _check_constraints(self, asks: list[PromptRequest]) -> None:
+    async def _check_constraints(self, requests: list[PromptRequest]) -> None:
         """Have an engine look at the grammars of samples that must queue, so that a bad one fails at once."""
         dispatcher = self._dispatcher
         while self._pending and not dispatcher.view.engines:  # noqa: ASYNC110
             await asyncio.sleep(0.05)
-        queued = list({ask.sampling.constraint: ask for ask in asks if ask.engine is None}.values())
+        queued = list(
+            {request.sampling.constraint: request for request in requests if request.engine is None}.values()
+        )
         bad: dict[Any, str] = {}
         for start in range(0, len(queued), _CHECKS_AT_ONCE):
-            batch = [ask for ask in queued[start : start + _CHECKS_AT_ONCE] if ask.engine is None]
+            batch = [request for request in queued[start : start + _CHECKS_AT_ONCE] if request.engine is None]
             handles = [route.handle for route in dispatcher.view.engines.values() if route.open]
             if batch and handles:
-                orders = [EngineRequest(ask.prompt_ids[:1], ask.sampling, 1, []) for ask in batch]
+                orders = [EngineRequest(request.prompt_ids[:1], request.sampling, 1, {}) for request in batch]
                 with contextlib.suppress(ray.exceptions.RayError):  # then it is checked when its turn comes
-                    errors = zip(batch, await handles[0].refusals.remote(orders), strict=True)
-                    bad |= {ask.sampling.constraint: error for ask, error in errors if error}
+                    errors = zip(batch, await call(handles[0], EngineActor.refusals, orders), strict=True)
+                    bad |= {request.sampling.constraint: error for request, error in errors if error}
         if bad:
-            for ask in asks:
-                ask.error = bad.get(ask.sampling.constraint)
-            dispatcher.finish_waiting(lambda sample: sample.ask.error is not None, "error")
+            for request in requests:
+                request.error = bad.get(request.sampling.constraint)
+            dispatcher.finish_waiting(lambda sample: sample.request.error is not None, "error")

@@ -15,6 +15,8 @@ _MEMORY = 4
 
 
 class Pacer:
+    """Learns how many groups the trainer takes between syncs. A group is `born` at its oldest token's version."""
+
     def __init__(self, max_staleness: int | None, batch_size: int | None) -> None:
         self._staleness, self._given = max_staleness, batch_size
         self._version: int | None = None

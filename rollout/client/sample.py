@@ -6,110 +6,80 @@ The client is the only holder of a sample's past, which is what lets it carry on
 from __future__ import annotations
 
 import math
-from array import array
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from itertools import pairwise
-from typing import TYPE_CHECKING, Any
 
+from rollout.client.job import Job
+from rollout.prompts.codec import Codec
+from rollout.prompts.request import PromptRequest
+from rollout.protocol.columns import TokenColumns
 from rollout.protocol.messages import EngineRequest
 from rollout.protocol.outputs import Note
-from rollout.sampling import Sampling
-from rollout.types import Resume
-from scheduler_ext.protocol import RECEIPT, RESUME, STALE_KV, pack_tokens, unpack_tokens
-
-if TYPE_CHECKING:
-    from rollout.client.job import Job
-
-
-@dataclass(slots=True, eq=False)
-class PromptRequest:
-    """One prompt of a job."""
-
-    index: int
-    prompt_ids: list[int]
-    sampling: Sampling
-    max_tokens: int
-    seed: int
-    error: str | None = None
-    engine: str | None = None
-    """The engine that it should go to if it can, and afterwards the one that it went to."""
-    min_version: int = 0
-    first_sample: int = 0
+from rollout.types import FinishReason, Resume, ResumeCause, Trajectory
+from scheduler_ext.protocol import pack_tokens, unpack_tokens
 
 
 @dataclass(slots=True, eq=False)
 class Sample:
+    """An unfinished completion of a `PromptRequest`. It ends as a `Trajectory`."""
+
     job: Job
-    ask: PromptRequest
+    request: PromptRequest
     index: int
     slot: int
     """Its place in the job's result."""
     seed: int
-    tokens: array[int] = field(default_factory=lambda: array("i"))
-    logprobs: array[float] = field(default_factory=lambda: array("f"))
-    changes: list[tuple[int, int]] = field(default_factory=list)
-    """Each version that it has had, after the index of that version's first token."""
+    columns: TokenColumns = field(default_factory=TokenColumns.empty)
     resumes: list[Resume] = field(default_factory=list)
     stale_kv: bool = False
     base: int = 0
-    """Tokens that it had when it was sent to its present engine."""
+    """How many tokens it had when it was sent to its present engine."""
     failovers: int = 0
     lost_on: str | None = None
+    """The engine that its last failover was counted for."""
     ledger_index: int | None = None
 
     @property
     def min_version(self) -> int:
-        return self.changes[-1][1] if self.changes else self.ask.min_version
+        """The oldest weights that may sample its next token."""
+        return self.columns.versions[-1] if self.columns.versions else self.request.min_version
 
-    def extend(self, version: int, tokens: array[int], logprobs: array[float]) -> None:
-        if tokens and (not self.changes or self.changes[-1][1] != version):
-            self.changes.append((len(self.tokens), version))
-        self.tokens += tokens
-        self.logprobs += logprobs
-
-    def versions(self) -> list[int]:
-        """One for each token."""
-        versions: list[int] = []
-        for (start, version), (end, _) in pairwise([*self.changes, (len(self.tokens), 0)]):
-            versions += [version] * (end - start)
-        return versions
-
-    def note(self, note: Note) -> None:
-        """Take the scheduler's note on the tokens that are about to be appended."""
-        if resume := note.get(RESUME):
+    def take_note(self, note: Note) -> None:
+        """Record the scheduler's note on the tokens that are about to be appended."""
+        if resume := note.get("resume"):
             self.resume(*resume)
-        self.stale_kv |= bool(note.get(STALE_KV))
+        self.stale_kv |= note.get("stale_kv", False)
 
-    def resume(self, cause: Any, recomputed: bool) -> None:
-        index = len(self.tokens)
+    def resume(self, cause: ResumeCause, recomputed: bool) -> None:
+        index = len(self.columns)
         if self.resumes and self.resumes[-1].index == index:
             earlier = self.resumes.pop()
             cause, recomputed = earlier.cause, earlier.recomputed or recomputed
         self.resumes.append(Resume(index, cause, recomputed))
 
-    def reconcile(self, note: Note) -> str | None:
-        """Hold what arrived against the scheduler's receipt. Returns what is wrong, naming the position."""
-        got = self.tokens[self.base :]
-        if RECEIPT not in note:  # the engine core never saw it
+    def check_receipt(self, note: Note) -> str | None:
+        """Compare what arrived with the scheduler's receipt. Returns what is wrong, naming the position."""
+        got = self.columns.token_ids[self.base :]
+        if "receipt" not in note:  # the engine core never saw it
             return self._finding(0, "tokens came from a request that was never admitted") if got else None
-        if (receipt := note[RECEIPT]) is None:
+        if (receipt := note["receipt"]) is None:
             return self._finding(len(got), "the request ended without the scheduler's receipt")
-        packed, cut = receipt["tokens"], note.get("cut")
+        packed, received, cut = receipt["tokens"], pack_tokens(got), note.get("cut")
         if cut:  # the scheduler ran on for a moment past a stop string
-            packed = packed[: len(got) * got.itemsize]
+            packed = packed[: len(received)]
         if receipt["error"]:
             if receipt["index"] is None:
                 return receipt["error"]
             if not cut or receipt["index"] < len(got):
                 return self._finding(receipt["index"], receipt["error"])
-        if packed != pack_tokens(got):
+        if packed != received:
             committed = unpack_tokens(packed)
             pairs = enumerate(zip(committed, got, strict=False))
             index = next((i for i, (a, b) in pairs if a != b), min(len(committed), len(got)))
             detail = f"the scheduler committed {len(committed)} tokens and the client received {len(got)}"
             return self._finding(index, f"{detail}, and they differ from here")
-        if not math.isfinite(sum(self.logprobs)):
-            index = next(i for i, logprob in enumerate(self.logprobs) if not math.isfinite(logprob))
+        if not math.isfinite(sum(logprobs := self.columns.logprobs)):
+            index = next(i for i, logprob in enumerate(logprobs) if not math.isfinite(logprob))
             return self._finding(index - self.base, "its logprob is missing, not finite, or another token's")
         return None
 
@@ -117,11 +87,34 @@ class Sample:
         self.ledger_index = self.base + index
         return f"ledger failed at token {self.ledger_index}: {detail}"
 
+    def trajectory(self, codec: Codec, reason: FinishReason, error: str | None) -> Trajectory:
+        request, length = self.request, len(self.columns)
+        return Trajectory(
+            prompt_ids=list(request.prompt_ids),
+            **self.columns.to_fields(),
+            text=codec.text(self.columns.token_ids, request.sampling, reason == "stop"),
+            finish_reason=reason,
+            error=error,
+            prompt_index=request.index,
+            sample_index=self.index,
+            sampling=request.sampling,
+            stale_kv=self.stale_kv,
+            loss_mask=[1] * length,
+            seed=self.seed,
+            resumes=[resume for resume in self.resumes if resume.index < length],
+            ledger_index=self.ledger_index,
+            dtype=codec.model.dtype,
+            eos_token_ids=codec.model.eos_token_ids,
+        )
 
-def order_for(samples: list[Sample], ids: list[int]) -> EngineRequest:
-    """The order for samples of one prompt. One that has tokens already travels alone, and carries them."""
-    first, ask = samples[0], samples[0].ask
-    done = first.base = len(first.tokens)
-    prompt_ids = ask.prompt_ids + first.tokens.tolist() if done else ask.prompt_ids
-    seeds = [(i, sample.seed) for i, sample in zip(ids, samples, strict=True)]
-    return EngineRequest(prompt_ids, ask.sampling, ask.max_tokens - done, seeds, done, first.min_version)
+
+def engine_request(samples: Mapping[int, Sample]) -> EngineRequest:
+    """The message for samples of one prompt, by their ids. A sample that has tokens must be the only one."""
+    first = next(iter(samples.values()))
+    request, done = first.request, len(first.columns)
+    first.base = done
+    prompt_ids = [*request.prompt_ids, *first.columns.token_ids] if done else request.prompt_ids
+    seeds = {number: sample.seed for number, sample in samples.items()}
+    return EngineRequest(
+        prompt_ids, request.sampling, request.max_tokens - done, seeds, done, first.min_version
+    )

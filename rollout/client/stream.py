@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
+import msgspec
 import xxhash
 
 from rollout.client.job import Job
@@ -34,7 +35,9 @@ class Group(list[Trajectory]):
 
 
 @dataclass
-class _Flight:
+class _PendingGroup:
+    """A group that was submitted at version `admitted`, and has not been handed out."""
+
     item: Any
     job: Job
     admitted: int
@@ -52,6 +55,26 @@ class _Flight:
         return version if self.oldest is None else self.oldest
 
 
+class _SavedState(msgspec.Struct):
+    """A stream's `state_dict`. A key that is added later needs a default, so that older states still load."""
+
+    format: int
+    seed: int
+    read: int
+    last_hash: str
+    pending: list[int]
+    dropped: int
+
+    @classmethod
+    def parse(cls, state: Any) -> Self:
+        if isinstance(state, Mapping) and state.get("format", _FORMAT) not in range(1, _FORMAT + 1):
+            raise InputError(f"the stream's state has format {state['format']}; this release reads {_FORMAT}")
+        try:
+            return msgspec.convert(state, cls, strict=False)
+        except msgspec.ValidationError as error:
+            raise InputError(f"this is not the state_dict of a stream: {error}") from None
+
+
 class Stream:
     """An iterator of `Group`s, for one consumer. Made by `RolloutClient.stream`."""
 
@@ -64,7 +87,7 @@ class Stream:
         batch_size: int | None,
         max_in_flight: int | None,
     ) -> None:
-        self._flights: dict[int, _Flight] = {}
+        self._pending: dict[int, _PendingGroup] = {}
         for name, value, least in (
             ("max_staleness", max_staleness, 0),
             ("batch_size", batch_size, 1),
@@ -101,15 +124,15 @@ class Stream:
         while not self._closed:
             self._wake.clear()
             # Ages are read before the version, so that no group looks younger than it is.
-            done = {position for position, flight in self._flights.items() if flight.job.done()}
+            done = {position for position, pending in self._pending.items() if pending.job.done()}
             pacer.observe(version := self._service.controller.call("version"))
-            born = {position: flight.born(version) for position, flight in self._flights.items()}
+            born = {position: pending.born(version) for position, pending in self._pending.items()}
             for position in [position for position in done if pacer.too_old(born[position])]:
                 done.remove(position)
                 del born[position]
                 self._drop(position)
             self._admit(version, waiting=True)
-            if not self._flights:
+            if not self._pending:
                 break
             oldest = min(done, key=lambda position: (born[position], position), default=None)
             if oldest is not None and pacer.may_take(born[oldest], [born[p] for p in born.keys() - done]):
@@ -120,17 +143,17 @@ class Stream:
     def _hand_out(self, position: int, version: int, born: int) -> Group:
         self._pacer.took()
         self._admit(version, waiting=False, leaving=1)  # first, so that a source that raises loses no group
-        flight = self._flights.pop(position)
-        group = Group(flight.job.result())
+        pending = self._pending.pop(position)
+        group = Group(pending.job.result())
         group.prompt_index, group.staleness = position, max(version - born, 0)
-        group.metadata = _split(flight.item)[1]
+        group.metadata = _split(pending.item)[1]
         return group
 
     def _drop(self, position: int) -> None:
-        flight = self._flights.pop(position)
-        self._again[position] = flight.item, (flight.drops + 1) % _MOST_DROPS
+        pending = self._pending.pop(position)
+        self._again[position] = pending.item, (pending.drops + 1) % _MOST_DROPS
         self.dropped += 1
-        if flight.drops + 1 == _MOST_DROPS:
+        if pending.drops + 1 == _MOST_DROPS:
             raise ServiceError(
                 f"prompt {position} was too old {_MOST_DROPS} times running: syncs come faster than a group "
                 "can finish; raise max_staleness or sync less often"
@@ -138,13 +161,13 @@ class Stream:
 
     def _admit(self, version: int, *, waiting: bool, leaving: int = 0) -> None:
         allowed = min(self._pacer.places(version, waiting=waiting), self._most)
-        while len(self._flights) - leaving < allowed and (self._again or self._read_one()):
+        while len(self._pending) - leaving < allowed and (self._again or self._read_one()):
             position = min(self._again)
             item, drops = self._again[position]
-            ask = self._service.codec.ask(position, _split(item)[0], self._sampling, self._seed)
-            ask.min_version = version
-            job = self._loop.submit([ask])
-            self._flights[position] = _Flight(item, job, version, drops)
+            request = self._service.codec.prepare(position, _split(item)[0], self._sampling, self._seed)
+            request.min_version = version
+            job = self._loop.submit([request])
+            self._pending[position] = _PendingGroup(item, job, version, drops)
             del self._again[position]
             job._when_done(self._wake.set)
 
@@ -157,44 +180,37 @@ class Stream:
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data that says which prompts have been handed out. Unfinished groups are sampled again."""
-        return {
-            "format": _FORMAT,
-            "seed": self._seed,
-            "read": self._read,
-            "last_hash": self._last_hash,
-            "pending": sorted({*self._flights, *self._again}),
-            "dropped": self.dropped,
-        }
+        pending = sorted({*self._pending, *self._again})
+        return msgspec.structs.asdict(
+            _SavedState(_FORMAT, self._seed, self._read, self._last_hash, pending, self.dropped)
+        )
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from `state`. The stream must be new, and its prompts must start from their beginning."""
         if self._read:
             raise InputError("load_state_dict needs a new stream, and this one has already read prompts")
-        if not isinstance(state, Mapping) or state.keys() != self.state_dict().keys():
-            raise InputError("this is not the state_dict of a stream")
-        if state["format"] != _FORMAT:
-            raise InputError(f"the stream's state has format {state['format']}; this release reads {_FORMAT}")
-        pending, again, item = set(state["pending"]), {}, None
-        for position in range(state["read"]):
+        saved = _SavedState.parse(state)
+        pending, again, item = set(saved.pending), {}, None
+        for position in range(saved.read):
             if (item := next(self._source, _END)) is _END:
                 raise InputError(
-                    f"the saved stream had read {state['read']} prompts, and this one has {position}"
+                    f"the saved stream had read {saved.read} prompts, and this one has {position}"
                 )
             if position in pending:
                 again[position] = item, 0
-        if state["read"] and _hash(item) != state["last_hash"]:
+        if saved.read and _hash(item) != saved.last_hash:
             raise InputError(
-                f"prompt {state['read'] - 1} differs from the saved stream's; "
+                f"prompt {saved.read - 1} differs from the saved stream's; "
                 "give the same prompts in the same order, from the beginning"
             )
-        self._again, self._seed, self.dropped = again, state["seed"], state["dropped"]
-        self._read, self._last_hash = state["read"], state["last_hash"]
+        self._again, self._seed, self.dropped = again, saved.seed, saved.dropped
+        self._read, self._last_hash = saved.read, saved.last_hash
 
     def close(self) -> None:
         """Cancel what is still generating. `state_dict` goes on counting it as not handed out."""
         self._closed = True
-        for flight in list(self._flights.values()):
-            flight.job.cancel()
+        for pending in list(self._pending.values()):
+            pending.job.cancel()
 
     def __enter__(self) -> Self:
         return self

@@ -1,4 +1,4 @@
-"""The Ray actor around one vLLM engine: a thin shell over the desk (requests) and updates (weights)."""
+"""The Ray actor around one vLLM engine: a thin shell over `RequestManager` and `EngineUpdater`."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from rollout.engine import support
 from rollout.engine.args import engine_env
 from rollout.engine.crashes import logged_cause
 from rollout.engine.requests import RequestManager
-from rollout.engine.sessions import Session, settle
+from rollout.engine.sessions import Session, await_delivery
 from rollout.errors import RolloutError, ServiceError, one_line
 from rollout.models import checkpoint
 from rollout.protocol.messages import (
@@ -105,29 +105,29 @@ class EngineActor:
 
     # The data path.
 
-    async def send(self, name: str, fresh: bool, orders: list[EngineRequest], cancels: list[int]) -> int:
-        """Take a client's new orders and cancellations, and return the engine's load."""
+    async def send(self, name: str, fresh: bool, requests: list[EngineRequest], cancels: list[int]) -> int:
+        """Take a client's new requests and cancellations, and return the engine's load."""
         self._raise_if_failed()
         if fresh:
             self.manager.sessions.setdefault(name, Session(name))
         session = self.manager.session(name)
-        for order in orders:
-            self.manager.accept(session, order, self.updater.version)
-        self.manager.end((session.requests[i] for i in cancels if i in session.requests), "aborted")
-        return len(self.manager.requests)
+        for request in requests:
+            self.manager.accept(session, request, self.updater.version)
+        self.manager.end((session.samples[i] for i in cancels if i in session.samples), "aborted")
+        return len(self.manager.samples)
 
     async def poll(self, name: str, interval_s: float, low: int) -> OutputBatch:
         segments = await self.manager.session(name).take(interval_s, low)
         if not segments:
             self._raise_if_failed()
-        return OutputBatch.pack(segments, len(self.manager.requests))
+        return OutputBatch.pack(segments, len(self.manager.samples))
 
     async def drop(self, name: str) -> None:
         self.manager.drop(name)
 
-    async def refusals(self, orders: list[EngineRequest]) -> list[str | None]:
-        """Why each order would fail, so that a bad grammar need not wait for its turn to be told."""
-        results = await asyncio.gather(*map(self.core.prepare, orders), return_exceptions=True)
+    async def refusals(self, requests: list[EngineRequest]) -> list[str | None]:
+        """Why each request would fail, so that a bad grammar need not wait for its turn to be told."""
+        results = await asyncio.gather(*map(self.core.prepare, requests), return_exceptions=True)
         self._raise_if_failed()
         return [one_line(result) if isinstance(result, RolloutError) else None for result in results]
 
@@ -137,17 +137,17 @@ class EngineActor:
         now = time.monotonic()
         if self.updater.busy:
             self._answered_at = now
-        if self.updater.busy or not (self.updater.running and self.manager.requests):
+        if self.updater.busy or not (self.updater.running and self.manager.samples):
             self._progressed_at = now
         stalled_s = now - min(self._answered_at, self._progressed_at)
         stats = self._stats | {"tokens": self.manager.tokens}
-        return Health(len(self.manager.requests), stalled_s, self._failure(), stats)
+        return Health(len(self.manager.samples), stalled_s, self._failure(), stats)
 
     async def set_paused(self, paused: bool) -> None:
         await self.updater.set_paused(paused)
         if paused:
             await self.refresh()
-            await settle(list(self.manager.sessions.values()))
+            await await_delivery(list(self.manager.sessions.values()))
 
     async def refresh(self) -> dict[str, Any]:
         """Ask the scheduler for its totals. The answer follows every output that came before it."""
@@ -161,10 +161,10 @@ class EngineActor:
     async def evict(self, leaving: bool) -> None:
         """Hand every request back to its client, with its receipt, to be carried on elsewhere."""
         self.manager.closed = leaving
-        self.manager.end(self.manager.requests.values(), "moved")
-        while self.manager.requests and not self._failure():  # noqa: ASYNC110 - the caller has the deadline
+        self.manager.end(self.manager.samples.values(), "moved")
+        while self.manager.samples and not self._failure():  # noqa: ASYNC110 - the caller has the deadline
             await asyncio.sleep(0.01)
-        await settle(list(self.manager.sessions.values()))
+        await await_delivery(list(self.manager.sessions.values()))
 
     async def drill(self, method: str, *args: Any) -> Any:
         if not self.launch.drills:

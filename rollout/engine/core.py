@@ -29,17 +29,20 @@ from rollout.engine.crashes import exit_cause, logged_cause
 from rollout.engine.setup import configure
 from rollout.errors import ConfigError, InputError, ServiceError
 from rollout.models import checkpoint
+from rollout.protocol.columns import TokenColumns
 from rollout.protocol.messages import EngineRequest, Launch, ModelInfo
 from rollout.protocol.outputs import Note
 from rollout.sampling import Sampling
 from scheduler_ext.protocol import LOGPROBS, RECEIPT, RESUMED_TOKENS
 
-Deliver = Callable[[str, int, list[int], list[float], Note | None], None]
+Deliver = Callable[[str, TokenColumns, Note | None], None]
 
 _FINISH = {FinishReason.STOP: "stop", FinishReason.LENGTH: "length", FinishReason.ABORT: "aborted"}
 
 
 class VllmCore:
+    """One running `AsyncLLM`. Every use of its internals in the actor's process is in this class."""
+
     def __init__(self, launch: Launch, folder: Path, draft_folder: Path | None) -> None:
         setup = configure(launch, folder, draft_folder)
         with _forking() if launch.device == "cpu" else contextlib.nullcontext():
@@ -88,7 +91,8 @@ class VllmCore:
                     note.setdefault(RECEIPT, None)
                     if note["finish"] == "error" and output.error is not None:
                         note["error"] = str(output.error)
-                deliver(output.request_id, version, tokens, logprobs, note or None)
+                columns = TokenColumns(token_ids=tokens, logprobs=logprobs, versions=[version] * len(tokens))
+                deliver(output.request_id, columns, note or None)
             return nothing
 
         self.llm.output_processor.process_outputs = process_outputs
@@ -106,15 +110,15 @@ class VllmCore:
         cause = logged_cause() or exit_cause(self._process.exitcode)
         return f"its engine core died: {cause}" if cause else "its engine core died"
 
-    async def prepare(self, order: EngineRequest) -> Any:
-        """vLLM's checked request for the order. It is made once, and copied for each sample."""
+    async def prepare(self, request: EngineRequest) -> Any:
+        """Make vLLM's checked form of a request. It is made once, and copied for each sample."""
         tasks = await self.llm.get_supported_tasks()
 
         def process() -> Any:
-            prompt = {"type": "token", "prompt_token_ids": order.prompt_ids}
-            return self.llm.input_processor.process_inputs("", prompt, _sampling_params(order), tasks)
+            prompt = {"type": "token", "prompt_token_ids": request.prompt_ids}
+            return self.llm.input_processor.process_inputs("", prompt, _sampling_params(request), tasks)
 
-        if (constraint := order.sampling.constraint) is None:
+        if (constraint := request.sampling.constraint) is None:
             return process()
         try:
             return await asyncio.wait_for(asyncio.to_thread(process), self._grammar_s)
@@ -162,10 +166,10 @@ def _forking() -> contextlib.AbstractContextManager[Any]:
     return mock.patch("vllm.utils.system_utils.is_in_ray_actor", lambda: False)
 
 
-def _sampling_params(order: EngineRequest) -> SamplingParams:
-    sampling = order.sampling
+def _sampling_params(request: EngineRequest) -> SamplingParams:
+    sampling = request.sampling
     return SamplingParams(
-        max_tokens=order.max_tokens,
+        max_tokens=request.max_tokens,
         temperature=sampling.temperature,
         top_p=sampling.top_p,
         top_k=max(sampling.top_k, 0),
@@ -174,7 +178,7 @@ def _sampling_params(order: EngineRequest) -> SamplingParams:
         # A grammar ends with EOS, and nothing can follow that.
         ignore_eos=sampling.ignore_eos and sampling.constraint is None,
         structured_outputs=_structured_outputs(sampling),
-        extra_args={RESUMED_TOKENS: order.resumed} if order.resumed else None,
+        extra_args={RESUMED_TOKENS: request.resumed} if request.resumed else None,
         logprobs=0,
         detokenize=False,
         skip_clone=True,

@@ -1,4 +1,4 @@
-"""Requests between their arrival and their last token. It knows nothing of Ray or vLLM."""
+"""Samples on an engine, from their arrival to their last token. This knows nothing of Ray or vLLM."""
 
 from __future__ import annotations
 
@@ -10,22 +10,23 @@ from typing import Any, Protocol
 
 from tokenizers import Tokenizer
 
-from rollout.engine.sessions import Request, Session, cut_at_stop
+from rollout.common.tasks import BackgroundTasks
+from rollout.engine.sessions import EngineSample, Session
 from rollout.engine.stops import StopScanner
 from rollout.errors import one_line
+from rollout.protocol.columns import TokenColumns
 from rollout.protocol.messages import EngineRequest, SessionLost
-from rollout.protocol.outputs import Note
-from scheduler_ext.protocol import RECEIPT
+from rollout.protocol.outputs import Finish, Note
 
 
 class Core(Protocol):
-    """What the desk needs of an engine."""
+    """What `RequestManager` needs of an engine core."""
 
     @property
     def dead(self) -> bool: ...
 
-    async def prepare(self, order: EngineRequest) -> Any:
-        """Check an order, and raise if it is bad."""
+    async def prepare(self, request: EngineRequest) -> Any:
+        """Check a request, and raise if it is bad."""
 
     async def add(self, prepared: Any, request_id: str, seed: int) -> None: ...
 
@@ -34,15 +35,18 @@ class Core(Protocol):
 
 
 class RequestManager:
+    """Passes clients' requests to the engine core, and the core's outputs to each client's session."""
+
     def __init__(self, core: Core, tokenizer: Tokenizer, capacity: int) -> None:
         self.sessions: dict[str, Session] = {}
-        self.requests: dict[str, Request] = {}
+        self.samples: dict[str, EngineSample] = {}
+        """Every unfinished sample, by its request id."""
         self.tokens = 0
         self.closed = False
         self._core, self._tokenizer, self._capacity = core, tokenizer, capacity
-        self._arrivals: deque[tuple[EngineRequest, list[tuple[Request, int]]]] = deque()
+        self._arrivals: deque[tuple[EngineRequest, list[EngineSample]]] = deque()
         self._to_finish: list[str] = []
-        self._checking: set[asyncio.Task[None]] = set()
+        self._checking = BackgroundTasks()
         self._work = asyncio.Event()
 
     def session(self, name: str) -> Session:
@@ -50,68 +54,63 @@ class RequestManager:
             raise SessionLost(name)
         return self.sessions[name]
 
-    def accept(self, session: Session, order: EngineRequest, version: int) -> None:
-        """Queue an order, or hand it back if this engine is full, leaving, or behind the order's version."""
-        refused = self.closed or order.min_version > version or len(self.requests) >= self._capacity
-        batch = []
-        for sample, seed in order.samples:
-            request = Request(f"{session.name}-{sample}", session, sample)
-            self.requests[request.id] = session.requests[sample] = request
-            batch.append((request, seed))
-            if refused:
-                self._close(request, {"finish": "moved"})
-        if not refused:
-            self._arrivals.append((order, batch))
+    def accept(self, session: Session, request: EngineRequest, version: int) -> None:
+        """Queue a request, or hand it back if this engine is full, leaving, or behind the request's version."""
+        refused = self.closed or request.min_version > version or len(self.samples) >= self._capacity
+        samples = [EngineSample(f"{session.name}-{number}", session, number) for number in request.seeds]
+        for sample in samples:
+            self.samples[sample.request_id] = session.samples[sample.sample_id] = sample
+        if refused:
+            self.end(samples, "moved")
+        else:
+            self._arrivals.append((request, samples))
             self._work.set()
 
-    def end(self, requests: Iterable[Request], finish: str) -> None:
-        for request in list(requests):
-            if not request.in_core:
-                self._close(request, {"finish": finish})
-            elif request.ending is None:
-                request.ending = {"finish": finish}
-                self._finish_soon(request)
+    def end(self, samples: Iterable[EngineSample], finish: Finish) -> None:
+        for sample in list(samples):
+            if not sample.in_core:
+                self._close(sample, {"finish": finish})
+            elif sample.ending is None:
+                self._finish_soon(sample, {"finish": finish})
 
     def expire(self, silent_s: float) -> None:
-        """Cancel the requests of clients that have stopped polling."""
+        """Cancel the samples of clients that have stopped polling."""
         for session in list(self.sessions.values()):
             if time.monotonic() - session.seen > silent_s:
                 self.drop(session.name)
 
     def drop(self, name: str) -> None:
         if session := self.sessions.pop(name, None):
-            self.end(session.requests.values(), "aborted")
+            self.end(session.samples.values(), "aborted")
 
-    def deliver(
-        self,
-        request_id: str,
-        version: int,
-        tokens: list[int],
-        logprobs: list[float],
-        note: Note | None,
-    ) -> None:
-        """Take one output of the core. The note of a request's last output has `finish`."""
-        if (request := self.requests.get(request_id)) is None:
+    def deliver(self, request_id: str, columns: TokenColumns, note: Note | None) -> None:
+        """Take one output of the core. The note of a sample's last output has `finish`."""
+        if (sample := self.samples.get(request_id)) is None:
             return
         final = note is not None and "finish" in note
-        if request.scanner is not None:
-            if request.ending and request.ending.get("cut"):
+        if sample.scanner is not None:
+            if sample.ending and sample.ending.get("cut"):  # only the receipt is still wanted
                 if note is None or not final:
                     return
-                tokens, logprobs = [], []
-                note = {key: note[key] for key in ("finish", RECEIPT) if key in note}
-            elif cut_at_stop(request, tokens, logprobs) and not final:
-                self._finish_soon(request)
-        self.tokens += len(tokens)
+                columns.truncate(0)
+                note.pop("resume", None)
+                note.pop("stale_kv", None)
+                note.pop("error", None)
+            elif (keep := sample.scanner.scan(columns.token_ids)) is not None:
+                columns.truncate(keep)
+                sample.ending = {"finish": "stop", "cut": True}
+                if not final:
+                    self._finish_soon(sample, sample.ending)
+        self.tokens += len(columns.token_ids)
         if note is not None and final:
             # If it ended by itself just before our abort arrived, that ending stands, unless we cut it.
-            if request.ending and (note["finish"] == "aborted" or request.ending.get("cut")):
-                note |= request.ending
-            self._forget(request)
-        request.session.append(request.sample, version, tokens, logprobs, note)
+            if sample.ending and (note["finish"] == "aborted" or sample.ending.get("cut")):
+                note.update(sample.ending)
+            self._forget(sample)
+        sample.session.append(sample.sample_id, columns, note)
 
     async def run(self) -> None:
-        """Pass arrivals and aborts to the core, in order, letting control calls in between orders."""
+        """Pass arrivals and aborts to the core, in order. Control calls can run between two requests."""
         while True:
             await self._work.wait()
             self._work.clear()
@@ -120,46 +119,47 @@ class RequestManager:
                     request_ids, self._to_finish = self._to_finish, []
                     await self._core.finish(request_ids)
                 if self._arrivals:
-                    order, batch = self._arrivals.popleft()
-                    if order.sampling.constraint is None:
-                        await self._admit(order, batch)
+                    request, samples = self._arrivals.popleft()
+                    if request.sampling.constraint is None:
+                        await self._admit(request, samples)
                     else:  # checking a grammar can be slow, and must hold up nobody else
-                        self._checking.add(task := asyncio.create_task(self._admit(order, batch)))
-                        task.add_done_callback(self._checking.discard)
+                        self._checking.spawn(self._admit(request, samples))
                     await asyncio.sleep(0)
 
-    async def _admit(self, order: EngineRequest, batch: Sequence[tuple[Request, int]]) -> None:
+    async def _admit(self, request: EngineRequest, samples: Sequence[EngineSample]) -> None:
         try:
-            prepared = await self._core.prepare(order)
-            for request, seed in batch:
-                if order.sampling.stop:
-                    request.scanner = StopScanner(self._tokenizer, order.sampling.stop)
-                    if order.resumed and request.scanner.scan(order.prompt_ids[-order.resumed :]) is not None:
-                        self._close(request, {"finish": "stop"})
-                if request.id in self.requests:
-                    await self._add(prepared, request, seed)
+            prepared = await self._core.prepare(request)
+            for sample in samples:
+                if request.sampling.stop:
+                    sample.scanner = StopScanner(self._tokenizer, request.sampling.stop)
+                    earlier = request.prompt_ids[len(request.prompt_ids) - request.resumed :]
+                    if sample.scanner.scan(earlier) is not None:
+                        self._close(sample, {"finish": "stop"})
+                if sample.request_id in self.samples:
+                    await self._add(prepared, sample, request.seeds[sample.sample_id])
         except Exception as error:  # noqa: BLE001 - whatever is wrong with one request fails that request
-            for request, _ in batch:
-                if not request.in_core and not self._core.dead:  # a dead core's requests fail over instead
-                    self._close(request, {"finish": "error", "error": one_line(error)})
+            for sample in samples:
+                if not sample.in_core and not self._core.dead:  # a dead core's samples fail over instead
+                    self._close(sample, {"finish": "error", "error": one_line(error)})
 
-    async def _add(self, prepared: Any, request: Request, seed: int) -> None:
-        request.in_core = True  # already, since its first output may come before `add` returns
+    async def _add(self, prepared: Any, sample: EngineSample, seed: int) -> None:
+        sample.in_core = True  # set first, since its first output may come before `add` returns
         try:
-            await self._core.add(prepared, request.id, seed)
+            await self._core.add(prepared, sample.request_id, seed)
         except Exception:
-            request.in_core = False
+            sample.in_core = False
             raise
 
-    def _finish_soon(self, request: Request) -> None:
-        self._to_finish.append(request.id)
+    def _finish_soon(self, sample: EngineSample, ending: Note) -> None:
+        sample.ending = ending
+        self._to_finish.append(sample.request_id)
         self._work.set()
 
-    def _close(self, request: Request, note: Note) -> None:
-        """End a request that the core never saw."""
-        if request.id in self.requests:
-            self._forget(request)
-            request.session.append(request.sample, 0, [], [], note)
+    def _close(self, sample: EngineSample, note: Note) -> None:
+        """End a sample that the core never saw."""
+        if sample.request_id in self.samples:
+            self._forget(sample)
+            sample.session.append(sample.sample_id, TokenColumns.empty(), note)
 
-    def _forget(self, request: Request) -> None:
-        del self.requests[request.id], request.session.requests[request.sample]
+    def _forget(self, sample: EngineSample) -> None:
+        del self.samples[sample.request_id], sample.session.samples[sample.sample_id]

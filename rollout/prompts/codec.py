@@ -5,14 +5,14 @@ from __future__ import annotations
 import functools
 import operator
 import pickle
-from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from tokenizers import Tokenizer
 
-from rollout.client.sample import PromptRequest
 from rollout.errors import InputError, one_line
+from rollout.prompts.chat import check_messages, is_chat, is_message
+from rollout.prompts.request import PromptRequest
 from rollout.protocol.messages import ModelInfo
 from rollout.sampling import Sampling
 
@@ -28,11 +28,13 @@ def as_batch(prompts: Any) -> list[Any]:
         raise InputError(f"prompts must be a list of text, chats or token ids, not {type(prompts).__name__}")
     batch = prompts.tolist() if hasattr(prompts, "tolist") else list(prompts)
     ids = all(isinstance(item, int) for item in batch)
-    chat = all(isinstance(item, Mapping) and "role" in item for item in batch)
+    chat = all(map(is_message, batch))
     return [batch] if batch and (ids or chat) else batch
 
 
 class Codec:
+    """The service's tokenizer and chat template, with its limits on a prompt."""
+
     def __init__(self, model: ModelInfo, max_constraint_bytes: int) -> None:
         self.model, self._max_constraint_bytes = model, max_constraint_bytes
         self.backend = Tokenizer.from_str(model.tokenizer_json)
@@ -45,7 +47,7 @@ class Codec:
         """The transformers tokenizer. Importing it takes seconds, so only chats pay for it."""
         return pickle.loads(self.model.tokenizer_pickle)
 
-    def ask(
+    def prepare(
         self,
         index: int,
         prompt: Any,
@@ -53,15 +55,15 @@ class Codec:
         seed: int,
         template: Mapping[str, Any] | None = None,
     ) -> PromptRequest:
-        """A prompt made ready. What is wrong with it goes in `error`, so that it fails alone."""
-        ask = PromptRequest(index, [], sampling, 0, seed)
+        """Tokenise and check a prompt. What is wrong with it goes in `error`, so that it fails alone."""
+        request = PromptRequest(index, [], sampling, 0, seed)
         try:
-            ask.prompt_ids = self.encode(prompt, **(template or {}))
-            ask.max_tokens = min(sampling.max_tokens, self.model.max_model_len - len(ask.prompt_ids))
-            self._check(ask)
+            request.prompt_ids = self.encode(prompt, **(template or {}))
+            request.max_tokens = min(sampling.max_tokens, self.model.max_model_len - len(request.prompt_ids))
+            self._check(request)
         except InputError as error:
-            ask.error = str(error)
-        return ask
+            request.error = str(error)
+        return request
 
     def encode(self, prompt: Any, **template: Any) -> list[int]:
         if isinstance(prompt, str):
@@ -70,7 +72,7 @@ class Codec:
             prompt = prompt.tolist()
         if isinstance(prompt, bytes) or not isinstance(prompt, Sequence):
             raise InputError(f"a prompt is text, chat messages or token ids, not {type(prompt).__name__}")
-        if prompt and isinstance(prompt[0], Mapping):
+        if is_chat(prompt):
             text = self.render(prompt, **template)
             return self.encode_text(text, special_tokens=False)  # the template writes any BOS
         try:
@@ -87,11 +89,7 @@ class Codec:
             raise InputError("the prompt is not valid Unicode: it has a lone surrogate") from None
 
     def render(self, messages: Sequence[Any], **template: Any) -> str:
-        for position, message in enumerate(messages):
-            if not isinstance(message, Mapping) or "role" not in message:
-                raise InputError(f"chat message {position} has no 'role'")
-            if message.get("content") is None and "tool_calls" not in message:
-                raise InputError(f"chat message {position} has no 'content'")
+        check_messages(messages)
         if not self.tokenizer.chat_template:
             raise InputError("this model has no chat template; give text or token ids")
         try:
@@ -110,14 +108,14 @@ class Codec:
                 f"is outside the vocabulary (0 to {size - 1})"
             )
 
-    def _check(self, ask: PromptRequest) -> None:
-        if not ask.prompt_ids:
+    def _check(self, request: PromptRequest) -> None:
+        if not request.prompt_ids:
             raise InputError("the prompt is empty")
-        if ask.max_tokens < 1:
-            raise InputError(self._too_long(f"{len(ask.prompt_ids)} tokens"))
-        self.check_ids(ask.prompt_ids, "the prompt")
-        self.check_ids(ask.sampling.stop_token_ids, "stop_token_ids")
-        if (constraint := ask.sampling.constraint) and len(constraint[1]) > self._max_constraint_bytes:
+        if request.max_tokens < 1:
+            raise InputError(self._too_long(f"{len(request.prompt_ids)} tokens"))
+        self.check_ids(request.prompt_ids, "the prompt")
+        self.check_ids(request.sampling.stop_token_ids, "stop_token_ids")
+        if (constraint := request.sampling.constraint) and len(constraint[1]) > self._max_constraint_bytes:
             limit = f"limits.max_constraint_bytes is {self._max_constraint_bytes}"
             raise InputError(
                 f"the {constraint[0]} is too large: it has {len(constraint[1])} bytes, and {limit}"
@@ -126,7 +124,7 @@ class Codec:
     def _too_long(self, size: str) -> str:
         return f"the prompt is too long: {size} leave no room in max_model_len {self.model.max_model_len}"
 
-    def text(self, tokens: array[int], sampling: Sampling, stopped: bool) -> str | Callable[[], str]:
+    def text(self, tokens: Sequence[int], sampling: Sampling, stopped: bool) -> str | Callable[[], str]:
         """A sample's text, or a call that makes it.
 
         Decoding costs more than all else that the client does for a token, so it waits until a text is read.
@@ -136,12 +134,12 @@ class Codec:
             return self._decode(tokens, sampling, stopped)
         return functools.partial(self._decode, tokens, sampling, stopped)
 
-    def _decode(self, tokens: array[int], sampling: Sampling, stopped: bool) -> str:
+    def _decode(self, tokens: Sequence[int], sampling: Sampling, stopped: bool) -> str:
         """Without special tokens, and without the stop token or stop string that ended it."""
         self._text_wanted = True
         if stopped and tokens and tokens[-1] in sampling.stop_token_ids:
             tokens = tokens[:-1]
-        text = self.backend.decode(tokens.tolist()) if tokens else ""
+        text = self.backend.decode(list(tokens)) if tokens else ""
         if stopped and (found := [at for stop in sampling.stop if (at := text.find(stop)) >= 0]):
             return text[: min(found)]
         return text

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rollout.errors import InputError, one_line
+from rollout.prompts.chat import check_messages, is_chat, is_message
 from rollout.types import Prompt
 
 KEYS = ("prompt", "text", "messages", "prompt_ids")
@@ -21,6 +22,8 @@ _MOST_NAMED = 5
 
 
 class Row(NamedTuple):
+    """A prompt, and its place in the file."""
+
     where: str
     """Such as `line 3`, counted from 1."""
     prompt: Prompt
@@ -90,7 +93,7 @@ def _document(path: Path, text: str) -> list[Any] | None:
         raise InputError(f"{path}, line {error.lineno}: not valid JSON ({error.msg})") from None
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: not valid JSON ({one_line(error)})") from None
-    return value if isinstance(value, list) and not (_is_ids(value) or _is_chat(value)) else [value]
+    return value if isinstance(value, list) and not _is_one_prompt(value) else [value]
 
 
 def _parquet_rows(path: Path, file: Any, key: str | None) -> Iterator[tuple[str, Any]]:
@@ -128,12 +131,8 @@ def _is_object(line: str) -> bool:
         return False
 
 
-def _is_ids(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and type(value[0]) is int
-
-
-def _is_chat(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and isinstance(value[0], dict) and "role" in value[0]
+def _is_one_prompt(items: list[Any]) -> bool:
+    return bool(items) and (type(items[0]) is int or is_message(items[0]))
 
 
 def _no_field(names: list[str], key: str | None) -> str:
@@ -158,19 +157,17 @@ def _prompt(value: Any, key: str | None) -> Prompt:
         raise InputError("the prompt is empty")
     if isinstance(value, str):
         return _text(value)
-    if isinstance(value[0], dict):
-        return [_message(message, number) for number, message in enumerate(value, 1)]
+    if is_chat(value):
+        messages = [_message(message) if isinstance(message, dict) else message for message in value]
+        check_messages(messages, first_number=1)
+        return messages
     for token in value:
         if type(token) is not int or token < 0:
             raise InputError(f"a list holds chat messages or token ids, and {_shown(token)} is neither")
     return value
 
 
-def _message(message: Any, number: int) -> dict[str, Any]:
-    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
-        raise InputError(f"chat message {number} has no 'role'")
-    if message.get("content") is None and not message.get("tool_calls"):
-        raise InputError(f"chat message {number} has no 'content'")
+def _message(message: dict[str, Any]) -> dict[str, Any]:
     if isinstance(message.get("content"), str):
         _text(message["content"])
     # Parquet gives each message every field that any has, and templates ask whether a field is there.

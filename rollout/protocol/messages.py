@@ -76,8 +76,8 @@ class EngineRequest(NamedTuple):
     prompt_ids: list[int]
     sampling: Sampling
     max_tokens: int
-    samples: list[tuple[int, int]]
-    """Each sample's id in its session, and its seed."""
+    seeds: dict[int, int]
+    """Each sample's seed, by its id in the session."""
     resumed: int = 0
     min_version: int = 0
 

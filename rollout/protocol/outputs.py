@@ -4,50 +4,62 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Iterator, Sequence
-from itertools import chain
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, TypedDict
 
-Note = dict[str, Any]
-"""The scheduler's (`resume`, `stale_kv`, `receipt`), to which a sample's last segment adds `finish`, and may
-add `error` and `cut`. A `finish` of `moved` asks the client to carry on elsewhere."""
+from rollout.protocol.columns import TokenColumns
+from scheduler_ext.protocol import Cause, Receipt
 
-Segment = tuple[int, int, list[int], list[float], Note | None]
-"""A run of one sample's tokens from one version: the sample's id, the version, tokens, logprobs and a note."""
+Finish = Literal["stop", "length", "aborted", "error", "moved"]
+"""How a request ended on an engine. `moved` asks the client to carry it on elsewhere."""
+
+
+class Note(TypedDict, total=False):
+    """What an engine says beside a sample's tokens. The first three keys are the scheduler's."""
+
+    resume: tuple[Cause, bool]
+    stale_kv: bool
+    receipt: Receipt | None
+    """Absent if the engine core never saw the request, and None if it ended it without one."""
+    finish: Finish
+    """Only on a sample's last segment."""
+    error: str
+    cut: bool
+    """The actor cut the sample at a stop string, so the receipt may hold more tokens."""
+
+
+@dataclass(slots=True)
+class Segment:
+    """Consecutive tokens of one sample. The note describes the first of them, or the sample's end."""
+
+    sample_id: int
+    columns: TokenColumns
+    note: Note | None = None
 
 
 class OutputBatch(NamedTuple):
-    """All that an engine has produced for one client since the last tick. Each segment is a row."""
+    """The segments that an engine has produced for one client since that client's last poll."""
 
-    samples: array[int]
-    versions: array[int]
+    sample_ids: array[int]
     sizes: array[int]
-    tokens: array[int]
-    logprobs: array[float]
-    """In float32, as vLLM computes them."""
+    columns: TokenColumns
     notes: dict[int, Note]
-    """By row."""
+    """By the segment's position."""
     active: int
     """Requests on the engine, from every client."""
 
     @classmethod
     def pack(cls, segments: Sequence[Segment], active: int) -> OutputBatch:
-        samples, versions, tokens, logprobs, notes = zip(*segments, strict=True) if segments else [()] * 5
-        sizes = list(map(len, tokens))
-        if sizes != list(map(len, logprobs)):  # flattening would give a sample its neighbour's
-            raise ValueError("a segment's tokens and logprobs differ in number")
         return cls(
-            array("q", samples),
-            array("q", versions),
-            array("i", sizes),
-            array("i", list(chain.from_iterable(tokens))),
-            array("f", list(chain.from_iterable(logprobs))),
-            {row: note for row, note in enumerate(notes) if note is not None},
+            array("q", [segment.sample_id for segment in segments]),
+            array("i", [len(segment.columns.token_ids) for segment in segments]),
+            TokenColumns.concatenate([segment.columns for segment in segments]),
+            {row: segment.note for row, segment in enumerate(segments) if segment.note is not None},
             active,
         )
 
-    def segments(self) -> Iterator[tuple[int, int, array[int], array[float], Note | None]]:
-        tokens, logprobs, note_of, end = self.tokens, self.logprobs, self.notes.get, 0
-        rows = zip(self.samples, self.versions, self.sizes, strict=True)
-        for row, (sample, version, size) in enumerate(rows):
+    def segments(self) -> Iterator[Segment]:
+        end = 0
+        for row, (sample_id, size) in enumerate(zip(self.sample_ids, self.sizes, strict=True)):
             start, end = end, end + size
-            yield sample, version, tokens[start:end], logprobs[start:end], note_of(row)
+            yield Segment(sample_id, self.columns[start:end], self.notes.get(row))

@@ -142,7 +142,7 @@ def test_an_episode_carries_on_when_its_request_is_moved(rig):
                 connection
                 for connection in list(dispatcher.connections.values())
                 for s in list(connection.samples.values())
-                if s.tokens
+                if s.columns
             ]
 
         (connection,) = await asyncio.to_thread(until, running)

@@ -2,7 +2,6 @@
 
 import asyncio
 import random
-from array import array
 from types import SimpleNamespace
 
 import pytest
@@ -10,13 +9,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollout import Sampling
-from rollout.client import dispatcher as dispatch
+from rollout.client.dispatcher import Dispatcher
 from rollout.client.job import Job
 from rollout.client.pacing import Pacer
 from rollout.client.routing import Loads, route
-from rollout.client.sample import PromptRequest, Sample
+from rollout.client.sample import Sample
+from rollout.prompts.request import PromptRequest
+from rollout.protocol.columns import TokenColumns
 from rollout.protocol.messages import FleetView, Route
-from rollout.protocol.outputs import OutputBatch
+from rollout.protocol.outputs import OutputBatch, Segment
 from scheduler_ext.protocol import make_receipt
 
 quick = settings(derandomize=True, max_examples=150, deadline=None)
@@ -79,8 +80,12 @@ def test_pacing_never_drops_and_never_deadlocks_a_steady_trainer(staleness, batc
     assert most == (staleness + 1) * batch  # and it does run as far ahead as it may
 
 
+def columns(tokens, version=0):
+    return TokenColumns(list(tokens), [-1.0] * len(tokens), [version] * len(tokens))
+
+
 def sample_with(tokens, base=0):
-    sample = Sample(None, None, 0, 0, 0, array("i", tokens), array("f", [-1.0] * len(tokens)))
+    sample = Sample(None, None, 0, 0, 0, columns(tokens))
     sample.base = base
     return sample
 
@@ -90,7 +95,7 @@ def sample_with(tokens, base=0):
 def test_the_ledger_names_a_lost_doubled_or_reordered_token(tokens, data):
     note, before = {"receipt": make_receipt(tokens)}, [7, 7, 7]
     at = data.draw(st.integers(0, len(tokens) - 2))
-    assert sample_with(before + tokens, 3).reconcile(note) is None
+    assert sample_with(before + tokens, 3).check_receipt(note) is None
     for received, index in (
         (tokens[:at] + tokens[at + 1 :], at),
         (tokens[: at + 1] + tokens[at:], at + 1),
@@ -98,15 +103,15 @@ def test_the_ledger_names_a_lost_doubled_or_reordered_token(tokens, data):
         (tokens[:-1], len(tokens) - 1),
     ):
         sample = sample_with(before + received, 3)
-        assert f"token {3 + index}:" in sample.reconcile(note) and sample.ledger_index == 3 + index
+        assert f"token {3 + index}:" in sample.check_receipt(note) and sample.ledger_index == 3 + index
 
 
 def test_the_ledger_wants_a_receipt_and_finite_logprobs():
-    assert "without the scheduler's receipt" in sample_with([1]).reconcile({"receipt": None})
-    assert sample_with([1, 2]).reconcile({"receipt": make_receipt([1, 2, 3]), "cut": True}) is None
+    assert "without the scheduler's receipt" in sample_with([1]).check_receipt({"receipt": None})
+    assert sample_with([1, 2]).check_receipt({"receipt": make_receipt([1, 2, 3]), "cut": True}) is None
     sample = sample_with([1, 2])
-    sample.logprobs[1] = float("nan")
-    assert "token 1: its logprob" in sample.reconcile({"receipt": make_receipt([1, 2])})
+    sample.columns.logprobs[1] = float("nan")
+    assert "token 1: its logprob" in sample.check_receipt({"receipt": make_receipt([1, 2])})
 
 
 class Silent:
@@ -119,7 +124,7 @@ class Silent:
 def play(script, count=5):
     async def main():
         model = SimpleNamespace(max_num_seqs=8, block_size=16, dtype="float32", eos_token_ids=())
-        dispatcher = dispatch.Dispatcher(SimpleNamespace(model=model, text=lambda *_: ""), 2, lambda: None)
+        dispatcher = Dispatcher(SimpleNamespace(model=model, text=lambda *_: ""), 2, lambda: None)
         job = Job(count, None)
         dispatcher.add(
             [[Sample(job, PromptRequest(i, [i], Sampling(), 50, 0), 0, i, 0)] for i in range(count)]
@@ -137,10 +142,10 @@ def fleet(**versions):
 def advance(dispatcher, engine, tokens, version=0, finish=False):
     connection, segments = dispatcher.connections[engine], []
     for key, sample in connection.samples.items():
-        receipt = make_receipt([*sample.tokens[sample.base :], *tokens])
+        receipt = make_receipt([*sample.columns.token_ids[sample.base :], *tokens])
         note = {"finish": "stop", "receipt": receipt} if finish else None
-        segments.append((key, version, tokens, [-1.0] * len(tokens), note))
-    return dispatcher._on_tick(connection, OutputBatch.pack(segments, 0))
+        segments.append(Segment(key, columns(tokens, version), note))
+    return dispatcher._on_outputs(connection, OutputBatch.pack(segments, 0))
 
 
 @pytest.mark.parametrize("poison", range(5))
@@ -178,8 +183,13 @@ def test_a_moved_sample_never_goes_to_an_older_version():
         dispatcher.update(fleet(old=1))
         assert not dispatcher.connections and dispatcher.backlog == 1
         dispatcher.update(fleet(old=2))
-        (order,) = dispatcher.connections["old"]._orders
-        assert (order.prompt_ids, order.resumed, order.max_tokens, order.min_version) == ([0, 5], 1, 49, 2)
+        (request,) = dispatcher.connections["old"]._requests
+        assert (request.prompt_ids, request.resumed, request.max_tokens, request.min_version) == (
+            [0, 5],
+            1,
+            49,
+            2,
+        )
         advance(dispatcher, "old", [6], version=2, finish=True)
 
     (sample,) = play(script, count=1).result(timeout=0)

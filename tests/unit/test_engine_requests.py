@@ -9,6 +9,7 @@ from rollout import Sampling
 from rollout.engine.requests import RequestManager
 from rollout.engine.sessions import Session
 from rollout.engine.stops import StopScanner
+from rollout.protocol.columns import TokenColumns
 from rollout.protocol.messages import EngineRequest
 from tests import tiny
 
@@ -39,14 +40,18 @@ def test_a_stop_string_can_name_a_special_token():
     assert StopScanner(TOKENIZER, ["<turn>"]).scan([*encode("ab"), tiny.TURN, 9]) == 3
 
 
+def columns(tokens, version=0):
+    return TokenColumns(tokens, [-1.0] * len(tokens), [version] * len(tokens))
+
+
 class Core:
     dead = False
 
     def __init__(self):
         self.added, self.finished = [], []
 
-    async def prepare(self, order):
-        return order
+    async def prepare(self, request):
+        return request
 
     async def add(self, prepared, request_id, seed):
         if seed < 0:
@@ -57,7 +62,7 @@ class Core:
         self.finished += request_ids
 
 
-def at_a_desk(script):
+def on_an_engine(script):
     async def main():
         core = Core()
         manager = RequestManager(core, TOKENIZER, capacity=2)
@@ -77,66 +82,71 @@ def at_a_desk(script):
 
 def test_a_frame_is_cut_at_the_stop_and_what_follows_is_dropped():
     async def script(manager, session, core, turn):
-        manager.accept(session, EngineRequest([5], Sampling(stop="xy"), 9, [(0, 0)]), 0)
+        manager.accept(session, EngineRequest([5], Sampling(stop="xy"), 9, {0: 0}), 0)
         await turn()
-        manager.deliver("s-0", 0, encode("1xy2"), [-1.0] * 4, None)
-        manager.deliver("s-0", 0, encode("3"), [-1.0], None)
+        manager.deliver("s-0", columns(encode("1xy2"), 0), None)
+        manager.deliver("s-0", columns(encode("3"), 0), None)
         await turn()
         assert core.finished == ["s-0"]
-        manager.deliver("s-0", 0, [], [], {"finish": "aborted", "receipt": "r"})
+        manager.deliver("s-0", columns([], 0), {"finish": "aborted", "receipt": "r"})
 
-    first, last = at_a_desk(script)
-    assert first[2:4] == (encode("1xy"), [-1.0] * 3)
-    assert last[2:] == ([], [], {"finish": "stop", "receipt": "r", "cut": True})
+    first, last = on_an_engine(script)
+    assert first.columns == columns(encode("1xy"))
+    assert (len(last.columns), last.note) == (0, {"finish": "stop", "receipt": "r", "cut": True})
 
 
-def test_a_segment_never_spans_versions():
+def test_tokens_without_a_note_join_one_segment_and_keep_their_versions():
     async def script(manager, session, core, turn):
-        manager.accept(session, EngineRequest([5], Sampling(), 9, [(0, 0)]), 0)
+        manager.accept(session, EngineRequest([5], Sampling(), 9, {0: 0}), 0)
         await turn()
         for token, version in enumerate([0, 0, 1, 1]):
-            manager.deliver("s-0", version, [token], [-1.0], None)
+            manager.deliver("s-0", columns([token], version), None)
 
-    assert [segment[1:3] for segment in at_a_desk(script)] == [(0, [0, 1]), (1, [2, 3])]
+    (segment,) = on_an_engine(script)
+    assert (segment.columns.token_ids, segment.columns.versions) == ([0, 1, 2, 3], [0, 0, 1, 1])
 
 
-def test_a_tick_comes_early_once_the_client_has_places_to_fill():
+def test_a_batch_comes_early_once_the_client_has_places_to_fill():
     async def script(manager, session, core, turn):
-        manager.accept(session, EngineRequest([5], Sampling(), 9, [(0, 0), (1, 0), (2, 0)]), 0)
+        manager.accept(session, EngineRequest([5], Sampling(), 9, {0: 0, 1: 0, 2: 0}), 0)
         await turn()
-        manager.deliver("s-0", 0, [1], [-1.0], None)
+        manager.deliver("s-0", columns([1], 0), None)
         await session.take(0)
         poll = asyncio.create_task(session.take(3600, low=2))
         for request, early in (("s-0", False), ("s-1", True)):
             await turn()
-            manager.deliver(request, 0, [2], [-1.0], {"finish": "stop"})
+            manager.deliver(request, columns([2], 0), {"finish": "stop"})
             await turn()
             assert poll.done() == early
-        assert [segment[0] for segment in poll.result()] == [0, 1]
-        manager.deliver("s-2", 0, [2], [-1.0], None)
+        assert [segment.sample_id for segment in poll.result()] == [0, 1]
+        manager.deliver("s-2", columns([2], 0), None)
 
-    assert len(at_a_desk(script)) == 1
+    assert len(on_an_engine(script)) == 1
 
 
-def test_orders_are_handed_back_when_the_engine_is_behind_or_full():
+def test_requests_are_handed_back_when_the_engine_is_behind_or_full():
     async def script(manager, session, core, turn):
-        manager.accept(session, EngineRequest([5], Sampling(), 9, [(0, 0)], min_version=1), 0)
-        manager.accept(session, EngineRequest([5], Sampling(), 9, [(1, 0), (2, 0)]), 0)
-        manager.accept(session, EngineRequest([5], Sampling(), 9, [(3, 0)]), 0)
-        manager.end([session.requests[2]], "aborted")
+        manager.accept(session, EngineRequest([5], Sampling(), 9, {0: 0}, min_version=1), 0)
+        manager.accept(session, EngineRequest([5], Sampling(), 9, {1: 0, 2: 0}), 0)
+        manager.accept(session, EngineRequest([5], Sampling(), 9, {3: 0}), 0)
+        manager.end([session.samples[2]], "aborted")
         await turn()
         assert (core.added, core.finished) == (["s-1"], [])
 
-    assert [(s[0], s[4]["finish"]) for s in at_a_desk(script)] == [(0, "moved"), (3, "moved"), (2, "aborted")]
+    assert [(s.sample_id, s.note["finish"]) for s in on_an_engine(script)] == [
+        (0, "moved"),
+        (3, "moved"),
+        (2, "aborted"),
+    ]
 
 
 def test_a_request_that_the_core_cannot_take_fails_alone():
     async def script(manager, session, core, turn):
-        manager.accept(session, EngineRequest([5], Sampling(), 9, [(0, -1)]), 0)
-        manager.accept(session, EngineRequest([5], Sampling(), 9, [(1, 0)]), 0)
+        manager.accept(session, EngineRequest([5], Sampling(), 9, {0: -1}), 0)
+        manager.accept(session, EngineRequest([5], Sampling(), 9, {1: 0}), 0)
         await turn()
         assert core.added == ["s-1"]
 
-    assert [s[4] for s in at_a_desk(script)] == [
+    assert [s.note for s in on_an_engine(script)] == [
         {"finish": "error", "error": "OverflowError: cannot be encoded"}
     ]

@@ -1,4 +1,4 @@
-"""From a step's logprobs, through a tick, to a trajectory and its text."""
+"""From a step's logprobs, through an output batch, to a trajectory and its text."""
 
 import copy
 import dataclasses
@@ -11,15 +11,23 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rollout import Sampling, Trajectory
+from rollout import Sampling, Trajectory, load_trajectories, save_trajectories
 from rollout.client.sample import Sample
 from rollout.prompts.codec import Codec
-from rollout.protocol.outputs import OutputBatch
+from rollout.protocol.columns import NAMES, TokenColumns
+from rollout.protocol.outputs import OutputBatch, Segment
 from scheduler_ext import flat
 from tests import tiny
 
 quick = settings(derandomize=True, max_examples=150, deadline=None)
-pairs = st.lists(st.tuples(st.integers(0, 2**31 - 1), st.floats(max_value=0, width=32)), max_size=5)
+rows = st.lists(
+    st.tuples(st.integers(0, 2**31 - 1), st.floats(max_value=0, width=32), st.integers(0, 2**31 - 1)),
+    max_size=5,
+)
+
+
+def columns(rows):
+    return TokenColumns(*([row[column] for row in rows] for column in range(len(NAMES))))
 
 
 def output(request_id, tokens, note=None):
@@ -51,30 +59,44 @@ def test_the_logprob_of_another_token_is_not_passed_on():
 
 
 @quick
-@given(st.lists(st.tuples(st.integers(0, 2**40), st.integers(0, 2**40), pairs, st.booleans())))
-def test_a_tick_gives_back_its_segments(rows):
+@given(st.lists(st.tuples(st.integers(0, 2**40), rows, st.booleans())))
+def test_an_output_batch_gives_back_its_segments(runs):
     segments = [
-        (sample, version, [t for t, _ in run], [p for _, p in run], {"row": row} if noted else None)
-        for row, (sample, version, run, noted) in enumerate(rows)
+        Segment(sample, columns(run), {"row": row} if noted else None)
+        for row, (sample, run, noted) in enumerate(runs)
     ]
-    tick = pickle.loads(pickle.dumps(OutputBatch.pack(segments, 0)))
-    assert [(s, v, t.tolist(), p.tolist(), note) for s, v, t, p, note in tick.segments()] == segments
+    batch = pickle.loads(pickle.dumps(OutputBatch.pack(segments, 0)))
+    assert [
+        Segment(s.sample_id, TokenColumns(**s.columns.to_fields()), s.note) for s in batch.segments()
+    ] == segments
 
 
-def test_a_tick_refuses_logprobs_that_would_shift():
-    with pytest.raises(ValueError, match="differ in number"):
-        OutputBatch.pack([(0, 0, [1], [], None), (1, 0, [2], [-1.0, -2.0], None)], 0)
+@pytest.mark.parametrize("name", NAMES[1:])
+def test_an_output_batch_refuses_a_column_that_would_shift(name):
+    short, long = columns([(1, -1.0, 0)]), columns([(2, -2.0, 0)])
+    getattr(long, name).append(getattr(short, name).pop())
+    with pytest.raises(ValueError, match=f"{name} differ in number"):
+        OutputBatch.pack([Segment(0, short), Segment(1, long)], 0)
 
 
 @quick
-@given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 3))))
-def test_each_token_keeps_its_version_and_an_empty_segment_changes_none(runs):
+@given(st.lists(rows), st.integers(0, 12))
+def test_columns_stay_aligned_through_appending_and_cutting(runs, length):
     sample = Sample(None, SimpleNamespace(min_version=9), 0, 0, 0)
-    for version, size in runs:
-        sample.extend(version, array("i", [7] * size), array("f", [-1.0] * size))
-    expected = [version for version, size in runs for _ in range(size)]
-    assert sample.versions() == expected
-    assert sample.min_version == [9, *expected][-1]
+    for run in runs:
+        sample.columns.extend(TokenColumns.concatenate([columns(run)]))
+    sample.columns.truncate(length)
+    expected = columns([row for run in runs for row in run][:length])
+    assert TokenColumns(**sample.columns.to_fields()) == expected
+    assert sample.min_version == [9, *expected.versions][-1]
+
+
+def test_every_column_is_a_field_of_a_trajectory_and_is_saved(tmp_path):
+    values = columns([(5, -0.5, 300), (6, -1.5, 301)])
+    values.extend(TokenColumns.observed([7]))
+    save_trajectories(tmp_path / "run.parquet", [Trajectory([1], **values.to_fields())])
+    (loaded,) = load_trajectories(tmp_path / "run.parquet")
+    assert TokenColumns.of(loaded) == values and loaded.loss_mask == [1, 1, 0]
 
 
 @pytest.fixture

@@ -1,0 +1,49 @@
+"""Asyncio tasks that run in the background, and whose errors are never lost."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+log = logging.getLogger(__name__)
+
+
+class BackgroundTasks:
+    """Holds tasks until they end, since asyncio does not.
+
+    A task's error goes to `on_error`, or to the log if there is none. `error` is the first of them.
+    """
+
+    def __init__(self, on_error: Callable[[BaseException], None] | None = None) -> None:
+        self.error: BaseException | None = None
+        self._on_error = on_error
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        task = asyncio.create_task(work, name=getattr(work, "__qualname__", None))
+        self._tasks.add(task)
+        task.add_done_callback(self._ended)
+        return task
+
+    def cancel(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+    def _ended(self, task: asyncio.Task[Any]) -> None:
+        self._tasks.discard(task)
+        if task.cancelled() or (error := task.exception()) is None:
+            return
+        self.error = self.error or error
+        if self._on_error:
+            self._on_error(error)
+        else:
+            log.error("background task %s failed", task.get_name(), exc_info=error)
+
+
+def ignore_result(future: asyncio.Future[Any]) -> None:
+    """For a call whose caller may stop waiting. Otherwise asyncio would log its error as never retrieved."""
+    future.add_done_callback(lambda done: done.cancelled() or done.exception())

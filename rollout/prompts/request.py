@@ -1,0 +1,25 @@
+"""A prompt that is ready to be sampled."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from rollout.sampling import Sampling
+
+
+@dataclass(slots=True, eq=False)
+class PromptRequest:
+    """One prompt of a job, as token ids. Its `sampling.n` samples share this object."""
+
+    index: int
+    prompt_ids: list[int]
+    sampling: Sampling
+    max_tokens: int
+    seed: int
+    error: str | None = None
+    """Why its samples fail, if they do."""
+    engine: str | None = None
+    """The engine that it should go to if it can, and afterwards the one that it went to."""
+    min_version: int = 0
+    first_sample: int = 0
+    """The `sample_index` of its first sample."""

@@ -1,0 +1,27 @@
+"""Calls to Ray actors that mypy checks and an editor can follow."""
+
+from __future__ import annotations
+
+import concurrent.futures
+from collections.abc import Awaitable, Callable, Generator
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Owner = TypeVar("Owner")
+
+Method = Callable[Concatenate[Owner, P], Awaitable[R]]
+"""An async method, named through its class, such as `EngineActor.poll`."""
+
+
+class Reply(Protocol[R]):
+    """Ray's `ObjectRef`, with the type of its value."""
+
+    def __await__(self) -> Generator[Any, None, R]: ...
+
+    def future(self) -> concurrent.futures.Future[R]: ...
+
+
+def call(actor: Any, method: Method[Any, P, R], *args: P.args, **kwargs: P.kwargs) -> Reply[R]:
+    """Start a call on a Ray actor. For example, `await call(handle, EngineActor.health)`."""
+    return getattr(actor, method.__name__).remote(*args, **kwargs)

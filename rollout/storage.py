@@ -49,6 +49,9 @@ _SCHEMA = pa.schema(
     ],
     metadata={_FORMAT_KEY: str(FORMAT_VERSION)},
 )
+_ADDED_IN: dict[str, int] = {}
+"""The format version that brought each column after those of version 1. An older file's trajectories get the
+field's default."""
 _NULLABLE = {"error", "seed", "ledger_index", "dtype"}
 
 
@@ -145,8 +148,7 @@ def load_trajectories(path: str | os.PathLike[str]) -> list[Trajectory]:
             raise InputError(f"{path} is not a Parquet file")
         try:
             parquet = pq.ParquetFile(file, page_checksum_verification=True)
-            _check_format(path, parquet.schema_arrow)
-            batches = parquet.iter_batches(_GROUP_ROWS, columns=_SCHEMA.names)
+            batches = parquet.iter_batches(_GROUP_ROWS, columns=_columns_of(path, parquet.schema_arrow))
             return [_from_row(row) for batch in batches for row in batch.to_pylist()]
         except InputError:
             raise
@@ -154,18 +156,21 @@ def load_trajectories(path: str | os.PathLike[str]) -> list[Trajectory]:
             raise InputError(f"{path} is truncated or damaged: {one_line(error)}") from error
 
 
-def _check_format(path: str | os.PathLike[str], schema: pa.Schema) -> None:
+def _columns_of(path: str | os.PathLike[str], schema: pa.Schema) -> list[str]:
+    """The columns that a file of its format version has. Raises `InputError` if it lacks one."""
     stamp = (schema.metadata or {}).get(_FORMAT_KEY, b"")
-    if not stamp.isdigit():
+    if not stamp.isdigit() or int(stamp) < 1:
         raise InputError(f"{path} is a Parquet file, but not one of trajectories")
     if int(stamp) > FORMAT_VERSION:
         raise InputError(
             f"{path} has format version {int(stamp)}, and this release reads up to {FORMAT_VERSION}: "
             "upgrade rollout-service"
         )
-    for column in _SCHEMA:
+    columns = [column for column in _SCHEMA if _ADDED_IN.get(column.name, 1) <= int(stamp)]
+    for column in columns:
         if column.name not in schema.names or schema.field(column.name).type != column.type:
             raise InputError(f"{path} has no column {column.name!r} of type {column.type}")
+    return [column.name for column in columns]
 
 
 def _to_row(trajectory: Trajectory) -> dict[str, Any]:

@@ -15,6 +15,7 @@ from benchmarks.common import interleave, random_prompts, ratio, spread, trainer
 from rollout import RolloutClient, RolloutService, Sampling, ServiceConfig
 from rollout.client.client import service_info
 from rollout.client.routing import Loads
+from rollout.engine.actor import EngineActor
 from trainer_bridge import TrainerBridge
 
 _WAVES = 4
@@ -71,7 +72,8 @@ class _Bench:
 
     def _steps(self) -> list[int]:
         return [
-            stats["steps"] for stats in ray.get(service_info(self.client).controller.on_engines("refresh"))
+            stats["steps"]
+            for stats in ray.get(service_info(self.client).controller.on_engines(EngineActor.refresh))
         ]
 
 

@@ -98,7 +98,9 @@ class _Bench:
         source = self.bridge._policy
         with self.under_load() as result:
             began = time.perf_counter()
-            pauses = self.controller.on_engines("recipe", [tuple(spec) for spec in source.specs], clear_cache)
+            pauses = self.controller.on_engines(
+                RecipeEngine.recipe, [tuple(spec) for spec in source.specs], clear_cache
+            )
             for _, tensor in source.tensors():
                 self.channel.broadcast(tensor.contiguous()).wait()
             result |= {"paused_s": max(ray.get(pauses)), "total_s": time.perf_counter() - began}
@@ -114,7 +116,7 @@ class _Bench:
         data = scratch(sizes, device)
         with self.under_load():
             began = time.perf_counter()
-            self.controller.on_engines("post_raw", sizes)
+            self.controller.on_engines(RecipeEngine.post_raw, sizes)
             for bucket in data:
                 self.channel.broadcast(bucket).wait()
             return {"on_the_wire": time.perf_counter() - began}
@@ -125,7 +127,9 @@ class _Bench:
             rivals[f"recipe, clear_cache={clear}"] = functools.partial(self.recipe, clear)
             for mode in ("direct", "staged"):
                 rivals[f"{mode}, clear_cache={clear}"] = functools.partial(self.ours, mode, clear)
-        rivals["copy"] = lambda: {"paused_s": max(ray.get(self.controller.on_engines("copy_once")))}
+        rivals["copy"] = lambda: {
+            "paused_s": max(ray.get(self.controller.on_engines(RecipeEngine.copy_once)))
+        }
         runs = interleave(rivals, rounds)
 
         def of(mode: str, figure: str) -> list[float]:

@@ -24,6 +24,7 @@ from benchmarks.synthetic_engine import BATCH, OFFERED_RATE, PUBLISHED_RATE, Syn
 from rollout import RolloutClient, RolloutService, Sampling, ServiceConfig
 from rollout.client.client import service_info
 from rollout.client.job import Job
+from rollout.controller.actor import Controller
 from rollout.models.layout import TensorSpec
 from rollout.protocol.messages import SyncRequest
 from rollout.protocol.outputs import OutputBatch
@@ -40,15 +41,15 @@ def _request_cost(client: RolloutClient, count: int = 8192) -> float:
 def _sync_cost(client: RolloutClient, syncs: int = 10) -> float:
     """Milliseconds for the control steps of a staged sync, with nothing on the wire."""
     controller, epoch, times = service_info(client).controller, None, []
-    controller.call("attach", "bench")
+    controller.call(Controller.attach, "bench")
     for _ in range(syncs):
         manifest = WeightManifest((TensorSpec("w", (1,), "float32"),), (time.perf_counter_ns(),), "xxh3", 64)
         request, began = (
             SyncRequest(uuid.uuid4().hex, manifest, "staged", True, False, None, epoch),
             time.perf_counter(),
         )
-        epoch = controller.call("begin", "bench", request).epoch
-        controller.call("finish", request.key, None)
+        epoch = controller.call(Controller.begin, "bench", request).epoch
+        controller.call(Controller.finish, request.key, None)
         times.append(time.perf_counter() - began)
     return statistics.median(times) * 1e3
 

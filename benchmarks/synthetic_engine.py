@@ -69,7 +69,7 @@ class _Core:
         for request in self._left.keys() & set(requests):
             self._deliver(request, self._columns(0), self._ending(request, "aborted"))
 
-    async def call(self, method: str) -> dict[str, int]:
+    async def stats(self) -> dict[str, int]:
         return {"steps": self._steps}
 
     async def set_version(self, version: int) -> None:

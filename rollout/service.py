@@ -59,7 +59,7 @@ class RolloutService:
             cluster.release()
             raise
         try:
-            while not service._controller.call("ready"):
+            while not service._controller.call(Controller.ready):
                 pass
         except BaseException:
             service.close()
@@ -99,7 +99,7 @@ def stop(controller: ControllerHandle) -> None:
     with contextlib.suppress(ServiceError):
         try:
             here = ray.util.get_node_ip_address() if ray.is_initialized() else None
-            for engine in controller.call("status").engines:
+            for engine in controller.call(Controller.status).engines:
                 if engine.pid and engine.node == here:
                     with contextlib.suppress(psutil.Error):
                         processes += cluster.family(psutil.Process(engine.pid))

@@ -100,6 +100,8 @@ EngineState = Literal["starting", "restoring", "serving", "draining"]
 
 @dataclass(frozen=True)
 class EngineStatus:
+    """One engine, in a `ServiceStatus`."""
+
     id: str
     state: EngineState
     """`serving` when it takes requests. It does under a user's pause too, and holds them."""
@@ -129,6 +131,8 @@ class TrainerGpus:
 
 @dataclass(frozen=True)
 class ServiceStatus:
+    """What `RolloutClient.status` returns."""
+
     name: str
     model: str
     version: int
@@ -146,6 +150,8 @@ class ServiceStatus:
 
 @dataclass(frozen=True)
 class SyncReport:
+    """What `TrainerBridge.sync` returns."""
+
     version: int
     mode: Literal["direct", "staged"]
     transport: Literal["nccl", "gloo"]

@@ -1,4 +1,7 @@
-"""The methods that we put on vLLM's `EngineCore`, which `call_utility_async` reaches by name."""
+"""The methods that we put on vLLM's `EngineCore`, which `call_utility_async` reaches by name.
+
+vLLM is imported only when one of them runs, so that any process can name them.
+"""
 
 from __future__ import annotations
 
@@ -6,14 +9,14 @@ from collections import defaultdict
 from functools import cache
 from typing import Any
 
-from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
-from vllm.v1.request import RequestStatus
-
 from scheduler_ext.protocol import DRILLS
 
 
 def rollout_finish(core: Any, request_ids: list[str]) -> None:
     """Aborts requests. Each that was live gets a final output, behind all its earlier ones."""
+    from vllm.v1.engine import FinishReason
+    from vllm.v1.request import RequestStatus
+
     by_client = defaultdict(list)
     for request in core.scheduler.finish_requests(request_ids, RequestStatus.FINISHED_ABORTED):
         by_client[request.client_index].append(request.request_id)
@@ -46,9 +49,9 @@ def _drilled(core: Any) -> Any:
     return core.scheduler
 
 
-def _send_final(
-    core: Any, ids: list[str], client_index: int, reason: FinishReason, error: Any = None
-) -> None:
+def _send_final(core: Any, ids: list[str], client_index: int, reason: Any, error: Any = None) -> None:
+    from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs
+
     outputs = [EngineCoreOutput(request_id, [], finish_reason=reason, error=error) for request_id in ids]
     for output in outputs:
         core.scheduler.attach_receipt(output)

@@ -17,6 +17,8 @@ StructuredOutputGrammar.register(GrammarGuard)
 
 
 class GrammarGuards:
+    """The guards of one scheduler's constrained requests."""
+
     def __init__(self, on_repair: Callable[[str, str], None]) -> None:
         self.by_request: dict[str, GrammarGuard] = {}
         self._on_repair = on_repair

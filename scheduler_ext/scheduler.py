@@ -31,6 +31,8 @@ logger = init_logger("vllm.rollout")  # vLLM prints only what is logged under it
 
 @dataclass
 class Totals:
+    """The counters that `rollout_stats` reports."""
+
     steps: int = 0
     preemptions: int = 0
     frames_in_flight_at_preemption: int = 0

@@ -7,6 +7,8 @@ import ray
 from rollout import RolloutService, Sampling, ServiceConfig
 from rollout.alignment import audit
 from rollout.client.client import service_info
+from rollout.controller.actor import Controller
+from rollout.engine.actor import EngineActor
 from tests import tiny
 from tests.waiting import until
 from trainer_bridge import TrainerBridge
@@ -79,11 +81,11 @@ class Rig:
         return service_info(self.client).controller.totals()[counter]
 
     def handles(self):
-        view = service_info(self.client).controller.call("watch", None)
+        view = service_info(self.client).controller.call(Controller.watch, None)
         return {engine: route.handle for engine, route in view.engines.items()}
 
     def drill(self, *call):
-        return ray.get(service_info(self.client).controller.on_engines("drill", *call))
+        return ray.get(service_info(self.client).controller.on_engines(EngineActor.drill, *call))
 
     def wait_until_serving(self):
         def serving():

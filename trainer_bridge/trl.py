@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from rollout.client.client import service_info
+from rollout.controller.actor import Controller
 from rollout.errors import ConfigError, InputError, RolloutError, ServiceError
 from rollout.sampling import Sampling, sample_seed
 from rollout.sync.transports.channel import device_uuid
@@ -158,7 +159,7 @@ def _off_the_engines(client: RolloutClient, config: GRPOConfig) -> GRPOConfig:
     """A copy of `config` that uses only the trainer's GPUs. TRL's `device_map="auto"` would take the engines' too."""
     if config.device.type != "cuda":
         return config
-    taken, own = service_info(client).controller.call("engine_gpus"), client.trainer_gpus()
+    taken, own = service_info(client).controller.call(Controller.engine_gpus), client.trainer_gpus()
     first, visible = config.device.index or 0, range(torch.cuda.device_count())
     gpus = own if first in own else [i for i in visible if device_uuid(torch.device("cuda", i)) not in taken]
     if first not in gpus:

@@ -18,12 +18,14 @@ from rollout.checks.matrix import Case, Matrix, Row, plan, tight_config
 from rollout.client.client import RolloutClient, service_info
 from rollout.config import ServiceConfig
 from rollout.controller import placement
+from rollout.engine.actor import EngineActor
 from rollout.errors import ServiceError
 from rollout.models import checkpoint
 from rollout.models.pretrained import load_language_model
 from rollout.sampling import Sampling
 from rollout.service import RolloutService
 from rollout.types import SyncReport, Trajectory
+from scheduler_ext import core_calls
 from scheduler_ext.protocol import FAULTS
 
 Push = Callable[..., SyncReport]
@@ -157,9 +159,9 @@ class _Runner:
             client.pause()
             held = time.perf_counter()
             if case.fault:
-                self._drill("rollout_arm", case.fault)
+                self._drill(core_calls.rollout_arm, case.fault)
             if provoked_by == "preempt":
-                self._drill("rollout_preempt", 4)
+                self._drill(core_calls.rollout_preempt, 4)
             if case.clear_cache is not None:
                 report = self._push(client, self._model(client.version + 1), clear_cache=case.clear_cache)
                 self.transports.add(report.transport)
@@ -191,7 +193,7 @@ class _Runner:
         return model
 
     def _drill(self, *call: Any) -> None:
-        ray.get(service_info(self._client).controller.on_engines("drill", *call), timeout=300)
+        ray.get(service_info(self._client).controller.on_engines(EngineActor.drill, *call), timeout=300)
 
     def _counters(self) -> Counter[str]:
         totals = service_info(self._client).controller.totals()

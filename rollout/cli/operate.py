@@ -68,13 +68,14 @@ def status(
     from rich.live import Live
 
     from rollout import cluster
+    from rollout.controller.actor import Controller
 
     controller, console = locate(name, address), Console(highlight=False)
     in_place = watch and not as_json and console.is_terminal
     screen = Live(console=console, auto_refresh=False) if in_place else contextlib.nullcontext()
     with contextlib.suppress(*([KeyboardInterrupt] if watch else [])), screen as live:
         while True:
-            now, places = controller.call("status"), cluster.endpoints()
+            now, places = controller.call(Controller.status), cluster.endpoints()
             if as_json:
                 record = dataclasses.asdict(now) | {"cluster": places}
                 print(json.dumps(record, indent=None if watch else 2), flush=True)
@@ -104,9 +105,11 @@ def scale(
 
 def trainer_gpus(name: Name = None, address: Address = None) -> None:
     """Print this node's GPUs that are the trainer's, as CUDA_VISIBLE_DEVICES takes them."""
+    from rollout.controller.actor import Controller
+
     controller = locate(name, address)
     if not (ids := controller.trainer_gpus_here()):
-        nodes = ", ".join(each.node for each in controller.call("status").trainer_gpus)
+        nodes = ", ".join(each.node for each in controller.call(Controller.status).trainer_gpus)
         hint = f"they are on {nodes}" if nodes else "set trainer_gpus in its config"
         raise ServiceError(f"service {controller.name!r} leaves the trainer no GPU on this node: {hint}")
     print(",".join(ids))

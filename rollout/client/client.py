@@ -17,6 +17,7 @@ from rollout.client.loop import ClientLoop, get_loop
 from rollout.client.service_info import ServiceInfo
 from rollout.client.stream import Stream
 from rollout.client.waiting import await_job, wait
+from rollout.controller.actor import Controller
 from rollout.controller.handle import ControllerHandle
 from rollout.errors import InputError, ServiceError
 from rollout.prompts.codec import as_batch
@@ -123,18 +124,18 @@ class RolloutClient:
 
     def pause(self) -> None:
         """Stop generating, for every client, and keep the requests. A sync leaves the pause in place."""
-        self._controller.call("set_paused", True)
+        self._controller.call(Controller.set_paused, True)
 
     def resume(self) -> None:
-        self._controller.call("set_paused", False)
+        self._controller.call(Controller.set_paused, False)
 
     def status(self) -> ServiceStatus:
-        return self._controller.call("status")
+        return self._controller.call(Controller.status)
 
     @property
     def version(self) -> int:
         """The committed weight version."""
-        return self._controller.call("version")
+        return self._controller.call(Controller.version)
 
     def trainer_gpus(self) -> list[int]:
         """This process's CUDA device indices for the GPUs that the config's `trainer_gpus` keeps from the engines.
@@ -151,8 +152,8 @@ class RolloutClient:
         if not isinstance(engines, int) or engines < 1:
             raise InputError(f"a service needs at least 1 engine, not {engines!r}")
         before = self.status().last_failure
-        self._controller.call("scale", engines)
-        while wait and not self._controller.call("ready"):
+        self._controller.call(Controller.scale, engines)
+        while wait and not self._controller.call(Controller.ready):
             if (failure := self.status().last_failure) != before:
                 raise ServiceError(f"while scaling to {engines}, the service lost {failure}")
 

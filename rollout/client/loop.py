@@ -21,6 +21,7 @@ from rollout.client.job import Job
 from rollout.client.sample import Sample
 from rollout.client.service_info import ServiceInfo
 from rollout.common.tasks import BackgroundTasks
+from rollout.controller.actor import Controller
 from rollout.controller.handle import SILENCE_S, ControllerHandle
 from rollout.engine.actor import EngineActor
 from rollout.errors import InputError, ServiceError, one_line
@@ -43,7 +44,7 @@ def get_loop(name: str, service_id: str | None) -> ClientLoop:
     if service_id and (client_loop := _loops.get((os.getpid(), service_id))):
         return client_loop
     controller = ControllerHandle.find(name)
-    while (description := controller.call("describe")) is None:
+    while (description := controller.call(Controller.describe)) is None:
         pass
     launch, model = description
     if service_id not in (None, launch.service_id):
@@ -166,7 +167,9 @@ class ClientLoop:
         try:
             while self._pending or dispatcher.counts or time.monotonic() - busy_at < _LINGER_S:
                 counts, dispatcher.counts = dispatcher.counts, Counter()
-                watch = self._controller.start("watch", seen, self._id, dispatcher.backlog, dict(counts))
+                watch = self._controller.start(
+                    Controller.watch, seen, self._id, dispatcher.backlog, dict(counts)
+                )
                 reply, waits = asyncio.wrap_future(watch), 0
                 # Counted in short waits, so that time for which this process was frozen does not count.
                 while not (await asyncio.wait([reply], timeout=0.25))[0]:

@@ -15,6 +15,7 @@ import xxhash
 from rollout.client.job import Job
 from rollout.client.loop import ClientLoop
 from rollout.client.pacing import Pacer
+from rollout.controller.actor import Controller
 from rollout.errors import InputError, ServiceError
 from rollout.sampling import Sampling
 from rollout.types import Trajectory
@@ -105,7 +106,10 @@ class Stream:
         self._service = service = loop.service
         self._pacer = Pacer(max_staleness, batch_size)
         fleet = (
-            2 * service.controller.call("status").target_engines * service.model.max_num_seqs // sampling.n
+            2
+            * service.controller.call(Controller.status).target_engines
+            * service.model.max_num_seqs
+            // sampling.n
         )
         room = max(service.launch.config.limits.max_pending // sampling.n, 1)
         self._most = min(max_in_flight or max(fleet, batch_size or 1), room)
@@ -125,7 +129,7 @@ class Stream:
             self._wake.clear()
             # Ages are read before the version, so that no group looks younger than it is.
             done = {position for position, pending in self._pending.items() if pending.job.done()}
-            pacer.observe(version := self._service.controller.call("version"))
+            pacer.observe(version := self._service.controller.call(Controller.version))
             born = {position: pending.born(version) for position, pending in self._pending.items()}
             for position in [position for position in done if pacer.too_old(born[position])]:
                 done.remove(position)

@@ -47,3 +47,8 @@ class BackgroundTasks:
 def ignore_result(future: asyncio.Future[Any]) -> None:
     """For a call whose caller may stop waiting. Otherwise asyncio would log its error as never retrieved."""
     future.add_done_callback(lambda done: done.cancelled() or done.exception())
+
+
+async def first_of(*futures: asyncio.Future[Any]) -> None:
+    """Wait until one of the futures is done. None is cancelled."""
+    await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)

@@ -11,6 +11,7 @@ import logging
 import os
 import tempfile
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,10 +20,15 @@ from ray.util.placement_group import placement_group_table, remove_placement_gro
 
 from rollout import cluster
 from rollout.controller import placement
+from rollout.controller.launcher import EngineLauncher
 from rollout.controller.metrics import Metrics
 from rollout.controller.reservation import GpusByNode
+from rollout.controller.state import FleetState
+from rollout.controller.store import StateStore
 from rollout.controller.supervisor import PING_S, Supervisor
-from rollout.errors import RolloutError, ServiceError, SyncError
+from rollout.engine.actor import EngineActor
+from rollout.errors import ServiceError, SyncError
+from rollout.protocol.calls import call
 from rollout.protocol.messages import (
     FleetView,
     Health,
@@ -33,8 +39,8 @@ from rollout.protocol.messages import (
     SyncPlan,
     SyncRequest,
 )
-from rollout.sync.coordinator import Push
-from rollout.sync.store import Keep
+from rollout.sync.coordinator import Sync
+from rollout.sync.store import WeightStore
 from rollout.types import EngineStatus, ServiceStatus, TrainerGpus
 from scheduler_ext.protocol import GAUGES
 
@@ -44,26 +50,37 @@ WATCH_S = 2.0
 
 
 class Controller:
+    """The Ray actor. Its supervisor looks after the engines, and a `Sync` runs each weight sync."""
+
     def __init__(self, launch: Launch, anchor: Any) -> None:
         """`anchor` is a placement group that Ray removes when the service's owner dies, if it has one."""
         self._launch, self._anchor = launch, anchor
+        self._folder = Path(
+            launch.config.sync.keep_dir or tempfile.gettempdir(), f"rollout-{launch.service_id}"
+        )
+        self._weights = WeightStore(self._folder)
         self._supervisor: Supervisor | None = None
-        self._push: Push | None = None
+        self._sync: Sync | None = None
         self._stopped = False
         self._metrics = Metrics(launch.config.name)
         # Nobody may call a restarted controller for a while, and its engines need watching meanwhile.
-        ray.get_runtime_context().current_actor.status.remote()
+        call(ray.get_runtime_context().current_actor, Controller.status)
 
     @property
     def _fleet(self) -> Supervisor:
-        """Made on first use, which is on the actor's event loop."""
+        """The supervisor is made on first use, because only then does the code run on the actor's event loop."""
+        launch, recovery = self._launch, self._launch.config.recovery
         if self._stopped:
-            raise ServiceError(f"service {self._launch.config.name!r} has stopped")
+            raise ServiceError(f"service {launch.config.name!r} has stopped")
         if self._supervisor is None:
-            parent = Path(self._launch.config.sync.keep_dir or tempfile.gettempdir())
-            self._supervisor = Supervisor(self._launch, Keep(parent / f"rollout-{self._launch.service_id}"))
+            self._store = store = StateStore(self._folder)
+            state = store.load("state", FleetState) or FleetState(
+                launch.config.engines, recovery.max_restarts, recovery.start_timeout_s
+            )
+            state.incarnation += 1
+            self._supervisor = Supervisor(launch, state, store, EngineLauncher(launch, state, store))
             self._adopted = self._supervisor.adopt()
-            self._supervisor.spawn(self._tend())
+            self._supervisor.tasks.spawn(self._tend())
         return self._supervisor
 
     async def _tend(self) -> None:
@@ -78,7 +95,7 @@ class Controller:
                 overdue = fleet.state.overdue(time.time(), self._launch.config.sync.hold_timeout_s)
                 for member in overdue:
                     if member.id not in evicted:
-                        fleet.spawn(fleet.call(member, "evict", False))
+                        fleet.tasks.spawn(fleet.call(member, EngineActor.evict, False))
                 evicted = {member.id for member in overdue}
                 if fatal != (fatal := self._fatal()):
                     fleet.changed()
@@ -93,7 +110,7 @@ class Controller:
     # For clients.
 
     async def describe(self) -> tuple[Launch, ModelInfo] | None:
-        """None until the first engine is up."""
+        """The service's settings and model, or None until the first engine is up."""
         if (fleet := self._fleet).model is None:
             await fleet.next_change(WATCH_S)
             if fatal := self._fatal():
@@ -101,7 +118,11 @@ class Controller:
         return (self._launch, fleet.model) if fleet.model else None
 
     async def watch(
-        self, seen: tuple[int, int] | None, client: str = "", backlog: int = 0, counts: Any = None
+        self,
+        seen: tuple[int, int] | None,
+        client: str = "",
+        backlog: int = 0,
+        counts: Mapping[str, int] | None = None,
     ) -> FleetView:
         """The fleet, as soon as it differs from the revision `seen`, or after a short while."""
         fleet, state = self._fleet, self._fleet.state
@@ -144,18 +165,18 @@ class Controller:
             restarts=state.restarts,
             controller_pid=os.getpid(),
             last_failure=state.last_failure,
-            trainer_gpus=fleet.placer.reservation.describe(),
+            trainer_gpus=fleet.launcher.placer.reservation.describe(),
         )
 
     async def trainer_gpus(self) -> list[TrainerGpus]:
-        return await self._fleet.placer.trainer_gpus()
+        return await self._fleet.launcher.placer.trainer_gpus()
 
     async def reserved_gpus(self) -> GpusByNode:
         """For the cluster's other services, whose engines keep off them too."""
-        return self._fleet.placer.reservation.gpus
+        return self._fleet.launcher.placer.reservation.gpus
 
     async def engine_gpus(self) -> set[str]:
-        """By UUID."""
+        """The UUIDs of the GPUs that the engines are on."""
         started = [member.info for member in self._fleet.state.members.values() if member.info]
         return {uuid for info in started for uuid in info.uuids if uuid}
 
@@ -169,17 +190,7 @@ class Controller:
         return fleet.state.ready
 
     async def set_paused(self, paused: bool) -> None:
-        fleet = self._fleet
-        fleet.state.paused = paused
-        fleet.changed()
-
-        async def tell(member: Any) -> None:
-            try:
-                await fleet.call(member, "set_paused", paused)
-            except RolloutError as error:
-                fleet.lose(member, str(error))
-
-        await asyncio.gather(*map(tell, fleet.started()))
+        await self._fleet.set_paused(paused)
 
     async def scale(self, engines: int) -> None:
         fleet, config = self._fleet, self._launch.config.replace(engines=engines)
@@ -187,40 +198,39 @@ class Controller:
             nodes = cluster.resources()
             if cause := placement.shortfall(config, self._launch.device, nodes, config.trainer_gpus):
                 raise ServiceError(cause)
-        fleet.placer.growing = engines > fleet.state.target
-        leaving = fleet.state.scale(engines, fleet.node_ids())
+        fleet.launcher.placer.growing = engines > fleet.state.target
+        leaving = fleet.state.scale(engines, fleet.launcher.node_ids())
         fleet.changed()
         fleet.top_up()
         for member in leaving:
-            fleet.spawn(fleet.retire(member))
+            fleet.tasks.spawn(fleet.retire(member))
 
     async def stop(self) -> None:
         """End every engine and remove what was kept. The caller then kills this actor."""
         if self._stopped:
             return
         fleet, self._stopped = self._fleet, True
-        if self._push:
-            self._push.abandon("the service stopped", peer="the controller")
+        if self._sync:
+            self._sync.abandon("the service stopped", peer="the controller")
         for member in fleet.state.scale(0) + list(fleet.state.members.values()):
             fleet.lose(member, "the service stopped")
-        fleet.placer.release_all()
-        fleet.keep.remove()
+        fleet.launcher.placer.release_all()
+        self._store.remove()
         if self._anchor:
             remove_placement_group(self._anchor)
-        await asyncio.sleep(
-            0.1
-        )  # open `watch` calls return first, or Ray would print that it is retrying them
+        # Open `watch` calls must return first, or Ray would print that it is retrying them.
+        await asyncio.sleep(0.1)
 
     # For bridges.
 
     async def attach(self, bridge: str) -> None:
-        """Make `bridge` the one that may push."""
+        """Make `bridge` the one that may sync."""
         fleet = self._fleet
         if fleet.state.bridge != bridge:
             fleet.state.bridge, fleet.group = bridge, None
             fleet.changed()
-            if self._push:
-                self._push.abandon("a newer bridge has taken over", peer="the other bridge")
+            if self._sync:
+                self._sync.abandon("a newer bridge has taken over", peer="the other bridge")
 
     def _check_fence(self, bridge: str) -> None:
         if self._fleet.state.bridge != bridge:
@@ -229,37 +239,34 @@ class Controller:
             )
 
     async def reserve(self, bridge: str, key: str) -> str | None:
-        """Where the push `key` should write the kept copy."""
+        """Where the sync `key` should write the kept copy."""
         self._check_fence(bridge)
-        if not self._launch.config.sync.keep:
-            return None
-        fleet = self._fleet
-        own = all(old.name.startswith(bridge) for old in fleet.keep.folder.glob("*.weights"))
-        return fleet.keep.reserve(key, fleet.state.committed, recycle=own)
+        keep = self._launch.config.sync.keep
+        return self._weights.reserve(key, self._fleet.state.committed, bridge) if keep else None
 
     async def write_kept(self, key: str, offset: int, data: bytes) -> None:
-        await asyncio.to_thread(self._fleet.keep.write, key, offset, data)
+        await asyncio.to_thread(self._weights.write, key, offset, data)
 
     async def read_kept(self, key: str, offset: int) -> bytes:
-        return await asyncio.to_thread(self._fleet.keep.read, key, offset)
+        return await asyncio.to_thread(self._weights.read, key, offset)
 
     async def begin(self, bridge: str, request: SyncRequest) -> SyncPlan:
         self._check_fence(bridge)
         await asyncio.shield(self._adopted)
         self._check_fence(bridge)
-        if self._push:
-            self._push.abandon("the bridge began another sync")
-        self._push = push = Push(self._fleet, request)
-        self._fleet.spawn(push.run())
-        return await self._counted(push.plan)
+        if self._sync:
+            self._sync.abandon("the bridge began another sync")
+        self._sync = sync = Sync(self._fleet, self._weights, request)
+        self._fleet.tasks.spawn(sync.run())
+        return await self._counted(sync.plan)
 
     async def finish(self, key: str, invitation: dict[str, Any] | None) -> SyncOutcome:
-        """Run the push that `begin` planned. The bridge sends meanwhile."""
+        """Run the sync that `begin` planned. The bridge sends meanwhile."""
         fleet = self._fleet
-        if self._push and self._push.request.key == key:
+        if self._sync and self._sync.request.key == key:
             with contextlib.suppress(asyncio.InvalidStateError):
-                self._push.invitation.set_result(invitation)
-            return await self._counted(self._push.outcome)
+                self._sync.invitation.set_result(invitation)
+            return await self._counted(self._sync.outcome)
         if fleet.state.committed.key == key:
             await asyncio.shield(self._adopted)
             return fleet.state.outcome
@@ -277,8 +284,8 @@ class Controller:
             raise
 
     async def abandon(self, key: str, cause: str, phase: str, peer: str) -> None:
-        if self._push and self._push.request.key == key:
-            self._push.abandon(cause, phase, peer)
+        if self._sync and self._sync.request.key == key:
+            self._sync.abandon(cause, phase, peer)
 
     async def record_sync(self, paused_s: float, phases: dict[str, float]) -> None:
         self._metrics.sync(paused_s, phases)

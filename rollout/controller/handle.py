@@ -5,12 +5,16 @@ from __future__ import annotations
 import concurrent.futures
 import time
 from collections import Counter
+from concurrent.futures import Future
 from typing import Any
 
 import ray
 
 from rollout import cluster
+from rollout.controller.actor import Controller
+from rollout.engine.actor import EngineActor
 from rollout.errors import RolloutError, ServiceError, one_line
+from rollout.protocol.calls import Method, P, R, Reply, call
 from rollout.protocol.messages import NAMESPACE
 from scheduler_ext.protocol import GAUGES
 
@@ -21,6 +25,8 @@ _STEP_S = 300.0
 
 
 class ControllerHandle:
+    """Blocking calls to a service's controller. For example, `handle.call(Controller.status)`."""
+
     def __init__(self, name: str, actor: Any) -> None:
         self.name, self.actor = name, actor
 
@@ -31,23 +37,23 @@ class ControllerHandle:
         except ValueError:
             raise ServiceError(f"no service named {name!r} is running on this Ray cluster") from None
 
-    def start(self, method: str, *args: Any) -> concurrent.futures.Future[Any]:
+    def start(self, method: Method[Controller, P, R], *args: P.args, **kwargs: P.kwargs) -> Future[R]:
         if not ray.is_initialized():  # a call would quietly start a new Ray
             raise ServiceError(f"service {self.name!r} has stopped")
         try:
-            return getattr(self.actor, method).remote(*args).future()
+            return call(self.actor, method, *args, **kwargs).future()
         except Exception as error:  # noqa: BLE001 - Ray raises a bare Exception for a past cluster's actor
             raise ServiceError(f"service {self.name!r} has stopped ({one_line(error)})") from None
 
-    def call(self, method: str, *args: Any) -> Any:
-        return self.result(self.start(method, *args), method)
+    def call(self, method: Method[Controller, P, R], *args: P.args, **kwargs: P.kwargs) -> R:
+        return self.result(self.start(method, *args, **kwargs), method.__name__)
 
-    def result(self, reply: concurrent.futures.Future[Any], what: str) -> Any:
-        """Wait as long as the controller shows that it lives."""
+    def result(self, reply: Future[R], what: str) -> R:
+        """Wait for a reply, for as long as the controller shows that it lives."""
         probe, answered = None, time.monotonic()
         while not concurrent.futures.wait([reply], timeout=2.0).done:
             if probe is None or probe.done():
-                probe, answered = self.start("version"), time.monotonic()
+                probe, answered = self.start(Controller.version), time.monotonic()
             elif time.monotonic() - answered > SILENCE_S:
                 raise ServiceError(
                     f"the controller of {self.name!r} did not answer {what!r} within {SILENCE_S:g} s"
@@ -57,21 +63,21 @@ class ControllerHandle:
         except ray.exceptions.RayError as error:
             raise self.translate(error) from None
 
-    def on_engines(self, method: str, *args: Any) -> list[ray.ObjectRef[Any]]:
+    def on_engines(self, method: Method[Any, P, R], *args: P.args, **kwargs: P.kwargs) -> list[Reply[R]]:
         """Start a call on every engine's actor."""
-        routes = self.call("watch", None).engines.values()
-        return [getattr(route.handle, method).remote(*args) for route in routes]
+        routes = self.call(Controller.watch, None).engines.values()
+        return [call(route.handle, method, *args, **kwargs) for route in routes]
 
     def totals(self) -> Counter[str]:
         """The schedulers' counters, summed. Unlike those of `status`, they cover every step run so far."""
         totals = Counter[str]()
-        for stats in ray.get(self.on_engines("refresh"), timeout=_STEP_S):
+        for stats in ray.get(self.on_engines(EngineActor.refresh), timeout=_STEP_S):
             totals.update({name: value for name, value in stats.items() if name not in GAUGES})
         return totals
 
     def trainer_gpus_here(self) -> list[str]:
         """The ids of the trainer's GPUs on this process's node."""
-        reserved = self.call("trainer_gpus")
+        reserved = self.call(Controller.trainer_gpus)
         return [gpu for each in reserved if each.node_id == cluster.this_node() for gpu in each.ids]
 
     def translate(self, error: Exception) -> RolloutError:
@@ -87,7 +93,8 @@ class ControllerHandle:
     def stop(self) -> None:
         stopped = False
         try:
-            stopped = self.call("stop") is None
+            self.call(Controller.stop)
+            stopped = True
         finally:
             if ray.is_initialized():
                 if not stopped and self._is_current():

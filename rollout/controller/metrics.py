@@ -43,6 +43,8 @@ _CLIENT_SILENCE_S = 10.0
 
 
 class Metrics:
+    """Turns the fleet's state and its engines' totals into Prometheus gauges and counters."""
+
     def __init__(self, service: str) -> None:
         def make(kind: type, table: dict[str, str], *tags: str) -> dict[str, Counter | Gauge]:
             made = {name: kind(f"rollout_{name}", text, ("service", *tags)) for name, text in table.items()}

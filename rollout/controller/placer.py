@@ -16,19 +16,19 @@ from rollout import cluster
 from rollout.controller import groups, placement
 from rollout.controller.placement import Node
 from rollout.controller.reservation import Reservation
+from rollout.controller.store import StateStore
 from rollout.errors import ServiceError
 from rollout.protocol.messages import Launch
-from rollout.sync.store import Keep
 from rollout.types import TrainerGpus
 
 
 class Placer:
     """It places one engine at a time. `unplaced()` counts those that still need a place."""
 
-    def __init__(self, launch: Launch, keep: Keep, prefix: str, unplaced: Callable[[], int]) -> None:
+    def __init__(self, launch: Launch, store: StateStore, prefix: str, unplaced: Callable[[], int]) -> None:
         self._config, self._device = launch.config, launch.device
         self._prefix, self._unplaced = prefix, unplaced
-        self.reservation = Reservation(launch, keep, prefix)
+        self.reservation = Reservation(launch, store, prefix)
         self.nodes: dict[str, str] = {}
         """The node of each GPU engine that has a place, by its name."""
         self.growing = False

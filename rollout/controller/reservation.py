@@ -9,14 +9,16 @@ import asyncio
 import dataclasses
 import logging
 from collections.abc import Callable, Mapping
+from typing import Protocol
 
 import ray
 
 from rollout import cluster
 from rollout.controller import groups, placement
 from rollout.controller.placement import Node
+from rollout.controller.store import StateStore
+from rollout.protocol.calls import call
 from rollout.protocol.messages import NAMESPACE, Launch
-from rollout.sync.store import Keep
 from rollout.types import TrainerGpus
 
 log = logging.getLogger(__name__)
@@ -24,8 +26,16 @@ log = logging.getLogger(__name__)
 GpusByNode = Mapping[str, tuple[str, ...]]
 
 
+class _OtherController(Protocol):
+    """Another service's controller, as this one calls it."""
+
+    async def reserved_gpus(self) -> GpusByNode: ...
+
+
 @dataclasses.dataclass
 class _Stored:
+    """The part of a reservation that must outlive the controller."""
+
     wanted: int
     """`trainer_gpus`, less those that the trainer turned out to hold through Ray already."""
     gpus: dict[str, tuple[str, ...]] = dataclasses.field(default_factory=dict)
@@ -36,10 +46,12 @@ class _Stored:
 
 
 class Reservation:
-    def __init__(self, launch: Launch, keep: Keep, prefix: str) -> None:
-        self._launch, self._keep, self._prefix = launch, keep, prefix
+    """Chooses this service's `trainer_gpus`, and learns those of the cluster's other services."""
+
+    def __init__(self, launch: Launch, store: StateStore, prefix: str) -> None:
+        self._launch, self._store, self._prefix = launch, store, prefix
         self._size = launch.config.tensor_parallel
-        self._stored: _Stored = keep.load("trainer") or _Stored(launch.config.trainer_gpus)
+        self._stored = store.load("trainer", _Stored) or _Stored(launch.config.trainer_gpus)
         self._of_others: dict[str, GpusByNode] = {}
 
     @property
@@ -58,7 +70,7 @@ class Reservation:
 
     def hand_out(self) -> list[TrainerGpus]:
         self._stored.handed_out = True
-        self._keep.save("trainer", self._stored)
+        self._store.save("trainer", self._stored)
         return self.describe()
 
     def off_limits(self) -> dict[str, set[str]]:
@@ -91,7 +103,7 @@ class Reservation:
                 stored.wanted -= held
         stored.chosen = True
         if self._launch.config.trainer_gpus and dataclasses.asdict(stored) != before:
-            self._keep.save("trainer", stored)
+            self._store.save("trainer", stored)
 
     async def reconsider(self, placed: int, unplaced: int) -> bool:
         """For a growing fleet that finds no room. Returns whether the next `update` will choose afresh.
@@ -131,7 +143,7 @@ class Reservation:
         async def ask(name: str) -> GpusByNode:
             try:
                 return await asyncio.wait_for(
-                    ray.get_actor(name, NAMESPACE).reserved_gpus.remote(), groups.GRANT_S
+                    call(ray.get_actor(name, NAMESPACE), _OtherController.reserved_gpus), groups.GRANT_S
                 )
             except (ValueError, AttributeError, TimeoutError, ray.exceptions.RayError):
                 return self._of_others.get(name, {})

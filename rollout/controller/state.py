@@ -1,6 +1,6 @@
 """What the controller knows and must not forget. Pure, and stored after every change.
 
-The invariant: an engine is `serving` only if it has reported whole weights of the committed version, or of
+The invariant: an engine is `serving` only if it has reported valid weights of the committed version, or of
 the one before while a commit is on its way to it. Nothing else leads out of `starting` or `restoring`.
 """
 
@@ -18,16 +18,25 @@ _RESTART_WINDOW_S = 3600.0
 
 @dataclass
 class Member:
+    """One engine, as the controller knows it."""
+
     id: str
     state: EngineState = "starting"
     version: int = 0
     info: EngineInfo | None = None
     waiting_since: float | None = None
-    """When it was found to need a push, since no kept copy could make it whole."""
+    """Since when it has waited for a sync, because no kept copy could restore it."""
+
+    @property
+    def uuids(self) -> list[str | None]:
+        """The GPU of each rank, once it has started."""
+        return self.info.uuids if self.info else []
 
 
 @dataclass
 class FleetState:
+    """The engines, the committed version and the rules for replacing an engine."""
+
     target: int
     max_restarts: int
     outage_timeout_s: float = float("inf")
@@ -39,8 +48,11 @@ class FleetState:
     bridge: str = ""
     """The one bridge that may push."""
     epoch: int = 0
+    """Numbers the process groups of syncs."""
     incarnation: int = 0
+    """Numbers the controller's processes."""
     launched: int = 0
+    """Numbers the engines. An id is never used twice."""
     owed: int = 0
     """Engines lost and not yet replaced."""
     restarts: int = 0
@@ -76,15 +88,15 @@ class FleetState:
         self.recent_restarts = [at for at in self.recent_restarts if now - at < _RESTART_WINDOW_S]
         return len(self.recent_restarts) >= self.max_restarts
 
-    def restored(self, member: Member, whole: bool, now: float) -> None:
-        """The engine has answered a request to hold the committed version."""
-        if whole:
+    def restored(self, member: Member, weights_valid: bool, now: float) -> None:
+        """Record an engine's answer to a restore or a commit."""
+        if weights_valid:
             member.version, member.waiting_since = self.committed.version, None
             self.unserved_since = None
         elif member.waiting_since is None:
             member.waiting_since = now
         if member.state != "draining":
-            member.state = "serving" if whole else "restoring"
+            member.state = "serving" if weights_valid else "restoring"
         self.was_ready |= self.ready
 
     def lose(self, member: Member, cause: str, now: float = 0.0) -> None:

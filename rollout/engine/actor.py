@@ -6,13 +6,16 @@ import asyncio
 import os
 import tempfile
 import time
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import ray
 from tokenizers import Tokenizer
 
 from rollout.common.reaper import reap_on_exit
+from rollout.common.tasks import BackgroundTasks
 from rollout.engine import support
 from rollout.engine.args import engine_env
 from rollout.engine.crashes import logged_cause
@@ -20,6 +23,7 @@ from rollout.engine.requests import RequestManager
 from rollout.engine.sessions import Session, await_delivery
 from rollout.errors import RolloutError, ServiceError, one_line
 from rollout.models import checkpoint
+from rollout.protocol.calls import R
 from rollout.protocol.messages import (
     NAMESPACE,
     Committed,
@@ -30,11 +34,8 @@ from rollout.protocol.messages import (
     ModelInfo,
 )
 from rollout.protocol.outputs import OutputBatch
-from rollout.sync import store as keep
 from rollout.sync.engine import EngineUpdater
-
-if TYPE_CHECKING:
-    from rollout.sync.manifest import WeightManifest
+from rollout.sync.store import local_copy
 
 _WATCH_S = 0.5
 _QUEUE_FACTOR = 4
@@ -42,10 +43,13 @@ _QUEUE_FACTOR = 4
 
 
 class EngineActor:
+    """Clients call `send` and `poll`. The controller calls the rest."""
+
     def __init__(self, launch: Launch, engine_id: str) -> None:
         self.launch, self.id = launch, engine_id
         self._starting: asyncio.Future[tuple[EngineInfo, ModelInfo]] | None = None
         self._stats: dict[str, Any] = {}
+        self._tasks = BackgroundTasks()
         self._answered_at = self._progressed_at = time.monotonic()
 
     async def start(self) -> tuple[EngineInfo, ModelInfo]:
@@ -71,13 +75,12 @@ class EngineActor:
         config = self.launch.config
         # A pause waits for the step in progress, and a long prefill is not a dead core.
         patience = max(config.sync.timeout_s, config.recovery.stall_timeout_s)
-        self.updater = EngineUpdater(self.core, loader, self.id, patience)
+        self.updater = EngineUpdater(self.core, loader, self._kept_copy, self.id, patience)
         await self.core.set_version(0)
         self.core.connect(self.manager.deliver)
         self._answered_at = self._progressed_at = time.monotonic()
-        self._tasks = [
-            asyncio.create_task(job) for job in (self.manager.run(), self._watch(), self._expire())
-        ]
+        for job in (self.manager.run(), self._watch(), self._expire()):
+            self._tasks.spawn(job)
         node = ray.util.get_node_ip_address()
         return EngineInfo(os.getpid(), self.core.pid, node, **found), model
 
@@ -151,7 +154,7 @@ class EngineActor:
 
     async def refresh(self) -> dict[str, Any]:
         """Ask the scheduler for its totals. The answer follows every output that came before it."""
-        stats = await self.core.call("rollout_stats")
+        stats = await self.core.stats()
         self._answered_at = time.monotonic()
         if any(stats.get(key) != self._stats.get(key) for key in ("prefill_tokens", "steps")):
             self._progressed_at = self._answered_at
@@ -166,39 +169,22 @@ class EngineActor:
             await asyncio.sleep(0.01)
         await await_delivery(list(self.manager.sessions.values()))
 
-    async def drill(self, method: str, *args: Any) -> Any:
+    async def drill(self, command: Callable[..., Any], *args: Any) -> Any:
+        """Run one of the drills' commands from `scheduler_ext.core_calls` in the engine core."""
         if not self.launch.drills:
             raise ServiceError("this service was not started for drills")
-        return await self.core.call(method, *args)
+        return await self.core.call(command, *args)
 
-    # The steps of a sync.
+    async def update(
+        self, step: Callable[..., Awaitable[R]], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> R:
+        """Run a step of a sync, which is one of `EngineUpdater`'s methods."""
+        return await step(self.updater, *args, **kwargs)
 
-    async def join(self, invitation: dict[str, Any], first_rank: int) -> None:
-        await self.updater.join(invitation, first_rank)
-
-    async def stage(self, manifest: WeightManifest) -> None:
-        await self.updater.stage(manifest)
-
-    async def receive(self, manifest: WeightManifest, clear_cache: bool) -> None:
-        await self.updater.receive(manifest, clear_cache)
-
-    async def commit(self, target: Committed, clear_cache: bool) -> float:
-        return await self.updater.commit(target, clear_cache)
-
-    async def restore(self, target: Committed, paused: bool) -> bool:
-        copy = Path(self._scratch, "weights")
-
-        async def fetch() -> str:
-            controller = ray.get_actor(self.launch.config.name, NAMESPACE)
-            return await keep.fetch(target, controller, copy, self.launch.config.sync.timeout_s)
-
-        try:
-            self.updater.user_paused = paused
-            weights_valid = await self.updater.restore(target, fetch)
-            await self.updater.set_paused(self.updater.user_paused)
-        finally:
-            copy.unlink(missing_ok=True)  # noqa: ASYNC240
-        return weights_valid
+    def _kept_copy(self, committed: Committed) -> AbstractAsyncContextManager[str]:
+        config = self.launch.config
+        controller = ray.get_actor(config.name, NAMESPACE)
+        return local_copy(committed, controller, Path(self._scratch, "weights"), config.sync.timeout_s)
 
     async def _watch(self) -> None:
         try:
@@ -217,8 +203,7 @@ class EngineActor:
     def _failure(self) -> str | None:
         if self.core.dead:
             return self.core.death()
-        broken = next((task for task in self._tasks if task.done()), None)
-        return one_line(broken.exception() or RolloutError("it stopped")) if broken else None
+        return one_line(self._tasks.error) if self._tasks.error else None
 
     def _raise_if_failed(self) -> None:
         if failure := self._failure():

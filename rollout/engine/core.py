@@ -14,7 +14,7 @@ import os
 import pickle
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Concatenate
 from unittest import mock
 
 import msgspec
@@ -29,10 +29,12 @@ from rollout.engine.crashes import exit_cause, logged_cause
 from rollout.engine.setup import configure
 from rollout.errors import ConfigError, InputError, ServiceError
 from rollout.models import checkpoint
+from rollout.protocol.calls import P, R
 from rollout.protocol.columns import TokenColumns
 from rollout.protocol.messages import EngineRequest, Launch, ModelInfo
 from rollout.protocol.outputs import Note
 from rollout.sampling import Sampling
+from scheduler_ext import core_calls
 from scheduler_ext.protocol import LOGPROBS, RECEIPT, RESUMED_TOKENS
 
 Deliver = Callable[[str, TokenColumns, Note | None], None]
@@ -138,11 +140,14 @@ class VllmCore:
         )
 
     async def finish(self, request_ids: list[str]) -> None:
-        await self.call("rollout_finish", request_ids)
+        await self.call(core_calls.rollout_finish, request_ids)
 
-    async def call(self, method: str, *args: Any) -> Any:
-        """Call one of `scheduler_ext`'s methods in the engine core."""
-        return await self._client.call_utility_async(method, *args)
+    async def stats(self) -> dict[str, Any]:
+        return await self.call(core_calls.rollout_stats)
+
+    async def call(self, command: Callable[Concatenate[Any, P], R], *args: P.args, **_: P.kwargs) -> R:
+        """Run one of the functions in `scheduler_ext.core_calls` in the engine core."""
+        return await self._client.call_utility_async(command.__name__, *args)
 
     def check_checkpoint(self) -> None:
         if checkpoint.fingerprint(self._folder) != self.model.fingerprint:

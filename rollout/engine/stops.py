@@ -13,6 +13,8 @@ from tokenizers.decoders import DecodeStream
 
 
 class StopScanner:
+    """Watches one sample's tokens for any of its stop strings."""
+
     def __init__(self, tokenizer: Tokenizer, stops: Sequence[str]) -> None:
         self._tokenizer, self._stops = tokenizer, stops
         # Special tokens leave no text, so a stop string that names one is matched by id.

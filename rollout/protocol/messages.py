@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
+from rollout.config import ServiceConfig
 from rollout.errors import RolloutError
-
-if TYPE_CHECKING:
-    from rollout.config import ServiceConfig
-    from rollout.models.layout import Layout
-    from rollout.sampling import Sampling
-    from rollout.sync.manifest import WeightManifest
-    from rollout.types import TrainerGpus
+from rollout.models.layout import Layout
+from rollout.sampling import Sampling
+from rollout.sync.manifest import WeightManifest
+from rollout.types import TrainerGpus
 
 NAMESPACE = "rollout"
 
@@ -61,6 +59,8 @@ class ModelInfo:
 
 @dataclass(frozen=True)
 class EngineInfo:
+    """What an engine reports once it has started."""
+
     pid: int
     core_pid: int | None
     node: str
@@ -88,6 +88,8 @@ class SessionLost(RolloutError):
 
 @dataclass(frozen=True)
 class Health:
+    """An engine's answer to the controller's ping."""
+
     active: int = 0
     stalled_s: float = 0.0
     failure: str | None = None
@@ -95,6 +97,8 @@ class Health:
 
 
 class Route(NamedTuple):
+    """How a client reaches one engine."""
+
     handle: Any
     version: int
     open: bool
@@ -103,6 +107,8 @@ class Route(NamedTuple):
 
 @dataclass(frozen=True)
 class FleetView:
+    """The fleet, as clients need it for routing."""
+
     revision: tuple[int, int]
     version: int
     engines: dict[str, Route]
@@ -124,6 +130,8 @@ class Committed:
 
 @dataclass(frozen=True)
 class SyncRequest:
+    """A bridge's request to make these weights the next version."""
+
     key: str
     manifest: WeightManifest
     mode: str
@@ -136,6 +144,8 @@ class SyncRequest:
 
 @dataclass(frozen=True)
 class SyncPlan:
+    """The controller's answer to a `SyncRequest`: how to send the weights, and to which ranks."""
+
     version: int
     mode: Literal["direct", "staged"]
     transport: Literal["nccl", "gloo"]
@@ -145,6 +155,8 @@ class SyncPlan:
 
 @dataclass
 class SyncOutcome:
+    """What the controller saw of a sync that committed."""
+
     paused_s: float = 0.0
     phases: dict[str, float] = field(default_factory=dict)
     lost_engines: list[str] = field(default_factory=list)

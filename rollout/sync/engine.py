@@ -1,7 +1,7 @@
-"""An engine's weights and pauses.
+"""An engine's side of a sync: its weights, its version and its pauses.
 
-The invariant: the engine runs only when nothing holds it and its weights are whole and carry their version.
-`whole` is cleared before the first byte of a load and set after the version is, so no failure, cancellation
+The invariant: the engine runs only when nothing holds it and its weights are complete and carry their version.
+`weights_valid` is cleared before the first byte of a load and set after the version is, so no failure, cancellation
 or stray `resume` in between can let a token out.
 """
 
@@ -25,7 +25,16 @@ T = TypeVar("T")
 
 
 class EngineUpdater:
-    def __init__(self, core: VllmCore, loader: WeightLoader, engine_id: str, timeout_s: float) -> None:
+    """Runs the coordinator's steps on one engine, one at a time, and pauses and resumes its core."""
+
+    def __init__(
+        self,
+        core: VllmCore,
+        loader: WeightLoader,
+        kept_copy: Callable[[Committed], contextlib.AbstractAsyncContextManager[str]],
+        engine_id: str,
+        timeout_s: float,
+    ) -> None:
         self.version = 0
         self.weights_valid = False
         """False at first too, until the controller has confirmed that the checkpoint is what to serve."""
@@ -33,6 +42,7 @@ class EngineUpdater:
         self.busy = False
         """A step of a sync is running, under its own deadline."""
         self._core, self._loader, self._id, self._timeout_s = core, loader, engine_id, timeout_s
+        self._kept_copy = kept_copy
         self._loaded: str | None = ""
         """The digest of what the model holds: empty for the checkpoint, None for a mixture."""
         self._staged: str | None = None
@@ -79,8 +89,9 @@ class EngineUpdater:
                 raise SyncError("it no longer holds the pushed weights", "commit", self._id)
             return await self._release(target.version)
 
-    async def restore(self, target: Committed, fetch: Callable[[], Awaitable[str]]) -> bool:
-        """Give up any sync in progress, and hold `target` if it can be had. Returns whether it is whole."""
+    async def restore(self, target: Committed, paused: bool) -> bool:
+        """Give up any sync in progress, and load `target` if it can be had. Returns `weights_valid`."""
+        self.user_paused = paused
         if self._step_task is not None:
             self._step_task.cancel()
         async with self._step("restore"):
@@ -96,8 +107,8 @@ class EngineUpdater:
                 self._core.check_checkpoint()
                 await self._load(digest, True, self._loader.load_checkpoint)
             elif self._loaded != digest and manifest is not None and target.path is not None:
-                path = await fetch()
-                await self._load(digest, True, lambda: self._loader.load_file(path, manifest))
+                async with self._kept_copy(target) as path:
+                    await self._load(digest, True, lambda: self._loader.load_file(path, manifest))
             else:
                 await self._hold(clear_cache=self.version != target.version)
             if self._loaded == digest:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
-from typing import TYPE_CHECKING, Any, Literal
+from collections.abc import AsyncIterator, Callable
+from typing import TYPE_CHECKING, Any, Concatenate, Literal
 
+from rollout.common.tasks import ignore_result
 from rollout.errors import SyncError, one_line
 from rollout.models.layout import Layout
+from rollout.protocol.calls import P, R
 from rollout.sync.manifest import ALIGN, BACKEND, SETTINGS, WeightManifest, place, span
+from rollout.sync.worker import WorkerSteps
 
 if TYPE_CHECKING:
     from vllm.v1.engine.async_llm import AsyncLLM
@@ -33,7 +36,7 @@ def engine_args(
         "optional": [list(spec) for spec in layout.lacking(())],
     }
     return {
-        "worker_extension_cls": "rollout.sync.worker.WorkerExtension",
+        "worker_extension_cls": "rollout.sync.extension.WorkerExtension",
         "weight_transfer_config": {"backend": BACKEND},
         "additional_config": {SETTINGS: settings},
     }
@@ -52,7 +55,7 @@ class WeightLoader:
 
     async def start(self) -> dict[str, Any]:
         """Where the engine stages, the GPU of each rank, and the size of a rank's KV cache."""
-        ranks = await self._all("describe", "start", engine_id=self._id)
+        ranks = await self._all("start", WorkerSteps.describe, engine_id=self._id)
         return {
             "staging": ranks[0]["staging"],
             "uuids": [rank["uuid"] for rank in ranks],
@@ -62,70 +65,75 @@ class WeightLoader:
     async def join(self, invitation: dict[str, Any], first_rank: int) -> None:
         """Replace the group with the sender's new one, while the engine decodes."""
         self._reply_s = max(_REPLY_S, 2 * invitation["timeout_s"])
-        async with self._or_else("leave"):
-            await self._all("call", "join", invitation=invitation, first_rank=first_rank)
-            await self._until("gathered", "join")
-            await self._all("open", "join")
-            await self._until("joined", "join")
+        async with self._or_else(WorkerSteps.leave):
+            await self._all("join", WorkerSteps.call_sender, invitation=invitation, first_rank=first_rank)
+            await self._until("join", WorkerSteps.gathered)
+            await self._all("join", WorkerSteps.open)
+            await self._until("join", WorkerSteps.joined)
 
     async def stage(self, manifest: WeightManifest) -> None:
         """Receive and verify a whole copy, while the engine decodes."""
-        async with self._or_else("leave"):
-            rooms = await self._all("begin_stage", "transfer", manifest=manifest.to_plain())
+        async with self._or_else(WorkerSteps.leave):
+            rooms = await self._all("transfer", WorkerSteps.begin_stage, manifest=manifest.to_plain())
             while True:
-                replies = await self._all("stage", "transfer", post=min(rooms))
+                replies = await self._all("transfer", WorkerSteps.stage, post=min(rooms))
                 if all(finished for finished, _ in replies):
                     return
                 rooms = [room for _, room in replies]
                 await asyncio.sleep(_POLL_S)
 
     async def load_staged(self, manifest: WeightManifest) -> None:
-        await self._load("begin_staged", digest=manifest.digest)
+        async with self._or_else(WorkerSteps.give_up):
+            await self._load(await self._all("load", WorkerSteps.begin_staged, manifest.digest))
 
     async def receive_direct(self, manifest: WeightManifest) -> None:
-        await self._load("begin_direct", "leave", manifest=manifest.to_plain())
+        async with self._or_else(WorkerSteps.leave):
+            await self._load(await self._all("load", WorkerSteps.begin_direct, manifest.to_plain()))
 
     async def load_file(self, path: str, manifest: WeightManifest) -> None:
         """Load the kept copy, verifying each bucket before it is used."""
-        await self._load("begin_file", path=str(path), manifest=manifest.to_plain())
+        async with self._or_else(WorkerSteps.give_up):
+            await self._load(await self._all("load", WorkerSteps.begin_file, path, manifest.to_plain()))
 
     async def load_checkpoint(self) -> None:
         """Go back to the weights that the engine started with."""
-        await self._load("begin_checkpoint")
+        async with self._or_else(WorkerSteps.give_up):
+            await self._load(await self._all("load", WorkerSteps.begin_checkpoint))
 
     async def leave(self) -> None:
         """Drop the group and whatever is staged, and close an update that a cancelled call left open."""
-        await self._all("leave", "leave")
+        await self._all("leave", WorkerSteps.leave)
 
-    async def _load(self, begin: str, on_failure: str = "give_up", **arguments: Any) -> None:
-        async with self._or_else(on_failure):
-            # The ranks open and close each update together, since vLLM may run collectives there.
-            for draft in (await self._all(begin, "load", **arguments))[0]:
-                await self._all("open_update", "load", draft=draft)
-                while not all(await self._all("load", "load", draft=draft)):
-                    pass
-                await self._all("close_update", "load", draft=draft)
+    async def _load(self, updates_by_rank: list[list[bool]]) -> None:
+        # The ranks open and close each update together, since vLLM may run collectives there.
+        for draft in updates_by_rank[0]:
+            await self._all("load", WorkerSteps.open_update, draft)
+            while not all(await self._all("load", WorkerSteps.load, draft)):
+                pass
+            await self._all("load", WorkerSteps.close_update, draft)
 
     @contextlib.asynccontextmanager
-    async def _or_else(self, step: str) -> AsyncIterator[None]:
+    async def _or_else(self, clean_up: Callable[[WorkerSteps], None]) -> AsyncIterator[None]:
         try:
             yield
         except SyncError as error:
             if error.__cause__ is None:  # the workers still answer
                 with contextlib.suppress(SyncError):
-                    await self._all(step, error.phase)
+                    await self._all(error.phase, clean_up)
             raise
 
-    async def _until(self, step: str, phase: str) -> None:
-        while not all(await self._all(step, phase)):  # noqa: ASYNC110 - the state is in other processes
+    async def _until(self, phase: str, step: Callable[[WorkerSteps], bool]) -> None:
+        while not all(await self._all(phase, step)):  # noqa: ASYNC110 - the state is in other processes
             await asyncio.sleep(_POLL_S)
 
-    async def _all(self, step: str, phase: str, **arguments: Any) -> list[Any]:
-        """Run a step of `rollout.sync.worker.Steps` on every rank."""
+    async def _all(
+        self, phase: str, step: Callable[Concatenate[WorkerSteps, P], R], *args: P.args, **kwargs: P.kwargs
+    ) -> list[R]:
+        """Run a step on every rank, and return their results. vLLM sends only plain data, so it goes by name."""
         call = asyncio.ensure_future(
-            self._llm.collective_rpc("rollout_weights", args=(step, phase, arguments))
+            self._llm.collective_rpc("rollout_weights", args=(step.__name__, phase, args, kwargs))
         )
-        call.add_done_callback(lambda done: done.cancelled() or done.exception())
+        ignore_result(call)
         try:
             async with asyncio.timeout(self._reply_s):
                 replies = await asyncio.shield(call)  # vLLM expects to deliver every reply

@@ -27,12 +27,16 @@ SETTINGS = "rollout_weights"
 
 
 class Slot(NamedTuple):
+    """One tensor's place in the image."""
+
     spec: TensorSpec
     start: int
     nbytes: int
 
 
 class Bucket(NamedTuple):
+    """Neighbouring tensors that travel in one broadcast."""
+
     first: int
     """The position of its first tensor among all tensors."""
     slots: tuple[Slot, ...]

@@ -16,6 +16,7 @@ import ray
 import torch
 
 from rollout.config import SyncConfig
+from rollout.controller.actor import Controller
 from rollout.controller.handle import ControllerHandle
 from rollout.errors import SENDER, RolloutError, SyncError, one_line
 from rollout.models.layout import TensorSpec
@@ -32,12 +33,14 @@ Passes = Callable[[], contextlib.AbstractContextManager[Tensors]]
 
 
 class SyncClient:
+    """Runs a bridge's syncs. Making one fences out the service's earlier one."""
+
     def __init__(self, controller: ControllerHandle) -> None:
         self._controller, self._id, self._count = controller, uuid.uuid4().hex[:12], itertools.count()
         self._sender: Sender | None = None
         self._epoch: int | None = None
         self._device: torch.device | None = None
-        controller.call("attach", self._id)
+        controller.call(Controller.attach, self._id)
 
     def push(
         self,
@@ -49,7 +52,7 @@ class SyncClient:
         began: float,
     ) -> SyncReport:
         key, checked = f"{self._id}-{next(self._count)}", time.perf_counter()
-        with self._keeper(key) as keep, passes() as tensors:
+        with self._kept_copy_writer(key) as keep, passes() as tensors:
             manifest = seal(specs, tensors, options.bucket_bytes, keep)
         sealed = time.perf_counter()
         if device != self._device:  # an offloading trainer moves its weights
@@ -57,13 +60,13 @@ class SyncClient:
         flags = options.mode, options.clear_cache, options.rolling
         request = SyncRequest(key, manifest, *flags, device_uuid(device), self._epoch)
         try:
-            plan: SyncPlan = self._controller.call("begin", self._id, request)
+            plan: SyncPlan = self._controller.call(Controller.begin, self._id, request)
             outcome = self._send(key, plan, manifest, passes, device, options.timeout_s)
         except BaseException:
             self.close()
             raise
         phases = {"check": checked - began, "seal": sealed - checked} | outcome.phases
-        self._controller.start("record_sync", outcome.paused_s, phases)
+        self._controller.start(Controller.record_sync, outcome.paused_s, phases)
         return SyncReport(
             version=plan.version,
             mode=plan.mode,
@@ -107,7 +110,9 @@ class SyncClient:
                 host = ray.util.get_node_ip_address()
                 self._sender = Sender(host, plan.peers, plan.transport, device, timeout_s)
                 self._epoch, self._device = plan.epoch, device
-            reply = self._controller.start("finish", key, self._sender.invitation if self._sender else None)
+            reply = self._controller.start(
+                Controller.finish, key, self._sender.invitation if self._sender else None
+            )
             if self._sender is not None:
                 if rebuild:
                     self._sender.connect(check)
@@ -117,20 +122,21 @@ class SyncClient:
             self.close()
             ours = error if isinstance(error, SyncError) else SyncError(one_line(error), "transfer", SENDER)
             with contextlib.suppress(RolloutError):
-                self._controller.start("abandon", key, ours.cause, ours.phase, ours.peer)
+                self._controller.start(Controller.abandon, key, ours.cause, ours.phase, ours.peer)
             if reply is None or not isinstance(error, Exception):
                 raise
             # The controller has the last word: it knows who died, and whether the commit began all the same.
         return self._controller.result(reply, "finish")
 
     @contextlib.contextmanager
-    def _keeper(self, key: str) -> Iterator[Callable[[int, memoryview], None] | None]:
+    def _kept_copy_writer(self, key: str) -> Iterator[Callable[[int, memoryview], None] | None]:
         """Writes the kept copy: straight to its file if that is visible here, else through the controller."""
-        path = self._controller.call("reserve", self._id, key)
+        path = self._controller.call(Controller.reserve, self._id, key)
+        if path is None:
+            yield None
+            return
         try:
-            if path is None:
-                yield None
-            elif os.path.exists(path):
+            if os.path.exists(path):
                 with open(path, "r+b") as file:
 
                     def write(offset: int, data: memoryview) -> None:
@@ -142,7 +148,7 @@ class SyncClient:
                 flying: deque[concurrent.futures.Future[Any]] = deque()
 
                 def upload(offset: int, data: memoryview) -> None:
-                    flying.append(self._controller.start("write_kept", key, offset, bytes(data)))
+                    flying.append(self._controller.start(Controller.write_kept, key, offset, bytes(data)))
                     if len(flying) > 1:
                         self._controller.result(flying.popleft(), "write_kept")
 

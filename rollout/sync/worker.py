@@ -1,7 +1,7 @@
 """What each vLLM worker does in each step of a sync. `rollout.sync.loader` is the only caller.
 
 Every step is short, and returns its error as a value: a call that raised would leave the other ranks'
-replies unread.
+replies unread. The loader imports this file too, so vLLM's model code is imported only where it is used.
 """
 
 from __future__ import annotations
@@ -11,12 +11,9 @@ import itertools
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
-from vllm.model_executor.model_loader import get_model_loader
-from vllm.model_executor.model_loader.utils import get_draft_load_config
-from vllm.utils.nccl import unpinned_nccl_env
 
 from rollout.errors import ConfigError, SyncError, one_line
 from rollout.models.headers import read_tensors
@@ -24,10 +21,12 @@ from rollout.models.layout import DRAFT_PREFIX, TensorSpec
 from rollout.sync import feeds
 from rollout.sync.buckets import CorruptBucket
 from rollout.sync.manifest import Bucket, WeightManifest
-from rollout.sync.receiver import Receiver
 from rollout.sync.transports.channel import POLL_S, device_uuid
 from rollout.sync.transports.member import GroupMember
 from rollout.sync.transports.receiver import BucketReceiver, check_room
+
+if TYPE_CHECKING:
+    from rollout.sync.receiver import Receiver
 
 _SLICE_S = 0.1
 
@@ -47,9 +46,9 @@ class WorkerSteps:
         self._updating = False
         self._draft_pushed = self._draft_torn = False
 
-    def run(self, step: str, phase: str, arguments: dict[str, Any]) -> dict[str, Any]:
+    def run(self, step: str, phase: str, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         try:
-            return {"value": getattr(self, step)(**arguments)}
+            return {"value": getattr(self, step)(*args, **kwargs)}
         except SyncError as error:
             failure = error
         except Exception as error:  # noqa: BLE001 - returned to the loader, which raises it
@@ -72,7 +71,7 @@ class WorkerSteps:
             kv_bytes = max((tensor.size for tensor in runner.kv_cache_config.kv_cache_tensors), default=0)
         return {"staging": receiver.staging, "uuid": device_uuid(receiver.device), "kv_cache_bytes": kv_bytes}
 
-    def call(self, invitation: dict[str, Any], first_rank: int) -> None:
+    def call_sender(self, invitation: dict[str, Any], first_rank: int) -> None:
         self._leave_group()
         join = {"invitation": invitation, "rank": first_rank + self.worker.rank, "name": self.name}
         self.worker.init_weight_transfer_engine(join)
@@ -84,6 +83,8 @@ class WorkerSteps:
         )  # until quiet, those may write to our space
 
     def open(self) -> None:
+        from vllm.utils.nccl import unpinned_nccl_env
+
         member = self._member()
         if member.channel.transport == "gloo":
             return member.open()
@@ -193,6 +194,9 @@ class WorkerSteps:
         return list(sections)
 
     def _checkpoint(self, draft: bool) -> feeds.Feed:
+        from vllm.model_executor.model_loader import get_model_loader
+        from vllm.model_executor.model_loader.utils import get_draft_load_config
+
         config = self.worker.vllm_config
         model = self.worker.get_draft_model() if draft else self.worker.get_model()
         model_config = config.speculative_config.draft_model_config if draft else config.model_config
@@ -221,14 +225,3 @@ class WorkerSteps:
             # Finishing refuses half a model, yet ends the update, so that the next one starts clean.
             with contextlib.suppress(Exception):
                 self.worker.finish_weight_update()
-
-
-class WorkerExtension:
-    """vLLM mixes this into its worker, and importing it there registers the receiver."""
-
-    rollout_steps: WorkerSteps
-
-    def rollout_weights(self, step: str, phase: str, arguments: dict[str, Any]) -> dict[str, Any]:
-        if not hasattr(self, "rollout_steps"):
-            self.rollout_steps = WorkerSteps(self)
-        return self.rollout_steps.run(step, phase, arguments)

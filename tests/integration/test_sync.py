@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from rollout import ConfigError, Sampling, SyncError, WeightsError
 from rollout.alignment import audit, replay_tails
+from scheduler_ext import core_calls
 from tests import tiny
 from tests.rig import LONG, fresh_model, prompts
 from tests.trainers import KINDS
@@ -85,14 +86,14 @@ def test_pausing_early_in_the_middle_and_at_the_last_token_changes_no_output(rig
 
 def test_a_dropped_first_token_is_caught_by_the_ledger_and_by_rescoring(rig):
     job = rig.hold(prompts(6))
-    rig.drill("rollout_arm", "first-token-drop")
+    rig.drill(core_calls.rollout_arm, "first-token-drop")
     try:
         new = rig.sync().version
         rig.client.resume()
         samples = job.result()
     finally:
-        rig.drill("rollout_arm", None)
-    drops = sorted(at for victims in rig.drill("rollout_victims") for at in victims.values())
+        rig.drill(core_calls.rollout_arm, None)
+    drops = sorted(at for victims in rig.drill(core_calls.rollout_victims) for at in victims.values())
     failed = {position: t for position, t in enumerate(samples) if t.finish_reason == "error"}
     assert drops and sorted(t.ledger_index for t in failed.values()) == drops
     for sample in failed.values():

@@ -10,6 +10,7 @@ import ray
 
 from rollout import SyncError, WeightsError
 from rollout.client.client import service_info
+from rollout.controller.actor import Controller
 from tests import trainer_process, trainers
 from tests.rig import LONG, fresh_model, prompts
 from tests.trainer_process import midway
@@ -52,12 +53,15 @@ def test_the_trainer_stops_in_mid_push(rig, mode, fate):
                 trainer_process.push_and_signal_self, "shared", 9, mode, fate
             )
             assert pipe.recv() == "midway"
-            revision = service_info(rig.client).controller.call("watch", None).revision
+            revision = service_info(rig.client).controller.call(Controller.watch, None).revision
             pipe.send("go")
             if mode == "direct":  # half-written engines must stay put, even when a user says to resume
                 rig.client.resume()
             until(
-                lambda: service_info(rig.client).controller.call("watch", None).revision[1] >= revision[1] + 3
+                lambda: (
+                    service_info(rig.client).controller.call(Controller.watch, None).revision[1]
+                    >= revision[1] + 3
+                )
             )
         if fate == signal.SIGSTOP:
             version = rig.client.version
@@ -82,11 +86,11 @@ def test_a_receiver_that_raises(rig, mode):
     def sabotage(actor):
         everyone = actor.updater._loader._all
 
-        async def failing(step, phase, **arguments):
-            if step in ("load", "stage"):  # the worker gets a call that makes it raise
+        async def failing(phase, step, *args, **kwargs):
+            if step.__name__ in ("load", "stage"):  # the worker gets a call that makes it raise
                 actor.updater._loader._all = everyone
-                arguments["nonsense"] = True
-            return await everyone(step, phase, **arguments)
+                kwargs["nonsense"] = True
+            return await everyone(phase, step, *args, **kwargs)
 
         actor.updater._loader._all = failing
 

@@ -21,6 +21,7 @@ from typer.testing import CliRunner
 from rollout import RolloutService, ServiceConfig, ServiceError, cluster
 from rollout.cli import build
 from rollout.common.env import environment
+from rollout.controller.actor import Controller
 from rollout.protocol.messages import EngineInfo, Health
 from tests.nodes import add_node, members
 from tests.waiting import until
@@ -45,7 +46,7 @@ class Placeholder:
     async def health(self):
         return Health()
 
-    async def restore(self, *_):
+    async def update(self, *_):
         return True
 
     async def set_paused(self, *_):
@@ -61,7 +62,7 @@ class Fleet:
         self.call, self.close = self.service._controller.call, self.service.close
 
     def engines(self):
-        return ray.get(self.service._controller.on_engines("where"))
+        return ray.get(self.service._controller.on_engines(Placeholder.where))
 
     def gpus(self):
         return {(node, gpu) for node, ids, *_ in self.engines() for gpu in ids.split(",")}
@@ -70,22 +71,22 @@ class Fleet:
         return sorted(Counter(node for node, *_ in self.engines()).values())
 
     def trainer(self):
-        return {(each.node_id, gpu) for each in self.call("trainer_gpus") for gpu in each.ids}
+        return {(each.node_id, gpu) for each in self.call(Controller.trainer_gpus) for gpu in each.ids}
 
     def scale(self, engines):
-        restarts = self.call("status").restarts
-        self.call("scale", engines)
-        until(lambda: self.call("ready"))
-        assert self.call("status").restarts == restarts, self.call("status").last_failure
+        restarts = self.call(Controller.status).restarts
+        self.call(Controller.scale, engines)
+        until(lambda: self.call(Controller.ready))
+        assert self.call(Controller.status).restarts == restarts, self.call(Controller.status).last_failure
 
     def replace_one(self):
-        before = self.call("status")
+        before = self.call(Controller.status)
         os.kill(before.engines[0].pid, signal.SIGKILL)
-        until(lambda: self.call("status").restarts > before.restarts and self.call("ready"))
+        until(lambda: self.call(Controller.status).restarts > before.restarts and self.call(Controller.ready))
 
     def restart_controller(self):
-        os.kill(self.call("status").controller_pid, signal.SIGKILL)
-        until(lambda: self.call("ready"))
+        os.kill(self.call(Controller.status).controller_pid, signal.SIGKILL)
+        until(lambda: self.call(Controller.ready))
 
 
 @contextlib.contextmanager
@@ -124,7 +125,7 @@ def four_nodes():
         cluster.kill(members(nodes.pop(lone)))
         until(lambda: any(group["state"] == "PENDING" for group in ray.util.placement_group_table().values()))
         fresh, nodes[fresh] = add_node(num_cpus=13, num_gpus=8)
-        until(lambda: fleet.call("ready") and fresh in {node for node, _ in fleet.gpus()})
+        until(lambda: fleet.call(Controller.ready) and fresh in {node for node, _ in fleet.gpus()})
         assert fleet.by_node() == [1, 2] and not trainer & fleet.gpus()
     all_free()
     cluster.kill([process for node in nodes.values() for process in members(node)])
@@ -168,7 +169,7 @@ def one_joined_node():
 
     # The trainer asked Ray before the service started, which shows only when the engines need the rest.
     with taken(4), contextlib.closing(Fleet("h100-8", engines=1)) as fleet:
-        assert [each.ids for each in fleet.call("status").trainer_gpus] == [("4", "5")]
+        assert [each.ids for each in fleet.call(Controller.status).trainer_gpus] == [("4", "5")]
         fleet.scale(2)
         assert (ids(fleet.trainer()), ids(fleet.gpus())) == ("", "4567")
 

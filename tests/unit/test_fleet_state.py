@@ -4,7 +4,7 @@ import pytest
 
 from rollout.controller.state import FleetState
 from rollout.protocol.messages import Committed
-from rollout.sync.store import Keep
+from rollout.sync.store import WeightStore
 
 
 def ready(target=2, max_restarts=2):
@@ -65,15 +65,15 @@ def test_a_version_only_goes_up():
 
 @pytest.mark.parametrize("recycle", [False, True])
 def test_the_keep_holds_two_copies_at_most_and_never_touches_the_committed_one(tmp_path, recycle):
-    keep, committed = Keep(tmp_path), Committed()
+    keep, committed = WeightStore(tmp_path), Committed()
     for version in range(1, 6):
-        keep.reserve(str(version), committed, recycle)
+        keep.reserve(str(version), committed, "" if recycle else "another bridge")
         keep.write(str(version), 0, bytes([version]) * (10 - version))
         assert len(list(tmp_path.iterdir())) <= 2
         if committed.version:
             assert keep.read(committed.key, 0) == bytes([committed.version]) * (10 - committed.version)
         if version != 3:  # that push fails
-            committed = Committed(version, str(version), None, keep.seal(str(version), 10 - version))
+            committed = Committed(version, str(version), None, keep.complete(str(version), 10 - version))
 
 
 def test_requests_do_not_wait_for_ever_on_replacements_that_fail_slowly():

@@ -2,12 +2,20 @@
 
 import dataclasses
 import json
+import shutil
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+import torch
 
 from rollout import InputError, load_trajectories, storage
+from rollout.controller import reservation
+from rollout.controller.state import FleetState
+from rollout.controller.store import StateStore
+from rollout.models.headers import read_tensors
+from rollout.protocol.messages import ModelInfo
+from rollout.sync import feeds
 from tests.stored import V1
 
 
@@ -33,3 +41,28 @@ def test_a_new_column_leaves_older_files_readable_and_is_required_of_newer_ones(
     pq.write_table(table.replace_schema_metadata({storage._FORMAT_KEY: "2"}), tmp_path / "new.parquet")
     with pytest.raises(InputError, match="no column 'later'"):
         load_trajectories(tmp_path / "new.parquet")
+
+
+def test_a_version_1_controller_folder_opens_and_is_stored_again_unchanged(tmp_path):
+    store = StateStore(shutil.copytree(V1 / "service", tmp_path / "service"))
+    records = {"state": FleetState, "model": ModelInfo, "trainer": reservation._Stored}
+    state, model, trainer = old = [store.load(name, kind) for name, kind in records.items()]
+    assert (state.committed.version, state.paused, state.bridge) == (1, True, "c17f192eeb7f")
+    assert state.committed.manifest.digest == "3b4e5297bc3b17f1ed929ac16a91ff40"
+    assert [(m.id, m.state, m.version, m.info.staging) for m in state.members.values()] == [
+        ("engine-0", "serving", 1, "host")
+    ]
+    assert model.layout.tensors == state.committed.manifest.specs and trainer.handed_out
+    assert model.layout.ties == {"lm_head.weight": "model.embed_tokens.weight"}
+    for name, value in zip(records, old, strict=True):
+        store.save(name, value)
+    assert [store.load(name, kind) for name, kind in records.items()] == old
+
+
+def test_version_1_kept_weights_equal_the_snapshot_of_the_same_sync():
+    manifest = StateStore(V1 / "service").load("state", FleetState).committed.manifest
+    (path,) = (V1 / "service").glob("*.weights")
+    buffer = torch.empty(manifest.file_bytes, dtype=torch.uint8)
+    feed = feeds.from_file(str(path), manifest, buffer, manifest.buckets)
+    kept = {name: tensor.clone() for batch in feed for name, tensor in batch}
+    torch.testing.assert_close(kept, dict(read_tensors(str(V1 / "snapshot"), manifest.specs)), rtol=0, atol=0)

@@ -1,0 +1,71 @@
+"""Creates, finds and kills engine actors. It is all of Ray that the supervisor needs.
+
+Engines and their placement groups are detached and named, so that they outlive a killed controller and its
+successor finds them again.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from typing import Any
+
+import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from rollout.controller.placer import Placer
+from rollout.controller.state import FleetState
+from rollout.controller.store import StateStore
+from rollout.engine.actor import EngineActor
+from rollout.protocol.messages import NAMESPACE, Launch
+
+_PLACEMENT_S = 20.0
+
+
+class EngineLauncher:
+    """Turns an engine's id into a Ray actor in a placement group of its own."""
+
+    def __init__(self, launch: Launch, state: FleetState, store: StateStore) -> None:
+        self._launch, self._state = launch, state
+        self._prefix = f"{launch.config.name}/{launch.service_id}/"
+        self.placer = Placer(launch, store, self._prefix, self._unplaced)
+        self.placer.growing = not state.was_ready
+
+    def find(self, engine_id: str) -> Any:
+        """The engine's actor, or None if it has none."""
+        with contextlib.suppress(ValueError):
+            return ray.get_actor(self._prefix + engine_id, NAMESPACE)
+        return None
+
+    async def create(self, engine_id: str) -> Any:
+        """Wait for room, and return a new actor. Raises `ServiceError` if there is no room in time."""
+        name, state, recovery = self._prefix + engine_id, self._state, self._launch.config.recovery
+        # At the first start a full cluster is the user's mistake. Later, a lost node may come back.
+        first_wait = max(_PLACEMENT_S, recovery.wait_for_nodes_s)
+        patience = recovery.start_timeout_s if state.was_ready and state.restarts else first_wait
+        group = await self.placer.place(name, patience)
+        (need,) = group.bundle_specs
+        actor = ray.remote(self._launch.engine_class or EngineActor).options(
+            name=name,
+            namespace=NAMESPACE,
+            lifetime="detached",
+            get_if_exists=True,
+            num_cpus=need["CPU"],
+            num_gpus=need.get("GPU", 0),
+            max_concurrency=10_000,  # two calls for each client, however many its requests
+            scheduling_strategy=PlacementGroupSchedulingStrategy(group, 0),
+        )
+        return actor.remote(dataclasses.replace(self._launch, kv_cache_bytes=state.kv_cache_bytes), engine_id)
+
+    def kill(self, engine_id: str) -> None:
+        if (actor := self.find(engine_id)) is not None:
+            ray.kill(actor)
+        self.placer.release(self._prefix + engine_id)
+
+    def node_ids(self) -> dict[str, str]:
+        """Where each GPU engine is, by its id."""
+        return {name.removeprefix(self._prefix): node for name, node in self.placer.nodes.items()}
+
+    def _unplaced(self) -> int:
+        placed = self.node_ids()
+        return max(self._state.target - sum(member.id in placed for member in self._state.staying()), 0)

@@ -1,0 +1,22 @@
+"""What vLLM imports in each worker, through `worker_extension_cls`."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import rollout.sync.receiver  # noqa: F401 - registers the weight-transfer engine
+from rollout.sync.worker import WorkerSteps
+
+
+class WorkerExtension:
+    """vLLM mixes this into its worker, so that `collective_rpc` can reach `WorkerSteps`."""
+
+    rollout_steps: WorkerSteps
+
+    def rollout_weights(
+        self, step: str, phase: str, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> dict[str, Any]:
+        if not hasattr(self, "rollout_steps"):
+            self.rollout_steps = WorkerSteps(self)
+        return self.rollout_steps.run(step, phase, args, kwargs)

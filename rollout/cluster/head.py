@@ -21,7 +21,8 @@ from typing import IO
 
 import psutil
 
-from rollout import cluster
+from rollout.cluster import actors, connection, private, registry
+from rollout.common.processes import await_exit, family, kill
 from rollout.errors import ServiceError, one_line
 
 _MODULE = "rollout.cluster.head"
@@ -63,7 +64,7 @@ def lease(trainer_gpus: int, metrics_port: int | None) -> Iterator[Head]:
                 if (head := find()) is None:
                     child = _spawn(trainer_gpus, metrics_port)
                     head = _await_start(child)
-            cluster.acquire(head.address, start=False, hold=False)
+            connection.acquire(head.address, start=False, hold=False)
             yield head
     finally:
         end_if_idle()
@@ -77,7 +78,7 @@ def end_if_idle() -> bool:
         head = find()
         if head is None or not _is_idle(head):
             return False
-        cluster.stop_private()  # a driver that outlives its cluster aborts
+        private.stop_private()  # a driver that outlives its cluster aborts
         with contextlib.suppress(psutil.NoSuchProcess):
             _end(psutil.Process(head.pid), _STOP_S)
         _file("record").unlink(missing_ok=True)
@@ -90,16 +91,16 @@ def _is_idle(head: Head) -> bool:
             fcntl.flock(leases, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             return False
-    if cluster.address() is None:
+    if connection.address() is None:
         try:
-            cluster.acquire(head.address, start=False, hold=False)
+            connection.acquire(head.address, start=False, hold=False)
         except ServiceError:
             return False
-    return cluster.address() == head.address and not cluster.services()
+    return connection.address() == head.address and not actors.services()
 
 
 def _file(name: str) -> Path:
-    return cluster.records() / "head" / name
+    return registry.records() / "head" / name
 
 
 def _open(name: str, mode: str = "a") -> IO[str]:
@@ -119,7 +120,7 @@ def _turn() -> Iterator[None]:
 
 
 def _arguments() -> list[str]:
-    return ["-m", _MODULE, str(cluster.records())]
+    return ["-m", _MODULE, str(registry.records())]
 
 
 def _spawn(trainer_gpus: int, metrics_port: int | None) -> subprocess.Popen[bytes]:
@@ -152,11 +153,11 @@ def _await_start(child: subprocess.Popen[bytes]) -> Head:
 
 
 def _end(root: psutil.Process, patience_s: float) -> None:
-    processes = cluster.family(root)
+    processes = family(root)
     with contextlib.suppress(psutil.NoSuchProcess):
         root.terminate()
-    cluster.await_exit([root], patience_s)
-    cluster.kill(processes + cluster.family(root))
+    await_exit([root], patience_s)
+    kill(processes + family(root))
 
 
 def _serve(trainer_gpus: int, metrics_port: int) -> None:
@@ -165,16 +166,16 @@ def _serve(trainer_gpus: int, metrics_port: int) -> None:
     # Ray gives a job the address that is noted in the cluster's temporary folder. Without a note, or with a
     # shared folder, the job could join another cluster on this machine.
     temp = Path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir(), "ray", f"up-{os.getpid()}")
-    cluster.start_private(
+    private.start_private(
         trainer_gpus=trainer_gpus,
         include_dashboard=True,
         _temp_dir=str(temp),
         _metrics_export_port=metrics_port or None,
     )
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    places = cluster.endpoints()
+    places = connection.endpoints()
     write_ray_address(places["address"], str(temp))
-    head = Head(os.getpid(), places["address"], places["jobs"], str(cluster.private_folder()), trainer_gpus)
+    head = Head(os.getpid(), places["address"], places["jobs"], str(private.private_folder()), trainer_gpus)
     _file("draft").write_text(json.dumps({"format": _FORMAT, "head": dataclasses.asdict(head)}))
     _file("draft").replace(_file("record"))
     sys.stdin.read()  # until the command that started us has finished, or was killed and could not tidy up
@@ -192,5 +193,5 @@ if __name__ == "__main__":
     except Exception as error:  # noqa: BLE001 - the last line of the log is what the user is told
         sys.exit(one_line(error))
     finally:
-        cluster.stop_private()
-        cluster.kill(psutil.Process().children(recursive=True))
+        private.stop_private()
+        kill(psutil.Process().children(recursive=True))

@@ -11,12 +11,13 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+import ray
 import yaml
 from rich.console import Console
 
 from rollout import ServiceConfig, cli, cluster
 from rollout.cli.operate import _cluster_for, render
-from rollout.cluster import head, jobs
+from rollout.cluster import connection, head, jobs
 from rollout.errors import InputError
 from rollout.types import EngineStatus, ServiceStatus
 
@@ -31,8 +32,9 @@ def refused(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("RAY_AUTH_TOKEN", "not-a-secret")
     for variable in ("RAY_ADDRESS", "RAY_API_SERVER_ADDRESS"):
         monkeypatch.delenv(variable, raising=False)
-    monkeypatch.setattr(cluster, "started_by_hand", lambda: None)
-    monkeypatch.setattr(cluster.ray, "is_initialized", lambda: False)
+    for module in (cluster, connection):
+        monkeypatch.setattr(module, "started_by_hand", lambda: None)
+    monkeypatch.setattr(ray, "is_initialized", lambda: False)
     # Ray would cache this process's token, which the session's cluster depends on.
     monkeypatch.setattr(
         "ray.dashboard.modules.dashboard_sdk.get_auth_headers_if_auth_enabled", lambda _: {}, raising=True

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-CORE, CLUSTER = "rollout/engine/core.py", "rollout/cluster/__init__.py"
+CORE, CLUSTER = "rollout/engine/core.py", "rollout/cluster"
 CRASHES = "rollout/engine/crashes.py"
 USES = [
     (CORE, "vllm/v1/engine/async_llm.py", "output_processor.process_outputs("),

@@ -1,0 +1,103 @@
+"""This process's connection to Ray, which its services and clients share."""
+
+from __future__ import annotations
+
+import contextlib
+import logging
+import os
+import socket
+import threading
+from typing import Any
+
+import ray
+
+from rollout.cluster.nodes import live_nodes
+from rollout.cluster.private import _loopback_addresses, start_private, stop_private
+from rollout.errors import ServiceError, one_line
+
+_lock = threading.RLock()
+_users = 0
+_connected_here = False
+
+
+def acquire(
+    address: str | None = None, *, start: bool = True, hold: bool = True, trainer_gpus: int = 0
+) -> None:
+    """Be connected to Ray: as already, else at `address`, `RAY_ADDRESS` or a running `ray start`, else anew.
+
+    Without `hold` there is no `release` to come: a connection made for the caller then lasts until exit.
+    """
+    global _users, _connected_here
+    with _lock:
+        if not ray.is_initialized():
+            _users = 0
+            address = address or os.environ.get("RAY_ADDRESS") or started_by_hand()
+            if address and address != "local":
+                _join(address)
+            elif start:
+                start_private(trainer_gpus=trainer_gpus)
+            else:
+                raise ServiceError("no Ray cluster is running here; give its address or set RAY_ADDRESS")
+            _connected_here = hold
+        _users += hold
+
+
+def release() -> None:
+    """Undo `acquire`. The last user disconnects, unless the connection was the caller's own."""
+    global _users, _connected_here
+    with _lock:
+        _users -= 1
+        if _users <= 0 and _connected_here:
+            _connected_here = False
+            stop_private()
+
+
+def address() -> str | None:
+    """Of the cluster that this process is connected to."""
+    return ray.get_runtime_context().gcs_address if ray.is_initialized() else None
+
+
+def endpoints() -> dict[str, Any]:
+    """The cluster's `address`, any `jobs` API, each node's `metrics`, and this node's `logs`."""
+    from ray._common.network_utils import build_address
+    from ray._private.worker import global_worker
+
+    node = global_worker.node
+    exports = [(each["NodeManagerAddress"], each["MetricsExportPort"]) for each in live_nodes()]
+    return {
+        "address": address(),
+        "jobs": f"http://{node.webui_url}" if node.webui_url else None,
+        "metrics": [f"http://{build_address(host, port)}/metrics" for host, port in exports if port > 0],
+        "logs": node.get_logs_dir_path(),
+    }
+
+
+def reachable(address: str) -> bool:
+    """Ray itself retries a dead address for minutes."""
+    host, _, port = address.rpartition("://")[2].rpartition(":")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
+    except (OSError, ValueError, OverflowError):
+        return False
+    return True
+
+
+def started_by_hand() -> str | None:
+    """The cluster of the last `ray start` on this machine. Its record outlives it, so it is tried first."""
+    from ray._private.utils import read_ray_address
+
+    address = read_ray_address()
+    return address if address and reachable(address) else None
+
+
+def _join(address: str) -> None:
+    if address.startswith(("http://", "https://")):
+        raise ServiceError(f"{address} is a job API's URL; a cluster's own address is like HEAD:6379")
+    if address != "auto" and not reachable(address):
+        raise ServiceError(f"cannot reach a Ray cluster at {address}")
+    local = address.startswith(("127.", "localhost:"))
+    try:
+        with _loopback_addresses() if local else contextlib.nullcontext():
+            ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
+    except Exception as error:  # noqa: BLE001 - connection, version and token errors share no base
+        raise ServiceError(f"cannot join the Ray cluster at {address}: {one_line(error)}") from None

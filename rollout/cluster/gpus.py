@@ -1,0 +1,56 @@
+"""This machine's GPU ids, and the GPUs that a private cluster hides from Ray for the trainer."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+from collections.abc import Iterable
+
+from rollout.cluster.nodes import live_nodes
+
+HIDDEN_VARIABLE = "ROLLOUT_HIDDEN_GPUS"
+"""The environment variable in which a private cluster's workers find the ids of the hidden GPUs."""
+HIDDEN_LABEL = "rollout-hidden-gpus"
+"""The node label that says how many GPUs are hidden."""
+
+
+def visible_gpus() -> list[str] | None:
+    """The ids that this process is limited to, if it is."""
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return None
+    return list(itertools.takewhile(lambda gpu: gpu not in ("", "-1"), map(str.strip, visible.split(","))))
+
+
+def machine_gpus() -> list[str]:
+    if (visible := visible_gpus()) is not None:
+        return visible
+    from ray._private.accelerators import NvidiaGPUAcceleratorManager
+
+    return [str(gpu) for gpu in range(NvidiaGPUAcceleratorManager.get_current_node_num_accelerators())]
+
+
+def gpu_numbers(ids: Iterable[str]) -> tuple[str, ...]:
+    """This machine's GPU ids with each UUID turned into its number, so that two spellings can be compared."""
+    import pynvml
+
+    def number(gpu: str) -> str:
+        if gpu.startswith("GPU-"):
+            with contextlib.suppress(pynvml.NVMLError):
+                pynvml.nvmlInit()
+                for index in range(pynvml.nvmlDeviceGetCount()):
+                    if pynvml.nvmlDeviceGetUUID(pynvml.nvmlDeviceGetHandleByIndex(index)).startswith(gpu):
+                        return str(index)
+        return gpu
+
+    return tuple(map(number, ids))
+
+
+def hidden_gpus() -> tuple[str, ...]:
+    """In a worker of a private cluster: the ids of the GPUs that it hides from Ray, for the trainer."""
+    return tuple(filter(None, os.environ.get(HIDDEN_VARIABLE, "").split(",")))
+
+
+def hidden_count() -> int:
+    """How many those are, in any process."""
+    return sum(int(node["Labels"].get(HIDDEN_LABEL, 0)) for node in live_nodes())

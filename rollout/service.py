@@ -16,6 +16,7 @@ from ray.util.placement_group import placement_group, remove_placement_group
 from rollout import cluster
 from rollout.client.client import RolloutClient
 from rollout.client.loop import close_loop
+from rollout.compat import ray as ray_compat
 from rollout.config import ServiceConfig
 from rollout.controller import placement
 from rollout.controller.actor import Controller
@@ -24,7 +25,6 @@ from rollout.errors import ConfigError, ServiceError
 from rollout.protocol.messages import NAMESPACE, Launch
 from rollout.types import TrainerGpus
 
-_JOB_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"
 _EXIT_S = 15.0
 
 
@@ -142,7 +142,7 @@ def _own_gpus() -> TrainerGpus | None:
     for node in cluster.live_nodes():
         if node["NodeID"] == here:
             # Seeing them all says nothing, unless Ray gave them: to this actor or task, or to this job.
-            job_took_all = _JOB_VARIABLE in os.environ and not cluster.available().get(here, {}).get("GPU")
+            job_took_all = ray_compat.in_job_driver() and not cluster.available().get(here, {}).get("GPU")
             own = len(visible) < node["Resources"].get("GPU", 0) or job_took_all or ray.get_gpu_ids()
             return TrainerGpus(node["NodeManagerAddress"], here, cluster.gpu_numbers(visible) if own else ())
     return None

@@ -12,7 +12,8 @@ from typing import Any
 import ray
 
 from rollout.cluster.nodes import live_nodes
-from rollout.cluster.private import _loopback_addresses, start_private, stop_private
+from rollout.cluster.private import start_private, stop_private
+from rollout.compat import ray as ray_compat
 from rollout.errors import ServiceError, one_line
 
 _lock = threading.RLock()
@@ -59,16 +60,15 @@ def address() -> str | None:
 
 def endpoints() -> dict[str, Any]:
     """The cluster's `address`, any `jobs` API, each node's `metrics`, and this node's `logs`."""
-    from ray._common.network_utils import build_address
-    from ray._private.worker import global_worker
-
-    node = global_worker.node
+    dashboard = ray_compat.dashboard_address()
     exports = [(each["NodeManagerAddress"], each["MetricsExportPort"]) for each in live_nodes()]
     return {
         "address": address(),
-        "jobs": f"http://{node.webui_url}" if node.webui_url else None,
-        "metrics": [f"http://{build_address(host, port)}/metrics" for host, port in exports if port > 0],
-        "logs": node.get_logs_dir_path(),
+        "jobs": f"http://{dashboard}" if dashboard else None,
+        "metrics": [
+            f"http://{ray_compat.join_host_port(host, port)}/metrics" for host, port in exports if port > 0
+        ],
+        "logs": ray_compat.logs_folder(),
     }
 
 
@@ -84,9 +84,7 @@ def reachable(address: str) -> bool:
 
 def started_by_hand() -> str | None:
     """The cluster of the last `ray start` on this machine. Its record outlives it, so it is tried first."""
-    from ray._private.utils import read_ray_address
-
-    address = read_ray_address()
+    address = ray_compat.read_cluster_address()
     return address if address and reachable(address) else None
 
 
@@ -97,7 +95,7 @@ def _join(address: str) -> None:
         raise ServiceError(f"cannot reach a Ray cluster at {address}")
     local = address.startswith(("127.", "localhost:"))
     try:
-        with _loopback_addresses() if local else contextlib.nullcontext():
+        with ray_compat.loopback_addresses() if local else contextlib.nullcontext():
             ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
     except Exception as error:  # noqa: BLE001 - connection, version and token errors share no base
         raise ServiceError(f"cannot join the Ray cluster at {address}: {one_line(error)}") from None

@@ -8,6 +8,7 @@ import os
 from collections.abc import Iterable
 
 from rollout.cluster.nodes import live_nodes
+from rollout.compat import ray as ray_compat
 
 HIDDEN_VARIABLE = "ROLLOUT_HIDDEN_GPUS"
 """The environment variable in which a private cluster's workers find the ids of the hidden GPUs."""
@@ -25,9 +26,7 @@ def visible_gpus() -> list[str] | None:
 def machine_gpus() -> list[str]:
     if (visible := visible_gpus()) is not None:
         return visible
-    from ray._private.accelerators import NvidiaGPUAcceleratorManager
-
-    return [str(gpu) for gpu in range(NvidiaGPUAcceleratorManager.get_current_node_num_accelerators())]
+    return [str(gpu) for gpu in range(ray_compat.machine_gpu_count())]
 
 
 def gpu_numbers(ids: Iterable[str]) -> tuple[str, ...]:

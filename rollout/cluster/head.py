@@ -23,6 +23,7 @@ import psutil
 
 from rollout.cluster import actors, connection, private, registry
 from rollout.common.processes import await_exit, family, kill
+from rollout.compat import ray as ray_compat
 from rollout.errors import ServiceError, one_line
 
 _MODULE = "rollout.cluster.head"
@@ -161,20 +162,17 @@ def _end(root: psutil.Process, patience_s: float) -> None:
 
 
 def _serve(trainer_gpus: int, metrics_port: int) -> None:
-    from ray._private.utils import write_ray_address
-
     # Ray gives a job the address that is noted in the cluster's temporary folder. Without a note, or with a
     # shared folder, the job could join another cluster on this machine.
     temp = Path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir(), "ray", f"up-{os.getpid()}")
     private.start_private(
         trainer_gpus=trainer_gpus,
         include_dashboard=True,
-        _temp_dir=str(temp),
-        _metrics_export_port=metrics_port or None,
+        **ray_compat.head_options(temp, metrics_port or None),
     )
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     places = connection.endpoints()
-    write_ray_address(places["address"], str(temp))
+    ray_compat.write_cluster_address(places["address"], temp)
     head = Head(os.getpid(), places["address"], places["jobs"], str(private.private_folder()), trainer_gpus)
     _file("draft").write_text(json.dumps({"format": _FORMAT, "head": dataclasses.asdict(head)}))
     _file("draft").replace(_file("record"))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import logging
 import os
 import shlex
 import tempfile
@@ -19,25 +18,16 @@ from unittest import mock
 
 import aiohttp
 import requests
-from ray._private import ray_constants
-from ray._private.runtime_env.packaging import _dir_travel
 from ray.exceptions import AuthenticationError
-from ray.job_submission import JobStatus, JobSubmissionClient
+from ray.job_submission import JobStatus
 
+from rollout.compat import ray as ray_compat
 from rollout.errors import InputError, ServiceError, one_line
 
 CONFIG_VARIABLE = "ROLLOUT_CONFIG"
 _SHIPPED_CONFIG = ".rollout-config.yaml"
 _ANSWER_S, _UPLOAD_S, _OUTAGE_S, _STOP_S = 30.0, 600.0, 120.0, 60.0
 _PROBE_S = 5.0
-_CHATTY = ("dashboard.modules.dashboard_sdk", "dashboard.modules.job.sdk", "_private.runtime_env.packaging")
-
-
-class _Client(JobSubmissionClient):
-    def _do_request(self, method: str, endpoint: str, **options: Any) -> Any:
-        """Ray's own requests have no deadline."""
-        timeout = _ANSWER_S if method == "GET" else _UPLOAD_S
-        return super()._do_request(method, endpoint, **({"timeout": timeout} | options))
 
 
 class RayJob:
@@ -48,11 +38,10 @@ class RayJob:
         self.id = f"rollout-{uuid.uuid4().hex[:12]}"
         if not self.url.startswith(("http://", "https://")):
             raise InputError(f"jobs go to the job API's URL, such as http://HEAD:8265, not to {address}")
-        for name in _CHATTY:
-            logging.getLogger(f"ray.{name}").setLevel(logging.CRITICAL)
+        ray_compat.silence_job_client()
         # Ray would let RAY_ADDRESS win over the address that it is given.
         with self._explained(), mock.patch.dict(os.environ, RAY_API_SERVER_ADDRESS=self.url):
-            self._client = _Client(self.url)
+            self._client = ray_compat.job_client(self.url, get_timeout_s=_ANSWER_S, other_timeout_s=_UPLOAD_S)
 
     def submit(self, command: Sequence[str], folder: Path, config: bytes | None, gpus: float = 0) -> None:
         with tempfile.TemporaryDirectory() as scratch:
@@ -164,15 +153,14 @@ def entrypoint(command: Sequence[str], has_config: bool) -> str:
 
 def pack(folder: Path, config: bytes | None, archive: Path) -> None:
     """Zip what Ray would ship of `folder`, less any Python environment, and add the config."""
-    skipped, limit = ray_constants.get_runtime_env_default_excludes(), ray_constants.DASHBOARD_CLIENT_MAX_SIZE
+    limit = ray_compat.upload_limit_bytes()
     files: list[Path] = []
     sizes: Counter[str] = Counter()
 
     def skip(path: Path) -> bool:
         if path in (archive.parent, folder / _SHIPPED_CONFIG):
             return True
-        environment = any(os.path.exists(path / mark) for mark in ("pyvenv.cfg", "conda-meta"))
-        return path != folder and (path.name in skipped or environment)
+        return path != folder and any(os.path.exists(path / mark) for mark in ("pyvenv.cfg", "conda-meta"))
 
     def add(path: Path) -> None:
         if path.is_file():
@@ -186,7 +174,7 @@ def pack(folder: Path, config: bytes | None, archive: Path) -> None:
                 )
 
     try:
-        _dir_travel(folder, [skip], add, include_gitignore=True)
+        ray_compat.walk_working_dir(folder, skip, add)
         with zipfile.ZipFile(archive, "w", strict_timestamps=False) as out:
             for file in files:
                 out.write(file, file.relative_to(folder))

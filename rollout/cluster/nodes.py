@@ -7,7 +7,9 @@ from typing import Any
 
 import ray
 
-HEAD = "node:__internal_head__"
+from rollout.compat import ray as ray_compat
+
+HEAD = ray_compat.HEAD_RESOURCE
 """The resource that only the head node has."""
 
 
@@ -22,9 +24,7 @@ def resources() -> list[dict[str, float]]:
 
 def available() -> dict[str, dict[str, float]]:
     """What is free on each node, by node id. It can be a moment out of date."""
-    from ray._private.state import available_resources_per_node
-
-    return available_resources_per_node()
+    return ray_compat.free_resources_by_node()
 
 
 def this_node() -> str:

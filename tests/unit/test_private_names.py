@@ -3,12 +3,13 @@
 They are looked for in the installed source, which spares these tests an import of vLLM.
 """
 
+import re
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
-CORE, CLUSTER = "rollout/engine/core.py", "rollout/cluster"
+CORE = "rollout/engine/core.py"
 CRASHES = "rollout/engine/crashes.py"
 USES = [
     (CORE, "vllm/v1/engine/async_llm.py", "output_processor.process_outputs("),
@@ -36,15 +37,44 @@ USES = [
     ("rollout/models/pretrained.py", "transformers/models/auto/auto_factory.py", "def _get_model_class("),
     ("rollout/models/pretrained.py", "transformers/core_model_loading.py", "def apply_renamings("),
     ("trainer_bridge/trl.py", "transformers/training_args.py", "return self._n_gpu"),
-    ("rollout/service.py", "ray/_private/runtime_env/constants.py", '"RAY_JOB_CONFIG_JSON_ENV_VAR"'),
-    (CLUSTER, "ray/_private/state.py", "def available_resources_per_node():"),
-    (CLUSTER, "ray/_private/services.py", "def start_api_server("),
-    (CLUSTER, "ray/_private/node.py", "services.start_api_server("),
-    (CLUSTER, "ray/_private/services.py", "if not ray_constants.ENABLE_RAY_CLUSTER:"),
-    (CLUSTER, "ray/_private/utils.py", "def read_ray_address("),
-    (CLUSTER, "ray/_private/accelerators/nvidia_gpu.py", "def get_current_node_num_accelerators("),
-    (CLUSTER, "ray/dashboard/modules/usage_stats/usage_stats_head.py", "~/ray_bootstrap_config.yaml"),
 ]
+
+ROOT = Path(__file__).parents[2]
+RAY_COMPAT = "rollout/compat/ray.py"
+# A name in that module, a file of Ray's, and the text in it on which the name relies.
+RAY_USES = [
+    (
+        "HEAD_RESOURCE",
+        "_common/constants.py",
+        'HEAD_NODE_RESOURCE_NAME = NODE_ID_PREFIX + "__internal_head__"',
+    ),
+    ("HEAD_RESOURCE", "_common/constants.py", 'NODE_ID_PREFIX = "node:"'),
+    ("free_resources_by_node", "_private/state.py", "def available_resources_per_node():"),
+    ("machine_gpu_count", "_private/accelerators/nvidia_gpu.py", "def get_current_node_num_accelerators("),
+    ("dashboard_address", "_private/worker.py", "global_worker = Worker()"),
+    ("dashboard_address", "_private/node.py", "def webui_url("),
+    ("logs_folder", "_private/node.py", "def get_logs_dir_path("),
+    ("join_host_port", "_common/network_utils.py", "build_address"),
+    ("read_cluster_address", "_private/utils.py", "def read_ray_address("),
+    ("write_cluster_address", "_private/utils.py", "def write_ray_address("),
+    ("head_options", "_private/worker.py", '"_temp_dir"'),
+    ("head_options", "_private/worker.py", '"_metrics_export_port"'),
+    ("loopback_addresses", "_private/services.py", "if not ray_constants.ENABLE_RAY_CLUSTER:"),
+    ("any_agent_port", "_private/parameter.py", "dashboard_agent_listen_port:"),
+    ("any_agent_port", "_private/worker.py", "ray._private.parameter.RayParams("),
+    ("no_cloud_lookup", "_private/services.py", "def start_api_server("),
+    ("no_cloud_lookup", "_private/node.py", "services.start_api_server("),
+    ("no_cloud_lookup", "dashboard/modules/usage_stats/usage_stats_head.py", "~/ray_bootstrap_config.yaml"),
+    ("in_job_driver", "_private/runtime_env/constants.py", '"RAY_JOB_CONFIG_JSON_ENV_VAR"'),
+    ("job_client", "dashboard/modules/dashboard_sdk.py", "def _do_request("),
+    ("silence_job_client", "dashboard/modules/dashboard_sdk.py", "logging.getLogger(__name__)"),
+    ("silence_job_client", "dashboard/modules/job/sdk.py", "logging.getLogger(__name__)"),
+    ("silence_job_client", "_private/runtime_env/packaging.py", "logging.getLogger(__name__)"),
+    ("upload_limit_bytes", "_private/ray_constants.py", "DASHBOARD_CLIENT_MAX_SIZE = "),
+    ("walk_working_dir", "_private/ray_constants.py", "def get_runtime_env_default_excludes("),
+    ("walk_working_dir", "_private/runtime_env/packaging.py", "def _dir_travel("),
+]
+USES += [(f"`{name}` in {RAY_COMPAT}", f"ray/{path}", text) for name, path, text in RAY_USES]
 
 
 @pytest.mark.parametrize(("user", "path", "text"), USES)
@@ -52,3 +82,21 @@ def test_it_is_where_we_left_it(user, path, text):
     source = Path(find_spec(path.partition("/")[0]).origin).parents[1] / path
     found = source.exists() and text in source.read_text()
     assert found, f"{path} no longer has `{text}`, on which {user} relies"
+
+
+def test_each_name_in_the_ray_module_has_an_entry():
+    names = re.findall(
+        r"^(?:def |class )?([a-zA-Z]\w*)(?:\(| = )", (ROOT / RAY_COMPAT).read_text(), re.MULTILINE
+    )
+    assert set(names) == {name for name, _, _ in RAY_USES}
+
+
+def test_no_other_module_uses_a_private_ray_name():
+    private = re.compile(r"\bray(\.\w+)*(\.| import )_(?!_)|__internal_head__|RAY_JOB_CONFIG_JSON_ENV_VAR")
+    users = {
+        str(path.relative_to(ROOT))
+        for package in ("rollout", "trainer_bridge")
+        for path in (ROOT / package).rglob("*.py")
+        if private.search(path.read_text())
+    }
+    assert users == {RAY_COMPAT}

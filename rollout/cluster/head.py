@@ -27,6 +27,8 @@ from rollout.compat import ray as ray_compat
 from rollout.errors import ServiceError, one_line
 
 _MODULE = "rollout.cluster.head"
+_OLD_MODULE = "rollout.fleet.head"
+"""A head that was started before an upgrade may have this name in its command line."""
 _FORMAT = 1
 _START_S, _STOP_S = 180.0, 20.0
 
@@ -48,7 +50,7 @@ def find() -> Head | None:
     try:
         record = json.loads(_file("record").read_text())
         head = Head(**record["head"])
-        ours = psutil.Process(head.pid).cmdline()[1:4] == _arguments()
+        ours = psutil.Process(head.pid).cmdline()[1:4] in (_arguments(_MODULE), _arguments(_OLD_MODULE))
     except (OSError, ValueError, KeyError, TypeError, psutil.Error):
         return None
     return head if ours and record.get("format") == _FORMAT else None
@@ -120,15 +122,15 @@ def _turn() -> Iterator[None]:
         yield
 
 
-def _arguments() -> list[str]:
-    return ["-m", _MODULE, str(registry.records())]
+def _arguments(module: str) -> list[str]:
+    return ["-m", module, str(registry.records())]
 
 
 def _spawn(trainer_gpus: int, metrics_port: int | None) -> subprocess.Popen[bytes]:
     _file("record").unlink(missing_ok=True)
     with _open("log", "w") as log:
         return subprocess.Popen(
-            [sys.executable, *_arguments(), str(trainer_gpus), str(metrics_port or 0)],
+            [sys.executable, *_arguments(_MODULE), str(trainer_gpus), str(metrics_port or 0)],
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -17,7 +18,7 @@ from rich.console import Console
 
 from rollout import ServiceConfig, cli, cluster
 from rollout.cli.operate import _cluster_for, render
-from rollout.cluster import connection, head, jobs
+from rollout.cluster import actors, connection, head, jobs, private
 from rollout.errors import InputError
 from rollout.types import EngineStatus, ServiceStatus
 
@@ -119,10 +120,56 @@ def test_a_busy_metrics_port_is_refused(refused, port):
     assert "in use" in refused("up", "good.yaml", "--metrics-port", str(port.getsockname()[1]))
 
 
+def write_head_record(pid, version=1):
+    record = {"pid": pid, "address": "", "jobs": "", "folder": "", "trainer_gpus": 0}
+    (cluster.records() / "head").mkdir(parents=True, exist_ok=True)
+    (cluster.records() / "head" / "record").write_text(json.dumps({"format": version, "head": record}))
+
+
+@pytest.fixture
+def start_head(refused, tmp_path, monkeypatch):
+    """Start a process that has a head's command line and record, and seems to have no service."""
+    monkeypatch.setattr(connection, "address", lambda: "")
+    monkeypatch.setattr(actors, "services", list)
+    monkeypatch.setattr(private, "stop_private", lambda: None)
+
+    def start_head(module="rollout.cluster.head"):
+        source = tmp_path / f"{module.replace('.', '/')}.py"
+        source.parent.mkdir(parents=True)
+        (tmp_path / "rollout/__init__.py").touch()
+        source.write_text("import sys; print(flush=True); sys.stdin.read()")
+        process = stack.enter_context(running("-m", module, cluster.records(), "0", "0"))
+        write_head_record(process.pid)
+        return process
+
+    with contextlib.ExitStack() as stack:
+        yield start_head
+
+
+@contextlib.contextmanager
+def running(*arguments):
+    """Run Python, and enter the block once it has printed an empty line."""
+    with subprocess.Popen(
+        [sys.executable, *arguments], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as process:
+        try:
+            assert process.stdout.readline() == b"\n"
+            yield process
+        finally:
+            process.kill()
+
+
 def test_a_stale_record_never_names_another_process(refused):
-    record = {"pid": os.getpid(), "address": "", "jobs": "", "folder": "", "trainer_gpus": 0}
-    (cluster.records() / "head").mkdir(parents=True)
-    (cluster.records() / "head" / "record").write_text(json.dumps({"format": 1, "head": record}))
+    write_head_record(os.getpid())
+    assert head.find() is None
+
+
+@pytest.mark.parametrize("module", ["rollout.cluster.head", "rollout.fleet.head"])
+def test_a_head_of_this_release_or_the_previous_one_is_found_and_ended(start_head, module):
+    process = start_head(module)
+    assert head.find().pid == process.pid
+    assert head.end_if_idle()
+    assert process.wait(10) == -signal.SIGTERM
     assert head.find() is None
 
 

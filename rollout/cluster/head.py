@@ -6,9 +6,7 @@ It is a process that holds a private cluster (see `cluster.start_private`) until
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import fcntl
-import json
 import os
 import signal
 import subprocess
@@ -19,6 +17,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
+import filelock
+import msgspec
 import psutil
 
 from rollout.cluster import actors, connection, private, registry
@@ -33,8 +33,7 @@ _FORMAT = 1
 _START_S, _STOP_S = 180.0, 20.0
 
 
-@dataclasses.dataclass(frozen=True)
-class Head:
+class Head(msgspec.Struct, frozen=True):
     pid: int
     address: str
     jobs: str
@@ -45,15 +44,24 @@ class Head:
     """How many GPUs are hidden from Ray."""
 
 
+class _HeadRecord(msgspec.Struct):
+    """The JSON file that a head writes once its cluster is ready."""
+
+    format: int
+    head: Head
+
+
 def find() -> Head | None:
     """The running head. Its record outlives a killed one, whose process id may be another's by now."""
     try:
-        record = json.loads(_file("record").read_text())
-        head = Head(**record["head"])
-        ours = psutil.Process(head.pid).cmdline()[1:4] in (_arguments(_MODULE), _arguments(_OLD_MODULE))
-    except (OSError, ValueError, KeyError, TypeError, psutil.Error):
+        record = msgspec.json.decode(_file("record").read_bytes(), type=_HeadRecord)
+        ours = psutil.Process(record.head.pid).cmdline()[1:4] in (
+            _arguments(_MODULE),
+            _arguments(_OLD_MODULE),
+        )
+    except (OSError, ValueError, msgspec.DecodeError, psutil.Error):
         return None
-    return head if ours and record.get("format") == _FORMAT else None
+    return record.head if ours and record.format == _FORMAT else None
 
 
 @contextlib.contextmanager
@@ -63,6 +71,8 @@ def lease(trainer_gpus: int, metrics_port: int | None) -> Iterator[Head]:
     try:
         with _open("leases") as leases:
             with _turn():
+                # A lease is a shared flock, which `filelock` cannot take. Its `ReadWriteLock` uses SQLite,
+                # so a head or command of an earlier release would not see it.
                 fcntl.flock(leases, fcntl.LOCK_SH)
                 if (head := find()) is None:
                     child = _spawn(trainer_gpus, metrics_port)
@@ -89,11 +99,11 @@ def end_if_idle() -> bool:
 
 
 def _is_idle(head: Head) -> bool:
-    with _open("leases") as leases:
-        try:
-            fcntl.flock(leases, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
+    try:
+        with _lock("leases").acquire(blocking=False):
+            pass
+    except filelock.Timeout:
+        return False
     if connection.address() is None:
         try:
             connection.acquire(head.address, start=False, hold=False)
@@ -114,12 +124,14 @@ def _open(name: str, mode: str = "a") -> IO[str]:
         raise ServiceError(f"cannot write {_file(name)}: {error.strerror}; set XDG_CACHE_HOME") from None
 
 
-@contextlib.contextmanager
-def _turn() -> Iterator[None]:
-    """One process at a time starts or ends the head. Both have a deadline, so this wait has one too."""
-    with _open("turn") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        yield
+def _lock(name: str) -> filelock.BaseFileLock:
+    _open(name).close()  # so that a folder which cannot be written is explained
+    return filelock.FileLock(_file(name))
+
+
+def _turn() -> filelock.BaseFileLock:
+    """Return the lock under which the head is started or ended. Both have a deadline, so the wait is bounded."""
+    return _lock("turn")
 
 
 def _arguments(module: str) -> list[str]:
@@ -176,7 +188,7 @@ def _serve(trainer_gpus: int, metrics_port: int) -> None:
     places = connection.endpoints()
     ray_compat.write_cluster_address(places["address"], temp)
     head = Head(os.getpid(), places["address"], places["jobs"], str(private.private_folder()), trainer_gpus)
-    _file("draft").write_text(json.dumps({"format": _FORMAT, "head": dataclasses.asdict(head)}))
+    _file("draft").write_bytes(msgspec.json.encode(_HeadRecord(_FORMAT, head)))
     _file("draft").replace(_file("record"))
     sys.stdin.read()  # until the command that started us has finished, or was killed and could not tidy up
     with _turn():

@@ -3,35 +3,42 @@
 from __future__ import annotations
 
 import contextlib
-import json
-import os
 import socket
 from pathlib import Path
 
+import msgspec
+from platformdirs.unix import Unix
+
 from rollout.cluster.connection import address, reachable
 
-_RECORD_FORMAT = 1
+_FORMAT = 1
+
+
+class _ServiceRecord(msgspec.Struct):
+    """The JSON file that says which cluster a service is on."""
+
+    format: int
+    address: str | None
 
 
 def records() -> Path:
     """Where this user's notes on this machine's services are. Machines may share a home folder."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME", ""))
-    return (cache if cache.is_absolute() else Path.home() / ".cache") / "rollout" / socket.gethostname()
+    return Unix("rollout").user_cache_path / socket.gethostname()
 
 
 def remember(name: str) -> None:
     """Note which cluster the service is on, so that other processes here can find it by name alone."""
     with contextlib.suppress(OSError):  # a read-only home only means that others need the address
         _record(name).parent.mkdir(parents=True, exist_ok=True)
-        _record(name).write_text(json.dumps({"format": _RECORD_FORMAT, "address": address()}))
+        _record(name).write_bytes(msgspec.json.encode(_ServiceRecord(_FORMAT, address())))
 
 
 def recall(name: str) -> str | None:
     try:
-        address = json.loads(_record(name).read_text())["address"]
-    except (OSError, ValueError, KeyError):
+        record = msgspec.json.decode(_record(name).read_bytes(), type=_ServiceRecord)
+    except (OSError, UnicodeError, msgspec.DecodeError):
         return None
-    return address if reachable(address) else None
+    return record.address if record.address and reachable(record.address) else None
 
 
 def known() -> dict[str, str]:

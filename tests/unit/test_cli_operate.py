@@ -1,6 +1,7 @@
 """The operating commands without a cluster: their refusals, what a job ships, and what status shows."""
 
 import contextlib
+import fcntl
 import json
 import os
 import signal
@@ -18,8 +19,8 @@ from rich.console import Console
 
 from rollout import ServiceConfig, cli, cluster
 from rollout.cli.operate import _cluster_for, render
-from rollout.cluster import actors, connection, head, jobs, private
-from rollout.errors import InputError
+from rollout.cluster import actors, connection, head, jobs, private, registry
+from rollout.errors import InputError, ServiceError
 from rollout.types import EngineStatus, ServiceStatus
 
 ROOT = Path(__file__).parents[2]
@@ -170,6 +171,72 @@ def test_a_head_of_this_release_or_the_previous_one_is_found_and_ended(start_hea
     assert head.find().pid == process.pid
     assert head.end_if_idle()
     assert process.wait(10) == -signal.SIGTERM
+    assert head.find() is None
+
+
+HOLD_LEASE = """
+import sys
+from rollout.cluster import connection, head
+
+connection.acquire = lambda *_, **__: None
+with head.lease(0, None):
+    print(flush=True)
+    sys.stdin.read()
+"""
+
+
+def test_the_head_stays_until_every_holder_of_a_lease_has_died(start_head, monkeypatch):
+    start_head()
+    monkeypatch.chdir(ROOT)
+    with running("-c", HOLD_LEASE):
+        with running("-c", HOLD_LEASE):
+            assert not head.end_if_idle()
+        assert not head.end_if_idle()
+    assert head.end_if_idle()
+
+
+def test_the_locks_are_the_flocks_that_the_previous_release_takes(start_head, monkeypatch):
+    start_head()
+    monkeypatch.setattr(connection, "acquire", lambda *_, **__: None)
+    folder = cluster.records() / "head"
+    with (folder / "turn").open("a") as turn, (folder / "leases").open("a") as leases:
+        with head.lease(0, None):
+            with pytest.raises(BlockingIOError):
+                fcntl.flock(leases, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(leases, fcntl.LOCK_SH)
+        assert head.find() is not None
+        with head._turn(), pytest.raises(BlockingIOError):
+            fcntl.flock(turn, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
+def test_a_cache_folder_that_cannot_be_written_is_explained(refused, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", os.path.abspath("good.txt"))
+    with pytest.raises(ServiceError, match="set XDG_CACHE_HOME"):
+        head.end_if_idle()
+
+
+@pytest.mark.parametrize(("value", "cache"), [("/c", "/c"), ("", "/h/.cache"), ("relative", "/h/.cache")])
+def test_records_are_in_the_cache_folder(monkeypatch, value, cache):
+    monkeypatch.setenv("HOME", "/h")
+    monkeypatch.setenv("XDG_CACHE_HOME", value)
+    assert cluster.records() == Path(cache, "rollout", socket.gethostname())
+
+
+def test_a_service_record_has_format_1_and_a_damaged_one_is_ignored(refused, port, monkeypatch):
+    port.listen()
+    monkeypatch.setattr(registry, "address", lambda: address_of(port))
+    cluster.remember("s")
+    assert json.loads((cluster.records() / "s.json").read_text()) == {
+        "format": 1,
+        "address": address_of(port),
+    }
+    for index, damaged in enumerate([b"", b"[]", b'{"format": 1}', b'{"format": 1, "address": "\xff"}']):
+        (cluster.records() / f"{index}.json").write_bytes(damaged)
+    assert cluster.known() == {"s": address_of(port)}
+
+
+def test_a_head_record_of_another_format_is_ignored(start_head):
+    write_head_record(start_head().pid, version=2)
     assert head.find() is None
 
 

@@ -152,7 +152,12 @@ def entrypoint(command: Sequence[str], has_config: bool) -> str:
 
 
 def pack(folder: Path, config: bytes | None, archive: Path) -> None:
-    """Zip what Ray would ship of `folder`, less any Python environment, and add the config."""
+    """Zip what Ray would ship of `folder`, less any Python environment, and add the config.
+
+    The archive becomes the job's `working_dir`. Ray could zip the folder itself, but it cannot add a file
+    from elsewhere, `excludes` cannot tell an environment by its contents, and it reads and uploads a folder
+    of any size before the cluster refuses it.
+    """
     limit = ray_compat.upload_limit_bytes()
     files: list[Path] = []
     sizes: Counter[str] = Counter()

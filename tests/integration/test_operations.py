@@ -207,6 +207,21 @@ def test_a_job_gets_its_config_and_arguments_and_uses_the_service(user):
     ]
 
 
+def test_a_jobs_tasks_find_its_config_and_the_folder_is_left_alone(user):
+    folder = user.root / "tasks"
+    folder.mkdir()
+    (folder / ".gitignore").write_text("*.yaml\n")
+    (folder / "job.py").write_text(
+        "import os, pathlib, ray\n"
+        "read = ray.remote(num_cpus=0)(lambda: pathlib.Path(os.environ['ROLLOUT_CONFIG']).read_text())\n"
+        "print(ray.get(read.remote()))\n"
+    )
+    before = folder.stat().st_mtime_ns
+    submit = "rollout", "submit", "--working-dir", folder, "--config", user.config
+    assert user.config.read_text() in user.run(*submit, "--", "python", "job.py")[0]
+    assert folder.stat().st_mtime_ns == before
+
+
 def test_ctrl_c_stops_the_job(user):
     process = user.start("rollout", "submit", "--", "sh", "-c", 'echo "PID"=$$; exec sleep 600')
     job = psutil.Process(int(read_until(process.stdout, "PID=").partition("=")[2]))

@@ -11,7 +11,7 @@ from rollout.protocol.messages import NAMESPACE
 
 
 def services() -> list[str]:
-    """The names of the services on this cluster. Engines' names have slashes."""
+    """Return the names of the services on this cluster. An actor with a slash in its name is an engine."""
     actors = ray.util.list_named_actors(all_namespaces=True)
     return sorted(
         each["name"] for each in actors if each["namespace"] == NAMESPACE and "/" not in each["name"]
@@ -19,7 +19,7 @@ def services() -> list[str]:
 
 
 def await_gone(name: str) -> None:
-    """Ray frees a killed controller's name a moment later."""
+    """Wait until a stopped service's name is free. Ray frees it a moment after the controller is killed."""
     deadline = time.monotonic() + 10
     while name in services() and time.monotonic() < deadline:
         time.sleep(0.05)

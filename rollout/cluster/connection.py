@@ -24,9 +24,12 @@ _connected_here = False
 def acquire(
     address: str | None = None, *, start: bool = True, hold: bool = True, trainer_gpus: int = 0
 ) -> None:
-    """Be connected to Ray: as already, else at `address`, `RAY_ADDRESS` or a running `ray start`, else anew.
+    """Connect to Ray, unless this process is already connected.
 
-    Without `hold` there is no `release` to come: a connection made for the caller then lasts until exit.
+    The cluster is the one at `address`, else at `RAY_ADDRESS`, else the one that `ray start` began here. If
+    there is none and `start` is true, start a private cluster.
+
+    If `hold` is true, the caller must call `release` later. Otherwise a new connection lasts until exit.
     """
     global _users, _connected_here
     with _lock:
@@ -54,12 +57,12 @@ def release() -> None:
 
 
 def address() -> str | None:
-    """Of the cluster that this process is connected to."""
+    """Return the address of the cluster that this process is connected to, if any."""
     return ray.get_runtime_context().gcs_address if ray.is_initialized() else None
 
 
 def endpoints() -> dict[str, Any]:
-    """The cluster's `address`, any `jobs` API, each node's `metrics`, and this node's `logs`."""
+    """Return the cluster's `address`, any `jobs` API, each node's `metrics` URL, and this node's `logs`."""
     dashboard = ray_compat.dashboard_address()
     exports = [(each["NodeManagerAddress"], each["MetricsExportPort"]) for each in live_nodes()]
     return {
@@ -73,7 +76,7 @@ def endpoints() -> dict[str, Any]:
 
 
 def reachable(address: str) -> bool:
-    """Ray itself retries a dead address for minutes."""
+    """Return whether anything listens at `address`. Ray itself would retry a dead address for minutes."""
     host, _, port = address.rpartition("://")[2].rpartition(":")
     try:
         socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
@@ -83,7 +86,7 @@ def reachable(address: str) -> bool:
 
 
 def started_by_hand() -> str | None:
-    """The cluster of the last `ray start` on this machine. Its record outlives it, so it is tried first."""
+    """Return the address of the cluster that `ray start` last began on this machine, if it still answers."""
     address = ray_compat.read_cluster_address()
     return address if address and reachable(address) else None
 

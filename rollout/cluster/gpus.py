@@ -17,20 +17,21 @@ HIDDEN_LABEL = "rollout-hidden-gpus"
 
 
 def visible_gpus() -> list[str] | None:
-    """The ids that this process is limited to, if it is."""
+    """Return the ids in `CUDA_VISIBLE_DEVICES`, or None if it is not set."""
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
         return None
     return list(itertools.takewhile(lambda gpu: gpu not in ("", "-1"), map(str.strip, visible.split(","))))
 
 
 def machine_gpus() -> list[str]:
+    """Return the ids of the GPUs that this process can use."""
     if (visible := visible_gpus()) is not None:
         return visible
     return [str(gpu) for gpu in range(ray_compat.machine_gpu_count())]
 
 
 def gpu_numbers(ids: Iterable[str]) -> tuple[str, ...]:
-    """This machine's GPU ids with each UUID turned into its number, so that two spellings can be compared."""
+    """Replace each UUID among this machine's GPU ids by its number, so that ids can be compared."""
     import pynvml
 
     def number(gpu: str) -> str:
@@ -46,10 +47,10 @@ def gpu_numbers(ids: Iterable[str]) -> tuple[str, ...]:
 
 
 def hidden_gpus() -> tuple[str, ...]:
-    """In a worker of a private cluster: the ids of the GPUs that it hides from Ray, for the trainer."""
+    """Return the ids of the hidden GPUs. Only a worker of a private cluster knows them."""
     return tuple(filter(None, os.environ.get(HIDDEN_VARIABLE, "").split(",")))
 
 
 def hidden_count() -> int:
-    """How many those are, in any process."""
+    """Return how many GPUs are hidden. Any connected process can ask."""
     return sum(int(node["Labels"].get(HIDDEN_LABEL, 0)) for node in live_nodes())

@@ -1,6 +1,7 @@
-"""The background Ray head that `rollout up` starts where there is no cluster. A user has one on a machine.
+"""The background Ray head that `rollout up` starts where there is no cluster.
 
-It is a process that holds a private cluster (see `cluster.start_private`) until it gets SIGTERM.
+Each user has at most one on a machine. It is a process that holds a private cluster (see
+`cluster.start_private`) until it gets SIGTERM.
 """
 
 from __future__ import annotations
@@ -34,12 +35,14 @@ _START_S, _STOP_S = 180.0, 20.0
 
 
 class Head(msgspec.Struct, frozen=True):
+    """A running head: its process, and where to reach its cluster."""
+
     pid: int
     address: str
     jobs: str
     """The job API's URL."""
     folder: str
-    """It goes when the head does."""
+    """A temporary folder that is removed when the head ends."""
     trainer_gpus: int
     """How many GPUs are hidden from Ray."""
 
@@ -52,7 +55,10 @@ class _HeadRecord(msgspec.Struct):
 
 
 def find() -> Head | None:
-    """The running head. Its record outlives a killed one, whose process id may be another's by now."""
+    """Return the running head, if there is one.
+
+    A killed head leaves its record behind, and its process id may be reused, so the command line is checked.
+    """
     try:
         record = msgspec.json.decode(_file("record").read_bytes(), type=_HeadRecord)
         ours = psutil.Process(record.head.pid).cmdline()[1:4] in (
@@ -66,7 +72,10 @@ def find() -> Head | None:
 
 @contextlib.contextmanager
 def lease(trainer_gpus: int, metrics_port: int | None) -> Iterator[Head]:
-    """Be connected to the head, which is started if need be, and ended afterwards if it has no service."""
+    """Connect to the head, and start it first if there is none.
+
+    The head is not ended while any process holds a lease. After the block, it is ended if it is idle.
+    """
     child = None
     try:
         with _open("leases") as leases:
@@ -86,7 +95,7 @@ def lease(trainer_gpus: int, metrics_port: int | None) -> Iterator[Head]:
 
 
 def end_if_idle() -> bool:
-    """End the head, and wait until its processes have gone, unless it has a service or is about to."""
+    """If the head is idle, end it and wait until its processes have gone. Return whether it was ended."""
     with _turn():
         head = find()
         if head is None or not _is_idle(head):
@@ -99,6 +108,7 @@ def end_if_idle() -> bool:
 
 
 def _is_idle(head: Head) -> bool:
+    """Return whether nobody holds a lease and the cluster has no service. The caller holds `_turn`."""
     try:
         with _lock("leases").acquire(blocking=False):
             pass
@@ -168,6 +178,7 @@ def _await_start(child: subprocess.Popen[bytes]) -> Head:
 
 
 def _end(root: psutil.Process, patience_s: float) -> None:
+    """Send SIGTERM to `root`, wait up to `patience_s`, then kill what is left of it and its descendants."""
     processes = family(root)
     with contextlib.suppress(psutil.NoSuchProcess):
         root.terminate()
@@ -176,6 +187,7 @@ def _end(root: psutil.Process, patience_s: float) -> None:
 
 
 def _serve(trainer_gpus: int, metrics_port: int) -> None:
+    """Start the cluster, write its record, and keep it running. This is the head process."""
     # Ray gives a job the address that is noted in the cluster's temporary folder. Without a note, or with a
     # shared folder, the job could join another cluster on this machine.
     temp = Path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir(), "ray", f"up-{os.getpid()}")
@@ -190,7 +202,8 @@ def _serve(trainer_gpus: int, metrics_port: int) -> None:
     head = Head(os.getpid(), places["address"], places["jobs"], str(private.private_folder()), trainer_gpus)
     _file("draft").write_bytes(msgspec.json.encode(_HeadRecord(_FORMAT, head)))
     _file("draft").replace(_file("record"))
-    sys.stdin.read()  # until the command that started us has finished, or was killed and could not tidy up
+    # Wait until the command that started this head has ended. If it was killed, it left an idle head behind.
+    sys.stdin.read()
     with _turn():
         if _is_idle(head):
             _file("record").unlink(missing_ok=True)

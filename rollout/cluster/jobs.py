@@ -31,7 +31,10 @@ _PROBE_S = 5.0
 
 
 class RayJob:
-    """One job. It has its id before it is submitted, so that an interrupted submission can be stopped too."""
+    """One job on a Ray cluster, which can be submitted, followed and stopped.
+
+    It has its id before it is submitted, so that an interrupted submission can be stopped too.
+    """
 
     def __init__(self, address: str) -> None:
         self.url = (address if "://" in address else f"http://{address}").rstrip("/")
@@ -83,7 +86,10 @@ class RayJob:
         shown = 0
 
         async def tail() -> bool:
-            """Whether the stream ended in order. Each one starts at the log's beginning."""
+            """Write the part of the log that is new, and return whether the stream ended without an error.
+
+            Each stream starts at the log's beginning.
+            """
             nonlocal shown
             seen = 0
             chunks = self._client.tail_job_logs(self.id)
@@ -104,15 +110,15 @@ class RayJob:
             stream = asyncio.create_task(tail())
             while not (await asyncio.wait([stream], timeout=_PROBE_S))[0]:
                 await self._info()
-            whole, info = stream.result(), await self._info()
-            if ended or (whole and info.status.is_terminal()):
-                if not whole:
+            complete, info = stream.result(), await self._info()
+            if ended or (complete and info.status.is_terminal()):
+                if not complete:
                     write(f"\n[the log broke off; see `ray job logs --address {self.url} {self.id}`]\n")
                 return info
             await asyncio.sleep(_PROBE_S)
 
     async def _info(self) -> Any:
-        """A run lasts for days, so a short outage of the network does not end the wait for it."""
+        """Fetch the job's state. Retry through a short outage of the network, since a run lasts for days."""
         deadline = time.monotonic() + _OUTAGE_S
         while True:
             try:
@@ -125,6 +131,7 @@ class RayJob:
 
     @contextlib.contextmanager
     def _explained(self) -> Iterator[None]:
+        """Turn the job client's errors into a `ServiceError` that says what to do."""
         try:
             yield
         except AuthenticationError as error:
@@ -146,7 +153,10 @@ class RayJob:
 
 
 def entrypoint(command: Sequence[str], has_config: bool) -> str:
-    """Ray hands this to a shell. The config's path is made absolute, for a command that changes folder."""
+    """Return the shell line that runs `command`.
+
+    It makes the config's path absolute, for a command that changes folder.
+    """
     export = f'export {CONFIG_VARIABLE}="$PWD/{_SHIPPED_CONFIG}"; ' if has_config else ""
     return f"{export}exec {shlex.join(command)}"
 

@@ -18,18 +18,20 @@ def live_nodes() -> list[dict[str, Any]]:
 
 
 def resources() -> list[dict[str, float]]:
-    """What each live node has, whether or not it is in use."""
+    """Return the resources of each live node, whether or not they are in use."""
     return [node["Resources"] for node in live_nodes()]
 
 
 def available() -> dict[str, dict[str, float]]:
-    """What is free on each node, by node id. It can be a moment out of date."""
+    """Return what is free on each node, by node id. The answer can be a moment out of date."""
     return ray_compat.free_resources_by_node()
 
 
 def this_node() -> str:
+    """Return the id of the node that this process is on."""
     return ray.get_runtime_context().get_node_id()
 
 
 def is_loopback() -> bool:
+    """Return whether every node has a loopback address."""
     return all(ipaddress.ip_address(node["NodeManagerAddress"]).is_loopback for node in ray.nodes())

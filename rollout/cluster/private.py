@@ -26,9 +26,14 @@ _PRIVATE_ENV = {
 
 _cleanups: list[Callable[[], None]] = []
 _private: tuple[Path, list[psutil.Process]] | None = None
+"""The temporary folder and the root processes of the cluster that this process started."""
 
 
 def start_private(*, trainer_gpus: int = 0, **options: Any) -> None:
+    """Start a private cluster and connect to it. `options` go to `ray.init`.
+
+    The first `trainer_gpus` GPUs are hidden from Ray, so that no engine is placed on them.
+    """
     global _private
     folder = Path(tempfile.mkdtemp(prefix="rollout-"))
     _cleanups.append(reap_on_exit(str(folder)))
@@ -64,5 +69,8 @@ def stop_private() -> None:
 
 
 def private_folder() -> Path | None:
-    """If this process started the cluster: a folder that goes when the cluster or the process does."""
+    """Return a folder that is removed when the cluster or this process ends.
+
+    Return None unless this process started the cluster.
+    """
     return _private[0] if _private and ray.is_initialized() else None

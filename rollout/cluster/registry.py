@@ -22,7 +22,7 @@ class _ServiceRecord(msgspec.Struct):
 
 
 def records() -> Path:
-    """Where this user's notes on this machine's services are. Machines may share a home folder."""
+    """Return the folder of this user's records. It has the host's name, since machines may share a home."""
     return Unix("rollout").user_cache_path / socket.gethostname()
 
 
@@ -34,6 +34,7 @@ def remember(name: str) -> None:
 
 
 def recall(name: str) -> str | None:
+    """Return the address of the service's cluster, if it is recorded and still answers."""
     try:
         record = msgspec.json.decode(_record(name).read_bytes(), type=_ServiceRecord)
     except (OSError, UnicodeError, msgspec.DecodeError):
@@ -42,11 +43,12 @@ def recall(name: str) -> str | None:
 
 
 def known() -> dict[str, str]:
-    """The address of each remembered service whose cluster still answers."""
+    """Return the address of each recorded service whose cluster still answers, by name."""
     return {path.stem: place for path in records().glob("*.json") if (place := recall(path.stem))}
 
 
 def forget(name: str) -> None:
+    """Remove the service's record, unless it points to another cluster that still answers."""
     if recall(name) in (None, address()):
         with contextlib.suppress(OSError):
             _record(name).unlink()

@@ -5,7 +5,8 @@ from rollout.alignment.html import render_html
 from rollout.alignment.replay import Tail, compare, replay_tails, tail_of
 from rollout.alignment.report import AuditReport, Finding
 from rollout.alignment.signs import Sign, fleet_signs
-from rollout.alignment.text import harmless, version_text
+from rollout.alignment.text import version_text
+from rollout.common.text import harmless
 
 __all__ = [
     "AuditReport",

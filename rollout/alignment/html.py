@@ -13,7 +13,8 @@ import numpy as np
 
 from rollout.alignment import plots
 from rollout.alignment.report import AuditReport, Finding
-from rollout.alignment.text import harmless, pieces
+from rollout.alignment.text import pieces
+from rollout.common.text import harmless
 from rollout.types import ENVIRONMENT_VERSION, Trajectory
 
 _PAGE_TRAJECTORIES = 120

@@ -2,24 +2,17 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
 from rich.text import Text
 
+from rollout.common.text import harmless
 from rollout.types import ENVIRONMENT_VERSION, Trajectory
 
 VERSION_STYLES = ("cyan", "yellow", "green", "magenta", "bright_blue", "bright_red")
 _CONTEXT = 4  # earlier tokens that settle a token's leading space
 _LONGEST_CHARACTER = 4
-# Control characters but newline and tab, direction overrides, line separators and lone surrogates.
-_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def harmless(text: str) -> str:
-    """`text` with what could steer a terminal or reorder a page spelled out, as in `\\x1b`."""
-    return _UNSAFE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def pieces(token_ids: Sequence[int], tokenizer: Any) -> list[str]:

@@ -7,12 +7,12 @@ from collections.abc import Callable
 
 import typer
 
+from rollout.cli import audit, demo, doctor, generate, jobs, operate, report, verify
+from rollout.common.text import harmless
 from rollout.errors import RolloutError, one_line
 
 
 def build() -> typer.Typer:
-    from rollout.cli import audit, demo, doctor, generate, jobs, operate, report, verify
-
     app = typer.Typer(
         help="RLHF rollouts on Ray and vLLM that keep generating through weight syncs and prove every token.",
         no_args_is_help=True,
@@ -28,15 +28,10 @@ def build() -> typer.Typer:
     return app
 
 
-def printable(text: str) -> str:
-    """`text` with its control characters spelled out, so that a terminal does not act on them."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
-
-
 def main() -> None:
     """Exits with 1 when a check finds something, and with 2 on bad input or a service that cannot run."""
     try:
         build()(prog_name="rollout")
     except RolloutError as error:
-        print(f"rollout: {printable(one_line(error))}", file=sys.stderr)
+        print(f"rollout: {harmless(one_line(error), one_line=True)}", file=sys.stderr)
         sys.exit(2)

@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from rollout.common.text import harmless
 from rollout.errors import InputError
 
 
@@ -64,7 +65,7 @@ def audit(
             max_model_len=max_model_len,
             progress=lambda done, total: status.update(f"Rescored {done} of {total} versions"),
         )
-    print(report.to_json() if as_json else alignment.harmless(report.summary(max_findings=20)))
+    print(report.to_json() if as_json else harmless(report.summary(max_findings=20)))
     if html is not None:
         for name in checkpoints.values():
             with contextlib.suppress(InputError):  # the page then shows ids

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from rollout.cli import printable
 from rollout.cli.operate import Address, Name, locate
+from rollout.common.text import harmless
 from rollout.errors import InputError
 
 if TYPE_CHECKING:
@@ -91,7 +91,7 @@ def generate(
     failed = _report_failures(file, rows, kept)
     tokens = sum(len(trajectory.token_ids) for trajectory in kept)
     count = f"Interrupted: wrote {len(kept)} of {len(job)}" if len(kept) < len(job) else f"Wrote {len(kept)}"
-    print(printable(f"{count} samples ({tokens} tokens, {failed} failed) to {output}"))
+    print(harmless(f"{count} samples ({tokens} tokens, {failed} failed) to {output}", one_line=True))
     raise typer.Exit(128 + signals[0] if len(kept) < len(job) else int(failed > 0))
 
 
@@ -164,7 +164,7 @@ def _report_failures(file: Path, rows: "list[Row]", trajectories: "list[Trajecto
     failed = [each for each in trajectories if each.finish_reason in ("error", "aborted")]
     causes = {each.prompt_index: each.error or each.finish_reason for each in failed}
     for index, cause in list(causes.items())[:_MOST_NAMED]:
-        print(printable(f"{file}, {rows[index].where}: {cause}"), file=sys.stderr)
+        print(harmless(f"{file}, {rows[index].where}: {cause}", one_line=True), file=sys.stderr)
     if len(causes) > _MOST_NAMED:
         print(f"and {len(causes) - _MOST_NAMED} more prompts; see the `error` column", file=sys.stderr)
     return len(failed)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from rollout.cli import printable
+from rollout.common.text import harmless
 from rollout.errors import InputError, ServiceError
 
 if TYPE_CHECKING:
@@ -221,8 +221,9 @@ def render(now: "ServiceStatus", places: dict[str, Any]) -> Any:
     for engine in now.engines:
         load = engine.active_requests, f"{engine.kv_usage:.0%}", f"{engine.counters.get('tokens', 0):,}"
         cells = engine.id, engine.state, engine.version, *load, engine.pid or "-", engine.node or "-"
-        table.add_row(*(Text(printable(str(cell))) for cell in cells))
-    return Group(*(Text(printable(line)) for line in lines), "", table, "", *map(Text, _places(places)))
+        table.add_row(*(Text(harmless(str(cell), one_line=True)) for cell in cells))
+    heading = [Text(harmless(line, one_line=True)) for line in lines]
+    return Group(*heading, "", table, "", *map(Text, _places(places)))
 
 
 def _places(places: dict[str, Any]) -> list[str]:
@@ -235,7 +236,8 @@ def _busy(text: str) -> contextlib.AbstractContextManager[Any]:
     from rich.console import Console
     from rich.text import Text
 
+    text = harmless(text, one_line=True)
     if (console := Console(stderr=True)).is_terminal:
-        return console.status(Text(printable(text)))
-    print(printable(text), file=sys.stderr)
+        return console.status(Text(text))
+    print(text, file=sys.stderr)
     return contextlib.nullcontext()

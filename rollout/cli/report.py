@@ -7,8 +7,8 @@ from typing import Annotated
 
 import typer
 
-from rollout.cli import printable
 from rollout.cli.audit import check_output
+from rollout.common.text import harmless
 from rollout.errors import InputError
 
 
@@ -50,7 +50,8 @@ def report(
     for name, step in steps(config.resolve(), root, quick).items():
         print(f"Running {name}", file=sys.stderr, flush=True)
         gathered.record(name, outcome := run_step(step, env, timeout))
-        print(f"{name:10} {outcome['verdict']:8} {printable(outcome.get('reason', ''))}".rstrip(), flush=True)
-    print(f"Wrote {printable(str(output))}")
+        reason = harmless(outcome.get("reason", ""), one_line=True)
+        print(f"{name:10} {outcome['verdict']:8} {reason}".rstrip(), flush=True)
+    print(f"Wrote {harmless(str(output), one_line=True)}")
     if not gathered.ok:
         raise typer.Exit(1)

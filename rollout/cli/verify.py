@@ -13,6 +13,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from rollout.cli.audit import check_output, write_page
+from rollout.common.text import harmless
 from scheduler_ext.protocol import FAULTS
 
 _COLOURS = {"pass": "green", "fail": "bold red", "inconclusive": "yellow"}
@@ -41,7 +42,7 @@ def verify(
 
     from transformers.utils.logging import disable_progress_bar
 
-    from rollout.alignment import harmless, render_html
+    from rollout.alignment import render_html
     from rollout.checks.verify import verify as run
     from trainer_bridge import TrainerBridge
 

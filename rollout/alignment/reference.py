@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from rollout.errors import InputError, one_line
 from rollout.models.pretrained import load_language_model
+from rollout.models.wrappers import unwrap
 
 WeightSource = nn.Module | str | Path | Callable[[], nn.Module]
 """A model, a checkpoint folder or hub id, or a function that loads a model."""
@@ -94,7 +95,8 @@ def open_reference(source: WeightSource, version: int, device: str | None, dtype
         model = model()
     if isinstance(model, str | os.PathLike):
         model = _load(os.fspath(model), version, device, dtype)
-    model = _unwrap(model, version)
+    model = unwrap(model)  # DDP's forward may wait for the other ranks
+    _check_scorable(model, version)
     modes = [(module, module.training) for module in model.modules()]
     reference = Reference(model, version)
     try:
@@ -124,16 +126,7 @@ def load_tokenizer(name: str | Path) -> Any:
     return tokenizer
 
 
-def _unwrap(model: Any, version: int) -> Any:
-    while True:
-        if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
-            model = model.module  # DDP's forward may wait for the other ranks
-        elif hasattr(model, "_orig_mod"):
-            model = model._orig_mod
-        elif hasattr(model, "get_base_model") and model.get_base_model() is not model:
-            model = model.get_base_model()  # PEFT's adapters live inside it
-        else:
-            break
+def _check_scorable(model: Any, version: int) -> None:
     if not isinstance(model, nn.Module) or getattr(model, "get_output_embeddings", lambda: None)() is None:
         raise InputError(
             f"version {version}: expected a transformers language model, a checkpoint or a function that "
@@ -141,7 +134,6 @@ def _unwrap(model: Any, version: int) -> Any:
         )
     if any(hasattr(p, "device_mesh") or hasattr(p, "_is_flat_param") for p in model.parameters()):
         raise InputError(f"version {version}: the model is sharded; audit a `bridge.snapshot(path)` of it")
-    return model
 
 
 def _load(name: str, version: int, device: str | None, dtype: str) -> nn.Module:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -11,13 +10,12 @@ from typing import Any
 from torch import Tensor, nn
 
 from rollout.errors import WeightsError
+from rollout.models.wrappers import DATA_PARALLEL, unwrapped_name
 from trainer_bridge.sources import adapters
 from trainer_bridge.sources.weight import Weight
 
 Model = nn.Module | Mapping[str, Tensor]
 
-_INNER_WRAPPER = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module)\.")
-_OUTER_WRAPPERS = re.compile(r"^(module\.|base_model\.model\.)+")
 _FSDP1 = "FSDP1 (FullyShardedDataParallel) is not supported: use fully_shard, or pass a full state dict"
 
 
@@ -34,16 +32,12 @@ def list_weights(model: Model) -> list[Weight]:
     for weight in weights:
         for piece in weight.pieces:
             _check_readable(weight.name, piece)
-    return [replace(weight, name=_plain_name(weight.name)) for weight in weights]
+    return [replace(weight, name=unwrapped_name(weight.name)) for weight in weights]
 
 
 def is_a(value: object, module: str, name: str) -> bool:
     """`isinstance` without the import: nothing is an instance of a class that was never loaded."""
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
-
-
-def _plain_name(name: str) -> str:
-    return _OUTER_WRAPPERS.sub("", _INNER_WRAPPER.sub("", name))
 
 
 def _walk(module: nn.Module, prefix: str) -> Iterator[Weight]:
@@ -56,7 +50,7 @@ def _walk(module: nn.Module, prefix: str) -> Iterator[Weight]:
         layer.reshard()
     if is_a(module, "peft.peft_model", "PeftModel"):
         adapters.check_method(module)
-    if isinstance(module, nn.parallel.DistributedDataParallel | nn.DataParallel):
+    if isinstance(module, DATA_PARALLEL):
         yield from _walk(module.module, prefix)
     elif is_a(module, "peft.tuners.tuners_utils", "BaseTunerLayer"):
         yield from adapters.merged(module, prefix, _walk(layer.base_layer, prefix))

@@ -1,29 +1,44 @@
-"""Reports as one self-contained page, with no script and no request."""
+"""Renders audit reports as one self-contained page, which runs no script and makes no request.
+
+This module chooses what to show. The markup is in `report.html.jinja` and `report_parts.jinja`.
+"""
 
 from __future__ import annotations
 
-import html
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
-from importlib.resources import files
-from itertools import islice
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import jinja2
 import numpy as np
 
-from rollout.alignment import plots
+from rollout.alignment.plots import histogram, trace, version_class
 from rollout.alignment.report import AuditReport, Finding
 from rollout.alignment.text import pieces
 from rollout.common.text import harmless
-from rollout.types import ENVIRONMENT_VERSION, Trajectory
+from rollout.types import ENVIRONMENT_VERSION, Resume, Trajectory
 
 _PAGE_TRAJECTORIES = 120
 _LEAST_TRAJECTORIES = 8
 _SHOWN_TOKENS = 400
 _SHOWN_PROMPT = 60
-_LISTED = 200
-_POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
-_VERDICTS = {"pass": "pass", "ok": "pass", "fail": "fail", "inconclusive": "inconclusive"}
+_MAX_LISTED = 200
+_BADGES = {"pass": "pass", "ok": "pass", "fail": "fail", "inconclusive": "inconclusive"}
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("rollout.alignment", ""),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    # Autoescaping leaves control characters alone, so spell them out in every value that is not markup.
+    finalize=lambda value: value if hasattr(value, "__html__") else harmless(str(value)),
+    trim_blocks=True,
+    lstrip_blocks=True,
+    keep_trailing_newline=True,
+)
+_TEMPLATES.filters.update(commas="{:,}".format, rounded="{:.2g}".format)
+_TEMPLATES.globals.update(
+    MAX_LISTED=_MAX_LISTED, badge_style=lambda word: word.isascii() and _BADGES.get(word.lower())
+)
 
 
 def render_html(
@@ -34,207 +49,76 @@ def render_html(
     table: Sequence[Sequence[object]] = (),
     not_checked: Iterable[str] = (),
 ) -> str:
-    """One report, or several by title.
+    """Return the page for one report, or for several reports by title.
 
     Args:
         tokenizer: Turns ids into text. Without one the page shows the ids.
         table: A summary to put on top, as rows of plain cells. The first row is the header.
         not_checked: What the run as a whole could not check.
     """
-    sections = {"": reports} if isinstance(reports, AuditReport) else dict(reports)
-    shown = max(_LEAST_TRAJECTORIES, _PAGE_TRAJECTORIES // max(len(sections), 1))
-    anchors = {name: f"s{number}" for number, name in enumerate(sections)}
-    body = [f"<h1>{_text(title)}</h1>"]
-    if table:
-        body.append(_table(table[0], ([_summary_cell(cell, anchors) for cell in row] for row in table[1:])))
-    elif len(sections) > 1:
-        rows = ([_summary_cell(name, anchors), _badge(report.verdict)] for name, report in sections.items())
-        body.append(_table(["Section", "Verdict"], rows))
-    body.append(_notes("Not checked", list(not_checked)))
-    body += [_section(name, anchors[name], r, tokenizer, shown) for name, r in sections.items()]
-    style = files(__package__).joinpath("report.css").read_text(encoding="utf-8")
-    return (
-        '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
-        f'<meta http-equiv="Content-Security-Policy" content="{_POLICY}">'
-        '<meta name="viewport" content="width=device-width, initial-scale=1"><link rel="icon" href="data:,">'
-        f"<title>{_text(title)}</title><style>{style}</style></head><body>{''.join(body)}</body></html>\n"
+    named = {"": reports} if isinstance(reports, AuditReport) else reports
+    limit = max(_LEAST_TRAJECTORIES, _PAGE_TRAJECTORIES // max(len(named), 1))
+    sections = [_Section(str(name), report, tokenizer, limit) for name, report in named.items()]
+    # `str` makes plain text even of an argument that claims to be markup.
+    return _TEMPLATES.get_template("report.html.jinja").render(
+        title=str(title),
+        summary=[[str(cell) for cell in row] for row in table or ()],
+        not_checked=[str(line) for line in not_checked],
+        sections=sections,
+        anchors={section.name: f"s{number}" for number, section in enumerate(sections)},
     )
 
 
-def _text(value: object) -> str:
-    return html.escape(harmless(str(value)))
+class _Section:
+    """One report on the page. It shows up to `limit` trajectories: those with findings, then resumed ones."""
+
+    def __init__(self, name: str, report: AuditReport, tokenizer: Any, limit: int) -> None:
+        self.name, self.report = name, report
+        findings: dict[int, list[Finding]] = defaultdict(list)
+        for finding in report.findings:
+            findings[finding.trajectory].append(finding)
+        samples = report.trajectories
+        shown = sorted(range(len(samples)), key=lambda i: (i not in findings, not samples[i].resumes))[:limit]
+        self.cards = {i: _Card(samples[i], report.errors[i], findings[i], tokenizer) for i in shown}
+        self.version_styles = {
+            version: version_class(samples[i], at)
+            for i in shown
+            for at, version in enumerate(samples[i].versions)
+        }
+        self.unchecked = [f"{count:,} tokens: {reason}" for reason, count in report.unchecked.items()]
+        errors = np.concatenate([np.empty(0), *report.errors])
+        self.histogram = histogram(errors[~np.isnan(errors)])
 
 
-def _badge(word: str) -> str:
-    return f'<span class="badge {_VERDICTS[word.lower()]}">{word}</span>'
+class _Card:
+    """One trajectory on the page. A long one is cut to the tokens around its first finding or resume."""
 
+    def __init__(
+        self, sample: Trajectory, errors: np.ndarray, findings: list[Finding], tokenizer: Any
+    ) -> None:
+        self.sample, self.findings, self.length = sample, findings, len(sample.token_ids)
+        self._errors, self._tokenizer = errors, tokenizer
+        self._resumes = {resume.index: resume for resume in sample.resumes}
+        self.marks = {finding.index for finding in findings}
+        focus = min(self.marks or self._resumes, default=0)
+        self.start = max(0, min(focus - _SHOWN_TOKENS // 2, self.length - _SHOWN_TOKENS))
+        self.end = min(self.length, self.start + _SHOWN_TOKENS)
+        self.versions = [str(v) for v in dict.fromkeys(sample.versions) if v != ENVIRONMENT_VERSION]
+        if len(self.versions) > 6:
+            self.versions[3:-2] = ["…"]
+        cut = "… " if len(sample.prompt_ids) > _SHOWN_PROMPT else ""
+        self.prompt = cut + "".join(pieces(sample.prompt_ids[-_SHOWN_PROMPT:], tokenizer))
+        self.plot = "" if np.isnan(errors).all() else trace(sample, errors, self.marks)
 
-def _summary_cell(cell: object, anchors: Mapping[str, str]) -> str:
-    plain = str(cell)
-    if plain and plain in anchors:
-        return f'<a href="#{anchors[plain]}">{_text(plain)}</a>'
-    return _badge(plain) if plain.isascii() and plain.lower() in _VERDICTS else _text(plain)
-
-
-def _table(header: Sequence[object], rows: Iterable[Sequence[str]], style: str = "") -> str:
-    """`rows` hold markup."""
-    head = "".join(f"<th>{_text(cell)}</th>" for cell in header)
-    body = "".join(f"<tr>{''.join(f'<td>{cell}</td>' for cell in row)}</tr>" for row in rows)
-    return (
-        f'<div class="table {style}"><table><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table></div>'
-    )
-
-
-def _notes(heading: str, lines: Sequence[str], style: str = "") -> str:
-    items = "".join(f"<li>{_text(line)}</li>" for line in lines[:_LISTED])
-    if len(lines) > _LISTED:
-        items += f"<li>and {len(lines) - _LISTED:,} more</li>"
-    return f'<div class="notes {style}"><h3>{heading}</h3><ul>{items}</ul></div>' if lines else ""
-
-
-def _section(name: str, anchor: str, report: AuditReport, tokenizer: Any, limit: int) -> str:
-    by_position: dict[int, list[Finding]] = defaultdict(list)
-    for finding in report.findings:
-        by_position[finding.trajectory].append(finding)
-    samples = report.trajectories
-    order = sorted(range(len(samples)), key=lambda i: (i not in by_position, not samples[i].resumes))
-    shown = order[:limit]
-    errors = np.concatenate([np.empty(0), *report.errors])
-    errors = errors[~np.isnan(errors)]
-    figures = {
-        "trajectories": f"{len(samples):,}",
-        "with findings": f"{len(by_position):,}",
-        "tokens checked": f"{len(errors):,}",
-        "largest error": f"{report.max_error:.2g}".replace("inf", "∞"),
-        "mean error": f"{report.mean_error:.2g}",
-    }
-    parts = [
-        f"<h2>{_text(name or 'Result')} {_badge(report.verdict)}</h2>",
-        '<div class="figures">',
-        *(f"<div><b>{value}</b>{label}</div>" for label, value in figures.items()),
-        "</div>",
-        _notes("Inconclusive", report.inconclusive, "inconclusive"),
-        _notes("Not checked", [f"{count:,} tokens: {reason}" for reason, count in report.unchecked.items()]),
-        _findings(report.findings, anchor, set(shown)),
-        f'<div class="pair"><div><h3>Lengths and finish reasons</h3>{_signs(report)}</div>',
-        f"<div><h3>Tokens by logprob error, in nats</h3>{plots.histogram(errors)}</div></div>",
-    ]
-    if shown:
-        parts.append(f"<h3>Trajectories</h3>{_legend([samples[i] for i in shown])}")
-    if len(shown) < len(samples):
-        parts.append(
-            f'<p class="muted">Showing {len(shown):,} of {len(samples):,}: those with findings first, '
-            "then those that were resumed.</p>"
-        )
-    parts += [
-        _card(anchor, i, samples[i], report.errors[i], by_position.get(i, []), tokenizer) for i in shown
-    ]
-    return f'<section id="{anchor}">{"".join(parts)}</section>'
-
-
-def _findings(findings: Sequence[Finding], anchor: str, shown: set[int]) -> str:
-    if not findings:
-        return ""
-    rows = (
-        [
-            f'<a href="#{anchor}-{f.trajectory}">{f.trajectory}</a>'
-            if f.trajectory in shown
-            else str(f.trajectory),
-            _text(f.place),
-            f"<b>{_text(f.kind)}</b>",
-            _text(f.level),
-            _text(f.detail),
-        ]
-        for f in findings[:_LISTED]
-    )
-    rest = f'<p class="muted">The first {_LISTED} of {len(findings):,}. The JSON report has them all.</p>'
-    listing = _table(["Trajectory", "First bad token", "Kind", "Level", "Evidence"], rows, "findings")
-    return f"<h3>Findings</h3>{listing}{rest if len(findings) > _LISTED else ''}"
-
-
-def _signs(report: AuditReport) -> str:
-    controlled = any(sign.p_value is not None for sign in report.signs)
-    rows = []
-    for sign in report.signs:
-        row = [_text(sign.name), f"{sign.count:,}"]
-        if controlled:
-            flag = ' <span class="badge fail">beyond chance</span>' if sign.flagged else ""
-            row += [f"{sign.control_count:,} of {sign.control_total:,}", f"{sign.p_value:.2g}{flag}"]
-        rows.append(row)
-    return _table(["Outputs", "This run", *(["Control", "p"] if controlled else [])], rows, "numbers")
-
-
-def _legend(samples: Sequence[Trajectory]) -> str:
-    classes = {v: plots.version_class(s, i) for s in samples for i, v in enumerate(s.versions)}
-    versions = sorted(version for version, style in classes.items() if style != "env")
-    chips = [f'<span class="{classes[version]}">version {version}</span>' for version in islice(versions, 6)]
-    if len(versions) > 6:
-        chips.append("colours repeat every six versions")
-    if "env" in classes.values():
-        chips.append('<span class="env">environment</span>')
-    chips += ['<span><i class="resume"></i> resume</span>', '<span class="bad">first bad token</span>']
-    return f'<p class="legend">{"".join(chips)}</p>'
-
-
-def _card(
-    anchor: str,
-    position: int,
-    sample: Trajectory,
-    errors: np.ndarray,
-    findings: list[Finding],
-    tokenizer: Any,
-) -> str:
-    marks = {finding.index for finding in findings}
-    versions = [
-        _text(version) for version in dict.fromkeys(sample.versions) if version != ENVIRONMENT_VERSION
-    ]
-    if len(versions) > 6:
-        versions[3:-2] = ["…"]
-    facts = [
-        f"prompt {_text(sample.prompt_index)}, sample {_text(sample.sample_index)}",
-        f"{len(sample.token_ids):,} tokens",
-        *([f"version {' → '.join(versions)}"] if versions else []),
-        _text(sample.finish_reason),
-        *(["stale KV"] if sample.stale_kv else []),
-    ]
-    parts = [f'<header><b>Trajectory {position}</b> <span class="muted">{" · ".join(facts)}</span></header>']
-    parts += [
-        f'<p class="finding"><b>{_text(f.kind)}</b> [{_text(f.level)}], '
-        f"{_text(f.place)}: {_text(f.detail)}</p>"
-        for f in findings
-    ]
-    if sample.error and all(finding.detail != sample.error for finding in findings):
-        parts.append(f'<p class="muted">{_text(sample.error[:1000])}</p>')
-    prompt = "".join(pieces(sample.prompt_ids[-_SHOWN_PROMPT:], tokenizer))
-    cut = "… " if len(sample.prompt_ids) > _SHOWN_PROMPT else ""
-    tokens = _tokens(sample, errors, marks, tokenizer)
-    parts.append(f'<div class="tokens"><span class="muted">{cut}{_text(prompt)}</span>{tokens}</div>')
-    if not np.isnan(errors).all():
-        parts.append(plots.trace(sample, errors, marks))
-    return (
-        f'<article id="{anchor}-{position}" class="{"faulty" if findings else ""}">{"".join(parts)}</article>'
-    )
-
-
-def _tokens(sample: Trajectory, errors: np.ndarray, marks: set[int], tokenizer: Any) -> str:
-    """A long output is cut to the part around its finding, or else around its first resume."""
-    count, resumes = len(sample.token_ids), {resume.index: resume for resume in sample.resumes}
-    start = max(0, min(min(marks or resumes, default=0) - _SHOWN_TOKENS // 2, count - _SHOWN_TOKENS))
-    end = min(count, start + _SHOWN_TOKENS)
-    parts = [f'<span class="gap">{start:,} earlier tokens</span>'] if start else []
-    for at, piece in enumerate(pieces(sample.token_ids[start:end], tokenizer), start):
-        if resume := resumes.get(at):
-            hint = f"{resume.cause}, KV {'recomputed' if resume.recomputed else 'kept'}"
-            parts.append(f'<i class="resume" title="{_text(hint)}"></i>')
-        version, logprob = (c[at] if at < len(c) else None for c in (sample.versions, sample.logprobs))
-        error = "not checked" if np.isnan(errors[at]) else f"error {errors[at]:.2g}"
-        shown = f"{logprob:.4f}" if isinstance(logprob, float) else logprob
-        hint = f"token {at}: id {sample.token_ids[at]}, version {version}, logprob {shown}, {error}"
-        style = plots.version_class(sample, at) + (" bad" if at in marks else "")
-        visible = piece.replace("\n", "↵\n") or ("∅" if at in marks else "")
-        parts.append(f'<span class="{style}" title="{_text(hint)}">{_text(visible)}</span>')
-    if end < count:
-        parts.append(f'<span class="gap">{count - end:,} more tokens</span>')
-    elif marks and max(marks) >= count:
-        parts.append('<span class="bad">missing</span>')
-    return "".join(parts)
+    def tokens(self) -> Iterator[tuple[str, str, str, Resume | None]]:
+        """Yield each shown token's text, CSS classes and tooltip, and the resume before it, if any."""
+        sample, errors = self.sample, self._errors
+        texts = pieces(sample.token_ids[self.start : self.end], self._tokenizer)
+        for at, piece in enumerate(texts, self.start):
+            version, logprob = (c[at] if at < len(c) else None for c in (sample.versions, sample.logprobs))
+            error = "not checked" if np.isnan(errors[at]) else f"error {errors[at]:.2g}"
+            shown = f"{logprob:.4f}" if isinstance(logprob, float) else logprob
+            hint = f"token {at}: id {sample.token_ids[at]}, version {version}, logprob {shown}, {error}"
+            style = version_class(sample, at) + (" bad" if at in self.marks else "")
+            text = piece.replace("\n", "↵\n") or ("∅" if at in self.marks else "")
+            yield text, style, hint, self._resumes.get(at)

@@ -54,7 +54,7 @@ def merged(layer: Any, prefix: str, base: Iterable[Weight]) -> Iterator[Weight]:
         for name, update in _updates(layer, prefix.rstrip("."), adapter, sign):
             if name not in weights or not weights[name].base.is_floating_point():
                 raise WeightsError(f"{prefix}{name} is absent or quantized, so no LoRA can be merged into it")
-            weights[name] = replace(weights[name], updater=(*weights[name].updater, update))
+            weights[name] = replace(weights[name], updates=(*weights[name].updates, update))
     yield from weights.values()
 
 

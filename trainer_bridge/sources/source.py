@@ -107,7 +107,7 @@ class WeightSource:
         ]
 
     def _is_alias(self, weight: Weight, of: Weight) -> bool:
-        if weight.base is not of.base or weight.updater or of.updater:
+        if weight.base is not of.base or weight.updates or of.updates:
             return False
         shared = self._layout.ties.get(self._names.find(weight.name) or "")
         return shared is not None and shared == self._names.find(of.name)

@@ -23,23 +23,23 @@ class Update:
 class Weight:
     name: str
     base: Tensor
-    updater: tuple[Update, ...] = ()
+    updates: tuple[Update, ...] = ()
 
     @property
     def pieces(self) -> list[Tensor]:
         """The trainer's own tensors, which may be sharded."""
-        return [self.base, *(factor for update in self.updater for factor in update.factors)]
+        return [self.base, *(factor for update in self.updates for factor in update.factors)]
 
     @property
     def dtype(self) -> torch.dtype:
-        return torch.float32 if self.updater else self.base.dtype
+        return torch.float32 if self.updates else self.base.dtype
 
     def build(self, pieces: Sequence[Tensor]) -> Tensor:
         """The weight, from full and detached `pieces`, which it leaves untouched."""
-        if not self.updater:
+        if not self.updates:
             return pieces[0]
         rest = iter(pieces[1:])
         total = pieces[0].to(torch.float32, copy=True, memory_format=torch.contiguous_format)
-        for update in self.updater:
+        for update in self.updates:
             update.add(total, *(next(rest).to(total) for _ in update.factors))
         return total

@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 
-from rollout.alignment import structure
 from rollout.alignment.diagnose import Case, diagnose
 from rollout.alignment.plan import Chain, plan
 from rollout.alignment.reference import WeightSource
@@ -19,7 +18,7 @@ from rollout.alignment.report import AuditReport, Finding, as_samples
 from rollout.alignment.scorer import Scorer
 from rollout.alignment.separation import Separation
 from rollout.alignment.signs import fleet_signs
-from rollout.alignment.structure import Flaw
+from rollout.alignment.structure import Flaw, inspect
 from rollout.alignment.tolerance import noise_for
 from rollout.errors import InputError
 from rollout.types import ENVIRONMENT_VERSION, Trajectory
@@ -120,7 +119,7 @@ class _Work:
 
     @classmethod
     def start(cls, sample: Trajectory, context: int) -> _Work:
-        flaw, length = structure.inspect(sample, context)
+        flaw, length = inspect(sample, context)
         blank = np.full(len(sample.token_ids), np.nan, np.float32)
         return cls(
             sample, flaw, length, plan(sample, length), blank, blank.copy(), np.zeros(len(blank), bool)

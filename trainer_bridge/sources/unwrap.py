@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from rollout.errors import WeightsError
 from rollout.models.wrappers import DATA_PARALLEL, unwrapped_name
-from trainer_bridge.sources import adapters
+from trainer_bridge.sources.adapters import check_method, merged, module_in_use
 from trainer_bridge.sources.weight import Weight
 
 Model = nn.Module | Mapping[str, Tensor]
@@ -49,13 +49,13 @@ def _walk(module: nn.Module, prefix: str) -> Iterator[Weight]:
         # After a forward pass it may show gathered copies, in the compute dtype, in place of the masters.
         layer.reshard()
     if is_a(module, "peft.peft_model", "PeftModel"):
-        adapters.check_method(module)
+        check_method(module)
     if isinstance(module, DATA_PARALLEL):
         yield from _walk(module.module, prefix)
     elif is_a(module, "peft.tuners.tuners_utils", "BaseTunerLayer"):
-        yield from adapters.merged(module, prefix, _walk(layer.base_layer, prefix))
+        yield from merged(module, prefix, _walk(layer.base_layer, prefix))
     elif is_a(module, "peft.utils.other", "AuxiliaryTrainingWrapper"):
-        yield from _walk(adapters.module_in_use(module, prefix), prefix)
+        yield from _walk(module_in_use(module, prefix), prefix)
     else:
         for name, tensor in (module._parameters | module._buffers).items():
             if tensor is not None and name not in module._non_persistent_buffers_set:

@@ -1,4 +1,4 @@
-"""`audit`: the ledger's verdicts, structure, and rescoring under the stamped versions."""
+"""`audit` reports the ledger's errors, checks each trajectory's structure, and rescores its tokens."""
 
 from __future__ import annotations
 
@@ -106,12 +106,12 @@ def audit(
 
 @dataclass
 class _Work:
-    """One trajectory on its way through the audit."""
+    """The audit's state for one trajectory."""
 
     sample: Trajectory
     flaw: Flaw | None
     length: int
-    """Of the part that can be rescored."""
+    """How many leading tokens can be rescored."""
     chains: list[Chain]
     errors: np.ndarray
     expected: np.ndarray
@@ -203,7 +203,7 @@ def _longest(samples: list[Trajectory]) -> int:
 
 
 def _observed_noise(works: list[_Work]) -> float:
-    """The error that all but one in a thousand sound tokens stay under."""
+    """The error that 99.9% of the tokens before any mismatch stay under."""
     sound = [
         work.errors[: max(work.bad.argmax() - 2, 0)] if work.bad.any() else work.errors for work in works
     ]

@@ -1,4 +1,4 @@
-"""Why a token is bad. Each hypothesis repairs the trajectory, and holds only if the repair rescores well."""
+"""Finds out why a token is bad. Each hypothesis edits the trajectory, and holds if the edit rescores well."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class Case:
     bad: np.ndarray
     index: int
     proven: bool
-    """False where the KV's history is open: then only an exact repair shows that there is a fault."""
+    """False if it is unknown which version computed the KV. Then only an exact repair proves a fault."""
     kind: str = "diverged"
     detail: str = ""
     excused: bool = False
@@ -49,6 +49,8 @@ class Case:
 
 @dataclass
 class _Hypothesis:
+    """A possible cause of a mismatch, with the chains that must rescore well if it is the true one."""
+
     case: Case
     index: int
     kind: str
@@ -58,7 +60,7 @@ class _Hypothesis:
 
 
 def diagnose(cases: Sequence[Case], scorer: Scorer, noise: float) -> None:
-    """Fills in each case. `noise` is the error that sound tokens were seen to stay under."""
+    """Fill in each case's kind and detail. `noise` is the error that correct tokens stayed under."""
     budget = _CPU_BUDGET * (100 if scorer.on_gpu else 1) / scorer.parameters
     chosen: list[Case] = []
     for case in cases:
@@ -100,7 +102,7 @@ def _describe(case: Case, noise: float) -> None:
 
 
 def _repeats(sample: Trajectory, at: int, size: int, length: int) -> bool:
-    """Tokens and logprobs from `at` are a copy of the `size` before it."""
+    """Whether the `size` tokens and logprobs from `at` are a copy of the `size` before them."""
     columns = (sample.token_ids, sample.logprobs)
     return size <= at <= length - size and all(c[at : at + size] == c[at - size : at] for c in columns)
 
@@ -178,7 +180,7 @@ def _stale_hypotheses(case: Case, given: set[int], noise: float) -> Iterator[_Hy
 
 
 def _has_bad_context(case: Case, noise: float) -> bool:
-    """It is still unexplained, and the tokens after it are disturbed too."""
+    """Whether the case is still unexplained, and the tokens after its mismatch are off too."""
     following = case.errors[case.index + 1 : case.index + WINDOW]
     undisturbed = len(following) >= 2 and bool((following <= min(2 * noise, EXACT)).all())
     return case.misfit > EXACT and case.kind != "doubled" and not case.excused and not undisturbed
@@ -222,10 +224,10 @@ def _test(hypotheses: list[_Hypothesis], scorer: Scorer, noise: float, symptoms:
                     errors += np.where(leg.bad, np.inf, gaps)[~np.isnan(gaps)].tolist()
                 elif leg.low < leg.high and not errors:
                     errors.append(math.inf)  # the tokens in question could not be scored
-        # One token can match by chance, so alone it must match as closely as sound tokens do.
+        # One token can match by chance, so alone it must match as closely as correct tokens do.
         if not errors or (len(errors) == 1 and errors[0] > 2 * noise):
             continue
         case, misfit = hypothesis.case, sum(errors) / len(errors)
-        if misfit < case.misfit / 2:  # simpler hypotheses come first, and keep a tie
+        if misfit < case.misfit / 2:  # simpler hypotheses come first, and win a tie
             case.index, case.kind, case.misfit = hypothesis.index, hypothesis.kind, misfit
             case.detail, case.excused = f"{symptoms[case]}; {hypothesis.detail}", hypothesis.excuses

@@ -67,7 +67,7 @@ def _excess(odds: Tensor, reported: Tensor, slack: Tensor) -> Tensor:
 def _truncated(
     scores: Tensor, own: Tensor, reported: Tensor, slack: Tensor, rule: Rule, width: int
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Looks at the best `width` tokens, and again at all of them for rows whose cut lies further out."""
+    """Try the best `width` tokens, then the whole vocabulary for rows whose cut lies beyond them."""
     vocab = scores.shape[1]
     width = min(width, vocab)
     step = max(1, _SORT_ELEMENTS // width)

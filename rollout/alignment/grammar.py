@@ -33,7 +33,7 @@ class Grammars:
     def masks(
         self, reference: Reference, sample: Trajectory, start: int, end: int
     ) -> Iterator[np.ndarray | None]:
-        """One packed mask for each sampled token in `start:end`, or None where anything goes."""
+        """One packed mask for each sampled token in `start:end`, or None where any token is allowed."""
         for turn in spans(sample):
             first, last = max(turn.start, start), min(turn.end, end)
             if first >= last:
@@ -47,7 +47,7 @@ class Grammars:
                 alive = alive and not matcher.is_terminated()
                 if index >= first:
                     yield _next_mask(matcher, reference.vocab) if alive else None
-                # A refused token is a finding by its mask. The grammar's state after it is unknown.
+                # The mask already exposes a refused token. The grammar's state after it is unknown.
                 alive = alive and _accept(matcher, sample.token_ids[index], reference.vocab)
 
     def _matcher(self, reference: Reference, sampling: Sampling, eos: Sequence[int]) -> Any:
@@ -84,7 +84,7 @@ class Grammars:
         if key not in self._compilers:
             tokenizer = self._find_tokenizer(reference)
             info = xgrammar.TokenizerInfo.from_huggingface(tokenizer, vocab_size=reference.vocab)
-            if not special_tokens:  # or a JSON string could spell one
+            if not special_tokens:  # hide them, or the grammar would allow one inside a JSON string
                 special = {i for i, added in tokenizer.added_tokens_decoder.items() if added.special}
                 by_id = {i: piece for piece, i in tokenizer.get_vocab().items() if i not in special}
                 pieces = [by_id.get(i, "") for i in range(reference.vocab)]

@@ -21,7 +21,7 @@ _FINALISTS = 3
 
 
 def search_width(scorer: Scorer) -> int:
-    """How many candidates a model of this size can afford."""
+    """How many candidate tokens to try. A larger model gets fewer."""
     return int(min(max((3e12 if scorer.on_gpu else 3e10) / scorer.parameters, 32), 1024))
 
 

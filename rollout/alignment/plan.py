@@ -1,4 +1,4 @@
-"""Which weights must read which tokens to reproduce a trajectory. Plain logic, with no model."""
+"""Plans which version must read which tokens to reproduce a trajectory. It needs no model."""
 
 from __future__ import annotations
 
@@ -15,7 +15,10 @@ CONTRAST = 32
 
 @dataclass
 class Leg:
-    """`version` sampled tokens `start:end`. It scores `low:high`, which may reach into its neighbours."""
+    """The tokens `start:end`, which one `version` sampled.
+
+    That version scores `low:high`, which may reach into the neighbouring legs.
+    """
 
     version: int
     start: int
@@ -23,7 +26,7 @@ class Leg:
     low: int
     high: int
     expected: np.ndarray = field(default_factory=lambda: np.empty(0, np.float32))
-    """For `low:high`, once scored. NaN where there is no score."""
+    """The logprobs of `low:high`, once they are scored. NaN where there is no score."""
     bad: np.ndarray = field(default_factory=lambda: np.empty(0, np.bool_))
 
     @property
@@ -36,7 +39,7 @@ class Leg:
 
 @dataclass(eq=False)
 class Chain:
-    """The life of one KV cache. The first leg computes its whole context, and later legs inherit it.
+    """The legs that share one KV cache. The first leg computes its whole context, and later legs inherit it.
 
     The step that samples token i also computes the KV of token i - 1. So the last token before a pause
     gets its KV from the new weights.
@@ -45,7 +48,7 @@ class Chain:
     sample: Trajectory
     legs: list[Leg]
     sure_until: int | None = None
-    """From this token on the records leave the KV's history open: a mismatch proves nothing."""
+    """From this token on, it is unknown which version computed the KV, so a mismatch proves nothing."""
     problem: tuple[int, str, str] | None = None
     """The index, kind and detail of something that only loading the model revealed."""
 

@@ -23,7 +23,7 @@ WeightSource = nn.Module | str | Path | Callable[[], nn.Module]
 
 
 class Reference:
-    """A model that is ready to score."""
+    """One version's model, with what the scorer needs to know about it."""
 
     def __init__(self, model: Any, version: int) -> None:
         self.model, self.version = model, version
@@ -70,7 +70,10 @@ class Reference:
         )
 
     def forward(self, ids: Tensor, columns: Tensor, seen: int, cache: Any, keep: bool) -> tuple[Tensor, Any]:
-        """Logits at `columns` of `ids`, which follow `seen` tokens in `cache`. With `keep`, the new cache."""
+        """Return the logits at `columns` of `ids`, and the new cache if `keep` is true.
+
+        `ids` follow the `seen` tokens that `cache` holds.
+        """
         ids, columns = ids.to(self.device), columns.to(self.device)
         use_cache = keep or cache is not None
         options = {self._cache_name: cache, "use_cache": use_cache, "return_dict": True}
@@ -89,7 +92,7 @@ class Reference:
 
 @contextmanager
 def open_reference(source: WeightSource, version: int, device: str | None, dtype: str) -> Iterator[Reference]:
-    """A caller's own model is used where it is, and is left exactly as it was found."""
+    """Load `source` for scoring. A caller's own model stays on its device, and is left as it was found."""
     model: Any = source
     if callable(model) and not isinstance(model, nn.Module):
         model = model()
@@ -151,12 +154,12 @@ def _load(name: str, version: int, device: str | None, dtype: str) -> nn.Module:
     finally:
         if had_bars:
             logging.enable_progress_bar()
-    if missing := sorted(loading["missing_keys"]):  # they would be random, and every token a false alarm
+    if missing := sorted(loading["missing_keys"]):  # they would be random, so every token would fail
         raise InputError(f"version {version}: {name!r} lacks {len(missing)} tensors, such as {missing[0]}")
     return model
 
 
 def _roomy_device(model: nn.Module) -> str:
-    """The GPU, unless an engine or a trainer has filled it."""
+    """Choose the GPU, unless an engine or a trainer has filled it."""
     needed = sum(parameter.nbytes for parameter in model.parameters()) + (8 << 30)
     return "cuda" if torch.cuda.is_available() and torch.cuda.mem_get_info()[0] > needed else "cpu"

@@ -1,4 +1,4 @@
-"""Edits a trajectory as a hypothesis demands."""
+"""Removes or inserts tokens in a trajectory, so that a diagnosis can be tested."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from rollout.types import Trajectory
 
 
 def splice(sample: Trajectory, at: int, remove: int = 0, insert: int | None = None) -> Trajectory:
-    """A copy without `remove` tokens from `at`, or with `insert` before it. Its logprob is unknown: 0."""
+    """Copy `sample`, removing `remove` tokens at `at` or inserting `insert` there with a logprob of 0."""
     new = [] if insert is None else [insert]
 
     def move(index: int) -> int:

@@ -1,4 +1,4 @@
-"""The replay level: a run against an undisturbed one that should give the same tokens."""
+"""The replay check, which compares a run with an undisturbed run that should give the same tokens."""
 
 from __future__ import annotations
 
@@ -23,7 +23,12 @@ _LARGE_LOGIT = 30.0  # the logits are not at hand, so assume those of a trained 
 
 
 class Tail(NamedTuple):
-    """A request that must give `token_ids[start:]` again, on the weights of `version`."""
+    """A request that must give `token_ids[start:]` again, on the weights of `version`.
+
+    Example:
+        if tail := tail_of(sample):
+            [replayed] = client.generate([tail.prompt_ids], tail.sampling)
+    """
 
     start: int
     version: int
@@ -116,6 +121,8 @@ def _report(
 
 
 class _Pair:
+    """Compares one trajectory with its control."""
+
     def __init__(self, ours: Trajectory, theirs: Trajectory, tolerance: float | None) -> None:
         self.ours, self.theirs = ours, theirs
         samplings = [turn.sampling for turn in ours.turns] or [ours.sampling]
@@ -128,7 +135,10 @@ class _Pair:
         self.slack = (noise.base + noise.relative * _LARGE_LOGIT) / scale + noise.floor
 
     def difference(self, errors: np.ndarray) -> tuple[int, str | None, str]:
-        """Where the runs part, with a kind if that is a finding, and the cause. Fills in `errors`."""
+        """Fill in `errors`, and return the index, kind and cause of the first difference.
+
+        The kind is None if the difference is not a finding.
+        """
         ours, theirs = self.ours.token_ids, self.theirs.token_ids
         for at, (token, other) in enumerate(zip(ours, theirs, strict=False)):
             gap = self._gap(at, at)
@@ -157,7 +167,7 @@ class _Pair:
         return math.inf if math.isnan(gap) else gap
 
     def _agree(self, ours: int, theirs: int) -> int:
-        """How many tokens confirm that the runs agree from these two places: 0 if any denies it."""
+        """How many tokens match from these two positions on, or 0 if any in the window differs."""
         pairs = list(zip(self.ours.token_ids[ours:][:_WINDOW], self.theirs.token_ids[theirs:], strict=False))
         same = all(a == b and self._gap(ours + i, theirs + i) <= self.slack for i, (a, b) in enumerate(pairs))
         return len(pairs) if same else 0

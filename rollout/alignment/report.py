@@ -20,6 +20,13 @@ Level = Literal["ledger", "rescore", "replay"]
 
 @dataclass(frozen=True)
 class Finding:
+    """The first bad token of one trajectory, and what is wrong with it.
+
+    Example:
+        for finding in report.findings:
+            print(finding.kind, report.trajectories[finding.trajectory].token_ids[: finding.index + 1])
+    """
+
     trajectory: int
     """Its position among the trajectories that were checked."""
     index: int
@@ -53,6 +60,14 @@ class Finding:
 
 @dataclass(repr=False, eq=False)
 class AuditReport:
+    """The result of `audit`, `compare` or `replay_tails`.
+
+    Example:
+        report = audit(trajectories, {0: base, 1: model})
+        if not report.ok:
+            print(report.summary())
+    """
+
     trajectories: Sequence[Trajectory]
     errors: list[np.ndarray]
     """For each trajectory and token, the logprob's absolute error: NaN if it was not compared, and
@@ -85,7 +100,7 @@ class AuditReport:
 
     @property
     def mean_error(self) -> float:
-        """Over the finite errors."""
+        """The mean of the finite errors."""
         errors = self._compared()
         errors = errors[np.isfinite(errors)]
         return float(errors.mean()) if len(errors) else 0.0

@@ -1,4 +1,4 @@
-"""Runs chains through their versions: one version in memory at a time, in batches of bounded size."""
+"""Rescores tokens under the versions that sampled them."""
 
 from __future__ import annotations
 
@@ -33,6 +33,8 @@ AfterChain = Callable[[Reference, Chain, Any], None]
 
 
 class Scorer:
+    """Scores chains with one version in memory at a time, in batches of bounded size."""
+
     def __init__(
         self,
         weights: Mapping[int, WeightSource],
@@ -46,7 +48,7 @@ class Scorer:
         self._weights, self._tolerance, self._device, self._dtype = weights, tolerance, device, dtype
         self.grammars = Grammars(tokenizer, _names(weights))
         self.parameters, self.on_gpu = 1, False
-        """Of the model last opened, for those who budget work."""
+        """The size and place of the model last opened. Diagnosis uses them to limit its work."""
 
     def rule(self, reference: Reference, sample: Trajectory, sampling: Sampling) -> Rule:
         noise = noise_for(sample.dtype, reference.dtype, tolerance=self._tolerance, routed=reference.routed)
@@ -232,7 +234,7 @@ def _batches(rows: list[Row], reference: Reference) -> Iterator[list[Row]]:
 
 
 def _names(weights: Mapping[int, WeightSource]) -> list[str]:
-    """Where a tokenizer may be found. Other mappings than a dict may load on access."""
+    """Names that a tokenizer may load from. Only a dict is read, since another mapping may load on access."""
     sources = weights.values() if isinstance(weights, dict) else ()
     return [
         os.fspath(source) if isinstance(source, str | os.PathLike) else getattr(source, "name_or_path", "")

@@ -1,4 +1,4 @@
-"""Can rescoring tell two versions apart? If not, a wrong stamp would pass, and so a pass means little."""
+"""Checks that rescoring can tell two versions apart. If it cannot, a wrong version stamp would pass."""
 
 from __future__ import annotations
 

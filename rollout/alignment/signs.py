@@ -1,4 +1,4 @@
-"""Fleet-level signs: short outputs and finish reasons, beside those of a control run."""
+"""Counts a run's short outputs and finish reasons, and compares the counts with a control run's."""
 
 from __future__ import annotations
 
@@ -16,6 +16,12 @@ SIGNIFICANCE = 1e-3
 
 @dataclass(frozen=True)
 class Sign:
+    """How many of a run's outputs are under some length, or have some finish reason.
+
+    Example:
+        suspicious = [sign.name for sign in fleet_signs(trajectories, control) if sign.flagged]
+    """
+
     name: str
     """`under 32` and so on, or a finish reason."""
     count: int
@@ -23,7 +29,7 @@ class Sign:
     control_count: int | None = None
     control_total: int | None = None
     p_value: float | None = None
-    """By Fisher's exact test, two-sided."""
+    """From a two-sided Fisher's exact test against the control. None without a control."""
 
     @property
     def flagged(self) -> bool:

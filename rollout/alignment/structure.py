@@ -12,13 +12,18 @@ from rollout.types import ENVIRONMENT_VERSION, Trajectory
 
 
 class Flaw(NamedTuple):
+    """Something wrong with a trajectory at token `at`."""
+
     at: int
     kind: str
     detail: str
 
 
 def inspect(sample: Trajectory, context: int) -> tuple[Flaw | None, int]:
-    """The first flaw, and how many tokens can be rescored. The engine had room for `context` or more."""
+    """Return the first flaw, and how many tokens can be rescored.
+
+    `context` is a lower bound on the engine's context length.
+    """
     flaws = list(_unreadable(sample))
     length = min((flaw.at for flaw in flaws), default=len(sample.token_ids))
     if not flaws:

@@ -1,4 +1,4 @@
-"""How far two honest computations of one logit may differ. docs/checker.md has the measurements."""
+"""How far two correct computations of one logit may differ. docs/checker.md has the measurements."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Checks a cluster before a long run, with the real weight wire and no model."""
+"""Checks a cluster before a long run, with the real weight transport and no model."""
 
 from __future__ import annotations
 
@@ -26,13 +26,15 @@ _MOST_CPU_RECEIVERS = 4
 
 
 class Check(NamedTuple):
+    """One line of `rollout doctor`'s output."""
+
     name: str
     result: Literal["pass", "warning", "fail", "not checked"]
     detail: str
 
 
 def examine(config: ServiceConfig | None, address: str | None, timeout_s: float) -> Iterator[Check]:
-    """The checks, as they finish. One that fails ends those that depend on it."""
+    """Yield each check as it finishes. If one fails, those that depend on it are not run."""
     cluster.acquire(address)
     exam = _Exam(config, timeout_s)
     try:
@@ -71,9 +73,11 @@ def _place(node: dict[str, Any]) -> str:
 
 
 class _Exam:
+    """The checks of one run of `rollout doctor`, and the probe actors that they share."""
+
     def __init__(self, config: ServiceConfig | None, timeout_s: float) -> None:
         self.probes: list[Any] = []
-        """The first is the trainer."""
+        """The first probe acts as the trainer."""
         self.kind: str | None = None
         self._config, self._timeout_s = config or ServiceConfig(model="none"), timeout_s
         self._has_config = config is not None
@@ -83,7 +87,7 @@ class _Exam:
         self._gpus = int(ray.available_resources().get("GPU", 0)) if self._device == "cuda" else 0
 
     def of_nodes(self) -> dict[str, Callable[[], str]]:
-        """The checks that need no process group. Each stands alone."""
+        """The checks that need no process group. None depends on another."""
         return {
             "layout": self.layout,
             "versions": lambda: nodes.versions(self._surveys, self._here),
@@ -123,7 +127,7 @@ class _Exam:
         if self._config.sync.transport == "gloo":
             raise nodes.Unchecked("sync.transport is gloo")
         ends = self._gpu_surveys or self._surveys
-        # A process on a node without GPUs, such as KubeRay's head, is no end of a sync.
+        # A process on a node without GPUs, such as KubeRay's head, takes no part in a sync.
         trains_here = any(
             _place(node) in ends for node in self._nodes if node["NodeID"] == cluster.this_node()
         )
@@ -140,7 +144,7 @@ class _Exam:
 
     @functools.cached_property
     def _surveys(self) -> dict[str, nodes.Survey]:
-        """As a Ray worker on each node sees it, which is how an engine would."""
+        """Survey each node from a Ray worker, which sees what an engine would see."""
         task, replies = ray.remote(num_cpus=0)(nodes.survey), []
         for node in self._nodes:
             there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
@@ -177,7 +181,7 @@ class _Exam:
         victim, began = self._names()[-1], time.perf_counter()
         ray.kill(self.probes.pop())
         deadline = time.monotonic() + self._timeout_s
-        while True:  # a kill takes a moment to land
+        while True:  # a kill takes a moment to have an effect
             try:
                 self._push()
             except ray.exceptions.RayTaskError as error:

@@ -1,4 +1,4 @@
-"""What `rollout verify` runs, and how a row's evidence becomes a verdict. Pure."""
+"""The cases that `rollout verify` runs, and how their results become verdicts. It starts nothing."""
 
 from __future__ import annotations
 
@@ -20,6 +20,8 @@ _PROMPT_ROOM = 56
 
 @dataclass(frozen=True)
 class Case:
+    """One combination of engine settings and disturbances to generate under."""
+
     async_scheduling: bool = True
     speculation: bool = False
     clear_cache: bool | None = None
@@ -70,9 +72,10 @@ def plan(config: ServiceConfig, device: str, quick: bool, fault: str | None) -> 
 def tight_config(
     config: ServiceConfig, device: str, case: Case, samples: int, max_tokens: int
 ) -> tuple[ServiceConfig, int]:
-    """The user's config with a short context, and how many requests overflow the KV blocks of `samples`.
+    """Return the config with a short context, and a number of requests that forces preemption.
 
-    The cache itself is sized and mapped as in a real run. Only the scheduler is kept to fewer blocks.
+    The cache is sized and mapped as in a real run, but the scheduler gets only the blocks that `samples`
+    requests need.
     """
     block = config.engine_args.get("block_size") or (32 if device == "cpu" else 16)
     length = max_tokens + _PROMPT_ROOM
@@ -97,6 +100,8 @@ def tight_config(
 
 @dataclass
 class Row:
+    """The result of one case: its audit, its throughput and its verdict."""
+
     case: Case
     report: AuditReport
     tokens_per_s: float
@@ -139,13 +144,15 @@ class Row:
 
 @dataclass
 class Matrix:
+    """The results of all cases, and what the run skipped."""
+
     rows: list[Row]
     skipped: list[str]
     tokenizer: Any = None
 
     @property
     def ok(self) -> bool:
-        """Nothing was found, something was proved, and an injected fault neither went unfired nor unseen."""
+        """Whether no case failed, at least one passed, and any injected fault fired and was noticed."""
         verdicts = [row.verdict for row in self.rows]
         return (
             "fail" not in verdicts

@@ -1,4 +1,4 @@
-"""What `rollout doctor` reads off each node, and what it makes of that. The judging is pure."""
+"""Collects facts about each node for `rollout doctor`, and checks them in pure functions."""
 
 from __future__ import annotations
 
@@ -24,11 +24,11 @@ _NODE_SPECIFIC = re.compile(
 
 
 class Caution(RolloutError):
-    """A run would work, but slowly."""
+    """Raised by a check when a run would work, but slowly."""
 
 
 class Unchecked(RolloutError):
-    """There is nothing to check here, or no way to."""
+    """Raised by a check that does not apply here, or cannot run."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,7 @@ def _driver() -> tuple[str, int | None]:
         return one_line(error), None
 
 
-# Each of these takes surveys by the name of their place. It returns what it saw, or raises what is wrong.
+# Each check below takes surveys by node name. It returns a summary, or raises an error that names the problem.
 
 
 def versions(nodes: Mapping[str, Survey], here: Survey) -> str:

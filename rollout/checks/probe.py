@@ -1,4 +1,4 @@
-"""One end of the weight wire in a Ray actor, with no engine behind it. `rollout doctor` drives a few."""
+"""A Ray actor that sends or receives weights with no engine behind it, for `rollout doctor`."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ from rollout.sync.transports.sender import Sender
 
 
 class Probe:
+    """One rank of a weight-transfer group. It acts as the trainer or as an engine, with random data."""
+
     def __init__(self, device: str, bucket_bytes: int, buckets: int, loopback: bool) -> None:
         if loopback:
             os.environ.update(LOOPBACK_SOCKETS)
@@ -33,7 +35,7 @@ class Probe:
         self._space: staging.Space | None = None
 
     def describe(self) -> dict[str, Any]:
-        """Also proves that the device computes."""
+        """Check that the device computes, and return its name, UUID and node."""
         if torch.ones(8, device=self._device).sum().item() != 8:
             raise RuntimeError("the device adds wrongly")
         name = "CPU"

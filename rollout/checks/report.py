@@ -35,7 +35,7 @@ class Step(NamedTuple):
     needs: Path | None = None
     """A folder of the checkout, which an installed package lacks."""
     local: bool = False
-    """It starts its own Ray, since its files are on this machine alone."""
+    """If true, the step starts its own Ray, because its files exist only on this machine."""
 
 
 def steps(config: Path, checkout: Path, quick: bool) -> dict[str, Step]:
@@ -67,7 +67,10 @@ def read_tests(junit: str) -> dict[str, Any]:
 
 
 def run_step(step: Step, env: Mapping[str, str], timeout_s: float) -> dict[str, Any]:
-    """Its `verdict` is `pass`, `fail` or `not run`. Whatever the step does, the later ones still run."""
+    """Run one step, and return its outcome with a `verdict` of `pass`, `fail` or `not run`.
+
+    A step that fails or hangs raises nothing, so that the later steps still run.
+    """
     if step.needs is not None and not step.needs.is_dir():
         return {
             "verdict": "not run",
@@ -112,7 +115,7 @@ def run_step(step: Step, env: Mapping[str, str], timeout_s: float) -> dict[str, 
 
 
 class Report:
-    """It is written again after each step, so that an interrupted run leaves what it had."""
+    """The report file. It is rewritten after each step, so that an interrupted run keeps its results."""
 
     def __init__(self, config: ServiceConfig, path: Path) -> None:
         self._path = path
@@ -133,7 +136,7 @@ class Report:
 
     @property
     def ok(self) -> bool:
-        """Every step ran, and passed."""
+        """Whether every step ran and passed."""
         return all(step["verdict"] == "pass" for step in self.steps.values())
 
     def _write(self) -> None:

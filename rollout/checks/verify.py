@@ -31,7 +31,7 @@ from scheduler_ext.protocol import FAULTS
 Push = Callable[..., SyncReport]
 """`push(client, model, clear_cache=...)`. It is handed in, since `rollout` does not import the bridge."""
 
-# Short, and given to repeating themselves, so that ngram drafts are accepted.
+# These prompts are short and repetitive, so that ngram drafts are accepted.
 _PROMPTS = (
     "one two three one two three one two",
     "The cat sat on the mat. The cat sat",
@@ -122,7 +122,7 @@ class _Runner:
     def __init__(self, client: RolloutClient, push: Push, max_tokens: int) -> None:
         gpus = client.trainer_gpus() if torch.cuda.is_available() else []
         self.device = f"cuda:{gpus[0]}" if gpus else "cpu"
-        """Where it pushes from and rescores, which is never an engine's GPU."""
+        """The device that pushes and rescores. It is never an engine's GPU."""
         self.tokenizer = service_info(client).codec.tokenizer
         self.transports: set[str] = set()
         self._client, self._push, self._max_tokens = client, push, max_tokens
@@ -148,7 +148,7 @@ class _Runner:
         return Row(case, report, sum(len(sample.token_ids) for sample in samples) / seconds, growth)
 
     def _generate(self, case: Case, count: int) -> tuple[list[Trajectory], float]:
-        """The samples, and the time that they took, less the time for which they were held."""
+        """The samples, and the seconds that they took, not counting the pause."""
         client, provoked_by = self._client, FAULTS[case.fault].provoked_by if case.fault else None
         prompts = [f"{i}. {_PROMPTS[i % len(_PROMPTS)]}" for i in range(count)]
         began, held = time.perf_counter(), 0.0

@@ -96,7 +96,7 @@ def write_page(path: Path, page: str) -> None:
 
 
 def check_output(path: Path, inputs: list[Path | None]) -> None:
-    """Fails now, and not after the audit."""
+    """Refuse a path that cannot be written, before the slow work starts."""
     if path.is_dir():
         raise InputError(f"cannot write {path}: it is a folder")
     if not path.parent.is_dir():

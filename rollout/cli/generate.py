@@ -122,7 +122,10 @@ def _choose_output(file: Path, output: Path | None, other_inputs: list[Path | No
 
 @contextlib.contextmanager
 def _cancel_on_signal(job: "Job") -> Iterator[list[int]]:
-    """Yields the signals that came. None of them raises, so a second Ctrl-C cannot spoil the file."""
+    """Cancel `job` on SIGINT or SIGTERM, and yield the list of signals received.
+
+    The handler does not raise, so a second Ctrl-C cannot spoil the output file.
+    """
     signals: list[int] = []
 
     def cancel(number: int, _: object) -> None:
@@ -138,7 +141,7 @@ def _cancel_on_signal(job: "Job") -> Iterator[list[int]]:
 
 
 def _show_progress(job: "Job") -> None:
-    """Returns when the job is done. A terminal gets a bar, and a log a line now and then."""
+    """Wait for the job. Show a bar on a terminal, and otherwise print a line every few seconds."""
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 

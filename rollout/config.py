@@ -50,6 +50,12 @@ _FIXED: dict[str, tuple[tuple[Any, ...], str]] = {
 
 
 class SyncConfig(StrictModel):
+    """The `sync` section: how weights travel from the trainer to the engines.
+
+    Example:
+        ServiceConfig(model="./policy", sync={"mode": "staged", "rolling": True})
+    """
+
     mode: SyncMode = "auto"
     """`staged` transfers while engines decode; `direct` pauses first; `auto` stages if there is space."""
     clear_cache: bool = True
@@ -83,6 +89,12 @@ class SyncConfig(StrictModel):
 
 
 class SpeculativeConfig(StrictModel):
+    """The `speculative` section, which turns on speculative decoding.
+
+    Example:
+        ServiceConfig(model="./policy", speculative={"method": "ngram", "num_speculative_tokens": 4})
+    """
+
     method: Literal["ngram", "draft_model", "eagle", "eagle3", "mtp"]
     model: str | None = None
     """The draft model or EAGLE head: a hub id or a folder. MTP layers come from the policy's checkpoint."""
@@ -104,6 +116,12 @@ class SpeculativeConfig(StrictModel):
 
 
 class RecoveryConfig(StrictModel):
+    """The `recovery` section: when an engine or a client counts as failed, and how often to retry.
+
+    Example:
+        ServiceConfig(model="./policy", recovery={"stall_timeout_s": 120})
+    """
+
     start_timeout_s: float = Field(default=1800, gt=0)
     """For an engine to download, load and warm up."""
     wait_for_nodes_s: float = Field(default=0, ge=0)
@@ -119,6 +137,12 @@ class RecoveryConfig(StrictModel):
 
 
 class LimitsConfig(StrictModel):
+    """The `limits` section: how much a client may submit.
+
+    Example:
+        ServiceConfig(model="./policy", limits={"max_pending": 10_000})
+    """
+
     max_pending: int = Field(default=1_000_000, ge=1)
     """Unfinished samples in one client process. `submit` waits for room, and refuses a larger job."""
     submit_timeout_s: float = Field(default=600, gt=0)
@@ -128,6 +152,13 @@ class LimitsConfig(StrictModel):
 
 
 class ServiceConfig(StrictModel):
+    """The settings of one service. It is immutable, and a bad key or value raises `ConfigError`.
+
+    Example:
+        config = ServiceConfig(model="HuggingFaceTB/SmolLM2-135M", engines=2)
+        config = ServiceConfig.load("configs/h100-8.yaml").replace(engines=4)
+    """
+
     model: str = Field(min_length=1)
     """A hub id or a checkpoint folder that every engine's node can read. It is version 0."""
     name: str = Field(default="rollout", pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$")
@@ -219,7 +250,7 @@ class ServiceConfig(StrictModel):
 
 
 class _UniqueKeyLoader(yaml.SafeLoader):
-    """PyYAML lets the second of two equal keys win without a word."""
+    """A YAML loader that refuses a repeated key. PyYAML would silently keep the last value."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()

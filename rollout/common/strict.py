@@ -1,4 +1,4 @@
-"""The pydantic base of everything that users fill in: frozen, strict about keys, and brief in its errors."""
+"""The pydantic base class of the settings that users write."""
 
 from __future__ import annotations
 
@@ -12,12 +12,14 @@ from rollout.errors import ConfigError
 
 
 def unknown_key(key: object, known: Iterable[str]) -> str:
-    """The complaint about `key`, with the nearest known key if one is near."""
+    """The error message for `key`. It suggests a known key if one is similar."""
     nearest = difflib.get_close_matches(str(key), list(known), n=1, cutoff=0.5)
     return f"unknown key {key!r}" + (f" (did you mean {nearest[0]!r}?)" if nearest else "")
 
 
 class StrictModel(BaseModel):
+    """A frozen model that refuses unknown keys, and reports bad values in a one-line `ConfigError`."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
     def __init__(self, /, **values: Any) -> None:

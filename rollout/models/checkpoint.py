@@ -1,4 +1,4 @@
-"""Finding a checkpoint, and reading what surrounds its weights."""
+"""Finds a checkpoint, and reads its config and tokenizer files."""
 
 from __future__ import annotations
 
@@ -98,7 +98,7 @@ def small_files(folder: Path) -> dict[str, bytes]:
 
 
 def fingerprint(folder: Path, probes: int = 256) -> str:
-    """Tells, from evenly spread pages, whether the checkpoint was overwritten or differs between nodes."""
+    """Hash evenly spread pages of the weights, to notice a checkpoint that changed or differs between nodes."""
     digest = xxhash.xxh3_64()
     for path in weight_files(folder):
         size = path.stat().st_size

@@ -79,7 +79,7 @@ def read_draft_layout(folder: str, dtype: str) -> Layout:
 
 
 def count_parameters(config: ServiceConfig) -> int:
-    """Of a service's model. One that is not on this machine is not downloaded: the hub has its headers."""
+    """Count the parameters of a service's model. For a model that is not local, read only the hub's headers."""
     from huggingface_hub import get_safetensors_metadata, try_to_load_from_cache
 
     folder, args = Path(config.model).expanduser(), config.engine_args
@@ -180,7 +180,7 @@ def _model_layout(stored: _Stored, config: dict[str, Any], dtype: str) -> Layout
 
 def _ties(stored: _Stored, config: dict[str, Any], dtype: str) -> dict[str, str]:
     head = min(filter(_HEAD.search, stored), key=len, default="lm_head.weight")
-    # The largest, because a multimodal model has other embeddings too.
+    # Take the largest, because a multimodal model has other embeddings too.
     embeddings = sorted(filter(_EMBEDDING.search, stored), key=lambda n: -math.prod(stored[n][0].shape))
     if not _config_ties(config, stores_head=head in stored) or not embeddings:
         return {}
@@ -203,7 +203,7 @@ def _config_ties(config: dict[str, Any], stores_head: bool) -> bool:
 
 
 def _same_values(one: tuple[TensorSpec, Path], other: tuple[TensorSpec, Path], dtype: str) -> bool:
-    """Reads a few rows at a time."""
+    """Whether two stored tensors are equal in `dtype`. It reads a few rows at a time."""
     import torch
     from safetensors import safe_open
 

@@ -1,4 +1,4 @@
-"""What a whole set of weights consists of, by checkpoint name, and the check of an offer against it."""
+"""The tensors that make up a model, by checkpoint name, and the check of a trainer's tensors against them."""
 
 from __future__ import annotations
 
@@ -16,6 +16,8 @@ FLOATS = ("float64", "float32", "float16", "bfloat16")
 
 
 class TensorSpec(NamedTuple):
+    """A tensor's name, shape and dtype, without its data."""
+
     name: str
     shape: tuple[int, ...]
     dtype: str
@@ -28,7 +30,7 @@ class Layout:
 
     tensors: tuple[TensorSpec, ...]
     ties: Mapping[str, str] = field(default_factory=dict)
-    """A name that shares its storage, such as `lm_head.weight`, to the name in `tensors` that it shares."""
+    """Maps a tied name, such as `lm_head.weight`, to the name in `tensors` whose storage it shares."""
     optional: frozenset[str] = frozenset()
     """The names in `tensors` that text never passes through, such as a vision tower's. A push may lack them."""
     config: str | None = field(default=None, compare=False, repr=False)

@@ -20,7 +20,7 @@ RUNNER_VARIABLE = "ROLLOUT_CPU_RUNNER"
 
 
 def detect() -> str | None:
-    """vLLM's entry point: our platform class if this process asked for it, since it would beat CUDA."""
+    """vLLM's plugin entry point. It names our platform only on request, because a plugin overrides CUDA."""
     if os.environ.get(RUNNER_VARIABLE) in get_args(Runner):
         return "rollout.engine.cpu.platform.RolloutCpuPlatform"
     return None

@@ -59,7 +59,7 @@ def plan(cache: Tensor, starts: Tensor, lengths: Tensor, table: Tensor, window: 
         behind = (ends[rows, None] - len(new) + new)[:, None, :, None] - context[:, None, None]
         hidden = behind < 0 if window is None else (behind < 0) | (behind >= window)
         mask = np.where(hidden, np.float32(-np.inf), np.float32(0))
-        # Padding repeats the request's own last pair. A mask would not stop a NaN that another had left.
+        # Padding repeats the request's own last pair. A mask would not hide another request's leftover NaN.
         block, offset = np.divmod(np.minimum(context, held[rows, None] - 1), block_size)
         first_head = blocks[rows[:, None], block].astype(np.int64) * (heads * block_size) + offset
         pairs = first_head[:, None] + np.arange(heads)[:, None] * block_size
@@ -97,6 +97,6 @@ def _attend(q: Tensor, kv: Tensor, mask: Tensor, scale: float) -> Tensor:
         return scaled_dot_product_attention(q, k, v, mask, scale=scale, enable_gqa=True).transpose(1, 2)
     # The heads that share a key act as that key's rows of queries, so it is read once.
     q = q.view(requests, kv.shape[1], -1, head_size)
-    if q.dtype == torch.float32:  # quicker than the fused call, which narrower types need for its sums
+    if q.dtype == torch.float32:  # quicker than the fused call, which narrower dtypes need for precise sums
         return torch.add(mask, q @ k.mT, alpha=scale).softmax(-1) @ v
     return scaled_dot_product_attention(q, k, v, mask, scale=scale)

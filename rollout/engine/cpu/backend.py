@@ -1,4 +1,4 @@
-"""The vLLM attention backend that both runners use: a shell around `attention`."""
+"""The vLLM attention backend that both runners use. The computation itself is in `attention`."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from .support import refuse
 
 @dataclass
 class Step:
+    """The attention metadata of one engine step, which all layers share."""
+
     starts: Tensor
     lengths: Tensor
     table: Tensor
@@ -22,6 +24,8 @@ class Step:
 
 
 class StepBuilder(AttentionMetadataBuilder):
+    """Builds a `Step` from vLLM's common attention metadata."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)  # abstract in vLLM
 
@@ -32,6 +36,8 @@ class StepBuilder(AttentionMetadataBuilder):
 
 
 class TorchAttention(AttentionImpl):
+    """One layer's attention, computed with PyTorch."""
+
     def __init__(
         self,
         num_heads: int,
@@ -46,7 +52,7 @@ class TorchAttention(AttentionImpl):
         kv_sharing_target_layer_name: str | None = None,
         **options: Any,
     ) -> None:
-        # `support` reads only the model's config. Here is what the layer really asks for.
+        # `support` reads only the model's config, so check what the layer really asks for too.
         refuse(
             {
                 "ALiBi": alibi_slopes is not None,
@@ -84,6 +90,8 @@ class TorchAttention(AttentionImpl):
 
 
 class TorchAttentionBackend(CPUAttentionBackend):
+    """Tells vLLM to use `TorchAttention`, with any block size and head size."""
+
     @staticmethod
     def get_supported_kernel_block_sizes(kv_cache_spec: Any = None) -> list[Any]:
         return [MultipleOf(1)]

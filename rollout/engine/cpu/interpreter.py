@@ -1,7 +1,4 @@
-"""Makes Triton's interpreter fit to run vLLM's GPU model runner.
-
-Input preparation, drafting, grammar masks, sampling and rejection all stay vLLM's own kernels.
-"""
+"""Patches Triton's interpreter so that it can run vLLM's GPU model runner."""
 
 from __future__ import annotations
 
@@ -20,7 +17,10 @@ _patched_for: set[str] = set()
 
 
 def _patch_language_once(kernel: Any) -> Any:
-    """Triton swaps its builtins in and out at every call, for a compiler that never runs here."""
+    """Patch Triton's builtins once for each module.
+
+    Triton patches and restores them at every call, for the sake of a compiler that never runs here.
+    """
     if kernel.__module__ not in _patched_for:
         _patched_for.add(kernel.__module__)
         _patch_language(kernel)

@@ -42,7 +42,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, any_strides: b
 
 
 def layer_linear(layer: torch.nn.Module, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """What a gated MLP's first product gives is only sliced and multiplied, so its strides do not matter."""
+    """`linear` for a vLLM layer. A gated MLP only slices and multiplies its first product, so any strides do."""
     return linear(x, weight, bias, any_strides=getattr(layer, "prefix", "").endswith(".gate_up_proj"))
 
 

@@ -17,6 +17,8 @@ startup.begin()
 
 
 class RolloutCpuPlatform(CpuPlatform):
+    """vLLM's CPU platform, with Python versions of the compiled ops that the CUDA wheel lacks."""
+
     simple_compile_backend = "eager"  # naming Inductor would import it
 
     @classmethod
@@ -57,7 +59,7 @@ class RolloutCpuPlatform(CpuPlatform):
 
     @classmethod
     def register_triton_kernel_overrides(cls) -> None:
-        """None: vLLM's are tuned for a compiler, and the interpreter does better with large blocks."""
+        """Register none. vLLM's are tuned for a compiler, and the interpreter does better with large blocks."""
 
     @classmethod
     def pre_register_and_update(cls, parser: Any = None) -> None:

@@ -1,4 +1,4 @@
-"""Shortcuts in an engine's start, most of which is imports and garbage collection."""
+"""Speeds up an engine's start, most of which goes to imports and garbage collection."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""What the plugin refuses, so that it never computes a model wrongly in silence."""
+"""Refuses the models and settings that the plugin would otherwise compute wrongly with no error."""
 
 from __future__ import annotations
 

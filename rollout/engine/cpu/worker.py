@@ -1,4 +1,4 @@
-"""vLLM's CPU worker, with the functions that have no extension point swapped for ours."""
+"""The worker class that the CPU platform gives to vLLM."""
 
 from __future__ import annotations
 
@@ -21,6 +21,8 @@ REPLACEMENTS = {
 
 
 class RolloutCpuWorker(CPUWorker):
+    """vLLM's CPU worker, with our functions patched in where vLLM has no extension point."""
+
     def init_device(self) -> None:
         replace(REPLACEMENTS)
         if not current_platform.uses_standalone_cpu_model_runner():
@@ -39,13 +41,13 @@ class RolloutCpuWorker(CPUWorker):
         refuse({f"the expert activation '{name}'": name not in layers.ACTIVATIONS for name in names})
 
     def determine_available_memory(self) -> int:
-        """No more than a full batch of the longest requests can fill: the cache is zeroed at every start."""
+        """Cap the KV cache at what a full batch of the longest requests can fill, since each start zeroes it."""
         if self.vllm_config.speculative_config is not None:
             return super().determine_available_memory()  # a drafter's layers and tokens need room too
         model, parallel, cache = self.model_config, self.parallel_config, self.cache_config
         heads = model.get_num_layers(parallel) * model.get_num_kv_heads(parallel)
         tokens = (model.max_model_len + cache.block_size) * (self.scheduler_config.max_num_seqs + 1)
         fill = tokens * heads * 2 * model.get_head_size() * model.dtype.itemsize
-        if cache.kv_cache_memory_bytes:  # or vLLM would refuse a size meant for a GPU, of which we use a part
+        if cache.kv_cache_memory_bytes:  # vLLM would refuse a size meant for a GPU, though we use only part
             cache.kv_cache_memory_bytes = min(cache.kv_cache_memory_bytes, fill)
         return min(super().determine_available_memory(), fill)

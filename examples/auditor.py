@@ -13,6 +13,8 @@ Weights = dict[str, torch.Tensor]
 
 
 class Auditor:
+    """Runs one audit at a time on a thread, and keeps the weights of the latest `versions` versions for it."""
+
     def __init__(self, model: Any, versions: int, totals: dict[str, float]) -> None:
         """`model` is a spare one, which each version is loaded into in turn. Results add to `totals`."""
         self._model, self._versions, self._totals = model, versions, totals
@@ -29,7 +31,7 @@ class Auditor:
         self._running = self._thread.submit(audit, samples, loaders)
 
     def wait(self) -> None:
-        """Count the running audit. A finding ends the run."""
+        """Wait for the running audit and add it to the totals. Raise if it has a finding."""
         running, self._running = self._running, None
         if running is None:
             return

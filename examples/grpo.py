@@ -39,7 +39,7 @@ def train(args: argparse.Namespace, client: RolloutClient, learner: Learner) -> 
         return report.paused_s
 
     sampling = Sampling(n=args.group_size, max_tokens=args.max_tokens, seed=args.seed)
-    # One version of the allowance goes to the sync that comes between taking a batch and training on it.
+    # A sync comes between taking a batch and training on it, so the stream gets one version less of staleness.
     stream = client.stream(
         endless(task.prompts, args.seed),
         sampling,

@@ -20,12 +20,15 @@ warnings.filterwarnings("ignore", "torch.distributed is disabled")  # dcp says s
 
 
 def load_policy(name: str) -> Any:
-    """In fp32, since small updates vanish in bf16. The bridge casts to the engines' dtype."""
+    """Load the policy in fp32, since small updates vanish in bf16. The bridge casts to the engines' dtype."""
     return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
 
 
 class Learner:
-    """With `group`, the model is sharded over it, and every rank makes each call with the same arguments."""
+    """Trains the policy and syncs it to the service.
+
+    With `group`, the model is sharded over it, and every rank makes each call with the same arguments.
+    """
 
     def __init__(
         self, client: RolloutClient | None, model: Any, lr: float, group: dist.ProcessGroup | None = None

@@ -15,7 +15,7 @@ Log = dict[str, Any]
 
 
 def open_run(folder: Path, resume: bool) -> tuple[Log, Path | None]:
-    """The log so far, and the checkpoint to go on from. A checkpoint is whole once it has its log."""
+    """The log so far, and the checkpoint to go on from. A checkpoint is complete once it has its log."""
     latest = max(folder.glob("checkpoint-*/log.json"), default=None)
     if latest is None:
         if resume:

@@ -28,15 +28,17 @@ UNSEEN_SUBJECTS = "film concert restaurant series workshop"
 
 
 class Task(NamedTuple):
+    """The prompts to train on, the prompts to evaluate on, and the reward function."""
+
     prompts: list[str]
     unseen: list[str]
     """For evaluation only."""
     reward: Callable[[list[str], list[str]], list[float]]
-    """From prompts and their completions to scores between 0 and 1."""
+    """Takes prompts and their completions, and returns scores between 0 and 1."""
 
 
 def sentiment() -> Task:
-    """Carry a doubtful review on to a happy end. The reward is the judge's probability of POSITIVE."""
+    """Finish a doubtful review on a positive note. The reward is the judge's probability of POSITIVE."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
     tokenizer = AutoTokenizer.from_pretrained(JUDGE)
     judge = AutoModelForSequenceClassification.from_pretrained(JUDGE).to(device)

@@ -40,7 +40,7 @@ async def play(client: RolloutClient, index: int, sample: int) -> tuple[Trajecto
     calls = []
     for schema in TURNS:
         turn = await episode.agenerate(Sampling(json_schema=schema, max_tokens=128, seed=len(calls)))
-        if turn.finish_reason != "stop":  # cut short, so not whole JSON
+        if turn.finish_reason != "stop":  # the turn was cut short, so its JSON is incomplete
             break
         calls.append(call := json.loads(turn.text))
         if call["tool"] == "answer":

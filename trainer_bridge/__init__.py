@@ -1,4 +1,4 @@
-"""What a trainer imports. It never loads vLLM."""
+"""The trainer's side of the service: weight syncs, training batches and mismatch checks. It never loads vLLM."""
 
 from trainer_bridge.batches import Batch, packed_batch, padded_batch, token_logprobs
 from trainer_bridge.bridge import TrainerBridge

@@ -44,9 +44,13 @@ class Inexact(IntEnum):
 
 @dataclass(frozen=True)
 class Batch:
-    """Row `i` of a padded batch, or sequence `i` of a packed one, is trajectory `i`.
+    """Trajectories as tensors. Row `i` of a padded batch, or sequence `i` of a packed one, is trajectory `i`.
 
     A failed sample keeps its place, as one masked padding token.
+
+    Example:
+        batch = padded_batch(trajectories).to(model.device)
+        ratio = (token_logprobs(model, batch) - batch.logprobs).exp()[batch.loss_mask]
     """
 
     input_ids: Tensor
@@ -54,7 +58,7 @@ class Batch:
     loss_mask: Tensor
     """True on sampled tokens. False on prompts, padding, failed samples and what an environment wrote."""
     logprobs: Tensor
-    """The engine's. Masked positions hold 0, which stands for no value."""
+    """The engine's logprobs. Masked positions hold 0, which stands for no value."""
     versions: Tensor
     """-1 on masked positions."""
     temperatures: Tensor
@@ -119,7 +123,7 @@ def token_logprobs(model: nn.Module, batch: Batch) -> Tensor:
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
-    """No dropout and no gradients inside; afterwards each submodule is as it was."""
+    """Turn off dropout and gradients, and restore each submodule's mode afterwards."""
     modes: list[tuple[Any, bool]] = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
@@ -160,7 +164,7 @@ def _arguments(module: nn.Module) -> Iterable[str]:
 
 
 def _check_packs(model: nn.Module, core: nn.Module, batch: Batch) -> None:
-    """Some architectures ignore the restart of `position_ids` without a word, so each is tried once."""
+    """Test once that the model keeps packed samples apart. Some silently ignore a restart of `position_ids`."""
     if model in _KNOWN_TO_PACK:
         return
     config = getattr(core, "config", None)

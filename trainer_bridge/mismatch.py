@@ -13,7 +13,12 @@ from trainer_bridge.batches import Batch, Inexact, evaluating, token_logprobs
 
 @dataclass(frozen=True)
 class Mismatch:
-    """With nothing to compare, the figures are None, never 0. Errors are in nats."""
+    """How the trainer's logprobs differ from the engine's, in nats. With no tokens, the figures are None.
+
+    Example:
+        mismatch = check_batch(model, batch, client.version)
+        print(mismatch.max_abs_error, mismatch.metrics())
+    """
 
     version: int
     tokens: int
@@ -25,7 +30,7 @@ class Mismatch:
     kl: float | None = None
     """An estimate of KL(engine || trainer) for each token: the mean of `ratio - 1 - log(ratio)`."""
     min_ratio: float | None = None
-    """Of the trainer's probability to the engine's."""
+    """The smallest ratio of the trainer's probability to the engine's."""
     max_ratio: float | None = None
 
     def metrics(self, prefix: str = "mismatch/") -> dict[str, float]:
@@ -75,5 +80,5 @@ def check_batch(model: nn.Module, batch: Batch, version: int) -> Mismatch:
 
 def _input_device(model: nn.Module, batch: Batch) -> torch.device:
     first = next(model.parameters(), batch.input_ids)
-    # Weights on the host may be offloaded ones, and then the caller knows better.
+    # Weights on the host may be offloaded shards. In that case, leave the batch where the caller put it.
     return batch.input_ids.device if hasattr(first, "device_mesh") and first.is_cpu else first.device

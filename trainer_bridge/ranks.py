@@ -20,12 +20,14 @@ _PATIENCE = timedelta(hours=2)
 
 @functools.cache
 def _side_group(group: dist.ProcessGroup) -> Any:
-    """The other ranks wait here for as long as a sync takes, which the trainer's NCCL watchdog might not allow."""
+    """A gloo group in which the other ranks wait for a sync, which may outlast the trainer's NCCL timeout."""
     ranks = dist.get_process_group_ranks(group)
     return dist.new_group(ranks, _PATIENCE, "gloo", use_local_synchronization=True)
 
 
 class Ranks:
+    """Runs work on the first rank or on every rank, and makes all ranks return or raise alike."""
+
     def __init__(self, group: dist.ProcessGroup | None) -> None:
         if group is not None and dist.get_rank(group) < 0:
             raise InputError("this process is not a member of `group`")

@@ -21,7 +21,7 @@ from rollout.sync.buckets import finite, in_order
 from rollout.sync.manifest import nbytes_of
 
 MARKER = "rollout_snapshot.json"
-"""Lists the files of a snapshot. A folder that holds any other is never replaced."""
+"""This file lists a snapshot's files. A folder that holds any other file is never replaced."""
 
 _FORMAT = 1
 _INDEX = "model.safetensors.index.json"
@@ -124,7 +124,7 @@ def _write_shards(
 
 
 def _copy_as(spec: TensorSpec, tensor: torch.Tensor) -> torch.Tensor:
-    """A copy, because safetensors refuses strided tensors and those that share memory."""
+    """Copy the tensor, because safetensors refuses strided tensors and those that share memory."""
     copy = torch.empty(spec.shape, dtype=getattr(torch, spec.dtype), device="cpu").copy_(tensor)
     if not finite(copy):
         raise WeightsError(f"{spec.name} holds a NaN or an infinity as {spec.dtype}", phase="snapshot")
@@ -136,7 +136,7 @@ def _publish(draft: Path, target: Path) -> None:
     if not target.exists():
         draft.rename(target)
     elif not _exchange(draft, target):
-        # Two steps, as on NFS. A crash between them leaves both folders whole, beside `target`.
+        # NFS and the like need two renames. A crash between them leaves both folders intact, beside `target`.
         earlier = target.rename(draft.with_suffix(".earlier"))
         try:
             draft.rename(target)

@@ -42,9 +42,14 @@ _FAILED_PROMPT_TOKENS = 64
 
 
 class RolloutGRPOTrainer(GRPOTrainer):
-    """Takes `GRPOTrainer`'s arguments, and `client`. With several processes, each passes its own client.
+    """A `GRPOTrainer` that generates on the rollout service.
 
+    It takes `GRPOTrainer`'s arguments, and `client`. With several processes, each passes its own client.
     The `vllm_importance_sampling_*` settings of `GRPOConfig` apply, although `use_vllm` stays off.
+
+    Example:
+        trainer = RolloutGRPOTrainer(model, reward, config, dataset, client=RolloutClient.connect("rollout"))
+        trainer.train()
     """
 
     use_vllm: bool
@@ -93,7 +98,10 @@ class RolloutGRPOTrainer(GRPOTrainer):
 
     @contextlib.contextmanager
     def _own_bridge(self) -> Iterator[None]:
-        """Between runs the weights can change while the step does not, as when a checkpoint is loaded."""
+        """Start each run with a sync, and close the bridge at its end.
+
+        Between runs the weights can change while the step does not, as when a checkpoint is loaded.
+        """
         self._synced_step = None
         try:
             yield

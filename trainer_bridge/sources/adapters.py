@@ -1,4 +1,4 @@
-"""PEFT layers as the plain weights that their forward pass amounts to."""
+"""Merges PEFT's adapters into plain weights that give the same forward pass."""
 
 from __future__ import annotations
 

@@ -29,15 +29,15 @@ class Conversion:
     """Some tensors of a transformers model, and the checkpoint's tensors that they were made from."""
 
     held: Shapes
-    """The model's."""
+    """The model's tensors, with their shapes."""
     stored: tuple[str, ...]
-    """The checkpoint's."""
+    """The names of the checkpoint's tensors."""
     revert: Revert | None = None
     """Takes all of `held` by name, and gives all of `stored`. None if only the name changes."""
 
 
 def conversions(layout: Layout) -> Mapping[str, Conversion]:
-    """By the name of each tensor in memory. It is empty if transformers does not know the model."""
+    """Map each tensor's name in memory to its conversion. It is empty if transformers does not know the model."""
     if layout.config is None:
         return {}
     shapes = {spec.name: spec.shape for spec in layout.tensors}

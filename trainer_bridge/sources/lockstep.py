@@ -1,7 +1,8 @@
 """Keeps the ranks of a sharded trainer together through a pass over its weights.
 
-Ranks vote before each gather and before they hand out tensors. A rank that fails votes at once, which
-meets whichever vote the others take next. So all of them raise, having yielded the same tensors.
+Before each gather, and before they yield tensors, the ranks vote: an all-reduce tells them whether any has
+failed. A rank that fails votes at once, and its all-reduce pairs with the others' next one. So all ranks
+raise, after yielding the same tensors.
 """
 
 from __future__ import annotations
@@ -33,7 +34,7 @@ def _mesh(tensor: Any) -> Any:
 
 
 class Lockstep:
-    """One pass. Without a mesh it communicates with no one."""
+    """Gathers and votes for one pass over the weights. Without a mesh it does not communicate."""
 
     def __init__(self, mesh: Any, group: dist.ProcessGroup | None) -> None:
         self._mesh = mesh
@@ -41,12 +42,12 @@ class Lockstep:
         self._failure: SyncError | None = None
 
     def gather(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """Full and detached. A plain tensor is not copied."""
+        """Return the full tensors, detached. A tensor that is not sharded is not copied."""
         pieces: list[Any] = [tensor.detach() for tensor in tensors]
         sharded = [index for index, piece in enumerate(pieces) if _mesh(piece) is not None]
         if not sharded:
             return pieces
-        for index in sharded:  # with CPU offload, shards rest away from the mesh's device
+        for index in sharded:  # with CPU offload, shards are not on the mesh's device
             pieces[index] = pieces[index].to(_mesh(pieces[index]).device_type)
         self._vote()
         with self._communicating():
@@ -107,7 +108,7 @@ class Lockstep:
 
     @contextmanager
     def _communicating(self) -> Iterator[None]:
-        """After a failed collective there is no one left to vote with."""
+        """Record a failed collective as the pass's failure, since the group cannot vote after one."""
         try:
             yield
         except RuntimeError as error:

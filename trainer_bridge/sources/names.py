@@ -1,4 +1,4 @@
-"""From the names and layout of a trainer's tensors to those of the checkpoint.
+"""Converts the names and layout of a trainer's tensors to those of the checkpoint.
 
 transformers' own mapping decides wherever it has one. What it does not cover, such as a draft head, remote code
 or experts that a trainer holds one by one, is matched by what the spellings of a name have in common.
@@ -50,7 +50,7 @@ def _parts(fused: re.Match[str], experts: int) -> list[str]:
 
 
 class Names:
-    """A name that fits nothing in the layout passes through, for `Layout.check` to refuse."""
+    """Matches a trainer's tensors to a layout. An unknown name passes through, for `Layout.check` to refuse."""
 
     def __init__(self, layout: Layout) -> None:
         self._shapes = {spec.name: spec.shape for spec in layout.tensors}
@@ -62,7 +62,7 @@ class Names:
         self._by_key = {key: name for name, key in keys.items() if counts[key] == 1}
 
     def as_in_transformers(self, names: Iterable[str]) -> bool:
-        """Whether these are a transformers model's names: none of them is the checkpoint's alone."""
+        """Whether these are a transformers model's names, with none that only the checkpoint uses."""
         return all(name in self._conversions or name not in self._order for name in names)
 
     def find(self, name: str) -> str | None:
@@ -81,7 +81,10 @@ class Names:
         return self._order.get(found, -1)
 
     def conform(self, tensors: Named, native: bool) -> Named:
-        """Unless the tensors are `native` to transformers, one that already fits the checkpoint is left as it is."""
+        """Yield the tensors under the checkpoint's names, and in its shapes.
+
+        Unless the tensors are `native` to transformers, one that already fits the checkpoint is left as it is.
+        """
         waiting: defaultdict[str, dict[str, tuple[str, Tensor]]] = defaultdict(dict)
         gathered: defaultdict[Conversion, dict[str, Tensor]] = defaultdict(dict)
         for name, tensor in tensors:

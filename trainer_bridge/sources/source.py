@@ -33,7 +33,15 @@ runs it on meta tensors; if that fails, on the real ones, or on zeros where thos
 
 
 class WeightSource:
-    """Reads `model` afresh at each `check` and each pass, and never writes to it."""
+    """Reads a trainer's model as the tensors of `layout`.
+
+    It reads the model afresh at each `check` and each pass, and never writes to it.
+
+    Example:
+        source = WeightSource(model, layout)
+        source.check()
+        shapes = {name: tensor.shape for name, tensor in source.tensors()}
+    """
 
     def __init__(
         self,
@@ -58,7 +66,7 @@ class WeightSource:
         wanted = {spec.name: spec for spec in self._layout.tensors}
         refuse_adapter_keys(spec.name for spec in offered if spec.name not in wanted)
         self._layout.check(offered)
-        # Of tied names, the last to come is the one at which the tensor goes out.
+        # A tied tensor is sent once, at the position of the last of its names.
         backwards = dict.fromkeys(self._shared(spec.name) for spec in reversed(offered))
         self._offered, self._specs = offered, tuple(wanted[name] for name in reversed(backwards))
 
@@ -76,7 +84,7 @@ class WeightSource:
 
     @property
     def device(self) -> torch.device:
-        """Where the full tensors come: that of the largest, if the model spans several devices."""
+        """The device of the full tensors. If the model spans several, it is that of the largest tensor."""
         largest = max((weight.base for weight in list_weights(self._model)), key=torch.numel)
         if (mesh := widest_mesh([largest])) is not None:
             return torch.empty(0, device=mesh.device_type).device

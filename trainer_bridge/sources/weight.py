@@ -21,6 +21,8 @@ class Update:
 
 @dataclass(frozen=True)
 class Weight:
+    """One named weight: a base tensor, and the LoRA updates to add to it."""
+
     name: str
     base: Tensor
     updates: tuple[Update, ...] = ()

@@ -18,7 +18,7 @@ from scheduler_ext.ledger import Finding
 from scheduler_ext.protocol import FAULTS
 
 RUN_ON = 8
-"""Tokens that a victim keeps past its fault, so that rescoring has something to find."""
+"""How many tokens a request generates after its injected fault, so that rescoring has something to find."""
 
 
 def with_faults(guarded: type) -> type:
@@ -26,6 +26,8 @@ def with_faults(guarded: type) -> type:
 
 
 class _Faults(Scheduler):
+    """vLLM's scheduler, with faults that `arm` turns on. A request that a fault hits is a victim."""
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.victims: dict[str, int] = {}
@@ -48,7 +50,7 @@ class _Faults(Scheduler):
         self._to_drop.clear()
 
     def _fires(self, name: str, request: Request) -> bool:
-        """Takes the request as a victim, if that fault is armed and still short of them."""
+        """Return whether fault `name` hits this request, and record it. It must be armed and under its limit."""
         if (
             self._armed != name
             or request.request_id in self.victims

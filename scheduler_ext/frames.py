@@ -1,10 +1,10 @@
 """Which frames are in flight, and what a preemption does to them.
 
 A frame is one request's share of one step. It is stale only if it was in flight when its request was
-preempted. A stale frame is delivered, unless the request may have been resumed before it lands, in
+preempted. A stale frame is delivered, unless the request may have been resumed before it returns, in
 which case its position is sampled again and it must be discarded.
 
-vLLM keeps one counter a request for this. Marking the frames themselves gives an independent answer
+vLLM keeps one counter per request for this. Marking the frames themselves gives an independent answer
 that holds at any depth, for overlapping preemptions and for frames of several tokens.
 """
 
@@ -27,6 +27,8 @@ class Flight:
 
 
 class Frames:
+    """The steps in flight, oldest first, with a mark on each stale or discarded frame."""
+
     def __init__(self) -> None:
         self.next_step = 0
         self._flights: deque[Flight] = deque()

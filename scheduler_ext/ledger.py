@@ -1,6 +1,7 @@
 """Checks, step by step, that each request committed exactly what the worker sampled for it.
 
-The receipt carries the committed tokens to the client, which checks the other half of the chain.
+A frame is one request's share of one step. A request's receipt carries its committed tokens to the client,
+which checks that it received the same ones.
 """
 
 from __future__ import annotations
@@ -31,11 +32,13 @@ class Step(NamedTuple):
 
 
 class Ledger:
+    """Compares what the worker sampled with what the scheduler committed. `begin` and `check` surround a step."""
+
     def __init__(self) -> None:
         self._committed: dict[str, list[int]] = {}
 
     def open(self, request_id: str, committed: list[int]) -> None:
-        """`committed` is the very list that the scheduler appends to."""
+        """Start tracking a request. `committed` must be the same list object that the scheduler appends to."""
         self._committed[request_id] = committed
 
     def close(self, request_id: str) -> None:
@@ -50,7 +53,10 @@ class Ledger:
     def check(
         self, step: Step, discarded: Container[str], stopped: Container[str]
     ) -> Iterator[tuple[str, Finding]]:
-        """A `discarded` frame must commit nothing. A request that `stopped` may leave its frame's tail."""
+        """Yield a finding for each request that did not commit what was sampled for it.
+
+        A `discarded` frame must commit nothing. A request that `stopped` may leave out the end of its frame.
+        """
         frames, frame_start = step.sampled, 0
         rows = zip(step.request_ids, step.frame_ends, step.committed, step.starts, strict=True)
         for request_id, frame_end, committed, start in rows:

@@ -1,4 +1,4 @@
-"""Holds each note until the tokens that it describes come out.
+"""Notes tell the client that a request was resumed, or that it attended to KV from older weights.
 
 Frames already in flight at a pause or a preemption come out after it, yet were computed before it. So
 a note names the first step that it applies to, and waits for tokens from that step or a later one.
@@ -15,11 +15,15 @@ from scheduler_ext.protocol import RESUME, STALE_KV, Cause
 
 @dataclass
 class _Pending:
+    """One request's unsent notes: its resumes, and the steps that attend to stale KV."""
+
     resumes: list[tuple[int, Cause, bool]] = field(default_factory=list)
     stale_steps: range = range(0)
 
 
 class Notes:
+    """Holds each note until the tokens that it describes come out."""
+
     def __init__(self) -> None:
         self.pending: dict[str, _Pending] = {}
         self._told_stale: set[str] = set()

@@ -1,4 +1,4 @@
-"""Keeps KV that must not be reused out of reach, without clearing the cache.
+"""Stops requests from reusing older KV, without clearing the prefix cache.
 
 A block's hash chains from its request's salt. A request takes the current salt each time it is
 admitted, and keeps it while it runs. So after `retire`, nothing admitted can find an older block, nor
@@ -13,13 +13,15 @@ _MARK = "\0rollout-kv-"
 
 
 class CacheSalt:
+    """Adds a suffix to each admitted request's `cache_salt`. `retire` changes the suffix."""
+
     def __init__(self) -> None:
         self._suffix = ""
         self._retired = 0
         self._empty = True
 
     def cleared(self) -> None:
-        """The cache holds nothing and no request runs, so hashes made on arrival are good again."""
+        """Drop the suffix. Call it when the cache is empty and no request runs, so unsalted hashes are safe."""
         self._suffix, self._empty = "", True
 
     def retire(self) -> None:

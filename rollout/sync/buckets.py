@@ -1,4 +1,4 @@
-"""Between tensors and the bytes of a manifest: sealing, views into a bucket, and verifying one."""
+"""Builds a manifest from tensors, views a bucket's bytes as tensors, and verifies their checksums."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ NamedTensors = Iterable[tuple[str, torch.Tensor]]
 
 
 class CorruptBucket(RolloutError):
-    """Bytes that differ from those that were sealed."""
+    """A bucket's bytes do not match the manifest."""
 
 
 @torch.no_grad()
@@ -25,7 +25,10 @@ def seal(
     bucket_bytes: int,
     keep: Callable[[int, memoryview], None] | None = None,
 ) -> WeightManifest:
-    """Cast, check and checksum each tensor. `keep(offset, data)` gets the bytes of the kept copy."""
+    """Cast, check and checksum each tensor, and return the manifest.
+
+    If `keep` is given, `keep(offset, data)` receives the bytes for the kept copy.
+    """
     if not specs:
         raise WeightsError("there are no tensors to send")
     algorithm, sums = "", []
@@ -51,7 +54,7 @@ def seal(
 
 
 def in_order(specs: Sequence[TensorSpec], tensors: NamedTensors, phase: str) -> Iterator[torch.Tensor]:
-    """The tensors, one pull at a time, refusing any that is not the one announced."""
+    """Yield the tensors one at a time, and refuse any whose name or shape differs from its spec."""
     source = iter(tensors)
     for spec in specs:
         name, tensor = next(source, ("nothing", None))

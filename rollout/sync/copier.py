@@ -27,6 +27,8 @@ _MOST_THREADS = 4
 
 
 class Copier:
+    """Copies tensors into a model by a cached load plan, on several threads if the engine uses one CPU thread."""
+
     def __init__(self, model: torch.nn.Module, device: torch.device) -> None:
         self._model = model
         self._specs: Sequence[TensorSpec] | None = None
@@ -38,7 +40,7 @@ class Copier:
         self._pool = ThreadPoolExecutor(self._threads, "rollout-copy")
 
     def prepare(self, specs: Sequence[TensorSpec]) -> bool:
-        """Call after `start_reload`. Says whether `copy` can load these tensors."""
+        """Return whether `copy` can load these tensors. Call it after `start_reload`."""
         if specs != self._specs:
             self._specs, self._plan = specs, None
             if len(specs) <= _MOST_TENSORS:
@@ -51,7 +53,7 @@ class Copier:
         return self._plan is not None
 
     def copy(self, tensors: NamedTensors) -> None:
-        """Every tensor must stay valid until this returns."""
+        """Write the tensors into the model. Each must stay valid until this returns."""
         shares: list[list[tuple[str, torch.Tensor]]] = [[] for _ in range(self._threads)]
         sizes = [0] * len(shares)
         for name, tensor in tensors:

@@ -1,6 +1,6 @@
-"""The sources that a load draws on. Each yields batches of tensors, valid until the next is pulled.
+"""Feeds supply a weight load with batches of tensors. Each batch is valid until the next is pulled.
 
-A feed yields None when it has waited a moment in vain, so that the worker can answer other calls.
+A feed yields None when nothing has arrived after a short wait, so that the worker can answer other calls.
 """
 
 from __future__ import annotations
@@ -61,7 +61,7 @@ def from_file(path: str, manifest: WeightManifest, buffer: torch.Tensor, buckets
 
 
 def in_batches(tensors: NamedTensors, batch_bytes: int = _BATCH_BYTES) -> Feed:
-    """Lazy batches, since a checkpoint's reader may reuse its memory."""
+    """Split the tensors into batches. Each batch is lazy, since a checkpoint's reader may reuse its memory."""
     source = iter(tensors)
     return map(partial(_batch, source, batch_bytes), source)
 

@@ -32,6 +32,8 @@ from rollout.sync.transports.member import GroupMember
 
 @dataclass
 class Join(WeightTransferInitInfo):
+    """The arguments with which a worker joins the sender's group."""
+
     invitation: dict[str, Any]
     rank: int
     name: str
@@ -39,11 +41,16 @@ class Join(WeightTransferInitInfo):
 
 @dataclass
 class Batch(WeightTransferUpdateInfo):
+    """Some of the tensors of one weight update."""
+
     tensors: NamedTensors
 
 
 class Receiver(WeightTransferEngine):
-    """vLLM builds this after it loads the model and before it sizes the KV cache."""
+    """Reserves the memory for syncs, and writes the tensors that arrive into the model.
+
+    vLLM builds it after it loads the model and before it sizes the KV cache.
+    """
 
     init_info_cls, update_info_cls = Join, Batch
 
@@ -56,7 +63,7 @@ class Receiver(WeightTransferEngine):
         self._planned = False
         sizes = dict(vllm_config.additional_config[SETTINGS])
         self.optional = _loaded(sizes.pop("optional"), vllm_config, model)
-        """What a push may lack, but vLLM wants in every update because it loaded it at start."""
+        """The tensors that a push may lack. vLLM wants them in every update, because it loaded them at start."""
         self.staging, self.space = self._reserve(**sizes)
         # CUDA loads a kernel at its first use, which can wait on a broadcast that is in flight.
         checksums("mix64", [self.space.buffers[0][:4099], self.space.buffers[0][:4096]])
@@ -95,7 +102,7 @@ class Receiver(WeightTransferEngine):
         start_reload(self.model)
 
     def announce(self, specs: Sequence[TensorSpec]) -> None:
-        """Promise that the open update brings the policy these tensors, each valid for its whole batch."""
+        """Declare which tensors the current update brings the policy. Each must stay valid for its whole batch."""
         self._planned = reloads_directly(self.model) and self._copier.prepare(specs)
 
     def update_weights(self, update_info: dict[str, Any]) -> None:
@@ -109,7 +116,7 @@ class Receiver(WeightTransferEngine):
             self._copier.copy(update_info.tensors)
             return
         tensors = ((name.removeprefix(DRAFT_PREFIX), tensor) for name, tensor in update_info.tensors)
-        if not reloads_directly(self.model):  # a layerwise reload holds tensors until their layer is whole
+        if not reloads_directly(self.model):  # a layerwise reload holds tensors until their layer is complete
             tensors = ((name, tensor.clone()) for name, tensor in tensors)
         with contextlib.nullcontext() if self.model is self.policy else _sparing(self.policy, self.model):
             self.model.load_weights(tensors)

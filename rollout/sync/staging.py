@@ -1,4 +1,4 @@
-"""The memory that a receiver reserves at start-up: two bucket buffers, and perhaps a whole image."""
+"""The memory that a receiver reserves at start-up: two bucket buffers, and perhaps a copy of all the weights."""
 
 from __future__ import annotations
 
@@ -66,7 +66,10 @@ def allocate(nbytes: int, device: torch.device) -> torch.Tensor:
 
 
 def create_shared(nbytes: int) -> str:
-    """Memory without a name, freed when its last user dies. The path opens it while this process lives."""
+    """Create anonymous shared memory, and return a path that opens it while this process lives.
+
+    The memory is freed when its last user exits.
+    """
     descriptor = os.memfd_create("rollout-staging")
     os.posix_fallocate(descriptor, 0, nbytes)
     return f"/proc/{os.getpid()}/fd/{descriptor}"
@@ -80,6 +83,8 @@ def open_shared(path: str, nbytes: int) -> torch.Tensor:
 
 @dataclass(frozen=True)
 class Space:
+    """One rank's reserved memory. `image` holds all the weights of a staged sync, if there is room for them."""
+
     buffers: tuple[torch.Tensor, torch.Tensor]
     image: torch.Tensor | None = None
     share: tuple[int, int] = (0, 1)

@@ -22,7 +22,7 @@ _ABORT_TAG = 0xAB
 
 
 def device_uuid(device: torch.device) -> str | None:
-    """What tells one GPU from another across processes and nodes. None for a CPU."""
+    """The id that identifies a GPU across processes and nodes. None for a CPU."""
     return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
 
 
@@ -40,11 +40,13 @@ def indexed(device: torch.device) -> torch.device:
 
 
 def backstop(timeout_s: float) -> timedelta:
-    """For torch's own waits. The callers' deadlines come first, and this only ends what they abandon."""
+    """The timeout for torch's own waits. It is later than the callers' deadlines, so it only ends abandoned waits."""
     return timedelta(seconds=2 * timeout_s + 5)
 
 
 class Channel:
+    """One rank's handle on the NCCL or gloo group. Any thread may `close` it to abort a broadcast."""
+
     def __init__(
         self, transport: Transport, rank: int, size: int, device: torch.device, timeout_s: float
     ) -> None:
@@ -57,7 +59,7 @@ class Channel:
         """Set after `close`, once no posted broadcast can write to its tensor any more."""
 
     def open(self, store: dist.Store, address: str) -> None:
-        """Connect and warm up. This blocks until every rank does the same, so give it a thread."""
+        """Connect and warm up. This blocks until every rank does the same, so call it on a thread."""
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
         store = dist.PrefixStore("group", store)

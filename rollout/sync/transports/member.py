@@ -24,6 +24,8 @@ from rollout.sync.transports.monitor import BEAT_S, GO, SILENT_S, VERDICT, PeerR
 
 
 class GroupMember:
+    """Joins the sender's group, reports this rank's progress, and fails when a deadline passes."""
+
     def __init__(self, invitation: Mapping[str, Any], rank: int, name: str, device: torch.device) -> None:
         if invitation.get("format") != FORMAT:
             raise SyncError("it runs another version of this package than the engines", "join", SENDER)
@@ -45,12 +47,12 @@ class GroupMember:
         spawn("deadline", lambda: self._watch(1))
 
     def gathered(self) -> bool:
-        """Whether every rank has called, so that `open` will be quick."""
+        """Whether every rank has reached the sender's store, so that `open` will be quick."""
         self.check()
         return self._meeting is not None
 
     def open(self) -> None:
-        """Start to make the group. `joined` says when it is warm."""
+        """Start to make the group. `joined` says when the warm-up broadcast is done."""
         assert self._meeting is not None
         meeting = self._meeting
         self.posted = 1
@@ -74,7 +76,7 @@ class GroupMember:
             raise SyncError(failure.cause, failure.phase, failure.peer)
 
     def expect(self, broadcasts: int) -> None:
-        """Begin a transfer: the beat and the deadline run until `advance` is called this many times."""
+        """Begin a transfer. Heartbeats and the deadline run until `advance` is called `broadcasts` times."""
         self.check()
         if self.done < self._goal:
             raise SyncError("its group is still busy", "transfer", self.name)
@@ -91,11 +93,11 @@ class GroupMember:
             self._news.set()
 
     def broke(self, error: Exception) -> None:
-        """The group failed. That may be any rank's doing, so give the sender time to say whose."""
+        """Record that the group failed. Any rank may be the cause, so the sender gets time to name it."""
         self._symptom = self._symptom or (plain_cause(error), time.monotonic())
 
     def fail(self, cause: str, phase: str) -> None:
-        """This rank failed. The sender and the other ranks are told."""
+        """Record that this rank failed, and tell the sender and the other ranks."""
         self._end(SyncError(cause, phase, self.name), own_fault=True)
 
     def close(self) -> None:
@@ -129,7 +131,7 @@ class GroupMember:
             self._meeting = None
 
     def _call(self, invitation: Mapping[str, Any]) -> tuple[dist.Store, str]:
-        """The sender's store, and our own address on the way to it."""
+        """Connect to the sender's store. Return it, and the local address that reaches it."""
         host, port = invitation["host"], invitation["port"]
         # torch retries a refused connection until its timeout, but the store was up before we were invited.
         with socket.create_connection((host, port), self.timeout_s) as probe:

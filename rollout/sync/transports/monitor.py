@@ -1,7 +1,7 @@
 """What the receivers report through the sender's store, and whom to blame when a push stalls.
 
 A stuck broadcast holds up healthy ranks too, so progress alone does not show the culprit. Receivers
-therefore also beat while they have work.
+therefore also send heartbeats while they have work.
 """
 
 from __future__ import annotations
@@ -13,11 +13,12 @@ from typing import NamedTuple
 from rollout.errors import SENDER
 
 GO, VERDICT = "go", "verdict"
-"""Keys in the store: set once all ranks have called, and to the first failure's (cause, phase, peer)."""
+"""Keys in the store. `GO` is set once all ranks have connected.
+`VERDICT` holds the first failure's (cause, phase, peer)."""
 
 BEAT_S = 0.02
 SILENT_S = 1.0
-"""A rank that has not beaten for this long is dead or frozen."""
+"""A rank that has sent no heartbeat for this long is dead or frozen."""
 
 
 def report_key(rank: int) -> str:
@@ -25,6 +26,8 @@ def report_key(rank: int) -> str:
 
 
 class PeerReport(NamedTuple):
+    """A receiver's heartbeat count and progress, which it writes to the sender's store."""
+
     beat: int = 0
     posted: int = 0
     """Broadcasts that this rank has posted since it joined, the warm-up included."""
@@ -42,6 +45,8 @@ class PeerReport(NamedTuple):
 
 
 class PeerMonitor:
+    """Keeps each receiver's latest report for the sender, and names the rank that stalls a push."""
+
     def __init__(self, peers: Sequence[str]) -> None:
         self.peers = list(peers)
         self.reports = [PeerReport()] * len(peers)
@@ -54,7 +59,7 @@ class PeerMonitor:
         self.reports = list(reports)
 
     def blame(self, goal: int, now: float) -> tuple[str, str]:
-        """Who keeps the group from `goal` finished broadcasts, and how."""
+        """Return who keeps the group from finishing `goal` broadcasts, and how."""
         behind = [i for i, report in enumerate(self.reports) if report.done < goal]
         reports = self.reports
         for how, suspects in (

@@ -1,4 +1,4 @@
-"""One set of weights arriving at one rank. A thread receives and verifies while the worker does other things."""
+"""Receives one set of weights on one rank. A thread receives and verifies while the worker does other things."""
 
 from __future__ import annotations
 
@@ -23,7 +23,9 @@ _WINDOW = 64
 
 
 class BucketReceiver:
-    """Buckets go into the space's image if `staged`, and otherwise wait in its buffers for `take`.
+    """Receives and verifies the buckets of one manifest.
+
+    If `staged`, they go into the space's image. Otherwise they wait in its buffers for `take`.
 
     If `paced`, only `post` launches broadcasts. NCCL needs that while the engine decodes: all its ranks
     must launch on our communicator between the same two steps, or two communicators can deadlock.
@@ -103,7 +105,7 @@ class BucketReceiver:
                 self.post(self.room())
 
     def abandon(self) -> None:
-        """Leave the group, unless all has arrived. Once its channel is quiet, nothing writes to the space."""
+        """Leave the group, unless every bucket has arrived. Writes to the space end once `channel.quiet` is set."""
         if self.verified < len(self._buckets):
             with self._writing:
                 self.member.close()

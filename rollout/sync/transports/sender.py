@@ -1,4 +1,4 @@
-"""The trainer's end of the wire: rank 0 of the group, and the host of its store."""
+"""The trainer's end of a transfer. It is rank 0 of the group, and hosts the group's store."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _LONGEST_NAP_S = 0.002
 
 
 class Sender:
-    """`peers[i]` names rank i + 1. After any failure a sender is spent."""
+    """Broadcasts weights to `peers`, where `peers[i]` names rank i + 1. It cannot be used after a failure."""
 
     def __init__(
         self,
@@ -66,7 +66,7 @@ class Sender:
             self._server.set(key, "")
 
     def connect(self, check: Check) -> None:
-        """Wait for every peer to call, then make the group and warm it up."""
+        """Wait for every peer to reach the store, then make the group and warm it up."""
         with self._phase("join") as store:
             monitor = self._monitor
             self._until(lambda: all(report.beat for report in monitor.reports), "join", check)
@@ -82,7 +82,7 @@ class Sender:
 
     @torch.no_grad()
     def send(self, manifest: WeightManifest, tensors: NamedTensors, check: Check) -> None:
-        """Broadcast the tensors that `manifest` was sealed from, and wait until all peers verify them."""
+        """Broadcast the tensors that `manifest` describes, and wait until all peers verify them."""
         with self._phase("transfer"):
             self._goal += len(manifest.buckets)
             source = in_order(manifest.specs, tensors, "transfer")
@@ -104,7 +104,7 @@ class Sender:
                 self._buffers.clear()  # torch's allocator caches them; host pages would fault again
 
     def close(self) -> None:
-        """Never blocks."""
+        """Abort the group and stop the store. This never blocks."""
         self.channel.close()
         self._buffers.clear()
         held, self._server = [self._server], None
@@ -187,7 +187,7 @@ class Sender:
             raise self._inquest(plain_cause(error), phase, check) from error
 
     def _inquest(self, symptom: str, phase: str, check: Check) -> SyncError:
-        """A broken connection names no peer, so listen for a moment to learn who is gone."""
+        """Build the error for a broken connection, which names no peer. A moment of heartbeats shows who is gone."""
         self._read()
         end = time.monotonic() + SILENT_S
         while time.monotonic() < end:
@@ -199,7 +199,7 @@ class Sender:
 
     @contextlib.contextmanager
     def _phase(self, phase: str) -> Iterator[dist.Store]:
-        """Whatever goes wrong inside, tell the receivers why and abort."""
+        """If the block raises, tell the receivers why and abort the group."""
         if (store := self._server) is None:
             raise SyncError("the sender is closed", phase, SENDER)
         try:

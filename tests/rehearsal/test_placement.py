@@ -9,7 +9,6 @@ import signal
 import sys
 from collections import Counter
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import ray
@@ -22,7 +21,8 @@ from rollout import RolloutService, ServiceConfig, ServiceError, cluster
 from rollout.cli import build
 from rollout.common.env import environment
 from rollout.controller.actor import Controller
-from rollout.protocol.messages import EngineInfo, Health
+from rollout.models.layout import Layout
+from rollout.protocol.messages import EngineInfo, Health, ModelInfo
 from tests.nodes import add_node, members
 from tests.waiting import until
 
@@ -34,9 +34,7 @@ class Placeholder:
         self.launch = launch
 
     async def start(self):
-        model = SimpleNamespace(
-            fingerprint="", max_num_seqs=1, block_size=1, tokenizer_json=Tokenizer(BPE()).to_str()
-        )
+        model = ModelInfo(1, 2, "float32", (), 1, 1, Tokenizer(BPE()).to_str(), b"", {}, Layout(()), None, "")
         return EngineInfo(os.getpid(), None, "127.0.0.1", "host", [], 1234), model
 
     async def where(self):

@@ -149,6 +149,8 @@ class LimitsConfig(StrictModel):
     """How long `submit` waits for that room while no sample finishes."""
     max_constraint_bytes: int = Field(default=1 << 20, ge=1)
     """The largest JSON schema, regex, grammar or list of choices."""
+    constraint_ms_per_token: float = Field(default=100, gt=0)
+    """The time that a constraint may take, on average, for each token. Past it, it fails."""
 
 
 class ServiceConfig(StrictModel):

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
+import torch
 from vllm.v1.engine import EngineCoreOutput
 from vllm.v1.request import Request
 from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
 
+from scheduler_ext.budget import Budgets, longest_call_s
 from scheduler_ext.grammar import GrammarGuard
 from scheduler_ext.ledger import Finding
+from scheduler_ext.masks import MaskComputer, threads_for
 from scheduler_ext.protocol import RESUMED_TOKENS
 
 StructuredOutputGrammar.register(GrammarGuard)
@@ -19,9 +22,17 @@ StructuredOutputGrammar.register(GrammarGuard)
 class GrammarGuards:
     """The guards of one scheduler's constrained requests."""
 
-    def __init__(self, on_repair: Callable[[str, str], None]) -> None:
+    def __init__(
+        self,
+        on_repair: Callable[[str, str], None],
+        seconds_per_token: float,
+        vocab_size: int,
+        most_drafts: int,
+    ) -> None:
         self.by_request: dict[str, GrammarGuard] = {}
-        self._on_repair = on_repair
+        self._on_repair, self._mask_shape = on_repair, (1 + most_drafts, (vocab_size + 31) // 32)
+        self._budgets = Budgets(seconds_per_token)
+        self._computer = MaskComputer(longest_call_s(seconds_per_token, most_drafts))
 
     def adopt(self, request: Request) -> bool:
         """Guards a compiled grammar and moves it past any resumed tokens. False while it is compiling."""
@@ -29,7 +40,11 @@ class GrammarGuards:
         grammar = holder.grammar
         if grammar is None or isinstance(grammar, Exception):
             return grammar is not None
-        guard = GrammarGuard(grammar, request.request_id, self._on_repair)
+        budget, masks = (
+            self._budgets.of(holder.structured_output_key),
+            torch.empty(self._mask_shape, dtype=torch.int32, device="cpu"),
+        )
+        guard = GrammarGuard(grammar, request.request_id, self._on_repair, budget, masks)
         count = (request.sampling_params.extra_args or {}).get(RESUMED_TOKENS, 0)
         length = request.num_prompt_tokens
         # An exception in the grammar's place is how vLLM fails one request.
@@ -40,6 +55,13 @@ class GrammarGuards:
         else:
             holder.grammar = self.by_request[request.request_id] = guard
         return True
+
+    def compute_masks(self, request_ids: Iterable[str], drafts: Mapping[str, Sequence[int]]) -> None:
+        """Compute the masks of the requests that sample in this step, each within its constraint's budget."""
+        jobs = [(self.by_request[name], drafts.get(name, ())) for name in request_ids]
+        self._budgets.step.begin(sum(1 + len(tokens) for _, tokens in jobs), threads_for(len(jobs)))
+        with self.trying(drafts):
+            self._computer.compute(jobs)
 
     @contextmanager
     def trying(self, drafts: Mapping[str, object]) -> Iterator[None]:
@@ -60,5 +82,7 @@ class GrammarGuards:
         output.new_token_ids = output.new_token_ids[:keep]
         if output.new_logprobs is not None:
             output.new_logprobs = output.new_logprobs.slice_request(0, keep) if keep else None
+        if guard.out_of_time:
+            self._budgets.ban(guard.budget)
         position = committed - guard.refused
-        return Finding(f"at token {position}, {guard.error}", position)
+        return Finding(f"at token {position}, {guard.error}", position, doubts_tokens=not guard.out_of_time)

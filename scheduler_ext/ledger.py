@@ -18,6 +18,8 @@ class Finding(NamedTuple):
 
     error: str
     position: int
+    doubts_tokens: bool = True
+    """False if the request only cannot go on, and nothing is wrong with how its tokens were handled."""
 
 
 class Step(NamedTuple):

@@ -33,7 +33,10 @@ KV_REQUESTS = "rollout_kv_requests"
 """Key of vLLM's `additional_config`. The scheduler hands out only the blocks that this many full-length requests
 need. Unlike `num_gpu_blocks_override`, that leaves the workers' cache as it is in a real run."""
 
-GAUGES = ("running", "waiting", "kv_usage")
+CONSTRAINT_BUDGET = "rollout_constraint_seconds_per_token"
+"""Key of vLLM's `additional_config`. It is the time budget of each constraint, and 0.1 if left out."""
+
+GAUGES = ("running", "waiting", "kv_usage", "recomputing")
 """The entries of `rollout_stats` that are levels. All the others are totals."""
 
 Cause = Literal["pause", "preemption"]

@@ -18,12 +18,22 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.request import Request, RequestStatus
 
-from scheduler_ext import core_calls, flat
+from scheduler_ext import core_calls, flat, nonfinite
 from scheduler_ext.frames import Frames
 from scheduler_ext.guards import GrammarGuards
 from scheduler_ext.ledger import Finding, Ledger
 from scheduler_ext.notes import Notes
-from scheduler_ext.protocol import DRILLS, FLAT_LOGPROBS, KV_REQUESTS, RECEIPT, Cause, Receipt, make_receipt
+from scheduler_ext.protocol import (
+    CONSTRAINT_BUDGET,
+    DRILLS,
+    FLAT_LOGPROBS,
+    KV_REQUESTS,
+    RECEIPT,
+    Cause,
+    Receipt,
+    make_receipt,
+)
+from scheduler_ext.recompute import Recomputation, cached_tokens
 from scheduler_ext.salt import CacheSalt
 
 logger = init_logger("vllm.rollout")  # vLLM prints only what is logged under its own name
@@ -42,23 +52,24 @@ class Totals:
     repairs: int = 0
     ledger_findings: int = 0
     prefill_tokens: int = 0
+    recomputed_tokens: int = 0
+    nonfinite_logits: int = 0
     faults_fired: int = 0
 
 
-def _switched_on(vllm_config: Any, key: str) -> bool:
+def _setting(vllm_config: Any, key: str) -> Any:
     extra = vllm_config.additional_config
-    return isinstance(extra, dict) and extra.get(key) is True
+    return extra.get(key) if isinstance(extra, dict) else None
 
 
 def _limited(vllm_config: Any, kv_cache_config: Any) -> Any:
-    extra = vllm_config.additional_config
-    if not isinstance(extra, dict) or KV_REQUESTS not in extra:
+    if (requests := _setting(vllm_config, KV_REQUESTS)) is None:
         return kv_cache_config
     each = sum(
         group.max_allocated_blocks_per_request(vllm_config) for group in kv_cache_config.kv_cache_groups
     )
     limited = copy.copy(kv_cache_config)
-    limited.num_blocks = min(limited.num_blocks, extra[KV_REQUESTS] * each + 1)  # one is vLLM's null block
+    limited.num_blocks = min(limited.num_blocks, requests * each + 1)  # one is vLLM's null block
     return limited
 
 
@@ -66,7 +77,7 @@ class RolloutScheduler(Scheduler):
     """For engines with async scheduling off. `RolloutAsyncScheduler` is the one that the service runs."""
 
     def __new__(cls, vllm_config: Any, *args: Any, **kwargs: Any) -> RolloutScheduler:
-        if _switched_on(vllm_config, DRILLS):
+        if _setting(vllm_config, DRILLS) is True:
             from scheduler_ext.drills import with_faults
 
             return object.__new__(with_faults(cls))
@@ -75,12 +86,18 @@ class RolloutScheduler(Scheduler):
     def __init__(self, vllm_config: Any, kv_cache_config: Any, *args: Any, **kwargs: Any) -> None:
         super().__init__(vllm_config, _limited(vllm_config, kv_cache_config), *args, **kwargs)
         self.totals = Totals()
-        self._flat_logprobs = _switched_on(self.vllm_config, FLAT_LOGPROBS)
+        self._flat_logprobs = _setting(self.vllm_config, FLAT_LOGPROBS) is True
         self._ledger = Ledger()
         self._frames = Frames()
         self._notes = Notes()
         self._salt = CacheSalt()
-        self._grammars = GrammarGuards(self._count_repair)
+        self._grammars = GrammarGuards(
+            self._count_repair,
+            _setting(self.vllm_config, CONSTRAINT_BUDGET) or 0.1,
+            self.vllm_config.model_config.get_vocab_size(),
+            self.num_spec_tokens,
+        )
+        self._recomputation = Recomputation()
         self._findings: dict[str, Finding] = {}
         self._prefill_left: dict[str, int] = {}
         self._ended: dict[str, Request] = {}  # since the last step, and still owed a receipt
@@ -91,7 +108,7 @@ class RolloutScheduler(Scheduler):
     def rollout_stats(self) -> dict[str, float]:
         running, waiting = self.get_request_counts()
         gauges = {"running": running, "waiting": waiting, "kv_usage": float(self.get_kv_cache_usage())}
-        return gauges | asdict(self.totals)
+        return gauges | {"recomputing": len(self._recomputation.pending)} | asdict(self.totals)
 
     def weights_changed(self) -> None:
         if self._frames.in_flight:
@@ -125,6 +142,7 @@ class RolloutScheduler(Scheduler):
 
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
         self._ledger.close(request.request_id)
+        self._recomputation.pending.discard(request.request_id)
         self._ended[request.request_id] = request
         return super()._free_request(request, *args, **kwargs)
 
@@ -138,6 +156,9 @@ class RolloutScheduler(Scheduler):
         super().set_pause_state(pause_state)
 
     def reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
+        if reset_running_requests:
+            self.totals.recomputed_tokens += cached_tokens(self.running, self.hash_block_size)
+            self._recomputation.begin([request.request_id for request in self.running])
         done = super().reset_prefix_cache(reset_running_requests, reset_connector)
         if done and not self.running and (reset_connector or self.connector is None):
             self._salt.cleared()
@@ -181,9 +202,21 @@ class RolloutScheduler(Scheduler):
                 self._prefill_left[request_id] = left - computed
             else:
                 del self._prefill_left[request_id]
+        self._recomputation.scheduled(scheduled, self._prefill_left)
 
     def get_grammar_bitmask(self, scheduler_output: SchedulerOutput) -> Any:
-        with self._grammars.trying(scheduler_output.scheduled_spec_decode_tokens):
+        if not scheduler_output.has_structured_output_requests:
+            return super().get_grammar_bitmask(scheduler_output)
+        drafts = scheduler_output.scheduled_spec_decode_tokens
+        guarded = (
+            self._grammars.by_request.keys()
+            & scheduler_output.num_scheduled_tokens.keys()
+            & self.requests.keys()
+        )
+        self._grammars.compute_masks(
+            [name for name in guarded if not self.requests[name].is_prefill_chunk], drafts
+        )
+        with self._grammars.trying(drafts):
             return super().get_grammar_bitmask(scheduler_output)
 
     def make_spec_decoding_stats(
@@ -204,13 +237,21 @@ class RolloutScheduler(Scheduler):
         flight = self._frames.land()
         self.totals.frames_discarded += len(flight.discarded)
 
-        scores = model_runner_output.logprobs if self._flat_logprobs else None
+        scores, overflowed = model_runner_output.logprobs, []
+        if scores is not None:
+            overflowed = nonfinite.withhold(
+                model_runner_output.req_ids, model_runner_output.sampled_token_ids, scores
+            )
+        scores = scores if self._flat_logprobs else None
         if scores is not None:
             model_runner_output.logprobs = None
         step = self._ledger.begin(model_runner_output.req_ids, model_runner_output.sampled_token_ids)
         batches = super().update_from_output(scheduler_output, model_runner_output)
         for request_id, finding in self._ledger.check(step, flight.discarded, self._ended):
             self._record(request_id, finding)
+        for request_id in overflowed:
+            if request_id in self.requests and request_id not in flight.discarded:
+                self._record_overflow(self.requests[request_id])
         if self._findings:
             self._end_failed(batches)
         if self._ended or self._notes.pending:
@@ -225,6 +266,20 @@ class RolloutScheduler(Scheduler):
             self._findings[request_id] = finding
             self.totals.ledger_findings += 1
             logger.error("Request %s failed: %s.", request_id, finding.error)
+
+    def _record_overflow(self, request: Request) -> None:
+        position, guard = request.num_output_tokens, self._grammars.by_request.get(request.request_id)
+        if (
+            guard is not None and guard.allows_nothing()
+        ):  # then the mask made the logits so, and not the model
+            cause = (
+                "the constraint allows no next token; a token in stop_token_ids is allowed only at its end"
+            )
+        else:
+            cause = nonfinite.CAUSE
+            self.totals.nonfinite_logits += 1
+        finding = Finding(f"at token {position}, {cause}", position, doubts_tokens=False)
+        self._findings.setdefault(request.request_id, finding)
 
     def _runs_on(self, request: Request, finding: Finding) -> bool:
         """Whether a request that has failed may go on for now. Only a drill says yes."""
@@ -261,7 +316,7 @@ class RolloutScheduler(Scheduler):
         if refusal := self._grammars.withhold_refused(output, len(tokens)):
             tokens, finding = tokens[: refusal.position], finding or refusal
         if finding is not None:
-            return make_receipt(tokens, *finding)
+            return make_receipt(tokens, finding.error, finding.position if finding.doubts_tokens else None)
         if output.finish_reason == FinishReason.ERROR:
             cause = output.error.message if output.error else "vLLM failed the request; see the engine's log"
             return make_receipt(tokens, " ".join(cause.split()))

@@ -8,7 +8,7 @@ from rollout.common.env import LOOPBACK_SOCKETS
 from rollout.config import ServiceConfig
 from rollout.engine import cpu
 from rollout.protocol.messages import Launch
-from scheduler_ext.protocol import DRILLS, FLAT_LOGPROBS, KV_REQUESTS, scheduler_class
+from scheduler_ext.protocol import CONSTRAINT_BUDGET, DRILLS, FLAT_LOGPROBS, KV_REQUESTS, scheduler_class
 
 _SHARED_UTILIZATION = 0.7
 """An engine that is given at most this much of its GPU is taken to share it, as vLLM's own advice does."""
@@ -52,6 +52,7 @@ def vllm_args(launch: Launch, receiver: dict[str, Any] | None = None) -> dict[st
         args |= {key: value for key, value in layer.items() if value is not None or key not in args}
         extra |= layer.get("additional_config") or {}
     args |= _measured_memory(launch)
+    extra[CONSTRAINT_BUDGET] = config.limits.constraint_ms_per_token / 1e3
     if launch.drills:
         extra[DRILLS] = True
     if launch.kv_requests:

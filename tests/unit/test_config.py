@@ -55,7 +55,10 @@ def test_a_shipped_config_fits_its_cluster_and_keeps_the_promises(name):
         executor,
     )
     assert args["scheduler_cls"].endswith("RolloutAsyncScheduler")
-    assert args["additional_config"] == {"rollout_flat_logprobs": True}
+    assert args["additional_config"] == {
+        "rollout_flat_logprobs": True,
+        "rollout_constraint_seconds_per_token": 0.1,
+    }
     assert env["VLLM_NO_USAGE_STATS"] == "1"
     assert (env.get("TRITON_F32_DEFAULT") == "ieee") == (device == "cuda")
     assert (env["ROLLOUT_CPU_RUNNER"], "enforce_eager" in args) == (

@@ -195,6 +195,19 @@ def test_top_k_and_top_p(scores, k, p):
     assert logits.tolist() == [[s if t in kept else -math.inf for t, s in enumerate(scores)], scores]
 
 
+@pytest.mark.parametrize("broken", [[0, math.nan, 1], [0, math.inf, 1], [-math.inf] * 3])
+@pytest.mark.parametrize(("k", "p"), [(2, None), (None, 0.9), (2, 0.9)])
+def test_a_row_of_broken_logits_gets_a_nan_logprob_and_spoils_no_other(broken, k, p):
+    logits = torch.tensor([broken, [-9.0, 1.0, 2.0]])
+    sampling.top_k_top_p(logits, k and ints([k, k]), p and torch.tensor([p, p]))
+    assert logits[1].tolist() == [-math.inf, 1, 2]
+    tokens = sampling.draw(logits.softmax(-1).numpy(), np.arange(2), np.arange(2))
+    assert sampling.token_logprobs(logits, torch.from_numpy(tokens)[:, None])[:, 0].isnan().tolist() == [
+        True,
+        False,
+    ]
+
+
 def test_logprobs_and_ranks():
     logits = torch.tensor([[0.0, 1.0, 1.0, -math.inf], [3.0, 2.0, 1.0, 0.0]], dtype=torch.bfloat16)
     tokens = torch.tensor([1, 3])

@@ -12,6 +12,7 @@ from scheduler_ext.frames import Frames
 from scheduler_ext.ledger import Ledger
 from scheduler_ext.notes import Notes
 from scheduler_ext.protocol import pack_tokens, unpack_tokens
+from scheduler_ext.recompute import Recomputation, cached_tokens
 from scheduler_ext.salt import CacheSalt
 
 seeded = settings(derandomize=True, deadline=None, max_examples=150)
@@ -202,3 +203,26 @@ def test_a_swap_with_a_cleared_cache_costs_no_rehashing():
     salt.cleared()
     salt.retire()
     assert older is not None and admitted(salt) is None and admitted(salt, older) is None
+
+
+def test_kv_that_requests_share_is_counted_once():
+    def request(hashes, prompt, computed):
+        return SimpleNamespace(
+            block_hashes=hashes, num_prompt_tokens=prompt, num_computed_tokens=computed, num_tokens=99
+        )
+
+    siblings = [request(["a", "ab", "abx"], 9, 13), request(["a", "ab", "aby"], 9, 12)]
+    assert cached_tokens([*siblings, request(["a", "ac"], 9, 5)], 4) == 13 + (12 - 8) + (5 - 4)
+
+
+def test_recomputation_ends_with_the_last_chunk_or_when_there_is_no_room():
+    recomputation = Recomputation()
+    recomputation.begin(["long", "short", "crowded out"])
+    for _ in range(20):
+        recomputation.scheduled(["long"], {"long"})
+    recomputation.scheduled(["long", "short"], {"short"})
+    assert recomputation.pending == {"short", "crowded out"}
+    for _ in range(9):
+        assert recomputation.pending
+        recomputation.scheduled(["long", "short"], ())
+    assert not recomputation.pending

@@ -16,7 +16,7 @@ from rollout.client.sample import Sample
 from rollout.prompts.codec import Codec
 from rollout.protocol.columns import NAMES, TokenColumns
 from rollout.protocol.outputs import OutputBatch, Segment
-from scheduler_ext import flat
+from scheduler_ext import flat, nonfinite
 from tests import tiny
 
 quick = settings(derandomize=True, max_examples=150, deadline=None)
@@ -127,3 +127,10 @@ def test_a_pickled_trajectory_carries_its_text_and_no_tokenizer(codec):
     packed = pickle.dumps(sample)
     assert b"Codec" not in packed and pickle.loads(packed) == sample
     assert dataclasses.asdict(sample)["text"] == "hello" and Trajectory([], [], [], []).text == ""
+
+
+def test_a_frame_is_cut_before_its_first_token_from_broken_logits():
+    frames, step = [[1, 2, 3], [], [4, 5], [6]], scores([1, 2, 3, 4, 5, 6], [0, 3, 3, 5, 6])
+    step.logprobs[[1, 5], 0] = np.nan, -np.inf
+    assert nonfinite.withhold(["a", "prefilling", "b", "c"], frames, step) == ["a", "c"]
+    assert frames == [[1], [], [4, 5], []]

@@ -67,7 +67,12 @@ def top_k_top_p(logits: Tensor, k: Tensor | None, p: Tensor | None, **_hints: bo
     """Keep each row's `k` best tokens and their ties, then the fewest of those that hold mass `p`."""
     scores = logits.float().numpy()
     rows, vocab = np.arange(len(scores)), scores.shape[1]
-    ranked = np.sort(scores, axis=1)[:, ::-1]  # many times quicker than torch's sort
+    ranked = np.sort(scores, axis=1)[:, ::-1]  # many times quicker than torch's sort, and NaN comes first
+    if not (sound := np.isfinite(ranked[:, 0])).all():
+        # Such a row has no distribution. Left as it is, it gives a NaN logprob, and its request fails alone.
+        if (index := torch.from_numpy(np.flatnonzero(sound))).numel():
+            logits[index] = top_k_top_p(logits[index], *(None if x is None else x[index] for x in (k, p)))
+        return logits
     floor = ranked[rows, vocab - 1 if k is None else k.numpy() - 1]
     kept = np.count_nonzero(scores >= floor[:, None], axis=1)
     if p is not None:

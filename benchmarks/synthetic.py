@@ -49,7 +49,7 @@ def _sync_cost(client: RolloutClient, syncs: int = 10) -> float:
             time.perf_counter(),
         )
         epoch = controller.call(Controller.begin, "bench", request).epoch
-        controller.call(Controller.finish, request.key, None)
+        controller.call(Controller.finish, "bench", request.key, None)
         times.append(time.perf_counter() - began)
     return statistics.median(times) * 1e3
 

@@ -70,7 +70,7 @@ class _Core:
             self._deliver(request, self._columns(0), self._ending(request, "aborted"))
 
     async def stats(self) -> dict[str, int]:
-        return {"steps": self._steps}
+        return {"steps": self._steps, "recomputed_tokens": 0, "recomputing": 0}
 
     async def set_version(self, version: int) -> None:
         self._version = version

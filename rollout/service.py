@@ -167,6 +167,7 @@ def _create_controller(launch: Launch, detached: bool) -> ControllerHandle:
         "max_restarts": -1,
         "max_task_retries": -1,
         "max_concurrency": 10_000,
+        "enable_task_events": False,  # or Ray's GCS would keep a record of every call
     }
     try:
         return ControllerHandle(name, ray.remote(Controller).options(**options).remote(launch, anchor))

@@ -146,6 +146,8 @@ class ServiceStatus:
     controller_pid: int | None = None
     last_failure: str | None = None
     trainer_gpus: Sequence[TrainerGpus] = ()
+    step: int | None = None
+    """What the trainer gave as `step` in the sync that made this version."""
 
 
 @dataclass(frozen=True)
@@ -167,3 +169,5 @@ class SyncReport:
     step: int | None = None
     lost_engines: tuple[str, ...] = ()
     """Engines that failed the commit, and are being replaced."""
+    recomputed_tokens: int = 0
+    """Context tokens whose KV this sync cleared, and which the engines now compute again."""

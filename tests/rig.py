@@ -71,8 +71,15 @@ class Rig:
 
     def step(self):
         """Let paused engines run for a step or two."""
-        handles = self.handles().values()
-        ray.get([handle.set_paused.remote(paused) for handle in handles for paused in (False, True)])
+
+        async def resume_and_pause(updater):
+            async with updater._pause_lock:
+                await updater._core.resume()
+                await updater._core.pause(False)
+
+        controller = service_info(self.client).controller
+        ray.get(controller.on_engines(EngineActor.update, resume_and_pause, (), {}))
+        self.client.pause()  # it returns once the client has the tokens
 
     def active(self):
         return sum(engine.active_requests for engine in self.client.status().engines)

@@ -81,7 +81,7 @@ class TrainerBridge:
     ) -> SyncReport:
         """Make the model's present weights the next version. Running requests carry on under it.
 
-        `step` only labels the report. The keywords override the service's `sync` settings for this call.
+        `step` only labels the report and the status. The keywords override the service's `sync` settings for this call.
         On a `SyncError` the version is unchanged. Do not change the weights until the call returns.
         """
         began = time.perf_counter()

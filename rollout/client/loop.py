@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import atexit
-import contextlib
 import itertools
+import logging
 import os
 import threading
 import time
@@ -23,17 +23,17 @@ from rollout.client.service_info import ServiceInfo
 from rollout.common.tasks import BackgroundTasks
 from rollout.controller.actor import Controller
 from rollout.controller.handle import SILENCE_S, ControllerHandle
-from rollout.engine.actor import EngineActor
 from rollout.errors import InputError, ServiceError, one_line
 from rollout.prompts.codec import Codec
 from rollout.prompts.request import PromptRequest
-from rollout.protocol.calls import call
-from rollout.protocol.messages import EngineRequest, Launch, ModelInfo
+from rollout.protocol.messages import FleetView, Launch, ModelInfo
 from rollout.sampling import sample_seed
 
+log = logging.getLogger(__name__)
+
+_WAIT_S = 0.25
 _LINGER_S = 5.0
 """With nothing to do for this long, the loop stops talking to the service."""
-_CHECKS_AT_ONCE = 32
 
 _loops: dict[tuple[int, str], ClientLoop] = {}
 _loops_lock = threading.Lock()
@@ -109,7 +109,7 @@ class ClientLoop:
             if self._closed:
                 raise ServiceError(self._closed)
             self._pending += len(job)
-            self._soon(self._add, groups, requests)
+            self._soon(self._add, groups)
         return job
 
     def close(self, why: str) -> None:
@@ -151,33 +151,34 @@ class ClientLoop:
         await asyncio.gather(*others, return_exceptions=True)
         self._loop.stop()
 
-    def _add(self, groups: list[list[Sample]], requests: Sequence[PromptRequest]) -> None:
+    def _add(self, groups: list[list[Sample]]) -> None:
         if self._watching is None or self._watching.done():
             self._dispatcher.forget_fleet()
             self._watching = self._tasks.spawn(self._watch())
         self._dispatcher.add(groups)
-        if constrained := [
-            request for request in requests if request.error is None and request.sampling.constraint
-        ]:
-            self._tasks.spawn(self._check_constraints(constrained))
 
     async def _watch(self) -> None:
         """Follow the fleet while there is work. This is also the client's check that the service lives."""
-        dispatcher, seen, busy_at = self._dispatcher, None, time.monotonic()
+        dispatcher, busy_at = self._dispatcher, time.monotonic()
+        seen: FleetView | None = None
         try:
             while self._pending or dispatcher.counts or time.monotonic() - busy_at < _LINGER_S:
                 counts, dispatcher.counts = dispatcher.counts, Counter()
                 watch = self._controller.start(
-                    Controller.watch, seen, self._id, dispatcher.backlog, dict(counts)
+                    Controller.watch,
+                    seen.revision if seen else None,
+                    self._id,
+                    dispatcher.backlog,
+                    dict(counts),
                 )
-                reply, waits = asyncio.wrap_future(watch), 0
-                # Counted in short waits, so that time for which this process was frozen does not count.
-                while not (await asyncio.wait([reply], timeout=0.25))[0]:
-                    dispatcher.dispatch()
-                    if (waits := waits + 1) > 4 * SILENCE_S:
-                        raise ServiceError(f"the controller did not answer for {SILENCE_S:g} s")
-                seen = reply.result().revision
-                dispatcher.update(reply.result())
+                view = await self._unless_silent(asyncio.wrap_future(watch))
+                if seen is not None and view.restarts > seen.restarts:
+                    log.warning(
+                        "restart %d: a new engine starts, after the loss of %s",
+                        view.restarts,
+                        view.last_failure,
+                    )
+                dispatcher.update(seen := view)
                 if self._pending:
                     busy_at = time.monotonic()
             dispatcher.close_idle()
@@ -186,24 +187,14 @@ class ClientLoop:
         except Exception as error:  # noqa: BLE001 - no sample may be left waiting on a dead loop
             dispatcher.fail_all(one_line(error))
 
-    async def _check_constraints(self, requests: list[PromptRequest]) -> None:
-        """Have an engine look at the grammars of samples that must queue, so that a bad one fails at once."""
-        dispatcher = self._dispatcher
-        while self._pending and not dispatcher.view.engines:  # noqa: ASYNC110
-            await asyncio.sleep(0.05)
-        queued = list(
-            {request.sampling.constraint: request for request in requests if request.engine is None}.values()
-        )
-        bad: dict[Any, str] = {}
-        for start in range(0, len(queued), _CHECKS_AT_ONCE):
-            batch = [request for request in queued[start : start + _CHECKS_AT_ONCE] if request.engine is None]
-            handles = [route.handle for route in dispatcher.view.engines.values() if route.open]
-            if batch and handles:
-                orders = [EngineRequest(request.prompt_ids[:1], request.sampling, 1, {}) for request in batch]
-                with contextlib.suppress(ray.exceptions.RayError):  # then it is checked when its turn comes
-                    errors = zip(batch, await call(handles[0], EngineActor.refusals, orders), strict=True)
-                    bad |= {request.sampling.constraint: error for request, error in errors if error}
-        if bad:
-            for request in requests:
-                request.error = bad.get(request.sampling.constraint)
-            dispatcher.finish_waiting(lambda sample: sample.request.error is not None, "error")
+    async def _unless_silent(self, reply: asyncio.Future[FleetView]) -> FleetView:
+        """Wait for the controller, and go on dispatching. Samples that still get tokens do not need it."""
+        dispatcher, silent_s, batches = self._dispatcher, 0.0, self._dispatcher.batches
+        # Silence is counted in short waits, so that time for which this process was frozen does not count.
+        while not (await asyncio.wait([reply], timeout=_WAIT_S))[0]:
+            dispatcher.dispatch()
+            silent_s = silent_s + _WAIT_S if batches == dispatcher.batches else 0.0
+            batches = dispatcher.batches
+            if silent_s > SILENCE_S:
+                raise ServiceError(f"the controller did not answer for {SILENCE_S:g} s")
+        return reply.result()

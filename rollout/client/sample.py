@@ -69,8 +69,9 @@ class Sample:
             packed = packed[: len(received)]
         if receipt["error"]:
             if receipt["index"] is None:
-                return receipt["error"]
-            if not cut or receipt["index"] < len(got):
+                if not cut:  # after a cut, the sample had ended well before the error
+                    return receipt["error"]
+            elif not cut or receipt["index"] < len(got):
                 return self._finding(receipt["index"], receipt["error"])
         if packed != received:
             committed = unpack_tokens(packed)

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine
+import math
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -52,3 +53,19 @@ def ignore_result(future: asyncio.Future[Any]) -> None:
 async def first_of(*futures: asyncio.Future[Any]) -> None:
     """Wait until one of the futures is done. None is cancelled."""
     await asyncio.wait(futures, return_when=asyncio.FIRST_COMPLETED)
+
+
+async def wait_awake(work: Awaitable[T], timeout_s: float) -> T:
+    """Like `asyncio.wait_for`, but time for which this process stood still hardly counts.
+
+    A process that was frozen would otherwise wake to find its deadline past, and blame a healthy peer.
+    """
+    task, waits = asyncio.ensure_future(work), max(math.ceil(timeout_s), 8)
+    try:
+        for _ in range(waits):
+            await asyncio.wait([task], timeout=timeout_s / waits)
+            if task.done():
+                return task.result()
+        raise TimeoutError
+    finally:
+        task.cancel()

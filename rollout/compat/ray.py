@@ -18,6 +18,7 @@ from rollout.common.env import environment
 
 HEAD_RESOURCE = "node:__internal_head__"
 """The resource that only the head node has."""
+_RECORDS = "rollout"
 
 
 def free_resources_by_node() -> dict[str, dict[str, float]]:
@@ -163,3 +164,27 @@ def walk_working_dir(folder: Path, skip: Callable[[Path], bool], visit: Callable
     _dir_travel(
         folder, [skip, lambda path: path != folder and path.name in names], visit, include_gitignore=True
     )
+
+
+def put_record(key: str, data: bytes) -> None:
+    """Store bytes in the GCS, where they last as long as the cluster."""
+    from ray.experimental.internal_kv import _internal_kv_put
+
+    _internal_kv_put(key, data, overwrite=True, namespace=_RECORDS)
+
+
+def get_record(key: str) -> bytes | None:
+    from ray.experimental.internal_kv import _internal_kv_get
+
+    return _internal_kv_get(key, namespace=_RECORDS)
+
+
+def delete_records(prefix: str) -> None:
+    from ray.experimental.internal_kv import _internal_kv_del
+
+    _internal_kv_del(prefix, del_by_prefix=True, namespace=_RECORDS)
+
+
+def export_zero(counter: Any, tags: dict[str, str]) -> None:
+    """Make a `ray.util.metrics.Counter` appear before its first event. Its own `inc` refuses 0."""
+    counter._record(0, tags=tags)

@@ -22,6 +22,7 @@ from rollout import cluster
 from rollout.controller import placement
 from rollout.controller.launcher import EngineLauncher
 from rollout.controller.metrics import Metrics
+from rollout.controller.recovery import CONFIRM_S, recover
 from rollout.controller.reservation import GpusByNode
 from rollout.controller.state import FleetState
 from rollout.controller.store import StateStore
@@ -54,37 +55,55 @@ class Controller:
 
     def __init__(self, launch: Launch, anchor: Any) -> None:
         """`anchor` is a placement group that Ray removes when the service's owner dies, if it has one."""
+        _log_to_stderr()
         self._launch, self._anchor = launch, anchor
         self._folder = Path(
             launch.config.sync.keep_dir or tempfile.gettempdir(), f"rollout-{launch.service_id}"
         )
-        self._weights = WeightStore(self._folder)
-        self._supervisor: Supervisor | None = None
+        self._store, self._weights = StateStore(self._folder), WeightStore(self._folder)
+        self._taking_over: asyncio.Future[Supervisor] | None = None
         self._sync: Sync | None = None
         self._stopped = False
         self._metrics = Metrics(launch.config.name)
         # Nobody may call a restarted controller for a while, and its engines need watching meanwhile.
         call(ray.get_runtime_context().current_actor, Controller.status)
 
-    @property
-    def _fleet(self) -> Supervisor:
-        """The supervisor is made on first use, because only then does the code run on the actor's event loop."""
-        launch, recovery = self._launch, self._launch.config.recovery
+    async def _fleet(self) -> Supervisor:
+        """The supervisor, once it knows the fleet. It is made on first use, which is on the actor's event loop."""
         if self._stopped:
-            raise ServiceError(f"service {launch.config.name!r} has stopped")
-        if self._supervisor is None:
-            self._store = store = StateStore(self._folder)
-            state = store.load("state", FleetState) or FleetState(
-                launch.config.engines, recovery.max_restarts, recovery.start_timeout_s
-            )
-            state.incarnation += 1
-            self._supervisor = Supervisor(launch, state, store, EngineLauncher(launch, state, store))
-            self._adopted = self._supervisor.adopt()
-            self._supervisor.tasks.spawn(self._tend())
-        return self._supervisor
+            raise ServiceError(f"service {self._launch.config.name!r} has stopped")
+        self._taking_over = self._taking_over or asyncio.ensure_future(self._take_over())
+        return await asyncio.shield(self._taking_over)
 
-    async def _tend(self) -> None:
-        fleet, fatal, evicted = self._fleet, None, set[str]()
+    async def _take_over(self) -> Supervisor:
+        launch, recovery = self._launch, self._launch.config.recovery
+        stored = self._store.load("state", FleetState)
+        state = stored or FleetState(launch.config.engines, recovery.max_restarts, recovery.start_timeout_s)
+        state.incarnation += 1
+        launcher = EngineLauncher(launch, state, self._store)
+        await recover(state, launcher, CONFIRM_S if stored else recovery.stall_timeout_s)
+        if state.members or stored:
+            log.warning(
+                "the controller has restarted, at version %d with %d engines",
+                state.committed.version,
+                len(state.members),
+            )
+        else:
+            try:
+                self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            except OSError as error:
+                raise ServiceError(
+                    f"cannot use {self._folder.parent} as sync.keep_dir: {error.strerror}"
+                ) from None
+        self._weights.reopen(state.committed)
+        self._metrics.adopt(state.members)
+        fleet = Supervisor(launch, state, self._store, launcher)
+        self._adopted = fleet.adopt()
+        fleet.tasks.spawn(self._tend(fleet))
+        return fleet
+
+    async def _tend(self, fleet: Supervisor) -> None:
+        fatal, evicted = None, set[str]()
         while not self._stopped:
             try:
                 if self._anchor and placement_group_table(self._anchor)["state"] == "REMOVED":
@@ -97,23 +116,23 @@ class Controller:
                     if member.id not in evicted:
                         fleet.tasks.spawn(fleet.call(member, EngineActor.evict, False))
                 evicted = {member.id for member in overdue}
-                if fatal != (fatal := self._fatal()):
+                if fatal != (fatal := self._fatal(fleet)):
                     fleet.changed()
                 self._metrics.fleet(fleet.state, fleet.health)
             except Exception:
                 log.exception("the controller's round failed, and will be tried again")
             await asyncio.sleep(fleet.ping_s)
 
-    def _fatal(self) -> str | None:
-        return self._fleet.state.fatal(time.time(), self._launch.config.sync.hold_timeout_s)
+    def _fatal(self, fleet: Supervisor) -> str | None:
+        return fleet.state.fatal(time.time(), self._launch.config.sync.hold_timeout_s)
 
     # For clients.
 
     async def describe(self) -> tuple[Launch, ModelInfo] | None:
         """The service's settings and model, or None until the first engine is up."""
-        if (fleet := self._fleet).model is None:
+        if (fleet := await self._fleet()).model is None:
             await fleet.next_change(WATCH_S)
-            if fatal := self._fatal():
+            if fatal := self._fatal(fleet):
                 raise ServiceError(fatal)
         return (self._launch, fleet.model) if fleet.model else None
 
@@ -125,18 +144,25 @@ class Controller:
         counts: Mapping[str, int] | None = None,
     ) -> FleetView:
         """The fleet, as soon as it differs from the revision `seen`, or after a short while."""
-        fleet, state = self._fleet, self._fleet.state
+        state = (fleet := await self._fleet()).state
         self._metrics.client(client, backlog, counts or {})
         if seen == (state.incarnation, fleet.revision):
             await fleet.next_change(WATCH_S)
         engines = {m.id: Route(fleet.handles[m.id], m.version, m.state == "serving") for m in fleet.started()}
-        return FleetView((state.incarnation, fleet.revision), state.committed.version, engines, self._fatal())
+        return FleetView(
+            (state.incarnation, fleet.revision),
+            state.committed.version,
+            engines,
+            self._fatal(fleet),
+            state.restarts,
+            state.last_failure,
+        )
 
     async def version(self) -> int:
-        return self._fleet.state.committed.version
+        return (await self._fleet()).state.committed.version
 
     async def status(self) -> ServiceStatus:
-        fleet, state = self._fleet, self._fleet.state
+        state = (fleet := await self._fleet()).state
         await fleet.ping_all()
         engines = []
         for member in state.members.values():
@@ -159,41 +185,44 @@ class Controller:
             model=self._launch.config.model,
             version=state.committed.version,
             engines=engines,
-            paused=state.paused,
+            paused=state.pause.paused,
             digest=state.committed.manifest.digest if state.committed.manifest else None,
             target_engines=state.target,
             restarts=state.restarts,
             controller_pid=os.getpid(),
             last_failure=state.last_failure,
             trainer_gpus=fleet.launcher.placer.reservation.describe(),
+            step=state.committed.step,
         )
 
     async def trainer_gpus(self) -> list[TrainerGpus]:
-        return await self._fleet.launcher.placer.trainer_gpus()
+        fleet = await self._fleet()
+        return await fleet.launcher.placer.trainer_gpus()
 
     async def reserved_gpus(self) -> GpusByNode:
         """For the cluster's other services, whose engines keep off them too."""
-        return self._fleet.launcher.placer.reservation.gpus
+        return (await self._fleet()).launcher.placer.reservation.gpus
 
     async def engine_gpus(self) -> set[str]:
         """The UUIDs of the GPUs that the engines are on."""
-        started = [member.info for member in self._fleet.state.members.values() if member.info]
+        started = [member.info for member in (await self._fleet()).state.members.values() if member.info]
         return {uuid for info in started for uuid in info.uuids if uuid}
 
     async def ready(self) -> bool:
         """Whether the fleet serves at its full size. Raises if it cannot get there by itself."""
-        fleet = self._fleet
+        fleet = await self._fleet()
         if not fleet.state.ready:
             await fleet.next_change(PING_S)
-        if fatal := self._fatal():
+        if fatal := self._fatal(fleet):
             raise ServiceError(fatal)
         return fleet.state.ready
 
     async def set_paused(self, paused: bool) -> None:
-        await self._fleet.set_paused(paused)
+        fleet = await self._fleet()
+        await fleet.set_paused(paused)
 
     async def scale(self, engines: int) -> None:
-        fleet, config = self._fleet, self._launch.config.replace(engines=engines)
+        fleet, config = await self._fleet(), self._launch.config.replace(engines=engines)
         if engines > fleet.state.target and not config.recovery.wait_for_nodes_s:
             nodes = cluster.resources()
             if cause := placement.shortfall(config, self._launch.device, nodes, config.trainer_gpus):
@@ -209,7 +238,7 @@ class Controller:
         """End every engine and remove what was kept. The caller then kills this actor."""
         if self._stopped:
             return
-        fleet, self._stopped = self._fleet, True
+        fleet, self._stopped = await self._fleet(), True
         if self._sync:
             self._sync.abandon("the service stopped", peer="the controller")
         for member in fleet.state.scale(0) + list(fleet.state.members.values()):
@@ -225,44 +254,49 @@ class Controller:
 
     async def attach(self, bridge: str) -> None:
         """Make `bridge` the one that may sync."""
-        fleet = self._fleet
+        fleet = await self._fleet()
         if fleet.state.bridge != bridge:
             fleet.state.bridge, fleet.group = bridge, None
             fleet.changed()
             if self._sync:
                 self._sync.abandon("a newer bridge has taken over", peer="the other bridge")
 
-    def _check_fence(self, bridge: str) -> None:
-        if self._fleet.state.bridge != bridge:
+    async def _fleet_for(self, bridge: str) -> Supervisor:
+        """Raises if another bridge has attached since this one."""
+        fleet = await self._fleet()
+        fleet.state.bridge = fleet.state.bridge or bridge  # after a lost state, the first to call is the one
+        if fleet.state.bridge != bridge:
             raise SyncError(
                 "a newer bridge has taken over, and fenced this one out", "check", "the other bridge"
             )
+        return fleet
 
     async def reserve(self, bridge: str, key: str) -> str | None:
         """Where the sync `key` should write the kept copy."""
-        self._check_fence(bridge)
+        fleet = await self._fleet_for(bridge)
         keep = self._launch.config.sync.keep
-        return self._weights.reserve(key, self._fleet.state.committed, bridge) if keep else None
+        return self._weights.reserve(key, fleet.state.committed, bridge) if keep else None
 
     async def write_kept(self, key: str, offset: int, data: bytes) -> None:
         await asyncio.to_thread(self._weights.write, key, offset, data)
 
     async def read_kept(self, key: str, offset: int) -> bytes:
+        await self._fleet()
         return await asyncio.to_thread(self._weights.read, key, offset)
 
     async def begin(self, bridge: str, request: SyncRequest) -> SyncPlan:
-        self._check_fence(bridge)
+        await self._fleet_for(bridge)
         await asyncio.shield(self._adopted)
-        self._check_fence(bridge)
+        fleet = await self._fleet_for(bridge)
         if self._sync:
             self._sync.abandon("the bridge began another sync")
-        self._sync = sync = Sync(self._fleet, self._weights, request)
-        self._fleet.tasks.spawn(sync.run())
+        self._sync = sync = Sync(fleet, self._weights, request)
+        fleet.tasks.spawn(sync.run())
         return await self._counted(sync.plan)
 
-    async def finish(self, key: str, invitation: dict[str, Any] | None) -> SyncOutcome:
+    async def finish(self, bridge: str, key: str, invitation: dict[str, Any] | None) -> SyncOutcome:
         """Run the sync that `begin` planned. The bridge sends meanwhile."""
-        fleet = self._fleet
+        fleet = await self._fleet()
         if self._sync and self._sync.request.key == key:
             with contextlib.suppress(asyncio.InvalidStateError):
                 self._sync.invitation.set_result(invitation)
@@ -270,8 +304,8 @@ class Controller:
         if fleet.state.committed.key == key:
             await asyncio.shield(self._adopted)
             return fleet.state.outcome
-        if not key.startswith(fleet.state.bridge):
-            self._check_fence("")
+        await self._fleet_for(bridge)
+        self._metrics.count("sync_failures")
         raise SyncError(
             "it restarted before the commit; the old version serves", "transfer", "the controller"
         )
@@ -289,3 +323,11 @@ class Controller:
 
     async def record_sync(self, paused_s: float, phases: dict[str, float]) -> None:
         self._metrics.sync(paused_s, phases)
+
+
+def _log_to_stderr() -> None:
+    """Ray keeps an actor's standard error in the node's log folder. This process is the controller's alone."""
+    handler, ours = logging.StreamHandler(), logging.getLogger("rollout")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
+    ours.handlers, ours.propagate = [handler], False
+    ours.setLevel(logging.INFO)

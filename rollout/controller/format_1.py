@@ -14,6 +14,8 @@ class _Fields(dict[str, Any]):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.update({_RENAMED_FIELDS.get(name, name): value for name, value in state.items()})
+        if "paused" in self:
+            self["pause"] = 0, self.pop("paused")
 
 
 class _Unpickler(pickle.Unpickler):

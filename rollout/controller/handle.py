@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import concurrent.futures
-import time
 from collections import Counter
 from concurrent.futures import Future
 from typing import Any
@@ -20,6 +19,7 @@ from scheduler_ext.protocol import GAUGES
 
 SILENCE_S = 60.0
 """A controller that answers nothing for this long, restart included, is taken for gone."""
+_PROBE_S = 2.0
 _STEP_S = 300.0
 """An engine core answers between steps, and none is this long."""
 
@@ -50,11 +50,11 @@ class ControllerHandle:
 
     def result(self, reply: Future[R], what: str) -> R:
         """Wait for a reply, for as long as the controller shows that it lives."""
-        probe, answered = None, time.monotonic()
-        while not concurrent.futures.wait([reply], timeout=2.0).done:
+        probe, silent_s = None, 0.0  # counted in short waits, so that a freeze of this process does not count
+        while not concurrent.futures.wait([reply], timeout=_PROBE_S).done:
             if probe is None or probe.done():
-                probe, answered = self.start(Controller.version), time.monotonic()
-            elif time.monotonic() - answered > SILENCE_S:
+                probe, silent_s = self.start(Controller.version), 0.0
+            elif (silent_s := silent_s + _PROBE_S) > SILENCE_S:
                 raise ServiceError(
                     f"the controller of {self.name!r} did not answer {what!r} within {SILENCE_S:g} s"
                 )

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import re
 from typing import Any
 
 import ray
@@ -37,6 +38,14 @@ class EngineLauncher:
             return ray.get_actor(self._prefix + engine_id, NAMESPACE)
         return None
 
+    def placed(self) -> dict[int, bool]:
+        """The number of each engine that Ray has had a placement group for, and whether it still has one."""
+        found: dict[int, bool] = {}
+        for group in ray.util.placement_group_table().values():
+            if match := re.fullmatch(re.escape(self._prefix) + r"engine-(\d+)", group["name"]):
+                found[int(match[1])] = found.get(int(match[1]), False) or group["state"] != "REMOVED"
+        return found
+
     async def create(self, engine_id: str) -> Any:
         """Wait for room, and return a new actor. Raises `ServiceError` if there is no room in time."""
         name, state, recovery = self._prefix + engine_id, self._state, self._launch.config.recovery
@@ -53,6 +62,7 @@ class EngineLauncher:
             num_cpus=need["CPU"],
             num_gpus=need.get("GPU", 0),
             max_concurrency=10_000,  # two calls for each client, however many its requests
+            enable_task_events=False,  # or Ray's GCS would keep a record of every poll
             scheduling_strategy=PlacementGroupSchedulingStrategy(group, 0),
         )
         return actor.remote(dataclasses.replace(self._launch, kv_cache_bytes=state.kv_cache_bytes), engine_id)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from ray.util.metrics import Counter, Gauge
 
+from rollout.compat import ray as ray_compat
 from rollout.controller.state import FleetState
 from rollout.protocol.messages import Health
 
@@ -16,6 +17,8 @@ _ENGINE_COUNTERS = {
     "preemptions": "Requests preempted",
     "drafts_proposed": "Draft tokens proposed",
     "drafts_accepted": "Draft tokens accepted",
+    "recomputed_tokens": "Context tokens whose KV a sync cleared",
+    "nonfinite_logits": "Samples that failed on NaN or infinite logits",
     "repairs": "Scheduler states repaired by a guard",
 }
 _ENGINE_GAUGES = {
@@ -53,13 +56,21 @@ class Metrics:
         self._counters = make(Counter, _COUNTERS) | make(Counter, _ENGINE_COUNTERS, "engine")
         self._gauges = make(Gauge, _GAUGES) | make(Gauge, _ENGINE_GAUGES, "engine")
         self._gauges |= make(Gauge, {"sync_phase_seconds": "Time in each phase of the last sync"}, "phase")
+        self._adopted: set[str] = set()
         self._last: dict[str, tuple[float, Mapping[str, float]]] = {}
         self._backlogs: dict[str, tuple[float, int]] = {}
         self._last_sync: tuple[float, Mapping[str, float]] | None = None
 
+    def adopt(self, engines: Iterable[str]) -> None:
+        """Name the engines whose totals so far an earlier controller has counted."""
+        self._adopted = set(engines)
+
     def count(self, name: str, amount: float = 1, **tags: str) -> None:
+        """Prometheus sees a counter's first event as a rise only if it has seen it at 0."""
         if amount > 0:
             self._counters[name].inc(amount, tags)
+        else:
+            ray_compat.export_zero(self._counters[name], tags)
 
     def client(self, client: str, backlog: int, counts: Mapping[str, int]) -> None:
         self._backlogs[client] = time.monotonic(), backlog
@@ -73,6 +84,8 @@ class Metrics:
     def fleet(self, state: FleetState, healths: Mapping[str, Health]) -> None:
         now = time.monotonic()
         self._backlogs = {c: seen for c, seen in self._backlogs.items() if now - seen[0] < _CLIENT_SILENCE_S}
+        for name in _COUNTERS:
+            self.count(name, 0)
         if self._last_sync:  # Ray drops a gauge that is not set again
             self._gauges["sync_paused_seconds"].set(self._last_sync[0])
             for phase, seconds in self._last_sync[1].items():
@@ -89,8 +102,9 @@ class Metrics:
             stats = health.stats
             then, before = self._last.get(engine, (now, {}))
             self._last[engine] = now, stats
+            counted = before or (stats if engine in self._adopted else {})
             for name in _ENGINE_COUNTERS:
-                self.count(name, stats.get(name, 0) - before.get(name, 0), engine=engine)
+                self.count(name, stats.get(name, 0) - counted.get(name, 0), engine=engine)
             values = {
                 "tokens_per_second": (stats["tokens"] - before["tokens"]) / (now - then) if before else 0,
                 "queue_depth": max(health.active - stats.get("running", 0), 0),

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from rollout.protocol.messages import Committed, EngineInfo, SyncOutcome
+from rollout.protocol.messages import Committed, EngineInfo, Pause, SyncOutcome
 from rollout.types import EngineState
 
 _RESTART_WINDOW_S = 3600.0
@@ -26,6 +26,10 @@ class Member:
     info: EngineInfo | None = None
     waiting_since: float | None = None
     """Since when it has waited for a sync, because no kept copy could restore it."""
+
+    @classmethod
+    def numbered(cls, number: int) -> Member:
+        return cls(f"engine-{number}")
 
     @property
     def uuids(self) -> list[str | None]:
@@ -44,7 +48,7 @@ class FleetState:
     committed: Committed = field(default_factory=Committed)
     outcome: SyncOutcome = field(default_factory=SyncOutcome)
     """Of the committed push, for a bridge whose call was cut off by the controller's death."""
-    paused: bool = False
+    pause: Pause = field(default_factory=Pause)
     bridge: str = ""
     """The one bridge that may push."""
     epoch: int = 0
@@ -79,7 +83,7 @@ class FleetState:
             self.owed -= 1
             self.restarts += 1
             self.recent_restarts.append(now)
-        member = Member(f"engine-{self.launched}")
+        member = Member.numbered(self.launched)
         self.launched += 1
         self.members[member.id] = member
         return member
@@ -153,7 +157,7 @@ class FleetState:
             return f"{outage}; the last failure was {self.last_failure}"
         if staying and len(self.overdue(now, hold_timeout_s)) >= len(staying):
             return (
-                f"no engine holds version {self.committed.version} whole, sync.keep is off, "
-                f"and no push came within {hold_timeout_s:g} s"
+                f"no engine holds version {self.committed.version} whole, there is no kept copy of it, "
+                f"and no sync came within {hold_timeout_s:g} s"
             )
         return None

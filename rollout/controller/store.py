@@ -10,8 +10,9 @@ from typing import TypeVar
 import msgspec
 import xxhash
 
+from rollout.compat import ray as ray_compat
 from rollout.controller import format_1
-from rollout.errors import ServiceError
+from rollout.errors import one_line
 
 T = TypeVar("T")
 
@@ -30,26 +31,52 @@ class _Envelope(msgspec.Struct):
 
 
 class StateStore:
-    """Named records in the service's folder. They hold plain fields, so classes can be renamed or moved."""
+    """Named records, each in Ray's GCS and in a file in the service's folder. Either copy may be lost or damaged.
+
+    They hold plain fields, so classes can be renamed or moved.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        try:
-            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        except OSError as error:
-            raise ServiceError(f"cannot use {folder.parent} as sync.keep_dir: {error.strerror}") from None
+        self._removed = False
+        self._file_error: str | None = None
 
     def save(self, name: str, value: object) -> None:
-        draft = self.folder / f"{name}.new"
-        draft.write_bytes(_encode(value))
-        draft.replace(self.folder / name)
+        """Raises only if the GCS did not take it. That copy is read first, so the file may lag behind."""
+        if self._removed:  # a sync that is still rolling back would bring the records back
+            return
+        data, draft = _encode(value), self.folder / f"{name}.new"
+        ray_compat.put_record(self._key(name), data)
+        try:
+            self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            draft.write_bytes(data)
+            draft.replace(self.folder / name)
+        except OSError as error:
+            if self._file_error != (cause := error.strerror):
+                log.warning("cannot write %s: %s", self.folder / name, cause)
+            self._file_error = cause
 
     def load(self, name: str, kind: type[T]) -> T | None:
+        """None if there is no copy that can be read."""
         path = self.folder / name
-        return _decode(path.read_bytes(), kind) if path.exists() else None
+        for read in (
+            lambda: ray_compat.get_record(self._key(name)),
+            lambda: path.exists() and path.read_bytes(),
+        ):
+            try:
+                if isinstance(data := read(), bytes):
+                    return _decode(data, kind)
+            except Exception as error:  # noqa: BLE001 - damaged bytes can raise nearly anything
+                log.warning("a copy of %s cannot be read: %s", path, one_line(error))
+        return None
 
     def remove(self) -> None:
+        self._removed = True
+        ray_compat.delete_records(self._key(""))
         shutil.rmtree(self.folder, ignore_errors=True)
+
+    def _key(self, name: str) -> str:
+        return f"{self.folder.name}/{name}"
 
 
 def _encode(value: object) -> bytes:

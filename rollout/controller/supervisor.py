@@ -10,18 +10,19 @@ import contextlib
 import copy
 import logging
 import time
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import ray
 
-from rollout.common.tasks import BackgroundTasks, first_of, ignore_result
+from rollout.common.tasks import BackgroundTasks, first_of, ignore_result, wait_awake
 from rollout.controller.launcher import EngineLauncher
 from rollout.controller.state import FleetState, Member
 from rollout.controller.store import StateStore
 from rollout.engine.actor import EngineActor
-from rollout.errors import RolloutError, ServiceError, one_line
-from rollout.protocol.calls import Method, P, R, call
-from rollout.protocol.messages import Committed, Health, Launch, ModelInfo
+from rollout.errors import ServiceError, SyncError, one_line
+from rollout.protocol.calls import Method, P, R, call, cause_of
+from rollout.protocol.messages import Committed, Health, Launch, ModelInfo, Pause
 from rollout.sync.engine import EngineUpdater
 
 log = logging.getLogger(__name__)
@@ -32,10 +33,17 @@ _PINGS_A_SECOND = 32
 _LONGEST_PING_S = 4.0
 
 
-def cause_of(error: BaseException) -> str:
-    if isinstance(error, ray.exceptions.OutOfMemoryError):
-        return "Ray killed its actor, because its node ran out of memory"
-    return "its actor died" if isinstance(error, ray.exceptions.RayActorError) else one_line(error)
+class Unreachable(ServiceError):
+    """A call did not get through to an engine that may well be alive."""
+
+
+async def _until_reached(attempt: Callable[[], Awaitable[R]]) -> R:
+    """Repeat a call that is safe to repeat. An engine that stays unreachable is dropped by its watcher."""
+    while True:
+        try:
+            return await attempt()
+        except Unreachable:
+            await asyncio.sleep(PING_S)
 
 
 class Supervisor:
@@ -72,8 +80,8 @@ class Supervisor:
         """Store the state, then wake whoever waits for a change."""
         try:
             self._store.save("state", self.state)
-        except OSError as error:
-            log.error("cannot store the controller's state: %s", error)
+        except Exception:
+            log.exception("cannot store the controller's state")
         self.revision += 1
         self._changed.set()
         self._changed = asyncio.Event()
@@ -107,7 +115,10 @@ class Supervisor:
             return reply.result()
         except ray.exceptions.RayTaskError as error:
             raise error.cause from None
-        except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError) as error:
+        except ray.exceptions.ActorUnavailableError as error:
+            # Its connection broke, as it does while this process is frozen. The next pings will tell.
+            raise Unreachable("its actor could not be reached") from error
+        except ray.exceptions.RayError as error:
             self.lose(member, cause_of(error))
             raise ServiceError(cause_of(error)) from None
 
@@ -117,50 +128,71 @@ class Supervisor:
         """Run one of `EngineUpdater`'s methods on an engine."""
         return await self.call(member, EngineActor.update, step, args, kwargs)
 
-    async def ping(self, member: Member, timeout: float) -> bool:
-        """Refresh the member's health, and drop it if it has failed. Returns False if it did not answer in time."""
+    async def ping(self, member: Member) -> None:
+        """Refresh the member's health, and drop it if it has failed. This waits for as long as it is unreachable."""
+        revision, settled = self.revision, not self.weights_lock.locked()
         try:
-            health = await asyncio.wait_for(self.call(member, EngineActor.health), timeout)
-        except TimeoutError:
-            return False
+            health = await _until_reached(lambda: self.call(member, EngineActor.health))
         except ServiceError:
-            return True
+            return
         if health.failure:
             self.lose(member, health.failure)
         elif health.stalled_s > self._recovery.stall_timeout_s:
             self.lose(member, f"it made no progress for {self._recovery.stall_timeout_s:g} s")
         elif member.id in self.state.members:
             self.health[member.id] = health
-        return True
+            if settled and revision == self.revision and not self.weights_lock.locked():
+                self._reconcile(member, health)
 
     async def ping_all(self, timeout: float = 1.0) -> None:
-        await asyncio.gather(*(self.ping(member, timeout) for member in self.started()))
+        pings = asyncio.gather(*map(self.ping, self.started()), return_exceptions=True)
+        with contextlib.suppress(
+            TimeoutError
+        ):  # whether an engine is frozen or broken is for its watcher to say
+            await wait_awake(pings, timeout)
+
+    def _reconcile(self, member: Member, health: Health) -> None:
+        """Correct an engine that is not as it should be, whatever call was lost, or came late or out of order."""
+        if health.pause != self.state.pause:
+            if health.pause > self.state.pause:  # it would ignore ours
+                self.state.pause = Pause(health.pause.serial + 1, self.state.pause.paused)
+                self.changed()
+            self.tasks.spawn(self._send_pause(member))
+        if member.state == "serving" and health.version != self.state.committed.version:
+            log.warning(
+                "%s is restored, since it does not hold version %d", member.id, self.state.committed.version
+            )
+            member.state = "restoring"
+            self.changed()
+            self.tasks.spawn(self._restore_waiting(member))
 
     async def set_paused(self, paused: bool) -> None:
-        self.state.paused = paused
+        self.state.pause = Pause(self.state.pause.serial + 1, paused)
         self.changed()
+        await asyncio.gather(*map(self._send_pause, self.started()))
 
-        async def tell(member: Member) -> None:
-            try:
-                await self.call(member, EngineActor.set_paused, paused)
-            except RolloutError as error:
-                self.lose(member, str(error))
-
-        await asyncio.gather(*map(tell, self.started()))
+    async def _send_pause(self, member: Member) -> None:
+        try:
+            await self.call(member, EngineActor.set_pause, self.state.pause)
+        except Unreachable:
+            pass  # it is sent again after the next ping
+        except Exception as error:  # noqa: BLE001 - an engine that cannot be paused goes, whatever the cause
+            self.lose(member, one_line(error))
 
     async def restore(self, member: Member) -> None:
         """Bring an engine to the committed weights, or drop it. The caller holds `weights_lock`."""
-        self.group = None
+        self.group, committed = None, self.state.committed
         try:
-            valid = await self.update(member, EngineUpdater.restore, self.state.committed, self.state.paused)
-            await self.call(
-                member, EngineActor.set_paused, self.state.paused
-            )  # it may have changed meanwhile
+            valid = await _until_reached(lambda: self.update(member, EngineUpdater.restore, committed))
         except Exception as error:  # noqa: BLE001 - an engine that cannot be restored goes, whatever the cause
-            self.lose(member, one_line(error))
-        else:
-            self.state.restored(member, valid, time.time())
-            self.changed()
+            if not (isinstance(error, SyncError) and error.phase == "verify"):
+                return self.lose(member, one_line(error))
+            # A replacement would do no better, so it waits for the next sync.
+            valid = False
+            self.state.last_failure = f"the kept copy of version {committed.version}: {error.cause}"
+            log.error("%s cannot be restored from %s", member.id, self.state.last_failure)
+        self.state.restored(member, valid, time.time())
+        self.changed()
 
     # An engine's life.
 
@@ -169,6 +201,9 @@ class Supervisor:
 
         The returned task finishes or undoes the sync that the earlier controller was in.
         """
+        for member in self.state.staying() if self.model is None else ():
+            if self.launcher.find(member.id) is not None:  # told to start, it describes the model again
+                member.state, member.info = "starting", None
         known = [member for member in self.state.members.values() if member.info is not None]
         for member in known:
             if (handle := self.launcher.find(member.id)) is not None:
@@ -188,28 +223,36 @@ class Supervisor:
 
     def top_up(self) -> None:
         """Start the engines that the fleet is short of."""
+        restarts = self.state.restarts
         while member := self.state.launch(time.time()):
+            if restarts < (restarts := self.state.restarts):
+                log.warning(
+                    "restart %d: %s starts, after the loss of %s",
+                    restarts,
+                    member.id,
+                    self.state.last_failure,
+                )
             self.changed()
             self._watchers[member.id] = self.tasks.spawn(self._watch(member))
 
     async def _watch(self, member: Member) -> None:
+        patience_s = self._recovery.stall_timeout_s
         try:
             if member.info is None:
                 await self._start(member)
-                self.tasks.spawn(self._restore_new(member))
+                self.tasks.spawn(self._restore_waiting(member))
             while member.id in self.state.members:
-                if not await self.ping(member, self._recovery.stall_timeout_s):
-                    raise ServiceError(f"its actor did not answer for {self._recovery.stall_timeout_s:g} s")
+                await wait_awake(self.ping(member), patience_s)
                 await asyncio.sleep(self.ping_s)
+        except TimeoutError:
+            self.lose(member, f"its actor did not answer for {patience_s:g} s")
         except Exception as error:  # noqa: BLE001 - every failure has the same remedy
             self.lose(member, cause_of(error))
 
     async def _start(self, member: Member) -> None:
         handle = self.launcher.find(member.id) or await self.launcher.create(member.id)
         try:
-            info, model = await asyncio.wait_for(
-                call(handle, EngineActor.start), self._recovery.start_timeout_s
-            )
+            info, model = await wait_awake(call(handle, EngineActor.start), self._recovery.start_timeout_s)
         except TimeoutError:
             raise ServiceError(f"it did not start within {self._recovery.start_timeout_s:g} s") from None
         sync = self.launch.config.sync
@@ -220,17 +263,17 @@ class Supervisor:
             self._store.save("model", model)
         elif model.fingerprint != self.model.fingerprint and self.state.committed.version == 0:
             raise ServiceError(f"its copy of {self.launch.config.model!r} is not the fleet's version 0")
-        told = False
-        while told != self.state.paused:  # before a sync can reach it
-            told = self.state.paused
-            await asyncio.wait_for(call(handle, EngineActor.set_paused, told), self._recovery.stall_timeout_s)
+        told = Pause()
+        while told != self.state.pause:  # it must know of a pause before a sync or a restore lets it run
+            told = self.state.pause
+            await wait_awake(call(handle, EngineActor.set_pause, told), self._recovery.stall_timeout_s)
         self.handles[member.id], member.info = handle, info
         self.state.kv_cache_bytes = self.state.kv_cache_bytes or info.kv_cache_bytes
         if member.state == "starting":
             member.state = "restoring"
         self.changed()
 
-    async def _restore_new(self, member: Member) -> None:
+    async def _restore_waiting(self, member: Member) -> None:
         async with self.weights_lock:
             if member.state == "restoring":  # a sync, or another engine's restore, may have reached it first
                 await asyncio.gather(*(self.restore(m) for m in self.started() if m.state == "restoring"))
@@ -238,10 +281,8 @@ class Supervisor:
     async def retire(self, member: Member) -> None:
         """Move a draining engine's requests, then end it. It is left alone during a sync that it is part of."""
         async with self.weights_lock:
-            with contextlib.suppress(ServiceError, TimeoutError):
-                await asyncio.wait_for(
-                    self.call(member, EngineActor.evict, True), self._recovery.stall_timeout_s
-                )
+            with contextlib.suppress(Exception):
+                await wait_awake(self.call(member, EngineActor.evict, True), self._recovery.stall_timeout_s)
             self.lose(member, "scaled down")
 
     def lose(self, member: Member, cause: str) -> None:

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
+import functools
 import os
 import tempfile
-import time
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractAsyncContextManager
 from pathlib import Path
 from typing import Any
 
@@ -18,12 +18,15 @@ from rollout.common.reaper import reap_on_exit
 from rollout.common.tasks import BackgroundTasks
 from rollout.engine import support
 from rollout.engine.args import engine_env
+from rollout.engine.constraints import ConstraintChecker
 from rollout.engine.crashes import logged_cause
+from rollout.engine.progress import StallTimer
 from rollout.engine.requests import RequestManager
 from rollout.engine.sessions import Session, await_delivery
 from rollout.errors import RolloutError, ServiceError, one_line
 from rollout.models import checkpoint
 from rollout.protocol.calls import R
+from rollout.protocol.constraints import Constraint
 from rollout.protocol.messages import (
     NAMESPACE,
     Committed,
@@ -32,6 +35,7 @@ from rollout.protocol.messages import (
     Health,
     Launch,
     ModelInfo,
+    Pause,
 )
 from rollout.protocol.outputs import OutputBatch
 from rollout.sync.engine import EngineUpdater
@@ -48,9 +52,8 @@ class EngineActor:
     def __init__(self, launch: Launch, engine_id: str) -> None:
         self.launch, self.id = launch, engine_id
         self._starting: asyncio.Future[tuple[EngineInfo, ModelInfo]] | None = None
-        self._stats: dict[str, Any] = {}
+        self._timer = StallTimer()
         self._tasks = BackgroundTasks()
-        self._answered_at = self._progressed_at = time.monotonic()
 
     async def start(self) -> tuple[EngineInfo, ModelInfo]:
         """Safe to call again, as a restarted controller does."""
@@ -78,8 +81,7 @@ class EngineActor:
         self.updater = EngineUpdater(self.core, loader, self._kept_copy, self.id, patience)
         await self.core.set_version(0)
         self.core.connect(self.manager.deliver)
-        self._answered_at = self._progressed_at = time.monotonic()
-        for job in (self.manager.run(), self._watch(), self._expire()):
+        for job in (self.manager.run(), self._watch(), self._keep_time()):
             self._tasks.spawn(job)
         node = ray.util.get_node_ip_address()
         return EngineInfo(os.getpid(), self.core.pid, node, **found), model
@@ -91,6 +93,7 @@ class EngineActor:
             # Ray set this. vLLM would take it for the user's choice, and leave that many threads spinning.
             del os.environ["OMP_NUM_THREADS"]
         os.environ.update(engine_env(self.launch), VLLM_RPC_BASE_PATH=self._scratch)
+        _use_as_temp_folder(self._scratch)
         config, args = self.launch.config, self.launch.config.engine_args
         support.check_config_file(checkpoint.read_config(config))
         folder = checkpoint.locate_policy(config)
@@ -128,38 +131,41 @@ class EngineActor:
     async def drop(self, name: str) -> None:
         self.manager.drop(name)
 
-    async def refusals(self, requests: list[EngineRequest]) -> list[str | None]:
-        """Why each request would fail, so that a bad grammar need not wait for its turn to be told."""
-        results = await asyncio.gather(*map(self.core.prepare, requests), return_exceptions=True)
-        self._raise_if_failed()
-        return [one_line(result) if isinstance(result, RolloutError) else None for result in results]
+    async def check_constraint(self, constraint: Constraint) -> str | None:
+        """Return why a constraint cannot be used, or None. A client asks before it sends a sample with a new one."""
+        return await self._constraints.check(constraint)
+
+    @functools.cached_property
+    def _constraints(self) -> ConstraintChecker:
+        config = self.launch.config
+        compile_s = 0.75 * config.recovery.stall_timeout_s  # any longer, and an engine would look stalled
+        per_token_s = config.limits.constraint_ms_per_token / 1e3
+        return ConstraintChecker(self.core.llm.vllm_config, Path(self._scratch), compile_s, per_token_s)
 
     # Control.
 
     async def health(self) -> Health:
-        now = time.monotonic()
-        if self.updater.busy:
-            self._answered_at = now
-        if self.updater.busy or not (self.updater.running and self.manager.samples):
-            self._progressed_at = now
-        stalled_s = now - min(self._answered_at, self._progressed_at)
-        stats = self._stats | {"tokens": self.manager.tokens}
-        return Health(len(self.manager.samples), stalled_s, self._failure(), stats)
+        updater, stats = self.updater, self._timer.stats | {"tokens": self.manager.tokens}
+        version = updater.version if updater.weights_valid else None
+        return Health(
+            len(self.manager.samples), self._timer.stalled_s, self._failure(), stats, version, updater.pause
+        )
 
-    async def set_paused(self, paused: bool) -> None:
-        await self.updater.set_paused(paused)
-        if paused:
+    async def holdings(self) -> tuple[Committed, Pause] | None:
+        """The version and the pause that it was last given, or None if it has not started."""
+        return (self.updater.committed, self.updater.pause) if hasattr(self, "updater") else None
+
+    async def set_pause(self, pause: Pause) -> None:
+        """After a pause, this returns once clients have the tokens that came before it."""
+        await self.updater.set_pause(pause)
+        if pause.paused:
             await self.refresh()
             await await_delivery(list(self.manager.sessions.values()))
 
     async def refresh(self) -> dict[str, Any]:
         """Ask the scheduler for its totals. The answer follows every output that came before it."""
-        stats = await self.core.stats()
-        self._answered_at = time.monotonic()
-        if any(stats.get(key) != self._stats.get(key) for key in ("prefill_tokens", "steps")):
-            self._progressed_at = self._answered_at
-        self._stats = stats
-        return stats
+        self._timer.answered(await self.core.stats())
+        return self._timer.stats
 
     async def evict(self, leaving: bool) -> None:
         """Hand every request back to its client, with its receipt, to be carried on elsewhere."""
@@ -181,7 +187,7 @@ class EngineActor:
         """Run a step of a sync, which is one of `EngineUpdater`'s methods."""
         return await step(self.updater, *args, **kwargs)
 
-    def _kept_copy(self, committed: Committed) -> AbstractAsyncContextManager[str]:
+    def _kept_copy(self, committed: Committed) -> contextlib.AbstractAsyncContextManager[str]:
         config = self.launch.config
         controller = ray.get_actor(config.name, NAMESPACE)
         return local_copy(committed, controller, Path(self._scratch, "weights"), config.sync.timeout_s)
@@ -195,10 +201,14 @@ class EngineActor:
             for session in self.manager.sessions.values():
                 session.wake()
 
-    async def _expire(self) -> None:
+    async def _keep_time(self) -> None:
         while True:
             await asyncio.sleep(_WATCH_S)
+            has_work = self.updater.running and bool(self.manager.samples)
+            self._timer.advance(_WATCH_S, syncing=self.updater.busy, has_work=has_work)
             self.manager.expire(self.launch.config.recovery.client_timeout_s)
+            with contextlib.suppress(OSError):  # a cleaner of the temporary folder may have removed it
+                os.makedirs(self._scratch, mode=0o700, exist_ok=True)
 
     def _failure(self) -> str | None:
         if self.core.dead:
@@ -208,3 +218,12 @@ class EngineActor:
     def _raise_if_failed(self) -> None:
         if failure := self._failure():
             raise ServiceError(failure)
+
+
+def _use_as_temp_folder(folder: str) -> None:
+    """Make vLLM put its temporary files, which it never removes, in a folder that goes when the engine does."""
+    # torch's compiled kernels are worth keeping for the next engine, and by default are in the temporary folder.
+    os.environ.setdefault(
+        "TORCHINDUCTOR_CACHE_DIR", str(Path(tempfile.gettempdir(), f"torchinductor_{os.getuid()}"))
+    )
+    os.environ["TMPDIR"] = tempfile.tempdir = folder

@@ -6,34 +6,26 @@ vLLM's per-request queues and detokeniser, whose merged deltas would blur versio
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
-import copy
-import json
-import os
 import pickle
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Concatenate
-from unittest import mock
 
-import msgspec
 from transformers import AutoTokenizer
 from vllm import SamplingParams
-from vllm.sampling_params import StructuredOutputsParams
 from vllm.v1.engine import FinishReason
 from vllm.v1.engine.async_llm import AsyncLLM
-from vllm.v1.engine.output_processor import OutputProcessorOutput
 
+from rollout.compat.vllm import EngineInternals, forking_core
 from rollout.engine.crashes import exit_cause, logged_cause
 from rollout.engine.setup import configure
-from rollout.errors import ConfigError, InputError, ServiceError
+from rollout.errors import ConfigError, ServiceError
 from rollout.models import checkpoint
 from rollout.protocol.calls import P, R
 from rollout.protocol.columns import TokenColumns
 from rollout.protocol.messages import EngineRequest, Launch, ModelInfo
 from rollout.protocol.outputs import Note
-from rollout.sampling import Sampling
 from scheduler_ext import core_calls
 from scheduler_ext.protocol import LOGPROBS, RECEIPT, RESUMED_TOKENS
 
@@ -43,24 +35,23 @@ _FINISH = {FinishReason.STOP: "stop", FinishReason.LENGTH: "length", FinishReaso
 
 
 class VllmCore:
-    """One running `AsyncLLM`. Every use of its internals in the actor's process is in this class."""
+    """One running `AsyncLLM`. It takes requests, gives out tokens, pauses and resumes."""
 
     def __init__(self, launch: Launch, folder: Path, draft_folder: Path | None) -> None:
         setup = configure(launch, folder, draft_folder)
-        with _forking() if launch.device == "cpu" else contextlib.nullcontext():
+        with forking_core() if launch.device == "cpu" else contextlib.nullcontext():
             self.llm = AsyncLLM.from_vllm_config(
                 setup.config, disable_log_stats=setup.args["disable_log_stats"]
             )
-        self._client, self._folder = self.llm.engine_core, folder
-        self._process = self._client.resources.engine_manager.processes[0]
-        self._grammar_s = 0.75 * launch.config.recovery.stall_timeout_s  # or the engine would take the blame
+        self._internals, self._folder = EngineInternals(self.llm), folder
+        self._process = self._internals.core_process
         config = self.llm.vllm_config
         tokenizer = AutoTokenizer.from_pretrained(
             folder, trust_remote_code=setup.args.get("trust_remote_code", False)
         )
         if not hasattr(tokenizer, "backend_tokenizer"):
             raise ConfigError(f"model {launch.config.model!r} has no fast tokenizer (tokenizer.json)")
-        declared = self.llm.input_processor.generation_config_fields.get("eos_token_id")
+        declared = self._internals.declared_eos()
         eos = [tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
         self.model = ModelInfo(
             vocab_size=config.model_config.get_vocab_size(),
@@ -78,10 +69,9 @@ class VllmCore:
         )
 
     def connect(self, deliver: Deliver) -> None:
-        """Send every output to `deliver`, in place of vLLM's output processor."""
-        nothing = OutputProcessorOutput([], [])
+        """Send every output to `deliver`."""
 
-        def process_outputs(outputs: list[Any], *_: Any, weight_version: str) -> Any:
+        def receive(outputs: list[Any], weight_version: str) -> None:
             version = int(weight_version)
             for output in outputs:
                 tokens, note = output.new_token_ids, output.kv_transfer_params
@@ -95,9 +85,8 @@ class VllmCore:
                         note["error"] = str(output.error)
                 columns = TokenColumns(token_ids=tokens, logprobs=logprobs, versions=[version] * len(tokens))
                 deliver(output.request_id, columns, note or None)
-            return nothing
 
-        self.llm.output_processor.process_outputs = process_outputs
+        self._internals.take_outputs(receive)
 
     @property
     def pid(self) -> int | None:
@@ -114,30 +103,11 @@ class VllmCore:
 
     async def prepare(self, request: EngineRequest) -> Any:
         """Make vLLM's checked form of a request. It is made once, and copied for each sample."""
-        tasks = await self.llm.get_supported_tasks()
-
-        def process() -> Any:
-            prompt = {"type": "token", "prompt_token_ids": request.prompt_ids}
-            return self.llm.input_processor.process_inputs("", prompt, _sampling_params(request), tasks)
-
-        if (constraint := request.sampling.constraint) is None:
-            return process()
-        try:
-            return await asyncio.wait_for(asyncio.to_thread(process), self._grammar_s)
-        except TimeoutError:
-            raise InputError(
-                f"the {constraint[0]} could not be checked within {self._grammar_s:g} s"
-            ) from None
-        except Exception as error:  # noqa: BLE001 - xgrammar raises several kinds
-            raise InputError(f"bad {constraint[0]}: {error}") from None
+        constraint = request.sampling.constraint
+        return await self._internals.make_request(request.prompt_ids, _sampling_params(request), constraint)
 
     async def add(self, prepared: Any, request_id: str, seed: int) -> None:
-        params = copy.copy(prepared.sampling_params)
-        params.seed = seed
-        names = {"request_id": request_id, "external_req_id": request_id}
-        await self._client.add_request_async(
-            msgspec.structs.replace(prepared, sampling_params=params, **names)
-        )
+        await self._internals.add_copy(prepared, request_id, seed)
 
     async def finish(self, request_ids: list[str]) -> None:
         await self.call(core_calls.rollout_finish, request_ids)
@@ -147,28 +117,20 @@ class VllmCore:
 
     async def call(self, command: Callable[Concatenate[Any, P], R], *args: P.args, **_: P.kwargs) -> R:
         """Run one of the functions in `scheduler_ext.core_calls` in the engine core."""
-        return await self._client.call_utility_async(command.__name__, *args)
+        return await self._internals.call_core(command.__name__, *args)
 
     def check_checkpoint(self) -> None:
         if checkpoint.fingerprint(self._folder) != self.model.fingerprint:
             raise ServiceError(f"{self._folder} was overwritten, and no longer holds version 0")
 
     async def pause(self, clear_cache: bool) -> None:
-        # This is `AsyncLLM.pause_generation` less the 20 ms that it then sleeps for the sake of its queues.
-        await self._client.pause_generation_async(mode="keep", clear_cache=clear_cache)
+        await self._internals.pause(clear_cache)
 
     async def resume(self) -> None:
         await self.llm.resume_generation()
 
     async def set_version(self, version: int) -> None:
         await self.llm.update_weight_version(str(version))
-
-
-def _forking() -> contextlib.AbstractContextManager[Any]:
-    """Fork the engine core, as vLLM does outside Ray. In an actor it would spawn, for the sake of Ray workers
-    that we never use, and import everything a second time, which is half of a CPU engine's start."""
-    os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "fork")
-    return mock.patch("vllm.utils.system_utils.is_in_ray_actor", lambda: False)
 
 
 def _sampling_params(request: EngineRequest) -> SamplingParams:
@@ -182,18 +144,8 @@ def _sampling_params(request: EngineRequest) -> SamplingParams:
         stop_token_ids=list(sampling.stop_token_ids),
         # A grammar ends with EOS, and nothing can follow that.
         ignore_eos=sampling.ignore_eos and sampling.constraint is None,
-        structured_outputs=_structured_outputs(sampling),
         extra_args={RESUMED_TOKENS: request.resumed} if request.resumed else None,
         logprobs=0,
         detokenize=False,
         skip_clone=True,
     )
-
-
-def _structured_outputs(sampling: Sampling) -> StructuredOutputsParams | None:
-    if sampling.constraint is None:
-        return None
-    kind, text = sampling.constraint
-    if kind == "choice":
-        return StructuredOutputsParams(choice=json.loads(text))
-    return StructuredOutputsParams(**{"json" if kind == "json_schema" else kind: text})

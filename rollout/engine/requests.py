@@ -10,7 +10,6 @@ from typing import Any, Protocol
 
 from tokenizers import Tokenizer
 
-from rollout.common.tasks import BackgroundTasks
 from rollout.engine.sessions import EngineSample, Session
 from rollout.engine.stops import StopScanner
 from rollout.errors import one_line
@@ -46,7 +45,6 @@ class RequestManager:
         self._core, self._tokenizer, self._capacity = core, tokenizer, capacity
         self._arrivals: deque[tuple[EngineRequest, list[EngineSample]]] = deque()
         self._to_finish: list[str] = []
-        self._checking = BackgroundTasks()
         self._work = asyncio.Event()
 
     def session(self, name: str) -> Session:
@@ -119,11 +117,7 @@ class RequestManager:
                     request_ids, self._to_finish = self._to_finish, []
                     await self._core.finish(request_ids)
                 if self._arrivals:
-                    request, samples = self._arrivals.popleft()
-                    if request.sampling.constraint is None:
-                        await self._admit(request, samples)
-                    else:  # checking a grammar can be slow, and must hold up nobody else
-                        self._checking.spawn(self._admit(request, samples))
+                    await self._admit(*self._arrivals.popleft())
                     await asyncio.sleep(0)
 
     async def _admit(self, request: EngineRequest, samples: Sequence[EngineSample]) -> None:

@@ -6,6 +6,10 @@ import concurrent.futures
 from collections.abc import Awaitable, Callable, Generator
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
+import ray
+
+from rollout.errors import one_line
+
 P = ParamSpec("P")
 R = TypeVar("R")
 Owner = TypeVar("Owner")
@@ -25,3 +29,10 @@ class Reply(Protocol[R]):
 def call(actor: Any, method: Method[Any, P, R], *args: P.args, **kwargs: P.kwargs) -> Reply[R]:
     """Start a call on a Ray actor. For example, `await call(handle, EngineActor.health)`."""
     return getattr(actor, method.__name__).remote(*args, **kwargs)
+
+
+def cause_of(error: BaseException) -> str:
+    """Why a call to an engine failed, in one line."""
+    if isinstance(error, ray.exceptions.OutOfMemoryError):
+        return "Ray killed its actor, because its node ran out of memory"
+    return "its actor died" if isinstance(error, ray.exceptions.RayActorError) else one_line(error)

@@ -86,6 +86,13 @@ class SessionLost(RolloutError):
     """The engine gave up on a silent client, and dropped its requests."""
 
 
+class Pause(NamedTuple):
+    """Whether users want generation paused. Of two, the one with the higher `serial` was asked for later."""
+
+    serial: int = 0
+    paused: bool = False
+
+
 @dataclass(frozen=True)
 class Health:
     """An engine's answer to the controller's ping."""
@@ -94,6 +101,9 @@ class Health:
     stalled_s: float = 0.0
     failure: str | None = None
     stats: dict[str, Any] = field(default_factory=dict)
+    version: int | None = 0
+    """None while its weights are not valid."""
+    pause: Pause = field(default_factory=Pause)
 
 
 class Route(NamedTuple):
@@ -114,6 +124,8 @@ class FleetView:
     engines: dict[str, Route]
     fatal: str | None = None
     """Why no request can be served, now or by waiting."""
+    restarts: int = 0
+    last_failure: str | None = None
 
 
 @dataclass(frozen=True)
@@ -126,6 +138,8 @@ class Committed:
     manifest: WeightManifest | None = None
     path: str | None = None
     """The kept copy, on the controller's node."""
+    step: int | None = None
+    """The trainer's label for it."""
 
 
 @dataclass(frozen=True)
@@ -140,6 +154,7 @@ class SyncRequest:
     trainer_uuid: str | None
     epoch: int | None
     """Of the group that the bridge still holds."""
+    step: int | None = None
 
 
 @dataclass(frozen=True)
@@ -153,6 +168,13 @@ class SyncPlan:
     peers: list[str]
 
 
+class CommitResult(NamedTuple):
+    """What a commit cost one engine."""
+
+    paused_s: float
+    recomputed_tokens: int
+
+
 @dataclass
 class SyncOutcome:
     """What the controller saw of a sync that committed."""
@@ -160,3 +182,4 @@ class SyncOutcome:
     paused_s: float = 0.0
     phases: dict[str, float] = field(default_factory=dict)
     lost_engines: list[str] = field(default_factory=list)
+    recomputed_tokens: int = 0

@@ -5,6 +5,8 @@ from __future__ import annotations
 import concurrent.futures
 import contextlib
 import itertools
+import logging
+import operator
 import os
 import time
 import uuid
@@ -26,6 +28,8 @@ from rollout.sync.manifest import WeightManifest
 from rollout.sync.transports.channel import device_uuid
 from rollout.sync.transports.sender import Sender
 from rollout.types import SyncReport
+
+log = logging.getLogger(__name__)
 
 Tensors = Iterator[tuple[str, torch.Tensor]]
 Passes = Callable[[], contextlib.AbstractContextManager[Tensors]]
@@ -58,16 +62,17 @@ class SyncClient:
         if device != self._device:  # an offloading trainer moves its weights
             self.close()
         flags = options.mode, options.clear_cache, options.rolling
-        request = SyncRequest(key, manifest, *flags, device_uuid(device), self._epoch)
+        request = SyncRequest(key, manifest, *flags, device_uuid(device), self._epoch, _integer(step))
         try:
             plan: SyncPlan = self._controller.call(Controller.begin, self._id, request)
             outcome = self._send(key, plan, manifest, passes, device, options.timeout_s)
-        except BaseException:
+        except BaseException as error:
             self.close()
+            log.warning("%s (step %s)", one_line(error), step)
             raise
         phases = {"check": checked - began, "seal": sealed - checked} | outcome.phases
         self._controller.start(Controller.record_sync, outcome.paused_s, phases)
-        return SyncReport(
+        report = SyncReport(
             version=plan.version,
             mode=plan.mode,
             transport=plan.transport,
@@ -80,7 +85,14 @@ class SyncClient:
             rolling=options.rolling,
             step=step,
             lost_engines=tuple(outcome.lost_engines),
+            recomputed_tokens=outcome.recomputed_tokens,
         )
+        log.info(
+            "sync to version %d (step %s): %s over %s in %.3f s, paused for %.3f s, %d tokens to recompute",
+            *(report.version, step, report.mode, report.transport),
+            *(report.total_s, report.paused_s, report.recomputed_tokens),
+        )
+        return report
 
     def close(self) -> None:
         if self._sender is not None:
@@ -111,7 +123,7 @@ class SyncClient:
                 self._sender = Sender(host, plan.peers, plan.transport, device, timeout_s)
                 self._epoch, self._device = plan.epoch, device
             reply = self._controller.start(
-                Controller.finish, key, self._sender.invitation if self._sender else None
+                Controller.finish, self._id, key, self._sender.invitation if self._sender else None
             )
             if self._sender is not None:
                 if rebuild:
@@ -161,3 +173,12 @@ class SyncClient:
             raise SyncError(
                 f"cannot write the kept copy: {one_line(error)}", "seal", "sync.keep_dir"
             ) from None
+
+
+def _integer(step: Any) -> int | None:
+    """`step` only labels a sync, so one that is no integer is left out of the status, and is not an error."""
+    try:
+        number = operator.index(step)
+    except TypeError:
+        return None
+    return number if abs(number) < 2**63 else None

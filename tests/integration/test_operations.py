@@ -169,6 +169,8 @@ def test_generate_writes_in_order_names_failures_and_moves_the_metrics(user):
     assert samples[2].prompt_ids == [1, 9, 8]
     until(lambda: user.metric("tokens_total") == before + 30)
     assert user.metric("serving_engines") == 1
+    for name in ("ledger_findings", "repairs", "nonfinite_logits", "sync_failures", "failovers"):
+        until(lambda name=name: user.metric(f"{name}_total") == 0)  # there before its first event
 
 
 def test_ctrl_c_keeps_the_finished_samples(user):

@@ -10,7 +10,7 @@ from rollout import ConfigError, Sampling, SyncError, WeightsError
 from rollout.alignment import audit, replay_tails
 from scheduler_ext import core_calls
 from tests import tiny
-from tests.rig import LONG, fresh_model, prompts
+from tests.rig import LONG, Rig, fresh_model, prompts
 from tests.trainers import KINDS
 from tests.waiting import until
 from trainer_bridge import TrainerBridge
@@ -187,3 +187,40 @@ def test_a_snapshot_is_a_checkpoint_of_what_was_pushed(rig, tmp_path):
     assert AutoTokenizer.from_pretrained(tmp_path / "snapshot").chat_template == tiny.CHAT_TEMPLATE
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path / "snapshot").state_dict()
     torch.testing.assert_close(loaded, trainer.reference.state_dict())
+
+
+def test_a_sync_reports_the_tokens_that_the_engines_then_recompute(rig, caplog):
+    job = rig.hold(prompts(2, 100), LONG.model_copy(update={"n": 4}))
+    assert rig.sync(clear_cache=False).recomputed_tokens == 0
+    with caplog.at_level("INFO", "rollout"):
+        report, before = rig.sync(step=12), rig.total("prefill_tokens")
+    rig.client.resume()
+    job.result()
+    # Each sample's latest token had no KV yet, so it is computed, and not recomputed.
+    assert report.recomputed_tokens == rig.total("prefill_tokens") - before - len(job)
+    assert rig.client.status().step == 12
+    (line,) = caplog.messages
+    assert line.startswith(f"sync to version {report.version} (step 12): staged over gloo")
+
+
+@pytest.mark.slow
+def test_syncs_without_rest_do_not_starve_a_long_prompt(ray_cluster, tmp_path):
+    shape = {"max_position_embeddings": 2048}
+    settings = {"name": "starved", "max_model_len": 2048, "engine_args": {"max_num_batched_tokens": 32}}
+    with Rig(tiny.save_model(tmp_path, **shape), **settings) as rig:
+        model, versions = fresh_model(**shape), [fresh_model(**shape) for _ in range(2)]
+        bridge = TrainerBridge(rig.client, model)
+        for mode in ("staged", "direct"):
+            reports = []
+            rig.client.pause()
+            batch = [prompts(3, 1900)[1 + (mode == "direct")], [7] * 8]
+            job = rig.client.submit(batch, Sampling(max_tokens=8, ignore_eos=True))
+            until(lambda: rig.active() == 2)
+            rig.client.resume()
+            while not job.done():
+                model.load_state_dict((weights := versions[rig.client.version % 2]).state_dict())
+                reports.append(bridge.sync(mode=mode))
+                rig.weights[reports[-1].version] = weights
+                assert len(reports) <= 24, "each sync should leave each request a token further"
+            assert any("catch_up" in report.phases for report in reports)
+            rig.assert_sound(job.result())

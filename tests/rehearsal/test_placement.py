@@ -47,10 +47,10 @@ class Placeholder:
     async def update(self, *_):
         return True
 
-    async def set_paused(self, *_):
+    async def set_pause(self, *_):
         pass
 
-    evict = set_paused
+    evict = holdings = set_pause
 
 
 class Fleet:

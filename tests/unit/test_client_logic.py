@@ -121,14 +121,13 @@ class Silent:
         return SimpleNamespace(remote=lambda *_: asyncio.get_running_loop().create_future())
 
 
-def play(script, count=5):
+def play(script, count=5, n=1):
     async def main():
         model = SimpleNamespace(max_num_seqs=8, block_size=16, dtype="float32", eos_token_ids=())
         dispatcher = Dispatcher(SimpleNamespace(model=model, text=lambda *_: ""), 2, lambda: None)
-        job = Job(count, None)
-        dispatcher.add(
-            [[Sample(job, PromptRequest(i, [i], Sampling(), 50, 0), 0, i, 0)] for i in range(count)]
-        )
+        job = Job(count * n, None)
+        requests = [PromptRequest(i, [i], Sampling(n=n), 50, 0) for i in range(count)]
+        dispatcher.add([[Sample(job, each, i, each.index * n + i, 0) for i in range(n)] for each in requests])
         script(dispatcher)
         return job
 
@@ -165,6 +164,28 @@ def test_a_request_that_kills_engines_fails_alone_after_two_failovers(poison):
     assert len(deaths) == 3
     assert [t.finish_reason for t in samples] == ["error" if i == poison else "stop" for i in range(5)]
     assert "3 engines failed" in samples[poison].error
+
+
+@quick
+@given(st.integers(1, 4), st.integers(1, 12), st.integers(2, 8), st.integers(0, 999))
+def test_a_prompt_that_kills_engines_takes_its_siblings_and_no_other_sample(engines, n, count, seed):
+    rng, names, deaths = random.Random(seed), list(map(str, range(engines))), []
+
+    def script(dispatcher):
+        dispatcher.update(fleet(**dict.fromkeys(names, 0)))
+        while busy := [each for each in dispatcher.connections.values() if each.samples]:
+            connection = rng.choice(busy)
+            if any(sample.request.index == seed % count for sample in connection.samples.values()):
+                deaths.append(connection.engine)
+                names[names.index(connection.engine)] += "+"
+                dispatcher.update(fleet(**dict.fromkeys(names, 0)))
+            else:
+                advance(dispatcher, connection.engine, [1, 2], finish=rng.random() < 0.3)
+
+    samples = play(script, count, n).result(timeout=0)
+    assert {t.prompt_index for t in samples if t.error} <= {seed % count}
+    assert all("3 engines failed" in t.error for t in samples if t.prompt_index == seed % count)
+    assert len(deaths) <= 3 * engines
 
 
 def test_an_engine_is_asked_to_report_empty_places_only_while_samples_wait():

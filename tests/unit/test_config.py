@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -171,7 +172,11 @@ def test_scaling_leaves_the_trainers_gpus_free(monkeypatch):
     fleet = SimpleNamespace(state=SimpleNamespace(target=config.engines))
     monkeypatch.setattr(cluster, "resources", lambda: [H100S])
     with pytest.raises(ServiceError, match=r"10 GPUs needed .* and 4 trainer GPU"):
-        asyncio.run(Controller.scale(SimpleNamespace(_fleet=fleet, _launch=launch(config, "cuda")), 3))
+        asyncio.run(
+            Controller.scale(
+                SimpleNamespace(_fleet=mock.AsyncMock(return_value=fleet), _launch=launch(config, "cuda")), 3
+            )
+        )
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-CORE = "rollout/engine/core.py"
+CORE = "rollout/compat/vllm.py"
 CRASHES = "rollout/engine/crashes.py"
 USES = [
     (CORE, "vllm/v1/engine/async_llm.py", "output_processor.process_outputs("),
@@ -24,6 +24,16 @@ USES = [
     (CORE, "vllm/v1/engine/core_client.py", "resources.engine_manager"),
     (CORE, "vllm/v1/engine/__init__.py", "external_req_id"),
     (CORE, "vllm/v1/outputs.py", "logprob_token_ids: np.ndarray"),
+    (CORE, "vllm/v1/structured_output/__init__.py", "request_backend = structured_outputs._backend"),
+    (CORE, "vllm/v1/structured_output/request.py", "def get_structured_output_key("),
+    (
+        CORE,
+        "vllm/v1/structured_output/backend_xgrammar.py",
+        "elif request_type == StructuredOutputOptions.CHOICE:",
+    ),
+    (CORE, "vllm/sampling_params.py", "validate_xgrammar_grammar(self)"),
+    ("scheduler_ext/scheduler.py", "vllm/v1/core/sched/scheduler.py", "self.hash_block_size = "),
+    ("scheduler_ext/scheduler.py", "vllm/v1/core/sched/scheduler.py", "not req.is_prefill_chunk"),
     (CORE, "vllm/utils/system_utils.py", "if is_in_ray_actor():"),
     ("rollout/engine/actor.py", "vllm/v1/engine/utils.py", "See root cause above"),
     (CRASHES, "vllm/v1/engine/core.py", "EngineCore failed to start."),
@@ -70,6 +80,10 @@ RAY_USES = [
     ("silence_job_client", "dashboard/modules/dashboard_sdk.py", "logging.getLogger(__name__)"),
     ("silence_job_client", "dashboard/modules/job/sdk.py", "logging.getLogger(__name__)"),
     ("silence_job_client", "_private/runtime_env/packaging.py", "logging.getLogger(__name__)"),
+    ("put_record", "experimental/internal_kv.py", "def _internal_kv_put("),
+    ("get_record", "experimental/internal_kv.py", "def _internal_kv_get("),
+    ("delete_records", "experimental/internal_kv.py", "del_by_prefix: bool"),
+    ("export_zero", "util/metrics.py", "def _record("),
     ("upload_limit_bytes", "_private/ray_constants.py", "DASHBOARD_CLIENT_MAX_SIZE = "),
     ("walk_working_dir", "_private/ray_constants.py", "def get_runtime_env_default_excludes("),
     ("walk_working_dir", "_private/runtime_env/packaging.py", "def _dir_travel("),

@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from rollout import InputError, load_trajectories, storage
+from rollout.compat import ray as ray_compat
 from rollout.controller import reservation
 from rollout.controller.state import FleetState
 from rollout.controller.store import StateStore
@@ -17,6 +18,12 @@ from rollout.models.headers import read_tensors
 from rollout.protocol.messages import ModelInfo
 from rollout.sync import feeds
 from tests.stored import V1
+
+
+@pytest.fixture(autouse=True)
+def no_gcs(monkeypatch):
+    monkeypatch.setattr(ray_compat, "get_record", lambda _: None)
+    monkeypatch.setattr(ray_compat, "put_record", lambda *_: None)
 
 
 def plain(trajectory):
@@ -47,7 +54,7 @@ def test_a_version_1_controller_folder_opens_and_is_stored_again_unchanged(tmp_p
     store = StateStore(shutil.copytree(V1 / "service", tmp_path / "service"))
     records = {"state": FleetState, "model": ModelInfo, "trainer": reservation._Stored}
     state, model, trainer = old = [store.load(name, kind) for name, kind in records.items()]
-    assert (state.committed.version, state.paused, state.bridge) == (1, True, "c17f192eeb7f")
+    assert (state.committed.version, state.pause.paused, state.bridge) == (1, True, "c17f192eeb7f")
     assert state.committed.manifest.digest == "3b4e5297bc3b17f1ed929ac16a91ff40"
     assert [(m.id, m.state, m.version, m.info.staging) for m in state.members.values()] == [
         ("engine-0", "serving", 1, "host")

@@ -1,0 +1,52 @@
+"""How a new controller learns where its predecessor stopped.
+
+It reads the stored state, and then asks the engines, which know their version whatever else has been lost.
+Where they know more than the state does, they are believed. So the version never falls.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+
+import ray
+
+from rollout.common.tasks import wait_awake
+from rollout.controller.launcher import EngineLauncher
+from rollout.controller.state import FleetState, Member
+from rollout.engine.actor import EngineActor
+from rollout.protocol.calls import call
+from rollout.protocol.messages import Committed, Pause
+
+log = logging.getLogger(__name__)
+
+CONFIRM_S = 2.0
+"""How long the engines get to answer if the stored state was found, and they only confirm it."""
+
+
+async def recover(state: FleetState, launcher: EngineLauncher, timeout_s: float) -> None:
+    """Add to `state` the engines that it does not know of, and any later version or pause that they hold."""
+    placed = launcher.placed()
+    if unknown := {number: alive for number, alive in placed.items() if number >= state.launched}:
+        log.warning("the stored state is lost or out of date; recovering it from the engines")
+        found = [Member.numbered(number) for number, alive in sorted(unknown.items()) if alive]
+        for member in found:
+            state.members[member.id] = member
+            if launcher.find(member.id) is None:  # it may have served and died, so its id is not used again
+                member.state = "draining"
+        state.launched, state.target = max(unknown) + 1, sum(placed.values()) or state.target
+
+    async def ask(member: Member) -> tuple[Committed, Pause] | None:
+        try:
+            if (handle := launcher.find(member.id)) is not None:
+                return await wait_awake(call(handle, EngineActor.holdings), timeout_s)
+        except (TimeoutError, ray.exceptions.RayError):
+            pass  # the supervisor will find it dead or frozen
+        return None
+
+    for committed, pause in filter(None, await asyncio.gather(*map(ask, state.members.values()))):
+        if committed.version > state.committed.version:
+            log.warning("an engine holds version %d, which the stored state lacked", committed.version)
+            state.commit(committed)
+        state.was_ready |= bool(unknown or committed.version)  # so an engine that dies now is replaced
+        state.pause = max(state.pause, pause)

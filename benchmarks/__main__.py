@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import long_tail, scheduler_overhead, sync, synthetic, throughput
+from benchmarks import gcs, long_tail, scheduler_overhead, sync, synthetic, throughput
 from benchmarks.common import targets
 from rollout import RolloutError, ServiceConfig, cluster
 from tests.tiny import save_model
@@ -45,6 +45,7 @@ def suite(
         "sync": lambda: sync.run(real, rounds, syncs),
         "long_tail": lambda: long_tail.run(given or pair, rounds, 256 if given else 24),
         "synthetic_fleet": with_many_cpus,
+        "gcs": lambda: gcs.run(toy),
         "scheduler": scheduler_overhead.run,
     }
 

@@ -153,13 +153,12 @@ class Faults:
                 await asyncio.Event().wait()
 
             async def prepare() -> None:
-                await fill(
-                    1 << 30
-                )  # filling all of it in the sync would take longer than the sync's deadline
+                # Filling all of it in the sync would take longer than the sync's deadline.
+                await fill(1 << 30)
                 actor.updater._loader.receive_direct = receive
 
             taken: list[bytes] = []
-            actor._tasks.spawn(prepare())
+            actor._starting.get_loop().call_soon_threadsafe(actor._tasks.spawn, prepare())
 
         victim = self._rng.choice([engine for engine in self._engines if engine.state == "serving"])
         handle = self._service.controller.call(Controller.watch, None).engines[victim.id].handle

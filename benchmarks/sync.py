@@ -167,10 +167,10 @@ class _Bench:
             raise RuntimeError(f"the engines cannot run {len(job)} samples at once: raise max_num_seqs")
         until(lambda: all(len(sample.columns) >= 3 for sample in samples))
         client.pause()
-        before, counts = self.controller.totals()["prefill_tokens"], [len(s.tokens) for s in samples]
+        before, counts = self.controller.totals()["prefill_tokens"], [len(s.columns) for s in samples]
         self.bridge.sync(clear_cache=True)
         client.resume()
-        until(lambda: all(len(s.tokens) >= n + 3 for s, n in zip(samples, counts, strict=True)))
+        until(lambda: all(len(s.columns) >= n + 3 for s, n in zip(samples, counts, strict=True)))
         job.cancel()
         recomputed = self.controller.totals()["prefill_tokens"] - before
         return {

@@ -34,7 +34,7 @@ T = TypeVar("T")
 class TrainerBridge:
     """A new bridge fences out the one before it.
 
-    `model` and `draft` are each a Module or a mapping of name to tensor, read afresh at every sync.
+    `model` and `draft` are each a Module, a mapping of name to tensor or a checkpoint folder, read at every sync.
     With `group`, construction, `sync` and `snapshot` are collective, and every rank returns or raises alike.
     Only the group's first rank talks to the service, so the others may pass None for `client`.
     """

@@ -111,6 +111,26 @@ def read_tensors(folder: str, specs: Sequence[TensorSpec]) -> Iterator[tuple[str
                     yield name, read(stored[name][0].name).to(getattr(torch, dtype))
 
 
+def locate_tensors(folder: Path, config: dict[str, Any], layout: Layout) -> _Stored:
+    """A local checkpoint's tensors by name, each with its stored spec and its file, to be pushed as `layout`.
+
+    They are the MTP layers if `layout` is made of those, and else the rest. If the checkpoint ties a head that
+    `layout` does not, the embedding is listed under the head's name too.
+    """
+    with _reading(str(folder)):
+        stored, wanted = _headers(folder, config), [spec.name for spec in layout.tensors]
+        mtp = all(_is_mtp(name, config) for name in wanted) and layout.config is None
+        stored = {name: entry for name, entry in stored.items() if _is_mtp(name, config) == mtp}
+        if not stored:
+            raise InputError(f"the checkpoint in {folder} has {'no' if mtp else 'only'} MTP layers")
+        head = min(filter(_HEAD.search, wanted), key=len, default=None)
+        if head and layout.config and not any(map(_HEAD.search, stored)):
+            embedding = _embedding(stored)
+            if embedding and _config_ties(config, stores_head=True):
+                stored[head] = stored[embedding]
+        return stored
+
+
 def is_unused(name: str) -> bool:
     """Whether this is a tensor that checkpoints may store but an engine does not run on."""
     return _UNUSED.search(name) is not None
@@ -128,7 +148,11 @@ def _reading(folder: str) -> Iterator[None]:
 
 def _read(folder: Path) -> tuple[dict[str, Any], _Stored]:
     config = json.loads((folder / "config.json").read_text(encoding="utf-8"))
-    prefix = _BASE_PREFIX.get(config.get("model_type"), "")
+    return config, _headers(folder, config)
+
+
+def _headers(folder: Path, config: dict[str, Any]) -> _Stored:
+    prefix = _BASE_PREFIX.get(config.get("model_type", ""), "")
     stored: _Stored = {}
     for file in weight_files(folder):
         for spec in _safetensors_header(file) if file.suffix == ".safetensors" else _pickle_header(file):
@@ -137,13 +161,17 @@ def _read(folder: Path) -> tuple[dict[str, Any], _Stored]:
                 stored[prefix + spec.name if bare else spec.name] = spec, file
     if not stored:
         raise InputError(f"the checkpoint in {folder} has no weights in .safetensors or .bin files")
-    return config, stored
+    return stored
 
 
 def _safetensors_header(file: Path) -> list[TensorSpec]:
-    from safetensors import safe_open
+    from safetensors import SafetensorError, safe_open
 
-    with safe_open(file, framework="numpy") as opened:  # for torch it would reserve memory for the whole file
+    try:
+        opened = safe_open(file, framework="numpy")  # for torch it would reserve memory for the whole file
+    except SafetensorError as error:
+        raise InputError(f"{file} is truncated or damaged: {one_line(error)}") from error
+    with opened:
         views = {name: opened.get_slice(name) for name in opened.offset_keys()}
         return [
             TensorSpec(name, tuple(view.get_shape()), _SAFETENSORS_DTYPES[view.get_dtype()])
@@ -180,15 +208,19 @@ def _model_layout(stored: _Stored, config: dict[str, Any], dtype: str) -> Layout
 
 def _ties(stored: _Stored, config: dict[str, Any], dtype: str) -> dict[str, str]:
     head = min(filter(_HEAD.search, stored), key=len, default="lm_head.weight")
-    # Take the largest, because a multimodal model has other embeddings too.
-    embeddings = sorted(filter(_EMBEDDING.search, stored), key=lambda n: -math.prod(stored[n][0].shape))
-    if not _config_ties(config, stores_head=head in stored) or not embeddings:
+    embedding = _embedding(stored)
+    if not _config_ties(config, stores_head=head in stored) or not embedding:
         return {}
     # Where safetensors hold a head that differs from the embedding, vLLM overrules the config.
     both = head in stored and stored[head][1].suffix == ".safetensors"
-    if both and not _same_values(stored[head], stored[embeddings[0]], dtype):
+    if both and not _same_values(stored[head], stored[embedding], dtype):
         return {}
-    return {head: embeddings[0]}
+    return {head: embedding}
+
+
+def _embedding(stored: _Stored) -> str | None:
+    """The token embedding. It is the largest, because a multimodal model has other embeddings too."""
+    return max(filter(_EMBEDDING.search, stored), key=lambda n: math.prod(stored[n][0].shape), default=None)
 
 
 def _config_ties(config: dict[str, Any], stores_head: bool) -> bool:

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import conversion_mapping
 from transformers.core_model_loading import Chunk, Interleave, WeightConverter
 
@@ -51,6 +51,15 @@ def test_tensors_in_the_checkpoints_own_form_are_not_converted_again(converted, 
     _, layout, stored = converted
     got = dict(WeightSource(stored, layout, transform=transform).tensors())
     torch.testing.assert_close(got, stored, atol=0, rtol=0)
+
+
+def test_a_folder_is_not_converted_again_when_only_values_tell_it_from_a_loaded_model(converted, tmp_path):
+    model, _, stored = converted
+    queries = {name: tensor for name, tensor in stored.items() if "q_proj" in name}
+    weights = {name: tensor.clone() for name, tensor in model.state_dict().items()} | queries
+    save_file(weights, tmp_path / "model.safetensors")
+    got = dict(WeightSource(tmp_path, read_layout(str(tmp_path), "float32")).tensors())
+    torch.testing.assert_close({name: got[name] for name in queries}, queries, atol=0, rtol=0)
 
 
 def test_half_of_a_fused_tensor_is_refused(converted):

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -16,7 +16,8 @@ from torch import Tensor
 from rollout.models.headers import is_unused
 from rollout.models.layout import Layout
 from trainer_bridge.sources.conversions import Conversion, conversions
-from trainer_bridge.sources.weight import Named
+from trainer_bridge.sources.folder import StoredWeight
+from trainer_bridge.sources.weight import Named, Weight
 
 _CONTAINERS = frozenset({"model", "transformer", "language_model"})
 _SYNONYMS = {
@@ -61,9 +62,11 @@ class Names:
         counts = Counter(keys.values())
         self._by_key = {key: name for name, key in keys.items() if counts[key] == 1}
 
-    def as_in_transformers(self, names: Iterable[str]) -> bool:
-        """Whether these are a transformers model's names, with none that only the checkpoint uses."""
-        return all(name in self._conversions or name not in self._order for name in names)
+    def as_in_transformers(self, weights: Sequence[Weight]) -> bool:
+        """Whether these are a loaded transformers model's weights, with no name that only the checkpoint uses."""
+        if any(isinstance(weight, StoredWeight) for weight in weights):
+            return False  # a conversion may keep every name and shape, and a saved model has been through it
+        return all(weight.name in self._conversions or weight.name not in self._order for weight in weights)
 
     def find(self, name: str) -> str | None:
         """The checkpoint's name for the same tensor."""

@@ -16,7 +16,7 @@ from rollout.models.layout import Layout, TensorSpec
 from trainer_bridge.sources.adapters import refuse_adapter_keys
 from trainer_bridge.sources.lockstep import Lockstep, widest_mesh
 from trainer_bridge.sources.names import Names
-from trainer_bridge.sources.unwrap import Model, list_weights
+from trainer_bridge.sources.unwrap import Model, list_weights, open_model
 from trainer_bridge.sources.weight import Named, Weight
 
 Transform = Callable[[Named], Iterable[tuple[str, Tensor]]]
@@ -51,7 +51,8 @@ class WeightSource:
         transform: Transform | None = None,
         group: dist.ProcessGroup | None = None,
     ) -> None:
-        self._model, self._layout, self._transform, self._group = model, layout, transform, group
+        self._model = open_model(model, layout, transformed=transform is not None)
+        self._layout, self._transform, self._group = layout, transform, group
         self._names = Names(layout)
         self._offered: list[TensorSpec] = []
         self._specs: tuple[TensorSpec, ...] = ()
@@ -124,7 +125,7 @@ class WeightSource:
         tensors: Named = ((weight.name, read(weight)) for weight in weights)
         if self._transform is not None:
             tensors = _transformed(self._transform, tensors)
-        native = self._transform is None and self._names.as_in_transformers(w.name for w in weights)
+        native = self._transform is None and self._names.as_in_transformers(weights)
         return self._names.conform(tensors, native)
 
     def _rehearse(self, weights: list[Weight]) -> list[TensorSpec]:

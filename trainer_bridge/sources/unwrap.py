@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -10,23 +11,33 @@ from typing import Any
 from torch import Tensor, nn
 
 from rollout.errors import WeightsError
+from rollout.models.layout import Layout
 from rollout.models.wrappers import DATA_PARALLEL, unwrapped_name
 from trainer_bridge.sources.adapters import check_method, merged, module_in_use
+from trainer_bridge.sources.folder import CheckpointFolder
 from trainer_bridge.sources.weight import Weight
 
-Model = nn.Module | Mapping[str, Tensor]
+Model = nn.Module | Mapping[str, Tensor] | str | os.PathLike[str]
 
 _FSDP1 = "FSDP1 (FullyShardedDataParallel) is not supported: use fully_shard, or pass a full state dict"
 
 
-def list_weights(model: Model) -> list[Weight]:
-    if isinstance(model, nn.Module):
+def open_model(model: Model, layout: Layout, transformed: bool) -> Model | CheckpointFolder:
+    """What `list_weights` takes. Which of a folder's tensors count depends on the layout that they are for."""
+    return CheckpointFolder(model, layout, transformed) if isinstance(model, str | os.PathLike) else model
+
+
+def list_weights(model: Model | CheckpointFolder) -> list[Weight]:
+    if isinstance(model, CheckpointFolder):
+        weights = model.weights()
+    elif isinstance(model, nn.Module):
         weights = list(_walk(model, ""))
     elif isinstance(model, Mapping):
         weights = [Weight(str(name), value) for name, value in model.items()]
         weights = [weight for weight in weights if not weight.name.endswith("_extra_state")]
     else:
-        raise WeightsError(f"expected a Module or a mapping of name to tensor, not {type(model).__name__}")
+        kind = type(model).__name__
+        raise WeightsError(f"expected a Module, a mapping of name to tensor or a folder, not {kind}")
     if not weights:
         raise WeightsError("the model has no tensors")
     for weight in weights:

@@ -174,6 +174,7 @@ KINDS = {
     "fp32_master": partial(plain, dtype="bfloat16"),
     "untied": partial(plain, **UNTIED),
     "lora_embeddings": partial(lora, overrides=UNTIED, target_modules=["embed_tokens", "lm_head"]),
+    "lora_tokens": partial(lora, trainable_token_indices=[9, 5]),
     "gpt2": partial(plain, kind="gpt2"),
     "lora_gpt2": partial(lora, kind="gpt2", target_modules=["c_proj"], fan_in_fan_out=True, lora_bias=True),
     "moe": partial(plain, kind="qwen3_moe"),
@@ -196,5 +197,6 @@ RANK_KINDS = {
     "fsdp2_state_dict": partial(plain, wrap=lambda model: fsdp2(model).state_dict()),
     "fsdp2_nested": partial(plain, wrap=lambda model: compiled(fsdp2(checkpointed(model)))),
     "fsdp2_lora": partial(lora, wrap=fsdp2, r=3),  # a rank that two shards cannot split evenly
+    "fsdp2_lora_tokens": partial(lora, wrap=fsdp2, trainable_token_indices=[9, 5, 300]),
     "fsdp2_moe": partial(plain, kind="qwen3_moe", wrap=fsdp2),
 }

@@ -35,8 +35,8 @@ def pushed(model, layout, **options):
 
 def assert_same_logits(peft_model, layout):
     weights = {name: tensor.clone() for name, tensor in pushed(peft_model, layout).items()}
-    engine = make_model(0)
-    engine.load_state_dict(weights | {"lm_head.weight": weights["model.embed_tokens.weight"]})
+    engine = make_model(0, **trainers.UNTIED)
+    engine.load_state_dict({"lm_head.weight": weights["model.embed_tokens.weight"]} | weights)
     torch.testing.assert_close(engine(IDS).logits, peft_model(IDS).logits, atol=2e-4, rtol=0)
 
 
@@ -166,6 +166,52 @@ def test_adapters_count_as_they_do_in_the_forward_pass(layout):
     assert_same_logits(model, layout)
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    ("overrides", "tokens"),
+    [({}, [9, 5]), (trainers.UNTIED, [9, 5]), (trainers.UNTIED, {"embed_tokens": [9, 5], "lm_head": [7]})],
+)
+def test_trainable_tokens_count_as_they_do_in_the_forward_pass(overrides, tokens, tmp_path):
+    base = make_model(1, **overrides)
+    base.save_pretrained(tmp_path)
+    layout, before = read_layout(str(tmp_path), "float32"), base.model.embed_tokens.weight.detach().clone()
+    model = with_lora(base, 1, trainable_token_indices=tokens)
+    changed = (pushed(model, layout)["model.embed_tokens.weight"] != before).any(dim=1)
+    assert changed.nonzero().flatten().tolist() == [5, 9]
+    assert_same_logits(model, layout)
+    with model.disable_adapter():
+        assert_same_logits(model, layout)
+    with_lora(model, 2, adapter="second", trainable_token_indices=[5, 11])
+    with_lora(model, 3, adapter="no_tokens")
+    for adapter in ("second", "no_tokens", "default"):
+        model.set_adapter(adapter)
+        assert_same_logits(model, layout)
+    model.merge_adapter()
+    assert_same_logits(model, layout)
+    model.base_model.disable_adapter_layers()
+    assert_same_logits(model, layout)
+
+
+def test_trainable_tokens_without_lora_are_merged_unless_two_adapters_train_the_same(layout):
+    import peft
+
+    def tokens(*indices):
+        return peft.TrainableTokensConfig(token_indices=list(indices), init_weights=False)
+
+    model = peft.get_peft_model(make_model(1), tokens(5, 6))
+    model.add_adapter("apart", tokens(7))
+    model.add_adapter("overlapping", tokens(6))
+    model.base_model.set_adapter(["default", "overlapping"])
+    with pytest.raises(WeightsError, match="default, overlapping train the same token"):
+        pushed(model, layout)
+    model.base_model.set_adapter(["default", "apart"])
+    assert_same_logits(model, layout)
+    model.merge_adapter()
+    assert_same_logits(model, layout)
+    model.base_model.disable_adapter_layers()
+    assert_same_logits(model, layout)
+
+
 def test_lora_is_merged_in_fp32_even_under_autocast(layout):
     model = with_lora(make_model(1), 1).bfloat16()
     want = copy.deepcopy(model).float().merge_and_unload().state_dict()
@@ -190,7 +236,6 @@ def test_other_peft_methods_and_lora_state_dicts_are_refused(layout):
     prompt = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
     for model, message in [
         (with_lora(make_model(1), 1, use_dora=True), "q_proj uses DoRA"),
-        (with_lora(make_model(1), 1, trainable_token_indices=[5]), "embed_tokens is a PEFT TrainableTokens"),
         (peft.get_peft_model(make_model(1), ia3), r"down_proj is a peft\.tuners\.ia3"),
         (peft.get_peft_model(make_model(1), prompt), "PromptTuningConfig"),
         (with_lora(make_model(1), 1).state_dict(), "LoRA state dict.*scaling"),

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from rollout.errors import WeightsError
@@ -31,9 +32,11 @@ def refuse_adapter_keys(names: Iterable[str]) -> None:
 
 
 def module_in_use(wrapper: Any, prefix: str) -> nn.Module:
-    """The copy that a `modules_to_save` wrapper runs."""
-    from peft.utils import ModulesToSaveWrapper
+    """The module that a `modules_to_save` or `trainable_token_indices` wrapper runs."""
+    from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper
 
+    if isinstance(wrapper, TrainableTokensWrapper):
+        return wrapper.token_adapter  # also when it is disabled, which that layer handles
     if not isinstance(wrapper, ModulesToSaveWrapper):
         raise WeightsError(f"{prefix.rstrip('.')} is a PEFT {type(wrapper).__name__}: {_ADVICE}")
     active = wrapper.active_adapters
@@ -44,18 +47,51 @@ def module_in_use(wrapper: Any, prefix: str) -> nn.Module:
 
 def merged(layer: Any, prefix: str, base: Iterable[Weight]) -> Iterator[Weight]:
     """The weights of the layer's base, each with the updates that its adapters make."""
+    from peft.tuners.trainable_tokens import TrainableTokensLayer
+
     weights = {weight.name.removeprefix(prefix): weight for weight in base}
+    updates = _token_updates if isinstance(layer, TrainableTokensLayer) else _lora_updates
+    for name, update in updates(layer, prefix.rstrip(".")):
+        if name not in weights or not weights[name].base.is_floating_point():
+            raise WeightsError(f"{prefix}{name} is absent or quantized, so no LoRA can be merged into it")
+        weights[name] = replace(weights[name], updates=(*weights[name].updates, update))
+    yield from weights.values()
+
+
+def _token_updates(layer: Any, where: str) -> Iterator[tuple[str, Update]]:
+    """Trainable tokens replace their rows of an embedding or a head."""
+    active = [adapter for adapter in layer.active_adapters if adapter in layer.trainable_tokens_delta]
+    if layer.disable_adapters or not active:
+        # The next forward pass puts the original rows back in place of merged ones.
+        adapters, rows = layer.merged_adapters, layer.trainable_tokens_original
+    else:
+        adapters, rows = [] if layer.merged else active, layer.trainable_tokens_delta
+    tokens = [set(layer.token_indices[adapter]) for adapter in adapters]
+    if sum(map(len, tokens)) > len(set().union(*tokens)):
+        raise WeightsError(f"{where}: the active adapters {', '.join(adapters)} train the same token")
+    for adapter in adapters:
+        yield (
+            "weight",
+            _rows(layer.token_indices[adapter], rows[adapter], layer.get_base_layer().weight.dtype),
+        )
+
+
+def _rows(tokens: Sequence[int], rows: Tensor, dtype: torch.dtype) -> Update:
+    def put(total: Tensor, rows: Tensor) -> None:
+        # The forward pass rounds the rows to the base's dtype.
+        total[list(tokens)] = rows.to(dtype).to(total)
+
+    return Update((rows,), put, replaces=True)
+
+
+def _lora_updates(layer: Any, where: str) -> Iterator[tuple[str, Update]]:
     if layer.disable_adapters:
         # A disabled layer takes merged adapters back out at its next forward pass.
         adapters, sign = layer.merged_adapters, -1.0
     else:
         adapters, sign = [] if layer.merged else layer.active_adapters, 1.0
     for adapter in adapters:
-        for name, update in _updates(layer, prefix.rstrip("."), adapter, sign):
-            if name not in weights or not weights[name].base.is_floating_point():
-                raise WeightsError(f"{prefix}{name} is absent or quantized, so no LoRA can be merged into it")
-            weights[name] = replace(weights[name], updates=(*weights[name].updates, update))
-    yield from weights.values()
+        yield from _updates(layer, where, adapter, sign)
 
 
 def _updates(layer: Any, where: str, adapter: str, sign: float) -> Iterator[tuple[str, Update]]:

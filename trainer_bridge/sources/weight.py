@@ -17,6 +17,8 @@ class Update:
 
     factors: tuple[Tensor, ...]
     add: Callable[..., object]
+    replaces: bool = False
+    """It overwrites part of the total, as trainable tokens do, and is no difference from the base."""
 
 
 @dataclass(frozen=True)

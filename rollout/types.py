@@ -171,3 +171,8 @@ class SyncReport:
     """Engines that failed the commit, and are being replaced."""
     recomputed_tokens: int = 0
     """Context tokens whose KV this sync cleared, and which the engines now compute again."""
+    merge_loss: float | None = None
+    """The norm of what rounding to the engine's dtype removed from the LoRA update, over the update's norm.
+
+    It is None if no LoRA was merged.
+    """

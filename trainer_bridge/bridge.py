@@ -22,6 +22,7 @@ from rollout.types import SyncReport
 from trainer_bridge.ranks import Ranks
 from trainer_bridge.snapshot import write_snapshot
 from trainer_bridge.sources import Transform, WeightSource
+from trainer_bridge.sources.rounding import MergeLossReporter
 from trainer_bridge.sources.unwrap import Model
 
 if TYPE_CHECKING:
@@ -70,6 +71,7 @@ class TrainerBridge:
         self._sources = {"": self._policy}
         if draft is not None and draft_layout is not None:
             self._sources[DRAFT_PREFIX] = WeightSource(draft, draft_layout, group=group)
+        self._merge_loss = MergeLossReporter(source.rounding for source in self._sources.values())
 
     def sync(
         self,
@@ -103,7 +105,8 @@ class TrainerBridge:
             specs = [
                 spec._replace(name=prefix + spec.name) for prefix, source in sources for spec in source.specs
             ]
-            return self._sync_client.push(specs, passes, self._policy.device, options, step, began)
+            report = self._sync_client.push(specs, passes, self._policy.device, options, step, began)
+            return self._merge_loss.add_to(report)
 
         return self._collectively(push, tensors)
 

@@ -16,6 +16,7 @@ from rollout.models.layout import Layout, TensorSpec
 from trainer_bridge.sources.adapters import refuse_adapter_keys
 from trainer_bridge.sources.lockstep import Lockstep, widest_mesh
 from trainer_bridge.sources.names import Names
+from trainer_bridge.sources.rounding import RoundingMeter
 from trainer_bridge.sources.unwrap import Model, list_weights, open_model
 from trainer_bridge.sources.weight import Named, Weight
 
@@ -54,6 +55,7 @@ class WeightSource:
         self._model = open_model(model, layout, transformed=transform is not None)
         self._layout, self._transform, self._group = layout, transform, group
         self._names = Names(layout)
+        self.rounding = RoundingMeter(layout, self._names)
         self._offered: list[TensorSpec] = []
         self._specs: tuple[TensorSpec, ...] = ()
         self._mesh: Any = None
@@ -144,7 +146,8 @@ class WeightSource:
 
     def _pass(self, lockstep: Lockstep) -> Named:
         weights = self._weights()
-        tensors = self._converted(weights, lambda weight: weight.build(lockstep.gather(weight.pieces)))
+        self.rounding.reset()
+        tensors = self._converted(weights, lambda w: self.rounding.build(w, lockstep.gather(w.pieces)))
         to_come = Counter(self._shared(spec.name) for spec in self._offered)
         held: dict[str, tuple[str, Tensor]] = {}
         for expected, item in zip_longest(self._offered, tensors):

@@ -61,6 +61,14 @@ def push_and_signal_self(pipe, address, name, seed, mode, signal):
         pipe.send(error)
 
 
+def hold_a_bridge(pipe, address, name, folder):
+    """Stay idle with an open bridge, and sync when asked."""
+    bridge = TrainerBridge(RolloutClient.connect(name, address), folder)
+    pipe.send("attached")
+    while pipe.recv():
+        pipe.send(bridge.sync())
+
+
 def push_as_rank(pipe, address, name, rank, rendezvous, kinds, folder):
     from tests.trainers import RANK_KINDS
 

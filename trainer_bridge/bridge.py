@@ -40,6 +40,8 @@ class TrainerBridge:
     Only the group's first rank talks to the service, so the others may pass None for `client`.
     """
 
+    _fences_live_trainer = True
+
     def __init__(
         self,
         client: RolloutClient | None,
@@ -59,7 +61,7 @@ class TrainerBridge:
                 raise InputError("the first rank needs a client")
             if draft is not None and service_info(client).model.draft_layout is None:
                 raise InputError("`draft` was given, but the service has no draft model")
-            self._sync_client = SyncClient(service_info(client).controller)
+            self._sync_client = SyncClient(service_info(client).controller, self._fences_live_trainer)
             return (
                 service_info(client).launch.config.sync,
                 service_info(client).model.layout,
@@ -133,6 +135,7 @@ class TrainerBridge:
             self._closed = True
             if self._sync_client is not None:
                 self._sync_client.close()
+                self._sync_client.detach()
 
     def __enter__(self) -> Self:
         return self

@@ -49,7 +49,7 @@ def up(
     from rollout.service import RolloutService
 
     with _cluster_for(settings, address, metrics_port) as settings:
-        with _busy(f"Starting {settings.engines} engine(s) of {settings.model}"):
+        with busy(f"Starting {settings.engines} engine(s) of {settings.model}"):
             RolloutService.start(settings, detached=True)
         print(f"Service {settings.name!r} is up with {settings.engines} engine(s).")
         print("\n".join(_places(cluster.endpoints())))
@@ -98,7 +98,7 @@ def scale(
     from rollout.client.client import RolloutClient
 
     controller = locate(name, address)
-    with _busy(f"Scaling to {engines} engine(s)"):
+    with busy(f"Scaling to {engines} engine(s)"):
         RolloutClient.connect(controller.name).scale(engines, wait=wait)
     print(f"Service {controller.name!r} {'has' if wait else 'is scaling to'} {engines} engine(s).")
 
@@ -233,7 +233,7 @@ def _places(places: dict[str, Any]) -> list[str]:
     return [f"{title:<12} {value}" for title, value in rows if value]
 
 
-def _busy(text: str) -> contextlib.AbstractContextManager[Any]:
+def busy(text: str) -> contextlib.AbstractContextManager[Any]:
     from rich.console import Console
     from rich.text import Text
 

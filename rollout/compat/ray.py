@@ -28,6 +28,16 @@ def free_resources_by_node() -> dict[str, dict[str, float]]:
     return available_resources_per_node()
 
 
+def worker_is_alive(worker_id: str) -> bool:
+    """Return whether a driver or worker is still connected. Ray's public state API needs the dashboard."""
+    from ray import WorkerID
+    from ray._private.state import state
+    from ray.core.generated.gcs_pb2 import WorkerTableData
+
+    record = state._connect_and_get_accessor().get_worker_info(WorkerID.from_hex(worker_id))
+    return record is not None and WorkerTableData.FromString(record).is_alive
+
+
 def machine_gpu_count() -> int:
     """Count this machine's NVIDIA GPUs, as Ray does when it starts a node."""
     from ray._private.accelerators import NvidiaGPUAcceleratorManager

@@ -24,9 +24,10 @@ from rollout.controller.launcher import EngineLauncher
 from rollout.controller.metrics import Metrics
 from rollout.controller.recovery import CONFIRM_S, recover
 from rollout.controller.reservation import GpusByNode
-from rollout.controller.state import FleetState
+from rollout.controller.state import FleetState, TrainerProcess
 from rollout.controller.store import StateStore
 from rollout.controller.supervisor import PING_S, Supervisor
+from rollout.controller.trainers import refuse_if_alive
 from rollout.engine.actor import EngineActor
 from rollout.errors import ServiceError, SyncError
 from rollout.protocol.calls import call
@@ -252,14 +253,22 @@ class Controller:
 
     # For bridges.
 
-    async def attach(self, bridge: str) -> None:
-        """Make `bridge` the one that may sync."""
+    async def attach(self, bridge: str, trainer: TrainerProcess | None = None, force: bool = True) -> None:
+        """Make `bridge` the one that may sync. Without `force`, raise if that would fence out a live trainer."""
         fleet = await self._fleet()
         if fleet.state.bridge != bridge:
-            fleet.state.bridge, fleet.group = bridge, None
+            if not force:
+                refuse_if_alive(fleet.state.trainer)
+            fleet.state.bridge, fleet.state.trainer, fleet.group = bridge, trainer, None
             fleet.changed()
             if self._sync:
                 self._sync.abandon("a newer bridge has taken over", peer="the other bridge")
+
+    async def detach(self, bridge: str) -> None:
+        """`bridge` is closed. The bridges before it stay fenced out."""
+        if (fleet := await self._fleet()).state.bridge == bridge:
+            fleet.state.trainer = None
+            fleet.changed()
 
     async def _fleet_for(self, bridge: str) -> Supervisor:
         """Raises if another bridge has attached since this one."""

@@ -37,6 +37,16 @@ class Member:
         return self.info.uuids if self.info else []
 
 
+@dataclass(frozen=True)
+class TrainerProcess:
+    """The process that made a bridge: Ray's ids for it and its node, and how a user would find it."""
+
+    worker_id: str
+    node_id: str
+    host: str
+    pid: int
+
+
 @dataclass
 class FleetState:
     """The engines, the committed version and the rules for replacing an engine."""
@@ -51,6 +61,8 @@ class FleetState:
     pause: Pause = field(default_factory=Pause)
     bridge: str = ""
     """The one bridge that may push."""
+    trainer: TrainerProcess | None = None
+    """The process of that bridge, until the bridge is closed. It may have died since."""
     epoch: int = 0
     """Numbers the process groups of syncs."""
     incarnation: int = 0

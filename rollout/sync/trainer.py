@@ -20,6 +20,7 @@ import torch
 from rollout.config import SyncConfig
 from rollout.controller.actor import Controller
 from rollout.controller.handle import ControllerHandle
+from rollout.controller.trainers import this_process
 from rollout.errors import SENDER, RolloutError, SyncError, one_line
 from rollout.models.layout import TensorSpec
 from rollout.protocol.messages import SyncOutcome, SyncPlan, SyncRequest
@@ -39,12 +40,12 @@ Passes = Callable[[], contextlib.AbstractContextManager[Tensors]]
 class SyncClient:
     """Runs a bridge's syncs. Making one fences out the service's earlier one."""
 
-    def __init__(self, controller: ControllerHandle) -> None:
+    def __init__(self, controller: ControllerHandle, force: bool = True) -> None:
         self._controller, self._id, self._count = controller, uuid.uuid4().hex[:12], itertools.count()
         self._sender: Sender | None = None
         self._epoch: int | None = None
         self._device: torch.device | None = None
-        controller.call(Controller.attach, self._id)
+        controller.call(Controller.attach, self._id, this_process(), force)
 
     def push(
         self,
@@ -98,6 +99,11 @@ class SyncClient:
         if self._sender is not None:
             self._sender.close()
         self._sender = self._epoch = self._device = None
+
+    def detach(self) -> None:
+        """Tell the controller that the bridge is closed. One that is slow or gone is not waited for."""
+        with contextlib.suppress(RolloutError):
+            concurrent.futures.wait([self._controller.start(Controller.detach, self._id)], timeout=2)
 
     def _send(
         self,

@@ -50,6 +50,8 @@ def test_tensor_parallel_bf16_engines_take_fp32_masters(tmp_path):
         break_a_direct_push(rig, fresh_model(**trainers.UNTIED))
         rig.assert_serves(2)
         push_each(rig, ["lora_embeddings"])
+        faint = trainers.with_lora(fresh_model(**trainers.UNTIED).bfloat16(), 1, lora_alpha=1e-3)
+        assert report.merge_loss is None and 0.9 < rig.sync(faint).merge_loss <= 1
         processes = family(psutil.Process(rig.client.status().engines[0].pid))
         assert len(processes) >= 4  # the actor, its core and two workers
         rig.client.pause()
@@ -131,7 +133,7 @@ def test_a_draft_model_is_left_intact_or_updated(tmp_path, tiny_folder, method):
         draft = load_file(f"{save(tmp_path / '1', seed=1)}/model.safetensors")
         rig.sync(tiny.make_model(1), draft=draft)
         assert accepted() > mismatched
-        rig.sync(tiny.make_model(0), draft=load_file(tmp_path / "0" / "model.safetensors"))
+        rig.sync(tiny.make_model(0), draft=tmp_path / "0")
         rig.sync(tiny.make_model(0))
         assert accepted() == at_first > mismatched
 

@@ -189,6 +189,12 @@ def test_ctrl_c_keeps_the_finished_samples(user):
     until(lambda: user.metric("active_requests") == 0)
 
 
+def test_push_makes_a_folder_the_next_version(user, tiny_folder):
+    shutil.copytree(tiny_folder, user.work / "step-7")
+    out, _ = user.run("rollout", "push", "step-7", "--step", 7)
+    assert "version 1 (step 7)" in out and "version 1 (step 7)" in user.run("rollout", "status")[0]
+
+
 def test_a_job_gets_its_config_and_arguments_and_uses_the_service(user):
     (user.work / "job.py").write_text(
         "import json, os, sys\n"

@@ -76,6 +76,7 @@ def address_of(port):
         ("up good.yaml --name a/b", "name"),
         ("status", "no service is running here"),
         ("scale 2", "no service is running here"),
+        ("push . --step 3 --force", "no service is running here"),
         ("down --name other", "no service named 'other'"),
         ("generate good.txt", "no service is running here"),
         ("generate bad.jsonl", "bad.jsonl, line 3"),

@@ -83,7 +83,7 @@ def text_only(tmp_path, monkeypatch):
         model=model, launch=SimpleNamespace(config=ServiceConfig(model=old)), controller=None
     )
     client = SimpleNamespace(_loop=SimpleNamespace(service=service))
-    monkeypatch.setattr(bridge, "SyncClient", lambda _: None)
+    monkeypatch.setattr(bridge, "SyncClient", lambda *_: None)
     trainer = transformers.AutoModelForCausalLM.from_pretrained(new)
     return bridge.TrainerBridge(client, trainer), trainer, old, new
 

@@ -60,6 +60,8 @@ RAY_USES = [
     ),
     ("HEAD_RESOURCE", "_common/constants.py", 'NODE_ID_PREFIX = "node:"'),
     ("free_resources_by_node", "_private/state.py", "def available_resources_per_node():"),
+    ("worker_is_alive", "_private/state.py", "def _connect_and_get_accessor("),
+    ("worker_is_alive", "_private/state.py", "gcs_pb2.WorkerTableData.FromString("),
     ("machine_gpu_count", "_private/accelerators/nvidia_gpu.py", "def get_current_node_num_accelerators("),
     ("dashboard_address", "_private/worker.py", "global_worker = Worker()"),
     ("dashboard_address", "_private/node.py", "def webui_url("),

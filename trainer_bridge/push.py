@@ -1,0 +1,51 @@
+"""One sync of a checkpoint folder, for `rollout push`. It spares a live trainer, which a new bridge does not."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import torch
+
+from rollout.client.client import RolloutClient, service_info
+from rollout.errors import InputError, ServiceError, SyncError, WeightsError
+from rollout.models.layout import FLOATS
+from rollout.types import SyncReport
+from trainer_bridge.bridge import TrainerBridge
+from trainer_bridge.sources import WeightSource
+
+
+class _DeferentialBridge(TrainerBridge):
+    """A bridge whose construction raises a `SyncError` where it would fence out a live trainer."""
+
+    _fences_live_trainer = False
+
+
+def push_folder(client: RolloutClient, folder: Path, step: int | None, force: bool) -> SyncReport:
+    """Making a bridge is what fences a trainer out, so everything that could refuse the folder comes first."""
+    service = service_info(client)
+    if service.launch.config.sync.transport == "nccl":
+        raise InputError(
+            "a folder is sent from host memory, which sync.transport 'nccl' rules out; use 'auto'"
+        )
+    source = WeightSource(folder, service.model.layout)
+    source.check()
+    bridge: TrainerBridge
+    try:
+        bridge = _DeferentialBridge(client, folder)
+    except SyncError as refusal:
+        if not force:
+            raise ServiceError(
+                f"a live trainer ({refusal.peer}) has a bridge to {service.controller.name!r}, and a push would "
+                "fence it out, so that its syncs fail; stop it first, or give --force"
+            ) from None
+        _check_values(source)
+        bridge = TrainerBridge(client, folder)
+    with bridge:
+        return bridge.sync(step)
+
+
+def _check_values(source: WeightSource) -> None:
+    """Read the whole folder, for the faults that its headers do not show. The pass itself checks a tied head."""
+    for spec, (_, tensor) in zip(source.specs, source.tensors(), strict=True):
+        if spec.dtype in FLOATS and not tensor.to(getattr(torch, spec.dtype)).isfinite().all():
+            raise WeightsError(f"{spec.name} holds a NaN or an infinity as {spec.dtype}")

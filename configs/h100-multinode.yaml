@@ -1,5 +1,5 @@
 # Four nodes of eight H100s: sixteen for the trainer, beside four TP=4 engines. Not run on a GPU.
-# A whole copy of this model does not fit beside each shard, so it stages in host memory.
+# It stages in host memory, which leaves 16 GB more for the KV cache on each GPU.
 model: Qwen/Qwen3-32B
 engines: 4
 tensor_parallel: 4

@@ -62,6 +62,8 @@ class SyncConfig(StrictModel):
     """Recompute running requests' KV under the new weights. Otherwise they are marked `stale_kv`."""
     rolling: bool = False
     """Commit a staged sync engine by engine, so that the fleet never stops as a whole."""
+    delta: bool = True
+    """Send only what changed since the last sync, when that is little. It is lossless."""
     transport: Literal["auto", "nccl", "gloo"] = "auto"
     bucket_mb: float = Field(default=64, gt=0, le=16_384)
     timeout_s: float = Field(default=120, gt=0)
@@ -73,7 +75,7 @@ class SyncConfig(StrictModel):
     keep_dir: str | None = None
     """Where, on the head node. The temporary folder by default; `/dev/shm` keeps them in memory."""
     hold_timeout_s: float = Field(default=600, gt=0)
-    """With `keep` off, how long requests wait for the push that makes their engine whole."""
+    """If no engine and no kept copy has the weights, how long requests wait for a sync to bring them."""
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -148,6 +148,8 @@ class ServiceStatus:
     trainer_gpus: Sequence[TrainerGpus] = ()
     step: int | None = None
     """What the trainer gave as `step` in the sync that made this version."""
+    kept: bool = True
+    """This version would outlive the loss of every engine: its kept copy is written, or it is the checkpoint."""
 
 
 @dataclass(frozen=True)
@@ -168,7 +170,7 @@ class SyncReport:
     rolling: bool = False
     step: int | None = None
     lost_engines: tuple[str, ...] = ()
-    """Engines that failed the commit, and are being replaced."""
+    """Engines that failed during the sync. They are being restored or replaced."""
     recomputed_tokens: int = 0
     """Context tokens whose KV this sync cleared, and which the engines now compute again."""
     merge_loss: float | None = None
@@ -176,3 +178,5 @@ class SyncReport:
 
     It is None if no LoRA was merged.
     """
+    sent_bytes: int = 0
+    """What one engine was sent. For a delta it is far less than `nbytes`, the size of the weights."""

@@ -12,7 +12,7 @@ def ray_cluster():
     """A private Ray cluster for the whole run, started the way the service starts one."""
     from rollout import cluster
 
-    cluster.start_private(num_cpus=4)
+    cluster.start_private(num_cpus=6)
     yield
     cluster.stop_private()
 

@@ -7,6 +7,7 @@ import ray
 import torch
 
 from rollout import RolloutClient, RolloutError
+from rollout.sync.transports.sender import Sender
 from tests import tiny
 from trainer_bridge import TrainerBridge
 
@@ -31,19 +32,27 @@ def _run(target, pipe, address, environment, *args):
 
 
 def midway(bridge, action):
-    """Run `action(tensors left)` when the transfer is half done. It may return the tensors to send instead."""
-    source = bridge._policy
-    tensors, passes = source.tensors, []
+    """Run `action(bytes of a round)` when each transfer is half done. It may return the bytes to send instead."""
+    client = bridge._sync_client
+    prepare = client._prepare
 
-    def interrupted():
-        passes.append(None)
-        stream = tensors()
-        if len(passes) == 2:  # the first pass only seals
-            yield from (next(stream) for _ in range(len(source.specs) // 2))
-            stream = action(stream) or stream
-        yield from stream
+    def interrupted(engines, orders, sizes, data_of, *rest):
+        def data(number):
+            found = data_of(number)
+            instead = action(found) if number == len(sizes) // 2 else None
+            return found if instead is None else instead
 
-    source.tensors = interrupted
+        Sender.send(client._sender, engines, orders, sizes, data, *rest)
+
+    def prepare_and_patch(*args):
+        prepare(*args)
+        client._sender.send = interrupted
+
+    client._prepare = prepare_and_patch
+
+
+def damage(data):
+    return data ^ 1
 
 
 def push_and_signal_self(pipe, address, name, seed, mode, signal):
@@ -69,12 +78,22 @@ def hold_a_bridge(pipe, address, name, folder):
         pipe.send(bridge.sync())
 
 
+def _join(address, name, rank, rendezvous):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.distributed.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=2)
+    return RolloutClient.connect(name, address) if rank == 0 else None, torch.distributed.group.WORLD
+
+
+def as_rank(pipe, address, name, rank, rendezvous, work):
+    """Report `work(client, group)`, as one of two ranks."""
+    pipe.send(work(*_join(address, name, rank, rendezvous)))
+    torch.distributed.barrier()
+
+
 def push_as_rank(pipe, address, name, rank, rendezvous, kinds, folder):
     from tests.trainers import RANK_KINDS
 
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    torch.distributed.init_process_group("gloo", f"file://{rendezvous}", rank=rank, world_size=2)
-    client, group = RolloutClient.connect(name, address) if rank == 0 else None, torch.distributed.group.WORLD
+    client, group = _join(address, name, rank, rendezvous)
     for seed, kind in enumerate(kinds, 200):
         model = RANK_KINDS[kind](seed=seed).model
         with TrainerBridge(client, model, group=group) as bridge:

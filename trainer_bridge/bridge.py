@@ -6,7 +6,6 @@ import itertools
 import os
 import threading
 import time
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import torch.distributed as dist
@@ -17,13 +16,17 @@ from rollout.errors import InputError
 from rollout.models import checkpoint
 from rollout.models.headers import read_tensors
 from rollout.models.layout import DRAFT_PREFIX, Layout, TensorSpec
-from rollout.sync.trainer import Passes, SyncClient, Tensors
+from rollout.sync.shares import Shares
+from rollout.sync.supply import Supply
+from rollout.sync.trainer import SyncClient
 from rollout.types import SyncReport
-from trainer_bridge.ranks import Ranks
+from trainer_bridge.ranks import Passes, Ranks
 from trainer_bridge.snapshot import write_snapshot
 from trainer_bridge.sources import Transform, WeightSource
 from trainer_bridge.sources.rounding import MergeLossReporter
 from trainer_bridge.sources.unwrap import Model
+from trainer_bridge.sources.weight import Named
+from trainer_bridge.supplier import Supplier
 
 if TYPE_CHECKING:
     from rollout.client.client import RolloutClient
@@ -53,26 +56,33 @@ class TrainerBridge:
     ) -> None:
         self._client, self._ranks, self._grouped = client, Ranks(group), group is not None
         self._lock = threading.Lock()
-        self._sync_client: SyncClient | None = None
         self._closed = False
 
-        def attach(_: Passes) -> tuple[SyncConfig, Layout, Layout | None]:
+        def describe() -> tuple[SyncConfig, Layout, Layout | None, bytes]:
             if client is None:
                 raise InputError("the first rank needs a client")
-            if draft is not None and service_info(client).model.draft_layout is None:
+            service = service_info(client)
+            if draft is not None and service.model.draft_layout is None:
                 raise InputError("`draft` was given, but the service has no draft model")
-            self._sync_client = SyncClient(service_info(client).controller, self._fences_live_trainer)
             return (
-                service_info(client).launch.config.sync,
-                service_info(client).model.layout,
-                service_info(client).model.draft_layout,
+                service.launch.config.sync,
+                service.model.layout,
+                service.model.draft_layout,
+                service.model.shares,
             )
 
-        self._defaults, layout, draft_layout = self._ranks.lead(attach)
+        def attach() -> None:
+            assert client is not None
+            self._sync_client.attach(service_info(client).controller, self._fences_live_trainer)
+
+        self._defaults, layout, draft_layout, shares = self._ranks.decide(describe)
+        self._sync_client = SyncClient(Shares.decode(shares), self._defaults)
+        self._ranks.decide(attach)
         self._policy = WeightSource(model, layout, transform=transform, group=group)
         self._sources = {"": self._policy}
         if draft is not None and draft_layout is not None:
             self._sources[DRAFT_PREFIX] = WeightSource(draft, draft_layout, group=group)
+        self._supplier = Supplier(self._sync_client.shares, self._sources, self._ranks)
         self._merge_loss = MergeLossReporter(source.rounding for source in self._sources.values())
 
     def sync(
@@ -82,6 +92,7 @@ class TrainerBridge:
         mode: SyncMode | None = None,
         clear_cache: bool | None = None,
         rolling: bool | None = None,
+        delta: bool | None = None,
     ) -> SyncReport:
         """Make the model's present weights the next version. Running requests carry on under it.
 
@@ -89,7 +100,7 @@ class TrainerBridge:
         On a `SyncError` the version is unchanged. Do not change the weights until the call returns.
         """
         began = time.perf_counter()
-        given = {"mode": mode, "clear_cache": clear_cache, "rolling": rolling}
+        given = {"mode": mode, "clear_cache": clear_cache, "rolling": rolling, "delta": delta}
         settings: dict[str, Any] = self._defaults.model_dump() | {
             key: value for key, value in given.items() if value is not None
         }
@@ -97,20 +108,12 @@ class TrainerBridge:
             settings["rolling"] = False
         options = SyncConfig(**settings)
 
-        def tensors() -> Tensors:
-            for prefix, source in self._sources.items():
-                yield from ((prefix + name, tensor) for name, tensor in source.tensors())
+        def push(supply: Supply) -> SyncReport:
+            return self._merge_loss.add_to(self._sync_client.push(supply, options, step, began))
 
-        def push(passes: Passes) -> SyncReport:
-            assert self._sync_client is not None
-            sources = self._sources.items()
-            specs = [
-                spec._replace(name=prefix + spec.name) for prefix, source in sources for spec in source.specs
-            ]
-            report = self._sync_client.push(specs, passes, self._policy.device, options, step, began)
-            return self._merge_loss.add_to(report)
-
-        return self._collectively(push, tensors)
+        with self._lock:
+            self._ranks.gather(self._check)
+            return self._supplier.run(push)
 
     def snapshot(self, path: str | os.PathLike[str]) -> None:
         """Write the model's present weights, as an engine would get them, to a checkpoint folder.
@@ -127,15 +130,15 @@ class TrainerBridge:
             with passes() as tensors:
                 write_snapshot(path, itertools.chain(tensors, frozen), [*specs, *lacking], model.files)
 
-        self._collectively(write, self._policy.tensors)
+        with self._lock:
+            self._ranks.gather(self._check)
+            self._ranks.lead(write, self._policy.tensors, self._policy.sharded)
 
     def close(self) -> None:
-        """Leave the process group. The service goes on with the committed version."""
+        """Wait until the kept copy is written, and leave the process groups. The service goes on."""
         with self._lock:
             self._closed = True
-            if self._sync_client is not None:
-                self._sync_client.close()
-                self._sync_client.detach()
+            self._sync_client.close()
 
     def __enter__(self) -> Self:
         return self
@@ -143,25 +146,16 @@ class TrainerBridge:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _collectively(self, work: Callable[[Passes], T], tensors: Callable[[], Tensors]) -> T:
-        with self._lock:
-            self._ranks.each(self._check)
-            return self._ranks.lead(work, tensors, self._sharded)
-
-    @property
-    def _sharded(self) -> bool:
-        return any(source.sharded for source in self._sources.values())
-
     def _check(self) -> None:
         if self._closed:
             raise InputError("this bridge is closed")
         for source in self._sources.values():
             source.check()
-        if self._sharded and not self._grouped and dist.get_world_size() > 1:
+        if self._supplier.sharded and not self._grouped and dist.get_world_size() > 1:
             raise InputError("the model is sharded: pass `group=` and call the bridge on every rank")
 
 
-def _from_checkpoint(client: RolloutClient, specs: list[TensorSpec]) -> Tensors:
+def _from_checkpoint(client: RolloutClient, specs: list[TensorSpec]) -> Named:
     folder = checkpoint.locate_policy(service_info(client).launch.config)
     if checkpoint.fingerprint(folder) != service_info(client).model.fingerprint:
         raise InputError(f"a snapshot needs {specs[0].name} from version 0, which {folder} no longer holds")

@@ -1,4 +1,4 @@
-"""Keeps a multi-rank trainer's ranks in step while one of them talks to the service."""
+"""Keeps a multi-rank trainer's ranks in step through a sync."""
 
 from __future__ import annotations
 
@@ -11,9 +11,11 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from rollout.errors import InputError, RolloutError, SyncError, one_line
-from rollout.sync.trainer import Passes, Tensors
+from trainer_bridge.sources.weight import Named
 
 T = TypeVar("T")
+Passes = Callable[[], contextlib.AbstractContextManager[Named]]
+"""Opens one pass over the trainer's whole tensors."""
 
 _PATIENCE = timedelta(hours=2)
 
@@ -31,30 +33,36 @@ class Ranks:
     def __init__(self, group: dist.ProcessGroup | None) -> None:
         if group is not None and dist.get_rank(group) < 0:
             raise InputError("this process is not a member of `group`")
-        self.alone = group is None or dist.get_world_size(group) == 1
-        self.leads = self.alone or dist.get_rank(group) == 0
-        self._group = None if group is None or self.alone else _side_group(group)
+        self.rank, self.size = (0, 1) if group is None else (dist.get_rank(group), dist.get_world_size(group))
+        self._group = None if group is None or self.size == 1 else _side_group(group)
 
-    def each(self, work: Callable[[], None]) -> None:
-        """Run `work` on every rank. If it fails on any, all raise the lowest rank's error."""
-        if self.alone:
-            return work()
-        errors: list[Any] = [None] * dist.get_world_size(self._group)
-        dist.all_gather_object(errors, self._outcome(work)[1], self._group)
-        if error := next(filter(None, errors), None):
+    def gather(self, work: Callable[[], T]) -> list[T]:
+        """Run `work` on every rank, and return all results. If it fails on any, all raise the lowest rank's error."""
+        if self.size == 1:
+            return [work()]
+        outcomes: list[Any] = [None] * self.size
+        ours = self._outcome(work)
+        with _communicating():
+            dist.all_gather_object(outcomes, ours, self._group)
+        if error := next((error for _, error in outcomes if error), None):
             raise error
+        return [value for value, _ in outcomes]
+
+    def decide(self, work: Callable[[], T]) -> T:
+        """Run `work` on the first rank, and return or raise the same on all."""
+        return self.lead(lambda _: work())
 
     def lead(
-        self, work: Callable[[Passes], T], tensors: Callable[[], Tensors] | None = None, sharded: bool = False
+        self, work: Callable[[Passes], T], tensors: Callable[[], Named] | None = None, sharded: bool = False
     ) -> T:
         """Run `work` on the first rank, and return or raise the same on all.
 
         If the weights are `sharded`, the other ranks take part in each pass that `work` opens.
         """
-        together = sharded and not self.alone
+        together = sharded and self.size > 1
 
         @contextlib.contextmanager
-        def open_pass() -> Iterator[Tensors]:
+        def open_pass() -> Iterator[Named]:
             assert tensors is not None
             if together:
                 self._share(None)
@@ -65,9 +73,9 @@ class Ranks:
                 if together:  # the others are waiting in the next gather, whatever happened here
                     _drain(stream)
 
-        if self.alone:
+        if self.size == 1:
             return work(open_pass)
-        if self.leads:
+        if self.rank == 0:
             ending = self._share(self._outcome(lambda: work(open_pass)))
         else:
             while (ending := self._share(None)) is None:
@@ -79,7 +87,8 @@ class Ranks:
 
     def _share(self, value: Any) -> Any:
         box = [value]
-        dist.broadcast_object_list(box, group=self._group, group_src=0)
+        with _communicating():
+            dist.broadcast_object_list(box, group=self._group, group_src=0)
         return box[0]
 
     def _outcome(self, work: Callable[[], Any]) -> tuple[Any, RolloutError | None]:
@@ -91,7 +100,15 @@ class Ranks:
             return None, SyncError(one_line(error), "check", f"trainer rank {dist.get_rank(self._group)}")
 
 
-def _drain(stream: Tensors) -> None:
+@contextlib.contextmanager
+def _communicating() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise SyncError(one_line(error), "gather", "the trainer's other ranks") from error
+
+
+def _drain(stream: Named) -> None:
     with contextlib.suppress(
         RolloutError
     ):  # every rank meets it at the same tensor, and the leader reports it

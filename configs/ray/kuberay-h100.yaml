@@ -61,6 +61,6 @@ spec:
                 volumeMounts:
                   - {name: shared-memory, mountPath: /dev/shm}
             volumes:
-              # For NCCL, Ray's object store, and each engine's staging copy in host memory.
+              # For NCCL and Ray's object store.
               - name: shared-memory
                 emptyDir: {medium: Memory, sizeLimit: 512Gi}

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import time
+import uuid
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 import ray
@@ -167,25 +168,28 @@ class _Exam:
 
     def transport(self) -> str:
         trainer, *engines = (probe["uuid"] for probe in self._found)
-        self.kind = choose_transport(self._config.sync.transport, trainer, engines)
+        self.kind = choose_transport(self._config.sync.transport, [trainer], engines)
         began = time.perf_counter()
-        self._connect()
+        self._connect(range(1, len(self.probes)))
         return f"{self.kind}: {len(self.probes)} ranks joined in {time.perf_counter() - began:.1f} s"
 
     def bandwidth(self) -> str:
-        seconds = min(self._push() for _ in range(3))
-        size = self._shipment.nbytes
-        return f"{size / seconds / 1e9:.2f} GB/s to every rank, checksums included ({size / 1e6:.0f} MB, best of 3)"
+        seconds, size = min(self._push() for _ in range(3))
+        return (
+            f"{size / seconds / 1e9:.2f} GB/s to every rank, staged in {self._staging} memory, "
+            f"checksums included ({size / 1e6:.0f} MB, best of 3)"
+        )
 
     def recovery(self) -> str:
-        victim, began = self._names()[-1], time.perf_counter()
+        last = len(self.probes) - 1
+        victim, began = self._name(last), time.perf_counter()
         ray.kill(self.probes.pop())
         deadline = time.monotonic() + self._timeout_s
         while True:  # a kill takes a moment to have an effect
             try:
                 self._push()
-            except ray.exceptions.RayTaskError as error:
-                if not isinstance(error.cause, SyncError) or error.cause.peer != victim:
+            except SyncError as error:
+                if error.peer != victim:
                     raise RolloutError(f"{victim} was killed, but the error was: {one_line(error)}") from None
                 break
             if time.monotonic() > deadline:
@@ -193,33 +197,41 @@ class _Exam:
         noticed = time.perf_counter() - began
         self.probes.append(self._start())
         ray.get(self.probes[-1].describe.remote(), timeout=_START_S)
-        self._connect()
+        self._connect([last])
         self._push()
-        return f"a killed rank was named in {noticed:.1f} s; the others joined a new group and took a push"
+        return (
+            f"a killed rank was named in {noticed:.1f} s; the others went on, and its successor took a push"
+        )
 
     def _start(self) -> Any:
         gpus = 0.5 if self._gpus == 1 else min(self._gpus, 1)
         actor = ray.remote(Probe).options(num_cpus=0, num_gpus=gpus, scheduling_strategy="SPREAD")
-        bucket_bytes = max(self._config.sync.bucket_bytes // 4096, 1) * 4096
-        return actor.remote(self._device, bucket_bytes, _BUCKETS, cluster.is_loopback())
+        sync = self._config.sync
+        return actor.remote(self._device, sync.bucket_bytes, _BUCKETS, sync.staging, cluster.is_loopback())
 
-    def _names(self) -> list[str]:
-        return [f"rank {rank} on {probe['node']}" for rank, probe in enumerate(self._found)][1:]
+    def _name(self, rank: int) -> str:
+        return f"rank {rank} on {self._found[rank]['node']}"
 
-    def _connect(self) -> None:
+    def _connect(self, ranks: Sequence[int]) -> None:
+        trainer, names = self.probes[0], list(map(self._name, ranks))
+        invitations = self._get(trainer.invite.remote(names, self.kind, uuid.uuid4().hex, self._timeout_s))
+        joins = [
+            self.probes[rank].join.remote(*each)
+            for rank, *each in zip(ranks, invitations, names, strict=True)
+        ]
+        self._get(trainer.connect.remote(names))
+        self._staging = self._get(joins)[0]
+
+    def _push(self) -> tuple[float, int]:
+        """The seconds that it took, and the bytes for each rank. It raises once the healthy ranks have them."""
         trainer, *engines = self.probes
-        names = self._names()
-        invitation, self._shipment = self._get(trainer.invite.remote(names, self.kind, self._timeout_s))
-        joins = [probe.join.remote(invitation, i + 1, names[i]) for i, probe in enumerate(engines)]
-        self._get(trainer.connect.remote())
-        self._get(joins)
-
-    def _push(self) -> float:
-        trainer, *engines = self.probes
-        receipts = [probe.receive.remote(self._shipment) for probe in engines]
-        seconds = self._get(trainer.send.remote(self._shipment))
+        key = uuid.uuid4().hex
+        receipts = [probe.receive.remote(key) for probe in engines]
+        seconds, size, failures = self._get(trainer.send.remote(key))
         self._get(receipts)
-        return seconds
+        for failure in failures.values():
+            raise failure
+        return seconds, size
 
     def _get(self, refs: Any) -> Any:
         return ray.get(refs, timeout=3 * self._timeout_s + 30)

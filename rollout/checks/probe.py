@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -11,28 +13,37 @@ import ray
 import torch
 
 from rollout.common.env import LOOPBACK_SOCKETS
+from rollout.errors import SyncError
 from rollout.models.layout import TensorSpec
 from rollout.sync import staging
-from rollout.sync.buckets import seal
-from rollout.sync.manifest import WeightManifest
+from rollout.sync.geometry import whole
+from rollout.sync.intake import Intake
+from rollout.sync.placement import Placement
+from rollout.sync.shares import Shares
+from rollout.sync.shipper import Shipper
+from rollout.sync.supply import Solo, Supply, whole_holdings
+from rollout.sync.transports import Transport
 from rollout.sync.transports.channel import device_uuid
-from rollout.sync.transports.member import GroupMember
-from rollout.sync.transports.receiver import BucketReceiver
+from rollout.sync.transports.hub import Hub
 from rollout.sync.transports.sender import Sender
+
+_COLUMNS = 1024
 
 
 class Probe:
-    """One rank of a weight-transfer group. It acts as the trainer or as an engine, with random data."""
+    """It acts as the trainer or as a one-rank engine, with random data, and takes the path of a staged sync."""
 
-    def __init__(self, device: str, bucket_bytes: int, buckets: int, loopback: bool) -> None:
+    def __init__(self, device: str, bucket_bytes: int, buckets: int, where: str, loopback: bool) -> None:
+        """`where` is the config's `sync.staging`."""
         if loopback:
             os.environ.update(LOOPBACK_SOCKETS)
         self._device = torch.device("cuda", 0) if device == "cuda" else torch.device("cpu")
-        self._bucket_bytes = bucket_bytes
-        self._specs = [TensorSpec(f"bucket.{i}", (bucket_bytes // 4,), "float32") for i in range(buckets)]
+        self._bucket_bytes, self._where = bucket_bytes, where
+        shape = max(bucket_bytes // 2 // _COLUMNS, 1), _COLUMNS
+        specs = [TensorSpec(f"bucket.{i}", shape, "bfloat16") for i in range(buckets)]
+        self._shares = Shares.divide(specs, [{spec.name: [whole(shape)] for spec in specs}])
         self._sender: Sender | None = None
-        self._member: GroupMember | None = None
-        self._space: staging.Space | None = None
+        self._intake: Intake | None = None
 
     def describe(self) -> dict[str, Any]:
         """Check that the device computes, and return its name, UUID and node."""
@@ -44,48 +55,76 @@ class Probe:
             name = f"{torch.cuda.get_device_name(self._device)} ({free >> 30} of {total >> 30} GiB free)"
         return {"name": name, "uuid": device_uuid(self._device), "node": ray.util.get_node_ip_address()}
 
+    def _random(self) -> torch.Tensor:
+        return torch.randn(self._shares.specs[0].shape, dtype=torch.bfloat16, device=self._device)
+
     # The trainer's end.
 
     def invite(
-        self, peers: Sequence[str], transport: Any, timeout_s: float
-    ) -> tuple[dict[str, Any], WeightManifest]:
-        if self._sender is not None:
-            self._sender.close()
-        self._sender = Sender(ray.util.get_node_ip_address(), peers, transport, self._device, timeout_s)
-        self._data = torch.randn(self._specs[0].shape, device=self._device)
-        return self._sender.invitation, seal(self._specs, self._tensors(), self._bucket_bytes)
+        self, peers: Sequence[str], transport: Transport, key: str, timeout_s: float
+    ) -> list[dict[str, Any]]:
+        if self._sender is None:
+            self._hub, specs, data = (
+                Hub(ray.util.get_node_ip_address(), timeout_s),
+                self._shares.specs,
+                self._random(),
+            )
+            self._sender = Sender(self._hub.address, 0, 1, self._device, timeout_s)
+            self._supply = Supply(
+                Solo(),
+                specs,
+                [whole_holdings(self._shares, specs)],
+                [device_uuid(self._device)],
+                self._device,
+                lambda: contextlib.nullcontext(itertools.repeat(data, len(specs))),
+                views=True,
+            )
+            self._shipper = Shipper(
+                self._shares, self._supply, self._sender, self._bucket_bytes, shadowed=True
+            )
+        return [self._sender.invite(peer, [peer], transport, key) for peer in peers]
 
-    def connect(self) -> None:
+    def connect(self, peers: Sequence[str]) -> None:
         assert self._sender is not None
-        self._sender.connect(lambda: None)
+        self._sender.connect(peers, dict)
+        for failure in self._sender.failures.values():
+            raise failure
 
-    def send(self, manifest: WeightManifest) -> float:
+    def send(self, key: str) -> tuple[float, int, dict[str, SyncError]]:
+        """Returns the seconds, the bytes for each peer, and the peers that failed."""
         assert self._sender is not None
         began = time.perf_counter()
-        self._sender.send(manifest, self._tensors(), lambda: None)
-        return time.perf_counter() - began
-
-    def _tensors(self) -> list[tuple[str, torch.Tensor]]:
-        return [(spec.name, self._data) for spec in self._specs]
+        with self._supply.open_pass() as blocks:
+            self._shipper.begin(self._supply, blocks)
+            failures = self._shipper.send(key, list(self._sender.links), False, dict).failures
+        return time.perf_counter() - began, self._shipper.nbytes, failures
 
     # An engine's end. The group member has its own deadlines, and raises at them.
 
-    def join(self, invitation: dict[str, Any], rank: int, name: str) -> None:
-        if self._member is not None:
-            self._member.close()
-            self._member.channel.quiet.wait(self._member.timeout_s)
-        self._space = self._space or staging.Space.reserve(self._bucket_bytes, self._device)
-        self._member = member = GroupMember(invitation, rank, name, self._device)
-        _until(member.gathered)
-        member.open()
-        _until(member.joined)
+    def join(self, invitation: dict[str, Any], name: str) -> staging.Staging:
+        """Returns where it stages. A large model's share goes to the host, so `auto` tries that harder path."""
+        shares, device = self._shares, self._device
+        where: staging.Staging = "device" if self._where == "device" else "host"
+        placement = Placement(shares, 0, device, {spec.name: [self._random()] for spec in shares.specs})
+        space = staging.Space.reserve(where, staging.image_bytes(shares, 0), self._bucket_bytes, device)
+        self._intake = intake = Intake(placement, space, name)
+        intake.join(invitation, 0, paced=invitation["transport"] == "nccl")
+        if intake.joined_member().paced:
+            _until(intake.joined_member().gathered)
+            intake.open_now()
+        _until(intake.joined_member().joined)
+        return where
 
-    def receive(self, manifest: WeightManifest) -> None:
-        assert self._member is not None and self._space is not None
-        incoming = BucketReceiver(self._member, manifest, self._space, staged=False, paced=False)
-        for _ in manifest.buckets:
-            _until(lambda: incoming.take(0.1) is not None)
-            incoming.release()
+    def receive(self, key: str) -> None:
+        """Stage a push, load it, and read it back."""
+        intake, room = self._intake, 0
+        assert intake is not None
+        while (sums := intake.arrived(key)) is None:
+            room = intake.pace(key, room)
+            time.sleep(0.005)
+        intake.load(key)
+        if (intake.placement.measure(intake.placement.pushed) != sums).any():
+            raise RuntimeError("the loaded weights differ from those that arrived")
 
 
 def _until(condition: Callable[[], bool]) -> None:

@@ -6,7 +6,6 @@ Ray restarts it when it dies and repeats the calls that were cut off, so every c
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import logging
 import os
 import tempfile
@@ -32,6 +31,7 @@ from rollout.engine.actor import EngineActor
 from rollout.errors import ServiceError, SyncError
 from rollout.protocol.calls import call
 from rollout.protocol.messages import (
+    Delivery,
     FleetView,
     Health,
     Launch,
@@ -40,9 +40,9 @@ from rollout.protocol.messages import (
     SyncOutcome,
     SyncPlan,
     SyncRequest,
+    kept_paths,
 )
 from rollout.sync.coordinator import Sync
-from rollout.sync.store import WeightStore
 from rollout.types import EngineStatus, ServiceStatus, TrainerGpus
 from scheduler_ext.protocol import GAUGES
 
@@ -61,9 +61,11 @@ class Controller:
         self._folder = Path(
             launch.config.sync.keep_dir or tempfile.gettempdir(), f"rollout-{launch.service_id}"
         )
-        self._store, self._weights = StateStore(self._folder), WeightStore(self._folder)
+        self._store = StateStore(self._folder)
         self._taking_over: asyncio.Future[Supervisor] | None = None
         self._sync: Sync | None = None
+        self._cut_off = ""
+        """The key of the sync that an earlier controller died in."""
         self._stopped = False
         self._metrics = Metrics(launch.config.name)
         # Nobody may call a restarted controller for a while, and its engines need watching meanwhile.
@@ -96,7 +98,6 @@ class Controller:
                 raise ServiceError(
                     f"cannot use {self._folder.parent} as sync.keep_dir: {error.strerror}"
                 ) from None
-        self._weights.reopen(state.committed)
         self._metrics.adopt(state.members)
         fleet = Supervisor(launch, state, self._store, launcher)
         self._adopted = fleet.adopt()
@@ -194,6 +195,7 @@ class Controller:
             last_failure=state.last_failure,
             trainer_gpus=fleet.launcher.placer.reservation.describe(),
             step=state.committed.step,
+            kept=not state.committed.version or not fleet.restorer.kept_copy_fault(),
         )
 
     async def trainer_gpus(self) -> list[TrainerGpus]:
@@ -259,7 +261,7 @@ class Controller:
         if fleet.state.bridge != bridge:
             if not force:
                 refuse_if_alive(fleet.state.trainer)
-            fleet.state.bridge, fleet.state.trainer, fleet.group = bridge, trainer, None
+            fleet.state.bridge, fleet.state.trainer, fleet.linked = bridge, trainer, {}
             fleet.changed()
             if self._sync:
                 self._sync.abandon("a newer bridge has taken over", peer="the other bridge")
@@ -280,51 +282,62 @@ class Controller:
             )
         return fleet
 
-    async def reserve(self, bridge: str, key: str) -> str | None:
-        """Where the sync `key` should write the kept copy."""
-        fleet = await self._fleet_for(bridge)
-        keep = self._launch.config.sync.keep
-        return self._weights.reserve(key, fleet.state.committed, bridge) if keep else None
-
-    async def write_kept(self, key: str, offset: int, data: bytes) -> None:
-        await asyncio.to_thread(self._weights.write, key, offset, data)
-
-    async def read_kept(self, key: str, offset: int) -> bytes:
-        await self._fleet()
-        return await asyncio.to_thread(self._weights.read, key, offset)
-
     async def begin(self, bridge: str, request: SyncRequest) -> SyncPlan:
         await self._fleet_for(bridge)
         await asyncio.shield(self._adopted)
         fleet = await self._fleet_for(bridge)
         if self._sync:
             self._sync.abandon("the bridge began another sync")
-        self._sync = sync = Sync(fleet, self._weights, request)
-        fleet.tasks.spawn(sync.run())
-        return await self._counted(sync.plan)
+        self._sync = sync = Sync(fleet, request)
+        fleet.tasks.spawn(self._counted(sync))
+        return await asyncio.shield(sync.plan)
 
-    async def finish(self, bridge: str, key: str, invitation: dict[str, Any] | None) -> SyncOutcome:
-        """Run the sync that `begin` planned. The bridge sends meanwhile."""
+    async def join(self, bridge: str, key: str, invitations: dict[str, dict[str, Any]]) -> None:
+        (await self._running(bridge, key)).join(invitations)
+
+    async def transfer(self, bridge: str, key: str, direct: bool) -> list[str]:
+        return await (await self._running(bridge, key)).transfer(direct)
+
+    async def losses(self, bridge: str, key: str, known: list[str]) -> dict[str, SyncError]:
+        if (await self._fleet()).state.committed.key == key:
+            return {}
+        return await (await self._running(bridge, key)).losses(known)
+
+    async def reserve(self, bridge: str, key: str) -> list[str]:
+        """The files of the kept copy, for a sync that must write them before its commit."""
+        parts = len((await self._running(bridge, key)).request.trainer_uuids)
+        return kept_paths((await self._fleet()).store.reserve(key, parts), parts)
+
+    async def finish(self, bridge: str, key: str, delivery: Delivery) -> SyncOutcome:
         fleet = await self._fleet()
-        if self._sync and self._sync.request.key == key:
-            with contextlib.suppress(asyncio.InvalidStateError):
-                self._sync.invitation.set_result(invitation)
-            return await self._counted(self._sync.outcome)
-        if fleet.state.committed.key == key:
+        if fleet.state.committed.key == key and not (self._sync and self._sync.request.key == key):
             await asyncio.shield(self._adopted)
             return fleet.state.outcome
+        sync = await self._running(bridge, key)
+        sync.deliver(delivery)
+        return await asyncio.shield(sync.outcome)
+
+    async def write_kept(self, key: str, part: int, offset: int, data: bytes) -> None:
+        await asyncio.to_thread((await self._fleet()).store.write, key, part, offset, data)
+
+    async def read_kept(self, key: str, part: int, offset: int) -> bytes:
+        return await asyncio.to_thread((await self._fleet()).store.read, key, part, offset)
+
+    async def _running(self, bridge: str, key: str) -> Sync:
+        if self._sync and self._sync.request.key == key:
+            return self._sync
         await self._fleet_for(bridge)
-        self._metrics.count("sync_failures")
+        if self._sync is None and self._cut_off != key:
+            self._cut_off = key
+            self._metrics.count("sync_failures")
         raise SyncError(
             "it restarted before the commit; the old version serves", "transfer", "the controller"
         )
 
-    async def _counted(self, step: asyncio.Future[Any]) -> Any:
-        try:
-            return await asyncio.shield(step)
-        except SyncError:
+    async def _counted(self, sync: Sync) -> None:
+        await sync.run()
+        if not sync.outcome.done() or sync.outcome.exception():
             self._metrics.count("sync_failures")
-            raise
 
     async def abandon(self, key: str, cause: str, phase: str, peer: str) -> None:
         if self._sync and self._sync.request.key == key:

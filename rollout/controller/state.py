@@ -25,7 +25,7 @@ class Member:
     version: int = 0
     info: EngineInfo | None = None
     waiting_since: float | None = None
-    """Since when it has waited for a sync, because no kept copy could restore it."""
+    """Since when it has waited for a sync, because neither a peer nor the kept copy could restore it."""
 
     @classmethod
     def numbered(cls, number: int) -> Member:
@@ -63,8 +63,6 @@ class FleetState:
     """The one bridge that may push."""
     trainer: TrainerProcess | None = None
     """The process of that bridge, until the bridge is closed. It may have died since."""
-    epoch: int = 0
-    """Numbers the process groups of syncs."""
     incarnation: int = 0
     """Numbers the controller's processes."""
     launched: int = 0
@@ -82,6 +80,14 @@ class FleetState:
 
     def staying(self) -> list[Member]:
         return [member for member in self.members.values() if member.state != "draining"]
+
+    def is_whole(self, member: Member) -> bool:
+        """Whether it serves the committed version."""
+        return (
+            member.id in self.members
+            and member.state == "serving"
+            and member.version == self.committed.version
+        )
 
     def launch(self, now: float) -> Member | None:
         """A new member, if the fleet is short of one and, for a replacement, the cap on restarts allows."""
@@ -146,7 +152,7 @@ class FleetState:
     def commit(self, committed: Committed) -> None:
         if committed.version <= self.committed.version:
             raise ValueError(f"version {committed.version} does not follow {self.committed.version}")
-        self.committed, self.outcome = committed, SyncOutcome()
+        self.committed, self.outcome = committed, SyncOutcome(kept=committed.paths)
 
     @property
     def ready(self) -> bool:
@@ -169,7 +175,7 @@ class FleetState:
             return f"{outage}; the last failure was {self.last_failure}"
         if staying and len(self.overdue(now, hold_timeout_s)) >= len(staying):
             return (
-                f"no engine holds version {self.committed.version} whole, there is no kept copy of it, "
-                f"and no sync came within {hold_timeout_s:g} s"
+                f"no engine holds version {self.committed.version} whole, there is no kept copy of it that loads, "
+                f"and no sync came within {hold_timeout_s:g} s; the last failure was: {self.last_failure}"
             )
         return None

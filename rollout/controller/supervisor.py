@@ -8,6 +8,8 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import copy
+import dataclasses
+import itertools
 import logging
 import time
 from collections.abc import Awaitable, Callable
@@ -17,13 +19,15 @@ import ray
 
 from rollout.common.tasks import BackgroundTasks, first_of, ignore_result, wait_awake
 from rollout.controller.launcher import EngineLauncher
+from rollout.controller.restorer import Restorer
 from rollout.controller.state import FleetState, Member
 from rollout.controller.store import StateStore
 from rollout.engine.actor import EngineActor
-from rollout.errors import ServiceError, SyncError, one_line
+from rollout.errors import ServiceError, one_line
 from rollout.protocol.calls import Method, P, R, call, cause_of
-from rollout.protocol.messages import Committed, Health, Launch, ModelInfo, Pause
+from rollout.protocol.messages import Committed, Health, Launch, ModelInfo, Pause, Turn
 from rollout.sync.engine import EngineUpdater
+from rollout.sync.store import WeightStore
 
 log = logging.getLogger(__name__)
 
@@ -35,15 +39,6 @@ _LONGEST_PING_S = 4.0
 
 class Unreachable(ServiceError):
     """A call did not get through to an engine that may well be alive."""
-
-
-async def _until_reached(attempt: Callable[[], Awaitable[R]]) -> R:
-    """Repeat a call that is safe to repeat. An engine that stays unreachable is dropped by its watcher."""
-    while True:
-        try:
-            return await attempt()
-        except Unreachable:
-            await asyncio.sleep(PING_S)
 
 
 class Supervisor:
@@ -58,9 +53,12 @@ class Supervisor:
         """The actors of the members that have started."""
         self.health: dict[str, Health] = {}
         self.weights_lock = asyncio.Lock()
-        """Held while any engine's weights may change, so that a restore and a sync never overlap."""
-        self.group: tuple[str, ...] | None = None
-        """The engines in the bridge's process group, while that group is known to work."""
+        """Held by a sync. No restore begins, and no engine is retired, meanwhile."""
+        self.store, self.restorer = WeightStore(store.folder), Restorer(self)
+        self.store.reopen(state.committed)
+        self.linked: dict[str, str] = {}
+        """The engines whose group with the bridge is known to work, and each group's transport."""
+        self._turns = itertools.count(1)
         self.revision = 0
         self.tasks = BackgroundTasks()
         self._store, self._recovery = store, launch.config.recovery
@@ -74,6 +72,9 @@ class Supervisor:
     def started(self) -> list[Member]:
         return [member for member in self.state.members.values() if member.id in self.handles]
 
+    def next_turn(self) -> Turn:
+        return Turn(self.state.incarnation, next(self._turns))
+
     # The state.
 
     def changed(self) -> None:
@@ -82,6 +83,9 @@ class Supervisor:
             self._store.save("state", self.state)
         except Exception:
             log.exception("cannot store the controller's state")
+        self._announce()
+
+    def _announce(self) -> None:
         self.revision += 1
         self._changed.set()
         self._changed = asyncio.Event()
@@ -96,7 +100,7 @@ class Supervisor:
         decided.commit(committed)
         self._store.save("state", decided)
         self.state.commit(committed)
-        self.changed()
+        self._announce()
 
     # Calls to engines.
 
@@ -128,11 +132,19 @@ class Supervisor:
         """Run one of `EngineUpdater`'s methods on an engine."""
         return await self.call(member, EngineActor.update, step, args, kwargs)
 
+    async def until_reached(self, attempt: Callable[[], Awaitable[R]]) -> R:
+        """Repeat a call that is safe to repeat. An engine that stays unreachable is dropped by its watcher."""
+        while True:
+            try:
+                return await attempt()
+            except Unreachable:
+                await asyncio.sleep(PING_S)
+
     async def ping(self, member: Member) -> None:
         """Refresh the member's health, and drop it if it has failed. This waits for as long as it is unreachable."""
         revision, settled = self.revision, not self.weights_lock.locked()
         try:
-            health = await _until_reached(lambda: self.call(member, EngineActor.health))
+            health = await self.until_reached(lambda: self.call(member, EngineActor.health))
         except ServiceError:
             return
         if health.failure:
@@ -146,9 +158,8 @@ class Supervisor:
 
     async def ping_all(self, timeout: float = 1.0) -> None:
         pings = asyncio.gather(*map(self.ping, self.started()), return_exceptions=True)
-        with contextlib.suppress(
-            TimeoutError
-        ):  # whether an engine is frozen or broken is for its watcher to say
+        ignore_result(pings)
+        with contextlib.suppress(TimeoutError):  # whether an engine is frozen is for its watcher to say
             await wait_awake(pings, timeout)
 
     def _reconcile(self, member: Member, health: Health) -> None:
@@ -162,9 +173,7 @@ class Supervisor:
             log.warning(
                 "%s is restored, since it does not hold version %d", member.id, self.state.committed.version
             )
-            member.state = "restoring"
-            self.changed()
-            self.tasks.spawn(self._restore_waiting(member))
+            self.restorer.add(member, torn=True)
 
     async def set_paused(self, paused: bool) -> None:
         self.state.pause = Pause(self.state.pause.serial + 1, paused)
@@ -178,21 +187,6 @@ class Supervisor:
             pass  # it is sent again after the next ping
         except Exception as error:  # noqa: BLE001 - an engine that cannot be paused goes, whatever the cause
             self.lose(member, one_line(error))
-
-    async def restore(self, member: Member) -> None:
-        """Bring an engine to the committed weights, or drop it. The caller holds `weights_lock`."""
-        self.group, committed = None, self.state.committed
-        try:
-            valid = await _until_reached(lambda: self.update(member, EngineUpdater.restore, committed))
-        except Exception as error:  # noqa: BLE001 - an engine that cannot be restored goes, whatever the cause
-            if not (isinstance(error, SyncError) and error.phase == "verify"):
-                return self.lose(member, one_line(error))
-            # A replacement would do no better, so it waits for the next sync.
-            valid = False
-            self.state.last_failure = f"the kept copy of version {committed.version}: {error.cause}"
-            log.error("%s cannot be restored from %s", member.id, self.state.last_failure)
-        self.state.restored(member, valid, time.time())
-        self.changed()
 
     # An engine's life.
 
@@ -214,12 +208,9 @@ class Supervisor:
             if member.state == "draining" or (member.info is not None and member.id not in self.handles):
                 self.lose(member, "its actor died")
         self.changed()
-
-        async def restore_all() -> None:
-            async with self.weights_lock:
-                await asyncio.gather(*map(self.restore, known))
-
-        return self.tasks.spawn(restore_all())
+        for member in known:
+            self.restorer.add(member)
+        return self.tasks.spawn(self.restorer.settled(known, self._recovery.stall_timeout_s))
 
     def top_up(self) -> None:
         """Start the engines that the fleet is short of."""
@@ -240,7 +231,7 @@ class Supervisor:
         try:
             if member.info is None:
                 await self._start(member)
-                self.tasks.spawn(self._restore_waiting(member))
+                self.restorer.add(member)
             while member.id in self.state.members:
                 await wait_awake(self.ping(member), patience_s)
                 await asyncio.sleep(self.ping_s)
@@ -258,9 +249,11 @@ class Supervisor:
         sync = self.launch.config.sync
         if info.staging == "none" and (sync.mode == "staged" or sync.rolling):
             raise ServiceError("a staging copy of the weights fits neither its GPU nor its host memory")
-        if self.model is None:
-            self.model = model
-            self._store.save("model", model)
+        if self.model is None or not self.model.shares:  # format 1 has none
+            self.model = dataclasses.replace(self.model or model, shares=model.shares)
+            self._store.save("model", self.model)
+        elif model.shares != self.model.shares:
+            raise ServiceError("its ranks divide the weights in another way than those of the other engines")
         elif model.fingerprint != self.model.fingerprint and self.state.committed.version == 0:
             raise ServiceError(f"its copy of {self.launch.config.model!r} is not the fleet's version 0")
         told = Pause()
@@ -272,11 +265,6 @@ class Supervisor:
         if member.state == "starting":
             member.state = "restoring"
         self.changed()
-
-    async def _restore_waiting(self, member: Member) -> None:
-        async with self.weights_lock:
-            if member.state == "restoring":  # a sync, or another engine's restore, may have reached it first
-                await asyncio.gather(*(self.restore(m) for m in self.started() if m.state == "restoring"))
 
     async def retire(self, member: Member) -> None:
         """Move a draining engine's requests, then end it. It is left alone during a sync that it is part of."""
@@ -294,6 +282,8 @@ class Supervisor:
         self.launcher.kill(member.id)
         self.handles.pop(member.id, None)
         self.health.pop(member.id, None)
+        self.linked.pop(member.id, None)
+        self.restorer.discard(member)
         self.state.lose(member, cause, time.time())
         self.changed()
         if (watcher := self._watchers.pop(member.id, None)) and watcher is not asyncio.current_task():

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import dataclasses
 import functools
 import os
 import tempfile
@@ -36,6 +37,7 @@ from rollout.protocol.messages import (
     Launch,
     ModelInfo,
     Pause,
+    Turn,
 )
 from rollout.protocol.outputs import OutputBatch
 from rollout.sync.engine import EngineUpdater
@@ -71,7 +73,7 @@ class EngineActor:
         except Exception as error:  # noqa: BLE001 - vLLM raises many kinds, and the user needs one line
             cause = logged_cause() if "root cause" in str(error) else None
             raise ServiceError(cause or one_line(error)) from None
-        model = self.core.model
+        model = dataclasses.replace(self.core.model, shares=found.pop("shares"))
         self.manager = RequestManager(
             self.core, Tokenizer.from_str(model.tokenizer_json), _QUEUE_FACTOR * model.max_num_seqs
         )
@@ -151,9 +153,11 @@ class EngineActor:
             len(self.manager.samples), self._timer.stalled_s, self._failure(), stats, version, updater.pause
         )
 
-    async def holdings(self) -> tuple[Committed, Pause] | None:
-        """The version and the pause that it was last given, or None if it has not started."""
-        return (self.updater.committed, self.updater.pause) if hasattr(self, "updater") else None
+    async def holdings(self) -> tuple[Committed, Pause, Turn] | None:
+        """The version, the pause and the turn that it was last given, or None if it has not started."""
+        if not hasattr(self, "updater"):
+            return None
+        return self.updater.committed, self.updater.pause, self.updater.turn
 
     async def set_pause(self, pause: Pause) -> None:
         """After a pause, this returns once clients have the tokens that came before it."""
@@ -187,10 +191,10 @@ class EngineActor:
         """Run a step of a sync, which is one of `EngineUpdater`'s methods."""
         return await step(self.updater, *args, **kwargs)
 
-    def _kept_copy(self, committed: Committed) -> contextlib.AbstractAsyncContextManager[str]:
+    def _kept_copy(self, committed: Committed) -> contextlib.AbstractAsyncContextManager[list[str]]:
         config = self.launch.config
         controller = ray.get_actor(config.name, NAMESPACE)
-        return local_copy(committed, controller, Path(self._scratch, "weights"), config.sync.timeout_s)
+        return local_copy(committed, controller, Path(self._scratch), config.sync.timeout_s)
 
     async def _watch(self) -> None:
         try:

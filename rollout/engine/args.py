@@ -8,6 +8,7 @@ from rollout.common.env import LOOPBACK_SOCKETS
 from rollout.config import ServiceConfig
 from rollout.engine import cpu
 from rollout.protocol.messages import Launch
+from rollout.sync.transports import CONNECT_S
 from scheduler_ext.protocol import CONSTRAINT_BUDGET, DRILLS, FLAT_LOGPROBS, KV_REQUESTS, scheduler_class
 
 _SHARED_UTILIZATION = 0.7
@@ -27,6 +28,10 @@ def engine_env(launch: Launch) -> dict[str, str]:
     if launch.loopback:
         env |= LOOPBACK_SOCKETS
     if launch.device == "cuda":
+        env["NCCL_LAUNCH_ORDER_IMPLICIT"] = (
+            "1"  # or launching two communicators in one order would not be safe
+        )
+        env["TORCH_NCCL_NONBLOCKING_TIMEOUT"] = str(CONNECT_S)
         # Attention in float32 falls to a Triton kernel, which would otherwise round its products to TF32.
         return env | {cpu.RUNNER_VARIABLE: "", "TRITON_F32_DEFAULT": "ieee"}
     return env | cpu.engine_env(_cpu_runner(launch.config)) | {"OMP_NUM_THREADS": str(launch.threads)}

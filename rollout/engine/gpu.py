@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from rollout.models.layout import Layout
+from rollout.models.layout import Layout, TensorSpec
 from rollout.sync.manifest import SETTINGS, nbytes_of
 
 _COMMUNICATOR_BYTES = 1 << 30
@@ -49,8 +49,8 @@ def memory_args(args: Mapping[str, Any], layout: Layout, total_bytes: int) -> di
 def _weights_bytes(args: Mapping[str, Any]) -> float:
     """What a rank holds of the weights: its shard, the bucket buffers, and a staging copy if it must."""
     receiver = args["additional_config"][SETTINGS]
-    staging = receiver["image_bytes"] if receiver["mode"] == "device" else 0
-    return receiver["image_bytes"] / args["tensor_parallel_size"] + staging + 2 * receiver["buffer_bytes"]
+    share = sum(nbytes_of(TensorSpec(*spec)) for spec in receiver["specs"]) / args["tensor_parallel_size"]
+    return share * (2 if receiver["mode"] == "device" else 1) + 2 * min(receiver["bucket_bytes"], share)
 
 
 def batch_args(args: Mapping[str, Any], config: Any, total_bytes: int) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from rollout.config import ServiceConfig
-from rollout.errors import RolloutError
+from rollout.errors import RolloutError, SyncError
 from rollout.models.layout import Layout
 from rollout.sampling import Sampling
 from rollout.sync.manifest import WeightManifest
@@ -55,6 +55,8 @@ class ModelInfo:
     layout: Layout
     draft_layout: Layout | None
     fingerprint: str
+    shares: bytes = b""
+    """The encoded `Shares`: which part of each tensor each rank of an engine holds."""
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,13 @@ class Pause(NamedTuple):
 
     serial: int = 0
     paused: bool = False
+
+
+class Turn(NamedTuple):
+    """Orders the syncs and restores of a service, across restarts of its controller."""
+
+    incarnation: int = 0
+    serial: int = 0
 
 
 @dataclass(frozen=True)
@@ -137,35 +146,63 @@ class Committed:
     """Names the push that brought it."""
     manifest: WeightManifest | None = None
     path: str | None = None
-    """The kept copy, on the controller's node."""
+    """What the paths of the kept copy begin with, on the controller's node."""
     step: int | None = None
     """The trainer's label for it."""
+    parts: int = 0
+    """The kept copy's number of files. It is 0 in format 1, whose one file is `path`."""
+
+    @property
+    def paths(self) -> list[str]:
+        return [] if self.path is None else kept_paths(self.path, self.parts) or [self.path]
+
+
+def kept_paths(stem: str, parts: int) -> list[str]:
+    return [f"{stem}.{part}.weights" for part in range(parts)]
 
 
 @dataclass(frozen=True)
 class SyncRequest:
-    """A bridge's request to make these weights the next version."""
+    """A bridge's request to push the next version."""
 
     key: str
-    manifest: WeightManifest
     mode: str
     clear_cache: bool
     rolling: bool
-    trainer_uuid: str | None
-    epoch: int | None
-    """Of the group that the bridge still holds."""
+    trainer_uuids: list[str | None]
+    """The GPU of each sender."""
+    links: dict[str, str]
+    """The engines that the bridge still has a group with, and each group's transport."""
     step: int | None = None
 
 
 @dataclass(frozen=True)
 class SyncPlan:
-    """The controller's answer to a `SyncRequest`: how to send the weights, and to which ranks."""
+    """The controller's answer to a `SyncRequest`: how to send the weights, and to which engines."""
 
     version: int
     mode: Literal["direct", "staged"]
     transport: Literal["nccl", "gloo"]
-    epoch: int
-    peers: list[str]
+    engines: list[str]
+    unlinked: list[str]
+    """Those of them that need a new group."""
+    base: str | None
+    """The key of the push that all of them hold, if there is one."""
+    cramped: bool
+    """Some have no staging space."""
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """What a bridge sent. Each engine that it was sent to has verified it, except those in `failures`."""
+
+    manifest: WeightManifest | None
+    """None if every engine failed before the end."""
+    failures: dict[str, SyncError]
+
+
+class EnginesLost(SyncError):
+    """Every engine of a sync died. Another try would succeed, since the kept copy needs none."""
 
 
 class CommitResult(NamedTuple):
@@ -183,3 +220,5 @@ class SyncOutcome:
     phases: dict[str, float] = field(default_factory=dict)
     lost_engines: list[str] = field(default_factory=list)
     recomputed_tokens: int = 0
+    kept: list[str] = field(default_factory=list)
+    """The files that the senders are to write."""

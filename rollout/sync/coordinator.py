@@ -1,8 +1,9 @@
 """A weight sync, as the controller runs it. `Sync.run` has its steps in order.
 
-There is one point of no return: storing the new `Committed`. Before it, any failure brings every engine back
-to the old version. After it, the sync rolls forward, and an engine that cannot follow is replaced. No engine
-resumes with a version that has not been stored, so a number is never used for two sets of weights.
+There is one point of no return: storing the new `Committed`. It is passed once any engine has verified the
+weights. Before it, a failure brings every engine back to the old version. After it, the sync rolls forward, and
+an engine that missed the weights is restored or replaced. No engine resumes with a version that has not been
+stored, so a number is never used for two sets of weights.
 
 The trainer's side is in `rollout.sync.trainer`, and each engine's is in `rollout.sync.engine`.
 """
@@ -11,58 +12,110 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import itertools
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Collection
 from typing import Any, Literal, TypeVar
 
 from rollout.common.tasks import first_of, ignore_result, wait_awake
 from rollout.controller.state import Member
 from rollout.controller.supervisor import Supervisor, Unreachable
 from rollout.errors import SENDER, SyncError, one_line
-from rollout.protocol.messages import Committed, SyncOutcome, SyncPlan, SyncRequest
+from rollout.protocol.messages import Committed, Delivery, EnginesLost, SyncOutcome, SyncPlan, SyncRequest
 from rollout.sync.engine import EngineUpdater
-from rollout.sync.store import WeightStore
 from rollout.sync.transports import choose_transport
 
 T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
+_HEARTBEAT_S = 1.0
+_SETTLE_S = 2.0
+"""How long a sync waits for an engine that missed it to stop serving the old version."""
+
 
 class Sync:
     """One attempt to give every engine the next version.
 
-    The bridge waits for `plan`, answers with `invitation`, sends the weights, and waits for `outcome`.
+    The bridge waits for `plan`, and calls `join`, `transfer` and `deliver` as it goes, and `losses` throughout.
+    Then it waits for `outcome`.
     """
 
-    def __init__(self, fleet: Supervisor, store: WeightStore, request: SyncRequest) -> None:
+    def __init__(self, fleet: Supervisor, request: SyncRequest) -> None:
         loop = asyncio.get_running_loop()
         self.request = request
         self.plan: asyncio.Future[SyncPlan] = loop.create_future()
-        self.invitation: asyncio.Future[dict[str, Any] | None] = loop.create_future()
         self.outcome: asyncio.Future[SyncOutcome] = loop.create_future()
-        self._fleet, self._store, self._settings = fleet, store, fleet.launch.config.sync
+        self._fleet, self._settings = fleet, fleet.launch.config.sync
         self._abandoned: asyncio.Future[SyncError] = loop.create_future()
-        self._members: list[Member] = []
-        """The engines that this sync has touched."""
+        self._delivery: asyncio.Future[Delivery] = loop.create_future()
+        self._members: dict[str, Member] = {}
+        """The engines that the weights are for."""
+        self._spared: list[Member] = []
+        self._steps: dict[str, asyncio.Task[None]] = {}
+        """Each engine's latest step."""
+        self._failures: dict[str, SyncError] = {}
+        self._news, self._heard = asyncio.Event(), asyncio.Event()
+        self._direct = False
         self._phase, self._phases = "check", dict[str, float]()
 
     async def run(self) -> None:
         """Whatever happens, the bridge gets an answer."""
+        fleet = self._fleet
         try:
             await self._unless_abandoned(self._wait_for_engines())
-            async with self._fleet.weights_lock:
+            async with fleet.weights_lock:
+                fleet.restorer.interrupt()
+                self._turn = fleet.next_turn()
                 try:
-                    plan = await self._unless_abandoned(self._deliver())
-                    self._fleet.commit(self._describe(plan))  # the point of no return
+                    fleet.commit(await self._unless_abandoned(self._gather()))  # the point of no return
                 except Exception as error:  # noqa: BLE001 - whatever broke, engines must return to valid weights
-                    await self._roll_back(error)
-                else:
-                    self.outcome.set_result(await self._roll_forward(plan))
+                    return await self._roll_back(error)
+                outcome, missed = await self._roll_forward()
+            await fleet.restorer.settled(missed, _SETTLE_S)
+            self.outcome.set_result(self._summarise(outcome, missed))
         except Exception as error:  # noqa: BLE001 - the supervisor's pings restore an engine that is left behind
             self._fail(self._explain(error))
+        finally:
+            self._news.set()
+
+    # The bridge's calls.
+
+    def join(self, invitations: dict[str, dict[str, Any]]) -> None:
+        self._enter("join")
+        for engine, invitation in invitations.items():
+            self._fleet.linked[engine] = invitation["transport"]
+            self._then(self._members[engine], EngineUpdater.join, invitation)
+
+    async def transfer(self, direct: bool) -> list[str]:
+        """Ready the engines for the weights, and return those to send them to."""
+        self._enter("transfer")
+        if direct:
+            self._spare_one()
+            await self._catch_up()  # the transfer will pause them
+            self._enter("transfer")
+            self._direct = True
+        for member in self._sound():
+            if direct:
+                self._then(member, EngineUpdater.receive, self.request.key, self.request.clear_cache)
+            else:
+                self._then(member, EngineUpdater.stage, self.request.key, awaited=False)
+        return list(self._members)
+
+    async def losses(self, known: Collection[str]) -> dict[str, SyncError]:
+        """The engines that have failed, once there are more than `known` or after a moment. It is a heartbeat."""
+        self._heard.set()
+        if self._failures.keys() <= set(known) and not self.outcome.done():
+            self._news.clear()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._news.wait(), min(_HEARTBEAT_S, self._settings.timeout_s / 4))
+        if self.outcome.done():
+            self.outcome.result()
+        return self._failures
+
+    def deliver(self, delivery: Delivery) -> None:
+        if not self._delivery.done():
+            self._delivery.set_result(delivery)
 
     def abandon(self, cause: str, phase: str | None = None, peer: str = SENDER) -> None:
         """Give the sync up, unless it is past the point of no return."""
@@ -79,91 +132,104 @@ class Sync:
                 raise SyncError("no engine is up, and sync.keep is off", "check", "the fleet")
             await self._fleet.next_change(1.0)
 
-    async def _deliver(self) -> SyncPlan:
-        fleet, request = self._fleet, self.request
-        await fleet.ping_all()
-        members = self._participants()
-        if choose_mode(request.mode, request.rolling, members) == "direct":
-            await self._catch_up(members)  # the transfer will pause them
-            members = self._participants()
-        plan = self._make_plan(members)
-        self.plan.set_result(plan)
-        with self._timed("join"):
-            await self._join(members)
-        with self._timed("transfer"):
-            if plan.mode == "direct":
-                await self._on_all(
-                    lambda m: fleet.update(m, EngineUpdater.receive, request.manifest, request.clear_cache)
-                )
-            else:
-                await self._on_all(lambda m: fleet.update(m, EngineUpdater.stage, request.manifest))
-        if plan.mode == "staged":
-            await self._catch_up(members)  # the commit will pause them
-        return plan
+    async def _gather(self) -> Committed:
+        await self._fleet.ping_all()
+        self.plan.set_result(self._make_plan())
+        waiting = self._sound() if self.request.clear_cache else []
+        # An engine that fails here has no part of this sync to undo, and is dealt with by the next step.
+        self._caught_up = {
+            m.id: asyncio.ensure_future(self._fleet.update(m, EngineUpdater.catch_up)) for m in waiting
+        }
+        for each in self._caught_up.values():
+            ignore_result(each)
+        delivery = await self._await_delivery()
+        for engine, failure in delivery.failures.items():
+            self._lose(self._members[engine], failure)
+        await asyncio.gather(
+            *(self._steps[member.id] for member in self._sound() if member.id in self._steps)
+        )
+        if not self._direct:
+            await self._catch_up()  # the commit will pause them
+        self._raise_if_all_failed()
+        return self._describe(delivery)
 
-    def _participants(self) -> list[Member]:
-        return [member for member in self._fleet.started() if member.state != "draining"]
-
-    async def _catch_up(self, members: list[Member]) -> None:
-        """Let the engines finish the recomputation that the last sync caused, or quick syncs would starve them."""
-        if self.request.clear_cache:
-            waits = (self._fleet.update(member, EngineUpdater.catch_up) for member in members)
-            # An engine that fails here has no part of this sync to undo, and is dealt with by the next step.
-            results = await asyncio.gather(*waits, return_exceptions=True)
-            if waited := max((each for each in results if isinstance(each, float)), default=0):
-                self._phases["catch_up"] = waited
-
-    def _make_plan(self, members: list[Member]) -> SyncPlan:
-        fleet, request = self._fleet, self.request
+    def _make_plan(self) -> SyncPlan:
+        fleet, request, committed = self._fleet, self.request, self._fleet.state.committed
+        members = [member for member in fleet.started() if member.state != "draining"]
         mode = choose_mode(request.mode, request.rolling, members)
         uuids = [uuid for member in members for uuid in member.uuids]
         transport = (
-            choose_transport(self._settings.transport, request.trainer_uuid, uuids) if members else "gloo"
+            choose_transport(self._settings.transport, request.trainer_uuids, uuids) if members else "gloo"
         )
-        if request.epoch != fleet.state.epoch or fleet.group != tuple(member.id for member in members):
-            fleet.state.epoch = max(fleet.state.epoch, request.epoch or 0) + 1
-            fleet.group = None
-            fleet.changed()
-        peers = [f"{member.id} rank {rank}" for member in members for rank in range(len(member.uuids))]
-        return SyncPlan(fleet.state.committed.version + 1, mode, transport, fleet.state.epoch, peers)
+        self._members = {member.id: member for member in members}
+        return SyncPlan(
+            version=committed.version + 1,
+            mode=mode,
+            transport=transport,
+            engines=list(self._members),
+            unlinked=[
+                e for e in self._members if not transport == fleet.linked.get(e) == request.links.get(e)
+            ],
+            base=committed.key if all(map(fleet.state.is_whole, members)) else None,
+            cramped=any(map(_is_cramped, members)),
+        )
 
-    async def _join(self, members: list[Member]) -> None:
-        """Wait for the bridge's invitation, and have the engines join its process group if that is new."""
-        fleet, timeout_s = self._fleet, self._settings.timeout_s
+    async def _await_delivery(self) -> Delivery:
+        timeout_s = self._settings.timeout_s
+        while not self._delivery.done():
+            self._raise_if_all_failed()
+            self._heard.clear()
+            heard = asyncio.ensure_future(self._heard.wait())
+            try:
+                await wait_awake(first_of(heard, self._delivery), timeout_s + _HEARTBEAT_S)
+            except TimeoutError:
+                raise SyncError(f"it was silent for {timeout_s:g} s", self._phase, SENDER) from None
+            finally:
+                heard.cancel()
+        return self._delivery.result()
+
+    def _spare_one(self) -> None:
+        """A direct push that fails leaves its engines half-written. One stays out if nothing else could mend them."""
+        state = self._fleet.state
+        unkept = (
+            self._settings.keep and state.committed.version and self._fleet.store.fault_of(state.committed)
+        )
+        if unkept and len(self._sound()) > 1:
+            self._spared = [member for member in self._sound() if state.is_whole(member)][-1:]
+        for member in self._spared:
+            del self._members[member.id]
+
+    async def _catch_up(self) -> None:
+        """Let the engines finish the recomputation that the last sync caused, or quick syncs would starve them."""
+        began, ours = time.perf_counter(), (self._caught_up.get(member.id) for member in self._sound())
+        if pending := [each for each in ours if each is not None and not each.done()]:
+            await asyncio.wait(pending)
+            if any(not each.exception() and each.result() for each in pending):
+                self._phases["catch_up"] = time.perf_counter() - began
+
+    def _describe(self, delivery: Delivery) -> Committed:
+        request, path, parts = self.request, None, len(self.request.trainer_uuids)
         try:
-            invitation = await wait_awake(asyncio.shield(self.invitation), timeout_s)
-        except TimeoutError:
-            raise SyncError(f"silent for {timeout_s:g} s", "join", SENDER) from None
-        self._members = members
-        if self.plan.result().epoch != self.request.epoch:
-            ranks = itertools.accumulate((len(member.uuids) for member in members), initial=1)
-            first_rank = dict(zip((member.id for member in members), ranks, strict=False))
-            await self._on_all(
-                lambda m: fleet.update(m, EngineUpdater.join, invitation or {}, first_rank[m.id])
-            )
-            fleet.group = tuple(first_rank)
-
-    def _describe(self, plan: SyncPlan) -> Committed:
-        key, manifest = self.request.key, self.request.manifest
-        path = self._store.complete(key, manifest.file_bytes) if self._settings.keep else None
-        return Committed(plan.version, key, manifest, path, self.request.step)
+            path = self._fleet.store.reserve(request.key, parts) if self._settings.keep else None
+        except SyncError as error:
+            log.warning("%s. Until the next sync, only the engines hold this version", error.cause)
+        assert delivery.manifest is not None
+        return Committed(
+            self.plan.result().version, request.key, delivery.manifest, path, request.step, parts
+        )
 
     async def _roll_back(self, error: Exception) -> None:
-        fleet = self._fleet
-        error = self._explain(error)
-        # When an engine dies, the first to complain is often a bystander whose broadcast broke.
+        fleet, error = self._fleet, self._explain(error)
+        self.abandon(error.cause, error.phase, error.peer)  # refuses the bridge's later calls
+        # When an engine dies, the first to complain is often a sender whose exchange broke.
         await fleet.ping_all()
-        if dead := [member for member in self._members if member.id not in fleet.state.members]:
-            error = SyncError(fleet.why_lost(dead[0]), error.phase, dead[0].id)
-        survivors = [member for member in self._members if member.id in fleet.state.members]
-        if self.plan.done() and self.plan.result().mode == "direct":
-            for member in survivors:
-                if member.state == "serving":
-                    member.state = "restoring"
-        fleet.group = None
-        fleet.changed()
+        dead = [member for member in self._members.values() if member.id not in fleet.state.members]
+        if dead and len(dead) == len(self._members):
+            kind = EnginesLost if self._settings.keep and error in self._failures.values() else SyncError
+            error = kind(fleet.why_lost(dead[0]), error.phase, dead[0].id)
+        for member in [*self._members.values(), *self._spared]:
+            fleet.restorer.add(member, torn=self._direct and member.id in self._members)
         self._fail(error)
-        await asyncio.gather(*map(fleet.restore, survivors))
 
     def _explain(self, error: Exception) -> SyncError:
         return (
@@ -180,72 +246,114 @@ class Sync:
 
     # After it.
 
-    async def _roll_forward(self, plan: SyncPlan) -> SyncOutcome:
-        outcome = self._fleet.state.outcome
-        waves = [[member] for member in self._members] if self.request.rolling else [self._members]
-        with self._timed("commit"):
-            for wave in waves:
-                await asyncio.gather(*(self._commit(member, outcome) for member in wave))
-        outcome.phases = self._phases
-        self._fleet.changed()
-        log.info(
-            "sync to version %d (step %s): %s over %s, %d of %d engines, paused for %.3f s, %d tokens to recompute",
-            *(plan.version, self.request.step, plan.mode, plan.transport),
-            *(len(self._members) - len(outcome.lost_engines), len(self._members)),
-            *(outcome.paused_s, outcome.recomputed_tokens),
-        )
-        return outcome
+    async def _roll_forward(self) -> tuple[SyncOutcome, list[Member]]:
+        """Also returns the engines that did not take the version."""
+        fleet, sound, began = self._fleet, self._sound(), time.perf_counter()
+        self._phase, outcome = "commit", fleet.state.outcome
+        for wave in [[member] for member in sound] if self.request.rolling else [sound]:
+            await asyncio.gather(*(self._commit(member, outcome) for member in wave))
+        outcome.phases = self._phases | {"commit": time.perf_counter() - began}
+        missed = [
+            member for member in [*self._members.values(), *self._spared] if not fleet.state.is_whole(member)
+        ]
+        for member in missed:
+            fleet.restorer.add(member, torn=True)
+        fleet.tasks.spawn(fleet.store.keep_only(fleet.state.committed))
+        return outcome, missed
 
     async def _commit(self, member: Member, outcome: SyncOutcome) -> None:
-        fleet = self._fleet
+        fleet, request = self._fleet, self.request
         try:
             result = await fleet.update(
-                member, EngineUpdater.commit, fleet.state.committed, self.request.clear_cache
+                member, EngineUpdater.commit, self._turn, fleet.state.committed, request.clear_cache
             )
-        except Unreachable:  # the commit may or may not have arrived, and a restore is right either way
-            await fleet.restore(member)
-            if member.id not in fleet.state.members:
-                outcome.lost_engines.append(member.id)
+        except Unreachable:
+            pass  # the commit may or may not have arrived, and a restore is right either way
         except Exception as error:  # noqa: BLE001 - the engine is replaced, whatever the cause
-            outcome.lost_engines.append(member.id)
             fleet.lose(member, one_line(error))
         else:
             outcome.paused_s = max(outcome.paused_s, result.paused_s)
             outcome.recomputed_tokens += result.recomputed_tokens
+            fleet.restorer.discard(member)
             fleet.state.restored(member, True, time.time())
-            if self.request.rolling:
+            if request.rolling:
                 fleet.changed()
+
+    def _summarise(self, outcome: SyncOutcome, missed: list[Member]) -> SyncOutcome:
+        fleet = self._fleet
+        outcome.lost_engines = [
+            m.id for m in missed if m.id in self._failures or m.id not in fleet.state.members
+        ]
+        fleet.changed()
+        plan = self.plan.result()
+        log.info(
+            "sync to version %d (step %s): %s over %s, %d of %d engines, paused for %.3f s, %d tokens to recompute",
+            *(plan.version, self.request.step, plan.mode, plan.transport),
+            *(len(plan.engines) - len(outcome.lost_engines), len(plan.engines)),
+            *(outcome.paused_s, outcome.recomputed_tokens),
+        )
+        return outcome
 
     # Helpers.
 
-    async def _on_all(self, step: Callable[[Member], Awaitable[Any]]) -> None:
-        async def on_one(member: Member) -> None:
-            try:
-                await step(member)
-            except SyncError:
-                raise
-            except Exception as error:  # noqa: BLE001 - it is this engine's, whatever it is
-                raise SyncError(one_line(error), self._phase, member.id) from None
+    def _sound(self) -> list[Member]:
+        return [member for member in self._members.values() if member.id not in self._failures]
 
-        await asyncio.gather(*map(on_one, self._members))
+    def _enter(self, phase: str) -> None:
+        if self._abandoned.done():
+            raise self._abandoned.result()
+        self._phase = phase
+
+    def _then(
+        self, member: Member, step: Callable[..., Awaitable[None]], *args: Any, awaited: bool = True
+    ) -> None:
+        """Run a step on an engine after its last one. A failure is this engine's alone."""
+        before, phase = self._steps.get(member.id), self._phase
+
+        async def run() -> None:
+            try:
+                if before is not None:
+                    await asyncio.shield(before)
+                if member.id not in self._failures:
+                    await self._fleet.update(member, step, self._turn, *args)
+            except SyncError as error:
+                self._lose(member, error)
+            except Exception as error:  # noqa: BLE001 - it is this engine's, whatever it is
+                self._lose(member, SyncError(one_line(error), phase, member.id))
+
+        task = self._fleet.tasks.spawn(run())
+        if awaited:
+            self._steps[member.id] = task
+
+    def _lose(self, member: Member, failure: SyncError) -> None:
+        if member.id in self._failures or self._phase == "commit" or self._abandoned.done():
+            return
+        self._failures[member.id] = failure
+        if self._sound():
+            log.warning("%s misses version %d: %s", member.id, self.plan.result().version, failure)
+        self._news.set()
+        self._heard.set()
+
+    def _raise_if_all_failed(self) -> None:
+        if self._members and not self._sound():
+            raise next(iter(self._failures.values()))
 
     async def _unless_abandoned(self, work: Awaitable[T]) -> T:
         task = asyncio.ensure_future(work)
         await first_of(task, self._abandoned)
         if self._abandoned.done():
+            ignore_result(task)
             task.cancel()
             raise self._abandoned.result()
         return task.result()
 
-    @contextlib.contextmanager
-    def _timed(self, phase: str) -> Iterator[None]:
-        self._phase, began = phase, time.perf_counter()
-        yield
-        self._phases[phase] = time.perf_counter() - began
+
+def _is_cramped(member: Member) -> bool:
+    return member.info is not None and member.info.staging == "none"
 
 
 def choose_mode(requested: str, rolling: bool, members: list[Member]) -> Literal["direct", "staged"]:
-    cramped = [member.id for member in members if member.info and member.info.staging == "none"]
+    cramped = [member.id for member in members if _is_cramped(member)]
     if cramped and (requested == "staged" or rolling):
         raise SyncError("it reserved no staging space at start; see sync.staging", "check", cramped[0])
     return "direct" if requested == "direct" or cramped else "staged"

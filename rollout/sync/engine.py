@@ -4,7 +4,8 @@ The invariant: the engine runs only when no user's pause holds it, and its weigh
 version. `weights_valid` is cleared before the first byte of a load and set after the version is, so no failure,
 cancellation or stray resume in between can let a token out.
 
-Ray does not keep the order of calls, so any of these methods may run later than a call that was sent after it.
+Ray does not keep the order of calls, so each step says whose turn it belongs to. A step of a later turn ends
+those of earlier ones, and a step of an earlier turn is refused.
 """
 
 from __future__ import annotations
@@ -17,16 +18,15 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from rollout.common.tasks import wait_awake
 from rollout.errors import RolloutError, SyncError, one_line
-from rollout.protocol.messages import CommitResult, Committed, Pause
-from rollout.sync.manifest import WeightManifest
+from rollout.protocol.messages import CommitResult, Committed, Pause, Turn
 
 if TYPE_CHECKING:
     from rollout.engine.core import VllmCore
     from rollout.sync.loader import WeightLoader
 
 T = TypeVar("T")
-KeptCopy = Callable[[Committed], contextlib.AbstractAsyncContextManager[str]]
-"""Gives a path on this node to a version's kept copy."""
+KeptCopy = Callable[[Committed], contextlib.AbstractAsyncContextManager[list[str]]]
+"""Gives paths on this node to a version's kept copy."""
 
 _CATCH_UP_POLL_S = 0.002
 
@@ -41,16 +41,16 @@ class EngineUpdater:
         """The last version that it served. A controller that has lost its state learns it again from this."""
         self.weights_valid = False
         """False at first too, until the controller has confirmed that the checkpoint is what to serve."""
-        self.pause = Pause()
+        self.pause, self.turn = Pause(), Turn()
         self.busy = False
         """A step of a sync is running, under its own deadline."""
         self._core, self._loader, self._kept_copy = core, loader, kept_copy
         self._id, self._timeout_s = engine_id, timeout_s
         self._loaded: str | None = ""
-        """The digest of what the model holds: empty for the checkpoint, None for a mixture."""
-        self._staged: str | None = None
-        self._joined = False
+        """The key of the push that the model holds: empty for the checkpoint, None for a mixture."""
+        self._staging: asyncio.Task[Any] | None = None
         self._paused_at: float | None = None
+        self._held_in: Turn | None = None
         self._recomputed_total = 0
         self._recomputing = False
         """The last update cleared running requests' KV, and they may not have it back yet."""
@@ -72,77 +72,81 @@ class EngineUpdater:
 
     # The steps of a sync, in order.
 
-    async def catch_up(self) -> float:
-        """Wait until each request that the last sync interrupted gets a token. Returns the seconds waited.
+    async def catch_up(self) -> bool:
+        """Wait until each request that the last sync interrupted gets a token. Says whether any lacked one.
 
         It has no deadline of its own: an engine that stops making progress is replaced.
         """
-        began, waited = time.perf_counter(), 0.0
+        waited = False
         while self._recomputing and self.running:
             self._recomputing = bool((await self._core.stats())["recomputing"])
             if self._recomputing:
+                waited = True
                 await asyncio.sleep(_CATCH_UP_POLL_S)
-            if self._recomputing or waited:
-                waited = time.perf_counter() - began
         return waited
 
-    async def join(self, invitation: dict[str, Any], first_rank: int) -> None:
-        async with self._step("join"):
-            await self._loader.join(invitation, first_rank)
-            self._joined = True
+    async def join(self, turn: Turn, invitation: dict[str, Any]) -> None:
+        async with self._step(turn, "join"):
+            await self._loader.join(invitation)
 
-    async def stage(self, manifest: WeightManifest) -> None:
-        """Staged mode: receive the weights into spare memory, while the engine decodes."""
-        async with self._step("transfer"):
-            self._staged = None
-            await self._loader.stage(manifest)
-            self._staged = manifest.digest
+    async def stage(self, turn: Turn, key: str) -> None:
+        """Staged mode: see the weights arrive in spare memory, while the engine decodes. Any later step ends it."""
+        self._take_turn(turn, "transfer")
+        if self._held_in != turn:  # or else its commit has overtaken it
+            self._staging = asyncio.ensure_future(self._loader.stage(key))
+            with contextlib.suppress(asyncio.CancelledError):
+                await self._staging
 
-    async def receive(self, manifest: WeightManifest, clear_cache: bool) -> None:
+    async def receive(self, turn: Turn, key: str, clear_cache: bool) -> None:
         """Direct mode: pause and load from the wire. The engine stays paused until `commit` or `restore`."""
-        async with self._step("transfer"):
-            if not self._joined:  # the `restore` that ended its sync has overtaken it
-                raise SyncError("the sync was given up", "transfer", self._id)
-            await self._load(manifest.digest, clear_cache, lambda: self._loader.receive_direct(manifest))
+        async with self._step(turn, "transfer"):
+            await self._load(None, clear_cache, lambda: self._loader.receive(key))
 
-    async def commit(self, target: Committed, clear_cache: bool) -> CommitResult:
-        """Make what was staged or received the new version, and resume."""
-        assert target.manifest is not None
-        manifest = target.manifest
-        async with self._step("commit"):
+    async def commit(self, turn: Turn, target: Committed, clear_cache: bool) -> CommitResult:
+        """Make what was staged or received the new version, and resume. The senders have verified it."""
+        async with self._step(turn, "commit"):
             self._refuse_older(target, "commit")
-            if self._staged == manifest.digest:
-                self._staged = None
-                await self._load(manifest.digest, clear_cache, lambda: self._loader.load_staged(manifest))
-            elif self.weights_valid or self._loaded != manifest.digest:
-                raise SyncError("it no longer holds the pushed weights", "commit", self._id)
+            await self._load(target.key, clear_cache, lambda: self._loader.load(target.key))
             return await self._release(target)
 
-    async def restore(self, target: Committed) -> bool:
-        """Give up any sync in progress, and load `target` if it can be had. Returns `weights_valid`."""
+    # The steps of a restore, in order.
+
+    async def restore(self, turn: Turn, target: Committed) -> bool:
+        """Give up any sync in progress, and serve `target` if that needs no help. Returns `weights_valid`."""
         self._refuse_older(target, "restore")
-        if self._step_task is not None:
-            self._step_task.cancel()
-        async with self._step("restore"):
+        async with self._step(turn, "restore"):
             self._refuse_older(target, "restore")
-            manifest = target.manifest
-            digest = manifest.digest if manifest else ""
-            if manifest is not None and self._staged == digest and self.version != target.version:
-                await self._load(digest, True, lambda: self._loader.load_staged(manifest))
-            self._staged, self._joined = None, False
-            await self._within_deadline(self._loader.leave())
+            key, manifest = target.key, target.manifest
+            if manifest is not None and self._loaded != key and await self._loader.holds(key, manifest):
+                await self._load(key, True, lambda: self._loader.load(key))
+            await self._loader.leave()
             if self.weights_valid and self.version == target.version:
                 return True
             await self._hold(clear_cache=self.version != target.version)
-            if self._loaded != digest and manifest is None:
+            if self._loaded != key and manifest is None:
                 self._core.check_checkpoint()
-                await self._load(digest, True, self._loader.load_checkpoint)
-            elif self._loaded != digest and manifest is not None and target.path is not None:
-                async with self._kept_copy(target) as path:
-                    await self._load(digest, True, lambda: self._loader.load_file(path, manifest))
-            if self._loaded == digest:
+                await self._load(key, True, self._loader.load_checkpoint)
+            if self._loaded == key:
                 await self._release(target)
             return self.weights_valid
+
+    async def lend(self, version: int, key: str, host: str, bucket_bytes: int, timeout_s: float) -> Any:
+        """Offer the weights to another engine, and go on serving. Returns what `borrow` needs."""
+        if not self.weights_valid or self.version != version:
+            raise SyncError(f"it does not hold version {version}", "restore", self._id)
+        return await self._loader.lend(key, host, bucket_bytes, timeout_s)
+
+    async def borrow(self, turn: Turn, target: Committed, key: str, offer: Any) -> None:
+        manifest = target.manifest
+        assert manifest is not None
+        async with self._step(turn, "restore"):
+            await self._refill(target, lambda: self._loader.borrow(key, offer, manifest))
+
+    async def load_kept(self, turn: Turn, target: Committed) -> None:
+        manifest = target.manifest
+        assert manifest is not None
+        async with self._step(turn, "restore"), self._kept_copy(target) as paths:
+            await self._refill(target, lambda: self._loader.load_kept(paths, manifest))
 
     # Their parts.
 
@@ -152,18 +156,26 @@ class EngineUpdater:
                 f"it holds version {self.version}, which is past {target.version}", phase, self._id
             )
 
-    async def _load(self, digest: str, clear_cache: bool, load: Callable[[], Awaitable[None]]) -> None:
+    async def _refill(self, target: Committed, load: Callable[[], Awaitable[None]]) -> None:
+        self._refuse_older(target, "restore")
+        await self._loader.leave()
+        await self._load(target.key, True, load)
+        await self._loader.leave()
+        await self._release(target)
+
+    async def _load(self, key: str | None, clear_cache: bool, load: Callable[[], Awaitable[None]]) -> None:
         await self._hold(clear_cache)
         self._loaded = None
         await load()
-        self._loaded = digest
+        self._loaded = key
 
     async def _hold(self, clear_cache: bool) -> None:
         self.weights_valid = False
         async with self._pause_lock:
             # This is needed under a user's pause too, since that pause cleared nothing.
             await self._within_deadline(self._core.pause(clear_cache))
-        self._paused_at = time.perf_counter()
+        if self._held_in != self.turn:  # a direct push holds it twice
+            self._held_in, self._paused_at = self.turn, time.perf_counter()
 
     async def _release(self, target: Committed) -> CommitResult:
         calls = asyncio.gather(self._core.set_version(target.version), self._core.stats())
@@ -188,9 +200,20 @@ class EngineUpdater:
         except TimeoutError:
             raise RolloutError(f"its engine core did not answer within {self._timeout_s:g} s") from None
 
+    def _take_turn(self, turn: Turn, phase: str) -> None:
+        if turn < self.turn:
+            raise SyncError("the sync was given up", phase, self._id)
+        if turn > self.turn and self._step_task is not None:
+            self._step_task.cancel()
+        if self._staging is not None:
+            self._staging.cancel()
+        self.turn, self._staging = turn, None
+
     @contextlib.asynccontextmanager
-    async def _step(self, phase: str) -> AsyncIterator[None]:
+    async def _step(self, turn: Turn, phase: str) -> AsyncIterator[None]:
+        self._take_turn(turn, phase)
         async with self._step_lock:
+            self._take_turn(turn, phase)
             self._step_task, self.busy = asyncio.current_task(), True
             try:
                 yield

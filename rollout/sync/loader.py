@@ -3,37 +3,41 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
-from collections.abc import AsyncIterator, Callable
+import time
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Concatenate, Literal
+
+import msgspec
+import numpy as np
 
 from rollout.common.tasks import ignore_result
 from rollout.errors import SyncError, one_line
 from rollout.models.layout import Layout
 from rollout.protocol.calls import P, R
-from rollout.sync.manifest import ALIGN, BACKEND, SETTINGS, WeightManifest, place, span
+from rollout.sync.manifest import BACKEND, FORMAT, SETTINGS, WeightManifest
+from rollout.sync.shares import Corrupt, Shares
 from rollout.sync.worker import WorkerSteps
 
 if TYPE_CHECKING:
     from vllm.v1.engine.async_llm import AsyncLLM
 
 _POLL_S = 0.005
+_WATCH_S = 1.0
+"""Between two looks at a transfer that needs no pacing. Each costs the engine a moment between steps."""
 _REPLY_S = 120.0
 """The least that a worker gets to answer one call, which may queue behind a long prefill."""
+_ABORT_S = 60.0
 
 
 def engine_args(
     staging: Literal["auto", "device", "host", "none"], bucket_bytes: int, layout: Layout
 ) -> dict[str, Any]:
-    """The `AsyncEngineArgs` keywords that install the receiver and size its memory."""
-    slots = place(layout.tensors)
-    image_bytes = span(slots) + ALIGN  # in another order, the last tensor is padded too
-    largest = max(slot.nbytes for slot in slots)
+    """The `AsyncEngineArgs` keywords that install the receiver, and tell it what it will be sent."""
     settings = {
         "mode": staging,
-        "image_bytes": image_bytes,
-        "buffer_bytes": min(max(bucket_bytes, largest), image_bytes),
-        "optional": [list(spec) for spec in layout.lacking(())],
+        "bucket_bytes": bucket_bytes,
+        "specs": [list(spec) for spec in layout.tensors],
+        "optional": sorted(layout.optional),
     }
     return {
         "worker_extension_cls": "rollout.sync.extension.WorkerExtension",
@@ -43,84 +47,118 @@ def engine_args(
 
 
 class WeightLoader:
-    """Every method raises `SyncError` on failure, and leaves the engine alive and the loader usable.
+    """Every method raises `SyncError` on failure, and leaves the engine alive. Then, or after a cancel, `leave`.
 
-    Call the four that load only while the engine is paused. None of them sets the version. After a failed
-    transfer, `join` again. After cancelling a call, call `leave`.
+    Call `receive`, `borrow` and those that load only while the engine is paused. None of them sets the version.
     """
 
     def __init__(self, llm: AsyncLLM, engine_id: str) -> None:
         self._llm, self._id = llm, engine_id
-        self._reply_s = _REPLY_S
+        self._reply_s, self._paced = _REPLY_S, False
 
     async def start(self) -> dict[str, Any]:
-        """Where the engine stages, the GPU of each rank, and the size of a rank's KV cache."""
+        """Where the engine stages, the GPU of each rank, the size of a rank's KV cache, and the ranks' shares."""
         ranks = await self._all("start", WorkerSteps.describe, engine_id=self._id)
+        self._shares = Shares.decode(ranks[0]["shares"])
         return {
             "staging": ranks[0]["staging"],
             "uuids": [rank["uuid"] for rank in ranks],
             "kv_cache_bytes": min(rank["kv_cache_bytes"] for rank in ranks),
+            "shares": ranks[0]["shares"],
         }
 
-    async def join(self, invitation: dict[str, Any], first_rank: int) -> None:
-        """Replace the group with the sender's new one, while the engine decodes."""
+    # A push.
+
+    async def join(self, invitation: dict[str, Any]) -> None:
+        """Replace the group with the senders' new one, while the engine decodes."""
+        await self.leave()
         self._reply_s = max(_REPLY_S, 2 * invitation["timeout_s"])
-        async with self._or_else(WorkerSteps.leave):
-            await self._all("join", WorkerSteps.call_sender, invitation=invitation, first_rank=first_rank)
+        self._paced = invitation["transport"] == "nccl" and self._shares.ranks > 1
+        await self._all("join", WorkerSteps.call_senders, [invitation], self._paced)
+        if self._paced:
             await self._until("join", WorkerSteps.gathered)
             await self._all("join", WorkerSteps.open)
-            await self._until("join", WorkerSteps.joined)
+        await self._until("join", WorkerSteps.joined)
 
-    async def stage(self, manifest: WeightManifest) -> None:
-        """Receive and verify a whole copy, while the engine decodes."""
-        async with self._or_else(WorkerSteps.leave):
-            rooms = await self._all("transfer", WorkerSteps.begin_stage, manifest=manifest.to_plain())
-            while True:
-                replies = await self._all("transfer", WorkerSteps.stage, post=min(rooms))
-                if all(finished for finished, _ in replies):
-                    return
-                rooms = [room for _, room in replies]
-                await asyncio.sleep(_POLL_S)
+    async def stage(self, key: str) -> None:
+        """See a push arrive while the engine decodes. Unless it is paced, it arrives without this too."""
+        rooms = [0]
+        while True:
+            await asyncio.sleep(_POLL_S if self._paced else _WATCH_S)
+            replies = await self._all("transfer", WorkerSteps.stage, key, post=min(rooms))
+            if all(finished for finished, _ in replies):
+                return
+            rooms = [room for _, room in replies]
 
-    async def load_staged(self, manifest: WeightManifest) -> None:
-        async with self._or_else(WorkerSteps.give_up):
-            await self._load(await self._all("load", WorkerSteps.begin_staged, manifest.digest))
+    async def receive(self, key: str) -> None:
+        """Let a direct push write the model. `load` completes it."""
+        await self._all("load", WorkerSteps.admit, key)
+        while not all(await self._all("transfer", WorkerSteps.received, key)):
+            pass
 
-    async def receive_direct(self, manifest: WeightManifest) -> None:
-        async with self._or_else(WorkerSteps.leave):
-            await self._load(await self._all("load", WorkerSteps.begin_direct, manifest.to_plain()))
+    async def holds(self, key: str, manifest: WeightManifest) -> bool:
+        """Whether a push has arrived whole on every rank, and matches the manifest."""
+        try:
+            await self._verify(key, manifest)
+        except Corrupt:
+            return False
+        return True
 
-    async def load_file(self, path: str, manifest: WeightManifest) -> None:
-        """Load the kept copy, verifying each bucket before it is used."""
-        async with self._or_else(WorkerSteps.give_up):
-            await self._load(await self._all("load", WorkerSteps.begin_file, path, manifest.to_plain()))
+    async def load(self, key: str) -> None:
+        await self._all("load", WorkerSteps.load, key)
+
+    async def leave(self) -> None:
+        """Drop the group and whatever it brought, and close an update that a cancelled call left open."""
+        deadline = time.monotonic() + _ABORT_S
+        while not all(await self._all("abort", WorkerSteps.leave)):
+            if time.monotonic() > deadline:
+                raise SyncError(f"its last group was not aborted within {_ABORT_S:g} s", "abort", self._id)
+
+    async def traffic(self) -> list[dict[str, int]]:
+        """For each rank, the bytes of its last push and of its staging copy."""
+        return await self._all("check", WorkerSteps.traffic)
+
+    # A restore.
+
+    async def lend(self, key: str, host: str, bucket_bytes: int, timeout_s: float) -> list[dict[str, Any]]:
+        """Have each rank offer its share, while the engine decodes. Returns their invitations."""
+        return await self._all("restore", WorkerSteps.lend, key, host, bucket_bytes, timeout_s)
+
+    async def borrow(self, key: str, invitations: list[dict[str, Any]], manifest: WeightManifest) -> None:
+        await self._all("restore", WorkerSteps.call_senders, invitations, False)
+        await self.receive(key)
+        await self._refuse_damaged(key, manifest)
+        await self.load(key)
+
+    async def load_kept(self, paths: list[str], manifest: WeightManifest) -> None:
+        await self._all("load", WorkerSteps.begin_kept, paths, msgspec.msgpack.encode(manifest))
+        await self._read()
+        if manifest.format == FORMAT:  # the earlier format is checked as it is read
+            await self._refuse_damaged(None, manifest)
+        await self._all("load", WorkerSteps.complete)
 
     async def load_checkpoint(self) -> None:
         """Go back to the weights that the engine started with."""
-        async with self._or_else(WorkerSteps.give_up):
-            await self._load(await self._all("load", WorkerSteps.begin_checkpoint))
+        await self._all("load", WorkerSteps.begin_checkpoint)
+        await self._read()
+        await self._all("load", WorkerSteps.complete_checkpoint)
 
-    async def leave(self) -> None:
-        """Drop the group and whatever is staged, and close an update that a cancelled call left open."""
-        await self._all("leave", WorkerSteps.leave)
+    async def _read(self) -> None:
+        while not all(await self._all("load", WorkerSteps.read)):
+            pass
 
-    async def _load(self, updates_by_rank: list[list[bool]]) -> None:
-        # The ranks open and close each update together, since vLLM may run collectives there.
-        for draft in updates_by_rank[0]:
-            await self._all("load", WorkerSteps.open_update, draft)
-            while not all(await self._all("load", WorkerSteps.load, draft)):
-                pass
-            await self._all("load", WorkerSteps.close_update, draft)
-
-    @contextlib.asynccontextmanager
-    async def _or_else(self, clean_up: Callable[[WorkerSteps], None]) -> AsyncIterator[None]:
+    async def _refuse_damaged(self, key: str | None, manifest: WeightManifest) -> None:
         try:
-            yield
-        except SyncError as error:
-            if error.__cause__ is None:  # the workers still answer
-                with contextlib.suppress(SyncError):
-                    await self._all(error.phase, clean_up)
-            raise
+            await self._verify(key, manifest)
+        except Corrupt as error:
+            raise SyncError(str(error), "verify", self._id) from None
+
+    async def _verify(self, key: str | None, manifest: WeightManifest) -> None:
+        sums = await self._all("verify", WorkerSteps.sums, key)
+        if None in sums:
+            raise Corrupt("a rank lacks its share")
+        joined = np.frombuffer(b"".join(filter(None, sums)), np.int64)
+        await asyncio.to_thread(self._shares.verify, joined, manifest)
 
     async def _until(self, phase: str, step: Callable[[WorkerSteps], bool]) -> None:
         while not all(await self._all(phase, step)):  # noqa: ASYNC110 - the state is in other processes

@@ -1,13 +1,14 @@
-"""The weight-transfer engine inside each vLLM worker: it holds the reserved memory and writes the model."""
+"""The weight-transfer engine inside each vLLM worker: it reserves the memory for syncs, and loads the model."""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
+from vllm.config import set_current_vllm_config
 from vllm.distributed import get_world_group
 from vllm.distributed.weight_transfer import WeightTransferEngineFactory
 from vllm.distributed.weight_transfer.base import (
@@ -15,106 +16,119 @@ from vllm.distributed.weight_transfer.base import (
     WeightTransferInitInfo,
     WeightTransferUpdateInfo,
 )
+from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.reload import finish_reload, start_reload
 from vllm.model_executor.model_loader.reload.direct import reloads_directly
 from vllm.model_executor.models.utils import StageMissingLayer
 
 from rollout.errors import ConfigError
-from rollout.models.layout import DRAFT_PREFIX, Layout, TensorSpec
+from rollout.models.layout import DRAFT_PREFIX, TensorSpec
 from rollout.sync import staging
-from rollout.sync.buckets import NamedTensors
-from rollout.sync.checksum import checksums
-from rollout.sync.copier import Copier
+from rollout.sync.intake import Intake
+from rollout.sync.load_plan import LoadPlan
 from rollout.sync.manifest import BACKEND, SETTINGS
+from rollout.sync.placement import Placement
+from rollout.sync.route import buffer_size
+from rollout.sync.shares import Shares
+from rollout.sync.tensors import NamedTensors
 from rollout.sync.transports.channel import indexed
-from rollout.sync.transports.member import GroupMember
+from rollout.sync.warm_up import warm_up
+
+T = TypeVar("T")
 
 
 @dataclass
 class Join(WeightTransferInitInfo):
-    """The arguments with which a worker joins the sender's group."""
+    """The arguments with which a worker joins the senders' group."""
 
     invitation: dict[str, Any]
-    rank: int
-    name: str
+    receiver: int
+    paced: bool
 
 
 @dataclass
 class Batch(WeightTransferUpdateInfo):
-    """Some of the tensors of one weight update."""
+    """Whole tensors for the model's own `load_weights`."""
 
     tensors: NamedTensors
 
 
 class Receiver(WeightTransferEngine):
-    """Reserves the memory for syncs, and writes the tensors that arrive into the model.
-
-    vLLM builds it after it loads the model and before it sizes the KV cache.
-    """
+    """vLLM builds it after it loads the model, and before it sizes the KV cache."""
 
     init_info_cls, update_info_cls = Join, Batch
 
     def __init__(self, config: Any, vllm_config: Any, device: torch.device, model: torch.nn.Module) -> None:
         super().__init__(config, vllm_config, device, model)
+        settings, device, rank = (
+            vllm_config.additional_config[SETTINGS],
+            indexed(device),
+            get_world_group().rank,
+        )
+        specs = [TensorSpec(name, tuple(shape), dtype) for name, shape, dtype in settings["specs"]]
         self.policy = model
-        self.member: GroupMember | None = None
         self.refusal: str | None = None
-        self._copier = Copier(model, device)
-        self._planned = False
-        sizes = dict(vllm_config.additional_config[SETTINGS])
-        self.optional = _loaded(sizes.pop("optional"), vllm_config, model)
+        self.plan = LoadPlan(model, specs)
+        with set_current_vllm_config(vllm_config):
+            self.plan.rehearse(self.model_config, device)
+            if self.plan.spoiled:
+                self._reload_checkpoint()
+        shares = Shares.divide(specs, _from_all_ranks(self.plan.wanted()))
+        self.optional = frozenset(shares.index[name] for name in settings["optional"] if self._has_towers())
         """The tensors that a push may lack. vLLM wants them in every update, because it loaded them at start."""
-        self.staging, self.space = self._reserve(**sizes)
-        # CUDA loads a kernel at its first use, which can wait on a broadcast that is in flight.
-        checksums("mix64", [self.space.buffers[0][:4099], self.space.buffers[0][:4096]])
+        placement = Placement(shares, rank, device, self.plan.live_for(shares.boxes[rank]))
+        self.staging = self._choose_staging(settings["mode"], settings["bucket_bytes"], shares, device)
+        space = staging.Space.reserve(
+            self.staging, staging.image_bytes(shares, rank), settings["bucket_bytes"], device
+        )
+        self.intake = Intake(placement, space, f"rank {rank}")
+        warm_up(placement)
 
-    def _reserve(self, mode: str, image_bytes: int, buffer_bytes: int) -> tuple[str, staging.Space]:
-        device, world = indexed(self.device), get_world_group()
-        room = None
+    def _reload_checkpoint(self) -> None:
+        loader = get_model_loader(self.vllm_config.load_config)
+        self.start_weight_update()
+        self.receive_weights(Batch(loader.get_all_weights(self.model_config, self.model)))
+        self.finish_weight_update()
+
+    def _has_towers(self) -> bool:
+        multimodal = self.model_config.multimodal_config
+        text_only = multimodal is not None and multimodal.language_model_only
+        return not (
+            text_only and any(isinstance(module, StageMissingLayer) for module in self.model.modules())
+        )
+
+    def _choose_staging(
+        self, mode: str, bucket_bytes: int, shares: Shares, device: torch.device
+    ) -> staging.Staging:
+        """All ranks choose alike."""
+        nbytes, room = max(staging.image_bytes(shares, rank) for rank in range(shares.ranks)), None
         if device.type == "cuda":
             free, total = torch.cuda.mem_get_info(device)
             budget = total * self.vllm_config.cache_config.resolved_gpu_memory_utilization
-            room = int(min(free, budget - torch.cuda.memory_allocated(device))) - 2 * buffer_bytes
-        rooms = [(room, staging.host_room())] * world.world_size
-        if world.world_size > 1:  # all ranks must choose alike
-            torch.distributed.all_gather_object(rooms, rooms[0], group=world.cpu_group)
-        device_room = None if room is None else min(pair[0] or 0 for pair in rooms)
+            room = int(min(free, budget - torch.cuda.memory_allocated(device))) - 2 * buffer_size(
+                bucket_bytes
+            )
+        on_devices, on_hosts = zip(*_from_all_ranks((room, staging.host_room() // shares.ranks)), strict=True)
         try:
-            where = staging.choose_staging(mode, image_bytes, device_room, min(pair[1] for pair in rooms))
+            return staging.choose_staging(
+                mode, nbytes, None if room is None else min(on_devices), min(on_hosts)
+            )
         except ConfigError as error:  # raised here, it would reach only vLLM's log
-            where, self.refusal = "none", str(error)
-        image, share = None, (0, 1)
-        if where == "host" and world.world_size > 1:
-            path = staging.create_shared(image_bytes) if world.rank_in_group == 0 else None
-            image = staging.open_shared(world.broadcast_object(path), image_bytes)
-            share = world.rank_in_group, world.world_size
-        elif where != "none":
-            image = staging.allocate(
-                image_bytes, device if where == "device" else torch.device("cpu")
-            ).zero_()
-        return where, staging.Space.reserve(buffer_bytes, device, image, share)
+            self.refusal = str(error)
+            return "none"
 
     def init_transfer_engine(self, init_info: Join) -> None:
-        self.member = GroupMember(init_info.invitation, init_info.rank, init_info.name, self.device)
+        self.intake.join(init_info.invitation, init_info.receiver, init_info.paced)
 
     def start_weight_update(self) -> None:
-        self._planned = False
         start_reload(self.model)
-
-    def announce(self, specs: Sequence[TensorSpec]) -> None:
-        """Declare which tensors the current update brings the policy. Each must stay valid for its whole batch."""
-        self._planned = reloads_directly(self.model) and self._copier.prepare(specs)
 
     def update_weights(self, update_info: dict[str, Any]) -> None:
         self.receive_weights(self.parse_update_info(update_info))
-        if self.device.type == "cuda":  # vLLM waits for the whole device, and so for the next broadcast
-            torch.cuda.current_stream(self.device).synchronize()
+        staging.drain(self.device)  # vLLM's own version waits for the whole device
 
     @torch.no_grad()
     def receive_weights(self, update_info: Batch) -> None:
-        if self._planned:
-            self._copier.copy(update_info.tensors)
-            return
         tensors = ((name.removeprefix(DRAFT_PREFIX), tensor) for name, tensor in update_info.tensors)
         if not reloads_directly(self.model):  # a layerwise reload holds tensors until their layer is complete
             tensors = ((name, tensor.clone()) for name, tensor in tensors)
@@ -125,18 +139,16 @@ class Receiver(WeightTransferEngine):
         finish_reload(self.model, self.model_config, self.device)
 
     def shutdown(self) -> None:
-        if self.member is not None:
-            self.member.close()
+        if self.intake.member is not None:
+            self.intake.member.close()
 
 
-def _loaded(optional: list[Any], vllm_config: Any, model: torch.nn.Module) -> Layout:
-    """The optional tensors, or none if vLLM built the model without its towers."""
-    multimodal = vllm_config.model_config.multimodal_config
-    text_only = multimodal is not None and multimodal.language_model_only
-    if text_only and any(isinstance(module, StageMissingLayer) for module in model.modules()):
-        return Layout(())
-    specs = tuple(TensorSpec(name, tuple(shape), dtype) for name, shape, dtype in optional)
-    return Layout(specs, optional=frozenset(spec.name for spec in specs))
+def _from_all_ranks(value: T) -> Sequence[T]:
+    world = get_world_group()
+    values = [value] * world.world_size
+    if world.world_size > 1:
+        torch.distributed.all_gather_object(values, value, group=world.cpu_group)
+    return values
 
 
 @contextlib.contextmanager

@@ -1,17 +1,29 @@
-"""The memory that a receiver reserves at start-up: two bucket buffers, and perhaps a copy of all the weights."""
+"""The memory and the stream that a sync works in. An engine's rank reserves its memory when it starts."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
+import logging
 import mmap
 import os
+import tempfile
+import weakref
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 import torch
+from torch import Tensor
 
 from rollout.errors import ConfigError
+from rollout.sync.route import buffer_size, padded
+from rollout.sync.shares import Shares
 
+log = logging.getLogger(__name__)
+
+HOST = torch.device("cpu")
 Staging = Literal["device", "host", "none"]
 
 _DEVICE_SHARE = 1 / 3
@@ -55,47 +67,87 @@ def _fields(path: Path) -> dict[str, int]:
     return {words[0]: int(words[1]) for words in map(str.split, path.read_text().splitlines())}
 
 
-def allocate(nbytes: int, device: torch.device) -> torch.Tensor:
-    """Bytes on `device`. Host pages are huge where allowed, and are taken only when first written."""
+def allocate(nbytes: int, device: torch.device) -> Tensor:
+    """Zeroed bytes on `device`. Host pages are huge where allowed, and are taken only when first written."""
     if device.type != "cpu" or not nbytes:
-        return torch.empty(nbytes, dtype=torch.uint8, device=device)
+        return torch.zeros(nbytes, dtype=torch.uint8, device=device)
     pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     if Path("/sys/kernel/mm/transparent_hugepage").exists():
         pages.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(pages, dtype=torch.uint8)
 
 
-def create_shared(nbytes: int) -> str:
-    """Create anonymous shared memory, and return a path that opens it while this process lives.
+def allocate_on_host(nbytes: int, sharers: int = 1, pinned: bool = False) -> Tensor:
+    """Like `allocate`, but in a temporary file if `sharers` processes that each took as much would crowd the host."""
+    if nbytes * sharers <= host_room() * _HOST_SHARE or not nbytes:
+        return pin(allocate(nbytes, HOST)) if pinned else allocate(nbytes, HOST)
+    log.warning("%.1f GiB of weights do not fit in host memory, and go to a temporary file", nbytes / 2**30)
+    with tempfile.TemporaryFile() as file:
+        os.posix_fallocate(
+            file.fileno(), 0, nbytes
+        )  # a write to a page that the disk lacks kills the process
+        return torch.frombuffer(mmap.mmap(file.fileno(), nbytes), dtype=torch.uint8)
 
-    The memory is freed when its last user exits.
-    """
-    descriptor = os.memfd_create("rollout-staging")
-    os.posix_fallocate(descriptor, 0, nbytes)
-    return f"/proc/{os.getpid()}/fd/{descriptor}"
+
+def pin(data: Tensor) -> Tensor:
+    """Let a GPU copy to and from these host bytes by itself. torch's allocator would round up to a power of two."""
+    if len(data):
+        runtime = torch.cuda.cudart()
+        torch.cuda.check_error(runtime.cudaHostRegister(data.data_ptr(), len(data), 0))
+        # The finaliser holds the storage, so the pages are still mapped when it runs.
+        weakref.finalize(data, _unpin, data.untyped_storage()).atexit = False
+    return data
 
 
-def open_shared(path: str, nbytes: int) -> torch.Tensor:
-    with open(path, "r+b") as file:
-        pages = mmap.mmap(file.fileno(), nbytes, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE)
-    return torch.frombuffer(pages, dtype=torch.uint8)
+def _unpin(storage: torch.UntypedStorage) -> None:
+    torch.cuda.cudart().cudaHostUnregister(storage.data_ptr())
+
+
+def image_bytes(shares: Shares, rank: int) -> int:
+    """Room for a rank's share, with the padding between its pieces."""
+    nbytes = shares.nbytes(rank)
+    return padded(nbytes + nbytes // 64 + 256 * len(shares.spans[rank]) + (1 << 16))
 
 
 @dataclass(frozen=True)
 class Space:
-    """One rank's reserved memory. `image` holds all the weights of a staged sync, if there is room for them."""
+    """One rank's reserved memory. `image` holds its share of a staged sync, if there is room for that."""
 
-    buffers: tuple[torch.Tensor, torch.Tensor]
-    image: torch.Tensor | None = None
-    share: tuple[int, int] = (0, 1)
-    """(i, n): n ranks share the image, and this one writes the buckets whose number is i modulo n."""
+    buffers: tuple[Tensor, Tensor]
+    image: Tensor | None
 
     @classmethod
-    def reserve(
-        cls,
-        buffer_bytes: int,
-        device: torch.device,
-        image: torch.Tensor | None = None,
-        share: tuple[int, int] = (0, 1),
-    ) -> Space:
-        return cls((allocate(buffer_bytes, device), allocate(buffer_bytes, device)), image, share)
+    def reserve(cls, where: Staging, nbytes: int, bucket_bytes: int, device: torch.device) -> Space:
+        size, image = min(buffer_size(bucket_bytes), nbytes), None
+        if where != "none":
+            image = allocate(nbytes, device if where == "device" else HOST).zero_()  # takes the pages now
+            if image.device != device:
+                pin(image)
+        return cls((allocate(size, device), allocate(size, device)), image)
+
+
+@functools.cache
+def _side_stream(device: torch.device) -> torch.cuda.Stream:
+    """torch deals streams from a pool of 32 that holds vLLM's decoding stream. High-priority ones have their own."""
+    return torch.cuda.Stream(device, priority=-1)
+
+
+@contextlib.contextmanager
+def beside_decoding(device: torch.device) -> Iterator[None]:
+    """Queue this thread's GPU work on the one stream that syncs use."""
+    if device.type != "cuda":
+        yield
+        return
+    with torch.cuda.device(device), torch.cuda.stream(_side_stream(device)):
+        yield
+
+
+def mark(device: torch.device) -> Callable[[], bool]:
+    """Returns a test of whether the device has done all that is now queued on the current stream."""
+    return torch.cuda.current_stream(device).record_event().query if device.type == "cuda" else lambda: True
+
+
+def drain(device: torch.device) -> None:
+    """Wait for the current stream, and not for the whole device."""
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()

@@ -1,4 +1,7 @@
-"""The trainer's side of one sync: seal and keep, get a plan, send, and wait for the commit."""
+"""The trainer's side of one sync: get a plan, seal, join, send, and wait for the commit.
+
+Every rank that sends runs this code together. Only the first talks to the controller.
+"""
 
 from __future__ import annotations
 
@@ -7,178 +10,259 @@ import contextlib
 import itertools
 import logging
 import operator
-import os
 import time
 import uuid
-from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import ray
-import torch
+import torch.distributed as dist
 
 from rollout.config import SyncConfig
 from rollout.controller.actor import Controller
 from rollout.controller.handle import ControllerHandle
 from rollout.controller.trainers import this_process
-from rollout.errors import SENDER, RolloutError, SyncError, one_line
-from rollout.models.layout import TensorSpec
-from rollout.protocol.messages import SyncOutcome, SyncPlan, SyncRequest
-from rollout.sync.buckets import seal
-from rollout.sync.manifest import WeightManifest
-from rollout.sync.transports.channel import device_uuid
+from rollout.errors import RolloutError, SyncError, one_line
+from rollout.protocol.messages import Delivery, EnginesLost, SyncOutcome, SyncPlan, SyncRequest
+from rollout.sync import kept
+from rollout.sync.kept_writer import KeptWriter
+from rollout.sync.shares import Shares
+from rollout.sync.shipper import Base, Shipper
+from rollout.sync.steering import Steering
+from rollout.sync.supply import Supply
+from rollout.sync.transports.hub import VALUE_BYTES, Hub
 from rollout.sync.transports.sender import Sender
 from rollout.types import SyncReport
 
 log = logging.getLogger(__name__)
 
-Tensors = Iterator[tuple[str, torch.Tensor]]
-Passes = Callable[[], contextlib.AbstractContextManager[Tensors]]
-"""Opens one pass over the trainer's weights."""
-
 
 class SyncClient:
-    """Runs a bridge's syncs. Making one fences out the service's earlier one."""
+    """Runs a bridge's syncs on one rank. On the first, `attach` fences out the service's earlier bridge."""
 
-    def __init__(self, controller: ControllerHandle, force: bool = True) -> None:
-        self._controller, self._id, self._count = controller, uuid.uuid4().hex[:12], itertools.count()
+    def __init__(self, shares: Shares, defaults: SyncConfig) -> None:
+        self.shares, self._defaults = shares, defaults
+        self._id, self._count = uuid.uuid4().hex[:12], itertools.count()
+        self._controller: ControllerHandle | None = None
+        self._steering: Steering | None = None
+        self._hub: Hub | None = None
         self._sender: Sender | None = None
-        self._epoch: int | None = None
-        self._device: torch.device | None = None
-        controller.call(Controller.attach, self._id, this_process(), force)
+        self._shipper: Shipper | None = None
+        self._writer: KeptWriter | None = None
 
-    def push(
-        self,
-        specs: Sequence[TensorSpec],
-        passes: Passes,
-        device: torch.device,
-        options: SyncConfig,
-        step: int | None,
-        began: float,
-    ) -> SyncReport:
-        key, checked = f"{self._id}-{next(self._count)}", time.perf_counter()
-        with self._kept_copy_writer(key) as keep, passes() as tensors:
-            manifest = seal(specs, tensors, options.bucket_bytes, keep)
-        sealed = time.perf_counter()
-        if device != self._device:  # an offloading trainer moves its weights
-            self.close()
-        flags = options.mode, options.clear_cache, options.rolling
-        request = SyncRequest(key, manifest, *flags, device_uuid(device), self._epoch, _integer(step))
+    def attach(self, controller: ControllerHandle, force: bool = True) -> None:
+        controller.call(Controller.attach, self._id, this_process(), force)
+        self._controller = controller
+
+    def push(self, supply: Supply, options: SyncConfig, step: int | None, began: float) -> SyncReport:
+        self._phases, self._since = dict[str, float](), began
         try:
-            plan: SyncPlan = self._controller.call(Controller.begin, self._id, request)
-            outcome = self._send(key, plan, manifest, passes, device, options.timeout_s)
+            self._prepare(supply, options)
+            self._lap("check")
+            try:
+                report = self._attempt(supply, options, step, began)
+            except SyncError as error:
+                # The next try is a full push, since this one has left no base.
+                if not (isinstance(error, EnginesLost) or (self._is_delta and error.phase == "verify")):
+                    raise
+                log.warning("%s; trying again", error)
+                report = self._attempt(supply, options, step, began)
         except BaseException as error:
-            self.close()
-            log.warning("%s (step %s)", one_line(error), step)
+            if self._controller is not None:
+                log.warning("%s (step %s)", one_line(error), step)
             raise
-        phases = {"check": checked - began, "seal": sealed - checked} | outcome.phases
-        self._controller.start(Controller.record_sync, outcome.paused_s, phases)
-        report = SyncReport(
+        if self._controller is not None:
+            self._controller.start(Controller.record_sync, report.paused_s, dict(report.phases))
+            log.info(
+                "sync to version %d (step %s): %s over %s in %.3f s, paused for %.3f s, %d tokens to recompute",
+                *(report.version, step, report.mode, report.transport),
+                *(report.total_s, report.paused_s, report.recomputed_tokens),
+            )
+        return report
+
+    def close(self) -> None:
+        """Wait for the kept copy, and leave the groups. A controller that is slow or gone is not waited for."""
+        self._disconnect()
+        if self._controller is not None:
+            with contextlib.suppress(RolloutError):
+                concurrent.futures.wait([self._controller.start(Controller.detach, self._id)], timeout=2)
+
+    def _prepare(self, supply: Supply, options: SyncConfig) -> None:
+        """Plan the route at the first sync, and again if the trainer has resharded or moved its weights."""
+        team, situation = supply.team, (supply.holdings, supply.uuids)
+        if all(team.gather(lambda: self._shipper is not None and self._situation == situation)):
+            return
+
+        def host() -> Any:
+            self._hub = Hub(ray.util.get_node_ip_address(), options.timeout_s)
+            return self._hub.address
+
+        def plan() -> None:
+            self._sender = Sender(address, team.rank, team.size, supply.device, options.timeout_s)
+            shadowed = options.keep or self._defaults.delta
+            self._shipper = Shipper(self.shares, supply, self._sender, options.bucket_bytes, shadowed)
+
+        self._disconnect()
+        address, self._situation = team.decide(host), situation
+        team.gather(plan)
+
+    def _attempt(self, supply: Supply, options: SyncConfig, step: int | None, began: float) -> SyncReport:
+        team, shipper, sender = supply.team, self._shipper, self._sender
+        assert shipper is not None and sender is not None
+        self._is_delta = False
+        try:
+            key, plan, writing = team.decide(lambda: self._begin(supply, options, step))
+            direct = plan.mode == "direct" and bool(plan.engines)
+            self._make_way(supply, direct, writing)
+            with supply.open_pass() as blocks:
+                based = options.delta and plan.engines and shipper.base and shipper.base.key == plan.base
+                shipper.begin(supply, blocks)
+                self._is_delta = bool(based) and shipper.scan(plan.cramped, self._check)
+                direct &= not self._is_delta
+                if direct and not supply.views and shipper.outbox.shadow is not None:
+                    shipper.outbox.pack_all(self._check)  # finds any NaN before the pause
+                self._lap("seal")
+                self._join(supply, plan, key)
+                self._lap("join")
+                engines = team.decide(lambda: self._lead.transfer(direct))
+                sums, failures = shipper.send(key, engines, direct, self._check)
+            if not plan.engines:
+                self._keep_now(supply, key)
+            self._lap("transfer")
+
+            def finish() -> tuple[SyncOutcome, str, int]:
+                manifest = None if sums is None else self.shares.manifest(sums, supply.specs)
+                outcome = self._lead.finish(Delivery(manifest, failures))
+                assert manifest is not None  # or the controller would have raised
+                return outcome, manifest.digest, manifest.nbytes
+
+            outcome, digest, nbytes = team.decide(finish)
+        except BaseException as error:
+            sender.drop(sender.links)
+            shipper.base = None
+            if self._steering is not None:
+                self._steering.abandon(error)
+            raise
+        assert sums is not None
+        shipper.base = Base(key, sums) if shipper.outbox.shadow is not None else None
+        if plan.engines:
+            self._keep(key, outcome.kept)
+        if direct:  # its wait for the engines to catch up came before the transfer
+            self._phases["transfer"] -= outcome.phases.get("catch_up", 0)
+        phases, total_s = team.decide(lambda: (self._phases | outcome.phases, time.perf_counter() - began))
+        return SyncReport(
             version=plan.version,
             mode=plan.mode,
             transport=plan.transport,
             paused_s=outcome.paused_s,
-            total_s=time.perf_counter() - began,
-            nbytes=manifest.nbytes,
-            digest=manifest.digest,
+            total_s=total_s,
+            nbytes=nbytes,
+            digest=digest,
             phases=phases,
             clear_cache=options.clear_cache,
             rolling=options.rolling,
             step=step,
             lost_engines=tuple(outcome.lost_engines),
             recomputed_tokens=outcome.recomputed_tokens,
+            sent_bytes=shipper.nbytes if plan.engines else 0,
         )
-        log.info(
-            "sync to version %d (step %s): %s over %s in %.3f s, paused for %.3f s, %d tokens to recompute",
-            *(report.version, step, report.mode, report.transport),
-            *(report.total_s, report.paused_s, report.recomputed_tokens),
-        )
-        return report
 
-    def close(self) -> None:
-        if self._sender is not None:
-            self._sender.close()
-        self._sender = self._epoch = self._device = None
+    def _begin(self, supply: Supply, options: SyncConfig, step: int | None) -> tuple[str, SyncPlan, bool]:
+        assert self._controller is not None and self._sender is not None
+        key = f"{self._id}-{next(self._count)}"
+        self._steering = Steering(self._controller, self._id, key)
+        links: dict[str, str] = {
+            engine: link.channel.transport for engine, link in self._sender.links.items()
+        }
+        flags = options.mode, options.clear_cache, options.rolling
+        plan = self._steering.begin(SyncRequest(key, *flags, supply.uuids, links, _integer(step)))
+        return key, plan, self._writer is not None and self._writer.running
 
-    def detach(self) -> None:
-        """Tell the controller that the bridge is closed. One that is slow or gone is not waited for."""
-        with contextlib.suppress(RolloutError):
-            concurrent.futures.wait([self._controller.start(Controller.detach, self._id)], timeout=2)
+    def _make_way(self, supply: Supply, direct: bool, writing: bool) -> None:
+        """Free the shadow. Weights with a NaN must cost neither a pause nor the last version's kept copy."""
+        shipper, writer = self._shipper, self._writer
+        assert shipper is not None
 
-    def _send(
-        self,
-        key: str,
-        plan: SyncPlan,
-        manifest: WeightManifest,
-        passes: Passes,
-        device: torch.device,
-        timeout_s: float,
-    ) -> SyncOutcome:
-        reply: concurrent.futures.Future[Any] | None = None
+        def test_and_wait() -> None:
+            if supply.views or (direct and shipper.outbox.shadow is None):
+                shipper.refuse_unless_finite(supply, self._check)
+            if direct and writer is not None:  # the copy is what mends the engines if this push fails
+                writer.wait(self._check)
 
-        def check() -> None:
-            if reply is not None and reply.done():
-                self._controller.result(reply, "finish")
+        if direct or writing:
+            supply.team.gather(test_and_wait)
+        if writer is not None:
+            writer.cancel()
 
-        try:
-            rebuild = plan.epoch != self._epoch
-            if rebuild:
-                self.close()
-            if rebuild and plan.peers:
-                host = ray.util.get_node_ip_address()
-                self._sender = Sender(host, plan.peers, plan.transport, device, timeout_s)
-                self._epoch, self._device = plan.epoch, device
-            reply = self._controller.start(
-                Controller.finish, self._id, key, self._sender.invitation if self._sender else None
-            )
-            if self._sender is not None:
-                if rebuild:
-                    self._sender.connect(check)
-                with passes() as tensors:
-                    self._sender.send(manifest, tensors, check)
-        except BaseException as error:
-            self.close()
-            ours = error if isinstance(error, SyncError) else SyncError(one_line(error), "transfer", SENDER)
-            with contextlib.suppress(RolloutError):
-                self._controller.start(Controller.abandon, key, ours.cause, ours.phase, ours.peer)
-            if reply is None or not isinstance(error, Exception):
-                raise
-            # The controller has the last word: it knows who died, and whether the commit began all the same.
-        return self._controller.result(reply, "finish")
+    def _join(self, supply: Supply, plan: SyncPlan, key: str) -> None:
+        team, sender = supply.team, self._sender
+        assert sender is not None
+        sender.drop(sender.links.keys() - set(plan.engines))
 
-    @contextlib.contextmanager
-    def _kept_copy_writer(self, key: str) -> Iterator[Callable[[int, memoryview], None] | None]:
-        """Writes the kept copy: straight to its file if that is visible here, else through the controller."""
-        path = self._controller.call(Controller.reserve, self._id, key)
-        if path is None:
-            yield None
+        def invite() -> dict[str, dict[str, Any]]:
+            names = {e: [f"{e} rank {rank}" for rank in range(self.shares.ranks)] for e in plan.unlinked}
+            return {
+                engine: sender.invite(engine, ranks, plan.transport, key) for engine, ranks in names.items()
+            }
+
+        if plan.unlinked:
+            invitations = team.gather(invite)[0]
+            team.decide(lambda: self._lead.join(invitations))
+            team.gather(lambda: sender.connect(plan.unlinked, self._check))
+
+    def _keep(self, key: str, paths: list[str]) -> None:
+        """Start to write the shadow to this rank's file."""
+        shipper, sender = self._shipper, self._sender
+        assert shipper is not None and sender is not None
+        if not paths or (shadow := shipper.outbox.shadow) is None:
             return
-        try:
-            if os.path.exists(path):
-                with open(path, "r+b") as file:
 
-                    def write(offset: int, data: memoryview) -> None:
-                        file.seek(offset)
-                        file.write(data)
+        def writes() -> Iterator[tuple[int, bytes | memoryview]]:
+            schedule = shipper.outbox.schedule.encode()
+            yield from kept.writes(shadow.numpy().data, schedule, self.shares.fingerprint, VALUE_BYTES)
 
-                    yield write
-            else:
-                flying: deque[concurrent.futures.Future[Any]] = deque()
+        def upload(part: int, offset: int, data: bytes) -> None:
+            assert self._controller is not None
+            self._controller.call(Controller.write_kept, key, part, offset, data)
 
-                def upload(offset: int, data: memoryview) -> None:
-                    flying.append(self._controller.start(Controller.write_kept, key, offset, bytes(data)))
-                    if len(flying) > 1:
-                        self._controller.result(flying.popleft(), "write_kept")
+        mailboxes = dist.PrefixStore(
+            f"kept/{key}", sender.store if sender.senders == 1 else sender.store.clone()
+        )
+        self._writer = KeptWriter(paths, sender.rank, writes(), mailboxes, upload, self._defaults.timeout_s)
 
-                yield upload
-                for reply in flying:
-                    self._controller.result(reply, "write_kept")
-        except OSError as error:
-            with contextlib.suppress(OSError):  # the controller stores its state on the same disk
-                os.truncate(path, 0)
-            raise SyncError(
-                f"cannot write the kept copy: {one_line(error)}", "seal", "sync.keep_dir"
-            ) from None
+    def _keep_now(self, supply: Supply, key: str) -> None:
+        """With no engine to hold the weights, the commit waits for the kept copy."""
+
+        def write() -> None:
+            self._keep(key, paths)
+            assert self._writer is not None
+            self._writer.wait(self._check)
+            if self._writer.failure is not None:
+                raise self._writer.failure
+
+        paths = supply.team.decide(lambda: self._lead.reserve())
+        supply.team.gather(write)
+
+    def _disconnect(self) -> None:
+        if self._sender is not None:
+            self._sender.drop(self._sender.links)
+        if self._writer is not None:
+            self._writer.wait()
+        if self._hub is not None:
+            self._hub.close()
+        self._hub = self._sender = self._shipper = self._writer = None
+
+    @property
+    def _lead(self) -> Steering:
+        assert self._steering is not None
+        return self._steering
+
+    def _check(self) -> Mapping[str, SyncError]:
+        return {} if self._steering is None else self._steering.check()
+
+    def _lap(self, phase: str) -> None:
+        now = time.perf_counter()
+        self._phases[phase], self._since = self._phases.get(phase, 0) + now - self._since, now
 
 
 def _integer(step: Any) -> int | None:

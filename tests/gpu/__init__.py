@@ -1,6 +1,6 @@
 """Tests that need GPUs. Their bodies are in `cases.py` and `engine_cases.py`, and run on the CPU too.
 
-Those of the weight wire need one GPU, torch, numpy, xxhash and pytest, and nothing else. On a bare machine:
+Those of the weight wire need one GPU, torch, numpy, numba, msgspec, xxhash and pytest. On a bare machine:
 
     python -m pytest --confcutdir tests/gpu tests/gpu
 """

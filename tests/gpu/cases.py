@@ -1,5 +1,6 @@
-"""Test bodies that hold on any device. A subclass sets `device`."""
+"""Test bodies that hold on any device. A subclass sets `device`. On a CPU they run with and without its kernels."""
 
+import itertools
 import os
 import random
 from functools import partial
@@ -8,167 +9,295 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from rollout.errors import SyncError, WeightsError
+from rollout.errors import WeightsError
 from rollout.models.layout import TensorSpec
-from rollout.sync import feeds, staging
-from rollout.sync.buckets import CorruptBucket, as_bytes, seal
-from rollout.sync.checksum import checksums
+from rollout.sync import checksum, kept
+from rollout.sync.checksum import Part, checksums
+from rollout.sync.geometry import Rect, whole
+from rollout.sync.shares import Corrupt, Shares
 from rollout.sync.transports.channel import Channel
-from tests.gpu.rig import BUCKET, PATIENCE_S, SPECS, Rank, Rig, Trainer, holds, masters, sealed
-
-ALGORITHMS = pytest.mark.parametrize("algorithm", ["mix64", "xxh3"])
+from tests.gpu.rig import PATIENCE_S, SPECS, Rank, Rig, Trainer, masters, nudged, split, verified
 
 
-def mix64_in_python(raw):
-    total = len(raw)
-    for position, start in enumerate(range(0, len(raw), 8), 1):
-        word = (int.from_bytes(raw[start : start + 8], "little") + position * 0x9E3779B97F4A7C15) % 2**64
-        word ^= word >> 32
+def mix64_in_python(matrix, row=0, col=0):
+    words = matrix.cpu().contiguous().view(torch.int8 if matrix.element_size() == 1 else torch.int16)
+    col *= words.shape[1] // matrix.shape[1]
+
+    def row_key(index):
+        key = (index + 1) * 0x9E3779B97F4A7C15 % 2**64
         for multiplier in (0xBF58476D1CE4E5B9, 0x94D049BB133111EB):
-            word = word * multiplier % 2**64
-            word ^= word >> 32
-        total += word
-    return total % 2**64
+            key = (key ^ key >> 32) * multiplier % 2**64
+        return key ^ key >> 32 | 1
+
+    def col_key(index):
+        key = index + 1
+        for multiplier in (0x1CE4E5B9, 0x133111EB):
+            key = (key ^ key >> 16) * multiplier % 2**32
+        return ((key ^ key >> 16) + 2**31) % 2**32 - 2**31
+
+    cells = ((r, c, word) for r, line in enumerate(words.tolist()) for c, word in enumerate(line))
+    return sum(word * row_key(row + r) * col_key(col + c) for r, c, word in cells) % 2**64
 
 
-class SealCases:
+def sums_of(*matrices):
+    return [value % 2**64 for value in checksums([Part(matrix, 0, 0) for matrix in matrices]).tolist()]
+
+
+def random_boxes(chance, shape, parts):
+    """Boxes that tile a shape. Some may be empty."""
+    boxes = [whole(shape)]
+    while shape and len(boxes) < parts:
+        box, dim = boxes.pop(chance.randrange(len(boxes))), chance.randrange(len(shape))
+        cut = chance.randint(*box[dim])
+        boxes += [(*box[:dim], half, *box[dim + 1 :]) for half in ((box[dim][0], cut), (cut, box[dim][1]))]
+    return boxes
+
+
+def random_layout(chance, specs, ranks):
+    """For each rank, the boxes of each tensor that it holds. Some are held by several ranks."""
+    held = [{spec.name: [] for spec in specs} for _ in range(ranks)]
+    for name, shape, _ in specs:
+        for box in dict.fromkeys(random_boxes(chance, shape, chance.randint(1, ranks + 1))):
+            for rank in chance.sample(held, chance.choice([1, 1, 1, ranks])):
+                rank[name].append(box)
+    return held
+
+
+class OnDevice:
     device: str
 
-    def noise(self, count, dtype=torch.uint8):
-        generator = torch.Generator().manual_seed(count)
-        if dtype == torch.uint8:
-            return torch.randint(256, (count,), dtype=dtype, generator=generator).to(self.device)
-        return torch.randn(count, generator=generator).to(self.device, dtype)
+    @pytest.fixture(autouse=True, params=["torch", "host kernels"])
+    def kernels(self, request, monkeypatch):
+        monkeypatch.setattr(checksum, "HOST_KERNEL_BYTES", 2**62 if request.param == "torch" else 1)
 
-    @pytest.mark.parametrize("length", [0, 1, 7, 8, 9, 1001, (1 << 19) + 13])
-    @pytest.mark.parametrize("offset", [0, 3])
-    def test_mix64_is_the_same_as_in_plain_python(self, length, offset):
-        data = self.noise(length + offset)[offset:]
-        assert checksums("mix64", [data]) == [mix64_in_python(bytes(data.tolist()))]
 
-    @ALGORITHMS
-    def test_a_checksum_does_not_depend_on_the_device_and_covers_the_end(self, algorithm):
-        data = self.noise((1 << 23) + 21)
-        (before,) = checksums(algorithm, [data])
-        assert [before] == checksums(algorithm, [data.cpu()])
-        data[-1] ^= 1
-        assert [before] != checksums(algorithm, [data])
+class ChecksumCases(OnDevice):
+    def noise(self, *shape, dtype=torch.bfloat16):
+        return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(self.device, dtype)
 
-    @ALGORITHMS
-    def test_every_bit_flip_shows(self, algorithm):
-        data = self.noise(43)
-        variants = [data.clone() for _ in range(8 * len(data))]
+    @pytest.mark.parametrize("shape", [(1, 1), (9, 1), (3, 31), (5, 64), (2, 201)])
+    @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.float64, torch.float8_e4m3fn])
+    def test_mix64_is_the_same_as_in_plain_python(self, shape, dtype):
+        matrix = self.noise(shape[0], shape[1] + 3, dtype=dtype)[:, 3:]
+        assert checksums([Part(matrix, 5000, 7)]).item() % 2**64 == mix64_in_python(matrix, 5000, 7)
+
+    def test_the_parts_of_a_large_matrix_add_up_and_its_end_counts(self):
+        matrix, chance = self.noise(2051, 4099), random.Random(0)
+        (before,) = sums_of(matrix)
+        rects = [Rect(r, rs - r, c, cs - c) for (r, rs), (c, cs) in random_boxes(chance, matrix.shape, 9)]
+        parts = [Part(r.within(Rect(0, 2051, 0, 4099), matrix), r.row, r.col) for r in rects if r.size]
+        assert [sum(checksums(parts).tolist()) % 2**64] == [before] == sums_of(matrix.cpu())
+        matrix.view(torch.int16)[-1, -1] ^= 1
+        assert sums_of(matrix) != [before]
+
+    def test_every_bit_flip_shows(self):
+        data = self.noise(3, 35).view(torch.int16)
+        variants = [data.clone() for _ in range(16 * data.numel())]
         for bit, variant in enumerate(variants):
-            variant[bit // 8] ^= 1 << bit % 8
-        assert len(set(checksums(algorithm, [data, *variants]))) == len(variants) + 1
+            variant.view(-1).view(torch.uint8)[bit // 8] ^= 1 << bit % 8
+        assert len(set(sums_of(data, *variants))) == len(variants) + 1
 
-    @ALGORITHMS
     @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
     @pytest.mark.parametrize("constant", [False, True])
-    def test_every_pair_of_sign_flips_shows(self, algorithm, dtype, constant):
-        values = self.noise(40, dtype)
-        if constant:
-            values.fill_(1)
+    def test_every_pair_of_sign_flips_shows(self, dtype, constant):
+        values = (
+            torch.ones(5, 8, dtype=dtype, device=self.device) if constant else self.noise(5, 8, dtype=dtype)
+        )
         variants = [values]
-        for pair in torch.combinations(torch.arange(len(values))).tolist():
+        for pair in itertools.combinations(range(40), 2):
             variants.append(values.clone())
-            variants[-1][pair] *= -1
-        assert len(set(checksums(algorithm, [as_bytes(v) for v in variants]))) == len(variants)
+            variants[-1].view(-1)[list(pair)] *= -1
+        assert len(set(sums_of(*variants))) == len(variants)
 
-    @ALGORITHMS
-    def test_swapped_and_zeroed_ranges_show(self, algorithm):
-        data, chance = self.noise(1 << 20), random.Random(0)
-        variants = [data, data.roll(1 << 19), data.roll(8), data[:-8], torch.cat([data, data.new_zeros(1)])]
-        for size in (4, 8, 16, 256, 4096) * 2:
-            a, b = (slice(n * size, (n + 1) * size) for n in chance.sample(range(len(data) // size), 2))
-            swapped, zeroed = data.clone(), data.clone()
-            swapped[a], swapped[b], zeroed[a] = data[b], data[a], 0
-            variants += [swapped, zeroed]
-        assert len(set(checksums(algorithm, variants))) == len(variants)
-
-    def test_the_algorithm_follows_the_device(self):
-        assert sealed(0, self.device).algorithm == ("xxh3" if self.device == "cpu" else "mix64")
+    def test_moved_and_zeroed_rows_and_columns_show(self):
+        data = self.noise(64, 64)
+        variants = [data, data.T.contiguous(), data.flip(0), data.flip(1)]
+        for dim, size in itertools.product((0, 1), (1, 8, 32)):
+            variants += [data.roll(size, dim), data.clone()]
+            variants[-1].narrow(dim, 9, size).zero_()
+        assert len(set(sums_of(*variants))) == len(variants)
 
     @pytest.mark.parametrize("value", [float("nan"), float("inf"), -float("inf")])
-    @pytest.mark.parametrize("name", ["embed", "scalar", "layer.7"])
-    def test_a_value_that_is_not_finite_is_refused_by_name(self, name, value):
+    @pytest.mark.parametrize("name", ["embed", "scalar", "layer.7", "head"])
+    @pytest.mark.parametrize("delta", [False, True])
+    def test_a_value_that_is_not_finite_is_refused_by_name(self, name, value, delta):
         tensors = masters(0, self.device)
-        tensors[name][(-1,) * tensors[name].ndim] = value
-        with pytest.raises(WeightsError, match=f"{name} holds NaN or infinity$"):
-            seal(SPECS, tensors.items(), BUCKET)
+        with Rig() as rig:
+            trainer = rig.local(Trainer, split(SPECS, 2), device=self.device)
+            trainer.send("fine", tensors)
+            tensors[name][(-1,) * tensors[name].ndim] = value
+            with pytest.raises(WeightsError, match=f"{name} holds NaN or infinity"):
+                trainer.send("broken", tensors, delta=delta)
 
     def test_finiteness_is_judged_after_the_cast_and_not_by_a_sum(self):
-        specs, ones = [TensorSpec("w", (100,), "float16")], torch.ones(100, device=self.device)
-        assert seal(specs, [("w", 6e4 * ones)], BUCKET).nbytes == 200
-        with pytest.raises(WeightsError, match="w holds NaN or infinity once cast to float16"):
-            seal(specs, [("w", 7e4 * ones)], BUCKET)
-
-    def test_the_kept_copy_loads_and_is_verified(self, tmp_path):
-        path = tmp_path / "kept"
-        with path.open("wb") as file:
-            tensors = masters(1, self.device).items()
-            manifest = seal(SPECS, tensors, BUCKET, lambda at, data: (file.seek(at), file.write(data)))
-        buffer = staging.allocate(manifest.file_bytes, torch.device(self.device))
-
-        def load():
-            sections = feeds.sections(manifest, partial(feeds.from_file, str(path), manifest, buffer))
-            return {n: t.clone() for feed in sections.values() for batch in feed for n, t in batch}
-
-        raw = bytearray(path.read_bytes())
-        assert len(raw) == manifest.file_bytes
-        assert holds(load(), 1)
-        raw[-1] ^= 1
-        path.write_bytes(raw)
-        with pytest.raises(CorruptBucket, match="is damaged: draft::fc"):
-            load()
-        path.write_bytes(raw[:-1])
-        with pytest.raises(CorruptBucket, match=f"holds {len(raw) - 1} bytes, not {len(raw)}"):
-            load()
+        ones = torch.ones(100, device=self.device)
+        with Rig() as rig:
+            trainer = rig.local(Trainer, split([TensorSpec("w", (100,), "float16")], 1), device=self.device)
+            trainer.send("fine", {"w": 6e4 * ones})
+            assert trainer.manifest.nbytes == 200
+            with pytest.raises(WeightsError, match="w holds NaN or infinity"):
+                trainer.send("broken", {"w": 7e4 * ones})
 
 
-class WireCases:
-    device: str
+class WireCases(OnDevice):
     transport: str
     """That of the one-rank group. Two ranks always use gloo, since they share the one GPU."""
 
-    def test_a_one_rank_group_broadcasts_and_aborts(self, monkeypatch):
+    def test_a_one_rank_group_exchanges_and_aborts(self, monkeypatch):
         monkeypatch.delenv("TORCH_NCCL_BLOCKING_WAIT", raising=False)
         for _ in range(2):  # a new group works after an aborted one
-            channel = Channel(self.transport, 0, 1, torch.device(self.device), PATIENCE_S)
+            channel = Channel(self.transport, 0, 1, 1, torch.device(self.device), PATIENCE_S)
             channel.open(dist.HashStore(), "127.0.0.1")
             assert "TORCH_NCCL_BLOCKING_WAIT" not in os.environ
-            data = torch.ones(1 << 20, dtype=torch.uint8, device=self.device)
-            work = channel.broadcast(data)
+            nothing = torch.ones(0, dtype=torch.uint8, device=self.device)
+            work = channel.exchange(nothing, [])
+            channel.follow(work)
             channel.wait(work)
-            assert work.is_completed()
-            assert data.all()
-            work = channel.broadcast(data)
             channel.close()
             assert channel.quiet.wait(PATIENCE_S)
-            for call in (partial(channel.wait, work), partial(channel.broadcast, data)):
+            for call in (partial(channel.wait, work), partial(channel.exchange, nothing, [])):
                 with pytest.raises(RuntimeError, match="closed"):
                     call()
 
     @pytest.mark.parametrize("mode", ["direct", "staged", "paced"])
-    def test_pushes_arrive_whole_in_another_process(self, mode):
+    def test_pushes_and_deltas_arrive_whole_in_another_process(self, mode):
+        shares = split(SPECS, 2)
         with Rig() as rig:
-            ranks = [rig.remote(Rank, 1, self.device), rig.local(Rank, 2, self.device, where="cpu")]
-            trainer = rig.local(Trainer, 2, PATIENCE_S, self.device)
-            rig.connect(trainer, *ranks)
-            for seed, sealed_on in enumerate([self.device, "cpu", self.device], 1):
-                rig.push(trainer, ranks, seed, mode, sealed(seed, sealed_on))
+            ranks = [
+                rig.remote(Rank, shares, 0, self.device),
+                rig.local(Rank, shares, 1, self.device, "host"),
+            ]
+            trainer = rig.local(Trainer, shares, device=self.device)
+            rig.connect(trainer, ranks, paced=mode == "paced")
+            for seed in (1, 2):
+                rig.push(trainer, ranks, seed, direct=mode == "direct")
                 assert all(rank.holds(seed) for rank in ranks)
+                tensors = nudged(masters(seed), seed)
+                rig.push(trainer, ranks, tensors, delta=True)
+                assert trainer.was_delta and trainer.shippers[0].nbytes < 0.06 * trainer.manifest.nbytes
+                assert all(rank.holds(tensors) for rank in ranks)
 
-    @pytest.mark.parametrize("mode", ["direct", "staged"])
-    def test_a_corrupted_bucket_is_never_used(self, mode):
+    @pytest.mark.parametrize("seed", range(12))
+    def test_any_mix_of_updates_gives_the_trainers_bits_and_digest(self, seed, tmp_path):
+        chance = random.Random(seed)
+        dtypes = ["bfloat16"] * 4 + ["float32", "float16", "int64"] + ["float8_e4m3fn"] * (seed % 6 == 5)
+        shapes = [
+            tuple(chance.choice([1, 2, 5, 37, 64]) for _ in range(chance.randint(0, 3))) for _ in range(7)
+        ]
+        specs = [
+            TensorSpec(f"t{i}", s, chance.choice(dtypes)) for i, s in enumerate([*shapes, (0, 3), (96, 128)])
+        ]
+        shares = Shares.divide(specs, random_layout(chance, specs, chance.randint(1, 3)))
+        bucket = chance.choice([1 << 14, 1 << 16, 1 << 26])
+
+        def new_engine():
+            where, mirrored = chance.choice(["device", "host"]), [s.name for s in chance.sample(specs, 2)]
+            return [
+                rig.local(Rank, shares, r, self.device, where, "engine", bucket, mirrored)
+                for r in range(shares.ranks)
+            ]
+
         with Rig() as rig:
-            rank, manifest = rig.local(Rank, 1, self.device), sealed(1, self.device)
-            trainer = rig.remote(Trainer, 1, PATIENCE_S, self.device)
-            rig.connect(trainer, rank)
-            receipt = rig.start(rank.receive, manifest, mode)
-            with pytest.raises(SyncError) as caught:
-                trainer.send(manifest, 2)
-            for error in (caught.value, receipt.exception(PATIENCE_S)):
-                assert (error.phase, error.peer) == ("verify", "rank 1")
-                assert "embed does not match its checksum" in error.cause
-            assert not rank.model
+            layout = random_layout(chance, specs, chance.randint(1, 3))
+            boxes = [[(i, box) for i, spec in enumerate(specs) for box in own[spec.name]] for own in layout]
+            trainer = rig.local(Trainer, shares, device=self.device, boxes=boxes, bucket=bucket)
+            plain, ranks = rig.local(Trainer, split(specs, 1)), new_engine()
+            rig.connect(trainer, ranks)
+            steps = chance.sample(["staged", "direct", "peer", "kept", "too many", "nothing"], 6)
+            for number, step in enumerate(["staged", *(each for one in steps for each in (one, "delta"))]):
+                if step in ("staged", "direct"):
+                    tensors = masters(number, self.device, specs)
+                    rig.push(trainer, ranks, tensors, direct=step == "direct")
+                elif step in ("peer", "kept"):
+                    ranks, old = new_engine(), ranks
+                    for rank, peer in zip(ranks, old, strict=True):
+                        rank.borrow(peer) if step == "peer" else rank.load_kept(
+                            trainer.keep(tmp_path), trainer.manifest
+                        )
+                    rig.connect(trainer, ranks)
+                else:
+                    tensors = nudged(tensors, number, {"delta": 0.005, "too many": 0.9, "nothing": 0}[step])
+                    rig.push(trainer, ranks, tensors, delta=True)
+                    if all(spec.dtype != "float8_e4m3fn" for spec in specs) and step != "delta":
+                        assert trainer.was_delta == (step == "nothing")
+                plain.send("unsharded, on the host", {name: tensor.cpu() for name, tensor in tensors.items()})
+                assert all(rank.holds(tensors) for rank in ranks), step
+                assert verified(ranks, plain.manifest) and trainer.manifest.digest == plain.manifest.digest
+
+    @pytest.mark.parametrize("kind", ["direct", "staged", "delta"])
+    @pytest.mark.parametrize("byte", [0, 4])  # of a change, its position and its value
+    def test_damage_on_the_way_fails_that_engine_alone(self, kind, byte):
+        shares, tensors = split(SPECS, 1), nudged(masters(1), 1)
+        with Rig() as rig:
+            trainer = rig.local(Trainer, shares, device=self.device)
+            ranks = {engine: rig.local(Rank, shares, 0, self.device, engine=engine) for engine in "ab"}
+            for engine, rank in ranks.items():
+                rig.connect(trainer, [rank], engine)
+            rig.push(trainer, list(ranks.values()), 1)
+            link = trainer.senders[0].links["b"]
+
+            def post(data, sizes):
+                del link.post
+                data = data.clone()
+                data[byte] ^= 1
+                link.post(data, sizes)
+
+            link.post = post
+            receipts = [rig.start(rank.receive, "key", kind == "direct") for rank in ranks.values()]
+            (failure,) = trainer.send("key", tensors, kind == "direct", kind == "delta").values()
+            assert (failure.phase, failure.peer) == (
+                "verify",
+                "b rank 0",
+            ) and "embed does not match" in failure.cause
+            receipts[0].result(PATIENCE_S)
+            ranks["a"].load("key")
+            assert ranks["a"].holds(tensors) and (kind == "direct" or ranks["b"].holds(1))
+
+    @pytest.mark.parametrize("wrong", ["engine's base", "engine's weights", "trainer's shadow"])
+    def test_a_delta_against_other_weights_than_the_engines_is_refused(self, wrong):
+        shares, tensors = split(SPECS, 1), nudged(masters(1), 1)
+        with Rig() as rig:
+            rank, trainer = (
+                rig.local(Rank, shares, 0, self.device),
+                rig.local(Trainer, shares, device=self.device),
+            )
+            rig.connect(trainer, [rank])
+            rig.push(trainer, [rank], 1)
+            if wrong == "engine's base":
+                rank.placement.sums = rank.placement.sums + 1
+            elif wrong == "engine's weights":
+                rank.placement.homes[0][0].mul_(2)
+            else:  # it takes the new weights for the old, and so would send nothing
+                other = rig.local(Trainer, shares)
+                other.send("key", tensors)
+                trainer.shippers[0].outbox.shadow.copy_(other.shippers[0].outbox.shadow)
+            (failure,) = trainer.send("key", tensors, delta=True).values()
+            assert trainer.was_delta and failure.phase == "verify"
+
+    def test_a_kept_copy_with_any_damage_is_refused(self, tmp_path):
+        shares = split(SPECS, 1)
+        with Rig() as rig:
+            rank, trainer = (
+                rig.local(Rank, shares, 0, self.device),
+                rig.local(Trainer, shares, device=self.device),
+            )
+            trainer.send("key", 1)
+            paths, path = trainer.keep(tmp_path), tmp_path / "0.weights"
+            raw = path.read_bytes()
+
+            def flipped(at):
+                return raw[:at] + bytes([raw[at] ^ 1]) + raw[at + 1 :]
+
+            for content, cause in [
+                (flipped(kept.DATA_START), "embed does not match its checksum"),
+                (flipped(len(raw) - 1), "schedule does not match"),
+                (flipped(8), "it has format 3"),
+                (flipped(16), "divide the weights in another way"),
+                (raw[:-1], f"holds {len(raw) - 1} bytes, not {len(raw)}"),
+                (bytes(kept.DATA_START) + raw[kept.DATA_START :], "not written to its end"),
+                (b"", "not written to its end"),
+            ]:
+                path.write_bytes(content)
+                with pytest.raises(Corrupt, match=cause):
+                    rank.load_kept(paths, trainer.manifest)
+                    verified([rank], trainer.manifest)

@@ -1,135 +1,273 @@
 """Both ends of the wire without vLLM, each usable in the test's process or in one of its own."""
 
+import contextlib
+import itertools
 import multiprocessing
 import os
 import signal
+import threading
+import uuid
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import numpy as np
 import torch
 
 from rollout.models.layout import TensorSpec
-from rollout.sync import feeds, staging
-from rollout.sync.buckets import seal
-from rollout.sync.transports.member import GroupMember
-from rollout.sync.transports.receiver import BucketReceiver
+from rollout.sync import kept, lending, staging
+from rollout.sync.geometry import blocks_of, extent, rects_of, slices, whole
+from rollout.sync.intake import Intake
+from rollout.sync.kept_reader import load_kept
+from rollout.sync.placement import Placement
+from rollout.sync.route import Holding
+from rollout.sync.shares import Shares
+from rollout.sync.shipper import Base, Shipper
+from rollout.sync.supply import Solo, Supply
+from rollout.sync.transports.channel import indexed
+from rollout.sync.transports.hub import Hub
 from rollout.sync.transports.sender import Sender
 from tests import waiting
 
-BUCKET = 8192
+BUCKET = 1 << 16
 PATIENCE_S = 60
 until = partial(waiting.until, timeout=PATIENCE_S)
 SPECS = [
-    TensorSpec("embed", (300, 33), "bfloat16"),  # larger than a bucket, and cast
+    TensorSpec("embed", (3000, 33), "bfloat16"),  # larger than a bucket, and cast
     TensorSpec("odd", (7,), "float16"),
     TensorSpec("scalar", (), "float32"),
     TensorSpec("empty", (0, 4), "float32"),
     TensorSpec("steps", (5,), "int64"),
     *[TensorSpec(f"layer.{i}", (31, 29), "float32") for i in range(8)],  # strided
-    TensorSpec("head", (640, 512), "float32"),  # sent as it is
-    TensorSpec("norm", (33,), "float32"),
-    TensorSpec("draft::fc", (9, 9), "bfloat16"),
+    TensorSpec("head", (320, 256), "float32"),
+    TensorSpec("experts", (3, 8, 6), "bfloat16"),
 ]
 
 
-def masters(seed, device="cpu"):
+def split(specs, ranks):
+    """As tensor parallelism does: some matrices by rows, some by columns, and the rest not at all."""
+
+    def box(index, shape, rank):
+        if len(shape) < 2:
+            return whole(shape)
+        dim = index % len(shape)
+        cut = shape[dim] * rank // ranks, shape[dim] * (rank + 1) // ranks
+        return tuple(cut if d == dim else (0, size) for d, size in enumerate(shape))
+
+    return Shares.divide(
+        specs, [{s.name: [box(i, s.shape, r)] for i, s in enumerate(specs)} for r in range(ranks)]
+    )
+
+
+def masters(seed, device="cpu", specs=SPECS):
     """What a trainer holds: fp32, some of it strided."""
     generator = torch.Generator().manual_seed(seed)
     tensors = {}
-    for name, shape, dtype in SPECS:
-        tensor = (100 * torch.randn(shape, generator=generator)).to(device)
+    for name, shape, dtype in specs:
+        tensor = (10 * torch.randn(shape, generator=generator)).to(device)
         if name.startswith("layer"):
             tensor = tensor.T.contiguous().T
         tensors[name] = tensor.long() if dtype == "int64" else tensor
     return tensors
 
 
-def sealed(seed, device="cpu"):
-    return seal(SPECS, masters(seed, device).items(), BUCKET)
+def nudged(tensors, seed, share=0.01):
+    generator = torch.Generator().manual_seed(seed)
+    return {
+        n: t + (torch.rand(t.shape, generator=generator) < share).to(t.device) for n, t in tensors.items()
+    }
 
 
-def holds(received, seed):
-    wanted = masters(seed)
-    return list(received) == list(wanted) and all(
-        torch.equal(received[name].cpu(), wanted[name].to(getattr(torch, dtype))) for name, _, dtype in SPECS
+def same_bits(one, other):
+    return (
+        one.cpu()
+        .reshape(-1)
+        .clone()
+        .view(torch.uint8)
+        .equal(other.cpu().reshape(-1).clone().view(torch.uint8))
     )
 
 
-def calm():
-    """A `check` that never raises."""
-
-
 class Rank:
-    """What a worker does, with a dict for a model. `where` is the device of its staging copy."""
+    """What a worker does, with bare tensors for a model. Each lies within a wider one, as fused weights do."""
 
-    def __init__(self, number, device="cpu", where=None, shared=None, share=(0, 1)):
-        self.number, self.device = number, torch.device(device)
-        manifest = sealed(0)
-        if shared:
-            image = staging.open_shared(shared, manifest.file_bytes)
-        else:
-            image = staging.allocate(manifest.file_bytes, torch.device(where or device))
-        largest = max(bucket.nbytes for bucket in manifest.buckets)
-        self.space = staging.Space.reserve(largest, self.device, image, share)
-        self.member, self.model = None, {}
+    def __init__(
+        self, shares, rank=0, device="cpu", where="device", engine="engine", bucket=BUCKET, mirrored=()
+    ):
+        self.rank, self.shares, self.bucket, device = rank, shares, bucket, indexed(torch.device(device))
 
-    def join(self, invitation):
+        def home(box, dtype):
+            wider = torch.zeros(
+                [size + 2 for size in extent(box)], dtype=getattr(torch, dtype), device=device
+            )
+            return wider[(slice(1, -1),) * len(box)] if len(box) < 3 else wider.new_zeros(extent(box))
+
+        live = {
+            name: [home(box, dtype) for box in boxes]
+            for (name, _, dtype), boxes in zip(shares.specs, shares.boxes[rank], strict=True)
+            if name not in mirrored
+        }
+        self.placement = Placement(shares, rank, device, live)
+        space = staging.Space.reserve(where, staging.image_bytes(shares, rank), bucket, device)
+        self.intake = Intake(self.placement, space, f"{engine} rank {rank}")
+
+    def join(self, invitation, paced=False, receiver=None):
         self.close()
-        self.member = GroupMember(invitation, self.number, f"rank {self.number}", self.device)
-        until(self.member.gathered)
-        self.member.open()
-        until(self.member.joined)
+        self.intake.join(invitation, self.rank if receiver is None else receiver, paced)
+        if paced:
+            until(self.intake.member.gathered)
+            self.intake.open_now()
+        until(self.intake.member.joined)
 
-    def receive(self, manifest, mode):
-        """`mode` is direct, staged, or paced: staged as it is under NCCL."""
-        incoming = BucketReceiver(
-            self.member, manifest, self.space, staged=mode != "direct", paced=mode == "paced"
+    def receive(self, key, direct=False):
+        room = 0
+
+        def arrived():
+            nonlocal room
+            room = self.intake.pace(key, room)
+            return self.intake.arrived(key) is not None
+
+        if direct:
+            self.intake.admit(key)
+        until(arrived)
+
+    def load(self, key):
+        self.intake.load(key)
+
+    def borrow(self, peer):
+        key = uuid.uuid4().hex
+        self.join(
+            lending.lend(peer.placement, key, "the lender", "127.0.0.1", self.bucket, PATIENCE_S), receiver=0
         )
-        self.model = {}
-        if mode == "direct":
-            return self._load(manifest, partial(feeds.from_wire, incoming))
-        until(lambda: (mode == "paced" and incoming.post(incoming.room())) or incoming.finished())
+        self.receive(key, direct=True)
+        self.load(key)
 
-    def load_staged(self, manifest):
-        self._load(manifest, partial(feeds.from_image, self.space.image))
+    def load_kept(self, paths, manifest):
+        for _ in load_kept(self.placement, paths, manifest):
+            pass
 
-    def holds(self, seed):
-        return holds(self.model, seed)
-
-    def _load(self, manifest, feed):
-        for section in feeds.sections(manifest, feed).values():
-            for batch in section:
-                self.model |= {name: tensor.cpu().clone() for name, tensor in batch or ()}
+    def holds(self, tensors):
+        """Whether its boxes have the bits of these tensors once cast. A number stands for `masters` of it."""
+        tensors = masters(tensors) if isinstance(tensors, int) else tensors
+        each = zip(self.shares.specs, self.shares.boxes[self.rank], self.placement.homes, strict=True)
+        return all(
+            same_bits(home, tensors[name][slices(box)].to(getattr(torch, dtype)))
+            for (name, _, dtype), boxes, homes in each
+            for box, home in zip(boxes, homes, strict=True)
+        )
 
     def close(self):
-        if self.member:
-            self.member.close()
-            assert self.member.channel.quiet.wait(PATIENCE_S)
+        until(lambda: self.intake.leave(0.1))
+
+
+def verified(ranks, manifest):
+    ranks[0].shares.verify(np.concatenate([rank.placement.sums for rank in ranks]), manifest)
+    return True
+
+
+class Threads:
+    """One rank of a team whose ranks are threads."""
+
+    def __init__(self, rank, size, barrier, slots):
+        self.rank, self.size, self._barrier, self._slots = rank, size, barrier, slots
+
+    @classmethod
+    def team(cls, size):
+        barrier, slots = threading.Barrier(size, timeout=PATIENCE_S), [None] * size
+        return [cls(rank, size, barrier, slots) for rank in range(size)]
+
+    def gather(self, work):
+        try:
+            self._slots[self.rank] = work(), None
+        except Exception as error:  # noqa: BLE001
+            self._slots[self.rank] = None, error
+        self._barrier.wait()
+        values, errors = zip(*self._slots, strict=True)
+        self._barrier.wait()
+        for error in filter(None, errors):
+            raise error
+        return list(values)
+
+    def decide(self, work):
+        return self.gather(lambda: None if self.rank else work())[0]
 
 
 class Trainer:
-    def __init__(self, ranks, timeout_s, device="cpu"):
-        self.device = device
-        peers = [f"rank {number + 1}" for number in range(ranks)]
-        self.sender = Sender("127.0.0.1", peers, "gloo", torch.device(device), timeout_s)
+    """`boxes[sender]` lists the (tensor, box) that each sender holds. By default one sender holds everything."""
 
-    def invitation(self):
-        return self.sender.invitation
+    def __init__(
+        self, shares, timeout_s=PATIENCE_S, device="cpu", boxes=None, bucket=BUCKET, transport="gloo"
+    ):
+        specs, self.shares, self.transport = shares.specs, shares, transport
+        self.boxes = boxes or [[(index, whole(spec.shape)) for index, spec in enumerate(specs)]]
+        self.device, self.hub = indexed(torch.device(device)), Hub("127.0.0.1", timeout_s)
+        teams = Threads.team(len(self.boxes)) if len(self.boxes) > 1 else [Solo()]
+        holdings = [
+            [Holding(i, r) for i, box in own for r in rects_of(box, specs[i].shape)] for own in self.boxes
+        ]
+        self.supplies = [
+            Supply(team, specs, holdings, [None] * len(teams), self.device, contextlib.nullcontext, True)
+            for team in teams
+        ]
+        self.senders = [
+            Sender(self.hub.address, team.rank, team.size, self.device, timeout_s) for team in teams
+        ]
+        self.shippers = [
+            Shipper(shares, *each, bucket, True) for each in zip(self.supplies, self.senders, strict=True)
+        ]
+        self.was_delta = self.manifest = None
 
-    def connect(self):
-        self.sender.connect(calm)
+    def invite(self, engine="engine"):
+        key, names = uuid.uuid4().hex, [f"{engine} rank {rank}" for rank in range(self.shares.ranks)]
+        return [sender.invite(engine, names, self.transport, key) for sender in self.senders][0]  # noqa: RUF015
 
-    def send(self, manifest, seed, signal_midway=None):
-        def tensors():
-            for name, tensor in masters(seed, self.device).items():
-                if signal_midway and name == "layer.5":
-                    os.kill(os.getpid(), signal_midway)
-                yield name, tensor
+    def connect(self, *engines):
+        """Returns the engines that failed."""
+        self._each(lambda rank: self.senders[rank].connect(engines or ["engine"], dict))
+        return self.senders[0].failures
 
-        self.sender.send(manifest, tensors(), calm)
+    def send(self, key, tensors, direct=False, delta=False, midway=None, check=dict):
+        """Returns the engines that failed. `midway` is a function, or a signal for this process."""
+        tensors = masters(tensors, self.device) if isinstance(tensors, int) else tensors
+        action = partial(os.kill, os.getpid(), midway) if isinstance(midway, int) else midway
+
+        def blocks(rank):
+            for index, box in self.boxes[rank]:
+                name, shape, _ = self.shares.specs[index]
+                if action and name == "head":
+                    action()
+                fleeting = tensors[name][slices(box)].clone()
+                yield from blocks_of(fleeting, box, shape)
+                fleeting.zero_()  # a block need be valid only until the next is pulled
+
+        def push(rank):
+            shipper = self.shippers[rank]
+            shipper.begin(self.supplies[rank], blocks(rank))
+            self.was_delta = delta and shipper.scan(False, check)
+            sent = shipper.send(key, list(self.senders[rank].links), direct, check)
+            shipper.base = Base(key, sent.sums)
+            return sent
+
+        sums, failures = self._each(push)[0]
+        self.manifest = None if sums is None else self.shares.manifest(sums, self.shares.specs)
+        return failures
+
+    def keep(self, folder):
+        paths = [str(folder / f"{rank}.weights") for rank in range(len(self.shippers))]
+        for path, shipper in zip(paths, self.shippers, strict=True):
+            shadow, schedule = shipper.outbox.shadow.numpy().data, shipper.outbox.schedule.encode()
+            with open(path, "wb") as file:
+                for offset, data in kept.writes(shadow, schedule, self.shares.fingerprint, 1000):
+                    kept.write_at(file.fileno(), offset, data)
+        return paths
+
+    def _each(self, work):
+        with ThreadPoolExecutor(len(self.senders)) as pool:
+            return list(pool.map(work, range(len(self.senders))))
 
     def close(self):
-        self.sender.close()
+        for sender in self.senders:
+            sender.drop(sender.links)
+        self.hub.close()
 
 
 def _serve(pipe, kind, args, kwargs):
@@ -137,7 +275,7 @@ def _serve(pipe, kind, args, kwargs):
     end = kind(*args, **kwargs)
     while call := pipe.recv():
         try:
-            pipe.send((getattr(end, call[0])(*call[1:]), None))
+            pipe.send((getattr(end, call[0])(*call[1], **call[2]), None))
         except Exception as error:  # noqa: BLE001
             pipe.send((None, error))
     end.close()
@@ -148,15 +286,15 @@ class Remote:
 
     def __init__(self, kind, *args, **kwargs):
         context = multiprocessing.get_context("forkserver")  # imports torch once, and never touches CUDA
-        context.set_forkserver_preload(["pytest", "rollout.sync.transports.sender", "rollout.sync.feeds"])
+        context.set_forkserver_preload(["pytest", "rollout.sync.shipper", "rollout.sync.intake"])
         self.pipe, theirs = context.Pipe()
         self.process = context.Process(target=_serve, args=(theirs, kind, args, kwargs), daemon=True)
         self.process.start()
         theirs.close()
         self.call("__repr__")  # wait until it is up, so that no deadline covers its start
 
-    def call(self, *call):
-        self.pipe.send(call)
+    def call(self, method, *args, **kwargs):
+        self.pipe.send((method, args, kwargs))
         value, error = self.pipe.recv()
         if error:
             raise error
@@ -177,7 +315,7 @@ class Rig:
     """Makes ends, runs their calls side by side, and leaves nothing behind."""
 
     def __init__(self):
-        self.ends, self.pool = [], ThreadPoolExecutor(8)
+        self.ends, self.pool, self._keys = [], ThreadPoolExecutor(16), itertools.count()
         self.start = self.pool.submit
 
     def local(self, kind, *args, **kwargs):
@@ -187,21 +325,20 @@ class Rig:
     def remote(self, kind, *args, **kwargs):
         return self.local(Remote, kind, *args, **kwargs)
 
-    def connect(self, trainer, *ranks):
-        invitation = trainer.invitation()
-        joins = [self.start(rank.join, invitation) for rank in ranks]
-        trainer.connect()
+    def connect(self, trainer, ranks, engine="engine", paced=False):
+        invitation = trainer.invite(engine)
+        joins = [self.start(rank.join, invitation, paced) for rank in ranks]
+        assert trainer.connect(engine) == {}
         for join in joins:
             join.result(PATIENCE_S)
 
-    def push(self, trainer, ranks, seed, mode, manifest=None):
-        manifest = manifest or sealed(seed)
-        receipts = [self.start(rank.receive, manifest, mode) for rank in ranks]
-        trainer.send(manifest, seed)
-        for receipt in receipts:
+    def push(self, trainer, ranks, tensors, direct=False, delta=False):
+        key = f"push-{next(self._keys)}"
+        receipts = [self.start(rank.receive, key, direct) for rank in ranks]
+        assert trainer.send(key, tensors, direct, delta) == {}
+        for rank, receipt in zip(ranks, receipts, strict=True):
             receipt.result(PATIENCE_S)
-        for rank in ranks if mode != "direct" else ():
-            rank.load_staged(manifest)
+            rank.load(key)
 
     def __enter__(self):
         return self

@@ -7,7 +7,7 @@ import signal
 import psutil
 import pytest
 
-from rollout import Sampling, ServiceError, SyncError
+from rollout import Sampling, ServiceError
 from rollout.cluster import is_running
 from tests.rig import LONG, fresh_model, prompts
 from tests.trainer_process import midway
@@ -67,9 +67,8 @@ def test_requests_carry_on_from_their_last_token(rig, part, fate):
 @pytest.mark.parametrize("mode", ["direct", "staged"])
 def test_an_engine_is_killed_in_mid_push(rig, mode):
     version, (victim, survivor) = rig.client.version, rig.client.status().engines
-    expected = rig.client.generate(prompts(4), LONG)
-    job = rig.hold(prompts(4))
-    with TrainerBridge(rig.client, fresh_model()) as bridge, pytest.raises(SyncError) as caught:
+    job, model = rig.hold(prompts(4)), fresh_model()
+    with TrainerBridge(rig.client, model) as bridge:
 
         def kill(_):
             core = psutil.Process(victim.core_pid)
@@ -77,11 +76,11 @@ def test_an_engine_is_killed_in_mid_push(rig, mode):
             until(lambda: not is_running(core))
 
         midway(bridge, kill)
-        bridge.sync(mode=mode)
-    assert caught.value.peer.startswith(victim.id) and caught.value.phase == "transfer"
+        assert bridge.sync(mode=mode).lost_engines == (victim.id,)
+    rig.weights[version + 1] = model
     rig.client.resume()
-    samples = job.result()
-    assert ids(samples) == ids(expected) and {v for t in samples for v in t.versions} == {version}
+    assert all(set(t.versions) == {version, version + 1} for t in job.result())
+    rig.assert_sound(job.result())
     rig.assert_serves(rig.sync(mode=mode).version)  # while the replacement is still starting
     assert survivor.pid in [engine.pid for engine in rig.client.status().engines]
 
@@ -111,7 +110,7 @@ def test_scaling_down_moves_running_requests_and_scaling_up_gets_the_weights(rig
         rig.client.resume()
         samples = job.result()
         assert ids(samples) == ids(expected) and any(map(failovers, samples))
-        with pytest.raises(ServiceError, match=r"25 CPUs needed .* 4 available"):
+        with pytest.raises(ServiceError, match=r"25 CPUs needed .* 6 available"):
             rig.client.scale(100)
     finally:
         rig.client.scale(2)

@@ -13,7 +13,7 @@ from rollout.cluster import family, is_running
 from tests import tiny, trainers
 from tests.rig import LONG, Rig, fresh_model, prompts
 from tests.tiny_drafts import save_draft_model, save_eagle_head
-from tests.trainer_process import midway
+from tests.trainer_process import damage, midway
 from tests.trainers import KINDS
 from tests.waiting import until
 from trainer_bridge import TrainerBridge
@@ -31,7 +31,7 @@ def push_each(rig, kinds):
 
 def break_a_direct_push(rig, model):
     with TrainerBridge(rig.client, model) as bridge, pytest.raises(SyncError, match="checksum"):
-        midway(bridge, lambda rest: ((name, tensor + 1) for name, tensor in rest))
+        midway(bridge, damage)
         bridge.sync(mode="direct")
 
 
@@ -104,7 +104,7 @@ def test_without_a_kept_copy_requests_wait_for_the_next_push_up_to_a_deadline(tm
         held = job.num_tokens
         break_a_direct_push(rig, fresh_model("gpt2"))
         rig.client.resume()
-        assert all("no push came" in t.error for t in job.result()) and job.num_tokens == held
+        assert all("no sync came" in t.error for t in job.result()) and job.num_tokens == held
         rig.assert_serves(rig.sync(fresh_model("gpt2")).version)
 
 

@@ -224,3 +224,20 @@ def test_syncs_without_rest_do_not_starve_a_long_prompt(ray_cluster, tmp_path):
                 assert len(reports) <= 24, "each sync should leave each request a token further"
             assert any("catch_up" in report.phases for report in reports)
             rig.assert_sound(job.result())
+
+
+def test_a_small_step_travels_as_a_delta_under_running_requests(rig):
+    model = fresh_model()
+    with TrainerBridge(rig.client, model) as bridge:
+        first = bridge.sync()
+        rig.weights[first.version] = copy.deepcopy(model)
+        job = rig.hold(prompts(4))
+        for weight in model.parameters():
+            weight.data.view(-1)[::100] += 0.3
+        delta = bridge.sync()
+    rig.weights[delta.version] = model
+    rig.client.resume()
+    assert delta.sent_bytes < 0.05 * first.sent_bytes
+    assert all(set(t.versions) == {first.version, delta.version} for t in job.result())
+    rig.assert_sound(job.result())
+    assert rig.sync(model).digest == delta.digest != first.digest

@@ -4,16 +4,16 @@ import contextlib
 import os
 import signal
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import ray
 
 from rollout import SyncError, WeightsError
 from rollout.client.client import service_info
-from rollout.controller.actor import Controller
 from tests import trainer_process, trainers
 from tests.rig import LONG, fresh_model, prompts
-from tests.trainer_process import midway
+from tests.trainer_process import damage, midway
 from tests.waiting import until
 from trainer_bridge import TrainerBridge
 
@@ -36,6 +36,19 @@ def surviving(rig):
     assert [engine.pid for engine in rig.client.status().engines] == pids
 
 
+@contextlib.contextmanager
+def missing_one(rig):
+    """Around a sync that one engine misses: it gets the version from the other, and its requests carry on."""
+    version, pids = rig.client.version, [engine.pid for engine in rig.client.status().engines]
+    job = rig.hold(prompts(4))
+    yield
+    rig.client.resume()
+    assert all(set(t.versions) == {version, version + 1} for t in job.result())
+    rig.assert_sound(job.result())
+    rig.assert_serves(version + 1)
+    assert [engine.pid for engine in rig.client.status().engines] == pids
+
+
 def sync_with(rig, mode, action):
     with TrainerBridge(rig.client, fresh_model()) as bridge, pytest.raises(SyncError) as caught:
         midway(bridge, action)
@@ -46,23 +59,20 @@ def sync_with(rig, mode, action):
 @both_modes
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_the_trainer_stops_in_mid_push(rig, mode, fate):
-    process = None
+    def has_failed(actor):
+        return actor._sync.outcome.done()
+
+    process, controller = None, service_info(rig.client).controller
     try:
         with surviving(rig):
             process, pipe = trainer_process.start(
                 trainer_process.push_and_signal_self, "shared", 9, mode, fate
             )
             assert pipe.recv() == "midway"
-            revision = service_info(rig.client).controller.call(Controller.watch, None).revision
             pipe.send("go")
             if mode == "direct":  # half-written engines must stay put, even when a user says to resume
                 rig.client.resume()
-            until(
-                lambda: (
-                    service_info(rig.client).controller.call(Controller.watch, None).revision[1]
-                    >= revision[1] + 3
-                )
-            )
+            until(lambda: ray.get(controller.actor.__ray_call__.remote(has_failed)))
         if fate == signal.SIGSTOP:
             version = rig.client.version
             os.kill(process.pid, signal.SIGCONT)
@@ -77,42 +87,52 @@ def test_the_trainer_stops_in_mid_push(rig, mode, fate):
 @both_modes
 def test_a_corrupted_bucket(rig, mode):
     with surviving(rig):
-        error = sync_with(rig, mode, lambda rest: ((name, tensor * 1.0001) for name, tensor in rest))
+        error = sync_with(rig, mode, damage)
         assert error.phase == "verify" and error.peer.startswith("engine-") and "checksum" in error.cause
 
 
+def sabotage(actor):
+    everyone = actor.updater._loader._all
+
+    async def failing(phase, step, *args, **kwargs):
+        if step.__name__ == "call_senders":  # the worker gets a call that makes it raise
+            actor.updater._loader._all = everyone
+            kwargs["nonsense"] = True
+        return await everyone(phase, step, *args, **kwargs)
+
+    actor.updater._loader._all = failing
+
+
 @both_modes
-def test_a_receiver_that_raises(rig, mode):
-    def sabotage(actor):
-        everyone = actor.updater._loader._all
-
-        async def failing(phase, step, *args, **kwargs):
-            if step.__name__ in ("load", "stage"):  # the worker gets a call that makes it raise
-                actor.updater._loader._all = everyone
-                kwargs["nonsense"] = True
-            return await everyone(phase, step, *args, **kwargs)
-
-        actor.updater._loader._all = failing
-
-    with surviving(rig):
+def test_one_receiver_that_raises(rig, mode):
+    with missing_one(rig):
         engine, handle = next(iter(rig.handles().items()))
         ray.get(handle.__ray_call__.remote(sabotage))
+        assert rig.sync(mode=mode).lost_engines == (engine,)
+
+
+def test_every_receiver_raises_and_is_blamed_for_it(rig):
+    with surviving(rig):
+        ray.get([handle.__ray_call__.remote(sabotage) for handle in rig.handles().values()])
         with pytest.raises(SyncError, match="nonsense") as caught:
-            rig.sync(mode=mode)
-        assert caught.value.peer == f"{engine} rank 0"
+            rig.sync()
+        assert caught.value.peer in [f"{engine} rank 0" for engine in rig.handles()]
 
 
 @both_modes
 def test_a_peer_that_never_joins(rig, mode):
-    with surviving(rig):
-        absent = rig.client.status().engines[1]
+    def wake():
+        until(lambda: rig.client.version > version)
+        os.kill(absent.core_pid, signal.SIGCONT)
+
+    with missing_one(rig), ThreadPoolExecutor() as pool:
+        absent, version = rig.client.status().engines[1], rig.client.version
         os.kill(absent.core_pid, signal.SIGSTOP)
+        pool.submit(wake)
         try:
-            with pytest.raises(SyncError) as caught:
-                rig.sync(mode=mode)
+            assert rig.sync(mode=mode).lost_engines == (absent.id,)
         finally:
             os.kill(absent.core_pid, signal.SIGCONT)
-        assert (caught.value.phase, caught.value.peer) == ("join", f"{absent.id} rank 0")
 
 
 @both_modes

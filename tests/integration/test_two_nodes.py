@@ -45,6 +45,7 @@ def lose_a_node(model, root):
 
         job = rig.hold(prompts(4), Sampling(max_tokens=200, ignore_eos=True, seed=3))
         assert rig.sync().version == 1
+        assert rig.client.status().kept
         assert [path.relative_to(root).parts[0] for path in root.rglob("*.weights")] == ["head"]
         at_sync = job.num_tokens
         rig.client.resume()

@@ -7,19 +7,18 @@ import socket
 
 import psutil
 import pytest
-import torch
 
-from rollout.errors import SyncError, WeightsError
-from rollout.sync import staging
-from rollout.sync.buckets import seal
-from rollout.sync.transports.sender import Sender
+from rollout.errors import SyncError
+from rollout.sync.geometry import whole
+from rollout.sync.transports.hub import Hub
 from tests.gpu import cases
-from tests.gpu.rig import PATIENCE_S, SPECS, Rank, Rig, Trainer, calm, masters, sealed, until
+from tests.gpu.rig import PATIENCE_S, SPECS, Rank, Rig, Trainer, split, until
 
 SHORT_S = 2
 NEVER_S = 10 * PATIENCE_S
 """A deadline that a test does not outlast, so that a failure must have been noticed some other way."""
-MODES = pytest.mark.parametrize("mode", ["direct", "staged"])
+MODES = pytest.mark.parametrize("direct", [True, False], ids=["direct", "staged"])
+ONE, TWO = split(SPECS, 1), split(SPECS, 2)
 
 
 @pytest.fixture
@@ -34,10 +33,11 @@ def failure(call):
     return error
 
 
-def recovers(rig, rank, mode):
-    trainer = rig.local(Trainer, 1, PATIENCE_S)
-    rig.connect(trainer, rank)
-    rig.push(trainer, [rank], 7, mode)
+def recovers(rig, rank, direct):
+    trainer = Trainer(ONE)
+    rig.connect(trainer, [rank])
+    rig.push(trainer, [rank], 7, direct)
+    trainer.close()
     return rank.holds(7)
 
 
@@ -47,130 +47,126 @@ class TestWire(cases.WireCases):
 
 @MODES
 @pytest.mark.parametrize(("blow", "timeout_s"), [(signal.SIGKILL, NEVER_S), (signal.SIGSTOP, SHORT_S)])
-def test_a_killed_or_frozen_sender_is_named(rig, mode, blow, timeout_s):
-    rank, trainer = rig.local(Rank, 1), rig.remote(Trainer, 1, timeout_s)
-    rig.connect(trainer, rank)
-    rig.start(trainer.send, sealed(1), 1, blow)
-    error = failure(rig.start(rank.receive, sealed(1), mode))
+def test_a_killed_or_frozen_sender_is_named(rig, direct, blow, timeout_s):
+    rank, trainer = rig.local(Rank, ONE), rig.remote(Trainer, ONE, timeout_s)
+    rig.connect(trainer, [rank])
+    rig.start(trainer.send, "key", 1, direct, midway=blow)
+    error = failure(rig.start(rank.receive, "key", direct))
     assert (error.phase, error.peer) == ("transfer", "the trainer")
     assert ("it is gone" if blow == signal.SIGKILL else "it stopped answering") in error.cause
-    assert recovers(rig, rank, mode)
+    assert recovers(rig, rank, direct)
 
 
 def test_a_frozen_sender_that_wakes_cannot_write_into_a_later_sync(rig):
-    rank, trainer = rig.local(Rank, 1), rig.remote(Trainer, 1, SHORT_S)
-    rig.connect(trainer, rank)
-    sending = rig.start(trainer.send, sealed(1), 1, signal.SIGSTOP)
-    failure(rig.start(rank.receive, sealed(1), "staged"))
-    assert recovers(rig, rank, "staged")
+    rank, trainer = rig.local(Rank, ONE), rig.remote(Trainer, ONE, SHORT_S)
+    rig.connect(trainer, [rank])
+    sending = rig.start(trainer.send, "key", 1, midway=signal.SIGSTOP)
+    failure(rig.start(rank.receive, "key"))
+    later = rig.local(Trainer, ONE)
+    rig.connect(later, [rank])
+    assert later.send("later", 7) == {}
     trainer.wake()
-    failure(sending)
-    rank.load_staged(sealed(7))
+    assert list(sending.result(PATIENCE_S)) == ["engine"]
+    rank.load("later")
     assert rank.holds(7)
 
 
 @MODES
 @pytest.mark.parametrize("blow", [signal.SIGKILL, signal.SIGSTOP])
-def test_a_killed_or_frozen_receiver_is_named_by_everyone(rig, mode, blow):
-    healthy, victim = rig.local(Rank, 1), rig.remote(Rank, 2)
-    trainer, manifest = rig.local(Trainer, 2, SHORT_S), sealed(1)
-    rig.connect(trainer, healthy, victim)
+def test_a_killed_or_frozen_rank_is_named_and_the_other_engine_gets_the_push(rig, direct, blow):
+    healthy = [rig.local(Rank, TWO, rank, engine="a") for rank in (0, 1)]
+    bystander, victim = rig.local(Rank, TWO, 0, engine="b"), rig.remote(Rank, TWO, 1, engine="b")
+    trainer = rig.local(Trainer, TWO, SHORT_S)
+    rig.connect(trainer, healthy, "a")
+    rig.connect(trainer, [bystander, victim], "b")
+    *receipts, third, _ = [rig.start(rank.receive, "key", direct) for rank in (*healthy, bystander, victim)]
+    failures = trainer.send("key", 1, direct, midway=lambda: os.kill(victim.process.pid, blow))
+    assert {engine: (error.phase, error.peer) for engine, error in failures.items()} == {
+        "b": ("transfer", "b rank 1")
+    }
+    assert failure(third).peer == "b rank 1"
+    for rank, receipt in zip(healthy, receipts, strict=True):
+        receipt.result(PATIENCE_S)
+        rank.load("key")
+        assert rank.holds(1)
+    rig.push(trainer, healthy, 2, direct)  # with the same group
 
-    def tensors():
-        for name, tensor in masters(1).items():
-            if name == "layer.5":
-                os.kill(victim.process.pid, blow)
-            yield name, tensor
 
-    rig.start(victim.receive, manifest, mode)
-    receipt = rig.start(healthy.receive, manifest, mode)
-    error = failure(rig.start(trainer.sender.send, manifest, tensors(), calm))
-    assert (error.phase, error.peer) == ("transfer", "rank 2")
-    if receipt.exception(PATIENCE_S):  # gloo may have finished serving the healthy rank
-        assert failure(receipt).peer == "rank 2"
-    assert recovers(rig, healthy, mode)
+def test_a_stuck_rank_of_the_trainer_is_named(rig):
+    boxes = [
+        [(i, whole(spec.shape)) for i, spec in enumerate(SPECS) if (i < 5) == first]
+        for first in (True, False)
+    ]
+    rank, trainer = rig.local(Rank, ONE), rig.local(Trainer, ONE, SHORT_S, boxes=boxes)
+    rig.connect(trainer, [rank])
+    receipt = rig.start(rank.receive, "key")
+    (error,) = trainer.send("key", 1, midway=lambda: receipt.exception(PATIENCE_S)).values()
+    assert error.peer == failure(receipt).peer == "trainer rank 1"
 
 
 def test_a_peer_that_never_joins_is_named_by_everyone(rig):
-    rank = rig.local(Rank, 1)
-    trainer = rig.local(Trainer, 2, SHORT_S)
-    for call in [rig.start(rank.join, trainer.invitation()), rig.start(trainer.connect)]:
-        error = failure(call)
-        assert (error.phase, error.peer) == ("join", "rank 2")
-        assert "never joined" in error.cause
-    assert "closed" in failure(rig.start(trainer.connect)).cause
+    rank, trainer = rig.local(Rank, TWO), rig.local(Trainer, TWO, SHORT_S)
+    joining = rig.start(rank.join, trainer.invite())
+    for error in (trainer.connect()["engine"], failure(joining)):
+        assert (error.phase, error.peer) == ("join", "engine rank 1") and "never joined" in error.cause
 
 
 def test_a_receiver_that_fails_tells_the_sender_why(rig):
-    rank, trainer = rig.local(Rank, 1), rig.local(Trainer, 1, NEVER_S)
-    rig.connect(trainer, rank)
-    sending = rig.start(trainer.send, sealed(1), 1)
-    rank.member.fail("out of memory", "load")
-    assert failure(sending).args == ("out of memory", "load", "rank 1")
+    rank, trainer = rig.local(Rank, ONE), rig.local(Trainer, ONE, NEVER_S)
+    rig.connect(trainer, [rank])
+
+    def fail():
+        until(lambda: rank.intake.member.posted > 1)
+        rank.intake.member.fail("out of memory", "load")
+
+    assert trainer.send("key", 1, midway=fail)["engine"].args == ("out of memory", "load", "engine rank 0")
+
+
+def test_a_receiver_that_left_while_idle_is_noticed_at_once(rig):
+    rank, trainer = rig.local(Rank, ONE), rig.local(Trainer, ONE, NEVER_S)
+    rig.connect(trainer, [rank])
+    rank.close()
+    assert trainer.send("key", 1)["engine"].peer == "engine rank 0"
 
 
 def test_what_check_raises_propagates_and_reaches_the_receivers(rig):
-    rank, trainer = rig.local(Rank, 1), rig.local(Trainer, 1, NEVER_S)
-    rig.connect(trainer, rank)
-    receipt, raised = rig.start(rank.receive, sealed(1), "staged"), SyncError("it died", "pause", "engine-9")
+    rank, trainer = rig.local(Rank, ONE), rig.local(Trainer, ONE, NEVER_S)
+    rig.connect(trainer, [rank])
+    receipt, raised = rig.start(rank.receive, "key"), SyncError("it restarted", "transfer", "the controller")
 
     def check():
         raise raised
 
-    assert failure(rig.start(trainer.sender.send, sealed(1), masters(1).items(), check)) is raised
+    trainer.senders[0]._refreshed_at = 0
+    assert failure(rig.start(trainer.send, "key", 1, check=check)) is raised
     assert failure(receipt).args == raised.args
 
 
-def test_tensors_that_run_out_in_the_second_pass_are_refused(rig):
-    rank, trainer = rig.local(Rank, 1), rig.local(Trainer, 1, NEVER_S)
-    rig.connect(trainer, rank)
-    receipt = rig.start(rank.receive, sealed(1), "direct")
-    with pytest.raises(WeightsError, match="expected norm next"):
-        trainer.sender.send(sealed(1), list(masters(1).items())[:-2], calm)
-    assert "expected norm next" in failure(receipt).cause
-
-
-def test_a_tensor_need_only_be_valid_until_the_next_is_pulled(rig):
-    rank, trainer = rig.local(Rank, 1), rig.local(Trainer, 1, PATIENCE_S)
-    rig.connect(trainer, rank)
-
-    def fleeting():
-        for name, tensor in masters(1).items():
-            yield name, tensor
-            tensor.zero_()
-
-    manifest = seal(SPECS, fleeting(), 8192)
-    receipt = rig.start(rank.receive, manifest, "direct")
-    trainer.sender.send(manifest, fleeting(), calm)
-    receipt.result(PATIENCE_S)
+def test_a_direct_push_writes_nothing_until_it_is_admitted(rig):
+    rank, trainer = rig.local(Rank, ONE), rig.local(Trainer, ONE, SHORT_S)
+    rig.connect(trainer, [rank])
+    rig.push(trainer, [rank], 1, direct=True)
+    assert trainer.send("another", 2, direct=True)["engine"].peer == "engine rank 0"
     assert rank.holds(1)
 
 
-def test_a_shipment_larger_than_the_reserved_space_is_refused(rig):
-    rank, trainer = rig.local(Rank, 1), rig.local(Trainer, 1, PATIENCE_S)
-    rig.connect(trainer, rank)
-    with pytest.raises(SyncError, match=r"a bucket needs \d+ bytes, and \d+ were reserved"):
-        rank.receive(seal(SPECS, masters(1).items(), 1 << 30), "direct")
-
-
-def test_ranks_fill_one_shared_copy_that_has_no_name(rig):
-    path = staging.create_shared(sealed(0).file_bytes)
-    assert os.stat(path).st_nlink == 0
-    ranks = [rig.remote(Rank, number + 1, shared=path, share=(number, 2)) for number in range(2)]
-    trainer = rig.local(Trainer, 2, PATIENCE_S)
-    rig.connect(trainer, *ranks)
-    rig.push(trainer, ranks, 1, "staged")
-    assert all(rank.holds(1) for rank in ranks)
-    os.close(int(path.rpartition("/")[2]))
+@pytest.mark.parametrize(
+    ("where", "bucket", "what"), [("none", 1 << 16, "staging"), ("host", 1 << 30, "a round")]
+)
+def test_a_push_larger_than_the_reserved_space_is_refused(rig, where, bucket, what):
+    rank, trainer = rig.local(Rank, ONE, where=where), rig.local(Trainer, ONE, bucket=bucket)
+    rig.connect(trainer, [rank])
+    error = trainer.send("key", 1)["engine"]
+    assert error.cause.startswith(f"{what} needs") and error.peer == "engine rank 0"
 
 
 def test_rebuilding_the_group_leaks_no_sockets_or_threads(rig):
-    rank = rig.remote(Rank, 1)
+    rank = rig.remote(Rank, ONE)
     process = psutil.Process(rank.process.pid)
-    assert recovers(rig, rank, "direct")
+    assert recovers(rig, rank, False)
     descriptors, threads = process.num_fds(), process.num_threads()
-    for _ in range(5):
-        assert recovers(rig, rank, "direct")
+    for _ in range(8):
+        assert recovers(rig, rank, True)
     until(lambda: process.num_fds() <= descriptors and process.num_threads() <= threads)
 
 
@@ -179,19 +175,18 @@ def test_only_the_given_host_is_listened_on_and_closing_frees_the_port(rig):
         return {c.laddr for c in psutil.Process().net_connections() if c.status == psutil.CONN_LISTEN}
 
     before = listening()
-    rank, trainer = rig.local(Rank, 1), rig.local(Trainer, 1, NEVER_S)
-    rig.connect(trainer, rank)
+    rank, trainer = rig.local(Rank, ONE), rig.local(Trainer, ONE, NEVER_S)
+    rig.connect(trainer, [rank])
     assert {address.ip for address in listening() - before} == {"127.0.0.1"}
     trainer.close()
     rank.close()
     until(lambda: not listening() - before)
 
 
-def test_an_invitation_to_another_senders_port_is_refused(rig):
-    stale = rig.local(Trainer, 1, NEVER_S).invitation() | {
-        "port": rig.local(Trainer, 1, NEVER_S).invitation()["port"]
-    }
-    assert "another store has taken port" in failure(rig.start(rig.local(Rank, 1).join, stale)).cause
+def test_an_invitation_to_another_hubs_port_is_refused(rig):
+    stale = rig.local(Trainer, ONE, NEVER_S).invite()
+    stale["hub"][1] = rig.local(Trainer, ONE, NEVER_S).hub.address.port
+    assert "another store has taken port" in failure(rig.start(rig.local(Rank, ONE).join, stale)).cause
 
 
 @pytest.mark.parametrize("refusals", [2, 100])
@@ -204,23 +199,23 @@ def test_a_busy_port_is_retried_and_then_a_clear_error(monkeypatch, refusals):
             return create(busy.getsockname() if len(tries) <= refusals else address, **options)
 
         monkeypatch.setattr(socket, "create_server", collide)
-        arguments = "127.0.0.1", ["rank 1"], "gloo", torch.device("cpu"), PATIENCE_S
         if refusals == 2:
-            Sender(*arguments).close()
+            Hub("127.0.0.1", PATIENCE_S).close()
             assert len(tries) == 3
         else:
             with pytest.raises(SyncError, match=f"cannot open a port on 127.0.0.1.*{errno.EADDRINUSE}"):
-                Sender(*arguments)
+                Hub("127.0.0.1", PATIENCE_S)
 
 
-def test_memory_stays_flat_over_a_hundred_pushes(rig):
-    rank, trainer, manifest = rig.remote(Rank, 1), rig.remote(Trainer, 1, PATIENCE_S), sealed(1)
-    rig.connect(trainer, rank)
+def test_memory_and_the_hub_stay_flat_over_a_hundred_pushes(rig):
+    rank, trainer = rig.remote(Rank, ONE), rig.local(Trainer, ONE)
+    rig.connect(trainer, [rank])
 
-    def resident_after(pushes):
+    def after(pushes):
         for _ in range(pushes):
-            rig.push(trainer, [rank], 1, "direct", manifest)
-        return [psutil.Process(end.process.pid).memory_info().rss for end in (rank, trainer)]
+            rig.push(trainer, [rank], 1, direct=True)
+        return psutil.Process(rank.process.pid).memory_info().rss, trainer.senders[0].store.num_keys()
 
-    for before, after in zip(resident_after(10), resident_after(100), strict=True):
-        assert after - before < 20 * manifest.nbytes  # the allocator's slack; a copy kept each time is 100
+    (memory, keys), (later_memory, later_keys) = after(10), after(100)
+    assert later_memory - memory < 20 * ONE.nbytes(0)  # the allocator's slack; a copy kept each time is 100
+    assert later_keys == keys

@@ -10,17 +10,18 @@ import torch
 from rollout.common.env import environment
 from rollout.engine.args import engine_env
 from rollout.protocol.messages import Launch
-from rollout.sync.manifest import WeightManifest
+from rollout.sync.geometry import whole
+from tests.gpu.rig import Rig, Trainer, nudged, until
 from tests.rehearsal.pretend import TensorsOnCpu
 
 
-def _configure(config, **switches):
-    from rollout.engine.setup import configure
+def configure(config, **switches):
+    from rollout.engine import setup
 
     launch = Launch(config, "rehearsal", "cuda", 1, True, **switches)
     draft = config.speculative and config.speculative.method != "ngram"
     with environment(engine_env(launch)):
-        return configure(
+        return setup.configure(
             launch, Path(config.model), Path(config.speculative.model or config.model) if draft else None
         )
 
@@ -53,7 +54,7 @@ def _facts(config):
 
 def settings(config, **switches):
     """What an engine of this service would start with."""
-    return _facts(_configure(config, **switches).config)
+    return _facts(configure(config, **switches).config)
 
 
 def settings_of_vllm_serve(config):
@@ -68,15 +69,15 @@ def settings_of_vllm_serve(config):
 
 
 def layout_of(config):
-    return _configure(config).layout
+    return configure(config).layout
 
 
 @contextlib.contextmanager
-def _loaded(config):
+def loaded(config):
     from vllm.config import set_current_vllm_config
     from vllm.model_executor.model_loader import get_model
 
-    vllm_config = _configure(config).config
+    vllm_config = configure(config).config
     vllm_config.load_config.device, vllm_config.load_config.use_tqdm_on_load = "cpu", False
     with set_current_vllm_config(vllm_config), TensorsOnCpu():
         yield vllm_config, get_model(vllm_config=vllm_config)
@@ -90,25 +91,37 @@ def _tensors(model):
     return {name: tensor for name, tensor in found.items() if not tensor.is_meta}
 
 
-def update(config, kept: str, manifest: WeightManifest, expected: str):
-    """Load the service's model cold, update it from a kept copy, and hold it against a cold load of `expected`."""
-    from rollout.sync.receiver import Receiver
+def _push(steps, tensors):
+    """A full push of weights that are nearly these, and then a delta. Returns whether that went as a delta."""
+    shares = steps.placement.shares
+    boxes = [[(shares.index[name], whole(tuple(tensor.shape))) for name, tensor in tensors.items()]]
+    with Rig() as rig:
+        trainer = rig.local(Trainer, shares, boxes=boxes, bucket=200_000)
+        steps.call_senders([trainer.invite()], False)
+        assert trainer.connect() == {}
+        for key, weights in (("full", nudged(tensors, 0)), ("delta", tensors)):
+            assert trainer.send(key, weights, delta=key == "delta") == {}
+            until(lambda key=key: steps.sums(key))
+            steps.load(key)
+        until(steps.leave)
+    return trainer.was_delta
+
+
+def update(config, pushed: str, expected: str):
+    """Load the service's model cold, push the tensors in a file, and hold it against a cold load of `expected`."""
+    from rollout.sync.receiver import Join, Receiver
     from rollout.sync.worker import WorkerSteps
 
-    with _loaded(config) as (vllm_config, model):
+    with loaded(config) as (vllm_config, model):
         old = {name: (tensor.clone(), tensor.data_ptr()) for name, tensor in _tensors(model).items()}
         receiver = Receiver(vllm_config.weight_transfer_config, vllm_config, torch.device("cpu"), model)
         # vLLM's worker needs a device. These are the calls that it passes on to the receiver.
         calls = ("start_weight_update", "update_weights", "finish_weight_update")
         worker = SimpleNamespace(rank=0, vllm_config=vllm_config, weight_transfer_engine=receiver)
         vars(worker).update({call: getattr(receiver, call) for call in calls})
-        steps = WorkerSteps(worker)
-        assert steps.begin_file(kept, manifest.to_plain()) == [False]
-        steps.open_update(False)
-        while not steps.load(False):
-            pass
-        steps.close_update(False)
-    with _loaded(config.replace(model=os.fspath(expected))) as (_, cold):
+        worker.init_weight_transfer_engine = lambda info: receiver.init_transfer_engine(Join(**info))
+        was_delta = _push(WorkerSteps(worker), torch.load(pushed))
+    with loaded(config.replace(model=os.fspath(expected))) as (_, cold):
         ours, theirs = _tensors(model), _tensors(cold)
     return {
         "class": type(model).__name__,
@@ -119,5 +132,7 @@ def update(config, kept: str, manifest: WeightManifest, expected: str):
         "unchanged": [name for name, parameter in model.named_parameters() if parameter.equal(old[name][0])],
         # A CUDA graph holds on to addresses. vLLM replaces only its host copies of scales.
         "moved": [n for n, t in ours.items() if t.data_ptr() != old[n][1] and not n.endswith("_scale_cpu")],
-        "planned": receiver._planned,
+        "delta": was_delta,
+        "planned": 1 - len(receiver.plan.unplanned()) / len(receiver.plan._specs),
+        "in_place": len(receiver.plan.live) / len(receiver.plan._specs),
     }

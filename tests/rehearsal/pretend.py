@@ -111,21 +111,30 @@ def _answer_torch():
     )
 
 
+def _group(rank, size):
+    return SimpleNamespace(
+        **dict.fromkeys(["rank", "local_rank", "rank_in_group"], rank),
+        **dict.fromkeys(["is_first_rank", "is_last_rank"], True),
+        **dict.fromkeys(["cpu_group", "device_communicator"]),
+        world_size=size,
+        ranks=list(range(size)),
+        unique_name="pretend",
+        device=torch.device("cpu"),
+        device_group=SimpleNamespace(size=_giving(size), rank=_giving(rank)),
+    )
+
+
 def _be_the_only_rank():
     from vllm.distributed import parallel_state
 
-    alone = SimpleNamespace(
-        **dict.fromkeys(["rank", "local_rank", "rank_in_group"], 0),
-        **dict.fromkeys(["is_first_rank", "is_last_rank"], True),
-        **dict.fromkeys(["cpu_group", "device_communicator"]),
-        world_size=1,
-        ranks=[0],
-        unique_name="alone",
-        device=torch.device("cpu"),
-        device_group=SimpleNamespace(size=_giving(1), rank=_giving(0)),
-    )
     for group in ("WORLD", "TP", "PP", "DP", "EP", "DCP", "PCP", "ETP"):
-        setattr(parallel_state, f"_{group}", alone)
+        setattr(parallel_state, f"_{group}", _group(0, 1))
+
+
+def as_rank(rank, size):
+    """Within it, a model is built as one rank of a tensor-parallel engine."""
+    groups = dict.fromkeys(["_WORLD", "_TP", "_EP", "_ETP"], _group(rank, size))
+    return mock.patch.multiple("vllm.distributed.parallel_state", **groups)
 
 
 class TensorsOnCpu(TorchFunctionMode):

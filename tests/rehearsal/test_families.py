@@ -14,7 +14,6 @@ from rollout import ServiceConfig
 from rollout.alignment import audit
 from rollout.models.headers import read_layout
 from rollout.models.pretrained import load_language_model
-from rollout.sync.buckets import seal
 from tests import trainers
 from tests.families import FAMILIES
 from tests.rehearsal import on_cuda
@@ -38,14 +37,8 @@ def whole_model(name, folder):
 def synced(cuda, tmp_path, old, trainer, expected, **engine_args):
     config = ServiceConfig(model=old, max_model_len=512, sync={"bucket_mb": 0.2}, engine_args=engine_args)
     source = WeightSource(trainer, cuda(on_cuda.layout_of, config))
-    with (tmp_path / "kept").open("wb") as file:
-        manifest = seal(
-            source.specs,
-            source.tensors(),
-            config.sync.bucket_bytes,
-            lambda at, data: (file.seek(at), file.write(data)),
-        )
-    return cuda(on_cuda.update, config, file.name, manifest, expected)
+    torch.save({name: tensor.clone() for name, tensor in source.tensors()}, tmp_path / "pushed")
+    return cuda(on_cuda.update, config, str(tmp_path / "pushed"), expected)
 
 
 @EACH
@@ -54,7 +47,7 @@ def test_an_update_equals_a_cold_load_of_the_new_weights(cuda, published, tmp_pa
     result = synced(cuda, tmp_path, old, whole_model(name, new), new)
     assert len(result["parameters"]) > 10
     assert (result["unlike_cold"], result["unchanged"], result["moved"]) == ([], [], [])
-    assert result["planned"]
+    assert result["delta"] and result["planned"] > 0.5
 
 
 @pytest.mark.parametrize("name", ["Qwen3.5", "Qwen3.5 MoE"])
@@ -79,6 +72,16 @@ def test_a_vision_tower_that_the_engine_loaded_and_the_trainer_lacks_stays_as_it
     result = synced(cuda, tmp_path, old, trainer, expected, language_model_only=False)
     assert result["unlike_cold"] == []
     assert result["unchanged"] == [name for name in result["parameters"] if "visual" in name] != []
+
+
+def test_experts_that_start_at_zero_still_take_a_delta_in_the_layout_of_their_kernel(
+    cuda, published, tmp_path
+):
+    old, new = shutil.copytree(published("Qwen3 MoE", 0), tmp_path / "old"), published("Qwen3 MoE", 1)
+    tensors = load_file(old / "model.safetensors")
+    save_file({n: t * ("experts" not in n) for n, t in tensors.items()}, old / "model.safetensors")
+    result = synced(cuda, tmp_path, str(old), whole_model("Qwen3 MoE", new), new)
+    assert result["delta"] and result["in_place"] < 1 and result["unlike_cold"] == []
 
 
 def test_the_comparison_sees_one_stale_expert(cuda, published, tmp_path):

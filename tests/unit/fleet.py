@@ -17,6 +17,7 @@ from unittest import mock
 import ray
 
 from rollout import ServiceConfig, SyncError
+from rollout.common.tasks import ignore_result
 from rollout.compat import ray as ray_compat
 from rollout.controller import supervisor
 from rollout.controller.recovery import recover
@@ -25,17 +26,21 @@ from rollout.controller.store import StateStore
 from rollout.engine.actor import EngineActor
 from rollout.engine.progress import StallTimer
 from rollout.models.layout import Layout, TensorSpec
-from rollout.protocol.messages import EngineInfo, Launch, ModelInfo, SyncRequest
+from rollout.protocol.messages import Delivery, EngineInfo, Launch, ModelInfo, SyncRequest
+from rollout.sync import kept
 from rollout.sync.coordinator import Sync
 from rollout.sync.engine import EngineUpdater
 from rollout.sync.manifest import WeightManifest
-from rollout.sync.store import WeightStore
 
-MODEL = ModelInfo(1, 2, "float32", (), 1, 1, "", b"", {}, Layout(()), None, "checkpoint")
+MODEL = ModelInfo(1, 2, "float32", (), 1, 1, "", b"", {}, Layout(()), None, "checkpoint", b"shares")
 
 
 def manifest(number):
-    return WeightManifest((TensorSpec("w", (1,), "float32"),), (number,), "xxh3", 64)
+    return WeightManifest((TensorSpec("w", (1,), "float32"),), (number,))
+
+
+def digest_of(key):
+    return manifest(int(key.rpartition("-")[2])).digest
 
 
 async def until(condition):
@@ -53,6 +58,8 @@ class Core:
     def __init__(self):
         self.paused, self.version, self.weights = False, 0, ""
         self.ran, self.running_requests, self.recomputing, self.recomputed = set(), 0, 0, 0
+        self.arrived = set()
+        """The keys of the pushes that it could load."""
         self.hooks = {}
         """A method's name, to a coroutine function that runs in the middle of its next call."""
 
@@ -94,23 +101,44 @@ class Core:
 
     async def leave(self):
         await self._hook("leave")
+        self.arrived.clear()
 
-    async def stage(self, _):
+    async def stage(self, key):
         await self._hook("stage")
+        self.arrived.add(key)
 
     async def _load(self, name, digest):
         self._set(weights="a mixture")
         await self._hook(name)
         self._set(weights=digest)
 
-    async def load_staged(self, manifest):
-        await self._load("load_staged", manifest.digest)
+    async def receive(self, key):
+        await self._load("receive", "a mixture")
+        self.arrived.add(key)
 
-    async def receive_direct(self, manifest):
-        await self._load("receive_direct", manifest.digest)
+    async def holds(self, key, _):
+        return key in self.arrived
 
-    async def load_file(self, path, manifest):
-        await self._load("load_file", manifest.digest)
+    async def load(self, key):
+        if key not in self.arrived:
+            raise SyncError("it no longer holds the push", "load", "the core")
+        await self._load("load", digest_of(key))
+
+    async def lend(self, *_):
+        await self._hook("lend")
+        return self.weights
+
+    async def _load_checked(self, name, digest, manifest):
+        await self._load(name, digest)
+        if digest != manifest.digest:
+            raise SyncError("w does not match its checksum", "verify", "the core")
+
+    async def borrow(self, _, offer, manifest):
+        await self._load_checked("borrow", offer, manifest)
+
+    async def load_kept(self, paths, manifest):
+        data = Path(paths[0]).read_bytes()[kept.DATA_START :]  # noqa: ASYNC240
+        await self._load_checked("load_kept", data.decode(), manifest)
 
     async def load_checkpoint(self):
         await self._load("load_checkpoint", "")
@@ -118,9 +146,9 @@ class Core:
 
 @contextlib.asynccontextmanager
 async def kept_copy(committed):
-    if not Path(committed.path).exists():  # noqa: ASYNC240
+    if not Path(committed.paths[0]).exists():  # noqa: ASYNC240
         raise SyncError("it is gone", "verify", "sync.keep_dir")
-    yield committed.path
+    yield committed.paths
 
 
 class Engine(EngineActor):
@@ -193,7 +221,8 @@ class Fleet:
         config = ServiceConfig(model="m", engines=2).replace(**settings)
         self.launch, self.folder = Launch(config, "id", "cpu", 1, True), folder
         self.handles, self.records, self.weights = {}, {}, {0: ""}
-        self._rng, self._syncs, self._epoch = random.Random(seed), itertools.count(1), None
+        self.links, self.writes_kept_copy = {}, True
+        self._rng, self._syncs = random.Random(seed), itertools.count(1)
 
     def find(self, engine_id):
         handle = self.handles.get(engine_id)
@@ -218,8 +247,9 @@ class Fleet:
         return self.handles[f"engine-{number}"].engine.core
 
     async def start_controller(self):
-        store, self.store = StateStore(self.folder), WeightStore(self.folder)
+        store = StateStore(self.folder)
         state = store.load("state", FleetState) or FleetState(self.launch.config.engines, 99)
+        state.incarnation += 1
         await recover(state, self, 30)
         self.supervisor = supervisor.Supervisor(self.launch, state, store, self)
         await self.supervisor.adopt()
@@ -231,23 +261,41 @@ class Fleet:
         await asyncio.sleep(0)
 
     def begin(self, mode="staged", rolling=False, clear_cache=True):
-        """Start a sync, as a bridge would."""
+        """Start a sync, as a bridge would. Its `bridge` is the task that has the outcome."""
         number = next(self._syncs)
-        self.store.reserve(f"bridge-{number}", self.state.committed, "bridge")
-        request = SyncRequest(
-            f"bridge-{number}", manifest(number), mode, clear_cache, rolling, None, self._epoch, number
-        )
-        sync = Sync(self.supervisor, self.store, request)
-        sync.invitation.set_result({})
+        request = SyncRequest(f"bridge-{number}", mode, clear_cache, rolling, [None], self.links, number)
+        sync = Sync(self.supervisor, request)
         self.supervisor.tasks.spawn(sync.run())
+        sync.bridge = asyncio.create_task(self._push(sync, manifest(number)))
+        ignore_result(sync.bridge)
         return sync
 
-    async def finish(self, sync):
-        await until(lambda: sync.outcome.done() or (sync.plan.done() and sync.plan.exception()))
-        plan, self._epoch = sync.plan.result(), None
-        outcome = sync.outcome.result()
-        self.weights[plan.version], self._epoch = sync.request.manifest.digest, plan.epoch
+    async def _push(self, sync, manifest):
+        plan, key, store = await sync.plan, sync.request.key, self.supervisor.store
+        self.links = {}
+        with contextlib.suppress(SyncError):  # the outcome has it too
+            sync.join({engine: {"transport": "gloo"} for engine in plan.unlinked})
+            for engine in await sync.transfer(plan.mode == "direct"):
+                core = self.handles[engine].engine.core
+                while not (key in core.arrived or engine in sync._failures or sync.outcome.done()):  # noqa: ASYNC110
+                    await asyncio.sleep(0)
+            if not plan.engines:
+                store.reserve(key, 1)
+                self._keep(store, key)
+            sync.deliver(Delivery(manifest, {}))
+        outcome = await sync.outcome
+        self.weights[plan.version], self.links = manifest.digest, dict.fromkeys(plan.engines, "gloo")
+        if self.writes_kept_copy:
+            self._keep(store, key)
         return outcome
+
+    def _keep(self, store, key):
+        for offset, data in kept.writes(memoryview(digest_of(key).encode()), b"", 0, 64):
+            store.write(key, 0, offset, data)
+
+    async def finish(self, sync):
+        await until(sync.bridge.done)
+        return sync.bridge.result()
 
     async def sync(self, *args, **options):
         return await self.finish(self.begin(*args, **options))

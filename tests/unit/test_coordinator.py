@@ -9,10 +9,11 @@ import pytest
 import ray
 
 from rollout import SyncError
+from rollout.protocol.messages import EnginesLost
 from tests.unit.fleet import play, until
 
 OUT_OF_MEMORY = ray.exceptions.OutOfMemoryError("the node is running low on memory")
-TRANSFER = {"direct": "receive_direct", "staged": "stage"}
+TRANSFER = {"direct": "receive", "staged": "stage"}
 both_modes = pytest.mark.parametrize("mode", TRANSFER)
 
 
@@ -34,8 +35,9 @@ def test_each_sync_gives_every_engine_the_next_version_and_logs_a_line(tmp_path,
         for version in (1, 2):
             outcome = await fleet.sync(mode)
             assert [fleet.core(n).version for n in (0, 1)] == [version] * 2
-            assert list(outcome.phases) == ["join", "transfer", "commit"]
-        assert (fleet.state.epoch, fleet.state.committed.step) == (1, 2)  # the group was made once
+            assert list(outcome.phases) == ["commit"]
+            fleet.core(0).hooks["join"] = broken  # the group is made once
+        assert (fleet.state.committed.step, outcome.lost_engines) == (2, [])
         await fleet.settled()
 
     with caplog.at_level(logging.INFO):
@@ -56,31 +58,45 @@ def test_each_sync_gives_every_engine_the_next_version_and_logs_a_line(tmp_path,
     ],
     ids=["killed", "out of memory", "any other error of Ray's"],
 )
-def test_an_engine_lost_before_the_commit_rolls_the_others_back(tmp_path, caplog, mode, step, error, cause):
+def test_an_engine_lost_before_the_commit_costs_the_others_nothing(
+    tmp_path, caplog, mode, step, error, cause
+):
     async def script(fleet):
         await fleet.sync(mode)
-        fleet.supervisor.group = None
+        fleet.links = {}
         fleet.core(1).hooks[TRANSFER[mode] if step == "transfer" else step] = dying(fleet, 1, error)
-        with pytest.raises(SyncError, match=cause) as caught:
-            await fleet.sync(mode)
-        assert (caught.value.phase, caught.value.peer) == (step, "engine-1")
+        assert (await fleet.sync(mode)).lost_engines == ["engine-1"]
+        assert cause in fleet.state.last_failure and fleet.core(0).version == 2
         await fleet.settled()
-        assert (fleet.state.committed.version, list(fleet.state.members)) == (1, ["engine-0", "engine-2"])
+        assert list(fleet.state.members) == ["engine-0", "engine-2"]
         await fleet.sync(mode)
         await fleet.settled()
 
     play(script, tmp_path)
     starts = [" ".join(line.split()[:2]) for line in caplog.messages]
-    assert sorted(starts) == ["engine-1 leaves", "restart 1:", "rollback to"]
+    assert sorted(starts) == ["engine-1 leaves", "engine-1 misses", "restart 1:"]
+
+
+@both_modes
+def test_a_sync_that_loses_every_engine_says_so_and_the_next_needs_none(tmp_path, mode):
+    async def script(fleet):
+        for number in (0, 1):
+            fleet.core(number).hooks[TRANSFER[mode]] = dying(fleet, number, OUT_OF_MEMORY)
+        with pytest.raises(EnginesLost, match="ran out of memory"):
+            await fleet.sync(mode)
+        await fleet.sync(mode)
+        await fleet.settled()
+        assert fleet.core(2).version == 1
+
+    play(script, tmp_path)
 
 
 def test_a_half_written_engine_is_not_listed_as_serving(tmp_path):
     async def script(fleet):
         await fleet.sync()
         restoring = asyncio.Event()
-        fleet.core(0).hooks = {"receive_direct": broken, "load_file": restoring.wait}
-        with pytest.raises(SyncError, match="it broke"):
-            await fleet.sync("direct")
+        fleet.core(0).hooks = {"receive": broken, "borrow": restoring.wait}
+        assert (await fleet.sync("direct")).lost_engines == ["engine-0"]
         assert fleet.state.members["engine-0"].state == "restoring" and fleet.core(0).paused
         restoring.set()
         await fleet.settled()
@@ -89,10 +105,44 @@ def test_a_half_written_engine_is_not_listed_as_serving(tmp_path):
     play(script, tmp_path)
 
 
+def test_a_direct_push_spares_an_engine_if_there_is_no_kept_copy(tmp_path):
+    async def script(fleet):
+        async def give_up():
+            sync.abandon("it died")
+            await asyncio.Event().wait()
+
+        fleet.writes_kept_copy = False
+        await fleet.sync()
+        fleet.core(0).hooks["receive"] = give_up
+        fleet.core(1).hooks["receive"] = broken
+        with pytest.raises(SyncError, match="it died"):
+            await fleet.finish(sync := fleet.begin("direct"))
+        await fleet.settled()
+        assert (await fleet.sync("direct")).lost_engines == []
+        await fleet.settled()
+        assert (fleet.core(1).version, fleet.state.restarts) == (2, 0) and "receive" in fleet.core(1).hooks
+
+    play(script, tmp_path)
+
+
+@both_modes
+def test_a_restore_that_hangs_does_not_block_a_sync(tmp_path, mode):
+    async def script(fleet):
+        await fleet.sync()
+        fleet.core(0).hooks["lend"] = asyncio.Event().wait
+        fleet.kill("engine-1")
+        await until(lambda: fleet.supervisor.top_up() or "lend" not in fleet.core(0).hooks)
+        assert (await fleet.sync(mode)).lost_engines == []
+        assert fleet.core(2).version == 2
+        await fleet.settled()
+
+    play(script, tmp_path)
+
+
 @pytest.mark.parametrize("rolling", [False, True])
 def test_an_engine_that_fails_the_commit_is_replaced_and_the_sync_stands(tmp_path, rolling):
     async def script(fleet):
-        fleet.core(0).hooks["load_staged"] = broken
+        fleet.core(0).hooks["load"] = broken
         assert (await fleet.sync(rolling=rolling)).lost_engines == ["engine-0"]
         await fleet.settled()
         assert fleet.core(2).version == 1
@@ -133,7 +183,8 @@ def test_a_version_that_cannot_be_stored_is_never_served(tmp_path, mode):
 
 def test_the_bridge_gets_an_answer_even_if_the_rollback_breaks(tmp_path):
     async def script(fleet):
-        fleet.core(0).hooks["receive_direct"] = broken
+        fleet.core(0).hooks["receive"] = fleet.core(1).hooks["receive"] = broken
+        await fleet.sync()
         sync = fleet.begin("direct")
         sync._roll_back = lambda _: broken()
         with pytest.raises(SyncError):
@@ -174,7 +225,7 @@ def test_a_sync_goes_on_when_its_folder_is_removed_under_it(tmp_path, mode):
 
         fleet.core(0).hooks[TRANSFER[mode]] = clean
         await fleet.sync(mode)
-        assert fleet.store.read(fleet.state.committed.key, 0) == bytes(4)
+        assert fleet.supervisor.restorer.kept_copy_fault() is None
         await fleet.sync(mode)
         await fleet.settled()
 
@@ -203,12 +254,11 @@ def test_no_mix_of_faults_makes_an_engine_run_on_wrong_weights_or_a_version_fall
                 await asyncio.gather(*(fleet.supervisor.set_paused(rng.random() < 0.5) for _ in range(3)))
             if fault == "controller":
                 sync.abandon("the controller died")
+                sync.bridge.cancel()
                 await fleet.kill_controller()
                 await fleet.start_controller()
             else:
-                await until(
-                    lambda sync=sync: sync.outcome.done() or (sync.plan.done() and sync.plan.exception())
-                )
+                await until(sync.bridge.done)
             committed = fleet.state.committed
             assert committed.version == version + (committed.key == sync.request.key)
             version = committed.version

@@ -1,18 +1,19 @@
 """One engine's side of a sync, with calls that fail, are cancelled or come late."""
 
 import asyncio
-import contextlib
 
 import pytest
 
 from rollout import SyncError
-from rollout.protocol.messages import Committed, Pause
+from rollout.protocol.messages import Committed, Pause, Turn
 from rollout.sync.engine import EngineUpdater
 from tests.unit.fleet import Core, kept_copy, manifest, until
 
+FIRST, SECOND, THIRD = (Turn(1, serial) for serial in (1, 2, 3))
 
-def version(number, path=__file__):
-    return Committed(number, f"key-{number}", manifest(number), path)
+
+def version(number):
+    return Committed(number, f"key-{number}", manifest(number))
 
 
 def on_an_engine(script):
@@ -21,7 +22,7 @@ def on_an_engine(script):
     async def main():
         core = Core()
         updater = EngineUpdater(core, core, kept_copy, "engine-0", 30)
-        assert await updater.restore(version(1))
+        await updater.borrow(FIRST, version(1), "loan", manifest(1).digest)
         await script(updater, core)
         assert core.ran <= {(number, manifest(number).digest) for number in (1, 2)}
 
@@ -30,12 +31,11 @@ def on_an_engine(script):
 
 def test_a_resume_does_not_release_half_written_weights():
     async def script(updater, core):
-        core.hooks["receive_direct"] = lambda: updater.set_pause(Pause(1, False))
-        await updater.join({}, 1)
-        await updater.receive(manifest(2), True)
+        core.hooks["receive"] = lambda: updater.set_pause(Pause(1, False))
+        await updater.receive(SECOND, "key-2", True)
         await updater.set_pause(Pause(2, False))
         assert core.paused and not updater.weights_valid
-        await updater.commit(version(2), True)
+        await updater.commit(SECOND, version(2), True)
         assert (core.paused, core.version) == (False, 2)
 
     on_an_engine(script)
@@ -47,8 +47,8 @@ def test_a_pause_that_was_overtaken_is_ignored_and_one_that_stands_outlasts_a_sy
         await updater.set_pause(Pause(1, True))
         assert not core.paused
         await updater.set_pause(Pause(3, True))
-        await updater.stage(manifest(2))
-        await updater.commit(version(2), True)
+        await updater.stage(SECOND, "key-2")
+        await updater.commit(SECOND, version(2), True)
         assert (core.paused, core.version) == (True, 2)
 
     on_an_engine(script)
@@ -56,14 +56,14 @@ def test_a_pause_that_was_overtaken_is_ignored_and_one_that_stands_outlasts_a_sy
 
 def test_a_restore_ends_a_transfer_that_hangs_and_refuses_one_that_comes_after_it():
     async def script(updater, core):
-        core.hooks["receive_direct"] = asyncio.Event().wait
-        await updater.join({}, 1)
-        hanging = asyncio.create_task(updater.receive(manifest(2), True))
+        core.hooks["receive"] = asyncio.Event().wait
+        hanging = asyncio.create_task(updater.receive(SECOND, "key-2", True))
         await until(lambda: core.weights == "a mixture")
-        assert await updater.restore(version(1))
-        for transfer in (hanging, updater.receive(manifest(2), True)):
+        assert not await updater.restore(THIRD, version(1))
+        for transfer in (hanging, updater.receive(SECOND, "key-2", True)):
             with pytest.raises(SyncError, match="given up"):
                 await transfer
+        await updater.borrow(THIRD, version(1), "loan", manifest(1).digest)
         assert (core.paused, core.weights) == (False, manifest(1).digest)
 
     on_an_engine(script)
@@ -71,28 +71,31 @@ def test_a_restore_ends_a_transfer_that_hangs_and_refuses_one_that_comes_after_i
 
 def test_a_restore_uses_what_is_staged_and_needs_no_kept_copy():
     async def script(updater, core):
-        await updater.stage(manifest(2))
-        assert await updater.restore(version(2, path=None)) and core.version == 2
+        await updater.stage(SECOND, "key-2")
+        assert await updater.restore(THIRD, version(2)) and core.version == 2
 
     on_an_engine(script)
 
 
-@pytest.mark.parametrize("path", [None, "/no/such/file"])
-def test_an_engine_that_cannot_get_the_version_stops_serving_the_old_one(path):
+def test_an_engine_that_cannot_get_the_version_stops_serving_the_old_one_and_lends_nothing():
     async def script(updater, core):
-        with contextlib.suppress(SyncError):
-            assert not await updater.restore(version(2, path))
+        assert not await updater.restore(SECOND, version(2))
+        with pytest.raises(SyncError, match="checksum"):
+            await updater.borrow(THIRD, version(2), "loan", "damaged")
+        with pytest.raises(SyncError, match="does not hold version 1"):
+            await updater.lend(1, "loan", "host", 64, 1)
         assert core.paused and not updater.weights_valid
 
     on_an_engine(script)
 
 
-def test_an_engine_never_goes_back_a_version_or_commits_what_it_lacks():
+def test_an_engine_never_goes_back_a_version_or_serves_what_it_lacks():
     async def script(updater, core):
         with pytest.raises(SyncError, match="holds version 1, which is past 0"):
-            await updater.restore(Committed())
+            await updater.restore(SECOND, Committed())
+        assert not core.paused
         with pytest.raises(SyncError, match="no longer holds"):
-            await updater.commit(version(2), True)
-        assert (core.paused, core.version, updater.committed) == (False, 1, version(1))
+            await updater.commit(SECOND, version(2), True)
+        assert (core.paused, core.version, updater.committed) == (True, 1, version(1))
 
     on_an_engine(script)

@@ -1,9 +1,12 @@
 """The controller's decisions."""
 
+import asyncio
+
 import pytest
 
 from rollout.controller.state import FleetState
 from rollout.protocol.messages import Committed
+from rollout.sync import kept
 from rollout.sync.store import WeightStore
 
 
@@ -63,17 +66,20 @@ def test_a_version_only_goes_up():
         state.commit(Committed(1))
 
 
-@pytest.mark.parametrize("recycle", [False, True])
-def test_the_keep_holds_two_copies_at_most_and_never_touches_the_committed_one(tmp_path, recycle):
-    keep, committed = WeightStore(tmp_path), Committed()
+def test_the_store_keeps_only_the_committed_copy_and_knows_whether_it_is_complete(tmp_path):
+    store, committed = WeightStore(tmp_path), Committed()
     for version in range(1, 6):
-        keep.reserve(str(version), committed, "" if recycle else "another bridge")
-        keep.write(str(version), 0, bytes([version]) * (10 - version))
-        assert len(list(tmp_path.iterdir())) <= 2
-        if committed.version:
-            assert keep.read(committed.key, 0) == bytes([committed.version]) * (10 - committed.version)
+        key = str(version)
+        pushed = Committed(version, key, None, store.reserve(key, 2), parts=2)
+        for part in range(2):
+            for offset, data in kept.writes(memoryview(bytes([version]) * 9), b"schedule", 0, 4):
+                assert store.fault_of(pushed) == "it was not written to its end"
+                store.write(key, part, offset, data)
         if version != 3:  # that push fails
-            committed = Committed(version, str(version), None, keep.complete(str(version), 10 - version))
+            committed = pushed
+        asyncio.run(store.keep_only(committed))
+        assert sorted(map(str, tmp_path.iterdir())) == committed.paths and store.fault_of(committed) is None
+        assert store.read(committed.key, 1, kept.DATA_START) == bytes([committed.version]) * 9 + b"schedule"
 
 
 def test_requests_do_not_wait_for_ever_on_replacements_that_fail_slowly():

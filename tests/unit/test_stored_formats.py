@@ -16,7 +16,7 @@ from rollout.controller.state import FleetState
 from rollout.controller.store import StateStore
 from rollout.models.headers import read_tensors
 from rollout.protocol.messages import ModelInfo
-from rollout.sync import feeds
+from rollout.sync import format_1
 from tests.stored import V1
 
 
@@ -69,7 +69,5 @@ def test_a_version_1_controller_folder_opens_and_is_stored_again_unchanged(tmp_p
 def test_version_1_kept_weights_equal_the_snapshot_of_the_same_sync():
     manifest = StateStore(V1 / "service").load("state", FleetState).committed.manifest
     (path,) = (V1 / "service").glob("*.weights")
-    buffer = torch.empty(manifest.file_bytes, dtype=torch.uint8)
-    feed = feeds.from_file(str(path), manifest, buffer, manifest.buckets)
-    kept = {name: tensor.clone() for batch in feed for name, tensor in batch}
+    kept = dict(format_1.read_tensors(str(path), manifest))
     torch.testing.assert_close(kept, dict(read_tensors(str(V1 / "snapshot"), manifest.specs)), rtol=0, atol=0)

@@ -9,11 +9,13 @@ from types import SimpleNamespace
 import pytest
 import ray
 
+from rollout import SyncError
 from rollout.controller.launcher import EngineLauncher
 from rollout.controller.state import FleetState
 from rollout.controller.store import StateStore
 from rollout.engine.progress import StallTimer
 from rollout.protocol.messages import Pause
+from rollout.sync import kept
 from tests.unit.fleet import play, until
 
 
@@ -46,6 +48,47 @@ def test_a_replacement_never_runs_under_a_pause(tmp_path):
         fleet.kill("engine-0")
         await fleet.settled()
         assert fleet.core(2).version == 1 and not fleet.core(2).ran - {(0, "")}
+
+    play(script, tmp_path)
+
+
+@pytest.mark.parametrize("broken", [(), ("kept copy",), ("peer",), ("kept copy", "peer")])
+def test_a_replacement_asks_a_peer_and_then_the_kept_copy_and_else_waits_for_a_sync(tmp_path, broken):
+    async def script(fleet):
+        async def refuse():
+            raise SyncError("it is busy", "restore", "engine-0")
+
+        await fleet.sync()
+        if "kept copy" in broken:
+            fleet.supervisor.store.write(fleet.state.committed.key, 0, kept.DATA_START, b"?")
+        if "peer" in broken:
+            fleet.core(0).hooks["lend"] = refuse
+        fleet.kill("engine-1")
+        if len(broken) == 2:
+            await until(lambda: fleet.supervisor.top_up() or fleet.state.overdue(time.time() + 2, 1))
+            assert fleet.state.last_failure == (
+                "no engine can give version 1 to engine-2, "
+                "and the kept copy: it is damaged: w does not match its checksum"
+            )
+            await fleet.sync()
+        await fleet.settled()
+        assert fleet.state.restarts == 1
+
+    play(script, tmp_path)
+
+
+def test_an_engine_whose_group_cannot_be_aborted_is_replaced(tmp_path):
+    async def script(fleet):
+        async def stuck():
+            raise SyncError("ncclCommAbort failed", "abort", "engine-0 rank 0")
+
+        fleet.core(0).hooks = {"stage": stuck, "leave": stuck}
+        await fleet.sync()
+        await fleet.settled()
+        assert (
+            list(fleet.state.members) == ["engine-1", "engine-2"]
+            and "ncclCommAbort" in fleet.state.last_failure
+        )
 
     play(script, tmp_path)
 
@@ -128,7 +171,7 @@ def test_the_version_never_falls_whatever_is_lost(tmp_path, how, also):
             fleet.supervisor.top_up()
             await until(lambda: len(fleet.state.overdue(time.time() + 2, 1)) == 2)
             assert "no kept copy" in fleet.state.fatal(time.time() + 2, 1)
-            assert fleet.state.last_failure == "the kept copy of version 3: it is gone"
+            assert fleet.state.last_failure.endswith("and the kept copy: there is none")
         else:
             await fleet.settled()
             assert also == "every engine" or list(fleet.state.members) == ["engine-0", "engine-2"]

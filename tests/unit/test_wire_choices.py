@@ -1,6 +1,6 @@
 import pytest
 
-from rollout.errors import SENDER, ConfigError, SyncError
+from rollout.errors import ConfigError, SyncError
 from rollout.sync.staging import choose_staging, host_room
 from rollout.sync.transports import choose_transport
 from rollout.sync.transports.monitor import PeerMonitor, PeerReport
@@ -9,7 +9,7 @@ GB = 2**30
 
 
 def test_nccl_is_chosen_between_distinct_gpus_unless_gloo_is_asked_for():
-    assert [choose_transport(asked, "a", ["b", "c"]) for asked in ("auto", "nccl", "gloo")] == [
+    assert [choose_transport(asked, ["a"], ["b", "c"]) for asked in ("auto", "nccl", "gloo")] == [
         "nccl",
         "nccl",
         "gloo",
@@ -19,10 +19,11 @@ def test_nccl_is_chosen_between_distinct_gpus_unless_gloo_is_asked_for():
 @pytest.mark.parametrize(
     ("trainer", "engines", "obstacle"),
     [
-        (None, ["b"], "the trainer's weights are not on a GPU"),
-        ("a", ["b", None], "an engine is not on a GPU"),
-        ("a", ["b", "a"], "the trainer shares GPU a"),
-        ("a", ["b", "b"], "two engines share a GPU"),
+        (["a", None], ["b"], "the trainer's weights are not on a GPU"),
+        (["a"], ["b", None], "an engine is not on a GPU"),
+        (["a"], ["b", "a"], "the trainer shares GPU a"),
+        (["a"], ["b", "b"], "two engines share a GPU"),
+        (["a", "a"], ["b"], "two ranks of the trainer share a GPU"),
     ],
 )
 def test_otherwise_auto_is_gloo_and_nccl_is_refused(trainer, engines, obstacle):
@@ -89,7 +90,6 @@ def test_host_room_respects_a_containers_limit(tmp_path, limit, room):
             ("a", "it fell behind"),
         ),  # b is silent because it has finished
         (PeerReport(2, 0, 0), PeerReport(), ("b", "it never joined")),
-        (PeerReport(1, 9, 9), PeerReport(1, 9, 9), (SENDER, "its own broadcast did not end")),
     ],
 )
 def test_the_rank_that_holds_up_the_others_is_blamed(a, b, blamed):

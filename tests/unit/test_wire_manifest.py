@@ -1,147 +1,158 @@
-import json
+"""The pure parts of the wire: geometry, routes, checksums and manifests."""
+
+import itertools
+import math
 import pickle
+import random
 import subprocess
 import sys
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
-from rollout.errors import InputError, WeightsError
-from rollout.models.layout import DRAFT_PREFIX, Layout, TensorSpec
-from rollout.sync import feeds
-from rollout.sync.buckets import seal, unpack, verify
-from rollout.sync.checksum import checksums
-from rollout.sync.loader import engine_args
-from rollout.sync.manifest import ALIGN, WeightManifest, cut, nbytes_of, place, span
+from rollout.errors import WeightsError
+from rollout.models.layout import TensorSpec
+from rollout.sync import staging
+from rollout.sync.geometry import blocks_of, rects_of, slices, tiles, whole
+from rollout.sync.manifest import WeightManifest, itemsize
+from rollout.sync.route import ALIGN, Holding, Schedule, buffer_size, plan_route
+from rollout.sync.shares import Shares
+from rollout.sync.supply import whole_blocks
+from rollout.sync.tensors import refuse_unless_finite
+from rollout.sync.worker import _in_batches
 from tests.gpu import cases
-from tests.gpu.rig import BUCKET, SPECS, masters, sealed
+from tests.gpu.rig import SPECS, masters
 
-quick = settings(derandomize=True, deadline=None, max_examples=60)
-DTYPES = ["float32", "bfloat16", "float16", "float64", "float8_e4m3fn", "int64", "uint8", "bool"]
-kinds = st.tuples(st.lists(st.integers(0, 12), max_size=3).map(tuple), st.sampled_from(DTYPES))
-sizes = st.integers(1, 4000)
+SEEDS = pytest.mark.parametrize("seed", range(30))
+DTYPES = ["float32", "bfloat16", "float8_e4m3fn", "int64", "bool"]
 
 
-@st.composite
-def spec_lists(draw):
-    drawn = draw(st.lists(kinds, min_size=1, max_size=12))
-    policy = draw(st.integers(0, len(drawn)))
-    return [TensorSpec(f"{DRAFT_PREFIX * (i >= policy)}t{i}", *kind) for i, kind in enumerate(drawn)]
+def random_shape(chance):
+    return tuple(chance.choice([0, 1, 2, 3, 7, 12, 12, 20]) for _ in range(chance.randint(0, 3)))
 
 
-class TestSeal(cases.SealCases):
+class TestChecksums(cases.ChecksumCases):
     device = "cpu"
 
 
-@quick
-@given(spec_lists(), sizes)
-def test_buckets_hold_each_tensor_once_in_order_and_within_their_size(specs, size):
-    buckets, end = cut(place(specs), size), 0
-    assert [slot.spec for bucket in buckets for slot in bucket.slots] == specs
-    for bucket in buckets:
-        assert specs[bucket.first] == bucket.slots[0].spec
-        assert bucket.nbytes <= size or len(bucket.slots) == 1
-        assert {slot.spec.name.startswith(DRAFT_PREFIX) for slot in bucket.slots} == {bucket.draft}
-        for slot in filter(lambda slot: slot.nbytes, bucket.slots):
-            assert slot.start % ALIGN == bucket.start % ALIGN == 0
-            assert max(end, bucket.start) <= slot.start < end + ALIGN
-            end = slot.start + slot.nbytes
-            assert end <= bucket.start + bucket.nbytes
+@SEEDS
+def test_a_boxs_blocks_are_its_rectangles_of_the_tensors_matrix(seed):
+    chance = random.Random(seed)
+    shape = (*random_shape(chance), chance.randint(1, 5))
+    tensor, boxes = torch.arange(math.prod(shape)).view(shape), cases.random_boxes(chance, shape, 5)
+    matrix = tensor.view(-1, shape[-1])
+    for box in boxes:
+        rects, blocks = rects_of(box, shape), blocks_of(tensor[slices(box)], box, shape)
+        for (row, rows, col, cols), block in zip(rects, blocks, strict=True):
+            assert block.equal(matrix[row : row + rows, col : col + cols])
+    assert tiles(boxes, shape)
+    for box in filter(lambda box: rects_of(box, shape), boxes):
+        assert not tiles([*boxes, box], shape) and not tiles([b for b in boxes if b != box], shape)
 
 
-@quick
-@given(spec_lists(), sizes, st.randoms(use_true_random=False))
-def test_an_engine_reserves_enough_for_its_tensors_in_any_order(specs, size, chance):
-    reserved = engine_args("auto", size, Layout(tuple(specs)))["additional_config"]["rollout_weights"]
-    assert reserved["buffer_bytes"] <= max(size, *map(nbytes_of, specs))
-    chance.shuffle(specs)
-    assert span(place(specs)) <= reserved["image_bytes"]
-    assert max(bucket.nbytes for bucket in cut(place(specs), size)) <= reserved["buffer_bytes"]
-
-
-@quick
-@given(spec_lists(), sizes, sizes)
-def test_the_kept_copy_and_digest_do_not_depend_on_the_bucket_size(specs, size, other_size):
-    generator = torch.Generator().manual_seed(0)
-    tensors = {name: 9 * torch.rand(shape, generator=generator) for name, shape, _ in specs}
-    image = torch.zeros(span(place(specs)), dtype=torch.uint8)
-
-    def keep(offset, data):
-        image.numpy().data[offset : offset + len(data)] = data
-
-    first = seal(specs, tensors.items(), max(size, 64), keep)
-    second = seal(specs, tensors.items(), other_size)
-    assert (first.digest, first.file_bytes) == (second.digest, len(image))
-    for bucket in second.buckets:
-        data = image[bucket.start : bucket.start + bucket.nbytes]
-        verify(second, bucket, data)
-        for name, view in unpack(bucket, data):
-            assert torch.equal(view.double(), tensors[name].to(view.dtype).double())
-
-
-@quick
-@given(st.binary(max_size=80), st.binary(max_size=80))
-def test_mix64_tells_different_bytes_apart(one, other):
-    first, second = checksums("mix64", [torch.tensor(list(raw), dtype=torch.uint8) for raw in (one, other)])
-    assert first == cases.mix64_in_python(one)
-    assert (first == second) == (one == other)
-
-
-def test_the_digest_covers_values_names_shapes_and_dtypes():
-    zeros = torch.zeros(4)
-    offers = [
-        (TensorSpec("a", (4,), "float16"), zeros),
-        (TensorSpec("a", (4,), "float16"), zeros + 1),
-        (TensorSpec("b", (4,), "float16"), zeros),
-        (TensorSpec("a", (2, 2), "float16"), zeros.view(2, 2)),
-        (TensorSpec("a", (4,), "bfloat16"), zeros),
+@SEEDS
+def test_a_route_brings_each_element_once_and_fits_the_reserved_memory(seed):
+    chance = random.Random(seed)
+    specs = [TensorSpec(f"t{i}", random_shape(chance), chance.choice(DTYPES)) for i in range(8)]
+    shares = Shares.divide(specs, cases.random_layout(chance, specs, chance.randint(1, 4)))
+    holdings = [
+        [
+            Holding(i, rect)
+            for i, s in enumerate(specs)
+            for box in own[s.name]
+            for rect in rects_of(box, s.shape)
+        ]
+        for own in cases.random_layout(chance, specs, chance.randint(1, 5))
     ]
-    assert len({seal([spec], [(spec.name, tensor)], BUCKET).digest for spec, tensor in offers}) == len(offers)
+    bucket = chance.choice([1, 100, 4000, 1 << 26])
+    route = plan_route(shares, holdings, bucket)
+    assert Shares.decode(shares.encode()) == shares
+    for rank, schedule in enumerate(route.receivers):
+        assert Schedule.decode(schedule.encode()) == schedule and schedule.nbytes <= staging.image_bytes(
+            shares, rank
+        )
+        cells = [
+            (p.need, *cell)
+            for each in schedule.rounds
+            for p in each.pieces
+            for cell in itertools.product(
+                range(p.rect.row, p.rect.row + p.rect.rows), range(p.rect.col, p.rect.col + p.rect.cols)
+            )
+        ]
+        assert len(cells) == len(set(cells)) == sum(shares.needs[i].rect.size for i in shares.spans[rank])
+    for schedule in (*route.senders, *route.receivers):
+        assert schedule.largest <= buffer_size(bucket)
+        for pieces, sizes in schedule.rounds:
+            spans = sorted((p.start, p.start + p.rect.size * itemsize(specs[p.tensor].dtype)) for p in pieces)
+            assert all(start % ALIGN == 0 and stop <= sum(sizes) for start, stop in spans)
+            assert all(one[1] <= other[0] for one, other in itertools.pairwise(spans))
+    for schedule in route.senders:
+        order = [piece.holding for each in schedule.rounds for piece in each.pieces]
+        assert order == sorted(order)
 
 
-def test_a_shipment_travels_as_plain_data_with_its_format():
-    manifest = sealed(0)
-    plain = json.loads(json.dumps(manifest.to_plain()))
-    for copy in (WeightManifest.from_plain(plain), pickle.loads(pickle.dumps(manifest))):
-        assert (copy, copy.digest, copy.buckets) == (manifest, manifest.digest, manifest.buckets)
-    with pytest.raises(WeightsError, match="format 2"):
-        WeightManifest.from_plain(plain | {"format": 2})
+def test_ranks_whose_boxes_do_not_add_up_get_the_whole_tensor_and_one_that_nobody_wants_is_still_kept():
+    specs = [TensorSpec("overlapping", (4,), "float32"), TensorSpec("unwanted", (4,), "float32")]
+    shares = Shares.divide(specs, [{"overlapping": [((0, 3),)]}, {"overlapping": [((2, 4),)]}])
+    assert shares.boxes == (((whole((4,)),), ()), ((whole((4,)),), (whole((4,)),)))
+
+
+def test_the_digest_covers_values_names_shapes_and_dtypes_but_not_their_order():
+    one, other = TensorSpec("a", (4,), "float16"), TensorSpec("z", (), "float32")
+    variants = [
+        (one, 0),
+        (one, 1),
+        *(
+            (one._replace(**change), 0)
+            for change in ({"name": "b"}, {"shape": (2, 2)}, {"dtype": "bfloat16"})
+        ),
+    ]
+    manifests = [WeightManifest.of({spec: value, other: 5}) for spec, value in variants]
+    assert len({manifest.digest for manifest in manifests}) == len(variants)
+    assert pickle.loads(pickle.dumps(manifests[0])).digest == WeightManifest.of({other: 5, one: 0}).digest
 
 
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda items: items[:-1], "expected draft::fc next, and got nothing"),
+        (lambda items: items[:-1], "expected experts next, and got nothing"),
         (lambda items: items[1:], "expected embed next, and got odd"),
         (lambda items: [*items, items[0]], "got embed after the last tensor"),
-        (lambda items: [("embed", items[0][1].T), *items[1:]], r"embed has shape \[33, 300\]"),
+        (lambda items: [("embed", items[0][1].T), *items[1:]], r"embed has shape \[33, 3000\]"),
         (lambda items: [("embed", items[0][1].to("meta")), *items[1:]], "embed is on the meta device"),
     ],
 )
 def test_tensors_that_are_not_as_announced_are_refused(change, cause):
     with pytest.raises(WeightsError, match=cause):
-        seal(SPECS, change(list(masters(0).items())), BUCKET)
+        list(whole_blocks(SPECS, change(list(masters(0).items()))))
 
 
-def test_draft_tensors_amid_the_policys_are_refused():
-    specs = [TensorSpec(name, (), "float32") for name in ("a", "draft::b", "c")]
-    with pytest.raises(InputError, match="all before or all after"):
-        feeds.sections(seal(specs, [(spec.name, torch.ones(())) for spec in specs], BUCKET), iter)
+def test_the_test_ahead_of_a_pause_tells_an_overflow_from_a_nan():
+    spec = TensorSpec("w", (100,), "float16")
+    refuse_unless_finite(torch.full((100,), -6e4), spec)
+    for value, cause in ((-7e4, "once cast to float16$"), (math.nan, "NaN or infinity$")):
+        with pytest.raises(WeightsError, match=cause):
+            refuse_unless_finite(torch.tensor([1, value]), spec)
 
 
 def test_batches_cover_every_tensor_and_pull_lazily():
     pulled = []
-    source = (pulled.append(i) or (str(i), torch.zeros(10)) for i in range(7))
-    batches = [[(name, len(pulled)) for name, _ in batch] for batch in feeds.in_batches(source, 100)]
+    source = (pulled.append(i) or (str(i), torch.empty(10**8, device="meta")) for i in range(7))
+    batches = [[(name, len(pulled)) for name, _ in batch] for batch in _in_batches(source)]
     assert batches == [[("0", 1), ("1", 2), ("2", 3)], [("3", 4), ("4", 5), ("5", 6)], [("6", 7)]]
+
+
+def test_a_shadow_that_would_crowd_the_host_goes_to_a_file(monkeypatch, caplog):
+    monkeypatch.setattr(staging, "host_room", lambda: 1000)
+    for sharers, spilled in ((1, False), (2, True)):
+        assert staging.allocate_on_host(400, sharers).add_(1).sum() == 400
+        assert ("temporary file" in caplog.text) == spilled
 
 
 def test_the_wire_imports_without_the_rest_of_the_stack():
     code = (
-        "import sys; sys.modules.update(dict.fromkeys(['ray', 'pydantic', 'vllm', 'transformers']));"
-        "import rollout.sync.manifest; assert 'torch' not in sys.modules;"
-        "import rollout.sync.transports.sender, rollout.sync.feeds"
+        "import sys; sys.modules.update(dict.fromkeys(['ray', 'pydantic', 'vllm', 'transformers', 'numba']));"
+        "import rollout.sync.manifest, rollout.sync.kept; assert 'torch' not in sys.modules;"
+        "import rollout.sync.shipper, rollout.sync.intake, rollout.sync.lending, rollout.sync.kept_writer"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

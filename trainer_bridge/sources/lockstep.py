@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rollout.errors import SyncError, WeightsError, one_line
-from trainer_bridge.sources.unwrap import is_a
+from trainer_bridge.sources.unwrap import is_dtensor
 from trainer_bridge.sources.weight import Named
 
 # Small tensors are handed out together, so that thousands of experts do not cost a vote each.
@@ -30,7 +30,7 @@ def widest_mesh(tensors: Iterable[Tensor]) -> Any:
 
 
 def _mesh(tensor: Any) -> Any:
-    return tensor.device_mesh if is_a(tensor, "torch.distributed.tensor", "DTensor") else None
+    return tensor.device_mesh if is_dtensor(tensor) else None
 
 
 class Lockstep:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import zip_longest
 from typing import Any
 
@@ -13,11 +13,13 @@ from torch import Tensor
 
 from rollout.errors import WeightsError, one_line
 from rollout.models.layout import Layout, TensorSpec
+from rollout.sync.geometry import Box
 from trainer_bridge.sources.adapters import refuse_adapter_keys
 from trainer_bridge.sources.lockstep import Lockstep, widest_mesh
 from trainer_bridge.sources.names import Names
 from trainer_bridge.sources.rounding import RoundingMeter
-from trainer_bridge.sources.unwrap import Model, list_weights, open_model
+from trainer_bridge.sources.shards import NoView, Shard, find_shards, local_tensor
+from trainer_bridge.sources.unwrap import Model, is_dtensor, list_weights, open_model
 from trainer_bridge.sources.weight import Named, Weight
 
 Transform = Callable[[Named], Iterable[tuple[str, Tensor]]]
@@ -59,12 +61,28 @@ class WeightSource:
         self._offered: list[TensorSpec] = []
         self._specs: tuple[TensorSpec, ...] = ()
         self._mesh: Any = None
+        self._outline: list[Any] = []
+        self._shards: list[Shard] = []
+        self.revision = 0
+        """Rises whenever a check finds other names, shapes, dtypes or sharding than the last one did."""
+        self.only_views = False
+        """Whether a pass computes, gathers and reads nothing, as of the last check."""
 
     def check(self) -> None:
         """Refuse wrong names, shapes and dtypes with a `WeightsError`. Does not communicate."""
-        self._specs = ()
+        specs, self._specs = self._specs, ()
         weights = self._weights()
+        self._device = _device_of(weights)
+        if specs and self._transform is None and _outline(weights) == self._outline:
+            self._specs = specs
+            return
+        self._outline, self.revision = _outline(weights), self.revision + 1
         self._mesh = widest_mesh(piece for weight in weights for piece in weight.pieces)
+        plain = (
+            all(type(weight) is Weight and not weight.updates for weight in weights)
+            and self._transform is None
+        )
+        self._plain, self.only_views = plain, plain and self._mesh is None
         offered = self._rehearse(weights)
         wanted = {spec.name: spec for spec in self._layout.tensors}
         refuse_adapter_keys(spec.name for spec in offered if spec.name not in wanted)
@@ -88,10 +106,45 @@ class WeightSource:
     @property
     def device(self) -> torch.device:
         """The device of the full tensors. If the model spans several, it is that of the largest tensor."""
-        largest = max((weight.base for weight in list_weights(self._model)), key=torch.numel)
-        if (mesh := widest_mesh([largest])) is not None:
-            return torch.empty(0, device=mesh.device_type).device
-        return largest.device
+        if not self._specs:
+            self.check()
+        return self._device
+
+    def find_shards(self, leads: bool) -> list[tuple[str, Box]]:
+        """The boxes of the layout's tensors that this rank holds. Raises `NoView` if they must be gathered."""
+        if not self._plain:
+            raise NoView("they are transformed, merged or read from a folder")
+        weights = self._weights()
+        metas = {
+            weight.name: torch.empty(weight.base.shape, dtype=weight.dtype, device="meta")
+            for weight in weights
+        }
+        converted = self._converted(weights, lambda weight: metas[weight.name])
+        self._shards = find_shards(
+            [weight.base for weight in weights], list(metas.values()), converted, leads
+        )
+        boxes = Counter((self._shared(shard.name), shard.box) for shard in self._shards)
+        names = Counter(self._shared(spec.name) for spec in self._offered)
+        if any(count != names[name] for (name, _), count in boxes.items()):
+            raise NoView("two tied weights are sharded in different ways")
+        return list(boxes)
+
+    def shards(self) -> Iterator[tuple[str, Box, Tensor]]:
+        """One pass over the boxes of `find_shards`, as views of this rank's own tensors. It does not communicate."""
+        weights = self._weights()
+        if _outline(weights) != self._outline:
+            raise WeightsError("the model changed after its check")
+        local, seen = (
+            [local_tensor(weight.base) for weight in weights],
+            dict[tuple[str, Box], tuple[str, Tensor]](),
+        )
+        for shard in self._shards:
+            name, view = self._shared(shard.name), shard.view(local[shard.weight])
+            if (name, shard.box) in seen:
+                _check_tie((shard.name, view), seen[name, shard.box])
+            else:
+                seen[name, shard.box] = shard.name, view
+                yield name, shard.box, view
 
     def tensors(self) -> Named:
         """One pass: full, detached tensors, not cast, which may be strided views of the trainer's own.
@@ -162,6 +215,21 @@ class WeightSource:
                 held[name] = item
             else:
                 yield name, item[1]
+
+
+def _outline(weights: list[Weight]) -> list[Any]:
+    """All that a check depends on."""
+
+    def of(piece: Any) -> tuple[Any, ...]:
+        return piece.shape, piece.dtype, (piece.device_mesh, piece.placements) if is_dtensor(piece) else None
+
+    return [(weight.name, type(weight), *map(of, weight.pieces)) for weight in weights]
+
+
+def _device_of(weights: list[Weight]) -> torch.device:
+    largest = max((weight.base for weight in weights), key=torch.numel)
+    mesh = widest_mesh([largest])
+    return largest.device if mesh is None else torch.empty(0, device=mesh.device_type).device
 
 
 def _transformed(transform: Transform, tensors: Named) -> Named:

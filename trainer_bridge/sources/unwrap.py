@@ -51,6 +51,10 @@ def is_a(value: object, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
+def is_dtensor(value: object) -> bool:
+    return is_a(value, "torch.distributed.tensor", "DTensor")
+
+
 def _walk(module: nn.Module, prefix: str) -> Iterator[Weight]:
     """Unlike `state_dict`, this sees each adapter layer, and so its scaling and whether it is active."""
     if is_a(module, "torch.distributed.fsdp", "FullyShardedDataParallel"):

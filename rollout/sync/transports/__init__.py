@@ -9,19 +9,23 @@ from rollout.errors import SENDER, SyncError
 
 Transport = Literal["nccl", "gloo"]
 
+CONNECT_S = 30
+"""The longest that an engine waits for an NCCL communicator to be made."""
+
 
 def choose_transport(
-    requested: str, trainer_uuid: str | None, engine_uuids: Sequence[str | None]
+    requested: str, trainer_uuids: Sequence[str | None], engine_uuids: Sequence[str | None]
 ) -> Transport:
     """NCCL needs every rank on a GPU of its own. Two ranks on one GPU can hang it."""
-    uuids = [trainer_uuid, *engine_uuids]
-    if trainer_uuid is None:
+    if None in trainer_uuids:
         obstacle = "the trainer's weights are not on a GPU"
     elif None in engine_uuids:
         obstacle = "an engine is not on a GPU"
-    elif trainer_uuid in engine_uuids:
-        obstacle = f"the trainer shares GPU {trainer_uuid} with an engine"
-    elif len(set(uuids)) < len(uuids):
+    elif shared := [uuid for uuid in trainer_uuids if uuid in engine_uuids]:
+        obstacle = f"the trainer shares GPU {shared[0]} with an engine"
+    elif len(set(trainer_uuids)) < len(trainer_uuids):
+        obstacle = "two ranks of the trainer share a GPU"
+    elif len(set(engine_uuids)) < len(engine_uuids):
         obstacle = "two engines share a GPU"
     else:
         return "gloo" if requested == "gloo" else "nccl"

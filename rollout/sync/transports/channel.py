@@ -1,24 +1,32 @@
-"""A standalone `torch.distributed` group in which rank 0 broadcasts, and which can always be aborted."""
+"""A standalone `torch.distributed` group in which ranks exchange bytes, and which any thread can abort."""
 
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import re
 import threading
 import time
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from rollout.common.env import environment
 from rollout.common.threads import spawn
 from rollout.sync.transports import Transport
 
+log = logging.getLogger(__name__)
+
 POLL_S = 0.0005
 _ABORT_TAG = 0xAB
+_WARM_UP_BYTES = 1 << 16
+_MOST_CTAS = 8
+"""An NCCL kernel that waits for its peer spins on this many of the GPU's multiprocessors, beside decoding."""
 
 
 def device_uuid(device: torch.device) -> str | None:
@@ -27,9 +35,12 @@ def device_uuid(device: torch.device) -> str | None:
 
 
 def plain_cause(error: Exception) -> str:
-    """The first sentence of a backend's error, without the source location that gloo puts before it."""
-    text = re.sub(r"^\[\S+:\d+\] ", "", str(error).strip())
-    return re.split(r"\.\s|\n", text)[0] or type(error).__name__
+    """The first sentence of a backend's error, and for NCCL its last line, which has the cause."""
+    text = re.sub(r"^\[\S+:\d+\] ", "", str(error).strip())  # gloo begins with a source location
+    first = re.split(r"\.\s|\n", text)[0] or type(error).__name__
+    lines = [line.strip() for line in text.partition("\nException raised from")[0].splitlines()]
+    last = [line for line in lines[1:] if line and line != "Last error:"][-1:]
+    return ": ".join([first, *last]) if "NCCL" in first else first
 
 
 def indexed(device: torch.device) -> torch.device:
@@ -45,35 +56,48 @@ def backstop(timeout_s: float) -> timedelta:
 
 
 class Channel:
-    """One rank's handle on the NCCL or gloo group. Any thread may `close` it to abort a broadcast."""
+    """One rank's handle on an NCCL or gloo group, whose first `senders` ranks send to the others."""
 
     def __init__(
-        self, transport: Transport, rank: int, size: int, device: torch.device, timeout_s: float
+        self, transport: Transport, rank: int, senders: int, size: int, device: torch.device, timeout_s: float
     ) -> None:
-        self.transport, self.rank, self.size, self.device = transport, rank, size, indexed(device)
+        self.transport, self.rank, self.senders, self.size = transport, rank, senders, size
+        self.device = indexed(device)
+        self.quiet = threading.Event()
+        """Set after `close`, once no posted exchange can write to its tensor any more."""
+        self.abort_error: str | None = None
+        """Why it will never be quiet."""
         self._timeout = backstop(timeout_s)
         self._group: Any = None
-        self._lock = threading.Lock()
-        self._closed = False
-        self.quiet = threading.Event()
-        """Set after `close`, once no posted broadcast can write to its tensor any more."""
+        self._calling = threading.RLock()
+        """Held inside each call that launches, since NCCL cannot safely be aborted under one."""
+        self._closed = self._opened = False
 
     def open(self, store: dist.Store, address: str) -> None:
         """Connect and warm up. This blocks until every rank does the same, so call it on a thread."""
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
+        peers = self.size - self.senders if self.rank < self.senders else self.senders
+        data = torch.zeros(peers * _WARM_UP_BYTES, dtype=torch.uint8, device=self.device)
         store = dist.PrefixStore("group", store)
-        group = self._nccl(store) if self.transport == "nccl" else self._gloo(store, address)
-        with self._lock:
-            if not self._closed:
-                self._group = group
-        del group
-        self.wait(self.broadcast(torch.zeros(1 << 20, dtype=torch.uint8, device=self.device)))
+        with self._calling:
+            self._raise_if_closed()
+            self._group = self._nccl(store) if self.transport == "nccl" else self._gloo(store, address)
+            if self.transport == "nccl":
+                self._group.eager_connect_single_device(self.device)
+            work = self.exchange(data, [_WARM_UP_BYTES] * peers)  # NCCL connects two ranks at their first use
+        self.wait(work)
+        self._opened = True
 
     def _nccl(self, store: dist.Store) -> Any:
+        nccl: Any = dist.ProcessGroupNCCL
+        options = nccl.Options(is_high_priority_stream=True)  # the other pool holds vLLM's decoding stream
+        options._timeout, options.config.max_ctas = self._timeout, _MOST_CTAS
+        if "TORCH_NCCL_USE_COMM_NONBLOCKING" not in os.environ:
+            options.config.blocking = 0  # a blocking communicator that is still connecting can never be ended
         # Blocking-wait mode starts no watchdog, which would end the process when a peer dies.
         with environment({"TORCH_NCCL_BLOCKING_WAIT": "1"}):
-            return dist.ProcessGroupNCCL(store, self.rank, self.size, self._timeout)  # type: ignore[arg-type]
+            return nccl(store, self.rank, self.size, options)
 
     def _gloo(self, store: dist.Store, address: str) -> Any:
         # One device makes one set of connections, so that `_abort` reaches all of them.
@@ -85,38 +109,63 @@ class Channel:
         options._timeout = self._timeout
         return gloo(store, self.rank, self.size, options)
 
-    def broadcast(self, data: torch.Tensor) -> dist.Work:
-        """Post a broadcast from rank 0. On a GPU it follows the work queued on the current stream."""
-        if (group := self._group) is None:
-            raise RuntimeError("the group is closed")
-        options = dist.BroadcastOptions()
-        options.rootRank, options.asyncOp = 0, True
-        return group.broadcast([data], options)
+    def exchange(self, data: Tensor, sizes: Sequence[int]) -> dist.Work:
+        """Post one round. `data` has a segment of `sizes[i]` bytes for each rank of the other side.
+
+        On a GPU it follows the work that is queued on the current stream.
+        """
+        nothing, none = data.new_empty(0), [0] * self.size
+        with self._calling:
+            self._raise_if_closed()
+            if self.rank < self.senders:
+                return self._group.alltoall_base(nothing, data, none, [*none[: self.senders], *sizes])
+            return self._group.alltoall_base(data, nothing, [*sizes, *none[self.senders :]], none)
+
+    def follow(self, work: dist.Work) -> None:
+        """Make what comes next on this thread see the data. Under NCCL only the stream waits, and not the host."""
+        if self.transport == "nccl":
+            work.synchronize()
+        else:
+            self.wait(work)
 
     def wait(self, work: dist.Work) -> None:
         """Block until `work` ends. There is no deadline here: another thread must `close` at one."""
-        while self.transport == "nccl" and not (self._closed or work.is_completed()):
+        if self.transport == "nccl":
+            self.poll(work.is_completed)
+        self._raise_if_closed()
+        work.wait()
+        self._raise_if_closed()
+
+    def poll(self, ready: Callable[[], bool]) -> None:
+        while not ready():
+            self._raise_if_closed()
             time.sleep(POLL_S)
-        if not self._closed:
-            work.wait()
-        if self._closed:
-            raise RuntimeError("the group is closed")
 
     def close(self) -> None:
         """Abort and free the group on a thread, since either can block."""
-        with self._lock:
-            if self._closed:
-                return
+        if not self._closed:
             self._closed = True
-            held, self._group = [self._group], None
+            if (
+                not self._opened
+            ):  # it may be connecting for a long time yet, but has none of the caller's memory
+                self.quiet.set()
+            spawn("abort", self._free)
 
-        def free() -> None:
-            if held[0] is not None:
-                self._abort(held[0])
+    def _raise_if_closed(self) -> None:
+        if self._closed:
+            raise RuntimeError("the group is closed")
+
+    def _free(self) -> None:
+        with self._calling:
+            group, self._group = self._group, None
+        try:
+            if group is not None:
+                self._abort(group)
+        except Exception as error:  # noqa: BLE001 - a kernel may still be running, which the owner must learn
+            self.abort_error = plain_cause(error)
+            log.error("a weight-transfer group could not be aborted: %s", self.abort_error)
+        else:
             self.quiet.set()
-            held.clear()
-
-        spawn("abort", free)
 
     def _abort(self, group: Any) -> None:
         if self.transport == "nccl":

@@ -1,20 +1,22 @@
-"""What the receivers report through the sender's store, and whom to blame when a push stalls.
+"""What the ranks of one group say through the hub, and whom to blame when a push stalls.
 
-A stuck broadcast holds up healthy ranks too, so progress alone does not show the culprit. Receivers
-therefore also send heartbeats while they have work.
+A stuck exchange holds up healthy ranks too, so progress alone does not show the culprit. Ranks therefore also
+send heartbeats while they have work.
 """
 
 from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from rollout.errors import SENDER
+import msgspec
 
-GO, VERDICT = "go", "verdict"
-"""Keys in the store. `GO` is set once all ranks have connected.
-`VERDICT` holds the first failure's (cause, phase, peer)."""
+from rollout.errors import SyncError
+
+GO, VERDICT, SYMPTOM = "go", "verdict", "symptom"
+"""Keys of a group. `GO` is set once all its ranks have called. `VERDICT` holds the failure that ended it, and
+`SYMPTOM` the first error that any rank had from the backend."""
 
 BEAT_S = 0.02
 SILENT_S = 1.0
@@ -25,16 +27,46 @@ def report_key(rank: int) -> str:
     return f"report/{rank}"
 
 
+def order_key(number: int, rank: int) -> str:
+    """An empty order ends the group."""
+    return f"order/{number}/{rank}"
+
+
+def sums_key(rank: int) -> str:
+    return f"sums/{rank}"
+
+
+def encode_failure(failure: SyncError) -> str:
+    return json.dumps([failure.cause, failure.phase, failure.peer])
+
+
+def decode_failure(raw: bytes) -> SyncError:
+    return SyncError(*json.loads(raw))
+
+
+class Order(msgspec.Struct, frozen=True):
+    """Tells one receiver what is about to arrive."""
+
+    key: str
+    """Names the push."""
+    kind: Literal["staged", "direct", "delta"]
+    schedule: str
+    """Where the hub has this receiver's schedule. Another schedule always has another name."""
+    sizes: list[list[int]] = []
+    """For a delta, the bytes that each sender has in each round."""
+    base: int = 0
+    """For a delta, the digest of the share that it applies to."""
+
+
 class PeerReport(NamedTuple):
-    """A receiver's heartbeat count and progress, which it writes to the sender's store."""
+    """A rank's heartbeat count and progress."""
 
     beat: int = 0
     posted: int = 0
-    """Broadcasts that this rank has posted since it joined, the warm-up included."""
+    """Exchanges that this rank has posted since it joined, the warm-up included."""
     done: int = 0
-    """Those of them that it has received and verified."""
+    """Those of them that it has finished with."""
     left: bool = False
-    uuid: str | None = None
 
     def encode(self) -> str:
         return json.dumps(self)
@@ -45,7 +77,7 @@ class PeerReport(NamedTuple):
 
 
 class PeerMonitor:
-    """Keeps each receiver's latest report for the sender, and names the rank that stalls a push."""
+    """Keeps each rank's latest report, and names the rank that stalls a push."""
 
     def __init__(self, peers: Sequence[str]) -> None:
         self.peers = list(peers)
@@ -58,20 +90,23 @@ class PeerMonitor:
                 self._heard[index] = now
         self.reports = list(reports)
 
-    def blame(self, goal: int, now: float) -> tuple[str, str]:
-        """Return who keeps the group from finishing `goal` broadcasts, and how."""
-        behind = [i for i, report in enumerate(self.reports) if report.done < goal]
+    def blame(self, goal: int, now: float, first_to_fail: str | None = None) -> tuple[str, str]:
+        """Return who keeps the group from finishing `goal` exchanges, and how."""
         reports = self.reports
+        behind = [i for i, report in enumerate(reports) if report.done < goal] or range(len(reports))
         for how, suspects in (
             ("it never joined", [i for i in behind if not reports[i].beat]),
             ("it stopped answering", [i for i in behind if self._silent(i, now)]),
             ("it left the group", [i for i in behind if reports[i].left]),
+            (
+                "its end of the group failed",
+                [i for i, peer in enumerate(self.peers) if peer == first_to_fail],
+            ),
         ):
             if suspects:
                 return ", ".join(self.peers[i] for i in suspects), how
-        if not behind:
-            return SENDER, "its own broadcast did not end"
-        last = min(behind, key=lambda i: (reports[i].posted, reports[i].done))
+        # A tie goes to a receiver, since a sender cannot finish before it has posted.
+        last = min(reversed(behind), key=lambda i: (reports[i].posted, reports[i].done))
         return self.peers[last], "it fell behind"
 
     def _silent(self, index: int, now: float) -> bool:

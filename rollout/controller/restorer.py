@@ -1,0 +1,189 @@
+"""Brings engines to the committed weights: from what they hold, from a peer, or last from the kept copy.
+
+A restore never blocks a sync. A sync interrupts it, and then gives the engine the next version.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Awaitable, Callable, Iterable
+from typing import Protocol
+
+from rollout.common.tasks import BackgroundTasks, wait_awake
+from rollout.controller.state import FleetState, Member
+from rollout.errors import ServiceError, SyncError, one_line
+from rollout.protocol.calls import Method, P, R
+from rollout.protocol.messages import Committed, Launch, Turn
+from rollout.sync.engine import EngineUpdater
+from rollout.sync.manifest import FORMAT
+from rollout.sync.store import WeightStore
+
+log = logging.getLogger(__name__)
+
+
+class Fleet(Protocol):
+    """What a restore needs of the supervisor."""
+
+    launch: Launch
+    state: FleetState
+    store: WeightStore
+    tasks: BackgroundTasks
+    weights_lock: asyncio.Lock
+    linked: dict[str, str]
+
+    @property
+    def ping_s(self) -> float: ...
+    def started(self) -> list[Member]: ...
+    def next_turn(self) -> Turn: ...
+    def changed(self) -> None: ...
+    def lose(self, member: Member, cause: str) -> None: ...
+    async def next_change(self, timeout: float) -> None: ...
+    async def until_reached(self, attempt: Callable[[], Awaitable[R]]) -> R: ...
+    async def update(
+        self, member: Member, step: Method[EngineUpdater, P, R], *args: P.args, **kwargs: P.kwargs
+    ) -> R: ...
+
+
+class Restorer:
+    """Has a task for each engine that it was given, until that engine is whole or gone."""
+
+    def __init__(self, fleet: Fleet) -> None:
+        self._fleet = fleet
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._settled: dict[str, asyncio.Event] = {}
+        """For each engine in its care: set once it serves the committed version, or nothing."""
+        self._damaged: dict[str, str] = {}
+        """Why the kept copy of a push failed to load, by its key."""
+        self._loans = 0
+
+    def add(self, member: Member, torn: bool = False) -> None:
+        """An engine that is `torn` is known to lack the weights, and gets no new requests from now on."""
+        fleet = self._fleet
+        fleet.linked.pop(member.id, None)
+        if member.id not in fleet.state.members:
+            return
+        if torn and member.state == "serving":
+            member.state = "restoring"
+            fleet.changed()
+        self._settled.setdefault(member.id, asyncio.Event()).clear()
+        self._start(member)
+
+    def discard(self, member: Member) -> None:
+        if (task := self._tasks.pop(member.id, None)) and task is not asyncio.current_task():
+            task.cancel()
+        if settled := self._settled.pop(member.id, None):
+            settled.set()
+
+    def interrupt(self) -> None:
+        """For a sync, which holds the fleet's `weights_lock`. The restores begin again once it lets go of that."""
+        for engine in self._settled:
+            self._start(self._fleet.state.members[engine])
+
+    async def settled(self, members: Iterable[Member], timeout_s: float) -> None:
+        if waits := [self._settled[member.id].wait() for member in members if member.id in self._settled]:
+            with contextlib.suppress(TimeoutError):
+                await wait_awake(asyncio.gather(*waits), timeout_s)
+
+    def kept_copy_fault(self) -> str | None:
+        """Why the committed version cannot be had from the kept copy, if that is so."""
+        committed = self._fleet.state.committed
+        return self._damaged.get(committed.key) or self._fleet.store.fault_of(committed)
+
+    def _start(self, member: Member) -> None:
+        if (task := self._tasks.get(member.id)) is not None:
+            task.cancel()
+        self._tasks[member.id] = self._fleet.tasks.spawn(self._restore(member))
+
+    async def _restore(self, member: Member) -> None:
+        fleet = self._fleet
+        async with fleet.weights_lock:
+            target, turn = fleet.state.committed, fleet.next_turn()
+        try:
+            whole = await fleet.until_reached(
+                lambda: fleet.update(member, EngineUpdater.restore, turn, target)
+            )
+            if not whole and member.state == "serving":
+                member.state = "restoring"
+                fleet.changed()
+            self._settled[member.id].set()
+            asked = set[str]()
+            while not (
+                whole
+                or await self._from_peers(member, target, asked)
+                or await self._from_kept(member, target)
+            ):
+                self._leave_waiting(member, target)
+                await fleet.next_change(fleet.ping_s)
+        except Exception as error:  # noqa: BLE001 - an engine that cannot be restored goes, whatever the cause
+            fleet.lose(member, one_line(error))
+        else:
+            self.discard(member)
+            fleet.state.restored(member, True, time.time())
+            fleet.changed()
+
+    async def _from_peers(self, member: Member, target: Committed, asked: set[str]) -> bool:
+        fleet, sync = self._fleet, self._fleet.launch.config.sync
+        if target.manifest is None or target.manifest.format != FORMAT:  # its checksums do not add up by rank
+            return False
+        while peers := [p for p in fleet.started() if fleet.state.is_whole(p) and p.id not in asked]:
+            self._loans += 1
+            peer, turn = peers[self._loans % len(peers)], fleet.next_turn()
+            assert peer.info is not None
+            asked.add(peer.id)
+            key = f"{target.key}-for-{member.id}-{turn.incarnation}-{turn.serial}"
+            try:
+                offer = await fleet.update(
+                    peer,
+                    EngineUpdater.lend,
+                    target.version,
+                    key,
+                    peer.info.node,
+                    sync.bucket_bytes,
+                    sync.timeout_s,
+                )
+                await fleet.update(member, EngineUpdater.borrow, turn, target, key, offer)
+            except (SyncError, ServiceError) as error:
+                log.warning(
+                    "%s could not get version %d from %s: %s", member.id, target.version, peer.id, error
+                )
+                if isinstance(error, SyncError) and error.phase in ("load", "abort"):
+                    raise
+            else:
+                log.info("%s has version %d from %s", member.id, target.version, peer.id)
+                return True
+        return False
+
+    async def _from_kept(self, member: Member, target: Committed) -> bool:
+        fleet = self._fleet
+        if self.kept_copy_fault():
+            return False
+        try:
+            await fleet.until_reached(
+                lambda: fleet.update(member, EngineUpdater.load_kept, fleet.next_turn(), target)
+            )
+        except SyncError as error:
+            if error.phase != "verify":
+                raise
+            self._damaged = {target.key: f"it is damaged: {error.cause}"}  # another engine would do no better
+            return False
+        log.info("%s has version %d from the kept copy", member.id, target.version)
+        return True
+
+    def _leave_waiting(self, member: Member, target: Committed) -> None:
+        """It goes on looking, since the trainer may still be writing the kept copy."""
+        fleet = self._fleet
+        if member.waiting_since is None:
+            kept = (
+                f"the kept copy: {self.kept_copy_fault()}"
+                if fleet.launch.config.sync.keep
+                else "sync.keep is off"
+            )
+            fleet.state.last_failure = (
+                f"no engine can give version {target.version} to {member.id}, and {kept}"
+            )
+            log.error("%s", fleet.state.last_failure)
+            fleet.state.restored(member, False, time.time())
+            fleet.changed()

@@ -1,0 +1,104 @@
+"""The three kinds of push, as a receiving rank handles their rounds: staged, direct and delta."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from rollout.errors import SyncError
+from rollout.sync import staging
+from rollout.sync.delta import Patcher, Runs
+from rollout.sync.placement import Unpacker
+from rollout.sync.route import Round, Schedule
+from rollout.sync.shares import Sums
+
+
+class Direct:
+    """Writes each round to the placement as it arrives. The engine must be paused."""
+
+    def __init__(self, schedule: Schedule, unpacker: Unpacker, space: staging.Space) -> None:
+        _check_room("a round", schedule.largest, space.buffers[0])
+        self.schedule, self.unpacker = schedule, unpacker
+        self._space, self._placement = space, unpacker.placement
+        self._sums = torch.zeros(
+            len(self._placement.blocks), dtype=torch.int64, device=self._placement.device
+        )
+
+    def memory(self, number: int) -> Tensor:
+        span = self.schedule.spans[number]
+        return self._space.buffers[number % 2][: span.stop - span.start]
+
+    def accept(self, number: int, data: Tensor) -> None:
+        self.unpacker.add_checksums(number, data, self._sums)
+        self.unpacker.write(number, data)
+
+    def finish(self) -> Sums:
+        return self._sums.cpu().numpy()
+
+    def load(self) -> None:
+        """Write whatever is not yet in the placement. The engine must be paused."""
+
+
+class Staged(Direct):
+    """Keeps the rounds in the image, end to end, so that each is one copy away from the GPU."""
+
+    def __init__(
+        self, schedule: Schedule, unpacker: Unpacker, space: staging.Space, image: Tensor | None
+    ) -> None:
+        super().__init__(schedule, unpacker, space)
+        self._image = _check_room("staging", schedule.nbytes, image)
+        self._in_place = self._image.device == self._placement.device
+
+    def memory(self, number: int) -> Tensor:
+        return self._image[self.schedule.spans[number]] if self._in_place else super().memory(number)
+
+    def accept(self, number: int, data: Tensor) -> None:
+        self.unpacker.add_checksums(number, data, self._sums)
+        self._keep(number, data)
+
+    def finish(self) -> Sums:
+        _ = self.unpacker.targets  # made now, and not in the pause
+        return super().finish()
+
+    def load(self) -> None:
+        self._placement.each(self._load, range(len(self.schedule.rounds)))
+
+    def _keep(self, number: int, data: Tensor) -> None:
+        if not self._in_place:
+            self._image[self.schedule.spans[number]].copy_(data, non_blocking=True)
+
+    def _load(self, number: int) -> None:
+        data = self.memory(number)
+        if not self._in_place:
+            data.copy_(self._image[self.schedule.spans[number]], non_blocking=True)
+        self.unpacker.write(number, data)
+
+
+class Delta(Staged):
+    """Keeps the changes in the image, or in a buffer if there is none. It never pauses for the transfer."""
+
+    def __init__(
+        self, sizes: list[list[int]], unpacker: Unpacker, space: staging.Space, patcher: Patcher, base: Sums
+    ) -> None:
+        room = space.buffers[0] if space.image is None else space.image
+        super().__init__(Schedule([Round([], each) for each in sizes]), unpacker, space, room)
+        self._patcher, self._runs = patcher, list[Runs]()
+        self._sums.copy_(torch.from_numpy(base))
+
+    def accept(self, number: int, data: Tensor) -> None:
+        self._keep(number, data)
+
+    def finish(self) -> Sums:
+        spans = enumerate(self.schedule.spans)
+        self._runs = [self._patcher.resolve(number, self._image[span], self._sums) for number, span in spans]
+        return super().finish()
+
+    def _load(self, number: int) -> None:
+        self._patcher.apply(self._image[self.schedule.spans[number]], self._runs[number])
+
+
+def _check_room(what: str, needed: int, memory: Tensor | None) -> Tensor:
+    if memory is None or needed > len(memory):
+        reserved = 0 if memory is None else len(memory)
+        raise SyncError(f"{what} needs {needed} bytes, and {reserved} were reserved", "check", "")
+    return memory

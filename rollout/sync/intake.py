@@ -1,0 +1,150 @@
+"""One rank's receiving end, from joining a group to writing its placement. It knows nothing of vLLM."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from rollout.errors import SyncError
+from rollout.sync import cargo, staging
+from rollout.sync.delta import Patcher
+from rollout.sync.inbox import Inbox
+from rollout.sync.placement import Placement, Unpacker, digest_of
+from rollout.sync.route import Schedule
+from rollout.sync.shares import Corrupt, Sums
+from rollout.sync.transports import CONNECT_S
+from rollout.sync.transports.channel import POLL_S
+from rollout.sync.transports.member import GroupMember
+from rollout.sync.transports.monitor import Order
+
+
+class _Prepared:
+    """What a rank works out once for a schedule."""
+
+    def __init__(self, name: str, schedule: Schedule, placement: Placement) -> None:
+        self.name, self.unpacker = name, Unpacker(schedule, placement)
+
+    @functools.cached_property
+    def patcher(self) -> Patcher:
+        return Patcher(self.unpacker)
+
+
+class Intake:
+    """Staged pushes and deltas arrive unasked, once it has joined. Nothing is written before `admit` or `load`."""
+
+    def __init__(self, placement: Placement, space: staging.Space, name: str) -> None:
+        self.placement, self.space, self.name = placement, space, name
+        self.member: GroupMember | None = None
+        self.loaded_bytes = 0
+        """What arrived of the last push that was loaded."""
+        self._prepared: _Prepared | None = None
+        self._push: tuple[str, cargo.Direct, Inbox] | None = None
+        self._admitted: str | None = None
+        self._lock = threading.Lock()
+
+    def join(self, invitation: Mapping[str, Any], receiver: int, paced: bool = False) -> None:
+        """Call it only once `leave` has returned True."""
+        self.member = GroupMember(
+            invitation, receiver, self.name, self.placement.device, self._on_order, paced
+        )
+
+    def joined_member(self) -> GroupMember:
+        if self.member is None:
+            raise SyncError("it is in no group", "join", self.name)
+        return self.member
+
+    def open_now(self, patience_s: float = CONNECT_S) -> None:
+        """Open a paced group, and block until that is done."""
+        member, deadline = self.joined_member(), time.monotonic() + patience_s
+        member.open()
+        while not member.joined():
+            if time.monotonic() > deadline:
+                member.fail(f"its communicator was not made within {patience_s:g} s", "join")
+            time.sleep(POLL_S)
+
+    def leave(self, wait_s: float = 0) -> bool:
+        """Leave the group and forget its push. Returns whether nothing can write to the space any more."""
+        if (member := self.member) is None:
+            return True
+        with self._lock:
+            member.close()
+            self._admitted = None
+        quiet = member.channel.quiet.wait(wait_s) and (self._push is None or self._push[2].ended.wait(wait_s))
+        if cause := member.channel.abort_error:
+            raise SyncError(f"its last group could not be aborted: {cause}", "abort", self.name)
+        if quiet:
+            self.member = self._push = None
+        return quiet
+
+    def admit(self, key: str) -> None:
+        """Let the direct push `key` write to the placement."""
+        with self._lock:
+            self.placement.sums, self._admitted = None, key
+            if inbox := self._inbox(key):
+                inbox.start()
+
+    def pace(self, key: str, count: int) -> int:
+        """Post up to `count` rounds of a paced push. Returns how many may be posted next."""
+        if (inbox := self._inbox(key)) is None or not self.joined_member().paced:
+            return 0
+        inbox.post(count)
+        return inbox.room()
+
+    def arrived(self, key: str, wait_s: float = 0) -> Sums | None:
+        """The checksums of a push that has arrived whole, or None. Raises if it never will."""
+        member = self.joined_member()
+        if inbox := self._inbox(key):
+            inbox.ended.wait(wait_s)
+        elif wait_s:
+            time.sleep(POLL_S)
+        failed = member.failure is not None
+        if inbox is not None and inbox.sums is not None:
+            return inbox.sums
+        if failed:
+            member.check()
+        return None
+
+    def load(self, key: str) -> None:
+        """Write a push that has arrived to the placement."""
+        with self._lock:
+            if self._push is None or (inbox := self._inbox(key)) is None or inbox.sums is None:
+                raise SyncError("it no longer holds the pushed weights", "load", self.name)
+            content, placement = self._push[1], self.placement
+            placement.sums = None
+            content.load()
+            staging.drain(placement.device)
+            placement.sums, placement.pushed = inbox.sums, content.unpacker.schedule.tensors
+            self.loaded_bytes = content.schedule.nbytes
+
+    def _inbox(self, key: str) -> Inbox | None:
+        push = self._push
+        return push[2] if push is not None and push[0] == key else None
+
+    def _on_order(self, member: GroupMember, order: Order, fetch: Callable[[], bytes]) -> None:
+        with staging.beside_decoding(self.placement.device):
+            if self._prepared is None or self._prepared.name != order.schedule:
+                self._prepared = _Prepared(order.schedule, Schedule.decode(fetch()), self.placement)
+            try:
+                content = self._cargo(order, self._prepared)
+            except Corrupt as error:
+                raise SyncError(str(error), "verify", self.name) from None
+        with self._lock:
+            member.check()
+            direct = order.kind == "direct"
+            inbox = Inbox(member, content, member.paced and not direct)
+            self._push = order.key, content, inbox
+            if not direct or self._admitted == order.key:
+                inbox.start()
+
+    def _cargo(self, order: Order, prepared: _Prepared) -> cargo.Direct:
+        unpacker, base = prepared.unpacker, self.placement.sums
+        if order.kind == "direct":
+            return cargo.Direct(unpacker.schedule, unpacker, self.space)
+        if order.kind == "staged":
+            return cargo.Staged(unpacker.schedule, unpacker, self.space, self.space.image)
+        if base is None or digest_of(base) != order.base:
+            raise Corrupt("it does not hold the base of the delta")
+        return cargo.Delta(order.sizes, unpacker, self.space, prepared.patcher, base)

@@ -1,0 +1,135 @@
+"""Where one rank of an engine keeps its share of the weights, and how a schedule's pieces get there."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+import xxhash
+from torch import Tensor
+
+from rollout.sync import staging
+from rollout.sync.checksum import Part, checksums
+from rollout.sync.geometry import blocks_of, extent, slices
+from rollout.sync.manifest import itemsize
+from rollout.sync.route import Piece, Schedule, padded
+from rollout.sync.shares import Shares, Sums
+from rollout.sync.tensors import NamedTensors, RoundViews
+
+_MOST_THREADS = 4
+
+
+def digest_of(sums: Sums) -> int:
+    """Names what one rank holds, as the base of a delta."""
+    return xxhash.xxh3_64_intdigest(sums.tobytes())
+
+
+class Placement:
+    """Holds a tensor for each of the rank's boxes, with the very bytes that were sent.
+
+    Those in `live` are views of the model's own parameters. The rest are its mirror, in host memory.
+    """
+
+    def __init__(
+        self, shares: Shares, rank: int, device: torch.device, live: Mapping[str, Sequence[Tensor]]
+    ) -> None:
+        self.shares, self.rank, self.device = shares, rank, device
+        self.mirrored = [index for index, spec in enumerate(shares.specs) if spec.name not in live]
+        mirror = self._mirror()
+        self.homes = [live[s.name] if s.name in live else mirror[i] for i, s in enumerate(shares.specs)]
+        """By tensor, then by box."""
+        self.blocks = [
+            block
+            for spec, boxes, homes in zip(shares.specs, shares.boxes[rank], self.homes, strict=True)
+            for box, home in zip(boxes, homes, strict=True)
+            for block in blocks_of(home, box, spec.shape)
+        ]
+        """A matrix for each of the rank's needs."""
+        self.first_need = shares.spans[rank].start
+        self.sums: Sums | None = None
+        """The checksums of the blocks, while they hold a whole push. Those of tensors that it lacked are 0."""
+        self.pushed: frozenset[int] = frozenset()
+        """The tensors of that push."""
+        # One core cannot fill the memory bus, and a paused engine leaves the others idle.
+        single = device.type == "cpu" and torch.get_num_threads() == 1
+        self._threads = min(_MOST_THREADS, len(os.sched_getaffinity(0))) if single else 1
+        self._pool = ThreadPoolExecutor(self._threads, "rollout-copy")
+
+    def target(self, piece: Piece) -> Tensor:
+        return piece.rect.within(
+            self.shares.needs[piece.need].rect, self.blocks[piece.need - self.first_need]
+        )
+
+    def write_tensors(self, tensors: NamedTensors) -> None:
+        """Take the rank's boxes from whole tensors."""
+        for name, tensor in tensors:
+            index = self.shares.index[name]
+            for box, home in zip(self.shares.boxes[self.rank][index], self.homes[index], strict=True):
+                home.copy_(tensor[slices(box)])
+
+    def measure(self, tensors: frozenset[int]) -> Sums:
+        """Checksum the blocks of these tensors as they are now."""
+        needs = self.shares.needs[self.first_need : self.first_need + len(self.blocks)]
+        sums = torch.zeros(len(needs), dtype=torch.int64)
+        for device in {block.device for block in self.blocks}:
+            chosen = [
+                i
+                for i, need in enumerate(needs)
+                if need.tensor in tensors and self.blocks[i].device == device
+            ]
+            parts = [Part(self.blocks[i], needs[i].rect.row, needs[i].rect.col) for i in chosen]
+            sums[chosen] = checksums(parts).cpu()
+        return sums.numpy()
+
+    def each(self, work: Callable[[int], None], numbers: Iterable[int]) -> None:
+        """Run `work` on each number, on several threads if the engine uses one CPU thread."""
+        if self._threads == 1:
+            for number in numbers:
+                work(number)
+            return
+        futures = [self._pool.submit(work, number) for number in numbers]
+        for error in filter(None, [future.exception() for future in futures]):
+            raise error
+
+    def _mirror(self) -> dict[int, list[Tensor]]:
+        specs, boxes = self.shares.specs, self.shares.boxes[self.rank]
+        shapes = {index: [torch.Size(extent(box)) for box in boxes[index]] for index in self.mirrored}
+        total = sum(padded(s.numel() * itemsize(specs[i].dtype)) for i, each in shapes.items() for s in each)
+        memory, start = staging.allocate_on_host(total, self.shares.ranks, self.device.type == "cuda"), 0
+        mirror: dict[int, list[Tensor]] = {index: [] for index in shapes}
+        for index, each in shapes.items():
+            dtype = getattr(torch, specs[index].dtype)
+            for shape in each:
+                nbytes = shape.numel() * dtype.itemsize
+                mirror[index].append(memory[start : start + nbytes].view(dtype).view(shape))
+                start += padded(nbytes)
+        return mirror
+
+
+class Unpacker:
+    """Checksums the rounds of one schedule, and writes them to a placement. Neither waits for a GPU."""
+
+    def __init__(self, schedule: Schedule, placement: Placement) -> None:
+        self.schedule, self.placement = schedule, placement
+        self._views = RoundViews([each.pieces for each in schedule.rounds], placement.shares.specs)
+        self._needs = [
+            torch.tensor([piece.need - placement.first_need for piece in each.pieces]).to(
+                placement.device, torch.long
+            )
+            for each in schedule.rounds
+        ]
+
+    @functools.cached_property
+    def targets(self) -> list[list[Tensor]]:
+        return [list(map(self.placement.target, each.pieces)) for each in self.schedule.rounds]
+
+    def add_checksums(self, number: int, data: Tensor, sums: Tensor) -> None:
+        if parts := self._views.parts(number, data):
+            sums.index_add_(0, self._needs[number], checksums(parts))
+
+    def write(self, number: int, data: Tensor) -> None:
+        if parts := self._views.parts(number, data):
+            torch._foreach_copy_(self.targets[number], [part.data for part in parts], non_blocking=True)

@@ -1,0 +1,128 @@
+"""Which part of each tensor each rank of an engine holds. It is the same for every engine of a service."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from rollout.errors import RolloutError
+from rollout.models.layout import TensorSpec
+from rollout.sync.geometry import Box, Rect, Shape, rects_of, tiles, whole
+from rollout.sync.manifest import WeightManifest, itemsize
+
+Sums = NDArray[np.int64]
+"""A checksum for each need."""
+
+
+class Corrupt(RolloutError):
+    """Weights do not match their checksums."""
+
+
+class Need(NamedTuple):
+    """A rectangle of a tensor that one rank holds."""
+
+    rank: int
+    tensor: int
+    rect: Rect
+
+
+@dataclass(frozen=True)
+class Shares:
+    """Any two ranks hold a box both or not at all, and the different boxes of a tensor cover it exactly once.
+
+    So the ranks' checksums add up to the tensor's, and an engine can give back all that it was sent.
+    """
+
+    specs: tuple[TensorSpec, ...]
+    boxes: tuple[tuple[tuple[Box, ...], ...], ...]
+    """By rank, then by tensor."""
+
+    @classmethod
+    def divide(cls, specs: Sequence[TensorSpec], wanted: Sequence[Mapping[str, Sequence[Box]]]) -> Shares:
+        """From what each rank asks for. Where that does not add up, the ranks that ask get the whole tensor."""
+        adds_up = functools.cache(tiles)
+        columns = []
+        for index, (name, shape, _) in enumerate(specs):
+            asked = [tuple(rank.get(name, ())) for rank in wanted]
+            if not any(asked):  # it still counts towards the digest, so one rank keeps it
+                asked[index % len(asked)] = (whole(shape),)
+            elif not adds_up(frozenset(itertools.chain(*asked)), shape):
+                asked = [(whole(shape),) if boxes else () for boxes in asked]
+            columns.append(asked)
+        return cls(tuple(specs), tuple(zip(*columns, strict=True)))
+
+    def encode(self) -> bytes:
+        return zlib.compress(msgspec.msgpack.encode(self), 1)
+
+    @classmethod
+    def decode(cls, data: bytes) -> Shares:
+        return msgspec.msgpack.decode(zlib.decompress(data), type=cls)
+
+    @property
+    def ranks(self) -> int:
+        return len(self.boxes)
+
+    @functools.cached_property
+    def fingerprint(self) -> int:
+        return xxhash.xxh3_64_intdigest(msgspec.msgpack.encode(self))
+
+    @functools.cached_property
+    def index(self) -> dict[str, int]:
+        return {spec.name: index for index, spec in enumerate(self.specs)}
+
+    @functools.cached_property
+    def needs(self) -> list[Need]:
+        """Those of rank 0, then those of rank 1, and so on."""
+
+        @functools.cache
+        def rects(boxes: tuple[Box, ...], shape: Shape) -> list[Rect]:
+            return [rect for box in boxes for rect in rects_of(box, shape)]
+
+        return [
+            Need(rank, tensor, rect)
+            for rank, share in enumerate(self.boxes)
+            for tensor, boxes in enumerate(share)
+            for rect in rects(boxes, self.specs[tensor].shape)
+        ]
+
+    @functools.cached_property
+    def spans(self) -> list[range]:
+        """Each rank's positions in `needs`."""
+        ends = np.searchsorted([need.rank for need in self.needs], range(self.ranks + 1)).tolist()
+        return list(itertools.starmap(range, itertools.pairwise(ends)))
+
+    def nbytes(self, rank: int) -> int:
+        needs = map(self.needs.__getitem__, self.spans[rank])
+        return sum(rect.size * itemsize(self.specs[tensor].dtype) for _, tensor, rect in needs)
+
+    def manifest(self, sums: Sums, specs: Sequence[TensorSpec]) -> WeightManifest:
+        """The manifest of the tensors `specs`, from the checksums of all needs."""
+        first, tensors = self._copies
+        if len(differing := np.flatnonzero(sums != sums[first])):
+            raise Corrupt(f"the ranks' copies of {self.specs[tensors[differing[0]]].name} differ")
+        totals = np.zeros(len(self.specs), np.int64)
+        np.add.at(totals, tensors, np.where(first == np.arange(len(first)), sums, 0))
+        unsigned = totals.view(np.uint64).tolist()
+        return WeightManifest.of({spec: unsigned[self.index[spec.name]] for spec in specs})
+
+    def verify(self, sums: Sums, manifest: WeightManifest) -> None:
+        found = self.manifest(sums, manifest.specs)
+        for spec, ours, theirs in zip(manifest.specs, found.checksums, manifest.checksums, strict=True):
+            if ours != theirs:
+                raise Corrupt(f"{spec.name} does not match its checksum")
+
+    @functools.cached_property
+    def _copies(self) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+        """For each need, the first need of the same rectangle, and its tensor."""
+        seen: dict[tuple[int, Rect], int] = {}
+        first = [seen.setdefault((tensor, rect), index) for index, (_, tensor, rect) in enumerate(self.needs)]
+        return np.array(first, np.intp), np.array([need.tensor for need in self.needs], np.intp)

@@ -1,0 +1,151 @@
+"""One trainer rank's side of the data in a sync. It knows nothing of the controller."""
+
+from __future__ import annotations
+
+import secrets
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from rollout.errors import SyncError
+from rollout.sync.delta import Changes
+from rollout.sync.outbox import Outbox
+from rollout.sync.placement import digest_of
+from rollout.sync.route import Round, Schedule, buffer_size, plan_route
+from rollout.sync.shares import Shares, Sums
+from rollout.sync.supply import Supply
+from rollout.sync.tensors import refuse_unless_finite
+from rollout.sync.transports.hub import put_large
+from rollout.sync.transports.monitor import Order
+from rollout.sync.transports.sender import Check, Sender
+
+
+class Base(NamedTuple):
+    """The push that the shadows hold."""
+
+    key: str
+    sums: Sums
+
+
+class Sent(NamedTuple):
+    """How a transfer ended. Every rank of the team has the same."""
+
+    sums: Sums | None
+    """None if every engine failed before the end."""
+    failures: dict[str, SyncError]
+
+
+class Shipper:
+    """Holds the route for one set of holdings, and the shadow. Its methods are collective over the supply's team.
+
+    A push is `begin`, perhaps `scan`, and then `send`.
+    """
+
+    def __init__(
+        self, shares: Shares, supply: Supply, sender: Sender, bucket_bytes: int, shadowed: bool
+    ) -> None:
+        self.base: Base | None = None
+        self._shares, self._sender, self._bucket_bytes = shares, sender, bucket_bytes
+        self._route = plan_route(shares, supply.holdings, bucket_bytes)
+        rank, self._name = supply.team.rank, f"schedule/{secrets.token_hex(8)}"
+        self.outbox = Outbox(shares, self._route, rank, supply.holdings[rank], supply.device, shadowed)
+        for receiver, schedule in enumerate(self._route.receivers if rank == 0 else ()):
+            put_large(sender.store, f"{self._name}/{receiver}", schedule.encode())
+
+    def refuse_unless_finite(self, supply: Supply, check: Check) -> None:
+        """A pass that only reads."""
+        with supply.open_pass() as blocks:
+            for holding, block in zip(supply.holdings[supply.team.rank], blocks, strict=True):
+                check()
+                refuse_unless_finite(block, self._shares.specs[holding.tensor])
+
+    def begin(self, supply: Supply, blocks: Iterator[Tensor]) -> None:
+        """From here on the shadow is a mixture, until the caller names its `base`."""
+        self._supply, self._old, self.base = supply, self.base, None
+        self._changes: list[Changes] = []
+        self._inbound = self._route.receivers
+        self.outbox.begin(blocks)
+
+    def scan(self, cramped: bool, check: Check) -> bool:
+        """Find what has changed since the base. Returns whether that is what `send` will send."""
+
+        def find() -> list[list[int]] | None:
+            found = self.outbox.scan(check)
+            self._changes = found or []
+            return None if found is None else [each.sizes for each in found]
+
+        sizes = self._supply.team.gather(find)
+        if None not in sizes:
+            by_receiver = np.array(sizes).transpose().tolist()
+            inbound = [Schedule([Round([], each) for each in rounds]) for rounds in by_receiver]
+            if all(self._fits(schedule, rank, cramped) for rank, schedule in enumerate(inbound)):
+                self._inbound = inbound
+                return True
+        self._changes = []
+        return False
+
+    @property
+    def nbytes(self) -> int:
+        """What one engine is sent."""
+        return sum(sum(map(sum, schedule.sizes)) for schedule in self._inbound)
+
+    def send(self, key: str, engines: Sequence[str], direct: bool, check: Check) -> Sent:
+        """Send to the engines, and hold each rank's checksums against the senders' own."""
+        supply, sender, outbox = self._supply, self._sender, self.outbox
+        orders = [self._order(key, rank, direct) for rank in range(self._shares.ranks)]
+
+        def transmit() -> tuple[Sums | None, dict[str, SyncError]]:
+            if changes := self._changes:
+                sizes = [each.sizes for each in changes]
+                sender.send(
+                    engines, orders, sizes, lambda number: changes[number].data.to(supply.device), check
+                )
+            else:
+                # Our communicators must not run beside a gather on the trainer's own.
+                overlap = not supply.gathers or supply.device.type == "cpu"
+                sender.send(engines, orders, outbox.schedule.sizes, outbox.round, check, overlap)
+            if not engines:
+                outbox.pack_all(check)
+            return outbox.end(), sender.failures
+
+        def compare() -> dict[str, SyncError]:
+            assert sums is not None
+            found = {engine: self._mismatch(engine, sums) for engine in engines if engine not in failures}
+            return {engine: failure for engine, failure in found.items() if failure}
+
+        parts, each_failures = zip(*supply.team.gather(transmit), strict=True)
+        failures = {engine: why for each in reversed(each_failures) for engine, why in each.items()}
+        sums = None if any(part is None for part in parts) else np.sum(parts, axis=0)
+        if sums is not None:
+            failures |= supply.team.decide(compare)
+        for engine, failure in failures.items():
+            sender.links[engine].fail(failure)
+        sender.drop(failures)
+        self._changes = []
+        return Sent(sums, failures)
+
+    def _fits(self, schedule: Schedule, rank: int, cramped: bool) -> bool:
+        share, buffer = self._route.receivers[rank].nbytes, buffer_size(self._bucket_bytes)
+        return schedule.largest <= buffer and schedule.nbytes <= (min(share, buffer) if cramped else share)
+
+    def _order(self, key: str, rank: int, direct: bool) -> Order:
+        name = f"{self._name}/{rank}"
+        if not self._changes:
+            return Order(key, "direct" if direct else "staged", name)
+        assert self._old is not None
+        span = self._shares.spans[rank]
+        return Order(
+            key, "delta", name, self._inbound[rank].sizes, digest_of(self._old.sums[span.start : span.stop])
+        )
+
+    def _mismatch(self, engine: str, sums: Sums) -> SyncError | None:
+        theirs = np.frombuffer(b"".join(self._sender.links[engine].sums()), np.int64)
+        if not len(wrong := np.flatnonzero(theirs != sums)):
+            return None
+        need = self._shares.needs[wrong[0]]
+        cause = (
+            f"{self._shares.specs[need.tensor].name} does not match its checksum: it was damaged on the way"
+        )
+        return SyncError(cause, "verify", f"{engine} rank {need.rank}")

@@ -1,0 +1,130 @@
+"""Chooses how a sync reads the trainer: each rank its own shards if it can, or else the first rank whole tensors."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import logging
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from typing import TypeVar
+
+from torch import Tensor
+
+from rollout.models.layout import TensorSpec
+from rollout.sync.geometry import Box, blocks_of, rects_of, tiles
+from rollout.sync.route import Holding
+from rollout.sync.shares import Shares
+from rollout.sync.supply import Solo, Supply, whole_blocks, whole_holdings
+from rollout.sync.transports.channel import device_uuid
+from trainer_bridge.ranks import Passes, Ranks
+from trainer_bridge.sources import WeightSource
+from trainer_bridge.sources.shards import NoView
+from trainer_bridge.sources.weight import Named
+
+T = TypeVar("T")
+
+log = logging.getLogger("rollout.bridge")
+
+
+class Supplier:
+    """`sources` has the policy, and perhaps the draft model, by the prefix of their names."""
+
+    def __init__(self, shares: Shares, sources: Mapping[str, WeightSource], ranks: Ranks) -> None:
+        self._shares, self._sources, self._ranks = shares, sources, ranks
+        self._revisions: list[list[int]] | None = None
+        self._holdings: list[list[Holding]] | None = None
+        """Each rank's, if they send their own shards."""
+
+    @property
+    def sharded(self) -> bool:
+        return any(source.sharded for source in self._sources.values())
+
+    def run(self, work: Callable[[Supply], T]) -> T:
+        """Run `work` on each rank that sends. It is collective, and the sources must have been checked."""
+        sources, ranks = self._sources.values(), self._ranks
+        device = self._sources[""].device
+        facts = ranks.gather(lambda: ([source.revision for source in sources], device_uuid(device)))
+        revisions, uuids = map(list, zip(*facts, strict=True))
+        if revisions != self._revisions:
+            self._survey()
+            self._revisions = revisions
+        if self._holdings is not None:
+            return work(
+                Supply(ranks, self._specs, self._holdings, uuids, device, self._open_shards, views=True)
+            )
+
+        def alone(passes: Passes) -> T:
+            @contextlib.contextmanager
+            def open_pass() -> Iterator[Iterator[Tensor]]:
+                with passes() as tensors:
+                    yield whole_blocks(self._specs, tensors)
+
+            views = all(source.only_views for source in sources)
+            return work(
+                Supply(Solo(), self._specs, self._whole, uuids[:1], device, open_pass, views, self.sharded)
+            )
+
+        return ranks.lead(alone, self._tensors, self.sharded)
+
+    def _survey(self) -> None:
+        sources = self._sources.items()
+        self._specs = [
+            spec._replace(name=prefix + spec.name) for prefix, source in sources for spec in source.specs
+        ]
+        self._whole, self._holdings = [whole_holdings(self._shares, self._specs)], None
+        if not self.sharded or self._ranks.size == 1:
+            return
+        found = self._ranks.gather(self._boxes)
+        held = [each for each in found if not isinstance(each, str)]
+        if obstacle := next((each for each in found if isinstance(each, str)), None) or self._gap(held):
+            if self._ranks.rank == 0:
+                log.info("syncs will gather the weights and send them from one rank, because %s", obstacle)
+            return
+        rects = functools.cache(rects_of)
+        self._holdings = [
+            [
+                Holding(index, rect)
+                for index, box in boxes
+                for rect in rects(box, self._shares.specs[index].shape)
+            ]
+            for boxes in held
+        ]
+
+    def _boxes(self) -> list[tuple[int, Box]] | str:
+        """What this rank holds, or why it cannot tell."""
+        try:
+            return [
+                (self._shares.index[prefix + name], box)
+                for prefix, source in self._sources.items()
+                for name, box in source.find_shards(self._ranks.rank == 0)
+            ]
+        except NoView as obstacle:
+            return str(obstacle)
+
+    def _gap(self, held: list[list[tuple[int, Box]]]) -> str | None:
+        boxes: defaultdict[int, set[Box]] = defaultdict(set)
+        for index, box in itertools.chain(*held):
+            boxes[index].add(box)
+        adds_up = functools.cache(tiles)
+        for name, shape, _ in self._specs:
+            if not adds_up(frozenset(boxes[self._shares.index[name]]), shape):
+                return f"the ranks' shards do not add up to {name}"
+        return None
+
+    @contextlib.contextmanager
+    def _open_shards(self) -> Iterator[Iterator[Tensor]]:
+        yield (
+            block
+            for prefix, source in self._sources.items()
+            for name, box, view in source.shards()
+            for block in blocks_of(view, box, self._spec(prefix + name).shape)
+        )
+
+    def _spec(self, name: str) -> TensorSpec:
+        return self._shares.specs[self._shares.index[name]]
+
+    def _tensors(self) -> Named:
+        for prefix, source in self._sources.items():
+            yield from ((prefix + name, tensor) for name, tensor in source.tensors())

@@ -17,6 +17,7 @@ from rollout.controller.store import StateStore
 from rollout.models.headers import read_tensors
 from rollout.protocol.messages import ModelInfo
 from rollout.sync import format_1
+from tests.gpu.rig import Rank, split
 from tests.stored import V1
 
 
@@ -71,3 +72,7 @@ def test_version_1_kept_weights_equal_the_snapshot_of_the_same_sync():
     (path,) = (V1 / "service").glob("*.weights")
     kept = dict(format_1.read_tensors(str(path), manifest))
     torch.testing.assert_close(kept, dict(read_tensors(str(V1 / "snapshot"), manifest.specs)), rtol=0, atol=0)
+    for rank in range(2):
+        engine = Rank(split(manifest.specs, 2), rank)
+        engine.load_kept([str(path)], manifest)
+        assert engine.holds(kept)

@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import gcs, long_tail, scheduler_overhead, sync, synthetic, throughput
+from benchmarks import gcs, long_tail, plans, scheduler_overhead, shards, sync, synthetic, throughput
 from benchmarks.common import targets
 from rollout import RolloutError, ServiceConfig, cluster
 from tests.tiny import save_model
@@ -42,7 +42,10 @@ def suite(
     return {
         "throughput": lambda: throughput.run(real, turns, *((256, 256) if given else (32, 32)), 0.97, True),
         "throughput_two_layers": lambda: throughput.run(toy, turns, 256, 96, 0.85, False),
-        "sync": lambda: sync.run(real, rounds, syncs),
+        "sync": lambda: sync.run(given or small.replace(dtype="bfloat16"), rounds, syncs),
+        "sync_float32": lambda: {} if given else sync.run(small, rounds, syncs),
+        "shards": shards.run,
+        "plans": plans.run,
         "long_tail": lambda: long_tail.run(given or pair, rounds, 256 if given else 24),
         "synthetic_fleet": with_many_cpus,
         "gcs": lambda: gcs.run(toy),

@@ -27,17 +27,28 @@ from rollout import RolloutClient, RolloutService, Sampling, ServiceConfig, Sync
 from rollout.alignment import audit
 from rollout.cluster import family, is_running
 from rollout.common.env import environment
+from rollout.sync import kept_writer
 from tests import tiny, trainer_process
 from trainer_bridge import TrainerBridge
 
 _GROUP = 4
+_STALL_S = 3.0
+"""A tiny model's kept copy is written at once, so a fault that is to land in the write stretches it."""
 _SETTINGS: list[dict[str, Any]] = [{}, {"top_p": 0.9}, {"regex": "[a-z ]{30,60}"}, {"stop": ["ee", "t "]}]
 
 
 def train(pipe: Any, address: str, name: str, first_seed: int) -> None:
     """Pushes for ever. Each attempt has its own weights, and says so first, so a mixed-up version would show."""
     client, model = RolloutClient.connect(name, address), tiny.make_model(0)
-    bridge = TrainerBridge(client, model)
+    bridge, write_at = TrainerBridge(client, model), kept_writer.write_at
+
+    def stall_before_the_last_write(descriptor: int, offset: int, data: Any) -> None:
+        if offset == 0 and pipe.poll():
+            pipe.send(pipe.recv())
+            time.sleep(_STALL_S)
+        write_at(descriptor, offset, data)
+
+    kept_writer.write_at = stall_before_the_last_write
     for seed in itertools.count(first_seed):
         model.load_state_dict(tiny.make_model(seed).state_dict())
         pipe.send((client.version + 1, seed))
@@ -45,6 +56,8 @@ def train(pipe: Any, address: str, name: str, first_seed: int) -> None:
             bridge.sync(mode=("direct", "staged")[seed % 2], rolling=seed % 4 == 1)
         except SyncError as error:
             pipe.send(error)
+        if (writer := bridge._sync_client._writer) is not None:
+            writer.wait()
         time.sleep(0.3)
 
 
@@ -52,7 +65,7 @@ class Trainer:
     """The process that runs `train`. It records in `weights` what each version may be."""
 
     def __init__(self, name: str, weights: dict[int, Any]) -> None:
-        self.errors = Counter[str]()
+        self.errors, self.stalled = Counter[str](), False
         self._name, self._weights, self._lives = name, weights, itertools.count(1)
 
     def start(self) -> None:
@@ -63,12 +76,18 @@ class Trainer:
         self.process.join()
         self.listen()
 
+    def stall_next_write(self) -> None:
+        self.stalled = False
+        self._pipe.send("stall")
+
     def listen(self) -> None:
         with contextlib.suppress(EOFError):
             while self._pipe.poll():
                 if isinstance(news := self._pipe.recv(), SyncError):
                     cause = ", out of memory" if "ran out of memory" in news.cause else ""
                     self.errors[f"{news.phase} at {news.peer.split('-')[0]}{cause}"] += 1
+                elif news == "stall":
+                    self.stalled = True
                 else:
                     self._weights[news[0]] = functools.partial(tiny.make_model, news[1])
 

@@ -27,10 +27,11 @@ MEMORY_ROOM = 8 << 30
 """How far above the machine's use at the start Ray's memory monitor must be set to kill, for `run_out_of_memory`."""
 THRESHOLD_VARIABLE = "RAY_memory_usage_threshold"
 _PIECE = 1 << 27
+_IN_A_WRITE = " during the background write"
 
 
 class Faults:
-    """`wait(condition)` must keep reading the trainer's pipe. `trainer` has `process`, `start` and `stop`."""
+    """`wait(condition)` must keep reading the trainer's pipe. `trainer` is the benchmark's `Trainer`."""
 
     def __init__(
         self,
@@ -48,6 +49,8 @@ class Faults:
         """What a fault did that it should not have, besides harming samples."""
 
     def inject(self, name: str) -> None:
+        if name.endswith(_IN_A_WRITE):
+            self._await_a_write()
         status = self._client.status()
         for pid in [status.controller_pid, *(engine.pid for engine in status.engines if engine.pid)]:
             with contextlib.suppress(psutil.NoSuchProcess):
@@ -61,6 +64,12 @@ class Faults:
         serving = {engine.id for engine in status.engines if engine.state == "serving"}
         if name in SPARE_ENGINES and not serving <= {engine.id for engine in after.engines}:
             self.complaints.append(f"{name}: it cost an engine ({after.last_failure})")
+
+    def _await_a_write(self) -> None:
+        self._trainer.stall_next_write()
+        self._wait(lambda: self._trainer.stalled)
+        if self._client.status().kept:
+            self.complaints.append("the kept copy counted as complete while it was being written")
 
     def _victim(self) -> EngineStatus:
         up = [engine for engine in self._engines if engine.pid]
@@ -155,7 +164,7 @@ class Faults:
             async def prepare() -> None:
                 # Filling all of it in the sync would take longer than the sync's deadline.
                 await fill(1 << 30)
-                actor.updater._loader.receive_direct = receive
+                actor.updater._loader.receive = receive
 
             taken: list[bytes] = []
             actor._starting.get_loop().call_soon_threadsafe(actor._tasks.spawn, prepare())
@@ -194,6 +203,16 @@ FAULTS: dict[str, list[Callable[[Faults], None]]] = {
     "engine and trainer killed": [Faults.kill_engine, Faults.kill_trainer],
     "both engines killed": [Faults.kill_every_engine],
     "controller frozen, engine killed": [Faults.kill_engine_while_controller_is_frozen],
+}
+FAULTS |= {
+    name + _IN_A_WRITE: FAULTS[name]
+    for name in (
+        "engine killed",
+        "trainer killed",
+        "controller killed",
+        "engine and trainer killed",
+        "both engines killed",
+    )
 }
 _ENGINE_WORDS = ("engine", "core", "memory", "every process")
 SPARE_ENGINES = {name for name in FAULTS if not any(word in name for word in _ENGINE_WORDS)}

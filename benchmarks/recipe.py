@@ -9,6 +9,7 @@ from typing import Any
 
 from rollout.engine.actor import EngineActor
 
+_TIMEOUT_S = 600
 _SCRATCH_BYTES = 1 << 30
 """Far more than any cache, and little enough to fit beside a model on its GPU."""
 
@@ -26,16 +27,31 @@ def scratch(sizes: list[int], device: Any) -> list[Any]:
     return pieces
 
 
+class Broadcaster:
+    """One rank of a group of the baseline's own, in which the trainer broadcasts to every rank of every engine."""
+
+    def __init__(self, hub: Any, transport: Any, rank: int, size: int, device: Any) -> None:
+        from rollout.sync.transports.channel import Channel
+        from rollout.sync.transports.hub import Address, call_hub
+
+        self._channel = Channel(transport, rank, 1, size, device, _TIMEOUT_S)
+        self._channel.open(*call_hub(Address(*hub), _TIMEOUT_S))
+
+    def broadcast(self, tensor: Any) -> Any:
+        return self._channel._group.broadcast(tensor, 0)
+
+
+def _join(worker: Any, hub: Any, transport: str, first_rank: int, size: int) -> None:
+    worker.baseline = Broadcaster(hub, transport, first_rank + worker.rank, size, worker.device)
+
+
 def _receive_and_load(worker: Any, specs: list[Any]) -> None:
     import torch
 
-    receiver = worker.weight_transfer_engine
-    channel = receiver.member.channel
-
     def arrivals() -> Iterator[tuple[str, torch.Tensor]]:
         for name, shape, dtype in specs:
-            tensor = torch.empty(shape, dtype=getattr(torch, dtype), device=receiver.device)
-            channel.broadcast(tensor).wait()
+            tensor = torch.empty(shape, dtype=getattr(torch, dtype), device=worker.device)
+            worker.baseline.broadcast(tensor).wait()
             yield name, tensor
 
     worker.start_weight_update()
@@ -45,9 +61,8 @@ def _receive_and_load(worker: Any, specs: list[Any]) -> None:
 
 
 def _post_raw(worker: Any, sizes: list[int]) -> None:
-    receiver = worker.weight_transfer_engine
-    buffer = receiver.space.buffers[0]
-    worker.raw_broadcasts = [receiver.member.channel.broadcast(buffer[:size]) for size in sizes]
+    buffer = worker.weight_transfer_engine.intake.space.buffers[0]
+    worker.raw_broadcasts = [worker.baseline.broadcast(buffer[:size]) for size in sizes]
 
 
 def _copy_once(worker: Any) -> float:
@@ -70,6 +85,9 @@ class RecipeEngine(EngineActor):
             "1"  # lets us send the functions above to the workers
         )
         return super().build()
+
+    async def join_baseline(self, hub: Any, transport: str, first_rank: int, size: int) -> None:
+        await self.core.llm.collective_rpc(_join, args=(hub, transport, first_rank, size))
 
     async def recipe(self, specs: list[Any], clear_cache: bool) -> float:
         """Timed as the product is, from the end of the pause call to the end of the resume call."""

@@ -8,17 +8,20 @@ import threading
 import time
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import psutil
 import ray
+import torch
 
 from benchmarks import recipe
 from benchmarks.common import interleave, judged, random_prompts, ratio, spread, trainer_model, until
-from benchmarks.recipe import RecipeEngine, scratch
+from benchmarks.recipe import Broadcaster, RecipeEngine, scratch
 from rollout import Job, RolloutService, Sampling, ServiceConfig
 from rollout.client.client import service_info
 from rollout.cluster import family
+from rollout.controller.actor import Controller
+from rollout.protocol.calls import call
+from rollout.sync.transports.hub import Hub
 from trainer_bridge import TrainerBridge
 
 _LOAD, _CONTEXT = 4, 64
@@ -30,12 +33,25 @@ class _Bench:
         self.controller = service_info(client).controller
         self.engines, self.model = service.config.engines, trainer_model(client)
         self.bridge = TrainerBridge(client, self.model)
-        self.nbytes = self.bridge.sync().nbytes
-        self.bucket_bytes = service.config.sync.bucket_bytes
+        first = self.bridge.sync()
+        self.nbytes, self.bucket_bytes = first.nbytes, service.config.sync.bucket_bytes
+        self.device = next(self.model.parameters()).device
+        self._hub, ranks = Hub(ray.util.get_node_ip_address(), 600), service.config.tensor_parallel
+        group, size = (list(self._hub.address), first.transport), 1 + self.engines * ranks
+        routes = self.controller.call(Controller.watch, None).engines.values()
+        joins = [
+            call(r.handle, RecipeEngine.join_baseline, *group, 1 + i * ranks, size)
+            for i, r in enumerate(routes)
+        ]
+        self.baseline = Broadcaster(*group, 0, size, self.device)
+        ray.get(joins)
 
-    @property
-    def channel(self) -> Any:
-        return self.bridge._sync_client._sender.channel
+    def change(self, share: float) -> None:
+        """Move that share of the elements, chosen at random, to a neighbouring value. Then let the service rest."""
+        for weight in self.model.parameters():
+            bits = weight.data.view({2: torch.int16, 4: torch.int32}[weight.element_size()])
+            bits ^= 1 if share == 1 else torch.rand(bits.shape, device=bits.device) < share
+        until(lambda: self.client.status().kept)
 
     @contextlib.contextmanager
     def under_load(self) -> Iterator[dict[str, float]]:
@@ -81,18 +97,17 @@ class _Bench:
             for job in jobs:
                 job.result()
 
-    def ours(self, mode: Any, clear_cache: bool) -> dict[str, float]:
-        sender = self.bridge._sync_client._sender
-        send = sender.send
-
-        def timed(*args: Any) -> None:
-            began = time.perf_counter()
-            send(*args)
-            result["on_the_wire"] = time.perf_counter() - began
-
-        with self.under_load() as result, mock.patch.object(sender, "send", timed):
+    def ours(self, mode: Any, clear_cache: bool, share: float = 1, loaded: bool = True) -> dict[str, float]:
+        self.change(share)
+        with self.under_load() if loaded else contextlib.nullcontext({}) as result:
             report = self.bridge.sync(mode=mode, clear_cache=clear_cache, rolling=False)
-        return result | {"paused_s": report.paused_s, "total_s": report.total_s, **report.phases}
+        until(lambda: self.client.status().kept)  # or its writing would slow the next rival
+        figures = {
+            "paused_s": report.paused_s,
+            "total_s": report.total_s,
+            "sent": report.sent_bytes / report.nbytes,
+        }
+        return result | figures | {"catch_up": 0} | dict(report.phases)
 
     def recipe(self, clear_cache: bool) -> dict[str, float]:
         source = self.bridge._policy
@@ -102,56 +117,67 @@ class _Bench:
                 RecipeEngine.recipe, [tuple(spec) for spec in source.specs], clear_cache
             )
             for _, tensor in source.tensors():
-                self.channel.broadcast(tensor.contiguous()).wait()
+                self.baseline.broadcast(tensor.contiguous()).wait()
             result |= {"paused_s": max(ray.get(pauses)), "total_s": time.perf_counter() - began}
         return result
 
     def raw(self) -> dict[str, float]:
-        """The same bytes in buckets that need no packing, checking or loading, under the same load.
-
-        Like a staged transfer, it is timed from asking the engines to receive until the last byte is sent.
-        """
+        """The same bytes to idle engines, in buckets that need no packing, checking or loading."""
         sizes = [min(self.bucket_bytes, self.nbytes - at) for at in range(0, self.nbytes, self.bucket_bytes)]
-        device = next(self.model.parameters()).device
-        data = scratch(sizes, device)
-        with self.under_load():
-            began = time.perf_counter()
-            self.controller.on_engines(RecipeEngine.post_raw, sizes)
-            for bucket in data:
-                self.channel.broadcast(bucket).wait()
-            return {"on_the_wire": time.perf_counter() - began}
+        data, began = scratch(sizes, self.device), time.perf_counter()
+        self.controller.on_engines(RecipeEngine.post_raw, sizes)
+        for bucket in data:
+            self.baseline.broadcast(bucket).wait()
+        return {"total_s": time.perf_counter() - began}
 
     def timings(self, rounds: int) -> dict[str, Any]:
-        rivals: dict[str, Any] = {"raw": self.raw}
+        rivals: dict[str, Any] = {
+            "raw": self.raw,
+            "idle": functools.partial(self.ours, "staged", True, loaded=False),
+        }
+        deltas = next(self.model.parameters()).element_size() == 2
         for clear in (True, False):
             rivals[f"recipe, clear_cache={clear}"] = functools.partial(self.recipe, clear)
             for mode in ("direct", "staged"):
                 rivals[f"{mode}, clear_cache={clear}"] = functools.partial(self.ours, mode, clear)
+            if deltas:
+                rivals[f"delta, clear_cache={clear}"] = functools.partial(self.ours, "staged", clear, 0.01)
         rivals["copy"] = lambda: {
             "paused_s": max(ray.get(self.controller.on_engines(RecipeEngine.copy_once)))
         }
         runs = interleave(rivals, rounds)
 
-        def of(mode: str, figure: str) -> list[float]:
-            names = [name for name in runs if name.startswith(mode)]
-            return [run[figure] for name in names * (2 // len(names)) for run in runs[name]]
+        def over(ours: str, theirs: str, figure: str, **target: float) -> dict[str, Any]:
+            """A rival with two settings of `clear_cache` gives two values a round."""
+            sides = [[name for name in runs if name.startswith(side)] for side in (ours, theirs)]
+            most = max(map(len, sides))
+            values = [
+                [run[figure] for name in names * (most // len(names)) for run in runs[name]]
+                for names in sides
+            ]
+            return ratio(*values, **target)
 
-        return {
+        kept_kv = [f"{mode}, clear_cache=False" for mode in ("staged", "direct")]
+        result = {
             "bytes": self.nbytes,
             "seconds": {
                 name: {key: spread([r[key] for r in rs]) for key in rs[0]} for name, rs in runs.items()
             },
-            "staged_pause_over_recipe": ratio(
-                of("staged", "paused_s"), of("recipe", "paused_s"), at_most=0.25
-            ),
-            "staged_pause_over_one_copy": ratio(of("staged", "paused_s"), of("copy", "paused_s")),
-            "direct_pause_over_recipe": ratio(
-                of("direct", "paused_s"), of("recipe", "paused_s"), at_most=1.0
-            ),
-            "transfer_rate_over_raw": ratio(
-                of("raw", "on_the_wire"), of("staged", "on_the_wire"), at_least=0.7
-            ),
+            "wait_over_recipe": over("staged", "recipe", "total_s", at_most=1.0),
+            "idle_wait_over_raw": over("idle", "raw", "total_s", at_most=2.0),
+            "staged_pause_over_recipe": over("staged", "recipe", "paused_s", at_most=0.25),
+            "staged_pause_over_one_copy": over("staged", "copy", "paused_s"),
+            "direct_pause_over_recipe": over("direct", "recipe", "paused_s", at_most=1.0),
+            "staged_silence_over_direct": over(*kept_kv, "stall_s", at_most=0.5),
         }
+        if deltas:
+            sent = [run["sent"] for name in runs if name.startswith("delta") for run in runs[name]]
+            result |= {
+                "delta_bytes_sent": judged(spread(sent), at_most=0.05),
+                "delta_wait_over_recipe": over("delta", "recipe", "total_s", at_most=0.5),
+                "delta_pause_over_one_copy": over("delta", "copy", "paused_s", at_most=1.0),
+            }
+        return result
 
     def recomputation(self) -> dict[str, Any]:
         client, groups, size, length = self.client, 2 * self.engines, 8, 256
@@ -203,12 +229,11 @@ class _Bench:
         watcher = threading.Thread(target=watch)
         watcher.start()
         for _ in range(syncs):
-            self.bridge.sync(mode="direct", rolling=False)
+            self.bridge.sync(mode="direct", rolling=False, delta=False)
             levels.append(level())
         stop.set()
         watcher.join()
-        unit = max(self.bucket_bytes, *(weight.nbytes for weight in self.model.parameters()))
-        return {"syncs": syncs, "allowed_mb": round(2 * unit / 1e6)} | {
+        return {"syncs": syncs} | {
             side: {
                 "peak_above_start_mb": round((peak[side] - start[side]) / 1e6, 1),
                 "growth_after_tenth_sync_mb": round(

@@ -26,9 +26,10 @@ from rollout.client.client import service_info
 from rollout.client.job import Job
 from rollout.controller.actor import Controller
 from rollout.models.layout import TensorSpec
-from rollout.protocol.messages import SyncRequest
+from rollout.protocol.messages import Delivery, SyncRequest
 from rollout.protocol.outputs import OutputBatch
 from rollout.sync.manifest import WeightManifest
+from rollout.sync.steering import Steering
 
 
 def _request_cost(client: RolloutClient, count: int = 8192) -> float:
@@ -40,16 +41,16 @@ def _request_cost(client: RolloutClient, count: int = 8192) -> float:
 
 def _sync_cost(client: RolloutClient, syncs: int = 10) -> float:
     """Milliseconds for the control steps of a staged sync, with nothing on the wire."""
-    controller, epoch, times = service_info(client).controller, None, []
+    controller, links, times = service_info(client).controller, dict[str, str](), []
     controller.call(Controller.attach, "bench")
     for _ in range(syncs):
-        manifest = WeightManifest((TensorSpec("w", (1,), "float32"),), (time.perf_counter_ns(),), "xxh3", 64)
-        request, began = (
-            SyncRequest(uuid.uuid4().hex, manifest, "staged", True, False, None, epoch),
-            time.perf_counter(),
-        )
-        epoch = controller.call(Controller.begin, "bench", request).epoch
-        controller.call(Controller.finish, "bench", request.key, None)
+        manifest = WeightManifest.of({TensorSpec("w", (1,), "float32"): time.perf_counter_ns()})
+        steering, began = Steering(controller, "bench", uuid.uuid4().hex), time.perf_counter()
+        plan = steering.begin(SyncRequest(steering.key, "staged", True, False, [None], links))
+        if plan.unlinked:
+            steering.join({engine: {"transport": "gloo"} for engine in plan.unlinked})
+        links = dict.fromkeys(steering.transfer(False), "gloo")
+        steering.finish(Delivery(manifest, {}))
         times.append(time.perf_counter() - began)
     return statistics.median(times) * 1e3
 

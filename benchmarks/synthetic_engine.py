@@ -76,12 +76,12 @@ class _Core:
         self._version = version
 
     async def start(self) -> dict[str, Any]:
-        return {"staging": "host", "uuids": [None]}
+        return {"staging": "host", "uuids": [None], "shares": b"none"}
 
     async def _nothing(self, *_: Any) -> None:
         """There is no model to pause and there are no weights to load."""
 
-    pause = resume = join = stage = load_staged = leave = _nothing
+    pause = resume = join = stage = load = leave = _nothing
 
 
 class SyntheticEngine(EngineActor):

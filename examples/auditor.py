@@ -22,6 +22,10 @@ class Auditor:
         self._thread = ThreadPoolExecutor(1)
         self._running: Future[AuditReport] | None = None
 
+    @property
+    def latest(self) -> Weights | None:
+        return next(reversed(self._held.values()), None)
+
     def hold(self, version: int, weights: Weights) -> None:
         self._held = dict([*self._held.items(), (version, weights)][-self._versions :])
 

@@ -26,6 +26,7 @@ from tasks import POLICY, TASKS, Task
 from rollout import RolloutClient, RolloutError, Sampling, Trajectory
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+NOT_SYNCED: dict[str, float | None] = dict.fromkeys(["paused_s", "changed", "sent"])
 
 
 def train(args: argparse.Namespace, client: RolloutClient, learner: Learner) -> None:
@@ -33,10 +34,11 @@ def train(args: argparse.Namespace, client: RolloutClient, learner: Learner) -> 
     task, first = TASKS[args.task](), len(log["steps"])
     auditor = Auditor(load_policy(client.status().model).to(DEVICE), args.max_staleness + 1, log["audit"])
 
-    def sync(step: int) -> float:
-        report = learner.sync(step)
-        auditor.hold(report.version, learner.copy_weights())
-        return report.paused_s
+    def sync(step: int) -> dict[str, float | None]:
+        report, weights = learner.sync(step), learner.copy_weights()
+        changed = changed_in_bfloat16(auditor.latest, weights) if auditor.latest else None
+        auditor.hold(report.version, weights)
+        return {"paused_s": report.paused_s, "changed": changed, "sent": report.sent_bytes / report.nbytes}
 
     sampling = Sampling(n=args.group_size, max_tokens=args.max_tokens, seed=args.seed)
     # A sync comes between taking a batch and training on it, so the stream gets one version less of staleness.
@@ -60,7 +62,7 @@ def train(args: argparse.Namespace, client: RolloutClient, learner: Learner) -> 
             samples, rewards, advantages = score(task, groups)
             # Taking a batch started the next one. So the last step's weights arrive in mid-generation, even
             # where the engines are faster than the trainer and would be idle by the end of the update.
-            paused_s = sync(step) if step > first and not args.no_sync else None
+            synced = sync(step) if step > first and not args.no_sync else NOT_SYNCED
             auditor.check([sample for group in groups for sample in group])
             version = client.version
             ages = [version - stamp for sample in samples for stamp in sample.versions]
@@ -73,7 +75,7 @@ def train(args: argparse.Namespace, client: RolloutClient, learner: Learner) -> 
                 "crossed": sum(len(set(sample.versions)) > 1 for sample in samples),
                 "mean_staleness": fmean(ages),
                 "max_staleness": max(ages),
-                "paused_s": paused_s,
+                **synced,
                 "seconds": time.monotonic() - began,
             }
             log["steps"].append(row)
@@ -92,6 +94,12 @@ def train(args: argparse.Namespace, client: RolloutClient, learner: Learner) -> 
     records.plot(args.out, log)
     learner.export(args.out / "policy")
     print(SUMMARY.format(**log, out=args.out))
+
+
+def changed_in_bfloat16(old: dict[str, torch.Tensor], new: dict[str, torch.Tensor]) -> float:
+    """The share of the weights that differ as a bfloat16 engine holds them. A delta sends only those."""
+    changed = sum(int((old[name].bfloat16() != weight.bfloat16()).sum()) for name, weight in new.items())
+    return changed / sum(weight.numel() for weight in new.values())
 
 
 def endless(prompts: list[str], seed: int) -> Iterator[dict[str, str]]:

@@ -25,7 +25,7 @@ from torch import Tensor, nn
 from rollout.errors import InputError
 from rollout.sampling import Sampling
 from rollout.types import ENVIRONMENT_VERSION, Trajectory, Turn
-from trainer_bridge.sources.unwrap import is_a
+from trainer_bridge.sources.unwrap import is_fsdp2
 
 _ROWS_PER_SOFTMAX = 1024
 _ATTENTION_LAYERS = frozenset({"full_attention", "sliding_attention", "chunked_attention"})
@@ -132,7 +132,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
     finally:
         for module, training in modes:
             module.training = training
-            if is_a(module, "torch.distributed.fsdp", "FSDPModule"):
+            if is_fsdp2(module):
                 # With no backward pass to free them, gathered weights would outlive the optimizer's step.
                 module.reshard()
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from typing import Any
 
@@ -27,6 +28,7 @@ def unwrap(model: Any) -> Any:
             return model
 
 
+@functools.lru_cache(1 << 16)
 def unwrapped_name(name: str) -> str:
     """Remove the parts that wrappers add to a tensor's name, such as `module.` and `_orig_mod.`."""
     return _OUTER_WRAPPERS.sub("", _INNER_WRAPPER.sub("", name))

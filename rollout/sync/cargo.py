@@ -87,11 +87,18 @@ class Delta(Staged):
 
     def accept(self, number: int, data: Tensor) -> None:
         self._keep(number, data)
+        if data.is_cpu:  # on a GPU this would wait for the device
+            self._resolve_up_to(number + 1)
 
     def finish(self) -> Sums:
-        spans = enumerate(self.schedule.spans)
-        self._runs = [self._patcher.resolve(number, self._image[span], self._sums) for number, span in spans]
+        self._resolve_up_to(len(self.schedule.rounds))
         return super().finish()
+
+    def _resolve_up_to(self, count: int) -> None:
+        for number in range(len(self._runs), count):
+            self._runs.append(
+                self._patcher.resolve(number, self._image[self.schedule.spans[number]], self._sums)
+            )
 
     def _load(self, number: int) -> None:
         self._patcher.apply(self._image[self.schedule.spans[number]], self._runs[number])

@@ -71,14 +71,6 @@ def suit_host_kernels(parts: Sequence[Part]) -> bool:
     return large and all(part.data.is_cpu and part.data.element_size() > 1 for part in parts)
 
 
-def host_keys(part: Part) -> tuple[Any, Any]:
-    """The keys of a part's rows and columns, as `host_kernels.mix64` takes them."""
-    (data, row, col), scale = part, part.data.element_size() // 2
-    rows, cols, col = data.shape[0], data.shape[1] * scale, col * scale
-    row_keys, col_keys = keys(max(row + rows, col + cols), data.device)
-    return row_keys.numpy()[row : row + rows], col_keys.numpy()[col : col + cols]
-
-
 def _measure(parts: Sequence[Part], test_finite: bool) -> tuple[Tensor, Tensor]:
     if not parts:
         return torch.zeros(0, dtype=torch.int64), torch.ones(0, dtype=torch.bool)
@@ -116,6 +108,8 @@ def _mix64(stack: Tensor, first_rows: Sequence[int], col: int) -> Tensor:
 def _on_host(parts: Sequence[Part]) -> tuple[Tensor, Tensor]:
     from rollout.sync import host_kernels
 
-    results = [host_kernels.mix64(part.data, *host_keys(part)) for part in parts]
-    sums, finite = zip(*results, strict=True)
-    return torch.tensor(sums), torch.tensor(finite)
+    done = host_kernels.Pass(keys)
+    for part in parts:
+        done.add(*part)
+    done.run()
+    return torch.tensor(done.sums), torch.tensor(done.finite, dtype=torch.bool)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from rollout.sync import checksum
@@ -68,6 +69,15 @@ _Resolved = tuple[Tensor, Tensor, list[int]]
 """The changes' offsets and values in the order of the table, and how many each of its runs has."""
 
 
+def _by_run(by_piece: list[int], table: _Table) -> list[int]:
+    counts = iter(by_piece)
+    return [sum(itertools.islice(counts, pieces)) for _, pieces in table.runs]
+
+
+def _addresses(runs: Runs) -> NDArray[np.int64]:
+    return np.array([words.data_ptr() for words, _ in runs], np.int64)
+
+
 class Patcher:
     """Applies deltas to a placement. All the arithmetic is done while the engine still decodes."""
 
@@ -78,6 +88,16 @@ class Patcher:
         self._large = unpacker.schedule.nbytes >= checksum.HOST_KERNEL_BYTES
         rects = [piece.rect for each in unpacker.schedule.rounds for piece in each.pieces]
         self._keys = max((max(rect.row + rect.rows, 4 * (rect.col + rect.cols)) for rect in rects), default=0)
+
+    @staticmethod
+    def compile() -> None:
+        """Compile the host kernels now, and not in the first delta's pause."""
+        from rollout.sync import host_kernels
+
+        offsets, values, counts = (np.empty(0, kind) for kind in (np.int32, np.int16, np.int64))
+        changes, pieces, keys = values.reshape(0, 3), offsets.reshape(8, 0), (counts, offsets)
+        host_kernels.resolve(changes, pieces, counts, keys, counts, (offsets, values, counts))
+        host_kernels.scatter(counts, counts, offsets, values)
 
     def resolve(self, number: int, data: Tensor, sums: Tensor) -> Runs:
         """Add a round's effect to `sums`, and rewrite `data` as the offsets and values that `apply` takes."""
@@ -106,8 +126,7 @@ class Patcher:
         rows, cols = within // width, within % width
         offsets = offset + rows * stride + cols
 
-        by_piece = iter(counts.tolist())
-        by_run = [sum(itertools.islice(by_piece, pieces)) for _, pieces in runs]
+        by_run = _by_run(counts.tolist(), table)
         spots = zip(runs, offsets.split(by_run), strict=True)
         old = torch.cat([words[at.to(words.device)].to(device) for (words, _), at in spots])
         row_keys, col_keys = checksum.keys(self._keys, device)
@@ -121,23 +140,24 @@ class Patcher:
 
         offsets, values = np.empty(len(changes), np.int32), np.empty(len(changes), np.int16)
         keys = tuple(each.numpy() for each in checksum.keys(self._keys, sums.device))
-        given, totals, counts, left = changes.numpy(), sums.numpy(), list[int](), table.columns.numpy()
-        for words, pieces in table.runs:
-            ours, left, done = left[:, :pieces].copy(), left[:, pieces:], sum(counts)
-            counts.append(
-                host_kernels.resolve(given, ours, words.numpy(), keys, totals, offsets[done:], values[done:])
-            )
-            if counts[-1] < 0:
-                raise Corrupt(_ASTRAY)
-        return torch.from_numpy(offsets), torch.from_numpy(values), counts
+        storages = np.repeat(_addresses(table.runs), [pieces for _, pieces in table.runs])
+        found = offsets, values, (counts := np.zeros(len(storages), np.int64))
+        if not host_kernels.resolve(
+            changes.numpy(), table.columns.numpy(), storages, keys, sums.numpy(), found
+        ):
+            raise Corrupt(_ASTRAY)
+        return torch.from_numpy(offsets), torch.from_numpy(values), _by_run(counts.tolist(), table)
 
     def apply(self, data: Tensor, runs: Runs) -> None:
         if not runs:
             return
         data, counts = data.to(self._placement.device, non_blocking=True), [count for _, count in runs]
-        offsets = data[: 4 * sum(counts)].view(torch.int32).long().split(counts)
-        values = data[4 * sum(counts) :].view(torch.int16).split(counts)
-        for (words, _), at, new in zip(runs, offsets, values, strict=True):
+        offsets, values = data[: 4 * sum(counts)].view(torch.int32), data[4 * sum(counts) :].view(torch.int16)
+        if self._large and data.is_cpu:
+            from rollout.sync import host_kernels
+
+            return host_kernels.scatter(_addresses(runs), np.array(counts), offsets.numpy(), values.numpy())
+        for (words, _), at, new in zip(runs, offsets.long().split(counts), values.split(counts), strict=True):
             words.scatter_(0, at.to(words.device), new.to(words.device))
 
     def _table(self, pieces: Sequence[Piece], targets: Sequence[Tensor]) -> _Table:

@@ -6,16 +6,24 @@ Numba compiles each of these at its first use. They release the GIL.
 
 from __future__ import annotations
 
+import os
+from collections.abc import Callable
+from concurrent.futures import wait
+from functools import partial
 from typing import Any
 
 import numba
 import numpy as np
 import torch
 from numba.cpython.unsafe.numbers import trailing_zeros
+from numpy.typing import NDArray
 from torch import Tensor
 
+from rollout.common.threads import spawn
 from rollout.sync import host_vectors as vectors
 from rollout.sync.host_vectors import COMPARE, COPY, LANES, READ
+
+Keys = Callable[[int, torch.device], tuple[Tensor, Tensor]]
 
 _EXPONENTS = {
     torch.bfloat16: 0x7F80_7F80_7F80_7F80,
@@ -24,36 +32,78 @@ _EXPONENTS = {
     torch.float64: 0x7FF0_0000_0000_0000,
 }
 """For four neighbouring words, the bits that are all set in NaN and infinity."""
+_MOST_THREADS = 4
+_BATCH, _AHEAD = 1024, 64
+"""Changed words lie far apart, so each is a cache miss. These many are asked for before the first is used."""
 
 
-class Found:
-    """Collects changes in `room`, as three words each. `count` goes on when that is full."""
+class Pass:
+    """Checksums matrices whose rows are contiguous, and tests them for NaN. They are queued, and run in one call.
 
-    def __init__(self, room: Tensor) -> None:
-        self.changes, self.count = room.numpy().view(np.int16), 0
-
-
-_NOTHING = Found(torch.empty(0, dtype=torch.uint8, device="cpu"))
-
-
-def mix64(
-    data: Tensor,
-    row_keys: Any,
-    col_keys: Any,
-    copy: Tensor | None = None,
-    found: Found | None = None,
-    position: int = 0,
-) -> tuple[int, bool]:
-    """The checksum of a matrix whose rows are contiguous, and whether it is finite.
-
-    The same pass makes the contiguous `copy` equal to it. `found` gets the words that this changes, numbered
-    from `position`.
+    With `most`, it also finds the words that its copies change, for as long as they are no more than that.
     """
-    mode, into = READ if copy is None else COMPARE if found else COPY, found or _NOTHING
-    source = data.data_ptr(), data.stride(0) * data.element_size(), _EXPONENTS.get(data.dtype, 0)
-    target = mode, 0 if copy is None else copy.data_ptr(), position
-    total, finite, into.count = _mix64(source, row_keys, col_keys, target, into.changes, into.count)
-    return total, finite
+
+    def __init__(self, keys: Keys, most: int | None = None) -> None:
+        self.sums, self.finite = list[int](), list[int]()
+        self.changes: list[NDArray[np.int16]] = []
+        """For each matrix, rows of three words. They are whole only if `count` is at most `most`."""
+        self.count = 0
+        self._keys, self._most = keys, most
+        self._queue: list[tuple[int, ...]] = []
+        self._held: list[Tensor] = []
+
+    def add(self, data: Tensor, row: int, col: int, copy: Tensor | None = None, position: int = 0) -> None:
+        """The same pass makes the contiguous `copy` equal to `data`. Its words are numbered from `position`."""
+        size = data.element_size()
+        source = data.data_ptr(), data.stride(0) * size, _EXPONENTS.get(data.dtype, 0)
+        target = (READ, 0) if copy is None else (COPY if self._most is None else COMPARE, copy.data_ptr())
+        rows, cols = data.shape
+        self._queue.append(
+            (*source, *target, position, row, row + rows, col * size // 2, (col + cols) * size // 2)
+        )
+        self._held.append(data)
+
+    def run(self) -> None:
+        """A search for changes takes several threads, since no transfer needs the cores until it has ended."""
+        if not self._queue:
+            return
+        jobs, words = np.array(self._queue, np.int64), np.cumsum([each.nbytes // 2 for each in self._held])
+        row_keys, col_keys = (
+            each.numpy() for each in self._keys(int(jobs[:, 6:].max()), torch.device("cpu"))
+        )
+        room = min(max((self._most or 0) - self.count, 0), words[-1])
+        threads = min(_MOST_THREADS, len(os.sched_getaffinity(0))) if room else 1
+        middles = (words + np.append(0, words[:-1])) / 2
+        cuts = np.searchsorted(middles, words[-1] * np.arange(1, threads) / threads)
+        first, *others = (
+            partial(_mix64_each, share, row_keys, col_keys, np.empty(3 * room, np.int16))
+            for share in np.split(jobs, cuts)
+            if len(share)
+        )
+        helpers = [spawn("search", each) for each in others]
+        try:
+            results = [first()]
+        finally:
+            wait(helpers)  # they write to memory that only the caller keeps alive
+        for (sums, finite, ends), changes in [*results, *(helper.result() for helper in helpers)]:
+            self.sums += sums.tolist()
+            self.finite += finite.tolist()
+            self.changes += np.split(changes.reshape(-1, 3), ends)[:-1]
+            self.count += int(ends[-1])
+        self._queue, self._held = [], []
+
+
+@numba.njit(nogil=True)
+def _mix64_each(jobs: Any, row_keys: Any, col_keys: Any, changes: Any) -> tuple[Any, Any]:
+    results, count = np.empty((3, len(jobs)), np.int64), np.int64(0)
+    for index in range(len(jobs)):
+        words_at, stride, masks, mode, copy_at, position, top, bottom, left, right = jobs[index]
+        source, target = (words_at, stride, masks), (mode, copy_at, position)
+        total, finite, count = _mix64(
+            source, row_keys[top:bottom], col_keys[left:right], target, changes, count
+        )
+        results[0, index], results[1, index], results[2, index] = total, finite, count
+    return results, changes
 
 
 @numba.njit(nogil=True)
@@ -103,31 +153,54 @@ def _words(address: int, count: int) -> Any:
 
 
 @numba.njit(nogil=True)
-def resolve(
-    changes: Any, pieces: Any, words: Any, both_keys: Any, sums: Any, offsets: Any, values: Any
-) -> int:
-    """`Patcher._resolve` for the pieces of one storage. It fills `offsets` and `values`, and returns how far."""
-    (row_keys, col_keys), count = both_keys, np.uint64(0)
+def resolve(changes: Any, pieces: Any, storages: Any, both_keys: Any, sums: Any, found: Any) -> bool:
+    """`Patcher._resolve`, given the address of each piece's storage. Returns whether the changes are in order.
+
+    `found` gets the offsets, the values, and how many of them each piece has.
+    """
+    (row_keys, col_keys), (offsets, values, counts), count = both_keys, found, np.uint64(0)
+    weights = np.empty(_BATCH, np.int64)
     for index in range(pieces.shape[1]):
         start, stop, width, offset, stride, row, first_col, need = pieces[:, index]
         first, last = _first_from(changes, start), _first_from(changes, stop)
-        weights, before, inverse = np.empty(max(last - first, 0), np.int64), np.int64(start) - 1, 1 / width
-        for change in range(len(weights)):
-            position = _position(changes, first + change)
-            if not before < position < stop:
-                return -1
-            rows = np.int64((position - start + 0.5) * inverse)
-            col, before = position - start - rows * width, position
-            at = count + np.uint64(change)
-            offsets[at], values[at] = offset + rows * stride + col, changes[np.uint64(first + change), 2]
-            weights[change] = np.int64(col_keys[np.uint64(first_col + col)]) * row_keys[np.uint64(row + rows)]
-        total = np.int64(0)
-        for change in range(len(weights)):  # a short loop lets many cache misses overlap
-            at = count + np.uint64(change)
-            total += (np.int64(values[at]) - np.int64(words[np.uint32(offsets[at])])) * weights[change]
+        if not 0 <= last - first <= len(offsets) - np.int64(count):
+            return False
+        words, before, inverse = _words(storages[index], 1 << 31), np.int64(start) - 1, 1 / width
+        total, counts[index] = np.int64(0), last - first
+        for batch in range(first, last, _BATCH):  # the old words are fetched while the next are located
+            size = min(_BATCH, last - batch)
+            for change in range(size):
+                position = _position(changes, batch + change)
+                if not before < position < stop:
+                    return False
+                rows = np.int64((position - start + 0.5) * inverse)
+                col, before = position - start - rows * width, position
+                at, spot = count + np.uint64(change), offset + rows * stride + col
+                vectors.prefetch(storages[index] + 2 * spot)
+                offsets[at], values[at] = spot, changes[np.uint64(batch + change), 2]
+                weights[change] = (
+                    np.int64(col_keys[np.uint64(first_col + col)]) * row_keys[np.uint64(row + rows)]
+                )
+            for change in range(size):
+                at = count + np.uint64(change)
+                total += (np.int64(values[at]) - np.int64(words[np.uint32(offsets[at])])) * weights[change]
+            count += np.uint64(size)
         sums[need] += total
-        count += np.uint64(len(weights))
-    return int(np.int64(count))
+    return True
+
+
+@numba.njit(nogil=True)
+def scatter(storages: Any, counts: Any, offsets: Any, values: Any) -> None:
+    """Write the first `counts[0]` values to the words at the address `storages[0]`, and so on."""
+    start = 0
+    for index in range(len(storages)):
+        words, stop = _words(storages[index], 1 << 31), start + counts[index]
+        for change in range(start, stop):
+            vectors.prefetch(
+                storages[index] + 2 * np.int64(offsets[np.uint64(min(change + _AHEAD, stop - 1))])
+            )
+            words[np.uint32(offsets[np.uint64(change)])] = values[np.uint64(change)]
+        start = stop
 
 
 @numba.njit(nogil=True)

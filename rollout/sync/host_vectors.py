@@ -14,6 +14,7 @@ from numba.extending import intrinsic
 
 LANES = 32
 READ, COPY, STREAM, COMPARE = range(4)
+_PAIRS = ir.VectorType(ir.IntType(64), LANES // 2)
 _BLOCKS_AHEAD = 48
 """A CPU's own prefetching stops at the end of each page."""
 
@@ -25,6 +26,13 @@ def _prefetch(builder: Any, pointer: Any) -> None:
     builder.call(prefetch, [address, flag(0), flag(2), flag(1)])  # to read, into the second-level data cache
 
 
+def _paired_products(builder: Any, left: Any, right: Any) -> Any:
+    """Multiply 32-bit lanes in 64 bits, and add neighbours. A CPU does that with no shuffle to widen them."""
+    half, pairs = _PAIRS([32] * _PAIRS.count), [builder.bitcast(each, _PAIRS) for each in (left, right)]
+    even = builder.mul(*(builder.ashr(builder.shl(each, half), half) for each in pairs))
+    return builder.add(even, builder.mul(*(builder.ashr(each, half) for each in pairs)))
+
+
 def _row_pass(mode: int) -> Any:
     """Make `row_pass(words, keys, copy, differs, blocks, masks)`, which takes `blocks` of `LANES` words.
 
@@ -33,7 +41,7 @@ def _row_pass(mode: int) -> Any:
     the words to `copy`, and `STREAM` does so past the cache, to aligned blocks, which saves reading them first.
     `COMPARE` sets a bit in `differs` for each word that differs from `copy`.
     """
-    i16, i32, i64 = (ir.VectorType(ir.IntType(bits), LANES) for bits in (16, 32, 64))
+    i16, i32 = (ir.VectorType(ir.IntType(bits), LANES) for bits in (16, 32))
     bits = ir.IntType(LANES)
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -43,17 +51,15 @@ def _row_pass(mode: int) -> Any:
         masks = builder.bitcast(
             builder.shuffle_vector(first, first, ir.VectorType(ir.IntType(32), LANES // 4)(None)), i16
         )
-        totals, broken = (
-            cgutils.alloca_once_value(builder, i64(None)),
-            cgutils.alloca_once_value(builder, bits(0)),
-        )
+        totals, highest = (cgutils.alloca_once_value(builder, kind(None)) for kind in (_PAIRS, i16))
+
+        def where(comparison: str, left: Any, right: Any) -> Any:
+            return builder.bitcast(builder.icmp_unsigned(comparison, left, right), bits)
+
         with cgutils.for_range(builder, blocks) as loop:
 
             def block(address: Any, kind: Any) -> Any:
                 return builder.gep(builder.inttoptr(address, kind.as_pointer()), [loop.index])
-
-            def where(comparison: str, left: Any, right: Any) -> Any:
-                return builder.bitcast(builder.icmp_unsigned(comparison, left, right), bits)
 
             words, keys = (
                 builder.load(block(words_at, i16), align=2),
@@ -61,10 +67,10 @@ def _row_pass(mode: int) -> Any:
             )
             for address in (words_at, copy_at)[: 1 if mode in (READ, STREAM) else 2]:
                 _prefetch(builder, builder.gep(block(address, i16), [blocks.type(_BLOCKS_AHEAD)]))
-            products = builder.mul(builder.sext(words, i64), builder.sext(keys, i64))
+            products = _paired_products(builder, builder.sext(words, i32), keys)
             builder.store(builder.add(builder.load(totals), products), totals)
-            full = builder.and_(where("==", builder.and_(words, masks), masks), where("!=", masks, i16(None)))
-            builder.store(builder.or_(builder.load(broken), full), broken)
+            masked, before = builder.and_(words, masks), builder.load(highest)
+            builder.store(builder.select(builder.icmp_signed(">", masked, before), masked, before), highest)
             if mode == COPY:
                 builder.store(words, block(copy_at, i16), align=2)
             elif mode == STREAM:
@@ -75,12 +81,10 @@ def _row_pass(mode: int) -> Any:
                     where("!=", words, builder.load(block(copy_at, i16), align=2)), block(differs_at, bits)
                 )
         add = cgutils.get_or_insert_function(
-            builder.module, ir.FunctionType(packed.type, [i64]), f"llvm.vector.reduce.add.v{LANES}i64"
+            builder.module, ir.FunctionType(packed.type, [_PAIRS]), f"llvm.vector.reduce.add.v{LANES // 2}i64"
         )
-        results = (
-            builder.call(add, [builder.load(totals)]),
-            builder.icmp_unsigned("!=", builder.load(broken), bits(0)),
-        )
+        full = builder.and_(where("==", builder.load(highest), masks), where("!=", masks, i16(None)))
+        results = builder.call(add, [builder.load(totals)]), builder.icmp_unsigned("!=", full, bits(0))
         return context.make_tuple(builder, signature.return_type, results)
 
     def row_pass(_: Any, words: Any, keys: Any, copy: Any, differs: Any, blocks: Any, masks: Any) -> Any:
@@ -98,6 +102,15 @@ def as_pointer(_: Any, address: Any) -> Any:
         return builder.inttoptr(args[0], context.get_value_type(types.voidptr))
 
     return types.voidptr(types.int64), generate
+
+
+@intrinsic
+def prefetch(_: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        _prefetch(builder, builder.inttoptr(args[0], cgutils.voidptr_t))
+        return context.get_dummy_value()
+
+    return types.none(types.int64), generate
 
 
 @intrinsic

@@ -20,6 +20,7 @@ from rollout.models.layout import DRAFT_PREFIX, TensorSpec
 from rollout.sync.checksum import Part, checksums
 from rollout.sync.geometry import Box, blocks_of, extent, slices, whole
 from rollout.sync.placement import Placement
+from rollout.sync.read_watch import ReadWatch, address
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +41,8 @@ class LoadPlan:
         self.live: dict[str, list[Tensor]] = {}
         self.spoiled = False
         """The rehearsal may have changed the model, so the checkpoint must be loaded again."""
+        self.runs_as_loaded = False
+        """Every tensor is live, and vLLM derives nothing from any. So writing them needs no post-load processing."""
 
     @torch.no_grad()
     def rehearse(self, model_config: Any, device: torch.device) -> None:
@@ -50,18 +53,19 @@ class LoadPlan:
         start_reload(model)
         self.trace()
         unsafe = {
-            _address(t) for t in layouts if _layout(t) != layouts[t] or getattr(t, "fill_on_reload", False)
+            address(t) for t in layouts if _layout(t) != layouts[t] or getattr(t, "fill_on_reload", False)
         }
         views = {name: found for name in self._dests if (found := self._views(name, unsafe)) is not None}
         scrambled = [_scramble_if_constant(view) for each in views.values() for view in each]
         before = self._measure(views)
         for name, _ in itertools.chain(model.named_parameters(remove_duplicate=False), model.named_buffers()):
             mark_loaded(model, name)
-        finish_reload(model, model_config, device)
+        with ReadWatch({address(view) for each in views.values() for view in each}) as watch:
+            finish_reload(model, model_config, device)
 
-        addresses = set(map(_address, _tensors(model)))  # post-load processing may give a weight new memory
+        addresses = set(map(address, _tensors(model)))  # post-load processing may give a weight new memory
         moved = [
-            n for n, dests in self._dests.items() if any(_address(dest) not in addresses for _, dest in dests)
+            n for n, dests in self._dests.items() if any(address(dest) not in addresses for _, dest in dests)
         ]
         for name in moved:
             del self._dests[name]
@@ -69,9 +73,11 @@ class LoadPlan:
         self.live = {
             name: views[name] for name in self._dests if name in views and before[name] == after[name]
         }
-        self.spoiled = any(scrambled) or any(
-            name not in self.live and not name.startswith(DRAFT_PREFIX) for name in self._specs
-        )
+        all_live = all(name in self.live or name.startswith(DRAFT_PREFIX) for name in self._specs)
+        self.spoiled = any(scrambled) or not all_live
+        # A quantised kernel's extension may read a weight unseen.
+        self.runs_as_loaded = all_live and not watch.reads and model_config.quantization is None
+        log.debug("post-load processing reads the weights with %s", sorted(watch.reads))
 
     def wanted(self) -> dict[str, list[Box]]:
         return {
@@ -122,11 +128,11 @@ class LoadPlan:
         """Each destination in the shape of its box, if that needs no copy and no cast."""
         spec, dests, views = self._specs[name], self._dests[name], []
         for box, dest in dests:
-            if dest.dtype != getattr(torch, spec.dtype) or _address(dest) in unsafe:
+            if dest.dtype != getattr(torch, spec.dtype) or address(dest) in unsafe:
                 return None
             views.append(dest.reshape(extent(box)))
             for block in blocks_of(views[-1], box, spec.shape):
-                if _address(block) != _address(dest) or (block.stride(1) != 1 and block.shape[1] > 1):
+                if address(block) != address(dest) or (block.stride(1) != 1 and block.shape[1] > 1):
                     return None
         return views if len(dict(dests)) == len(dests) else None
 
@@ -156,7 +162,3 @@ def _tensors(model: torch.nn.Module) -> Iterator[Tensor]:
 
 def _layout(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.stride(), tensor.dtype, tensor.storage_offset()
-
-
-def _address(tensor: Tensor) -> int:
-    return tensor.untyped_storage().data_ptr()

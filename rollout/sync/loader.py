@@ -7,7 +7,6 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Concatenate, Literal
 
-import msgspec
 import numpy as np
 
 from rollout.common.tasks import ignore_result
@@ -131,7 +130,7 @@ class WeightLoader:
         await self.load(key)
 
     async def load_kept(self, paths: list[str], manifest: WeightManifest) -> None:
-        await self._all("load", WorkerSteps.begin_kept, paths, msgspec.msgpack.encode(manifest))
+        await self._all("load", WorkerSteps.begin_kept, paths, manifest.encode())
         await self._read()
         if manifest.format == FORMAT:  # the earlier format is checked as it is read
             await self._refuse_damaged(None, manifest)

@@ -11,6 +11,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
+
 from rollout.errors import WeightsError
 from rollout.models.layout import TensorSpec
 
@@ -57,5 +59,13 @@ class WeightManifest:
         content = json.dumps([self.format, self.algorithm, self.specs, self.checksums])
         return hashlib.sha256(content.encode()).hexdigest()[:32]
 
+    def encode(self) -> bytes:
+        return msgspec.msgpack.encode(self)
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return WeightManifest, (self.specs, self.checksums, self.algorithm, self.format)
+        """Pickle is slow on the many specs of a mixture of experts, and a commit passes them on twice."""
+        return decode_manifest, (self.encode(),)
+
+
+def decode_manifest(data: bytes) -> WeightManifest:
+    return msgspec.msgpack.decode(data, type=WeightManifest)

@@ -46,8 +46,9 @@ class Outbox:
         ]
         self.begin(iter(()))
 
-    def begin(self, blocks: Iterator[Tensor]) -> None:
-        """Start a pass. `blocks` has a matrix for each holding, which need be valid only until the next."""
+    def begin(self, blocks: Iterator[Tensor], lasting: bool = False) -> None:
+        """Start a pass. `blocks` has a matrix for each holding. Unless `lasting`, each is valid only until the next."""
+        self._lasting = lasting
         self._blocks, self._held, self._block = blocks, -1, torch.empty(0)
         self._packed = 0
         self._sums = torch.zeros(len(self._shares.needs), dtype=torch.int64, device=self._device)
@@ -123,7 +124,8 @@ class Outbox:
         if most is None and sum(part.data.nbytes for part in parts) < len(data):
             data.zero_()  # or a buffer's padding would look like changes
         if suit_host_kernels(parts):
-            sums, broken, changes = packing.pack_on_host(sources(), parts, data, self._buffers, most)
+            given = list(sources()) if self._lasting else sources()
+            sums, broken, changes = packing.pack_on_host(given, parts, data, self._buffers[0], most)
         else:
             sums, broken, changes = packing.pack(sources(), parts)
         if broken is not None:

@@ -40,28 +40,27 @@ def compare(new: Tensor, old: Tensor, most: int) -> Tensor | None:
 
 
 def pack_on_host(
-    sources: Iterable[Tensor], parts: Sequence[Part], data: Tensor, spare: Sequence[Tensor], most: int | None
+    sources: Iterable[Tensor], parts: Sequence[Part], data: Tensor, spare: Tensor, most: int | None
 ) -> Packed:
     """`pack`, and with `most` also `compare` against what `data` held, in one pass over host memory.
 
-    It may overwrite the two `spare` buffers when it compares.
+    It may overwrite `spare` when it compares. A list of sources is quicker than an iterator,
+    each of whose tensors is read before the next is asked for.
     """
     from rollout.sync import host_kernels
 
-    found, results, spans = None if most is None else host_kernels.Found(spare[1][: 6 * most]), [], []
+    done, positions = host_kernels.Pass(checksum.keys, most), []
     for source, (target, row, col) in zip(sources, parts, strict=True):
         plain = source.is_cpu and source.stride(1) == 1 and not source.is_neg()
-        if not plain or (source.dtype, source.shape) != (target.dtype, target.shape):
-            cast = spare[0][: target.nbytes].view(target.dtype).view(target.shape) if found else target
+        if casts := not plain or (source.dtype, source.shape) != (target.dtype, target.shape):
+            cast = target if most is None else spare[: target.nbytes].view(target.dtype).view(target.shape)
             source = cast.copy_(source)
-        keys = checksum.host_keys(Part(target, row, col))
-        position, first = (target.data_ptr() - data.data_ptr()) // 2, found.count if found else 0
-        copy = None if source is target else target
-        results.append(host_kernels.mix64(source, *keys, copy, found, position))
-        spans.append((position, first, found.count if found else 0))
-    sums, finite = zip(*results, strict=True)
+        positions.append((target.data_ptr() - data.data_ptr()) // 2)
+        done.add(source, row, col, None if source is target else target, positions[-1])
+        if casts or not isinstance(sources, list):
+            done.run()
+    done.run()
     changes = None
-    if found and 3 * found.count <= len(found.changes):
-        rows = found.changes.reshape(-1, 3)
-        changes = torch.from_numpy(np.concatenate([rows[first:stop] for _, first, stop in sorted(spans)]))
-    return Packed(torch.tensor(sums), finite.index(False) if False in finite else None, changes)
+    if most is not None and done.count <= most:
+        changes = torch.from_numpy(np.concatenate([done.changes[index] for index in np.argsort(positions)]))
+    return Packed(torch.tensor(done.sums), done.finite.index(0) if 0 in done.finite else None, changes)

@@ -68,6 +68,7 @@ class Receiver(WeightTransferEngine):
         specs = [TensorSpec(name, tuple(shape), dtype) for name, shape, dtype in settings["specs"]]
         self.policy = model
         self.refusal: str | None = None
+        self._reloading = False
         self.plan = LoadPlan(model, specs)
         with set_current_vllm_config(vllm_config):
             self.plan.rehearse(self.model_config, device)
@@ -121,7 +122,15 @@ class Receiver(WeightTransferEngine):
         self.intake.join(init_info.invitation, init_info.receiver, init_info.paced)
 
     def start_weight_update(self) -> None:
-        start_reload(self.model)
+        """vLLM's reload walks the model a dozen times, which takes as long as a copy, so it starts only if needed."""
+        self._reloading = False
+        if self.model is not self.policy or not self.plan.runs_as_loaded:
+            self._start_reload()
+
+    def _start_reload(self) -> None:
+        if not self._reloading:
+            start_reload(self.model)
+            self._reloading = True
 
     def update_weights(self, update_info: dict[str, Any]) -> None:
         self.receive_weights(self.parse_update_info(update_info))
@@ -129,6 +138,7 @@ class Receiver(WeightTransferEngine):
 
     @torch.no_grad()
     def receive_weights(self, update_info: Batch) -> None:
+        self._start_reload()
         tensors = ((name.removeprefix(DRAFT_PREFIX), tensor) for name, tensor in update_info.tensors)
         if not reloads_directly(self.model):  # a layerwise reload holds tensors until their layer is complete
             tensors = ((name, tensor.clone()) for name, tensor in tensors)
@@ -136,7 +146,8 @@ class Receiver(WeightTransferEngine):
             self.model.load_weights(tensors)
 
     def finish_weight_update(self) -> None:
-        finish_reload(self.model, self.model_config, self.device)
+        if self._reloading:
+            finish_reload(self.model, self.model_config, self.device)
 
     def shutdown(self) -> None:
         if self.intake.member is not None:

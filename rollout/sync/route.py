@@ -88,6 +88,10 @@ class Schedule:
         return max((span.stop - span.start for span in self.spans), default=0)
 
     def encode(self) -> bytes:
+        return self._encoded
+
+    @functools.cached_property
+    def _encoded(self) -> bytes:
         return zlib.compress(msgspec.msgpack.encode(self), 1)
 
     @classmethod

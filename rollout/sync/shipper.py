@@ -66,7 +66,7 @@ class Shipper:
         self._supply, self._old, self.base = supply, self.base, None
         self._changes: list[Changes] = []
         self._inbound = self._route.receivers
-        self.outbox.begin(blocks)
+        self.outbox.begin(blocks, supply.views)
 
     def scan(self, cramped: bool, check: Check) -> bool:
         """Find what has changed since the base. Returns whether that is what `send` will send."""

@@ -20,6 +20,7 @@ class Steering:
         self._controller, self._bridge, self.key = controller, bridge, key
         self._losses: Mapping[str, SyncError] = {}
         self._asking: Future[dict[str, SyncError]] | None = None
+        self._announced: Future[list[str]] | None = None
 
     def begin(self, request: SyncRequest) -> SyncPlan:
         return self._controller.call(Controller.begin, self._bridge, request)
@@ -40,10 +41,16 @@ class Steering:
     def reserve(self) -> list[str]:
         return self._controller.call(Controller.reserve, self._bridge, self.key)
 
-    def transfer(self, direct: bool) -> list[str]:
-        return self._controller.call(Controller.transfer, self._bridge, self.key, direct)
+    def transfer(self, direct: bool, planned: list[str]) -> list[str]:
+        """The engines to send to. Only a direct push changes them, so any other does not wait for the answer."""
+        if direct:
+            return self._controller.call(Controller.transfer, self._bridge, self.key, True)
+        self._announced = self._controller.start(Controller.transfer, self._bridge, self.key, False)
+        return planned
 
     def finish(self, delivery: Delivery) -> SyncOutcome:
+        if self._announced is not None:  # Ray does not keep the order of calls
+            self._controller.result(self._announced, "transfer")
         return self._controller.call(Controller.finish, self._bridge, self.key, delivery)
 
     def abandon(self, error: BaseException) -> None:

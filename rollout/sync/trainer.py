@@ -124,7 +124,7 @@ class SyncClient:
                 self._lap("seal")
                 self._join(supply, plan, key)
                 self._lap("join")
-                engines = team.decide(lambda: self._lead.transfer(direct))
+                engines = team.decide(lambda: self._lead.transfer(direct, plan.engines))
                 sums, failures = shipper.send(key, engines, direct, self._check)
             if not plan.engines:
                 self._keep_now(supply, key)

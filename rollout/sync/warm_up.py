@@ -10,6 +10,7 @@ import torch
 from rollout.models.layout import TensorSpec
 from rollout.sync import checksum, staging
 from rollout.sync.cargo import Direct
+from rollout.sync.delta import Patcher
 from rollout.sync.geometry import Rect, whole
 from rollout.sync.placement import Placement, Unpacker
 from rollout.sync.route import Holding, plan_route
@@ -41,3 +42,4 @@ def warm_up(placement: Placement) -> None:
         cargo.finish()
     if device.type == "cpu" and shares.nbytes(placement.rank) >= checksum.HOST_KERNEL_BYTES:
         checksum.checksums([checksum.Part(torch.zeros(1024, checksum.HOST_KERNEL_BYTES // 4096), 0, 0)])
+        Patcher.compile()

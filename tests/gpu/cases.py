@@ -123,7 +123,7 @@ class ChecksumCases(OnDevice):
     def test_a_value_that_is_not_finite_is_refused_by_name(self, name, value, delta):
         tensors = masters(0, self.device)
         with Rig() as rig:
-            trainer = rig.local(Trainer, split(SPECS, 2), device=self.device)
+            trainer = rig.local(Trainer, split(SPECS, 2), device=self.device, views=value > 0)
             trainer.send("fine", tensors)
             tensors[name][(-1,) * tensors[name].ndim] = value
             with pytest.raises(WeightsError, match=f"{name} holds NaN or infinity"):
@@ -200,7 +200,9 @@ class WireCases(OnDevice):
         with Rig() as rig:
             layout = random_layout(chance, specs, chance.randint(1, 3))
             boxes = [[(i, box) for i, spec in enumerate(specs) for box in own[spec.name]] for own in layout]
-            trainer = rig.local(Trainer, shares, device=self.device, boxes=boxes, bucket=bucket)
+            trainer = rig.local(
+                Trainer, shares, device=self.device, boxes=boxes, bucket=bucket, views=seed % 2
+            )
             plain, ranks = rig.local(Trainer, split(specs, 1)), new_engine()
             rig.connect(trainer, ranks)
             steps = chance.sample(["staged", "direct", "peer", "kept", "too many", "nothing"], 6)

@@ -195,7 +195,14 @@ class Trainer:
     """`boxes[sender]` lists the (tensor, box) that each sender holds. By default one sender holds everything."""
 
     def __init__(
-        self, shares, timeout_s=PATIENCE_S, device="cpu", boxes=None, bucket=BUCKET, transport="gloo"
+        self,
+        shares,
+        timeout_s=PATIENCE_S,
+        device="cpu",
+        boxes=None,
+        bucket=BUCKET,
+        transport="gloo",
+        views=False,
     ):
         specs, self.shares, self.transport = shares.specs, shares, transport
         self.boxes = boxes or [[(index, whole(spec.shape)) for index, spec in enumerate(specs)]]
@@ -205,7 +212,7 @@ class Trainer:
             [Holding(i, r) for i, box in own for r in rects_of(box, specs[i].shape)] for own in self.boxes
         ]
         self.supplies = [
-            Supply(team, specs, holdings, [None] * len(teams), self.device, contextlib.nullcontext, True)
+            Supply(team, specs, holdings, [None] * len(teams), self.device, contextlib.nullcontext, views)
             for team in teams
         ]
         self.senders = [
@@ -237,7 +244,8 @@ class Trainer:
                     action()
                 fleeting = tensors[name][slices(box)].clone()
                 yield from blocks_of(fleeting, box, shape)
-                fleeting.zero_()  # a block need be valid only until the next is pulled
+                if not self.supplies[rank].views:
+                    fleeting.zero_()  # a block need be valid only until the next is pulled
 
         def push(rank):
             shipper = self.shippers[rank]

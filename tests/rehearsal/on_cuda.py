@@ -4,6 +4,7 @@ import contextlib
 import os
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import torch
 
@@ -133,6 +134,19 @@ def update(config, pushed: str, expected: str):
         # A CUDA graph holds on to addresses. vLLM replaces only its host copies of scales.
         "moved": [n for n, t in ours.items() if t.data_ptr() != old[n][1] and not n.endswith("_scale_cpu")],
         "delta": was_delta,
+        "runs_as_loaded": receiver.plan.runs_as_loaded,
         "planned": 1 - len(receiver.plan.unplanned()) / len(receiver.plan._specs),
         "in_place": len(receiver.plan.live) / len(receiver.plan._specs),
     }
+
+
+def update_deriving(how, *args):
+    """`update`, of a model whose norms keep a copy of their weight."""
+    from vllm.model_executor.layers.layernorm import RMSNorm
+
+    def derive(norm):
+        weight = norm.weight
+        norm.kept = weight + 1 if how == "torch" else torch.tensor(weight.data.view(torch.uint8).numpy())
+
+    with mock.patch.object(RMSNorm, "process_weights_after_loading", derive, create=True):
+        return update(*args)

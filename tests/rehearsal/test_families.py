@@ -34,11 +34,12 @@ def whole_model(name, folder):
     return model
 
 
-def synced(cuda, tmp_path, old, trainer, expected, **engine_args):
+def synced(cuda, tmp_path, old, trainer, expected, deriving=None, **engine_args):
     config = ServiceConfig(model=old, max_model_len=512, sync={"bucket_mb": 0.2}, engine_args=engine_args)
     source = WeightSource(trainer, cuda(on_cuda.layout_of, config))
     torch.save({name: tensor.clone() for name, tensor in source.tensors()}, tmp_path / "pushed")
-    return cuda(on_cuda.update, config, str(tmp_path / "pushed"), expected)
+    update = (on_cuda.update_deriving, deriving) if deriving else (on_cuda.update,)
+    return cuda(*update, config, str(tmp_path / "pushed"), expected)
 
 
 @EACH
@@ -48,6 +49,15 @@ def test_an_update_equals_a_cold_load_of_the_new_weights(cuda, published, tmp_pa
     assert len(result["parameters"]) > 10
     assert (result["unlike_cold"], result["unchanged"], result["moved"]) == ([], [], [])
     assert result["delta"] and result["planned"] > 0.5
+    assert result["runs_as_loaded"] == (name in {"Llama 3", "Qwen3", "Qwen3-VL", "Gemma 3 1B", "Gemma 3"})
+
+
+@pytest.mark.parametrize("how", ["torch", "numpy"])
+def test_what_a_layer_derives_from_a_weight_that_stays_in_place_is_derived_again(cuda, published, tmp_path, how):
+    old, new = published("Qwen3", 0), published("Qwen3", 1)
+    result = synced(cuda, tmp_path, old, whole_model("Qwen3", new), new, deriving=how)
+    assert result["in_place"] == 1 and not result["runs_as_loaded"]
+    assert result["unlike_cold"] == [] and result["moved"]  # only the derived tensors are made anew
 
 
 @pytest.mark.parametrize("name", ["Qwen3.5", "Qwen3.5 MoE"])

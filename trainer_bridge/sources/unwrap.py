@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 from collections.abc import Iterator, Mapping
@@ -20,6 +21,14 @@ from trainer_bridge.sources.weight import Weight
 Model = nn.Module | Mapping[str, Tensor] | str | os.PathLike[str]
 
 _FSDP1 = "FSDP1 (FullyShardedDataParallel) is not supported: use fully_shard, or pass a full state dict"
+_KINDS = {
+    "DTensor": "torch.distributed.tensor",
+    "FullyShardedDataParallel": "torch.distributed.fsdp",
+    "FSDPModule": "torch.distributed.fsdp",
+    "PeftModel": "peft.peft_model",
+    "BaseTunerLayer": "peft.tuners.tuners_utils",
+    "AuxiliaryTrainingWrapper": "peft.utils.other",
+}
 
 
 def open_model(model: Model, layout: Layout, transformed: bool) -> Model | CheckpointFolder:
@@ -43,33 +52,46 @@ def list_weights(model: Model | CheckpointFolder) -> list[Weight]:
     for weight in weights:
         for piece in weight.pieces:
             _check_readable(weight.name, piece)
-    return [replace(weight, name=unwrapped_name(weight.name)) for weight in weights]
-
-
-def is_a(value: object, module: str, name: str) -> bool:
-    """`isinstance` without the import: nothing is an instance of a class that was never loaded."""
-    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+    named = ((weight, unwrapped_name(weight.name)) for weight in weights)
+    return [weight if weight.name == name else replace(weight, name=name) for weight, name in named]
 
 
 def is_dtensor(value: object) -> bool:
-    return is_a(value, "torch.distributed.tensor", "DTensor")
+    return "DTensor" in _kinds(value)
+
+
+def is_fsdp2(module: nn.Module) -> bool:
+    return "FSDPModule" in _kinds(module)
+
+
+def _kinds(value: object) -> frozenset[str]:
+    kind: type = type(value)
+    return _bases(kind)
+
+
+@functools.lru_cache(1024)
+def _bases(kind: type) -> frozenset[str]:
+    """Those of `_KINDS` that it derives from. Nothing derives from a class that was never imported."""
+    loaded = {name: getattr(sys.modules.get(module), name, ()) for name, module in _KINDS.items()}
+    return frozenset(name for name, base in loaded.items() if issubclass(kind, base))
 
 
 def _walk(module: nn.Module, prefix: str) -> Iterator[Weight]:
     """Unlike `state_dict`, this sees each adapter layer, and so its scaling and whether it is active."""
-    if is_a(module, "torch.distributed.fsdp", "FullyShardedDataParallel"):
-        raise WeightsError(_FSDP1)
     layer: Any = module
-    if is_a(module, "torch.distributed.fsdp", "FSDPModule"):
+    kinds = _kinds(module)
+    if "FullyShardedDataParallel" in kinds:
+        raise WeightsError(_FSDP1)
+    if "FSDPModule" in kinds:
         # After a forward pass it may show gathered copies, in the compute dtype, in place of the masters.
         layer.reshard()
-    if is_a(module, "peft.peft_model", "PeftModel"):
+    if "PeftModel" in kinds:
         check_method(module)
     if isinstance(module, DATA_PARALLEL):
         yield from _walk(module.module, prefix)
-    elif is_a(module, "peft.tuners.tuners_utils", "BaseTunerLayer"):
+    elif "BaseTunerLayer" in kinds:
         yield from merged(module, prefix, _walk(layer.base_layer, prefix))
-    elif is_a(module, "peft.utils.other", "AuxiliaryTrainingWrapper"):
+    elif "AuxiliaryTrainingWrapper" in kinds:
         yield from _walk(module_in_use(module, prefix), prefix)
     else:
         for name, tensor in (module._parameters | module._buffers).items():

@@ -248,6 +248,18 @@ def test_linear(rows, outputs):
     torch.testing.assert_close(layers.linear(turned, weight.T / 99), turned @ weight / 99, atol=1e-3, rtol=0)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("rows", [1, 3, 4, 9, 16, 17, 70])
+def test_a_large_linear_layer_sums_in_float32_and_keeps_nan_to_its_row(rows, dtype, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
+    monkeypatch.setattr(layers, "_multiplies_bfloat16", lambda: False)
+    torch.manual_seed(rows)
+    x, weight, bias = (torch.randn(shape).to(dtype) for shape in [(1, rows, 37), (4099, 37), (4099,)])
+    x[0, 1:2, 5] = torch.nan
+    exact = x.double() @ weight.double().T + bias.double()
+    torch.testing.assert_close(layers.linear(x, weight, bias), exact.to(dtype), equal_nan=True)
+
+
 def test_experts():
     x, gate_up, down = torch.randn(5, 4), torch.randn(3, 12, 4), torch.randn(3, 4, 6)
     up_bias, down_bias = torch.randn(3, 12), torch.randn(3, 4)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 import torch
@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 PIECE = 4096  # outputs computed at once, so that they are transposed while still in the CPU's cache
+FEW_ROWS = 16
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
@@ -26,7 +27,20 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, any_strides: b
     transposed, and with `any_strides` it stays so in memory, which is how the next such product wants it.
     """
     rows = x.shape[:-1].numel()
-    if not 8 <= rows <= 64 or weight.numel() < 1 << 17 or x.dtype != torch.float32:
+    if weight.numel() < 1 << 17 or not rows:
+        return functional.linear(x, weight, bias)
+    emulated = x.dtype == torch.bfloat16 and not _multiplies_bfloat16()
+    alone = torch.get_num_threads() == 1 and weight.is_contiguous()
+    if alone and rows <= FEW_ROWS and (emulated or x.dtype == torch.float32):
+        from . import few_rows
+
+        return _finished(few_rows.product(x.reshape(rows, -1), weight), x, bias)
+    if emulated:  # torch's fallback is eight times slower than float32
+        wide = x.reshape(rows, -1).float()
+        return _finished(
+            torch.cat([linear(wide, piece.float()) for piece in weight.split(PIECE)], 1), x, bias
+        )
+    if not 8 <= rows <= 64 or x.dtype != torch.float32:
         return functional.linear(x, weight, bias)
     # NumPy transposes in half the time that torch takes.
     columns = torch.from_numpy(np.ascontiguousarray(x.reshape(rows, -1).numpy().T))
@@ -37,8 +51,17 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, any_strides: b
         for start in range(0, len(weight), PIECE):
             piece = torch.mm(weight[start : start + PIECE], columns)
             out.numpy()[:, start : start + PIECE] = piece.numpy().T
-    out = out.view(*x.shape[:-1], -1)
-    return out if bias is None else out.add_(bias)
+    return _finished(out, x, bias)
+
+
+def _finished(product: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:
+    out = product.view(*x.shape[:-1], -1)
+    return (out if bias is None else out.add_(bias)).to(x.dtype)
+
+
+@cache
+def _multiplies_bfloat16() -> bool:
+    return torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
 def layer_linear(layer: torch.nn.Module, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

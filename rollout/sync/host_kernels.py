@@ -6,10 +6,8 @@ Numba compiles each of these at its first use. They release the GIL.
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable
-from concurrent.futures import wait
-from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numba
@@ -19,7 +17,6 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 from numpy.typing import NDArray
 from torch import Tensor
 
-from rollout.common.threads import spawn
 from rollout.sync import host_vectors as vectors
 from rollout.sync.host_vectors import COMPARE, COPY, LANES, READ
 
@@ -32,7 +29,6 @@ _EXPONENTS = {
     torch.float64: 0x7FF0_0000_0000_0000,
 }
 """For four neighbouring words, the bits that are all set in NaN and infinity."""
-_MOST_THREADS = 4
 _BATCH, _AHEAD = 1024, 64
 """Changed words lie far apart, so each is a cache miss. These many are asked for before the first is used."""
 
@@ -64,37 +60,21 @@ class Pass:
         self._held.append(data)
 
     def run(self) -> None:
-        """A search for changes takes several threads, since no transfer needs the cores until it has ended."""
         if not self._queue:
             return
-        jobs, words = np.array(self._queue, np.int64), np.cumsum([each.nbytes // 2 for each in self._held])
-        row_keys, col_keys = (
-            each.numpy() for each in self._keys(int(jobs[:, 6:].max()), torch.device("cpu"))
-        )
-        room = min(max((self._most or 0) - self.count, 0), words[-1])
-        threads = min(_MOST_THREADS, len(os.sched_getaffinity(0))) if room else 1
-        middles = (words + np.append(0, words[:-1])) / 2
-        cuts = np.searchsorted(middles, words[-1] * np.arange(1, threads) / threads)
-        first, *others = (
-            partial(_mix64_each, share, row_keys, col_keys, np.empty(3 * room, np.int16))
-            for share in np.split(jobs, cuts)
-            if len(share)
-        )
-        helpers = [spawn("search", each) for each in others]
-        try:
-            results = [first()]
-        finally:
-            wait(helpers)  # they write to memory that only the caller keeps alive
-        for (sums, finite, ends), changes in [*results, *(helper.result() for helper in helpers)]:
-            self.sums += sums.tolist()
-            self.finite += finite.tolist()
-            self.changes += np.split(changes.reshape(-1, 3), ends)[:-1]
-            self.count += int(ends[-1])
+        jobs = np.array(self._queue, np.int64)
+        row_keys, col_keys = self._keys(int(jobs[:, 6:].max()), torch.device("cpu"))
+        room = np.empty((max((self._most or 0) - self.count, 0), 3), np.int16)
+        sums, finite, ends = _mix64_each(jobs, row_keys.numpy(), col_keys.numpy(), room.reshape(-1)).tolist()
+        self.sums += sums
+        self.finite += finite
+        self.changes += [room[start:end] for start, end in pairwise([0, *ends])]
+        self.count += ends[-1]
         self._queue, self._held = [], []
 
 
 @numba.njit(nogil=True)
-def _mix64_each(jobs: Any, row_keys: Any, col_keys: Any, changes: Any) -> tuple[Any, Any]:
+def _mix64_each(jobs: Any, row_keys: Any, col_keys: Any, changes: Any) -> Any:
     results, count = np.empty((3, len(jobs)), np.int64), np.int64(0)
     for index in range(len(jobs)):
         words_at, stride, masks, mode, copy_at, position, top, bottom, left, right = jobs[index]
@@ -103,7 +83,7 @@ def _mix64_each(jobs: Any, row_keys: Any, col_keys: Any, changes: Any) -> tuple[
             source, row_keys[top:bottom], col_keys[left:right], target, changes, count
         )
         results[0, index], results[1, index], results[2, index] = total, finite, count
-    return results, changes
+    return results
 
 
 @numba.njit(nogil=True)

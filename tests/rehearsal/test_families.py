@@ -53,7 +53,9 @@ def test_an_update_equals_a_cold_load_of_the_new_weights(cuda, published, tmp_pa
 
 
 @pytest.mark.parametrize("how", ["torch", "numpy"])
-def test_what_a_layer_derives_from_a_weight_that_stays_in_place_is_derived_again(cuda, published, tmp_path, how):
+def test_what_a_layer_derives_from_a_weight_that_stays_in_place_is_derived_again(
+    cuda, published, tmp_path, how
+):
     old, new = published("Qwen3", 0), published("Qwen3", 1)
     result = synced(cuda, tmp_path, old, whole_model("Qwen3", new), new, deriving=how)
     assert result["in_place"] == 1 and not result["runs_as_loaded"]

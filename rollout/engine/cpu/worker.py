@@ -8,7 +8,7 @@ import torch
 from vllm.platforms import current_platform
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from . import layers, sampling, startup
+from . import launches, layers, sampling, startup
 from .patching import replace
 from .support import refuse
 
@@ -24,7 +24,7 @@ class RolloutCpuWorker(CPUWorker):
     """vLLM's CPU worker, with our functions patched in where vLLM has no extension point."""
 
     def init_device(self) -> None:
-        replace(REPLACEMENTS)
+        replace(REPLACEMENTS | launches.REPLACEMENTS)
         if not current_platform.uses_standalone_cpu_model_runner():
             from . import interpreter
 

@@ -2,6 +2,7 @@
 
 import copy
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from transformers.core_model_loading import Chunk, Interleave, WeightConverter
 from rollout import InputError, ServiceConfig, WeightsError
 from rollout.models import checkpoint
 from rollout.models.headers import read_layout
+from rollout.sync.shares import Shares
 from tests import trainers
 from tests.families import FAMILIES
 from trainer_bridge import bridge
@@ -76,6 +78,7 @@ def text_only(tmp_path, monkeypatch):
     model = SimpleNamespace(
         layout=read_layout(str(old), "bfloat16"),
         draft_layout=None,
+        shares=Shares((), ()).encode(),
         files=checkpoint.small_files(old),
         fingerprint=checkpoint.fingerprint(old),
     )
@@ -83,7 +86,7 @@ def text_only(tmp_path, monkeypatch):
         model=model, launch=SimpleNamespace(config=ServiceConfig(model=old)), controller=None
     )
     client = SimpleNamespace(_loop=SimpleNamespace(service=service))
-    monkeypatch.setattr(bridge, "SyncClient", lambda *_: None)
+    monkeypatch.setattr(bridge, "SyncClient", mock.Mock())
     trainer = transformers.AutoModelForCausalLM.from_pretrained(new)
     return bridge.TrainerBridge(client, trainer), trainer, old, new
 

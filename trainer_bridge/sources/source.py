@@ -194,7 +194,7 @@ class WeightSource:
             return offer(zeros(torch.device("meta")))
         except WeightsError:  # the transform needs values, or is broken
             if self._mesh is not None:
-                return offer(zeros(self.device))
+                return offer(zeros(self._device))
             return offer(lambda weight: weight.build([piece.detach() for piece in weight.pieces]))
 
     def _pass(self, lockstep: Lockstep) -> Named:

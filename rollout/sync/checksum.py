@@ -45,14 +45,15 @@ def words(matrix: Tensor) -> Tensor:
 
 def keys(count: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """The 64-bit keys of at least `count` rows, and the 32-bit keys of as many columns."""
-    if device not in _keys or len(_keys[device][0]) < count:
+    both = _keys.get(device)  # another thread may replace it
+    if both is None or len(both[0]) < count:
         index = torch.arange(1, max(2 * count, 1 << 12) + 1, device=device)
         rows, cols = index * _STEP, index
         for multiplier in _MULTIPLIERS:
             rows = (rows ^ ((rows >> 32) & 0xFFFFFFFF)) * multiplier
             cols = ((cols ^ (cols >> 16)) * (multiplier & 0x7FFFFFFF)) & 0xFFFFFFFF  # one to one
-        _keys[device] = (rows ^ ((rows >> 32) & 0xFFFFFFFF)) | 1, (cols ^ (cols >> 16)).to(torch.int32)
-    return _keys[device]
+        both = _keys[device] = (rows ^ ((rows >> 32) & 0xFFFFFFFF)) | 1, (cols ^ (cols >> 16)).to(torch.int32)
+    return both
 
 
 def checksums(parts: Sequence[Part]) -> Tensor:

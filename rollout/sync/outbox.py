@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import os
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import closing
 
 import torch
 from torch import Tensor
 
 from rollout.errors import WeightsError
-from rollout.sync import delta, packing, staging
-from rollout.sync.checksum import suit_host_kernels
+from rollout.sync import checksum, delta, packing, staging
 from rollout.sync.manifest import itemsize
 from rollout.sync.route import Holding, Route
 from rollout.sync.shares import Shares, Sums
@@ -17,6 +20,7 @@ from rollout.sync.tensors import RoundViews, refuse_unless_finite
 
 _MOST_CHANGED, _MOST_CHANGED_IN_A_ROUND = 1 / 12, 1 / 6
 """Shares of the words. A change costs three words, and is slower to apply than to copy."""
+_MOST_THREADS = 4
 
 
 class Outbox:
@@ -58,7 +62,7 @@ class Outbox:
         kept, buffer = self._memory(number)
         data = kept if kept is not None and kept.device == buffer.device else buffer
         if number >= self._packed:
-            self._pack(number, data, None)
+            self._pack(number, data)
             if kept is not None and data is not kept:
                 kept.copy_(data, non_blocking=True)
         elif data is not kept:
@@ -79,13 +83,13 @@ class Outbox:
         if any(itemsize(self._shares.specs[tensor].dtype) < 2 for tensor in self.schedule.tensors):
             return None
         found, left = [], int(self.schedule.nbytes // 2 * _MOST_CHANGED)
-        for number in range(len(self.schedule.rounds)):
-            check()
-            most = min(left, int(self.schedule.largest // 2 * _MOST_CHANGED_IN_A_ROUND))
-            if (changes := self._changes(number, most)) is None:
-                return None
-            found.append(delta.address(changes, self._route, self._sender, number))
-            left -= len(changes)
+        most = min(left, int(self.schedule.largest // 2 * _MOST_CHANGED_IN_A_ROUND))
+        with closing(self._search(most)) as rounds:
+            for number, changes in enumerate(rounds):
+                check()
+                if changes is None or (left := left - len(changes)) < 0:
+                    return None
+                found.append(delta.address(changes, self._route, self._sender, number))
         return found
 
     def end(self) -> Sums | None:
@@ -100,41 +104,79 @@ class Outbox:
             : span.stop - span.start
         ]
 
-    def _changes(self, number: int, most: int) -> Tensor | None:
-        kept, buffer = self._memory(number)
-        assert kept is not None
-        if kept.device == buffer.device and suit_host_kernels(self._views.parts(number, kept)):
-            return self._pack(number, kept, most)
-        self._pack(number, buffer, None)
-        changes = packing.compare(buffer, kept.to(buffer.device, non_blocking=True), most)
-        kept.copy_(buffer, non_blocking=True)
-        return changes
+    def _search(self, most: int) -> Generator[Tensor | None]:
+        """Each round's changes, or None where they are more than `most`."""
+        on_host = self._device.type == "cpu" and self.schedule.nbytes >= checksum.HOST_KERNEL_BYTES
+        if on_host and self._lasting:
+            yield from self._search_on_threads(most)
+            return
+        for number in range(len(self.schedule.rounds)):
+            kept, buffer = self._memory(number)
+            assert kept is not None
+            if on_host:
+                parts, seen = self._views.parts(number, kept), list[Tensor]()
+                packed = packing.pack_on_host(self._sources(number, seen), parts, kept, most)
+                yield self._record(number, packed, seen)
+            else:
+                self._pack(number, buffer)
+                changes = packing.compare(buffer, kept.to(buffer.device, non_blocking=True), most)
+                kept.copy_(buffer, non_blocking=True)
+                yield changes
 
-    @torch.no_grad()
-    def _pack(self, number: int, data: Tensor, most: int | None) -> Tensor | None:
-        pieces, parts, seen = self.schedule.rounds[number].pieces, self._views.parts(number, data), []
+    def _search_on_threads(self, most: int) -> Generator[Tensor | None]:
+        """One core cannot fill the memory bus. The first round runs alone, since it often shows too many changes."""
+        threads = min(_MOST_THREADS, len(os.sched_getaffinity(0)))
+        running: deque[tuple[int, Future[packing.Packed], list[Tensor]]] = deque()
 
-        def sources() -> Iterator[Tensor]:
-            for piece in pieces:
-                while self._held < piece.holding:
-                    self._held, self._block = self._held + 1, next(self._blocks)
-                seen.append(piece.rect.within(self._holdings[piece.holding].rect, self._block))
-                yield seen[-1]
+        def finish() -> Tensor | None:
+            number, future, seen = running.popleft()
+            return self._record(number, future.result(), seen)
 
-        if most is None and sum(part.data.nbytes for part in parts) < len(data):
+        with ThreadPoolExecutor(threads, "rollout-search") as pool:
+            try:
+                for number in range(len(self.schedule.rounds)):
+                    kept, sources = self._memory(number)[0], list(self._sources(number, []))
+                    assert kept is not None
+                    parts = self._views.parts(number, kept)
+                    running.append(
+                        (number, pool.submit(packing.pack_on_host, sources, parts, kept, most), sources)
+                    )
+                    if not number or len(running) > 2 * threads:
+                        yield finish()
+                while running:
+                    yield finish()
+            except GeneratorExit:  # the pass goes on as a full push, and these rounds are in the shadow
+                while running:
+                    finish()
+
+    def _pack(self, number: int, data: Tensor) -> None:
+        parts, seen = self._views.parts(number, data), list[Tensor]()
+        sources = self._sources(number, seen)
+        if sum(part.data.nbytes for part in parts) < len(data):
             data.zero_()  # or a buffer's padding would look like changes
-        if suit_host_kernels(parts):
-            given = list(sources()) if self._lasting else sources()
-            sums, broken, changes = packing.pack_on_host(given, parts, data, self._buffers[0], most)
+        if checksum.suit_host_kernels(parts):
+            packed = packing.pack_on_host(list(sources) if self._lasting else sources, parts, data, None)
         else:
-            sums, broken, changes = packing.pack(sources(), parts)
-        if broken is not None:
-            spec = self._shares.specs[pieces[broken].tensor]
-            refuse_unless_finite(seen[broken], spec)  # which says whether the cast is to blame
+            packed = packing.pack(sources, parts)
+        self._record(number, packed, seen)
+
+    def _sources(self, number: int, seen: list[Tensor]) -> Iterator[Tensor]:
+        """The trainer's own data for each piece of a round. They are also added to `seen`."""
+        for piece in self.schedule.rounds[number].pieces:
+            while self._held < piece.holding:
+                self._held, self._block = self._held + 1, next(self._blocks)
+            seen.append(piece.rect.within(self._holdings[piece.holding].rect, self._block))
+            yield seen[-1]
+
+    def _record(self, number: int, packed: packing.Packed, sources: Sequence[Tensor]) -> Tensor | None:
+        """Count a round as packed, and return its changes."""
+        if packed.broken is not None:
+            spec = self._shares.specs[self.schedule.rounds[number].pieces[packed.broken].tensor]
+            refuse_unless_finite(sources[packed.broken], spec)  # which says whether the cast is to blame
             raise WeightsError(f"{spec.name} holds NaN or infinity")
-        self._sums.index_add_(0, self._needs[number], sums.to(self._device))
+        self._sums.index_add_(0, self._needs[number], packed.sums.to(self._device))
         self._packed = number + 1
         if self._packed == len(self.schedule.rounds):
             for _ in self._blocks:  # a source may find a fault at its very end
                 pass
-        return changes
+        return packed.changes

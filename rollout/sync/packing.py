@@ -24,6 +24,7 @@ class Packed(NamedTuple):
     """Rows of three words: two for a changed word's position in the round, and one for its new value."""
 
 
+@torch.no_grad()
 def pack(sources: Iterable[Tensor], parts: Sequence[Part]) -> Packed:
     for source, part in zip(sources, parts, strict=True):
         part.data.copy_(source)
@@ -39,13 +40,11 @@ def compare(new: Tensor, old: Tensor, most: int) -> Tensor | None:
     return torch.stack([positions.short(), (positions >> 16).short(), new[positions]], 1)
 
 
-def pack_on_host(
-    sources: Iterable[Tensor], parts: Sequence[Part], data: Tensor, spare: Tensor, most: int | None
-) -> Packed:
+@torch.no_grad()
+def pack_on_host(sources: Iterable[Tensor], parts: Sequence[Part], data: Tensor, most: int | None) -> Packed:
     """`pack`, and with `most` also `compare` against what `data` held, in one pass over host memory.
 
-    It may overwrite `spare` when it compares. A list of sources is quicker than an iterator,
-    each of whose tensors is read before the next is asked for.
+    A list of sources is quicker than an iterator, each of whose tensors is read before the next is asked for.
     """
     from rollout.sync import host_kernels
 
@@ -53,8 +52,7 @@ def pack_on_host(
     for source, (target, row, col) in zip(sources, parts, strict=True):
         plain = source.is_cpu and source.stride(1) == 1 and not source.is_neg()
         if casts := not plain or (source.dtype, source.shape) != (target.dtype, target.shape):
-            cast = target if most is None else spare[: target.nbytes].view(target.dtype).view(target.shape)
-            source = cast.copy_(source)
+            source = (target if most is None else torch.empty_like(target)).copy_(source)
         positions.append((target.data_ptr() - data.data_ptr()) // 2)
         done.add(source, row, col, None if source is target else target, positions[-1])
         if casts or not isinstance(sources, list):
@@ -62,5 +60,7 @@ def pack_on_host(
     done.run()
     changes = None
     if most is not None and done.count <= most:
-        changes = torch.from_numpy(np.concatenate([done.changes[index] for index in np.argsort(positions)]))
-    return Packed(torch.tensor(done.sums), done.finite.index(0) if 0 in done.finite else None, changes)
+        in_order = [done.changes[index] for index in np.argsort(positions)]
+        changes = torch.from_numpy(np.concatenate([np.empty((0, 3), np.int16), *in_order]))
+    sums = torch.tensor(done.sums, dtype=torch.int64)
+    return Packed(sums, done.finite.index(0) if 0 in done.finite else None, changes)

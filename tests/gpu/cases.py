@@ -177,6 +177,22 @@ class WireCases(OnDevice):
                 assert trainer.was_delta and trainer.shippers[0].nbytes < 0.06 * trainer.manifest.nbytes
                 assert all(rank.holds(tensors) for rank in ranks)
 
+    @pytest.mark.parametrize("dense", [0, 5, 19])
+    @pytest.mark.parametrize("views", [False, True])
+    def test_a_search_that_gives_up_midway_goes_on_as_a_full_push(self, dense, views):
+        specs = [TensorSpec(f"t{i:02}", (64, 64), "bfloat16") for i in range(20)]
+        shares, tensors = split(specs, 1), masters(0, self.device, specs)
+        with Rig() as rig:
+            trainer = rig.local(Trainer, shares, device=self.device, bucket=1 << 13, views=views)
+            ranks = [rig.local(Rank, shares, 0, self.device, "device", "engine", 1 << 13)]
+            rig.connect(trainer, ranks)
+            rig.push(trainer, ranks, tensors)
+            for shift in (1, 0):
+                tensors = nudged(tensors, shift)
+                tensors[specs[dense].name] += shift
+                rig.push(trainer, ranks, tensors, delta=True)
+                assert trainer.was_delta == (not shift) and ranks[0].holds(tensors)
+
     @pytest.mark.parametrize("seed", range(12))
     def test_any_mix_of_updates_gives_the_trainers_bits_and_digest(self, seed, tmp_path):
         chance = random.Random(seed)

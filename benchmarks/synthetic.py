@@ -49,7 +49,7 @@ def _sync_cost(client: RolloutClient, syncs: int = 10) -> float:
         plan = steering.begin(SyncRequest(steering.key, "staged", True, False, [None], links))
         if plan.unlinked:
             steering.join({engine: {"transport": "gloo"} for engine in plan.unlinked})
-        links = dict.fromkeys(steering.transfer(False), "gloo")
+        links = dict.fromkeys(steering.transfer(False, plan.engines), "gloo")
         steering.finish(Delivery(manifest, {}))
         times.append(time.perf_counter() - began)
     return statistics.median(times) * 1e3

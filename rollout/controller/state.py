@@ -26,6 +26,7 @@ class Member:
     info: EngineInfo | None = None
     waiting_since: float | None = None
     """Since when it has waited for a sync, because neither a peer nor the kept copy could restore it."""
+    why_lost: str = "it left the fleet"
 
     @classmethod
     def numbered(cls, number: int) -> Member:
@@ -123,6 +124,7 @@ class FleetState:
 
     def lose(self, member: Member, cause: str, now: float = 0.0) -> None:
         del self.members[member.id]
+        member.why_lost = cause
         if member.state != "draining":
             self.owed += 1
             self.last_failure = f"{member.id}: {cause}"

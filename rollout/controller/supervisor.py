@@ -109,13 +109,13 @@ class Supervisor:
     ) -> R:
         """Call an engine. The wait ends when it answers, or when it is found dead or stalled and is dropped."""
         if member.id not in self.handles:
-            raise ServiceError(self.why_lost(member))
+            raise ServiceError(member.why_lost)
         reply = asyncio.wrap_future(call(self.handles[member.id], method, *args, **kwargs).future())
         ignore_result(reply)
         try:
             await first_of(reply, self._watchers[member.id])
             if not reply.done():
-                raise ServiceError(self.why_lost(member))
+                raise ServiceError(member.why_lost)
             return reply.result()
         except ray.exceptions.RayTaskError as error:
             raise error.cause from None
@@ -288,7 +288,3 @@ class Supervisor:
         self.changed()
         if (watcher := self._watchers.pop(member.id, None)) and watcher is not asyncio.current_task():
             watcher.cancel()
-
-    def why_lost(self, member: Member) -> str:
-        failure = self.state.last_failure or ""
-        return failure.partition(": ")[2] if failure.startswith(f"{member.id}:") else "it left the fleet"

@@ -226,7 +226,7 @@ class Sync:
         dead = [member for member in self._members.values() if member.id not in fleet.state.members]
         if dead and len(dead) == len(self._members):
             kind = EnginesLost if self._settings.keep and error in self._failures.values() else SyncError
-            error = kind(fleet.why_lost(dead[0]), error.phase, dead[0].id)
+            error = kind(dead[0].why_lost, error.phase, dead[0].id)
         for member in [*self._members.values(), *self._spared]:
             fleet.restorer.add(member, torn=self._direct and member.id in self._members)
         self._fail(error)

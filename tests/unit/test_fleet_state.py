@@ -91,3 +91,11 @@ def test_requests_do_not_wait_for_ever_on_replacements_that_fail_slowly():
     assert state.fatal(1799, 60) is None and "no node" in state.fatal(1801, 60)
     state.restored(replacement, True, 1900)
     assert state.fatal(1901, 60) is None
+
+
+def test_each_lost_engine_keeps_its_own_cause():
+    state = ready()
+    first, second = state.members.values()
+    state.lose(first, "it ran out of memory")
+    state.lose(second, "it was frozen")
+    assert (first.why_lost, second.why_lost) == ("it ran out of memory", "it was frozen")

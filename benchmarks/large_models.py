@@ -20,12 +20,12 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from rollout import ServiceConfig
 from rollout.models.headers import read_layout
+from rollout.sources import WeightSource
 from rollout.sync.geometry import Box, rects_of
 from rollout.sync.route import Holding
 from rollout.sync.shares import Shares
 from tests import tiny, trainers
 from tests.rehearsal import on_cuda, pretend
-from trainer_bridge.sources import WeightSource
 
 _SHARED = {"num_attention_heads": 64, "head_dim": 128, "tie_word_embeddings": False, "dtype": "bfloat16"}
 MODELS: dict[str, dict[str, Any]] = {

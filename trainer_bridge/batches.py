@@ -24,8 +24,8 @@ from torch import Tensor, nn
 
 from rollout.errors import InputError
 from rollout.sampling import Sampling
+from rollout.sources.unwrap import is_fsdp2
 from rollout.types import ENVIRONMENT_VERSION, Trajectory, Turn
-from trainer_bridge.sources.unwrap import is_fsdp2
 
 _ROWS_PER_SOFTMAX = 1024
 _ATTENTION_LAYERS = frozenset({"full_attention", "sliding_attention", "chunked_attention"})

@@ -16,16 +16,16 @@ from rollout.errors import InputError
 from rollout.models import checkpoint
 from rollout.models.headers import read_tensors
 from rollout.models.layout import DRAFT_PREFIX, Layout, TensorSpec
+from rollout.sources import Transform, WeightSource
+from rollout.sources.rounding import MergeLossReporter
+from rollout.sources.unwrap import Model
+from rollout.sources.weight import Named
 from rollout.sync.shares import Shares
 from rollout.sync.supply import Supply
 from rollout.sync.trainer import SyncClient
 from rollout.types import SyncReport
 from trainer_bridge.ranks import Passes, Ranks
 from trainer_bridge.snapshot import write_snapshot
-from trainer_bridge.sources import Transform, WeightSource
-from trainer_bridge.sources.rounding import MergeLossReporter
-from trainer_bridge.sources.unwrap import Model
-from trainer_bridge.sources.weight import Named
 from trainer_bridge.supplier import Supplier
 
 if TYPE_CHECKING:

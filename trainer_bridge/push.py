@@ -9,9 +9,9 @@ import torch
 from rollout.client.client import RolloutClient, service_info
 from rollout.errors import InputError, ServiceError, SyncError, WeightsError
 from rollout.models.layout import FLOATS
+from rollout.sources import WeightSource
 from rollout.types import SyncReport
 from trainer_bridge.bridge import TrainerBridge
-from trainer_bridge.sources import WeightSource
 
 
 class _DeferentialBridge(TrainerBridge):

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from rollout.errors import InputError, RolloutError, SyncError, one_line
-from trainer_bridge.sources.weight import Named
+from rollout.sources.weight import Named
 
 T = TypeVar("T")
 Passes = Callable[[], contextlib.AbstractContextManager[Named]]

@@ -13,15 +13,15 @@ from typing import TypeVar
 from torch import Tensor
 
 from rollout.models.layout import TensorSpec
+from rollout.sources import WeightSource
+from rollout.sources.shards import NoView
+from rollout.sources.weight import Named
 from rollout.sync.geometry import Box, blocks_of, rects_of, tiles
 from rollout.sync.route import Holding
 from rollout.sync.shares import Shares
 from rollout.sync.supply import Solo, Supply, whole_blocks, whole_holdings
 from rollout.sync.transports.channel import device_uuid
 from trainer_bridge.ranks import Passes, Ranks
-from trainer_bridge.sources import WeightSource
-from trainer_bridge.sources.shards import NoView
-from trainer_bridge.sources.weight import Named
 
 T = TypeVar("T")
 

@@ -62,10 +62,10 @@ class WeightManifest:
     def encode(self) -> bytes:
         return msgspec.msgpack.encode(self)
 
+    @classmethod
+    def decode(cls, data: bytes) -> WeightManifest:
+        return msgspec.msgpack.decode(data, type=cls)
+
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle is slow on the many specs of a mixture of experts, and a commit passes them on twice."""
-        return decode_manifest, (self.encode(),)
-
-
-def decode_manifest(data: bytes) -> WeightManifest:
-    return msgspec.msgpack.decode(data, type=WeightManifest)
+        return WeightManifest.decode, (self.encode(),)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -11,6 +10,7 @@ from contextlib import closing
 import torch
 from torch import Tensor
 
+from rollout.common.threads import copy_threads
 from rollout.errors import WeightsError
 from rollout.sync import checksum, delta, packing, staging
 from rollout.sync.manifest import itemsize
@@ -20,7 +20,6 @@ from rollout.sync.tensors import RoundViews, refuse_unless_finite
 
 _MOST_CHANGED, _MOST_CHANGED_IN_A_ROUND = 1 / 12, 1 / 6
 """Shares of the words. A change costs three words, and is slower to apply than to copy."""
-_MOST_THREADS = 4
 
 
 class Outbox:
@@ -124,8 +123,8 @@ class Outbox:
                 yield changes
 
     def _search_on_threads(self, most: int) -> Generator[Tensor | None]:
-        """One core cannot fill the memory bus. The first round runs alone, since it often shows too many changes."""
-        threads = min(_MOST_THREADS, len(os.sched_getaffinity(0)))
+        """The first round runs alone, since it often shows too many changes."""
+        threads = copy_threads()
         running: deque[tuple[int, Future[packing.Packed], list[Tensor]]] = deque()
 
         def finish() -> Tensor | None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +10,7 @@ import torch
 import xxhash
 from torch import Tensor
 
+from rollout.common.threads import copy_threads
 from rollout.sync import staging
 from rollout.sync.checksum import Part, checksums
 from rollout.sync.geometry import blocks_of, extent, slices
@@ -18,8 +18,6 @@ from rollout.sync.manifest import itemsize
 from rollout.sync.route import Piece, Schedule, padded
 from rollout.sync.shares import Shares, Sums
 from rollout.sync.tensors import NamedTensors, RoundViews
-
-_MOST_THREADS = 4
 
 
 def digest_of(sums: Sums) -> int:
@@ -53,9 +51,9 @@ class Placement:
         """The checksums of the blocks, while they hold a whole push. Those of tensors that it lacked are 0."""
         self.pushed: frozenset[int] = frozenset()
         """The tensors of that push."""
-        # One core cannot fill the memory bus, and a paused engine leaves the others idle.
+        # A paused engine leaves the other cores idle.
         single = device.type == "cpu" and torch.get_num_threads() == 1
-        self._threads = min(_MOST_THREADS, len(os.sched_getaffinity(0))) if single else 1
+        self._threads = copy_threads() if single else 1
         self._pool = ThreadPoolExecutor(self._threads, "rollout-copy")
 
     def target(self, piece: Piece) -> Tensor:

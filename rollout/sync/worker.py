@@ -19,7 +19,7 @@ from rollout.models.headers import read_tensors
 from rollout.models.layout import DRAFT_PREFIX
 from rollout.sync import lending, staging
 from rollout.sync.kept_reader import load_kept
-from rollout.sync.manifest import decode_manifest
+from rollout.sync.manifest import WeightManifest
 from rollout.sync.shares import Corrupt
 from rollout.sync.tensors import NamedTensors
 from rollout.sync.transports.channel import device_uuid
@@ -154,7 +154,7 @@ class WorkerSteps:
     def begin_kept(self, paths: list[str], manifest: bytes) -> None:
         self._open_update(False)
         self._not_original = self.receiver.optional
-        self._reading = load_kept(self.placement, paths, decode_manifest(manifest))
+        self._reading = load_kept(self.placement, paths, WeightManifest.decode(manifest))
 
     def begin_checkpoint(self) -> None:
         self._open_update(False)

@@ -14,11 +14,11 @@ from safetensors.torch import load_file
 
 from rollout.errors import WeightsError
 from rollout.models.headers import read_layout
+from rollout.sources import WeightSource, lockstep
 from tests import trainers
 from tests.trainers import RANK_KINDS, fsdp2, make_model
 from trainer_bridge.batches import packed_batch, token_logprobs
 from trainer_bridge.mismatch import check_batch
-from trainer_bridge.sources import WeightSource, lockstep
 
 UP = "model.layers.1.mlp.up_proj.weight"
 

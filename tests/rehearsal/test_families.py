@@ -14,10 +14,10 @@ from rollout import ServiceConfig
 from rollout.alignment import audit
 from rollout.models.headers import read_layout
 from rollout.models.pretrained import load_language_model
+from rollout.sources import WeightSource
 from tests import trainers
 from tests.families import FAMILIES
 from tests.rehearsal import on_cuda
-from trainer_bridge.sources import WeightSource
 
 EACH = pytest.mark.parametrize("name", FAMILIES)
 

@@ -14,11 +14,11 @@ from transformers.core_model_loading import Chunk, Interleave, WeightConverter
 from rollout import InputError, ServiceConfig, WeightsError
 from rollout.models import checkpoint
 from rollout.models.headers import read_layout
+from rollout.sources import WeightSource, conversions
 from rollout.sync.shares import Shares
 from tests import trainers
 from tests.families import FAMILIES
 from trainer_bridge import bridge
-from trainer_bridge.sources import WeightSource, conversions
 
 
 @pytest.fixture

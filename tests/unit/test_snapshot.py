@@ -9,10 +9,10 @@ from transformers import AutoModelForCausalLM
 from rollout.errors import InputError, WeightsError
 from rollout.models.headers import read_layout
 from rollout.models.layout import TensorSpec
+from rollout.sources import WeightSource
 from tests.trainers import KINDS
 from trainer_bridge import snapshot
 from trainer_bridge.snapshot import write_snapshot
-from trainer_bridge.sources import WeightSource
 
 SPECS = [TensorSpec("a", (2,), "float16"), TensorSpec("b", (2,), "float16")]
 FILES = {"config.json": b'{"torch_dtype": "float32"}'}

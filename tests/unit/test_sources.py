@@ -8,9 +8,9 @@ from safetensors.torch import load_file
 from rollout.errors import WeightsError
 from rollout.models.headers import read_layout
 from rollout.models.layout import Layout, TensorSpec
+from rollout.sources import WeightSource
 from tests import trainers
 from tests.trainers import KINDS, make_model, with_lora
-from trainer_bridge.sources import WeightSource
 
 IDS = torch.arange(4, 24)[None]
 UP = "model.layers.1.mlp.up_proj.weight"

@@ -6,9 +6,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from rollout import SyncReport
 from rollout.models.headers import read_layout
+from rollout.sources import WeightSource, rounding
+from rollout.sources.rounding import MergeLossReporter
 from tests.trainers import KINDS, make_model, with_lora
-from trainer_bridge.sources import WeightSource, rounding
-from trainer_bridge.sources.rounding import MergeLossReporter
 
 
 @pytest.fixture(scope="module")

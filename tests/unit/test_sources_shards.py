@@ -12,10 +12,10 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from rollout.models.headers import read_layout
+from rollout.sources import WeightSource
+from rollout.sources.shards import NoView
 from rollout.sync.geometry import slices
 from tests import tiny
-from trainer_bridge.sources import WeightSource
-from trainer_bridge.sources.shards import NoView
 
 
 @contextlib.contextmanager

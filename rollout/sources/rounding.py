@@ -16,9 +16,9 @@ import torch
 from torch import Tensor
 
 from rollout.models.layout import FLOATS, Layout
+from rollout.sources.names import Names
+from rollout.sources.weight import Weight
 from rollout.types import SyncReport
-from trainer_bridge.sources.names import Names
-from trainer_bridge.sources.weight import Weight
 
 log = logging.getLogger("rollout.bridge")  # users configure the `rollout` logger alone
 

@@ -15,9 +15,9 @@ from torch import Tensor
 
 from rollout.models.headers import is_unused
 from rollout.models.layout import Layout
-from trainer_bridge.sources.conversions import Conversion, conversions
-from trainer_bridge.sources.folder import StoredWeight
-from trainer_bridge.sources.weight import Named, Weight
+from rollout.sources.conversions import Conversion, conversions
+from rollout.sources.folder import StoredWeight
+from rollout.sources.weight import Named, Weight
 
 _CONTAINERS = frozenset({"model", "transformer", "language_model"})
 _SYNONYMS = {

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from rollout.errors import WeightsError
 from rollout.models.layout import Layout
 from rollout.models.wrappers import DATA_PARALLEL, unwrapped_name
-from trainer_bridge.sources.adapters import check_method, merged, module_in_use
-from trainer_bridge.sources.folder import CheckpointFolder
-from trainer_bridge.sources.weight import Weight
+from rollout.sources.adapters import check_method, merged, module_in_use
+from rollout.sources.folder import CheckpointFolder
+from rollout.sources.weight import Weight
 
 Model = nn.Module | Mapping[str, Tensor] | str | os.PathLike[str]
 

@@ -13,14 +13,14 @@ from torch import Tensor
 
 from rollout.errors import WeightsError, one_line
 from rollout.models.layout import Layout, TensorSpec
+from rollout.sources.adapters import refuse_adapter_keys
+from rollout.sources.lockstep import Lockstep, widest_mesh
+from rollout.sources.names import Names
+from rollout.sources.rounding import RoundingMeter
+from rollout.sources.shards import NoView, Shard, find_shards, local_tensor
+from rollout.sources.unwrap import Model, is_dtensor, list_weights, open_model
+from rollout.sources.weight import Named, Weight
 from rollout.sync.geometry import Box
-from trainer_bridge.sources.adapters import refuse_adapter_keys
-from trainer_bridge.sources.lockstep import Lockstep, widest_mesh
-from trainer_bridge.sources.names import Names
-from trainer_bridge.sources.rounding import RoundingMeter
-from trainer_bridge.sources.shards import NoView, Shard, find_shards, local_tensor
-from trainer_bridge.sources.unwrap import Model, is_dtensor, list_weights, open_model
-from trainer_bridge.sources.weight import Named, Weight
 
 Transform = Callable[[Named], Iterable[tuple[str, Tensor]]]
 """Turns a trainer's own layout into the checkpoint's.

@@ -21,7 +21,7 @@ from rollout.errors import InputError, WeightsError, one_line
 from rollout.models.checkpoint import weight_files
 from rollout.models.headers import locate_tensors
 from rollout.models.layout import Layout, TensorSpec
-from trainer_bridge.sources.weight import Weight
+from rollout.sources.weight import Weight
 
 _SHARD = re.compile(r"(.*)-\d+-of-(\d+)\.safetensors")
 # The heads are here because they can differ between two models whose tensors have the same shapes.

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from rollout.sources.unwrap import is_dtensor
 from rollout.sync.geometry import Box, extent, whole
-from trainer_bridge.sources.unwrap import is_dtensor
 
 
 class Shard(NamedTuple):

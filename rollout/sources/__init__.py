@@ -1,5 +1,5 @@
 """A trainer's weights, whatever wraps them, as the full tensors of a checkpoint."""
 
-from trainer_bridge.sources.source import Transform, WeightSource
+from rollout.sources.source import Transform, WeightSource
 
 __all__ = ["Transform", "WeightSource"]

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from rollout.errors import WeightsError
-from trainer_bridge.sources.weight import Update, Weight
+from rollout.sources.weight import Update, Weight
 
 _ADAPTER_KEY = re.compile(r"\.(lora_[a-zA-Z_]+|base_layer|modules_to_save|original_module)(\.|$)")
 _ADVICE = "only plain LoRA is merged on the way, so push a merged copy of the model"

@@ -16,8 +16,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rollout.errors import SyncError, WeightsError, one_line
-from trainer_bridge.sources.unwrap import is_dtensor
-from trainer_bridge.sources.weight import Named
+from rollout.sources.unwrap import is_dtensor
+from rollout.sources.weight import Named
 
 # Small tensors are handed out together, so that thousands of experts do not cost a vote each.
 _BYTES_PER_VOTE = 16 << 20

@@ -102,3 +102,15 @@ class RecipeEngine(EngineActor):
 
     async def copy_once(self) -> float:
         return max(await self.core.llm.collective_rpc(_copy_once))
+
+    async def skip_read_back(self, skip: bool) -> None:
+        """To measure what it costs. The product has no such switch."""
+
+        async def nothing(_: Any) -> str:
+            return ""
+
+        await self.updater.await_read_back()
+        for name in ("begin_read_back", "read_back"):
+            vars(self._loader).pop(name, None)
+            if skip:
+                setattr(self._loader, name, nothing)

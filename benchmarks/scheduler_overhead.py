@@ -21,6 +21,7 @@ from typing import Any
 import numpy as np
 
 from rollout.engine.cpu import engine_args, engine_env
+from scheduler_ext.witness import Inputs, testify
 
 RUNNING = 1024
 PROMPT_TOKENS = 64
@@ -45,6 +46,7 @@ class _Load:
         self._hasher = core.request_block_hasher
         self._rng = np.random.default_rng(0)
         self._in_flight: deque[Any] = deque()
+        self._contexts: dict[str, tuple[list[int], int]] = {}
         self._added = 0
 
     def turn(self, steps: int) -> float:
@@ -55,7 +57,7 @@ class _Load:
         started = time.thread_time()
         scheduled = self.scheduler.schedule()
         seconds = time.thread_time() - started
-        self._in_flight.append((scheduled, self._sample(scheduled)))
+        self._in_flight.append((scheduled, self._run_worker(scheduled)))
         if len(self._in_flight) == 2:
             started = time.thread_time()
             batches = self.scheduler.update_from_output(*self._in_flight[0])
@@ -75,7 +77,7 @@ class _Load:
             request = Request(f"request-{self._added}", prompt, params, None, block_hasher=self._hasher)
             self.scheduler.add_request(request)
 
-    def _sample(self, scheduled: Any) -> Any:
+    def _run_worker(self, scheduled: Any) -> Any:
         from vllm.v1.outputs import LogprobsLists, ModelRunnerOutput
 
         ids = list(scheduled.num_scheduled_tokens)
@@ -86,7 +88,25 @@ class _Load:
             [] if requests[i].is_prefill_chunk else row for i, row in zip(ids, tokens.tolist(), strict=True)
         ]
         logprobs = LogprobsLists(tokens, np.zeros(tokens.shape, np.float32), np.ones(len(ids), np.int32))
-        return ModelRunnerOutput(ids, rows, logprobs)
+        output = ModelRunnerOutput(ids, rows, logprobs)
+        testify(output, self._inputs(scheduled, rows))
+        return output
+
+    def _inputs(self, scheduled: Any, rows: list[list[int]]) -> Inputs:
+        """What a sound worker's witness would report."""
+        for request_id in scheduled.finished_req_ids:
+            self._contexts.pop(request_id, None)
+        for new in scheduled.scheduled_new_reqs:
+            self._contexts[new.req_id] = list(new.prefill_token_ids), new.num_computed_tokens
+        fed, positions, starts = list[int](), list[int](), [0]
+        for (request_id, count), row in zip(scheduled.num_scheduled_tokens.items(), rows, strict=True):
+            context, done = self._contexts[request_id]
+            fed += context[done : done + count]
+            positions += range(done, done + count)
+            starts.append(len(fed))
+            context += row
+            self._contexts[request_id] = context, done + count
+        return Inputs(0, np.array(fed, np.int32), np.array(positions), np.array(starts, np.int32))
 
 
 def _engine(folder: str) -> Any:

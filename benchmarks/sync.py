@@ -109,6 +109,13 @@ class _Bench:
         }
         return result | figures | {"catch_up": 0} | dict(report.phases)
 
+    def unread(self, clear_cache: bool) -> dict[str, float]:
+        """A staged sync with no read-back."""
+        ray.get(self.controller.on_engines(RecipeEngine.skip_read_back, True))
+        result = self.ours("staged", clear_cache)
+        ray.get(self.controller.on_engines(RecipeEngine.skip_read_back, False))
+        return result
+
     def recipe(self, clear_cache: bool) -> dict[str, float]:
         source = self.bridge._policy
         with self.under_load() as result:
@@ -140,6 +147,7 @@ class _Bench:
             rivals[f"recipe, clear_cache={clear}"] = functools.partial(self.recipe, clear)
             for mode in ("direct", "staged"):
                 rivals[f"{mode}, clear_cache={clear}"] = functools.partial(self.ours, mode, clear)
+            rivals[f"unread, clear_cache={clear}"] = functools.partial(self.unread, clear)
             if deltas:
                 rivals[f"delta, clear_cache={clear}"] = functools.partial(self.ours, "staged", clear, 0.01)
         rivals["copy"] = lambda: {
@@ -157,6 +165,16 @@ class _Bench:
             ]
             return ratio(*values, **target)
 
+        added = [
+            (read["paused_s"] - unread["paused_s"]) / copy["paused_s"]
+            for clear in (True, False)
+            for read, unread, copy in zip(
+                runs[f"staged, clear_cache={clear}"],
+                runs[f"unread, clear_cache={clear}"],
+                runs["copy"],
+                strict=True,
+            )
+        ]
         kept_kv = [f"{mode}, clear_cache=False" for mode in ("staged", "direct")]
         result = {
             "bytes": self.nbytes,
@@ -167,6 +185,7 @@ class _Bench:
             "idle_wait_over_raw": over("idle", "raw", "total_s", at_most=2.0),
             "staged_pause_over_recipe": over("staged", "recipe", "paused_s", at_most=0.25),
             "staged_pause_over_one_copy": over("staged", "copy", "paused_s"),
+            "read_back_adds_to_pause_in_copies": judged(spread(added), at_most=0.25),
             "direct_pause_over_recipe": over("direct", "recipe", "paused_s", at_most=1.0),
             "staged_silence_over_direct": over(*kept_kv, "stall_s", at_most=0.5),
         }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import time
+from array import array
 from typing import Any
 
 from rollout.engine.actor import EngineActor
@@ -13,6 +14,7 @@ from rollout.protocol.columns import TokenColumns
 from rollout.protocol.messages import EngineRequest, ModelInfo
 from rollout.protocol.outputs import OutputBatch
 from scheduler_ext.protocol import make_receipt
+from scheduler_ext.seals import seal_output
 
 BATCH = 256
 PUBLISHED_RATE = 7_400
@@ -32,7 +34,8 @@ class _Core:
         self.model = ModelInfo(
             320, 1 << 20, "float32", (), BATCH, 16, tokenizer, b"", {}, Layout(()), None, ""
         )
-        self._left: dict[str, list[int]] = {}
+        self._left: dict[str, tuple[EngineRequest, array[int]]] = {}
+        """Each request, and the versions of its tokens so far."""
         self._version = self._steps = 0
         self._stepped_at = time.monotonic()
 
@@ -44,30 +47,36 @@ class _Core:
         steps = int((time.monotonic() - self._stepped_at) * OFFERED_RATE / BATCH)
         self._stepped_at += steps * BATCH / OFFERED_RATE
         self._steps += steps
-        for request, (made, length) in list(self._left.items())[: BATCH if steps else 0]:
-            count, note = min(steps, length - made), None
-            self._left[request][0] += count
-            if made + count == length:
-                note = self._ending(request, "length")
-            self._deliver(request, self._columns(count), note)
+        for name, (request, versions) in list(self._left.items())[: BATCH if steps else 0]:
+            count = min(steps, request.max_tokens - len(versions))
+            versions.extend([self._version] * count)
+            if len(versions) == request.max_tokens:
+                self._end(name, count, "length")
+            else:
+                self._deliver(name, self._columns(count), None, ())
 
     def _columns(self, count: int) -> TokenColumns:
         return TokenColumns([_TOKEN] * count, [-1.0] * count, [self._version] * count)
 
-    def _ending(self, request: str, finish: str) -> dict[str, Any]:
-        return {"finish": finish, "receipt": make_receipt([_TOKEN] * self._left.pop(request)[0])}
+    def _end(self, name: str, count: int, finish: str) -> None:
+        """Only the sum of the seals is ever checked, so the last token brings all of it."""
+        request, versions = self._left.pop(name)
+        tokens = array("i", [_TOKEN]) * len(versions)
+        note = {"finish": finish, "receipt": make_receipt(tokens)}
+        self._deliver(name, self._columns(count), note, [seal_output(request.prompt_ids, tokens, versions)])
 
-    async def prepare(self, request: EngineRequest) -> int:
-        return request.max_tokens
+    async def prepare(self, request: EngineRequest) -> EngineRequest:
+        return request
 
-    async def add(self, length: int, request: str, seed: int) -> None:
+    async def add(self, request: EngineRequest, name: str, seed: int) -> None:
         if not self._left:
             self._stepped_at = time.monotonic()
-        self._left[request] = [0, length]
+        self._left[name] = request, array("i")
 
-    async def finish(self, requests: list[str]) -> None:
-        for request in self._left.keys() & set(requests):
-            self._deliver(request, self._columns(0), self._ending(request, "aborted"))
+    async def finish(self, names: list[str]) -> None:
+        for name in self._left.keys() & set(names):
+            self._left[name][1].append(self._version)
+            self._end(name, 1, "aborted")
 
     async def stats(self) -> dict[str, int]:
         return {"steps": self._steps, "recomputed_tokens": 0, "recomputing": 0}
@@ -78,10 +87,13 @@ class _Core:
     async def start(self) -> dict[str, Any]:
         return {"staging": "host", "uuids": [None], "shares": b"none"}
 
+    async def read_back(self, _: Any) -> str:
+        return "0" * 32
+
     async def _nothing(self, *_: Any) -> None:
         """There is no model to pause and there are no weights to load."""
 
-    pause = resume = join = stage = load = leave = _nothing
+    pause = resume = join = stage = load = leave = begin_read_back = _nothing
 
 
 class SyntheticEngine(EngineActor):

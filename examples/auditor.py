@@ -35,7 +35,7 @@ class Auditor:
         self._running = self._thread.submit(audit, samples, loaders)
 
     def wait(self) -> None:
-        """Wait for the running audit and add it to the totals. Raise if it has a finding."""
+        """Wait for the running audit and add it to the totals. Raise if it failed."""
         running, self._running = self._running, None
         if running is None:
             return
@@ -43,7 +43,7 @@ class Auditor:
         totals["tokens"] += report.checked_tokens
         totals["findings"] += len(report.findings)
         totals["inconclusive"] += report.verdict == "inconclusive"
-        if report.findings:
+        if report.verdict == "fail":
             raise RolloutError(f"the audit failed, so training stops\n{report.summary()}")
         totals["max_error"] = max(totals["max_error"], report.max_error)
         if not report.ok:

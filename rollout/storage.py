@@ -19,13 +19,14 @@ from rollout.errors import InputError, one_line
 from rollout.sampling import Sampling
 from rollout.types import Resume, Trajectory, Turn
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _FORMAT_KEY = b"rollout.trajectories.format"
 _GROUP_ROWS, _GROUP_TOKENS = 4096, 1 << 20
 
 _INTS = pa.list_(pa.int64())
 _RESUME = pa.struct([("index", pa.int64()), ("cause", pa.string()), ("recomputed", pa.bool_())])
 _TURN = pa.struct([("start", pa.int64()), ("end", pa.int64()), ("sampling", pa.string())])
+_DIGEST = pa.struct([("version", pa.int64()), ("digest", pa.string())])
 _SCHEMA = pa.schema(
     [
         ("prompt_index", pa.int64()),
@@ -46,13 +47,15 @@ _SCHEMA = pa.schema(
         ("ledger_index", pa.int64()),
         ("dtype", pa.string()),
         ("eos_token_ids", _INTS),
+        ("digests", pa.list_(_DIGEST)),
+        ("sampler", pa.string()),
     ],
     metadata={_FORMAT_KEY: str(FORMAT_VERSION)},
 )
-_ADDED_IN: dict[str, int] = {}
+_ADDED_IN = {"digests": 2, "sampler": 2}
 """The format version that brought each column after those of version 1. An older file's trajectories get the
 field's default."""
-_NULLABLE = {"error", "seed", "ledger_index", "dtype"}
+_NULLABLE = {"error", "seed", "ledger_index", "dtype", "sampler"}
 
 
 class TrajectoryWriter:
@@ -179,6 +182,7 @@ def _to_row(trajectory: Trajectory) -> dict[str, Any]:
     row["sampling"] = _dump_sampling(trajectory.sampling)
     row["resumes"] = [tuple(resume) for resume in trajectory.resumes]
     row["turns"] = [(start, end, _dump_sampling(sampling)) for start, end, sampling in trajectory.turns]
+    row["digests"] = list(trajectory.digests.items())
     # An error may quote a bad prompt, and UTF-8 has no room for a lone surrogate.
     row["error"] = trajectory.error and trajectory.error.encode(errors="backslashreplace").decode()
     return row
@@ -190,6 +194,7 @@ def _from_row(row: dict[str, Any]) -> Trajectory:
     row["resumes"] = [Resume(**resume) for resume in row["resumes"]]
     row["turns"] = [Turn(t["start"], t["end"], _parse_sampling(t["sampling"])) for t in row["turns"]]
     row["eos_token_ids"] = tuple(row["eos_token_ids"])
+    row["digests"] = {entry["version"]: entry["digest"] for entry in row.get("digests", ())}
     return Trajectory(**row)
 
 

@@ -86,6 +86,10 @@ class Trajectory:
     """The engine's dtype, such as `bfloat16`, which sets the checker's tolerance."""
     eos_token_ids: tuple[int, ...] = ()
     """The model's EOS ids, which the checker needs to replay a grammar."""
+    digests: dict[int, str] = field(default_factory=dict)
+    """For each version in `versions`, the digest of the weights that the engine read back from its model."""
+    sampler: str | None = None
+    """Names the seeded noise that the tokens were drawn with. None if the checker cannot replay it."""
 
     def __post_init__(self) -> None:
         if not self.loss_mask:
@@ -93,6 +97,9 @@ class Trajectory:
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"text": self.text}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"digests": {}} | state)  # an earlier release pickled none
 
 
 EngineState = Literal["starting", "restoring", "serving", "draining"]

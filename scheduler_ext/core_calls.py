@@ -30,7 +30,7 @@ def rollout_stats(core: Any) -> dict[str, float]:
 
 def rollout_arm(core: Any, fault: str | None, victims: int = 1) -> None:
     """Arms a fault of `protocol.FAULTS` for up to `victims` requests. None disarms."""
-    _drilled(core).arm(fault, victims, core.collective_rpc)
+    _drilled(core).arm(fault, victims, core)
 
 
 def rollout_victims(core: Any) -> dict[str, int]:

@@ -12,6 +12,7 @@ from typing import Any
 
 from vllm.v1.core.sched.output import SchedulerOutput
 from vllm.v1.core.sched.scheduler import Scheduler
+from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.request import Request, RequestStatus
 
 from scheduler_ext.ledger import Finding
@@ -35,9 +36,9 @@ class _Faults(Scheduler):
         self._armed: str | None = None
         self._max_victims = 0
         self._to_drop: set[str] = set()
-        self._dropped: set[str] = set()
+        self._running_on: set[str] = set()
 
-    def arm(self, name: str | None, victims: int, collective_rpc: Callable[..., Any]) -> None:
+    def arm(self, name: str | None, victims: int, core: Any) -> None:
         if name is not None:
             if name not in FAULTS:
                 raise ValueError(f"unknown fault {name!r}: choose from {', '.join(FAULTS)}")
@@ -46,8 +47,10 @@ class _Faults(Scheduler):
             if FAULTS[name].needs_async and not self.scheduler_config.async_scheduling:
                 raise ValueError(f"{name} needs an engine with async scheduling")
             self.victims = {}
-        self._armed, self._max_victims, self._collective_rpc = name, victims, collective_rpc
+        self._armed, self._max_victims, self._core = name, victims, core
         self._to_drop.clear()
+        if name == "early-stamp":
+            core._attach_weight_version = partial(self._stamp_early, core.get_weight_version())
 
     def _fires(self, name: str, request: Request) -> bool:
         """Return whether fault `name` hits this request, and record it. It must be armed and under its limit."""
@@ -79,14 +82,14 @@ class _Faults(Scheduler):
         if request.request_id in self._to_drop:
             self._to_drop.remove(request.request_id)
             if self._fires("first-token-drop", request):
-                self._dropped.add(request.request_id)
+                self._running_on.add(request.request_id)
                 return [], False
         return super()._update_request_with_output(request, new_token_ids, is_stale)
 
     def _runs_on(self, request: Request, finding: Finding) -> bool:
-        if request.request_id in self._dropped and request.num_output_tokens < finding.position + RUN_ON:
+        if request.request_id in self._running_on and request.num_output_tokens < finding.position + RUN_ON:
             return True
-        self._dropped.discard(request.request_id)
+        self._running_on.discard(request.request_id)
         return False
 
     # stale-count-overwrite and stale-drafts
@@ -115,6 +118,16 @@ class _Faults(Scheduler):
         if self._fires("grammar-rollback", request):
             grammar._is_terminated = True
 
+    # early-stamp
+
+    def _stamp_early(self, version: str, batches: dict[int, EngineCoreOutputs]) -> None:
+        """Stands in for the core's stamping until the version really changes. Every request is a victim."""
+        type(self._core)._attach_weight_version(self._core, batches)
+        if self._armed == "early-stamp" and self._core.get_weight_version() == version:
+            for batch in batches.values():
+                batch.weight_version = str(int(version) + 1 if version.isdecimal() else 1)
+                self.totals.faults_fired += bool(batch.outputs)
+
     # accepted-count-race, and the resets that `rollout_preempt` asks for
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
@@ -128,7 +141,8 @@ class _Faults(Scheduler):
                     and self._has_room(request)
                     and self._fires("accepted-count-race", request)
                 ):
-                    self._collective_rpc(_corrupt_state, args=(request_id,))
+                    self._core.collective_rpc(_corrupt_state, args=(request_id,))
+                    self._running_on.add(request_id)
                     self._salt.retire()  # keeps the victim's blocks from other requests
         if self.resets_left > 0 and output.num_scheduled_tokens:
             self.resets_left -= 1

@@ -1,16 +1,25 @@
-"""Checks, step by step, that each request committed exactly what the worker sampled for it.
+"""Checks, step by step, that each request was fed its own tokens, and committed what the worker sampled for it.
 
-A frame is one request's share of one step. A request's receipt carries its committed tokens to the client,
-which checks that it received the same ones.
+A frame is one request's share of one step. Nearly every frame is one token in and one token out, and those are
+checked together, as arrays. A request's receipt carries its committed tokens and their versions to the client.
 """
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator, Sequence
-from itertools import accumulate, chain, repeat
+from collections.abc import Collection, Container, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, repeat
+from operator import itemgetter
 from typing import NamedTuple
 
-_CLOSED: list[int] = []  # stands in for a request that ended while its frame was in flight
+import numpy as np
+from numpy.typing import NDArray
+
+from scheduler_ext.seals import seal_prompt, seal_tokens
+from scheduler_ext.witness import Inputs
+
+_CLOSED = [-1]  # stands in for a request that ended while its frame was in flight
+_LAST = itemgetter(-1)
 
 
 class Finding(NamedTuple):
@@ -25,54 +34,165 @@ class Finding(NamedTuple):
 class Step(NamedTuple):
     """One step's frames, taken before the scheduler acts on them, since it trims them in place."""
 
-    sampled: list[int]
-    """All frames end to end. A list for each would keep the garbage collector busy."""
     request_ids: Sequence[str]
-    frame_ends: list[int]
-    committed: list[list[int]]
-    starts: list[int]
+    contexts: list[list[int]]
+    """Each request's prompt and output: the scheduler's own list."""
+    lengths: NDArray[np.int64]
+    """Of the contexts, before the step."""
+    sampled: NDArray[np.int64]
+    """All frames end to end."""
+    sizes: NDArray[np.int64]
+    ends: NDArray[np.int64]
+
+    def frame(self, row: int) -> list[int]:
+        return self.sampled[self.ends[row] - self.sizes[row] : self.ends[row]].tolist()
+
+
+@dataclass(slots=True)
+class _Account:
+    """What the ledger knows of a request besides its tokens."""
+
+    prompt_tokens: int
+    versions: list[tuple[int, int]]
+    """Each output index at which the worker's version changed, and that version."""
 
 
 class Ledger:
-    """Compares what the worker sampled with what the scheduler committed. `begin` and `check` surround a step."""
+    """`begin` and `check_commits` surround a step. `check_inputs` comes between `begin` and the step."""
 
     def __init__(self) -> None:
-        self._committed: dict[str, list[int]] = {}
+        self._contexts: dict[str, list[int]] = {}
+        self._accounts: dict[str, _Account] = {}
+        self._prefilling: dict[str, int] = {}
+        """The position that each request's next input must have, until it has sampled."""
+        self._version: int | None = None
 
-    def open(self, request_id: str, committed: list[int]) -> None:
-        """Start tracking a request. `committed` must be the same list object that the scheduler appends to."""
-        self._committed[request_id] = committed
+    def open(self, request_id: str, context: list[int]) -> None:
+        """Start tracking a request. `context` holds its prompt, and must be the list that the scheduler appends to."""
+        self._contexts[request_id] = context
+        self._accounts[request_id] = _Account(
+            len(context), [] if self._version is None else [(0, self._version)]
+        )
 
     def close(self, request_id: str) -> None:
-        del self._committed[request_id]
+        del self._contexts[request_id]
+        self._prefilling.pop(request_id, None)
+
+    def forget(self, request_id: str) -> None:
+        """Call it once a closed request has its receipt."""
+        self._accounts.pop(request_id, None)
+
+    def versions(self, request_id: str) -> list[tuple[int, int]]:
+        """Empty unless the workers have a witness."""
+        account = self._accounts.get(request_id)
+        return [] if account is None else account.versions
+
+    def admitted(self, request_id: str, cached_tokens: int) -> None:
+        """The coming step begins the request's prefill, after the tokens that it found in the cache."""
+        if request_id in self._contexts:
+            self._prefilling[request_id] = cached_tokens
 
     def begin(self, request_ids: Sequence[str], sampled: Sequence[list[int]]) -> Step:
-        committed = list(map(self._committed.get, request_ids, repeat(_CLOSED)))
-        frame_ends = list(accumulate(map(len, sampled))) or [0] * len(request_ids)
-        starts = list(map(len, committed))
-        return Step(list(chain.from_iterable(sampled)), request_ids, frame_ends, committed, starts)
+        rows, contexts = len(request_ids), list(map(self._contexts.get, request_ids, repeat(_CLOSED)))
+        sizes = _array(map(len, sampled), rows) if sampled else np.zeros(rows, np.int64)
+        flat = _array(chain.from_iterable(sampled), -1)
+        return Step(request_ids, contexts, _array(map(len, contexts), rows), flat, sizes, sizes.cumsum())
 
-    def check(
-        self, step: Step, discarded: Container[str], stopped: Container[str]
+    def check_inputs(
+        self, step: Step, inputs: Inputs, discarded: Container[str]
+    ) -> tuple[list[tuple[str, Finding]], NDArray[np.int64]]:
+        """A finding for each request that was fed anything but its context, and a seal for each sampled token."""
+        if inputs.version != self._version:
+            self._note_version(inputs.version)
+        positions = np.repeat(step.lengths + step.sizes - step.ends, step.sizes) + np.arange(
+            len(step.sampled)
+        )
+        seals, findings = seal_tokens(positions, step.sampled, inputs.version), []
+        for row in self._unusual_rows(step, inputs):
+            request_id, context = step.request_ids[row], step.contexts[row]
+            if context is _CLOSED or request_id in discarded:
+                continue
+            done = len(context) - self._accounts[request_id].prompt_tokens
+            if step.sizes[row] and not done:
+                seals[step.ends[row] - step.sizes[row]] += seal_prompt(context)
+            if cause := self._check_row(step, inputs, row):
+                findings.append((request_id, Finding(f"ledger: before token {done}, {cause}", done)))
+        return findings, seals
+
+    def check_commits(
+        self, step: Step, discarded: Collection[str], stopped: Container[str]
     ) -> Iterator[tuple[str, Finding]]:
         """Yield a finding for each request that did not commit what was sampled for it.
 
         A `discarded` frame must commit nothing. A request that `stopped` may leave out the end of its frame.
         """
-        frames, frame_start = step.sampled, 0
-        rows = zip(step.request_ids, step.frame_ends, step.committed, step.starts, strict=True)
-        for request_id, frame_end, committed, start in rows:
-            sampled = [] if request_id in discarded else frames[frame_start:frame_end]
-            frame_start = frame_end
-            if committed[start:] == sampled or committed is _CLOSED:
+        count, rows = len(step.contexts), list(range(len(step.contexts)))
+        if not discarded and len(step.sampled):
+            plain = (step.sizes == 1) & (_array(map(len, step.contexts), count) == step.lengths + 1)
+            plain &= _array(map(_LAST, step.contexts), count) == step.sampled[step.ends - 1]
+            rows = np.flatnonzero(~plain).tolist()
+        for row in rows:
+            request_id, context, start = step.request_ids[row], step.contexts[row], int(step.lengths[row])
+            if context is _CLOSED:
                 continue
-            added = committed[start:]
-            shared = min(len(added), len(sampled))
-            agreed = next((i for i in range(shared) if added[i] != sampled[i]), shared)
+            sampled, added = [] if request_id in discarded else step.frame(row), context[start:]
+            if added == sampled:
+                continue
+            agreed = _agreed(added, sampled)
             if request_id in stopped and 0 < agreed == len(added):
                 continue
-            position = min(start + agreed, len(committed))
+            position = min(start + agreed, len(context)) - self._accounts[request_id].prompt_tokens
             yield request_id, Finding(_describe(position, sampled[agreed:], added[agreed:]), position)
+
+    def _note_version(self, version: int) -> None:
+        self._version = version
+        for request_id, context in self._contexts.items():
+            account = self._accounts[request_id]
+            done = len(context) - account.prompt_tokens
+            if account.versions and account.versions[-1][0] == done:
+                account.versions.pop()
+            account.versions.append((done, version))
+
+    def _unusual_rows(self, step: Step, inputs: Inputs) -> list[int]:
+        """All rows but those that were fed their last token alone, in its place, and sampled one more."""
+        last = inputs.starts[1:] - 1
+        plain = (
+            (last == inputs.starts[:-1]) & (step.sizes == 1) & (inputs.positions[last] + 1 == step.lengths)
+        )
+        plain &= inputs.token_ids[last] == _array(map(_LAST, step.contexts), len(last))
+        rows = np.flatnonzero(~plain).tolist()
+        if hidden := self._prefilling.keys() - {step.request_ids[row] for row in rows}:
+            rows += [row for row, request_id in enumerate(step.request_ids) if request_id in hidden]
+        return rows
+
+    def _check_row(self, step: Step, inputs: Inputs, row: int) -> str | None:
+        request_id, context, frame = step.request_ids[row], step.contexts[row], step.frame(row)
+        span = slice(inputs.starts[row], inputs.starts[row + 1])
+        fed, places = inputs.token_ids[span].tolist(), inputs.positions[span].tolist()
+        first = self._prefilling.pop(request_id, len(context) - 1)
+        if frame:  # each of its tokens but the last is a draft that was fed, and the rest were rejected
+            due = context[first:] + frame[:-1]
+        else:
+            due = context[first : first + len(fed)]
+            self._prefilling[request_id] = first + len(fed)
+        if places != (right := list(range(first, first + len(places)))):
+            at = _agreed(places, right)
+            return f"the model was given position {places[at]} in place of {right[at]}"
+        if fed[: len(due)] != due:
+            at = _agreed(fed, due)
+            what = f"id {fed[at]}" if at < len(fed) else "nothing"
+            return f"the model was fed {what} at position {first + at}, in place of id {due[at]}"
+        return None
+
+
+def _array(values: Iterable[int], count: int) -> NDArray[np.int64]:
+    return np.fromiter(values, np.int64, count)
+
+
+def _agreed(one: Sequence[int], other: Sequence[int]) -> int:
+    """The length of their common start."""
+    shared = min(len(one), len(other))
+    return next((i for i in range(shared) if one[i] != other[i]), shared)
 
 
 def _describe(position: int, sampled: list[int], committed: list[int]) -> str:

@@ -4,14 +4,15 @@ Notes ride in `EngineCoreOutput.kv_transfer_params`, so they arrive in order wit
 
     {"resume": ["pause", True]}     first tokens after a pause or a preemption; True if KV was recomputed
     {"stale_kv": True}              first tokens that attended to KV from older weights
-    {"receipt": {"tokens": b"...", "error": None, "index": None}}     on every final output
+    {"receipt": {"tokens": b"...", "error": None, "index": None, "versions": [[0, 3]]}}     on every final output
     {"logprobs": [-0.7]}            with `FLAT_LOGPROBS`, on every output that has tokens
+    {"seals": [["id"], b"...", b"..."]}     with a witness in the workers, on a step's first output
 """
 
 from __future__ import annotations
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal, TypedDict
 
@@ -19,6 +20,8 @@ RESUME = "resume"
 STALE_KV = "stale_kv"
 RECEIPT = "receipt"
 LOGPROBS = "logprobs"
+SEALS = "seals"
+"""The step's request ids, where each one's seals start, and the seal of each sampled token. Both are int64."""
 
 RESUMED_TOKENS = "resumed_tokens"
 """Key of `SamplingParams.extra_args`: how many of the prompt's last tokens the grammar has already seen."""
@@ -50,6 +53,8 @@ class Receipt(TypedDict):
     error: str | None
     index: int | None
     """The first output token that is in doubt, where the error has a position."""
+    versions: Sequence[tuple[int, int]]
+    """Each output index at which the worker's version changed, and that version. Empty without a witness."""
 
 
 def pack_tokens(token_ids: Iterable[int]) -> bytes:
@@ -60,8 +65,13 @@ def unpack_tokens(packed: bytes) -> list[int]:
     return array("i", packed).tolist()
 
 
-def make_receipt(token_ids: Iterable[int], error: str | None = None, index: int | None = None) -> Receipt:
-    return {"tokens": pack_tokens(token_ids), "error": error, "index": index}
+def make_receipt(
+    token_ids: Iterable[int],
+    error: str | None = None,
+    index: int | None = None,
+    versions: Sequence[tuple[int, int]] = (),
+) -> Receipt:
+    return {"tokens": pack_tokens(token_ids), "error": error, "index": index, "versions": versions}
 
 
 def scheduler_class(async_scheduling: bool) -> str:
@@ -71,7 +81,7 @@ def scheduler_class(async_scheduling: bool) -> str:
 
 @dataclass(frozen=True)
 class Fault:
-    """A known vLLM fault that `rollout_arm` can re-create."""
+    """A fault that `rollout_arm` can re-create."""
 
     provoked_by: Literal["pause", "preempt", "decoding"]
     """What makes it fire while requests are decoding: a keep-mode pause with `clear_cache=True`,
@@ -90,6 +100,8 @@ FAULTS: dict[str, Fault] = {
     "stale-drafts": Fault(provoked_by="pause", needs_speculation=True),
     # Rolling back drafts leaves the grammar marked as ended.
     "grammar-rollback": Fault(provoked_by="decoding", needs_speculation=True, needs_grammar=True),
-    # The worker carries on one request from a wrong state, which no scheduler can see.
+    # The worker carries on one request from a wrong token.
     "accepted-count-race": Fault(provoked_by="decoding"),
+    # The engine core stamps tokens with the next version before the workers have it.
+    "early-stamp": Fault(provoked_by="decoding"),
 }

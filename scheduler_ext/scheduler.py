@@ -21,7 +21,7 @@ from vllm.v1.request import Request, RequestStatus
 from scheduler_ext import core_calls, flat, nonfinite
 from scheduler_ext.frames import Frames
 from scheduler_ext.guards import GrammarGuards
-from scheduler_ext.ledger import Finding, Ledger
+from scheduler_ext.ledger import Finding, Ledger, Step
 from scheduler_ext.notes import Notes
 from scheduler_ext.protocol import (
     CONSTRAINT_BUDGET,
@@ -29,12 +29,14 @@ from scheduler_ext.protocol import (
     FLAT_LOGPROBS,
     KV_REQUESTS,
     RECEIPT,
+    SEALS,
     Cause,
     Receipt,
     make_receipt,
 )
 from scheduler_ext.recompute import Recomputation, cached_tokens
 from scheduler_ext.salt import CacheSalt
+from scheduler_ext.witness import Inputs, inputs_of
 
 logger = init_logger("vllm.rollout")  # vLLM prints only what is logged under its own name
 
@@ -128,7 +130,7 @@ class RolloutScheduler(Scheduler):
 
     def add_request(self, request: Request) -> None:
         super().add_request(request)
-        self._ledger.open(request.request_id, request._output_token_ids)
+        self._ledger.open(request.request_id, request._all_token_ids)
 
     def _handle_blocked_waiting_request(self, request: Request) -> bool:
         compiling = request.status == RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR
@@ -246,8 +248,11 @@ class RolloutScheduler(Scheduler):
         if scores is not None:
             model_runner_output.logprobs = None
         step = self._ledger.begin(model_runner_output.req_ids, model_runner_output.sampled_token_ids)
+        seals = None
+        if (inputs := inputs_of(model_runner_output)) is not None:
+            seals = self._check_inputs(scheduler_output, step, inputs, flight.discarded)
         batches = super().update_from_output(scheduler_output, model_runner_output)
-        for request_id, finding in self._ledger.check(step, flight.discarded, self._ended):
+        for request_id, finding in self._ledger.check_commits(step, flight.discarded, self._ended):
             self._record(request_id, finding)
         for request_id in overflowed:
             if request_id in self.requests and request_id not in flight.discarded:
@@ -259,7 +264,21 @@ class RolloutScheduler(Scheduler):
             self._forget_ended()
         for batch in batches.values() if scores is not None else ():
             flat.attach(batch.outputs, model_runner_output.req_ids, scores)
+        for batch in batches.values() if seals is not None else ():
+            for first in batch.outputs[:1]:
+                first.kv_transfer_params = (first.kv_transfer_params or {}) | {SEALS: seals}
         return batches
+
+    def _check_inputs(
+        self, scheduler_output: SchedulerOutput, step: Step, inputs: Inputs, discarded: set[str]
+    ) -> list[Any]:
+        """Returns the step's `SEALS` note."""
+        for new in scheduler_output.scheduled_new_reqs:
+            self._ledger.admitted(new.req_id, new.num_computed_tokens)
+        findings, seals = self._ledger.check_inputs(step, inputs, discarded)
+        for request_id, finding in findings:
+            self._record(request_id, finding)
+        return [step.request_ids, (step.ends - step.sizes).tobytes(), seals.tobytes()]
 
     def _record(self, request_id: str, finding: Finding) -> None:
         if request_id not in self._findings:
@@ -315,16 +334,18 @@ class RolloutScheduler(Scheduler):
         finding = self._findings.get(output.request_id)
         if refusal := self._grammars.withhold_refused(output, len(tokens)):
             tokens, finding = tokens[: refusal.position], finding or refusal
+        error, index = None, None
         if finding is not None:
-            return make_receipt(tokens, finding.error, finding.position if finding.doubts_tokens else None)
-        if output.finish_reason == FinishReason.ERROR:
+            error, index = finding.error, finding.position if finding.doubts_tokens else None
+        elif output.finish_reason == FinishReason.ERROR:
             cause = output.error.message if output.error else "vLLM failed the request; see the engine's log"
-            return make_receipt(tokens, " ".join(cause.split()))
-        return make_receipt(tokens)
+            error = " ".join(cause.split())
+        return make_receipt(tokens, error, index, self._ledger.versions(output.request_id))
 
     def _forget_ended(self) -> None:
         while self._ended:
             request_id, _ = self._ended.popitem()
+            self._ledger.forget(request_id)
             self._notes.forget(request_id)
             self._findings.pop(request_id, None)
             self._grammars.by_request.pop(request_id, None)

@@ -50,11 +50,11 @@ def corrupt(sample, fault, index, *, token=None, version=None, shift=0.05):
     )
 
 
-def plant(trajectories, count, *, vocab, seed=0, faults=FAULTS, shift=0.05):
+def plant(trajectories, count, *, vocab, seed=0, faults=FAULTS, shift=0.05, after=1):
     """A copy of the list with `count` faults, each in another trajectory, and where they are.
 
-    A site is any sampled token with a sampled token on both sides. It is never chosen by what the
-    checker says about it.
+    A site is any sampled token with a sampled token on both sides, and `after` tokens behind the fault. It is
+    never chosen by what the checker says about it. Two tokens of one id are not swapped, as that changes no token.
     """
     rng = random.Random(seed)
     stamps = sorted({version for sample in trajectories for version in sample.versions if version >= 0})
@@ -62,10 +62,13 @@ def plant(trajectories, count, *, vocab, seed=0, faults=FAULTS, shift=0.05):
     damaged, planted = list(trajectories), []
     for position in rng.sample(range(len(damaged)), len(damaged)):
         sample = damaged[position]
-        sites = [i for i in range(1, len(sample.versions) - 1) if min(sample.versions[i - 1 : i + 2]) >= 0]
+        fault, ids = faults[len(planted) % len(faults)], sample.token_ids
+        sites = [i for i in range(1, len(ids) - after) if min(sample.versions[i - 1 : i + 2]) >= 0]
+        if fault == "swapped":
+            sites = [i for i in sites if ids[i] != ids[i + 1] and (after == 1 or i + 1 < len(ids) - after)]
         if not sites or len(planted) == count:
             continue
-        fault, index = faults[len(planted) % len(faults)], rng.choice(sites)
+        index = rng.choice(sites)
         rank = stamps.index(sample.versions[index])
         neighbours = [stamps[i] for i in (rank - 1, rank + 1) if 0 <= i < len(stamps)]
         damaged[position] = corrupt(
@@ -80,3 +83,26 @@ def plant(trajectories, count, *, vocab, seed=0, faults=FAULTS, shift=0.05):
     if len(planted) < count:
         raise ValueError(f"only {len(planted)} trajectories are long enough for a fault, not {count}")
     return damaged, sorted(planted)
+
+
+def restamp(sample, rng, last):
+    """A copy with wrong stamps, each a neighbour of the right one. Also returns how, and the first wrong token."""
+    stamps, digests = list(sample.versions), sample.digests
+    changes = [i for i in range(1, len(stamps)) if stamps[i] != stamps[i - 1]]
+    step = -1 if stamps[-1] == last else 1
+    how = rng.choice(["early", "late", "erased"] if changes else ["all", "all and digests", "one token"])
+    if how in ("all", "all and digests"):
+        stamps = [version + step for version in stamps]
+        digests = digests if how == "all" else {version + step: digest for version, digest in digests.items()}
+    elif how == "one token":
+        stamps[rng.randrange(len(stamps))] += step
+    elif how == "early":
+        stamps[changes[0] - 1] = stamps[changes[0]]
+    elif how == "late":
+        stamps[changes[0]] = stamps[changes[0] - 1]
+    else:
+        stamps[changes[-1] :] = [stamps[changes[-1] - 1]] * (len(stamps) - changes[-1])
+    first = next(
+        i for i, (ours, right) in enumerate(zip(stamps, sample.versions, strict=True)) if ours != right
+    )
+    return replace(sample, versions=stamps, digests=digests), how, first

@@ -6,11 +6,13 @@ from rollout.alignment.replay import Tail, compare, replay_tails, tail_of
 from rollout.alignment.report import AuditReport, Finding
 from rollout.alignment.signs import Sign, fleet_signs
 from rollout.alignment.text import version_text
+from rollout.alignment.whole_run import RunTest
 from rollout.common.text import harmless
 
 __all__ = [
     "AuditReport",
     "Finding",
+    "RunTest",
     "Sign",
     "Tail",
     "audit",

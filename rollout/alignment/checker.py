@@ -1,32 +1,32 @@
-"""`audit` reports the ledger's errors, checks each trajectory's structure, and rescores its tokens."""
+"""`audit` reports the ledger's errors, checks each trajectory's structure and digests, and rescores its tokens."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from itertools import pairwise
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 
+from rollout.alignment import stamps
 from rollout.alignment.diagnose import Case, diagnose
-from rollout.alignment.plan import Chain, plan
+from rollout.alignment.evidence import Evidence
 from rollout.alignment.reference import WeightSource
-from rollout.alignment.report import AuditReport, Finding, as_samples
+from rollout.alignment.report import AuditReport, Finding, Level, as_samples, name_versions
 from rollout.alignment.scorer import Scorer
 from rollout.alignment.separation import Separation
 from rollout.alignment.signs import fleet_signs
-from rollout.alignment.structure import Flaw, inspect
-from rollout.alignment.tolerance import noise_for
+from rollout.alignment.structure import Flaw
+from rollout.alignment.tolerance import is_coarse, noise_for
+from rollout.alignment.whole_run import Stretch, judge_run, replay_fits
+from rollout.alignment.windows import WindowTest
+from rollout.alignment.work import Work
 from rollout.errors import InputError
-from rollout.types import ENVIRONMENT_VERSION, Trajectory
+from rollout.types import Trajectory
 
-_NO_WEIGHTS = "the weights of their version were not given"
-_NO_OLDER_WEIGHTS = "they attended to stale KV from a version whose weights were not given"
-_OPEN_HISTORY = "they attended to stale KV whose history the trajectory does not record"
-_UNREADABLE = "they follow a structural fault"
+FALSE_ALARMS = 1e-3
+"""The chance that the statistical tests fail a sound run, whatever its size. Windows and whole runs get half each."""
 
 
 def audit(
@@ -40,19 +40,21 @@ def audit(
     dtype: str = "float32",
     partial: bool = False,
     max_model_len: int | None = None,
+    draws: bool = True,
     progress: Callable[[int, int], None] | None = None,
 ) -> AuditReport:
-    """Checks every token against a teacher-forced pass of the version stamped on it.
+    """Checks every token against the digest, and a teacher-forced pass, of the version stamped on it.
 
     Args:
         weights: For each version a model, a checkpoint folder or hub id, or a function that loads a model.
         tokenizer: A tokenizer or its name, for grammars. By default the checkpoint's.
         control: A comparable run, whose output lengths and finish reasons these must resemble.
-        tolerance: In nats at temperature 1. By default it follows the engine's and the model's dtype.
+        tolerance: In nats at temperature 1: one bound for each token, in place of the dtype's and of the tests.
         device: Where checkpoints run: by default the GPU, if it has room. Models stay where they are.
         dtype: What checkpoints are loaded as.
         partial: Skip the versions that `weights` lacks, instead of calling the audit inconclusive.
         max_model_len: The engines' context, which excuses a short `length`. By default the longest sample.
+        draws: Test that the tokens were drawn fairly. Turn it off for samples that were picked by their content.
         progress: Called with the number of versions done and their total.
     """
     samples = as_samples(trajectories)
@@ -63,137 +65,142 @@ def audit(
         )
     noise_for(*{sample.dtype for sample in samples}, tolerance=tolerance)  # refuses before anything loads
     scorer = Scorer(
-        weights,
-        tokenizer=tokenizer,
-        tolerance=tolerance,
-        device=device,
-        dtype=dtype,
+        weights, tokenizer=tokenizer, tolerance=tolerance, device=device, dtype=dtype, samples=samples
     )
-
-    context = max_model_len or _longest(samples)
-    works = [_Work.start(sample, context) for sample in samples]
-    scorer.score([chain for work in works for chain in work.chains], progress=progress)
-    separation = Separation()
-    for work in works:
-        work.collect(separation)
-
-    cases: dict[int, Case] = {}
-    noise, open_positions = _observed_noise(works), list(range(len(works)))
-    while batch := {position: case for position in open_positions if (case := works[position].case())}:
-        diagnose(list(batch.values()), scorer, noise)
-        cases |= {position: case for position, case in batch.items() if not case.excused}
-        open_positions = [position for position in batch if position not in cases]
-        for position in open_positions:  # a later chain may still hold a true fault
-            works[position].forget_first_mismatch()
-
+    scorer.replays = draws
+    works, separation = _rescore(samples, scorer, max_model_len or _longest(samples), progress)
     report = AuditReport(samples, [work.errors for work in works], signs=fleet_signs(samples, controls))
+
+    if tolerance is None:
+        _prepare_tests(works, scorer, report)
+    cases = _explain(works, scorer)
     unchecked: Counter[str] = Counter()
     for position, work in enumerate(works):
-        report.findings += work.findings(position, cases.get(position))
+        report.findings += _findings(position, work, cases.get(position), scorer)
         unchecked += work.unchecked(scorer.versions)
     report.unchecked = dict(unchecked)
-    stamped = {leg.version for work in works for chain in work.chains for leg in chain.legs}
+    if tolerance is None:
+        report.tests = judge_run(list(_stretches(works, cases, draws)), FALSE_ALARMS / 2)
+    if tolerance is not None or not draws:
+        report.caveats.append(
+            "draws were not tested, since " + ("a tolerance was given" if draws else "that is off")
+        )
+
+    stamped = {leg.version for work in works for leg in work.legs}
     if (missing := sorted(stamped - scorer.versions)) and not partial:
-        listed = ", ".join(map(str, missing[:10])) + (", ..." if len(missing) > 10 else "")
-        report.inconclusive.append(f"no weights were given for version {listed}")
+        report.inconclusive.append(f"no weights were given for {name_versions(missing)}")
     if not report.checked_tokens:
         report.inconclusive.append("there was no token to compare")
     if controls == []:
         report.inconclusive.append("the control run is empty")
-    report.inconclusive += separation.doubts()
+    _weigh_stamps(works, scorer, separation, report)
     return report
 
 
-@dataclass
-class _Work:
-    """The audit's state for one trajectory."""
+def _rescore(
+    samples: list[Trajectory], scorer: Scorer, context: int, progress: Callable[[int, int], None] | None
+) -> tuple[list[Work], Separation]:
+    """Where there are no digests, other versions score some of the tokens too, to see if rescoring can tell."""
+    coarse = [is_coarse(sample.dtype) for sample in samples]
+    works = [Work.start(s, context, not (s.digests and low)) for s, low in zip(samples, coarse, strict=True)]
+    lacking = [
+        (i, w.sample) for i, w in enumerate(works) if coarse[i] and not w.sample.digests and not w.flaw
+    ]
+    rivals = stamps.under_neighbours(lacking, scorer.versions)
+    scorer.score([*(c for work in works for c in work.chains), *(c for _, c in rivals)], progress=progress)
+    separation = Separation()
+    for work in works:
+        work.collect(separation)
+    for position, chain in rivals:
+        works[position].contrast(works[position].legs[0], chain.legs[0], separation)
+    return works, separation
 
-    sample: Trajectory
-    flaw: Flaw | None
-    length: int
-    """How many leading tokens can be rescored."""
-    chains: list[Chain]
-    errors: np.ndarray
-    expected: np.ndarray
-    bad: np.ndarray
 
-    @classmethod
-    def start(cls, sample: Trajectory, context: int) -> _Work:
-        flaw, length = inspect(sample, context)
-        blank = np.full(len(sample.token_ids), np.nan, np.float32)
-        return cls(
-            sample, flaw, length, plan(sample, length), blank, blank.copy(), np.zeros(len(blank), bool)
+def _prepare_tests(works: list[Work], scorer: Scorer, report: AuditReport) -> None:
+    """Decide whether the seeds explain the draws, and learn the noise of each low precision."""
+    if not replay_fits([work.evidence for work in works]):
+        report.caveats.append("draws were not replayed, since the seeds do not give these tokens")
+        scorer.replays = False
+        for work in works:
+            work.evidence["margin"] = work.evidence["cut_margin"]
+            work.evidence["replayed"] *= 0
+    by_dtype: defaultdict[str | None, list[Work]] = defaultdict(list)
+    for work in filter(lambda work: work.coarse, works):
+        by_dtype[work.sample.dtype].append(work)
+    for group in by_dtype.values():
+        # Copies of a sample, as greedy decoding makes, would pass one unlucky token off as a common one.
+        distinct = {(*work.sample.prompt_ids, *work.sample.token_ids): work for work in group}.values()
+        runs = [[tokens for _, tokens in work.sound_turns(work.first_bad)] for work in distinct]
+        if joined := list[Evidence](map(np.concatenate, filter(None, runs))):
+            test = WindowTest(joined, scorer.routed, FALSE_ALARMS / 2 / len(by_dtype))
+            for work in group:
+                work.windows = test
+
+
+def _explain(works: list[Work], scorer: Scorer) -> dict[int, Case]:
+    """The first fault of each trajectory that has one, by position."""
+    cases: dict[int, Case] = {}
+    noise, open_positions = _observed_noise(works), list(range(len(works)))
+    while batch := {position: case for position in open_positions if (case := works[position].case())}:
+        diagnose(list(batch.values()), scorer, noise)
+        cases |= {position: case for position, case in batch.items() if case.stands}
+        open_positions = [position for position, case in batch.items() if case.excused]
+        for position in open_positions:  # a later chain may still hold a true fault
+            works[position].forget(batch[position].alarm)
+    return cases
+
+
+def _findings(position: int, work: Work, case: Case | None, scorer: Scorer) -> list[Finding]:
+    sample, flaw = work.sample, work.flaw
+    if case and (flaw is None or case.index < flaw.at + (case.kind != "diverged")):
+        flaw = Flaw(case.index, case.kind, case.detail)
+    stamp = stamps.wrong_digest(sample, work.length, scorer.digests)
+    # A token that was lost or doubled moves the later stamps away from their resumes, and is the better finding.
+    if stamp is None and (flaw is None or flaw.kind == "falling_version"):
+        stamp = stamps.misplaced_change(sample, work.length)
+    ledger = None
+    if (at := sample.ledger_index) is not None:
+        kinds = [stamp.kind] if stamp and stamp.at == at else [case.kind] if case and case.index == at else []
+        ledger = Flaw(at, (*kinds, "diverged")[0], sample.error or "worker, scheduler and client disagree")
+    levels: dict[Level, Flaw | None] = {"ledger": ledger, "digest": stamp, "rescore": flaw}
+    return [Finding.at(position, sample, f.at, f.kind, level, f.detail) for level, f in levels.items() if f]
+
+
+def _stretches(works: list[Work], cases: dict[int, Case], draws: bool) -> Iterator[Stretch]:
+    """Each distinct trajectory's tokens, up to any fault of its own, which is no fault of the whole run."""
+    contents, seeds = set[Hashable](), set[Hashable]()
+    for position, work in enumerate(works):
+        sample = work.sample
+        if (content := (*sample.prompt_ids, *sample.token_ids[: work.length], sample.seed)) in contents:
+            continue
+        # One that was put together by hand does not claim that its tokens were drawn.
+        claims = sample.seed is not None or sample.dtype or "max_tokens" in sample.sampling.model_fields_set
+        independent = sample.seed is None or sample.seed not in seeds
+        contents.add(content)
+        seeds.add(sample.seed)
+        for turn, tokens in work.sound_turns(cases[position].index if position in cases else None):
+            yield Stretch(turn.sampling, tokens, draws and bool(claims), independent)
+
+
+def _weigh_stamps(works: list[Work], scorer: Scorer, separation: Separation, report: AuditReport) -> None:
+    checked = [
+        (
+            work.sample,
+            {leg.version for leg in work.legs},
+            {leg.version for leg in work.legs if leg.scored and not work.coarse},
         )
-
-    def collect(self, separation: Separation) -> None:
-        for chain in self.chains:
-            if chain.problem:
-                self.length = min(self.length, chain.problem[0])
-                if self.flaw is None or chain.problem[0] <= self.flaw.at:
-                    self.flaw = Flaw(*chain.problem)
-            for leg in chain.legs:
-                if leg.scored:
-                    own = leg.window(leg.start, leg.end)
-                    self.expected[leg.start : leg.end] = leg.expected[own]
-                    self.bad[leg.start : leg.end] = leg.bad[own]
-        reported = np.asarray(self.sample.logprobs[: self.length], np.float32)
-        self.errors[: self.length] = np.abs(self.expected[: self.length] - reported)
-
-        sound = int(self.bad.argmax()) if self.bad.any() else self.length
-        for before, after in pairwise(leg for chain in self.chains for leg in chain.legs):
-            for owner, other in ((before, after), (after, before)):
-                start, end = max(owner.start, other.low), min(owner.end, other.high, sound)
-                if other.scored and start < end:
-                    window = other.window(start, end)
-                    others = np.abs(other.expected[window] - reported[start:end])
-                    separation.add(
-                        owner.version, other.version, self.errors[start:end], others, other.bad[window]
-                    )
-
-    def case(self) -> Case | None:
-        """The mismatch to explain, unless a structural flaw comes first."""
-        if not self.bad.any():
-            return None
-        at = int(self.bad.argmax())
-        if self.flaw and self.flaw.at <= at and self.flaw.kind not in ("overrun", "falling_version"):
-            return None
-        chain = next(chain for chain in self.chains if chain.legs[-1].end > at)
-        proven = chain.sure_until is None or at < chain.sure_until
-        return Case(self.sample, self.length, self.expected, self.errors, self.bad, at, proven)
-
-    def findings(self, position: int, case: Case | None) -> list[Finding]:
-        sample, flaw, found = self.sample, self.flaw, []
-        if case and (flaw is None or case.index < flaw.at + (case.kind != "diverged")):
-            flaw = Flaw(case.index, case.kind, case.detail)
-        if sample.ledger_index is not None:
-            kind = case.kind if case and case.index == sample.ledger_index else "diverged"
-            detail = sample.error or "worker, scheduler and client disagree"
-            found.append(Finding.at(position, sample, sample.ledger_index, kind, "ledger", detail))
-        if flaw:
-            found.append(Finding.at(position, sample, flaw.at, flaw.kind, "rescore", flaw.detail))
-        return found
-
-    def unchecked(self, given: set[int]) -> Counter[str]:
-        counts: Counter[str] = Counter()
-        for chain in self.chains:
-            complete = True
-            for leg in chain.legs:
-                complete = complete and leg.version in given
-                span = slice(leg.start, min(leg.end, self.length))
-                observed = self.sample.versions[span].count(ENVIRONMENT_VERSION)
-                reason = (
-                    _OPEN_HISTORY if complete else _NO_OLDER_WEIGHTS if leg.version in given else _NO_WEIGHTS
-                )
-                counts[reason] += int(np.isnan(self.errors[span]).sum()) - observed
-        rest = slice(self.length, len(self.errors))
-        counts[_UNREADABLE] += len(self.errors[rest]) - self.sample.versions[rest].count(ENVIRONMENT_VERSION)
-        return counts
-
-    def forget_first_mismatch(self) -> None:
-        start = int(self.bad.argmax())
-        end = next(chain.legs[-1].end for chain in self.chains if chain.legs[-1].end > start)
-        self.expected[start:end] = self.errors[start:end] = np.nan
-        self.bad[start:end] = False
+        for work in works
+    ]
+    report.stamps = stamps.backing(checked, scorer.digests, separation)
+    unproven = {version for version, backing in report.stamps.items() if backing != "digests"}
+    report.inconclusive += [
+        doubt for pair, doubt in separation.doubts().items() if unproven.intersection(pair)
+    ]
+    for version, obstacle in scorer.digests.obstacles.items():
+        lines = report.inconclusive if report.stamps.get(version) == "nothing" else report.caveats
+        lines.append(
+            f"the digest of the weights given for version {version} could not be computed: {obstacle}"
+        )
 
 
 def _longest(samples: list[Trajectory]) -> int:
@@ -202,7 +209,7 @@ def _longest(samples: list[Trajectory]) -> int:
     return max((len(sample.prompt_ids) + len(sample.token_ids) for sample in whole), default=0)
 
 
-def _observed_noise(works: list[_Work]) -> float:
+def _observed_noise(works: list[Work]) -> float:
     """The error that 99.9% of the tokens before any mismatch stay under."""
     sound = [
         work.errors[: max(work.bad.argmax() - 2, 0)] if work.bad.any() else work.errors for work in works

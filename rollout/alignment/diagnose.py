@@ -1,25 +1,37 @@
-"""Finds out why a token is bad. Each hypothesis edits the trajectory, and holds if the edit rescores well."""
+"""Finds out why a token is bad. Each hypothesis edits the trajectory, and holds if the edit rescores well.
+
+In float32 that means to within rounding. In low precision it means that a window of tokens then fits the run's
+noise, and far better than before. A kind is named only if no other kind explains the window nearly as well.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import product, takewhile
 from typing import Any
 
 import numpy as np
 
+from rollout.alignment.evidence import Evidence
 from rollout.alignment.insertion import best_insertions, search_width
+from rollout.alignment.noise import TOP_SCORE
 from rollout.alignment.plan import Chain, Leg, plan, turn_at
 from rollout.alignment.reference import Reference
-from rollout.alignment.repair import splice
+from rollout.alignment.repair import splice, swap
 from rollout.alignment.scorer import Scorer
 from rollout.alignment.tolerance import EXACT
+from rollout.alignment.windows import Alarm, WindowTest
 from rollout.types import ENVIRONMENT_VERSION, Resume, Trajectory
 
 WINDOW = 6
 """Tokens that a repair must explain."""
+COARSE_WINDOW = 16
+_LOOK_BACK = 2
+"""In low precision, a fault may lie this many tokens before the first that shows it."""
+_LEAST_GAIN, _LEAST_LEAD = 9.0, 4.0
+"""By how much a repair must lower the window's score, and by how much more than a repair of another kind."""
 MAX_CASES = 2000
 _MIN_CASES = 8
 _CPU_BUDGET = 1e12  # parameters times tokens; a GPU gets a hundred times as much
@@ -36,15 +48,41 @@ class Case:
     expected: np.ndarray
     errors: np.ndarray
     bad: np.ndarray
+    evidence: Evidence
+    alarm: Alarm
     index: int
-    proven: bool
+    known_kv: bool
     """False if it is unknown which version computed the KV. Then only an exact repair proves a fault."""
+    windows: WindowTest | None
+    """Set in low precision."""
     kind: str = "diverged"
     detail: str = ""
     excused: bool = False
     """The mismatch may come from a KV history that was not recorded, so it is no finding."""
     misfit: float = math.inf
     """The mean error under the best hypothesis that holds."""
+    gains: dict[str, float] = field(default_factory=dict)
+    """In low precision, the best gain of each kind of repair that holds."""
+
+    @property
+    def stands(self) -> bool:
+        return not self.excused and (self.alarm.certain or bool(self.gains))
+
+    @property
+    def window(self) -> int:
+        return WINDOW if self.windows is None else COARSE_WINDOW
+
+    @property
+    def sites(self) -> list[int]:
+        """The tokens at which the fault may be."""
+        back = 0 if self.windows is None else _LOOK_BACK
+        sites = range(self.index, max(self.index - back, 0) - 1, -1)
+        return [at for at in sites if self.sample.versions[at] != ENVIRONMENT_VERSION]
+
+    def scores(self, start: int, end: int) -> np.ndarray:
+        assert self.windows is not None
+        scores = np.where(self.bad[start:end], TOP_SCORE, self.windows.noise.scores(self.evidence[start:end]))
+        return scores[~np.isnan(scores)]
 
 
 @dataclass
@@ -57,15 +95,19 @@ class _Hypothesis:
     detail: str
     chains: list[Chain]
     excuses: bool = False
+    covers: int = 0
+    """The trajectory's tokens up to here are those that the chains stand in for."""
 
 
 def diagnose(cases: Sequence[Case], scorer: Scorer, noise: float) -> None:
     """Fill in each case's kind and detail. `noise` is the error that correct tokens stayed under."""
     budget = _CPU_BUDGET * (100 if scorer.on_gpu else 1) / scorer.parameters
     chosen: list[Case] = []
-    for case in cases:
+    for case in sorted(
+        cases, key=lambda case: case.alarm.certain
+    ):  # only a repair can confirm the uncertain ones
         _describe(case, noise)
-        budget -= 10 * (len(case.sample.prompt_ids) + case.index + WINDOW) + 2 * search_width(scorer)
+        budget -= 10 * (len(case.sample.prompt_ids) + case.index + case.window) + 2 * search_width(scorer)
         if len(chosen) < _MIN_CASES or (budget > 0 and len(chosen) < MAX_CASES):
             chosen.append(case)
         else:
@@ -79,12 +121,14 @@ def diagnose(cases: Sequence[Case], scorer: Scorer, noise: float) -> None:
     unexplained = [case for case in unexplained if _has_bad_context(case, noise)]
     _test(_lost_tokens(unexplained, scorer), scorer, noise, symptoms)
     for case in cases:
-        if not case.proven and (case.misfit > EXACT or case.kind == "stale_kv"):
+        if not case.known_kv and (case.misfit > EXACT or case.kind == "stale_kv"):
             case.excused = True
 
 
 def _describe(case: Case, noise: float) -> None:
     sample, at = case.sample, case.index
+    if case.windows is not None and not case.bad[at]:
+        return _describe_window(case)
     token, version = sample.token_ids[at], sample.versions[at]
     if np.isinf(case.expected[at]):
         case.detail = f"version {version} could not have sampled id {token} here"
@@ -95,10 +139,30 @@ def _describe(case: Case, noise: float) -> None:
         )
     # The true first token can fall within the tolerance by chance, and still stand far out of the noise.
     scale = min(turn_at(sample, at).sampling.temperature or 1.0, 1.0)
-    while case.index > max(at - 2, 0) and case.errors[case.index - 1] > 4 * noise / scale:
+    while (
+        case.windows is None
+        and case.index > max(at - 2, 0)
+        and case.errors[case.index - 1] > 4 * noise / scale
+    ):
         case.index -= 1
     if _repeats(sample, case.index, 1, case.length):
         case.kind = "doubled"
+
+
+def _describe_window(case: Case) -> None:
+    assert case.windows is not None
+    (start, end, _), sample = case.alarm, case.sample
+    tokens, scale = case.evidence[start:end], case.windows.noise.scale
+    case.detail = (
+        f"over {end - start} tokens from here the logprobs are off by {np.nanmean(case.errors[start:end]):.2g} nats on "
+        f"average, where this run's noise is {scale:.2g}"
+    )
+    if missed := int((tokens["margin"] > 10 * scale).sum()):
+        case.detail += f", and {missed} could not have been drawn"
+    # A logprob that is the very float of the token before is no coincidence, unless it is that of a certainty.
+    for at in case.sites:
+        if _repeats(sample, at, 1, case.length) and sample.logprobs[at] < -1e-3 and case.alarm.certain:
+            case.index, case.kind = at, "doubled"
 
 
 def _repeats(sample: Trajectory, at: int, size: int, length: int) -> bool:
@@ -117,27 +181,38 @@ def _around(sample: Trajectory, start: int, end: int) -> list[Chain]:
 
 
 def _simple_hypotheses(case: Case, given: set[int]) -> Iterator[_Hypothesis]:
-    sample, at = case.sample, case.index
-    end, stamp = min(at + WINDOW, case.length), sample.versions[at]
+    sample = case.sample
+    end, stamp = min(case.index + case.window, case.length), sample.versions[case.index]
 
     def hypothesis(kind: str, detail: str, repaired: Trajectory, stop: int = end) -> _Hypothesis:
-        return _Hypothesis(case, at, kind, detail, _around(repaired, at, stop))
+        return _Hypothesis(case, at, kind, detail, _around(repaired, at, stop), covers=end)
 
-    size = next((n for n in range(1, _MAX_FRAME + 1) if _repeats(sample, at, n, case.length)), 0)
-    same_id = at > 0 and sample.token_ids[at] == sample.token_ids[at - 1]
-    count = size or 1
-    what = "it" if count == 1 else f"these {count} tokens"
-    yield hypothesis(
-        "doubled" if size or same_id else "diverged",
-        f"without {what}, the tokens that follow match",
-        splice(sample, at, remove=count),
-        min(at + WINDOW, case.length - count),
-    )
+    for at in case.sites:
+        size = next((n for n in range(1, _MAX_FRAME + 1) if _repeats(sample, at, n, case.length)), 0)
+        same_id = at > 0 and sample.token_ids[at] == sample.token_ids[at - 1]
+        count = size or 1
+        if size or same_id or (at == case.index and case.alarm.certain):
+            what = "it" if count == 1 else f"these {count} tokens"
+            yield hypothesis(
+                "doubled" if size or same_id else "diverged",
+                f"without {what}, the tokens that follow match",
+                splice(sample, at, remove=count),
+                min(end, case.length - count),
+            )
+        if at + 1 < end and sample.versions[at + 1] != ENVIRONMENT_VERSION:
+            yield hypothesis(
+                "diverged", "swapped with the next token, it and those that follow match", swap(sample, at)
+            )
+    if not case.alarm.certain:
+        return
 
+    at = case.index
     run = list(takewhile(lambda i: sample.versions[i] == stamp, range(at, end)))
     last = max(i for i in run if i == at or case.bad[i])
     # With kept KV, one wrong stamp also disturbs the replay of the tokens after it.
     extents = [(last + 1, last + 1), *([(at + 1, end)] if sample.stale_kv else [])]
+    if case.windows is not None:  # the tolerance does not show how far the fault reaches
+        extents = [(edge, end) for edge in sorted({at + 1, run[-1] + 1})]
     nearest = sorted(given - {stamp}, key=lambda version: (abs(version - stamp), version))[:4]
     beside = given.intersection(sample.versions[max(at - 1, 0) : end]) - {stamp}
     for other, (edge, stop) in product(sorted({*nearest, *beside}), extents):
@@ -159,7 +234,7 @@ def _stale_hypotheses(case: Case, given: set[int], noise: float) -> Iterator[_Hy
         start -= 1
     if at - start >= WINDOW and noise < EXACT:
         return  # in full precision, older KV shows at once
-    end = min(at + WINDOW, case.length)
+    end = min(at + case.window, case.length)
     end = next((i for i in range(at, end) if sample.versions[i] != stamp), end)
     older = max((version for version in given if version < stamp), default=None)
     previous = next((v for v in reversed(sample.versions[:start]) if v != ENVIRONMENT_VERSION), older)
@@ -172,15 +247,19 @@ def _stale_hypotheses(case: Case, given: set[int], noise: float) -> Iterator[_Hy
         edge = count - offset
         legs = [Leg(previous, edge, edge, edge, edge), Leg(stamp, edge, end, at, end)]
         detail = f"it matches once the first {count} positions have the KV of version {previous}"
-        yield _Hypothesis(case, at, "stale_kv", detail, [Chain(sample, legs)])
+        yield _Hypothesis(case, at, "stale_kv", detail, [Chain(sample, legs)], covers=end)
     if len(set(sample.versions[:end])) > 2:
         never_rebuilt = replace(sample, stale_kv=True, resumes=[])
         detail = "it matches once every older version's KV is kept"
-        yield _Hypothesis(case, at, "stale_kv", detail, _around(never_rebuilt, at, end))
+        yield _Hypothesis(case, at, "stale_kv", detail, _around(never_rebuilt, at, end), covers=end)
 
 
 def _has_bad_context(case: Case, noise: float) -> bool:
     """Whether the case is still unexplained, and the tokens after its mismatch are off too."""
+    if case.windows is not None:
+        rest = case.scores(case.index + 2, case.index + case.window)
+        explained = case.gains or case.excused or case.kind == "doubled"
+        return case.alarm.certain and not explained and (rest > 1).sum() > len(rest) / 4
     following = case.errors[case.index + 1 : case.index + WINDOW]
     undisturbed = len(following) >= 2 and bool((following <= min(2 * noise, EXACT)).all())
     return case.misfit > EXACT and case.kind != "doubled" and not case.excused and not undisturbed
@@ -193,7 +272,7 @@ def _lost_tokens(cases: Sequence[Case], scorer: Scorer) -> list[_Hypothesis]:
         suspects = {
             r.index for r in case.sample.resumes if 0 < case.index - r.index < WINDOW and r.index >= 0
         }
-        for at in {case.index, *sorted(suspects)[-1:]}:
+        for at in {*case.sites[:2], *sorted(suspects)[-1:]}:
             if case.sample.versions[at] != ENVIRONMENT_VERSION:
                 chain = _around(case.sample, at, at + 1)[-1]
                 chain.legs[-1].end = chain.legs[-1].high = chain.legs[-1].low = at
@@ -203,11 +282,10 @@ def _lost_tokens(cases: Sequence[Case], scorer: Scorer) -> list[_Hypothesis]:
     def search(reference: Reference, chain: Chain, cache: Any) -> None:
         case, at = sites[chain]
         for token in best_insertions(scorer, reference, case.sample, at, case.length, cache):
-            chains = _around(
-                splice(case.sample, at, insert=token), at + 1, min(case.index + WINDOW, case.length) + 1
-            )
+            end = min(case.index + case.window, case.length)
+            chains = _around(splice(case.sample, at, insert=token), at + 1, end + 1)
             detail = f"with id {token} put back before it, the tokens from here match"
-            found.append(_Hypothesis(case, at, "lost", detail, chains))
+            found.append(_Hypothesis(case, at, "lost", detail, chains, covers=end))
 
     scorer.score(list(sites), after=search)
     return found
@@ -216,18 +294,51 @@ def _lost_tokens(cases: Sequence[Case], scorer: Scorer) -> list[_Hypothesis]:
 def _test(hypotheses: list[_Hypothesis], scorer: Scorer, noise: float, symptoms: dict[Case, str]) -> None:
     scorer.score([chain for hypothesis in hypotheses for chain in hypothesis.chains])
     for hypothesis in hypotheses:
-        errors: list[float] = []
-        for chain in hypothesis.chains:
-            for leg in chain.legs:
-                if leg.scored:
-                    gaps = np.abs(leg.expected - np.asarray(chain.sample.logprobs[leg.low : leg.high]))
-                    errors += np.where(leg.bad, np.inf, gaps)[~np.isnan(gaps)].tolist()
-                elif leg.low < leg.high and not errors:
-                    errors.append(math.inf)  # the tokens in question could not be scored
-        # One token can match by chance, so alone it must match as closely as correct tokens do.
-        if not errors or (len(errors) == 1 and errors[0] > 2 * noise):
-            continue
-        case, misfit = hypothesis.case, sum(errors) / len(errors)
-        if misfit < case.misfit / 2:  # simpler hypotheses come first, and win a tie
-            case.index, case.kind, case.misfit = hypothesis.index, hypothesis.kind, misfit
-            case.detail, case.excused = f"{symptoms[case]}; {hypothesis.detail}", hypothesis.excuses
+        case = hypothesis.case
+        if _is_best_exactly(hypothesis, noise) if case.windows is None else _is_best_in_noise(hypothesis):
+            case.index, case.kind, case.excused = hypothesis.index, hypothesis.kind, hypothesis.excuses
+            case.detail = f"{symptoms[case]}; {hypothesis.detail}"
+    for case in {hypothesis.case for hypothesis in hypotheses}:
+        if len(gains := sorted(case.gains.values())) > 1 and gains[-1] - gains[-2] < _LEAST_LEAD:
+            case.kind, case.detail = (
+                "diverged",
+                f"{symptoms[case]}; repairs of several kinds explain it alike",
+            )
+
+
+def _is_best_exactly(hypothesis: _Hypothesis, noise: float) -> bool:
+    errors: list[float] = []
+    for chain in hypothesis.chains:
+        for leg in chain.legs:
+            if leg.scored:
+                gaps = np.abs(leg.expected - np.asarray(chain.sample.logprobs[leg.low : leg.high]))
+                errors += np.where(leg.bad, np.inf, gaps)[~np.isnan(gaps)].tolist()
+            elif leg.low < leg.high and not errors:
+                errors.append(math.inf)  # the tokens in question could not be scored
+    # One token can match by chance, so alone it must match as closely as correct tokens do.
+    if not errors or (len(errors) == 1 and errors[0] > 2 * noise):
+        return False
+    case, misfit = hypothesis.case, sum(errors) / len(errors)
+    if better := misfit < case.misfit / 2:  # simpler hypotheses come first, and win a tie
+        case.misfit = misfit
+    return better
+
+
+def _is_best_in_noise(hypothesis: _Hypothesis) -> bool:
+    case, legs = (
+        hypothesis.case,
+        [leg for chain in hypothesis.chains for leg in chain.legs if leg.low < leg.high],
+    )
+    assert case.windows is not None
+    if not legs or not all(leg.scored for leg in legs) or any(leg.bad.any() for leg in legs):
+        return False
+    repaired = np.concatenate([leg.evidence for leg in legs])
+    repaired = repaired[~np.isnan(repaired["misfit"])]
+    if len(repaired) < 2 or not case.windows.fits(repaired):  # one token can match by chance
+        return False
+    after = case.windows.noise.scores(repaired)
+    gain = float((case.scores(hypothesis.index, hypothesis.covers) - 1).sum() - (after - 1).sum())
+    best = max(case.gains.values(), default=0.0)
+    if gain > max(case.gains.get(hypothesis.kind, 0.0), _LEAST_GAIN):
+        case.gains[hypothesis.kind] = gain
+    return gain > max(best, _LEAST_GAIN)

@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid, pad
 
-from rollout.alignment.tolerance import Noise
+from rollout.alignment.tolerance import FLOAT32, Noise
 from rollout.sampling import Sampling
 
-_FIRST_WIDTH = 512  # most nuclei fit in this many tokens, which spares a full sort
-_SORT_ELEMENTS = 1 << 20
+FIRST_WIDTH = 512  # most nuclei fit in this many tokens, which spares a full sort
+SORT_ELEMENTS = 1 << 20
 _MASS_SLACK = 1e-4  # the engine sums probabilities in fp32, and its GPU kernel searches for the cut
 
 
@@ -28,12 +28,19 @@ class Rule(NamedTuple):
     top_k: int
     top_p: float
     noise: Noise
+    usual: Noise = FLOAT32
+    sampler: str | None = None
+    """Set if the draws can be replayed."""
 
     @classmethod
-    def of(cls, sampling: Sampling, noise: Noise) -> Rule:
+    def of(cls, sampling: Sampling, noise: Noise, usual: Noise = FLOAT32, sampler: str | None = None) -> Rule:
         if sampling.temperature == 0:
-            return cls(0.0, 0, 1.0, noise)
-        return cls(sampling.temperature, max(sampling.top_k, 0), sampling.top_p, noise)
+            return cls(0.0, 0, 1.0, noise, usual)
+        return cls(sampling.temperature, max(sampling.top_k, 0), sampling.top_p, noise, usual, sampler)
+
+    @property
+    def truncates(self) -> bool:
+        return self.top_k > 0 or self.top_p < 1
 
 
 def judge(
@@ -42,14 +49,14 @@ def judge(
     """Each row's expected logprob (-inf for a token that could not be drawn), and whether it is bad."""
     scale = rule.temperature or 1.0
     logits = logits.float()
-    slack = (rule.noise.base + rule.noise.relative * logits.amax(-1).abs()) / scale
+    slack = rule.noise.slack(logits) / scale
     scores = logits / scale
     if allowed is not None:
         scores.masked_fill_(~allowed, -math.inf)
     own = scores.gather(1, tokens[:, None])[:, 0]
     vocab = scores.shape[1]
     if 0 < rule.top_k < vocab or rule.top_p < 1:
-        expected, excess, possible = _truncated(scores, own, reported, slack, rule, rule.top_k + _FIRST_WIDTH)
+        expected, excess, possible = _truncated(scores, own, reported, slack, rule, rule.top_k + FIRST_WIDTH)
     else:
         rivals = scores.scatter_(1, tokens[:, None], -math.inf)
         odds = own - rivals.logsumexp(-1)
@@ -57,6 +64,29 @@ def judge(
         possible = own >= rivals.amax(-1) - slack if rule.temperature == 0 else own > -math.inf
     possible &= own > -math.inf
     return expected.masked_fill(~possible, -math.inf), ~(possible & (excess <= rule.noise.floor))
+
+
+def kept_range(
+    best: Tensor, mass: Tensor, total: Tensor, slack: Tensor, rule: Rule, vocab: int
+) -> tuple[Tensor, Tensor]:
+    """The fewest and the most tokens that each row may have kept, if its scores were off by up to `slack`.
+
+    `best` has a row's best scores in order, `mass` their running weight, and `total` the weight of all its scores.
+    """
+    fewest = most = (best > -math.inf).sum(-1, keepdim=True).clamp(min=1)
+    least_total = most_total = total
+    if 0 < rule.top_k < vocab:
+        fewest = most.clamp(max=rule.top_k)
+        most = torch.minimum(most, (best >= best[:, rule.top_k - 1, None] - slack).sum(-1, keepdim=True))
+        most = torch.maximum(most, fewest)
+        least_total, most_total = mass.gather(1, fewest - 1), mass.gather(1, most - 1)
+    if rule.top_p < 1:
+        cut = math.log(rule.top_p / (1 - rule.top_p))
+        low = ((cut - slack).sigmoid() - _MASS_SLACK) * least_total
+        high = ((cut + slack).sigmoid() + _MASS_SLACK) * most_total
+        fewest = torch.minimum(fewest, 1 + (mass < low).sum(-1, keepdim=True))
+        most = torch.minimum(most, 1 + (mass < high).sum(-1, keepdim=True))
+    return fewest, most
 
 
 def _excess(odds: Tensor, reported: Tensor, slack: Tensor) -> Tensor:
@@ -70,7 +100,7 @@ def _truncated(
     """Try the best `width` tokens, then the whole vocabulary for rows whose cut lies beyond them."""
     vocab = scores.shape[1]
     width = min(width, vocab)
-    step = max(1, _SORT_ELEMENTS // width)
+    step = max(1, SORT_ELEMENTS // width)
     parts = [
         _try_cuts(
             scores[i : i + step], own[i : i + step], reported[i : i + step], slack[i : i + step], rule, width
@@ -94,22 +124,8 @@ def _try_cuts(
     top = best[:, :1]
     weight = (best - top).exp()
     mass = weight.cumsum(-1)
-
-    most = (best > -math.inf).sum(-1, keepdim=True).clamp(min=1)
-    fewest = most
-    if 0 < rule.top_k < scores.shape[1]:
-        fewest = most.clamp(max=rule.top_k)
-        most = torch.minimum(most, (best >= best[:, rule.top_k - 1, None] - slack).sum(-1, keepdim=True))
-        most = torch.maximum(most, fewest)
-        least_total, most_total = mass.gather(1, fewest - 1), mass.gather(1, most - 1)
-    else:
-        least_total = most_total = (scores - top.float()).exp().sum(-1, keepdim=True).double()
-    if rule.top_p < 1:
-        cut = math.log(rule.top_p / (1 - rule.top_p))
-        low = ((cut - slack).sigmoid() - _MASS_SLACK) * least_total
-        high = ((cut + slack).sigmoid() + _MASS_SLACK) * most_total
-        fewest = torch.minimum(fewest, 1 + (mass < low).sum(-1, keepdim=True))
-        most = torch.minimum(most, 1 + (mass < high).sum(-1, keepdim=True))
+    total = (scores - top.float()).exp().sum(-1, keepdim=True).double()
+    fewest, most = kept_range(best, mass, total, slack, rule, scores.shape[1])
 
     kept = torch.arange(1, width + 1, device=scores.device)
     rank = (best > own).sum(-1, keepdim=True)

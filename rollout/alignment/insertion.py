@@ -46,7 +46,7 @@ def best_insertions(
     width = min(search_width(scorer), int(scores.isfinite().sum()))
     candidates = scores.topk(width).indices
 
-    rule = scorer.rule(reference, sample, turn.sampling)
+    rule = scorer.rule(reference, sample, turn)
     following = torch.tensor(sample.token_ids[at:end])
     reported = torch.tensor(sample.logprobs[at:end], dtype=torch.float32, device=device)
     most = min(LOGIT_ELEMENTS // (_EVIDENCE * reference.vocab), BATCH_KV_BYTES // (seen * reference.kv_bytes))

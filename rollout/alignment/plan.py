@@ -28,6 +28,8 @@ class Leg:
     expected: np.ndarray = field(default_factory=lambda: np.empty(0, np.float32))
     """The logprobs of `low:high`, once they are scored. NaN where there is no score."""
     bad: np.ndarray = field(default_factory=lambda: np.empty(0, np.bool_))
+    evidence: np.ndarray = field(default_factory=lambda: np.empty(0))
+    """A row of `evidence.COLUMNS` for each of them."""
 
     @property
     def scored(self) -> bool:
@@ -55,6 +57,11 @@ class Chain:
 
 def turn_at(sample: Trajectory, index: int) -> Turn:
     return next(turn for turn in spans(sample) if turn.start <= index < turn.end)
+
+
+def seed_of(sample: Trajectory, turn: Turn) -> int | None:
+    """The seed that a turn was drawn with. An episode records only that of its first turn."""
+    return sample.seed if turn.sampling.seed == sample.sampling.seed else None
 
 
 def spans(sample: Trajectory) -> list[Turn]:

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rollout.alignment.served import as_served
 from rollout.errors import InputError, one_line
 from rollout.models.pretrained import load_language_model
 from rollout.models.wrappers import unwrap
@@ -91,13 +92,25 @@ class Reference:
 
 
 @contextmanager
-def open_reference(source: WeightSource, version: int, device: str | None, dtype: str) -> Iterator[Reference]:
-    """Load `source` for scoring. A caller's own model stays on its device, and is left as it was found."""
+def open_reference(
+    source: WeightSource,
+    version: int,
+    device: str | None,
+    dtype: str,
+    served_as: str | None = None,
+    on_open: Callable[[int, Any, Any], None] = lambda *_: None,
+) -> Iterator[Reference]:
+    """Load `source` for scoring. A caller's own model stays on its device, and is left as it was found.
+
+    It computes with its weights rounded to `served_as`. Before that, `on_open` gets the version, the checkpoint's
+    name or the caller's model, and the transformers model.
+    """
     model: Any = source
     if callable(model) and not isinstance(model, nn.Module):
         model = model()
-    if isinstance(model, str | os.PathLike):
-        model = _load(os.fspath(model), version, device, dtype)
+    given = os.fspath(model) if isinstance(model, os.PathLike) else model
+    if isinstance(given, str):
+        model = _load(given, version, device, dtype)
     model = unwrap(model)  # DDP's forward may wait for the other ranks
     _check_scorable(model, version)
     modes = [(module, module.training) for module in model.modules()]
@@ -110,6 +123,8 @@ def open_reference(source: WeightSource, version: int, device: str | None, dtype
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             for module, _ in modes:
                 module.training = False
+            on_open(version, given, model)
+            stack.enter_context(as_served(model, served_as, restore=not isinstance(given, str)))
             yield reference
     finally:
         for module, training in modes:

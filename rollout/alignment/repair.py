@@ -1,10 +1,13 @@
-"""Removes or inserts tokens in a trajectory, so that a diagnosis can be tested."""
+"""Removes, inserts or swaps tokens in a trajectory, so that a diagnosis can be tested."""
 
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import TypeVar
 
 from rollout.types import Trajectory
+
+T = TypeVar("T")
 
 
 def splice(sample: Trajectory, at: int, remove: int = 0, insert: int | None = None) -> Trajectory:
@@ -23,3 +26,12 @@ def splice(sample: Trajectory, at: int, remove: int = 0, insert: int | None = No
         resumes=[resume._replace(index=move(resume.index)) for resume in sample.resumes],
         turns=[turn._replace(start=move(turn.start), end=move(turn.end)) for turn in sample.turns],
     )
+
+
+def swap(sample: Trajectory, at: int) -> Trajectory:
+    """Copy `sample`, with token `at` and the next one changing places, each with its logprob."""
+
+    def swapped(column: list[T]) -> list[T]:
+        return [*column[:at], column[at + 1], column[at], *column[at + 2 :]]
+
+    return replace(sample, token_ids=swapped(sample.token_ids), logprobs=swapped(sample.logprobs))

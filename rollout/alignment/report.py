@@ -6,16 +6,19 @@ import json
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
+from itertools import groupby
 from typing import Any, Literal
 
 import numpy as np
 
 from rollout.alignment.signs import Sign
+from rollout.alignment.whole_run import RunTest
 from rollout.errors import InputError
 from rollout.types import Trajectory
 
 FORMAT_VERSION = 1
-Level = Literal["ledger", "rescore", "replay"]
+Level = Literal["digest", "ledger", "rescore", "replay"]
+Backing = Literal["digests", "rescoring", "nothing"]
 
 
 @dataclass(frozen=True)
@@ -79,6 +82,12 @@ class AuditReport:
     unchecked: dict[str, int] = field(default_factory=dict)
     """Sampled tokens that were not compared, by reason."""
     signs: list[Sign] = field(default_factory=list)
+    stamps: dict[int, Backing] = field(default_factory=dict)
+    """From `audit`: for each version, what its stamps were checked against."""
+    tests: list[RunTest] = field(default_factory=list)
+    """From `audit`: the tests of all trajectories together. One that is `flagged` fails the report."""
+    caveats: list[str] = field(default_factory=list)
+    """What else was not verified. It does not fail the report."""
 
     @property
     def ok(self) -> bool:
@@ -86,7 +95,7 @@ class AuditReport:
 
     @property
     def verdict(self) -> Literal["pass", "fail", "inconclusive"]:
-        if self.findings or any(sign.flagged for sign in self.signs):
+        if self.findings or self.beyond_chance():
             return "fail"
         return "inconclusive" if self.inconclusive else "pass"
 
@@ -109,6 +118,32 @@ class AuditReport:
         """The positions of the trajectories that have a finding at `level`, or at any level."""
         return {finding.trajectory for finding in self.findings if level in (None, finding.level)}
 
+    def beyond_chance(self) -> list[str]:
+        """What is wrong with the run as a whole."""
+        signs = [
+            f"{sign.name}: {sign.count:,} of {sign.total:,}, against "
+            f"{sign.control_count:,} of {sign.control_total:,} in the control (p = {sign.p_value:.1g})"
+            for sign in self.signs
+            if sign.flagged
+        ]
+        return signs + [str(test) for test in self.tests if test.flagged]
+
+    def evidence(self) -> list[str]:
+        """What backs the stamps, and how the draws were tested."""
+        words = {
+            "digests": "stamps checked against digests",
+            "rescoring": "stamps checked by rescoring alone",
+            "nothing": "versions not verified",
+        }
+        lines = [
+            f"{text}: {name_versions(versions)}"
+            for backing, text in words.items()
+            if (versions := [version for version, backed in self.stamps.items() if backed == backing])
+        ]
+        ways = {"replayed draws": "replayed from their seeds", "surprisal": "tested for calibration"}
+        tested = [test for test in self.tests if test.group == "all" and test.name in ways]
+        return lines + [f"draws {ways[test.name]}: {test.tokens:,} tokens" for test in tested]
+
     def summary(self, max_findings: int = 10) -> str:
         lines = [
             f"{self.verdict.upper()}: findings in {len(self.failed()):,} of {len(self.trajectories):,} "
@@ -119,12 +154,8 @@ class AuditReport:
             lines += [f"  {label}{item}" for item in items[:max_findings]]
             if len(items) > max_findings:
                 lines.append(f"  {label}and {len(items) - max_findings:,} more")
-        lines += [
-            f"  beyond chance: {sign.name}: {sign.count:,} of {sign.total:,}, against "
-            f"{sign.control_count:,} of {sign.control_total:,} in the control (p = {sign.p_value:.1g})"
-            for sign in self.signs
-            if sign.flagged
-        ]
+        lines += [f"  beyond chance: {line}" for line in self.beyond_chance()]
+        lines += [f"  {line}" for line in (*self.evidence(), *self.caveats)]
         lines += [f"  not checked: {count:,} tokens: {reason}" for reason, count in self.unchecked.items()]
         return "\n".join(lines)
 
@@ -142,6 +173,9 @@ class AuditReport:
             "inconclusive": self.inconclusive,
             "unchecked": self.unchecked,
             "signs": [asdict(sign) | {"flagged": sign.flagged} for sign in self.signs],
+            "stamps": {str(version): backing for version, backing in self.stamps.items()},
+            "tests": [asdict(test) for test in self.tests],
+            "caveats": self.caveats,
         }
 
     def to_json(self, indent: int | None = 2) -> str:
@@ -153,6 +187,13 @@ class AuditReport:
     def _compared(self) -> np.ndarray:
         errors = np.concatenate([np.empty(0, np.float32), *self.errors])
         return errors[~np.isnan(errors)]
+
+
+def name_versions(versions: Sequence[int]) -> str:
+    """Such as `version 0 to 3, 7`. The versions are in order."""
+    runs = [[v for _, v in run] for _, run in groupby(enumerate(versions), lambda pair: pair[1] - pair[0])]
+    spans = [f"{run[0]} to {run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs]
+    return "version " + ", ".join(spans[:10]) + (", ..." if len(spans) > 10 else "")
 
 
 def as_samples(trajectories: Iterable[Trajectory]) -> list[Trajectory]:

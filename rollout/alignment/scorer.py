@@ -12,13 +12,16 @@ from typing import Any
 import numpy as np
 import torch
 
+from rollout.alignment import evidence
+from rollout.alignment.digests import GivenDigests
 from rollout.alignment.distribution import Rule, judge
 from rollout.alignment.grammar import BadGrammar, Grammars, unpack
-from rollout.alignment.plan import Chain, Leg, spans
+from rollout.alignment.plan import Chain, Leg, seed_of, spans
 from rollout.alignment.reference import Reference, WeightSource, open_reference
-from rollout.alignment.tolerance import noise_for
-from rollout.sampling import Sampling
-from rollout.types import Trajectory
+from rollout.alignment.stamps import wanted_digests
+from rollout.alignment.tolerance import noise_for, usual_noise
+from rollout.common.seeded_noise import SAMPLERS
+from rollout.types import Trajectory, Turn
 
 LOGIT_ELEMENTS = 1 << 24
 """Logits held at once: 64 MB in fp32."""
@@ -43,16 +46,28 @@ class Scorer:
         tolerance: float | None = None,
         device: str | None = None,
         dtype: str = "float32",
+        samples: Sequence[Trajectory] = (),
     ) -> None:
+        """`samples` say in which dtype the weights were served, and which digests to compute."""
         self.versions = set(weights)
         self._weights, self._tolerance, self._device, self._dtype = weights, tolerance, device, dtype
         self.grammars = Grammars(tokenizer, _names(weights))
+        self.digests = GivenDigests(wanted_digests(samples), _names(weights))
+        self.replays = True
+        """Whether to replay the draws that can be."""
+        dtypes = {sample.dtype for sample in samples if sample.token_ids}
+        self._served_as = dtypes.pop() if len(dtypes) == 1 else None
+        self.routed = False
         self.parameters, self.on_gpu = 1, False
         """The size and place of the model last opened. Diagnosis uses them to limit its work."""
 
-    def rule(self, reference: Reference, sample: Trajectory, sampling: Sampling) -> Rule:
+    def rule(self, reference: Reference, sample: Trajectory, turn: Turn) -> Rule:
         noise = noise_for(sample.dtype, reference.dtype, tolerance=self._tolerance, routed=reference.routed)
-        return Rule.of(sampling, noise)
+        if self._tolerance is not None:
+            return Rule.of(turn.sampling, noise, noise)
+        replayable = self.replays and sample.sampler in SAMPLERS and seed_of(sample, turn) is not None
+        usual = usual_noise(sample.dtype, reference.dtype)
+        return Rule.of(turn.sampling, noise, usual, sample.sampler if replayable else None)
 
     def score(
         self,
@@ -70,7 +85,9 @@ class Scorer:
         total = len({leg.version for chain in chains for leg in chain.legs} & self.versions)
         while waiting:
             version = min((later for later in waiting if later > version), default=min(waiting))
-            with open_reference(self._weights[version], version, self._device, self._dtype) as reference:
+            options = self._device, self._dtype, self._served_as, self.digests.take
+            with open_reference(self._weights[version], version, *options) as reference:
+                self.routed |= reference.routed
                 self.parameters, self.on_gpu = reference.parameters, reference.device.type != "cpu"
                 self._visit(reference, waiting, caches, after)
             done += 1
@@ -154,6 +171,7 @@ class _Pass:
         self.reported = np.zeros(shape, np.float32)
         self.rule_of = np.full(shape, -1, np.int32)
         self.expected, self.bad = np.full(shape, np.nan, np.float32), np.zeros(shape, np.bool_)
+        self.seeds, self.evidence = np.zeros(shape, np.int64), evidence.blank(*shape)
         self.masks: dict[int, Iterator[np.ndarray | None]] = {}
         rules: dict[Rule, int] = {}
         for row, (chain, leg) in enumerate(rows):
@@ -163,13 +181,15 @@ class _Pass:
             for turn in spans(sample):
                 first, last = max(turn.start, leg.low), min(turn.end, leg.high)
                 if first < last:
-                    rule = scorer.rule(reference, sample, turn.sampling)
+                    rule = scorer.rule(reference, sample, turn)
                     self.rule_of[row, offset + first : offset + last] = rules.setdefault(rule, len(rules))
                     self.reported[row, offset + first : offset + last] = sample.logprobs[first:last]
+                    self.seeds[row, offset + first : offset + last] = (sample.seed or 0) % 2**63
                     if turn.sampling.constraint and row not in self.masks:
                         self.masks[row] = scorer.grammars.masks(reference, sample, leg.low, leg.high)
             scored = slice(offset + leg.low, offset + leg.high)
             leg.expected, leg.bad = self.expected[row, scored], self.bad[row, scored]
+            leg.evidence = self.evidence[row, scored]
         self.rules = list(rules)
 
     def run(self, start: int, stop: int | None, cache: Any, keep: bool) -> Any:
@@ -207,14 +227,16 @@ class _Pass:
             at = columns[places]
             keys = zip(rows.tolist(), places.tolist(), strict=True)
             allowed = unpack([masks.get(key) for key in keys], logits.shape[-1]) if masks else None
-            expected, bad = judge(
+            arguments = (
                 logits[tensor(rows), tensor(places)],
                 tensor(self.ids[rows, at + 1]),
                 tensor(self.reported[rows, at]),
                 self.rules[number],
                 None if allowed is None else tensor(allowed),
             )
+            expected, bad = judge(*arguments)
             self.expected[rows, at], self.bad[rows, at] = expected.cpu().numpy(), bad.cpu().numpy()
+            self.evidence[rows, at] = evidence.measure(*arguments, self.seeds[rows, at], at)
 
 
 def _batches(rows: list[Row], reference: Reference) -> Iterator[list[Row]]:

@@ -1,4 +1,4 @@
-"""Checks that rescoring can tell two versions apart. If it cannot, a wrong version stamp would pass."""
+"""Checks that rescoring can tell two versions apart. If it cannot, only digests can show a wrong stamp."""
 
 from __future__ import annotations
 
@@ -33,7 +33,7 @@ class _Tally:
 
 
 class Separation:
-    """Pools the evidence of all trajectories, for each pair of versions that one of them crosses."""
+    """Pools the evidence of all trajectories, for each pair of versions that scored the same tokens."""
 
     def __init__(self) -> None:
         self._tallies: dict[tuple[int, int], _Tally] = defaultdict(_Tally)
@@ -47,19 +47,27 @@ class Separation:
                 len(gain), int((gain > _DUST).sum()), int((gain < -_DUST).sum()), int(refuted[both].sum())
             )
 
-    def doubts(self) -> list[str]:
-        found = []
+    def versions(self) -> set[int]:
+        """Those that were compared with another."""
+        return {version for pair in self._tallies for version in pair}
+
+    def doubted(self) -> set[int]:
+        return {version for pair in self.doubts() for version in pair}
+
+    def doubts(self) -> dict[tuple[int, int], str]:
+        """For each pair of versions that rescoring did not tell apart, why."""
+        found = {}
         for old, new in sorted({(min(pair), max(pair)) for pair in self._tallies}):
             sides = {pair: self._tallies.get(pair, _Tally()) for pair in ((old, new), (new, old))}
             total = sum(sides.values(), _Tally())
             if wrong := [pair for pair, tally in sides.items() if tally.sigmas <= -_SIGMAS]:
                 stamped, other = wrong[0]
-                found.append(
+                found[old, new] = (
                     f"tokens of version {stamped} are within tolerance, but fit version {other} better: the "
-                    "sync had no effect, or the engine's dtype rounded the update away"
+                    "stamps are wrong, or the sync had no effect"
                 )
             elif not total.refuted and total.sigmas < _SIGMAS:
-                found.append(
+                found[old, new] = (
                     f"versions {old} and {new} score closer than the noise on {total.tokens:,} tokens, so a "
                     "wrong stamp could not be seen"
                 )

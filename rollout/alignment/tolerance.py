@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from torch import Tensor
+
 from rollout.errors import InputError
 
 EXACT = 1e-4
@@ -21,11 +23,15 @@ class Noise(NamedTuple):
     relative: float
     floor: float
 
+    def slack(self, logits: Tensor) -> Tensor:
+        return self.base + self.relative * logits.amax(-1).float().abs()
+
 
 FLOAT32 = Noise(8e-4, 0.0, 1e-4)
 _FLOAT16 = Noise(0.08, 0.006, 2e-3)
 _BFLOAT16 = Noise(0.5, 0.04, 1e-2)
-_OTHER_EXPERT = 3.0
+_OTHER_EXPERT = 8.0
+_USUAL_SHARE = 8
 _BY_DTYPE = {
     **dict.fromkeys(("float64", "float32", "float", "fp32"), FLOAT32),
     **dict.fromkeys(("float16", "half", "fp16", "tf32"), _FLOAT16),
@@ -36,7 +42,8 @@ _BY_DTYPE = {
 def noise_for(*dtypes: str | None, tolerance: float | None = None, routed: bool = False) -> Noise:
     """The noise of the coarsest of `dtypes`, unless the caller gave a `tolerance` in nats.
 
-    In a `routed` model (a mixture of experts), low precision now and then picks another expert.
+    In a `routed` model (a mixture of experts), low precision now and then picks another expert. One token then
+    proves next to nothing, and faults are left to the test of windows.
     """
     if tolerance is not None:
         if not 0 < tolerance < float("inf"):
@@ -48,3 +55,14 @@ def noise_for(*dtypes: str | None, tolerance: float | None = None, routed: bool 
             raise InputError(f"no tolerance is known for dtype {name!r}: give one with `tolerance`")
     noise = max((_BY_DTYPE[name] for name in names), default=FLOAT32)
     return noise._replace(base=_OTHER_EXPERT) if routed and noise != FLOAT32 else noise
+
+
+def usual_noise(*dtypes: str | None) -> Noise:
+    """What nearly every token stays within. Rounding in float32 is so small that its tolerance will do."""
+    noise = noise_for(*dtypes)
+    return noise if noise == FLOAT32 else Noise(*(part / _USUAL_SHARE for part in noise))
+
+
+def is_coarse(dtype: str | None) -> bool:
+    """Whether this is less precise than float32. So is any dtype that has no tolerance here."""
+    return dtype is not None and _BY_DTYPE.get(dtype.removeprefix("torch.")) != FLOAT32

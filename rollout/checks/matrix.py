@@ -9,12 +9,14 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from rollout.config import ServiceConfig
 from rollout.errors import InputError
-from scheduler_ext.protocol import FAULTS
+from rollout.sync.drills import LOAD_FAULTS
+from scheduler_ext.protocol import FAULTS, Fault
 
 if TYPE_CHECKING:
     from rollout.alignment import AuditReport
 
 FORMAT_VERSION = 1
+DRILLS = FAULTS | dict.fromkeys(LOAD_FAULTS, Fault(provoked_by="pause"))
 _PROMPT_ROOM = 56
 
 
@@ -49,9 +51,9 @@ def plan(config: ServiceConfig, device: str, quick: bool, fault: str | None) -> 
     """The cases, grouped by the engine that they need, and what they leave out."""
     own = config.speculative is not None
     if fault is not None:
-        if fault not in FAULTS:
-            raise InputError(f"unknown fault {fault!r}: choose from {', '.join(FAULTS)}")
-        needs = FAULTS[fault]
+        if fault not in DRILLS:
+            raise InputError(f"unknown fault {fault!r}: choose from {', '.join(DRILLS)}")
+        needs = DRILLS[fault]
         engine = True, own or needs.needs_speculation
         clear_cache = True if needs.provoked_by == "pause" else None
         drill = Case(*engine, clear_cache, needs.needs_grammar, fault=fault)
@@ -84,7 +86,7 @@ def tight_config(
     args: dict[str, Any] = {"max_num_seqs": crowd, "max_num_active_seqs": None}
     if tokens := config.engine_args.get("max_num_batched_tokens"):
         args["max_num_batched_tokens"] = max(tokens, crowd)
-    if case.fault and FAULTS[case.fault].provoked_by == "preempt":
+    if case.fault and DRILLS[case.fault].provoked_by == "preempt":
         args["async_scheduling_depth"] = 3  # deep enough for two preemptions to overlap
     changes: dict[str, Any] = {
         "name": f"{config.name[:50]}-verify",
@@ -114,9 +116,7 @@ class Row:
     def __post_init__(self) -> None:
         case, samples, growth = self.case, self.report.trajectories, self.growth
         self.problems = [str(finding) for finding in self.report.findings]
-        self.problems += [
-            f"beyond chance against the control: {s.name}" for s in self.report.signs if s.flagged
-        ]
+        self.problems += [f"beyond chance: {line}" for line in self.report.beyond_chance()]
         self.problems += [
             f"trajectory {position}: {sample.error}"
             for position, sample in enumerate(samples)
@@ -124,6 +124,8 @@ class Row:
         ]
         if repairs := growth["repairs"]:
             self.problems.append(f"a guard had to repair the scheduler's state {repairs} time(s)")
+        if failures := growth["read_back_failures"]:
+            self.problems.append(f"the weights failed read-back {failures} time(s)")
         if restarts := growth["restarts"]:
             self.problems.append(f"{restarts} engine(s) failed and were replaced")
         crossed = any(len(set(sample.versions)) > 1 for sample in samples)
@@ -164,7 +166,7 @@ class Matrix:
         lines = list(self.skipped)
         for row in self.rows:
             unchecked = [f"{count} tokens: {reason}" for reason, count in row.report.unchecked.items()]
-            lines += [f"{row.case.name}: {gap}" for gap in (*row.gaps, *unchecked)]
+            lines += [f"{row.case.name}: {gap}" for gap in (*row.gaps, *unchecked, *row.report.caveats)]
         return lines
 
     def table(self) -> list[list[str]]:

@@ -14,7 +14,7 @@ import torch
 
 from rollout import cluster
 from rollout.alignment import audit, replay_tails
-from rollout.checks.matrix import Case, Matrix, Row, plan, tight_config
+from rollout.checks.matrix import DRILLS, Case, Matrix, Row, plan, tight_config
 from rollout.client.client import RolloutClient, service_info
 from rollout.config import ServiceConfig
 from rollout.controller import placement
@@ -24,9 +24,9 @@ from rollout.models import checkpoint
 from rollout.models.pretrained import load_language_model
 from rollout.sampling import Sampling
 from rollout.service import RolloutService
+from rollout.sync.drills import LOAD_FAULTS
 from rollout.types import SyncReport, Trajectory
 from scheduler_ext import core_calls
-from scheduler_ext.protocol import FAULTS
 
 Push = Callable[..., SyncReport]
 """`push(client, model, clear_cache=...)`. It is handed in, since `rollout` does not import the bridge."""
@@ -135,6 +135,8 @@ class _Runner:
         samples, seconds = self._generate(case, count)
         growth = self._counters()
         growth.subtract(before)
+        if case.fault in LOAD_FAULTS:
+            growth["faults_fired"] += sum(self._on_engines(EngineActor.drill_load, None))
         weights = {v: functools.partial(self._model, v) for v in range(first, client.version + 1)}
         comparable = not (case.grammar or case.preemption or case.fault)
         control = self._control if comparable else None
@@ -149,7 +151,7 @@ class _Runner:
 
     def _generate(self, case: Case, count: int) -> tuple[list[Trajectory], float]:
         """The samples, and the seconds that they took, not counting the pause."""
-        client, provoked_by = self._client, FAULTS[case.fault].provoked_by if case.fault else None
+        client, provoked_by = self._client, DRILLS[case.fault].provoked_by if case.fault else None
         prompts = [f"{i}. {_PROMPTS[i % len(_PROMPTS)]}" for i in range(count)]
         began, held = time.perf_counter(), 0.0
         job = client.submit(prompts, [self._sampling(case, i) for i in range(count)])
@@ -158,10 +160,12 @@ class _Runner:
                 time.sleep(0.002)
             client.pause()
             held = time.perf_counter()
-            if case.fault:
-                self._drill(core_calls.rollout_arm, case.fault)
+            if case.fault in LOAD_FAULTS:
+                self._on_engines(EngineActor.drill_load, case.fault)
+            elif case.fault:
+                self._on_engines(EngineActor.drill, core_calls.rollout_arm, case.fault)
             if provoked_by == "preempt":
-                self._drill(core_calls.rollout_preempt, 4)
+                self._on_engines(EngineActor.drill, core_calls.rollout_preempt, 4)
             if case.clear_cache is not None:
                 report = self._push(client, self._model(client.version + 1), clear_cache=case.clear_cache)
                 self.transports.add(report.transport)
@@ -192,8 +196,8 @@ class _Runner:
             weight.data = weight * (1 + _NOISE * noise).to(weight.dtype)
         return model
 
-    def _drill(self, *call: Any) -> None:
-        ray.get(service_info(self._client).controller.on_engines(EngineActor.drill, *call), timeout=300)
+    def _on_engines(self, *call: Any) -> list[Any]:
+        return ray.get(service_info(self._client).controller.on_engines(*call), timeout=300)
 
     def _counters(self) -> Counter[str]:
         totals = service_info(self._client).controller.totals()

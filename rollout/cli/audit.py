@@ -34,6 +34,9 @@ def audit(
     max_model_len: Annotated[
         int | None, typer.Option(min=1, help="The engines' context, which excuses a short output.")
     ] = None,
+    draws: Annotated[
+        bool, typer.Option(help="Test the draws. Turn it off for samples that were picked by their content.")
+    ] = True,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
     html: Annotated[Path | None, typer.Option(help="Also write the report as one HTML page.")] = None,
 ) -> None:
@@ -63,6 +66,7 @@ def audit(
             dtype=dtype,
             partial=partial,
             max_model_len=max_model_len,
+            draws=draws,
             progress=lambda done, total: status.update(f"Rescored {done} of {total} versions"),
         )
     print(report.to_json() if as_json else harmless(report.summary(max_findings=20)))

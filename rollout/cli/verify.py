@@ -14,6 +14,7 @@ from rich.text import Text
 
 from rollout.cli.audit import check_output, write_page
 from rollout.common.text import harmless
+from rollout.sync.drills import LOAD_FAULTS
 from scheduler_ext.protocol import FAULTS
 
 _COLOURS = {"pass": "green", "fail": "bold red", "inconclusive": "yellow"}
@@ -22,7 +23,8 @@ _COLOURS = {"pass": "green", "fail": "bold red", "inconclusive": "yellow"}
 def verify(
     config: Annotated[Path, typer.Argument(help="A service config.", metavar="CONFIG")],
     inject: Annotated[
-        str | None, typer.Option(metavar="FAULT", help=f"Re-create a fault: {', '.join(FAULTS)}.")
+        str | None,
+        typer.Option(metavar="FAULT", help=f"Re-create a fault: {', '.join([*FAULTS, *LOAD_FAULTS])}."),
     ] = None,
     quick: Annotated[
         bool, typer.Option("--quick", help="Start engines once, as the config has them.")

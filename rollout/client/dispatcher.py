@@ -171,6 +171,7 @@ class Dispatcher:
             if note is not None:
                 sample.take_note(note)
             sample.columns.extend(segment.columns)
+            sample.seal = segment.seal
             sample.job.num_tokens += len(segment.columns.token_ids)
             if note is not None and "finish" in note:
                 del samples[segment.sample_id]
@@ -189,10 +190,9 @@ class Dispatcher:
         if self._suspects.on_probation.get(engine) is sample:
             self._suspects.end_probation(engine)
         finish = note["finish"]
-        if error := sample.check_receipt(note):
-            self.counts["ledger_findings"] += sample.ledger_index is not None
-            self._finish(sample, "error", error)
-        elif finish == "moved" or finish == "aborted":  # only its own job's cancellation aborts a sample
+        if not self._passes_ledger(sample, note):
+            return
+        if finish == "moved" or finish == "aborted":  # only its own job's cancellation aborts a sample
             if not sample.job._cancelled:
                 self._resting[engine] = time.monotonic() + _REST_S
             self._requeue([sample])
@@ -200,6 +200,13 @@ class Dispatcher:
             self._finish(sample, "error", note.get("error") or f"{engine} ended the request with an error")
         else:
             self._finish(sample, finish)
+
+    def _passes_ledger(self, sample: Sample, note: Note) -> bool:
+        """A sample that does not pass ends here, as an error."""
+        if error := sample.check_tokens(note):
+            self.counts["ledger_findings"] += sample.ledger_index is not None
+            self._finish(sample, "error", error)
+        return not error
 
     def _on_failure(self, connection: EngineConnection, error: BaseException) -> None:
         if self.connections.get(connection.engine) is not connection:
@@ -243,9 +250,10 @@ class Dispatcher:
             self._stop(lambda sample: sample.request is suspect.request, "error", suspect.request.error)
 
     def _disconnect(self, connection: EngineConnection) -> list[Sample]:
+        """Returns the connection's samples whose tokens match their seals."""
         del self.connections[connection.engine]
         self._suspects.end_probation(connection.engine)
-        return connection.close()
+        return [sample for sample in connection.close() if self._passes_ledger(sample, {})]
 
     def _requeue(self, samples: list[Sample]) -> None:
         for sample in reversed(samples):

@@ -55,6 +55,7 @@ class Episode:
             sample_index=sample_index,
             dtype=model.dtype,
             eos_token_ids=model.eos_token_ids,
+            sampler=model.sampler,
         )
         self._columns = TokenColumns.of(self._so_far)
 
@@ -125,6 +126,7 @@ class Episode:
             loss_mask=[],  # derived from the versions
             resumes=list(so_far.resumes),
             turns=list(so_far.turns),
+            digests=dict(so_far.digests),
             text=self._codec.backend.decode(so_far.token_ids),
         )
 
@@ -163,6 +165,7 @@ class Episode:
         so_far.resumes += [resume._replace(index=start + resume.index) for resume in turn.resumes]
         so_far.turns.append(Turn(start, len(so_far.token_ids), turn.sampling))
         so_far.stale_kv |= turn.stale_kv
+        so_far.digests |= turn.digests
         if turn.ledger_index is not None:
             so_far.ledger_index = start + turn.ledger_index
         return turn

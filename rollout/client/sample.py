@@ -6,8 +6,10 @@ The client is the only holder of a sample's past, which is what lets it carry on
 from __future__ import annotations
 
 import math
+from array import array
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from rollout.client.job import Job
 from rollout.prompts.codec import Codec
@@ -16,7 +18,8 @@ from rollout.protocol.columns import TokenColumns
 from rollout.protocol.messages import EngineRequest
 from rollout.protocol.outputs import Note
 from rollout.types import FinishReason, Resume, ResumeCause, Trajectory
-from scheduler_ext.protocol import pack_tokens, unpack_tokens
+from scheduler_ext.protocol import Receipt, pack_tokens, unpack_tokens
+from scheduler_ext.seals import seal_output
 
 
 @dataclass(slots=True, eq=False)
@@ -34,6 +37,11 @@ class Sample:
     stale_kv: bool = False
     base: int = 0
     """How many tokens it had when it was sent to its present engine."""
+    seal: int = 0
+    """The sum of the seals of the tokens from that engine, as the engine gave it with the last of them."""
+    digests: dict[int, str] = field(default_factory=dict)
+    other_weights_at: int | None = None
+    """The first token from an engine that had another digest than an earlier one, for the same version."""
     failovers: int = 0
     lost_on: str | None = None
     """The engine that its last failover was counted for."""
@@ -49,6 +57,8 @@ class Sample:
         if resume := note.get("resume"):
             self.resume(*resume)
         self.stale_kv |= note.get("stale_kv", False)
+        if (proof := note.get("digest")) and self.digests.setdefault(*proof) != proof[1]:
+            self.other_weights_at = len(self.columns)
 
     def resume(self, cause: ResumeCause, recomputed: bool) -> None:
         index = len(self.columns)
@@ -57,11 +67,15 @@ class Sample:
             cause, recomputed = earlier.cause, earlier.recomputed or recomputed
         self.resumes.append(Resume(index, cause, recomputed))
 
-    def check_receipt(self, note: Note) -> str | None:
-        """Compare what arrived with the scheduler's receipt. Returns what is wrong, naming the position."""
+    def check_tokens(self, note: Note) -> str | None:
+        """Check what came from the engine that it leaves. Returns what is wrong, naming the position.
+
+        `note` is its last one there. It has no receipt if the engine died, or took the sample back.
+        """
+        return ("receipt" in note and self._check_receipt(note)) or self._check_seal() or self._check_values()
+
+    def _check_receipt(self, note: Note) -> str | None:
         got = self.columns.token_ids[self.base :]
-        if "receipt" not in note:  # the engine core never saw it
-            return self._finding(0, "tokens came from a request that was never admitted") if got else None
         if (receipt := note["receipt"]) is None:
             return self._finding(len(got), "the request ended without the scheduler's receipt")
         packed, received, cut = receipt["tokens"], pack_tokens(got), note.get("cut")
@@ -70,7 +84,7 @@ class Sample:
         if receipt["error"]:
             if receipt["index"] is None:
                 if not cut:  # after a cut, the sample had ended well before the error
-                    return receipt["error"]
+                    return self._check_versions(receipt) or receipt["error"]
             elif not cut or receipt["index"] < len(got):
                 return self._finding(receipt["index"], receipt["error"])
         if packed != received:
@@ -79,9 +93,35 @@ class Sample:
             index = next((i for i, (a, b) in pairs if a != b), min(len(committed), len(got)))
             detail = f"the scheduler committed {len(committed)} tokens and the client received {len(got)}"
             return self._finding(index, f"{detail}, and they differ from here")
+        return self._check_versions(receipt)
+
+    def _check_versions(self, receipt: Receipt) -> str | None:
+        stamps, runs = self.columns.versions[self.base :], receipt["versions"]
+        for (start, version), (end, _) in pairwise([*runs, (len(stamps), 0)]):
+            if (run := stamps[start:end]) != array("i", [version]) * len(run):
+                index = next(i for i in range(start, end) if stamps[i] != version)
+                detail = f"it is stamped with version {stamps[index]}, and the worker had version {version}"
+                return self._finding(index, detail)
+        return None
+
+    def _check_seal(self) -> str | None:
+        tokens, versions, base = self.columns.token_ids, self.columns.versions, self.base
+        prompt_ids = [*self.request.prompt_ids, *tokens[:base]] if base else self.request.prompt_ids
+        if seal_output(prompt_ids, tokens[base:], versions[base:]) != self.seal:
+            detail = (
+                "the prompt, or the tokens or versions from here on, are not those that the scheduler sealed"
+            )
+            return self._finding(0, detail)
+        return None
+
+    def _check_values(self) -> str | None:
         if not math.isfinite(sum(logprobs := self.columns.logprobs)):
             index = next(i for i, logprob in enumerate(logprobs) if not math.isfinite(logprob))
             return self._finding(index - self.base, "its logprob is missing, not finite, or another token's")
+        if self.other_weights_at is not None:
+            return self._finding(
+                self.other_weights_at - self.base, "two engines had different weights for its version"
+            )
         return None
 
     def _finding(self, index: int, detail: str) -> str:
@@ -106,6 +146,8 @@ class Sample:
             ledger_index=self.ledger_index,
             dtype=codec.model.dtype,
             eos_token_ids=codec.model.eos_token_ids,
+            digests=self.digests,
+            sampler=codec.model.sampler,
         )
 
 
@@ -113,7 +155,7 @@ def engine_request(samples: Mapping[int, Sample]) -> EngineRequest:
     """The message for samples of one prompt, by their ids. A sample that has tokens must be the only one."""
     first = next(iter(samples.values()))
     request, done = first.request, len(first.columns)
-    first.base = done
+    first.base, first.seal = done, 0
     prompt_ids = [*request.prompt_ids, *first.columns.token_ids] if done else request.prompt_ids
     seeds = {number: sample.seed for number, sample in samples.items()}
     return EngineRequest(

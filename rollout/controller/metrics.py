@@ -20,6 +20,7 @@ _ENGINE_COUNTERS = {
     "recomputed_tokens": "Context tokens whose KV a sync cleared",
     "nonfinite_logits": "Samples that failed on NaN or infinite logits",
     "repairs": "Scheduler states repaired by a guard",
+    "read_back_failures": "Loads after which the model did not hold the weights",
 }
 _ENGINE_GAUGES = {
     "tokens_per_second": "Tokens generated a second",

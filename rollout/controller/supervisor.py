@@ -170,9 +170,10 @@ class Supervisor:
                 self.changed()
             self.tasks.spawn(self._send_pause(member))
         if member.state == "serving" and health.version != self.state.committed.version:
-            log.warning(
-                "%s is restored, since it does not hold version %d", member.id, self.state.committed.version
-            )
+            cause = health.read_back_error or f"it does not hold version {self.state.committed.version}"
+            log.warning("%s is restored: %s", member.id, cause)
+            if health.read_back_error:
+                self.state.last_failure = f"{member.id}: {cause}"
             self.restorer.add(member, torn=True)
 
     async def set_paused(self, paused: bool) -> None:
@@ -250,7 +251,7 @@ class Supervisor:
         if info.staging == "none" and (sync.mode == "staged" or sync.rolling):
             raise ServiceError("a staging copy of the weights fits neither its GPU nor its host memory")
         if self.model is None or not self.model.shares:  # format 1 has none
-            self.model = dataclasses.replace(self.model or model, shares=model.shares)
+            self.model = dataclasses.replace(self.model or model, shares=model.shares, sampler=model.sampler)
             self._store.save("model", self.model)
         elif model.shares != self.model.shares:
             raise ServiceError("its ranks divide the weights in another way than those of the other engines")

@@ -21,6 +21,7 @@ from rollout.engine import support
 from rollout.engine.args import engine_env
 from rollout.engine.constraints import ConstraintChecker
 from rollout.engine.crashes import logged_cause
+from rollout.engine.gate import OutputGate
 from rollout.engine.progress import StallTimer
 from rollout.engine.requests import RequestManager
 from rollout.engine.sessions import Session, await_delivery
@@ -66,8 +67,8 @@ class EngineActor:
         self._scratch = tempfile.mkdtemp(prefix="rollout-engine-")
         reap_on_exit(self._scratch, descendants=True)
         try:
-            self.core, loader = self.build()
-            found = await loader.start()
+            self.core, self._loader = self.build()
+            found = await self._loader.start()
         except RolloutError:
             raise
         except Exception as error:  # noqa: BLE001 - vLLM raises many kinds, and the user needs one line
@@ -80,9 +81,10 @@ class EngineActor:
         config = self.launch.config
         # A pause waits for the step in progress, and a long prefill is not a dead core.
         patience = max(config.sync.timeout_s, config.recovery.stall_timeout_s)
-        self.updater = EngineUpdater(self.core, loader, self._kept_copy, self.id, patience)
+        gate = OutputGate(self.manager)
+        self.updater = EngineUpdater(self.core, self._loader, gate, self._kept_copy, self.id, patience)
         await self.core.set_version(0)
-        self.core.connect(self.manager.deliver)
+        self.core.connect(gate.deliver)
         for job in (self.manager.run(), self._watch(), self._keep_time()):
             self._tasks.spawn(job)
         node = ray.util.get_node_ip_address()
@@ -147,10 +149,14 @@ class EngineActor:
     # Control.
 
     async def health(self) -> Health:
-        updater, stats = self.updater, self._timer.stats | {"tokens": self.manager.tokens}
-        version = updater.version if updater.weights_valid else None
+        updater, timer = self.updater, self._timer
+        stats = timer.stats | {
+            "tokens": self.manager.tokens,
+            "read_back_failures": updater.read_back_failures,
+        }
+        version, active = updater.version if updater.weights_valid else None, len(self.manager.samples)
         return Health(
-            len(self.manager.samples), self._timer.stalled_s, self._failure(), stats, version, updater.pause
+            active, timer.stalled_s, self._failure(), stats, version, updater.pause, updater.read_back_error
         )
 
     async def holdings(self) -> tuple[Committed, Pause, Turn] | None:
@@ -163,13 +169,14 @@ class EngineActor:
         """After a pause, this returns once clients have the tokens that came before it."""
         await self.updater.set_pause(pause)
         if pause.paused:
+            await self.updater.await_read_back()
             await self.refresh()
             await await_delivery(list(self.manager.sessions.values()))
 
     async def refresh(self) -> dict[str, Any]:
         """Ask the scheduler for its totals. The answer follows every output that came before it."""
         self._timer.answered(await self.core.stats())
-        return self._timer.stats
+        return self._timer.stats | {"read_back_failures": self.updater.read_back_failures}
 
     async def evict(self, leaving: bool) -> None:
         """Hand every request back to its client, with its receipt, to be carried on elsewhere."""
@@ -181,9 +188,17 @@ class EngineActor:
 
     async def drill(self, command: Callable[..., Any], *args: Any) -> Any:
         """Run one of the drills' commands from `scheduler_ext.core_calls` in the engine core."""
+        self._require_drills()
+        return await self.core.call(command, *args)
+
+    async def drill_load(self, fault: str | None) -> bool:
+        """Arm one of `rollout.sync.drills.LOAD_FAULTS`, or disarm. Returns whether the last one had fired."""
+        self._require_drills()
+        return await self._loader.arm(fault)
+
+    def _require_drills(self) -> None:
         if not self.launch.drills:
             raise ServiceError("this service was not started for drills")
-        return await self.core.call(command, *args)
 
     async def update(
         self, step: Callable[..., Awaitable[R]], args: tuple[Any, ...], kwargs: dict[str, Any]

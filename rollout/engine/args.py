@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Literal
 
+from rollout.common import seeded_noise
 from rollout.common.env import LOOPBACK_SOCKETS
 from rollout.config import ServiceConfig
 from rollout.engine import cpu
@@ -19,6 +20,17 @@ def _cpu_runner(config: ServiceConfig) -> Literal["torch", "triton"]:
     if config.cpu_runner != "auto":
         return config.cpu_runner
     return "triton" if config.speculative else "torch"
+
+
+def sampler_of(launch: Launch) -> str | None:
+    """Names the noise that tokens are drawn with. Speculation draws in another way, which cannot be replayed."""
+    if launch.config.speculative:
+        return None
+    return (
+        seeded_noise.CPU
+        if launch.device == "cpu" and _cpu_runner(launch.config) == "torch"
+        else seeded_noise.VLLM
+    )
 
 
 def engine_env(launch: Launch) -> dict[str, str]:

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import contextlib
 import pickle
-from collections.abc import Callable
+from array import array
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Concatenate
 
@@ -18,6 +19,7 @@ from vllm.v1.engine import FinishReason
 from vllm.v1.engine.async_llm import AsyncLLM
 
 from rollout.compat.vllm import EngineInternals, forking_core
+from rollout.engine.args import sampler_of
 from rollout.engine.crashes import exit_cause, logged_cause
 from rollout.engine.setup import configure
 from rollout.errors import ConfigError, ServiceError
@@ -27,9 +29,9 @@ from rollout.protocol.columns import TokenColumns
 from rollout.protocol.messages import EngineRequest, Launch, ModelInfo
 from rollout.protocol.outputs import Note
 from scheduler_ext import core_calls
-from scheduler_ext.protocol import LOGPROBS, RECEIPT, RESUMED_TOKENS
+from scheduler_ext.protocol import LOGPROBS, RECEIPT, RESUMED_TOKENS, SEALS
 
-Deliver = Callable[[str, TokenColumns, Note | None], None]
+Deliver = Callable[[str, TokenColumns, Note | None, Sequence[int]], None]
 
 _FINISH = {FinishReason.STOP: "stop", FinishReason.LENGTH: "length", FinishReason.ABORT: "aborted"}
 
@@ -66,13 +68,19 @@ class VllmCore:
             layout=setup.layout,
             draft_layout=setup.draft_layout,
             fingerprint=checkpoint.fingerprint(folder),
+            sampler=None if config.model_config.use_fp64_gumbel else sampler_of(launch),
         )
 
     def connect(self, deliver: Deliver) -> None:
         """Send every output to `deliver`."""
+        starts, seals = dict[str, int](), array("q")
 
         def receive(outputs: list[Any], weight_version: str) -> None:
+            """vLLM passes a large step on in several calls, and the seals come with the first."""
+            nonlocal starts, seals
             version = int(weight_version)
+            if outputs and (table := (outputs[0].kv_transfer_params or {}).pop(SEALS, None)):
+                starts, seals = dict(zip(table[0], array("q", table[1]), strict=True)), array("q", table[2])
             for output in outputs:
                 tokens, note = output.new_token_ids, output.kv_transfer_params
                 if not note or (logprobs := note.pop(LOGPROBS, None)) is None:
@@ -84,7 +92,8 @@ class VllmCore:
                     if note["finish"] == "error" and output.error is not None:
                         note["error"] = str(output.error)
                 columns = TokenColumns(token_ids=tokens, logprobs=logprobs, versions=[version] * len(tokens))
-                deliver(output.request_id, columns, note or None)
+                start = starts.get(output.request_id, len(seals))
+                deliver(output.request_id, columns, note or None, seals[start : start + len(tokens)])
 
         self._internals.take_outputs(receive)
 

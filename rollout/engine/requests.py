@@ -46,6 +46,7 @@ class RequestManager:
         self._arrivals: deque[tuple[EngineRequest, list[EngineSample]]] = deque()
         self._to_finish: list[str] = []
         self._work = asyncio.Event()
+        self._digests: dict[int, str] = {}
 
     def session(self, name: str) -> Session:
         if name not in self.sessions:
@@ -71,6 +72,17 @@ class RequestManager:
             elif sample.ending is None:
                 self._finish_soon(sample, {"finish": finish})
 
+    def withdraw(self) -> None:
+        """Hand every sample back at once. Whatever the core still gives out for them is dropped."""
+        for sample in list(self.samples.values()):
+            if sample.in_core:
+                self._finish_soon(sample, {"finish": "moved"})
+            self._close(sample, {"finish": "moved"})
+
+    def set_digest(self, version: int, digest: str) -> None:
+        """The version before is remembered too, since its last outputs may still be on their way."""
+        self._digests = dict([*self._digests.items()][-1:]) | {version: digest}
+
     def expire(self, silent_s: float) -> None:
         """Cancel the samples of clients that have stopped polling."""
         for session in list(self.sessions.values()):
@@ -81,8 +93,10 @@ class RequestManager:
         if session := self.sessions.pop(name, None):
             self.end(session.samples.values(), "aborted")
 
-    def deliver(self, request_id: str, columns: TokenColumns, note: Note | None) -> None:
-        """Take one output of the core. The note of a sample's last output has `finish`."""
+    def deliver(
+        self, request_id: str, columns: TokenColumns, note: Note | None, seals: Sequence[int]
+    ) -> None:
+        """Take one output of the core, with a seal for each token. The note of a sample's last output has `finish`."""
         if (sample := self.samples.get(request_id)) is None:
             return
         final = note is not None and "finish" in note
@@ -99,13 +113,18 @@ class RequestManager:
                 sample.ending = {"finish": "stop", "cut": True}
                 if not final:
                     self._finish_soon(sample, sample.ending)
-        self.tokens += len(columns.token_ids)
+        if count := len(columns.token_ids):
+            self.tokens += count
+            sample.seal += sum(seals[:count])
+            if (version := columns.versions[0]) != sample.version and version in self._digests:
+                sample.version, note = version, note or {}
+                note["digest"] = version, self._digests[version]
         if note is not None and final:
             # If it ended by itself just before our abort arrived, that ending stands, unless we cut it.
             if sample.ending and (note["finish"] == "aborted" or sample.ending.get("cut")):
                 note.update(sample.ending)
             self._forget(sample)
-        sample.session.append(sample.sample_id, columns, note)
+        sample.session.append(sample, columns, note)
 
     async def run(self) -> None:
         """Pass arrivals and aborts to the core, in order. Control calls can run between two requests."""
@@ -150,10 +169,10 @@ class RequestManager:
         self._work.set()
 
     def _close(self, sample: EngineSample, note: Note) -> None:
-        """End a sample that the core never saw."""
+        """End a sample without waiting for the core."""
         if sample.request_id in self.samples:
             self._forget(sample)
-            sample.session.append(sample.sample_id, TokenColumns.empty(), note)
+            sample.session.append(sample, TokenColumns.empty(), note)
 
     def _forget(self, sample: EngineSample) -> None:
         del self.samples[sample.request_id], sample.session.samples[sample.sample_id]

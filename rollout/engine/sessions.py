@@ -30,6 +30,10 @@ class EngineSample:
     """The client's number for it."""
     scanner: StopScanner | None = None
     in_core: bool = False
+    seal: int = 0
+    """The sum of the seals of the tokens that were passed on."""
+    version: int | None = None
+    """Of the last of them."""
     ending: Note | None = None
     """How its end will be reported, once we have asked the core to end it and await its receipt."""
 
@@ -48,12 +52,13 @@ class Session:
         self._last_batch_at = 0.0
         self._low = 1
 
-    def append(self, sample_id: int, columns: TokenColumns, note: Note | None) -> None:
+    def append(self, sample: EngineSample, columns: TokenColumns, note: Note | None) -> None:
         """Queue tokens for the client. A note describes the first token of a segment, so it starts a new one."""
-        if note is None and (segment := self._latest.get(sample_id)) is not None:
+        if note is None and (segment := self._latest.get(sample.sample_id)) is not None:
             segment.columns.extend(columns)
+            segment.seal = sample.seal
             return
-        self._latest[sample_id] = segment = Segment(sample_id, columns, note)
+        self._latest[sample.sample_id] = segment = Segment(sample.sample_id, columns, note, sample.seal)
         self._outbox.append(segment)
         self._ready.set()
         if note is not None and "finish" in note and len(self.samples) < self._low:

@@ -33,6 +33,22 @@ def locate_policy(config: ServiceConfig) -> Path:
     return locate(config.model, config.engine_args.get("revision"), config.engine_args.get("download_dir"))
 
 
+def find_local(model: str) -> Path | None:
+    """The folder of a checkpoint or a hub model that is on this machine with its weights. Nothing is downloaded."""
+    from huggingface_hub import try_to_load_from_cache
+
+    folder = Path(model).expanduser()
+    if not model or not folder.is_dir():
+        try:
+            cached = try_to_load_from_cache(model, "config.json")
+        except ValueError:  # it is no hub id
+            return None
+        if not isinstance(cached, str):
+            return None
+        folder = Path(cached).parent
+    return folder if weight_files(folder) else None
+
+
 def read_config(config: ServiceConfig) -> dict[str, Any]:
     """The `config.json` of a service's model. No weights are downloaded for it."""
     args = config.engine_args

@@ -19,8 +19,8 @@ from typing import TYPE_CHECKING, Any
 from rollout.config import ServiceConfig
 from rollout.errors import InputError, RolloutError, one_line
 from rollout.models.checkpoint import weight_files
-from rollout.models.layout import FLOATS, Layout, TensorSpec
-from rollout.models.pretrained import outside_text_model
+from rollout.models.layout import FLOATS, Layout, TensorSpec, spec_of
+from rollout.models.pretrained import as_saved, empty_models, outside_text_model
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -64,6 +64,13 @@ def read_layout(folder: str, dtype: str) -> Layout:
         config, stored = _read(Path(folder))
         policy = {name: entry for name, entry in stored.items() if not _is_mtp(name, config)}
         return _model_layout(policy, config, dtype)
+
+
+def config_layouts(config_json: str, dtype: str) -> Iterator[Layout]:
+    """The layouts that transformers would save a model of this config in, for an engine that runs in `dtype`."""
+    for model in empty_models(config_json):
+        specs = [spec_of(name, tensor) for name, tensor in as_saved(model).items() if not is_unused(name)]
+        yield _model_layout({spec.name: (spec, Path()) for spec in specs}, json.loads(config_json), dtype)
 
 
 def read_draft_layout(folder: str, dtype: str) -> Layout:
@@ -136,6 +143,11 @@ def is_unused(name: str) -> bool:
     return _UNUSED.search(name) is not None
 
 
+def stays_float32(name: str) -> bool:
+    """Whether an engine holds this tensor in float32, whatever its dtype."""
+    return _ALWAYS_FP32.search(name) is not None
+
+
 @contextmanager
 def _reading(folder: str) -> Iterator[None]:
     try:
@@ -186,8 +198,7 @@ def _unpickle(file: Path, device: str) -> dict[str, Tensor]:
 
 
 def _pickle_header(file: Path) -> list[TensorSpec]:
-    tensors = _unpickle(file, "meta")
-    return [TensorSpec(n, tuple(t.shape), str(t.dtype).removeprefix("torch.")) for n, t in tensors.items()]
+    return list(itertools.starmap(spec_of, _unpickle(file, "meta").items()))
 
 
 def _is_mtp(name: str, config: dict[str, Any]) -> bool:
@@ -261,7 +272,7 @@ def _as_sent(specs: Iterable[TensorSpec], dtype: str) -> tuple[TensorSpec, ...]:
     def sent(spec: TensorSpec) -> str:
         if spec.dtype not in FLOATS:
             return spec.dtype
-        return "float32" if _ALWAYS_FP32.search(spec.name) or (mixed and spec.dtype == "float32") else dtype
+        return "float32" if stays_float32(spec.name) or (mixed and spec.dtype == "float32") else dtype
 
     return tuple(spec._replace(dtype=sent(spec)) for spec in specs)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from rollout.errors import WeightsError
 
@@ -22,6 +22,10 @@ class TensorSpec(NamedTuple):
     shape: tuple[int, ...]
     dtype: str
     """torch's name without the prefix, such as `bfloat16`."""
+
+
+def spec_of(name: str, tensor: Any) -> TensorSpec:
+    return TensorSpec(name, tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))
 
 
 @dataclass(frozen=True)

@@ -78,6 +78,16 @@ def empty_models(config_json: str) -> list[Any]:
     return list(models.values())
 
 
+def as_saved(model: Any) -> dict[str, Any]:
+    """The model's tensors under the names that `save_pretrained` would give them, with a tied head left out."""
+    from transformers.core_model_loading import revert_weight_conversion
+
+    tied = getattr(model, "all_tied_weights_keys", None) or {}
+    return revert_weight_conversion(
+        model, {name: t for name, t in model.state_dict().items() if name not in tied}
+    )
+
+
 def destinations(model: Any, stored: Iterable[str]) -> dict[str, Destination]:
     """Where `from_pretrained` would put each of these tensors. Those that `model` lacks are left out."""
     from transformers import core_model_loading as loading

@@ -57,6 +57,8 @@ class ModelInfo:
     fingerprint: str
     shares: bytes = b""
     """The encoded `Shares`: which part of each tensor each rank of an engine holds."""
+    sampler: str | None = None
+    """As in a `Trajectory`."""
 
 
 @dataclass(frozen=True)
@@ -113,6 +115,8 @@ class Health:
     version: int | None = 0
     """None while its weights are not valid."""
     pause: Pause = field(default_factory=Pause)
+    read_back_error: str | None = None
+    """Why its weights are not valid, if they failed read-back."""
 
 
 class Route(NamedTuple):

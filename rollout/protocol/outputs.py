@@ -20,7 +20,9 @@ class Note(TypedDict, total=False):
     resume: tuple[Cause, bool]
     stale_kv: bool
     receipt: Receipt | None
-    """Absent if the engine core never saw the request, and None if it ended it without one."""
+    """Absent if the engine core did not end the request, and None if it ended it without one."""
+    digest: tuple[int, str]
+    """On a sample's first tokens of a version: that version, and the digest that the engine read back."""
     finish: Finish
     """Only on a sample's last segment."""
     error: str
@@ -35,6 +37,8 @@ class Segment:
     sample_id: int
     columns: TokenColumns
     note: Note | None = None
+    seal: int = 0
+    """The sum of the seals of the sample's tokens on this engine, up to the end of this segment."""
 
 
 class OutputBatch(NamedTuple):
@@ -42,6 +46,7 @@ class OutputBatch(NamedTuple):
 
     sample_ids: array[int]
     sizes: array[int]
+    seals: array[int]
     columns: TokenColumns
     notes: dict[int, Note]
     """By the segment's position."""
@@ -53,6 +58,7 @@ class OutputBatch(NamedTuple):
         return cls(
             array("q", [segment.sample_id for segment in segments]),
             array("i", [len(segment.columns.token_ids) for segment in segments]),
+            array("q", [segment.seal for segment in segments]),
             TokenColumns.concatenate([segment.columns for segment in segments]),
             {row: segment.note for row, segment in enumerate(segments) if segment.note is not None},
             active,
@@ -60,6 +66,8 @@ class OutputBatch(NamedTuple):
 
     def segments(self) -> Iterator[Segment]:
         end = 0
-        for row, (sample_id, size) in enumerate(zip(self.sample_ids, self.sizes, strict=True)):
+        for row, (sample_id, size, seal) in enumerate(
+            zip(self.sample_ids, self.sizes, self.seals, strict=True)
+        ):
             start, end = end, end + size
-            yield Segment(sample_id, self.columns[start:end], self.notes.get(row))
+            yield Segment(sample_id, self.columns[start:end], self.notes.get(row), seal)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rollout.errors import WeightsError, one_line
-from rollout.models.layout import Layout, TensorSpec
+from rollout.models.layout import Layout, TensorSpec, spec_of
 from rollout.sources.adapters import refuse_adapter_keys
 from rollout.sources.lockstep import Lockstep, widest_mesh
 from rollout.sources.names import Names
@@ -185,7 +185,7 @@ class WeightSource:
 
     def _rehearse(self, weights: list[Weight]) -> list[TensorSpec]:
         def offer(read: Callable[[Weight], Tensor]) -> list[TensorSpec]:
-            return [_spec(name, tensor) for name, tensor in self._converted(weights, read)]
+            return [spec_of(name, tensor) for name, tensor in self._converted(weights, read)]
 
         def zeros(device: torch.device) -> Callable[[Weight], Tensor]:
             return lambda weight: torch.zeros(weight.base.shape, dtype=weight.dtype, device=device)
@@ -204,8 +204,8 @@ class WeightSource:
         to_come = Counter(self._shared(spec.name) for spec in self._offered)
         held: dict[str, tuple[str, Tensor]] = {}
         for expected, item in zip_longest(self._offered, tensors):
-            if item is None or _spec(*item) != expected:
-                got = None if item is None else _spec(*item)
+            if item is None or spec_of(*item) != expected:
+                got = None if item is None else spec_of(*item)
                 raise WeightsError(f"the model changed after its check: {_show(got)} for {_show(expected)}")
             name = self._shared(item[0])
             if name in held:
@@ -256,10 +256,6 @@ def _check_tie(one: tuple[str, Tensor], other: tuple[str, Tensor]) -> None:
             f"{one[0]} differs from {other[0]}, but the engine's model ties them: tie them in the trainer "
             "(with PEFT, set ensure_weight_tying), or serve a checkpoint with tie_word_embeddings off"
         )
-
-
-def _spec(name: str, tensor: Tensor) -> TensorSpec:
-    return TensorSpec(name, tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))
 
 
 def _show(spec: TensorSpec | None) -> str:

@@ -2,7 +2,8 @@
 
 The invariant: the engine runs only when no user's pause holds it, and its weights are complete and carry their
 version. `weights_valid` is cleared before the first byte of a load and set after the version is, so no failure,
-cancellation or stray resume in between can let a token out.
+cancellation or stray resume in between can let a token out. It then resumes behind a closed gate, and its tokens
+are delivered once the weights have been read back. So that costs the pause nothing.
 
 Ray does not keep the order of calls, so each step says whose turn it belongs to. A step of a later turn ends
 those of earlier ones, and a step of an earlier turn is refused.
@@ -12,6 +13,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -22,7 +24,10 @@ from rollout.protocol.messages import CommitResult, Committed, Pause, Turn
 
 if TYPE_CHECKING:
     from rollout.engine.core import VllmCore
+    from rollout.engine.gate import OutputGate
     from rollout.sync.loader import WeightLoader
+
+log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 KeptCopy = Callable[[Committed], contextlib.AbstractAsyncContextManager[list[str]]]
@@ -35,7 +40,13 @@ class EngineUpdater:
     """Runs the coordinator's steps on one engine, one at a time, and pauses and resumes its core."""
 
     def __init__(
-        self, core: VllmCore, loader: WeightLoader, kept_copy: KeptCopy, engine_id: str, timeout_s: float
+        self,
+        core: VllmCore,
+        loader: WeightLoader,
+        gate: OutputGate,
+        kept_copy: KeptCopy,
+        engine_id: str,
+        timeout_s: float,
     ) -> None:
         self.committed = Committed()
         """The last version that it served. A controller that has lost its state learns it again from this."""
@@ -44,7 +55,11 @@ class EngineUpdater:
         self.pause, self.turn = Pause(), Turn()
         self.busy = False
         """A step of a sync is running, under its own deadline."""
-        self._core, self._loader, self._kept_copy = core, loader, kept_copy
+        self.read_back_failures = 0
+        self.read_back_error: str | None = None
+        """Why the weights that it last loaded failed read-back, if they did."""
+        self._core, self._loader, self._gate, self._kept_copy = core, loader, gate, kept_copy
+        self._reading_back: asyncio.Task[None] | None = None
         self._id, self._timeout_s = engine_id, timeout_s
         self._loaded: str | None = ""
         """The key of the push that the model holds: empty for the checkpoint, None for a mixture."""
@@ -69,6 +84,11 @@ class EngineUpdater:
         """Pause or resume for a user, unless a later request has already arrived."""
         self.pause = max(self.pause, pause)
         await self._apply_pause()
+
+    async def await_read_back(self) -> None:
+        """Afterwards the gate is open, and `weights_valid` is false if the weights failed."""
+        if self._reading_back is not None:
+            await asyncio.shield(self._reading_back)
 
     # The steps of a sync, in order.
 
@@ -103,10 +123,13 @@ class EngineUpdater:
             await self._load(None, clear_cache, lambda: self._loader.receive(key))
 
     async def commit(self, turn: Turn, target: Committed, clear_cache: bool) -> CommitResult:
-        """Make what was staged or received the new version, and resume. The senders have verified it."""
+        """Make what was staged or received the new version, and resume. The senders have verified it.
+
+        It does not wait for the read-back. The controller's next ping finds an engine that failed it.
+        """
         async with self._step(turn, "commit"):
             self._refuse_older(target, "commit")
-            await self._load(target.key, clear_cache, lambda: self._loader.load(target.key))
+            await self._load(target.key, clear_cache, lambda: self._loader.load(target.key, target.version))
             return await self._release(target)
 
     # The steps of a restore, in order.
@@ -116,18 +139,20 @@ class EngineUpdater:
         self._refuse_older(target, "restore")
         async with self._step(turn, "restore"):
             self._refuse_older(target, "restore")
+            await self.await_read_back()
             key, manifest = target.key, target.manifest
             if manifest is not None and self._loaded != key and await self._loader.holds(key, manifest):
-                await self._load(key, True, lambda: self._loader.load(key))
+                await self._load(key, True, lambda: self._loader.load(key, target.version))
             await self._loader.leave()
             if self.weights_valid and self.version == target.version:
                 return True
             await self._hold(clear_cache=self.version != target.version)
-            if self._loaded != key and manifest is None:
-                self._core.check_checkpoint()
-                await self._load(key, True, self._loader.load_checkpoint)
             if self._loaded == key:
                 await self._release(target)
+                await self.await_read_back()
+            if not self.weights_valid and manifest is None:
+                self._core.check_checkpoint()
+                await self._refill(target, self._loader.load_checkpoint)
             return self.weights_valid
 
     async def lend(self, version: int, key: str, host: str, bucket_bytes: int, timeout_s: float) -> Any:
@@ -140,13 +165,13 @@ class EngineUpdater:
         manifest = target.manifest
         assert manifest is not None
         async with self._step(turn, "restore"):
-            await self._refill(target, lambda: self._loader.borrow(key, offer, manifest))
+            await self._refill(target, lambda: self._loader.borrow(key, offer, manifest, target.version))
 
     async def load_kept(self, turn: Turn, target: Committed) -> None:
         manifest = target.manifest
         assert manifest is not None
         async with self._step(turn, "restore"), self._kept_copy(target) as paths:
-            await self._refill(target, lambda: self._loader.load_kept(paths, manifest))
+            await self._refill(target, lambda: self._loader.load_kept(paths, manifest, target.version))
 
     # Their parts.
 
@@ -162,6 +187,9 @@ class EngineUpdater:
         await self._load(target.key, True, load)
         await self._loader.leave()
         await self._release(target)
+        await self.await_read_back()
+        if not self.weights_valid:  # the source was sound, so the fault is in this engine
+            raise SyncError(self.read_back_error or self._core.death(), "load", self._id)
 
     async def _load(self, key: str | None, clear_cache: bool, load: Callable[[], Awaitable[None]]) -> None:
         await self._hold(clear_cache)
@@ -170,6 +198,7 @@ class EngineUpdater:
         self._loaded = key
 
     async def _hold(self, clear_cache: bool) -> None:
+        await self.await_read_back()
         self.weights_valid = False
         async with self._pause_lock:
             # This is needed under a user's pause too, since that pause cleared nothing.
@@ -178,13 +207,36 @@ class EngineUpdater:
             self._held_in, self._paused_at = self.turn, time.perf_counter()
 
     async def _release(self, target: Committed) -> CommitResult:
-        calls = asyncio.gather(self._core.set_version(target.version), self._core.stats())
-        _, stats = await self._within_deadline(calls)
+        core, version = self._core, target.version
+        calls = asyncio.gather(core.set_version(version), core.stats(), self._loader.begin_read_back(version))
+        _, stats, _ = await self._within_deadline(calls)
         recomputed = stats["recomputed_tokens"] - self._recomputed_total
         self._recomputed_total, self._recomputing = stats["recomputed_tokens"], bool(stats["recomputing"])
-        self.committed, self.weights_valid = target, True
+        self._gate.close()
+        self.committed, self.weights_valid, self.read_back_error = target, True, None
+        self._reading_back = asyncio.create_task(self._read_back(target))
         await self._apply_pause()
         return CommitResult(time.perf_counter() - (self._paused_at or time.perf_counter()), recomputed)
+
+    async def _read_back(self, target: Committed) -> None:
+        try:
+            digest = await self._within_deadline(self._loader.read_back(target.manifest))
+        except Exception as error:  # noqa: BLE001 - weights that were not seen to be right are not served
+            self.weights_valid, self._loaded = False, None
+            if not self._core.dead:  # or else its samples fail over, and the gate never opens
+                await self._withdraw(target.version, error)
+        else:
+            self._gate.open(target.version, digest)
+
+    async def _withdraw(self, version: int, error: Exception) -> None:
+        cause = f"{error.peer}: {error.cause}" if isinstance(error, SyncError) else one_line(error)
+        self.read_back_error = f"version {version} failed read-back: {cause}"
+        self.read_back_failures += 1
+        log.error("%s: %s", self._id, self.read_back_error)
+        with contextlib.suppress(Exception):  # if the core cannot be paused, the gate stays closed
+            async with self._pause_lock:
+                await self._within_deadline(self._core.pause(True))
+            self._gate.discard()
 
     async def _apply_pause(self) -> None:
         async with self._pause_lock:

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import BinaryIO
 
+import numpy as np
 import torch
 import xxhash
 
@@ -19,17 +20,18 @@ from rollout.sync.tensors import parts_in
 
 def load_kept(placement: Placement, paths: Sequence[str], manifest: WeightManifest) -> Iterator[None]:
     """Write the files to the placement. It yields often, so that the caller can stop."""
-    placement.sums = None
+    placement.sums, given = None, []
     if manifest.format == 1:
         for pair in format_1.read_tensors(paths[0], manifest):
             placement.write_tensors([pair])
+            given.append(placement.expect([pair]))
             yield
     else:
         for path in paths:
             with open(path, "rb") as file:
                 yield from _load_file(placement, file)
     placement.pushed = frozenset(placement.shares.index[spec.name] for spec in manifest.specs)
-    placement.sums = placement.measure(placement.pushed)
+    placement.sums = np.sum(given, axis=0) if given else placement.measure(placement.pushed)
 
 
 def _load_file(placement: Placement, file: BinaryIO) -> Iterator[None]:

@@ -18,7 +18,7 @@ from vllm.model_executor.model_loader.reload.direct import mark_loaded, reloads_
 
 from rollout.models.layout import DRAFT_PREFIX, TensorSpec
 from rollout.sync.checksum import Part, checksums
-from rollout.sync.geometry import Box, blocks_of, extent, slices, whole
+from rollout.sync.geometry import Box, blocks_of, extent, whole
 from rollout.sync.placement import Placement
 from rollout.sync.read_watch import ReadWatch, address
 
@@ -38,6 +38,8 @@ class LoadPlan:
         self._dests: dict[str, list[tuple[Box, Tensor]]] = {}
         """A name that is missing here goes through `load_weights`."""
         self._parameters: set[str] = set()
+        self.writes: dict[str, Sequence[Any]] = {}
+        """vLLM's `Write`s of each tensor that it could trace: a box, and the parameter that the box goes into."""
         self.live: dict[str, list[Tensor]] = {}
         self.spoiled = False
         """The rehearsal may have changed the model, so the checkpoint must be loaded again."""
@@ -96,13 +98,12 @@ class LoadPlan:
     def from_mirror(self, placement: Placement, tensors: Sequence[int]) -> Iterator[tuple[str, Tensor]]:
         """Copy these mirrored tensors into the model where the plan can, and yield the rest for `load_weights`."""
         for index in tensors:
-            name, homes = placement.shares.specs[index].name, placement.homes[index]
+            name = placement.shares.specs[index].name
             if name not in self._dests:
-                yield name, homes[0].clone()  # a loader may write to what it is given
+                yield name, placement.homes[index][0].clone()  # a loader may write to what it is given
                 continue
-            held = dict(zip(placement.shares.boxes[placement.rank][index], homes, strict=True))
             for box, dest in self._dests[name]:
-                dest.copy_((held[box] if box in held else homes[0][slices(box)]).reshape(dest.shape))
+                dest.copy_(placement.piece(index, box).reshape(dest.shape))
 
     def mark_loaded(self) -> None:
         """vLLM refuses an update that it has not seen load every parameter."""
@@ -121,7 +122,7 @@ class LoadPlan:
             return
         for name, entry in plan.entries.items():
             if (dests := plan.get_dest(name)) is not None:
-                self._dests[name] = dests
+                self._dests[name], self.writes[name] = dests, entry.writes
                 self._parameters.update(".".join(filter(None, [w.module, w.tensor])) for w in entry.writes)
 
     def _views(self, name: str, unsafe: set[int]) -> list[Tensor] | None:

@@ -14,7 +14,7 @@ from rollout.errors import SyncError, one_line
 from rollout.models.layout import Layout
 from rollout.protocol.calls import P, R
 from rollout.sync.manifest import BACKEND, FORMAT, SETTINGS, WeightManifest
-from rollout.sync.shares import Corrupt, Shares
+from rollout.sync.shares import Corrupt, Shares, require_checksums
 from rollout.sync.worker import WorkerSteps
 
 if TYPE_CHECKING:
@@ -48,7 +48,8 @@ def engine_args(
 class WeightLoader:
     """Every method raises `SyncError` on failure, and leaves the engine alive. Then, or after a cancel, `leave`.
 
-    Call `receive`, `borrow` and those that load only while the engine is paused. None of them sets the version.
+    Call `receive`, `borrow` and those that load only while the engine is paused. They tell the workers which
+    version they load, and none of them sets the version that the engine core stamps.
     """
 
     def __init__(self, llm: AsyncLLM, engine_id: str) -> None:
@@ -59,6 +60,7 @@ class WeightLoader:
         """Where the engine stages, the GPU of each rank, the size of a rank's KV cache, and the ranks' shares."""
         ranks = await self._all("start", WorkerSteps.describe, engine_id=self._id)
         self._shares = Shares.decode(ranks[0]["shares"])
+        self._covered = [self._shares.specs[index] for index in ranks[0]["covered"]]
         return {
             "staging": ranks[0]["staging"],
             "uuids": [rank["uuid"] for rank in ranks],
@@ -103,8 +105,8 @@ class WeightLoader:
             return False
         return True
 
-    async def load(self, key: str) -> None:
-        await self._all("load", WorkerSteps.load, key)
+    async def load(self, key: str, version: int) -> None:
+        await self._all("load", WorkerSteps.load, key, version)
 
     async def leave(self) -> None:
         """Drop the group and whatever it brought, and close an update that a cancelled call left open."""
@@ -117,24 +119,51 @@ class WeightLoader:
         """For each rank, the bytes of its last push and of its staging copy."""
         return await self._all("check", WorkerSteps.traffic)
 
+    async def arm(self, fault: str | None) -> bool:
+        return any(await self._all("check", WorkerSteps.arm, fault))
+
+    # After any load.
+
+    async def begin_read_back(self, version: int) -> None:
+        await self._all("verify", WorkerSteps.begin_read_back, version)
+
+    async def read_back(self, manifest: WeightManifest | None) -> str:
+        """Wait for every rank's read-back, hold their checksums against `manifest`, and return their digest."""
+        began, sums = time.monotonic(), list[bytes | None]([None])
+        while None in sums:
+            await asyncio.sleep(min(_POLL_S + (time.monotonic() - began) / 8, _WATCH_S))
+            sums = await self._all("verify", WorkerSteps.read_back)
+
+        def digest() -> str:
+            found = self._shares.manifest(
+                np.frombuffer(b"".join(filter(None, sums)), np.int64), self._covered
+            )
+            if manifest is not None and manifest.format == FORMAT:
+                require_checksums(found, manifest)
+            return found.digest
+
+        return await asyncio.to_thread(digest)
+
     # A restore.
 
     async def lend(self, key: str, host: str, bucket_bytes: int, timeout_s: float) -> list[dict[str, Any]]:
         """Have each rank offer its share, while the engine decodes. Returns their invitations."""
         return await self._all("restore", WorkerSteps.lend, key, host, bucket_bytes, timeout_s)
 
-    async def borrow(self, key: str, invitations: list[dict[str, Any]], manifest: WeightManifest) -> None:
+    async def borrow(
+        self, key: str, invitations: list[dict[str, Any]], manifest: WeightManifest, version: int
+    ) -> None:
         await self._all("restore", WorkerSteps.call_senders, invitations, False)
         await self.receive(key)
         await self._refuse_damaged(key, manifest)
-        await self.load(key)
+        await self.load(key, version)
 
-    async def load_kept(self, paths: list[str], manifest: WeightManifest) -> None:
+    async def load_kept(self, paths: list[str], manifest: WeightManifest, version: int) -> None:
         await self._all("load", WorkerSteps.begin_kept, paths, manifest.encode())
         await self._read()
         if manifest.format == FORMAT:  # the earlier format is checked as it is read
             await self._refuse_damaged(None, manifest)
-        await self._all("load", WorkerSteps.complete)
+        await self._all("load", WorkerSteps.complete, version)
 
     async def load_checkpoint(self) -> None:
         """Go back to the weights that the engine started with."""

@@ -7,7 +7,7 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,6 +18,7 @@ from rollout.models.layout import TensorSpec
 
 FORMAT = 2
 """Of a manifest, its checksums and its kept copy. `rollout.sync.format_1` reads the earlier one."""
+TAG_LENGTH = 8
 BACKEND = "rollout"
 """The receiver's name among vLLM's weight-transfer engines."""
 SETTINGS = "rollout_weights"
@@ -34,6 +35,15 @@ def itemsize(dtype: str) -> int:
 
 def nbytes_of(spec: TensorSpec) -> int:
     return math.prod(spec.shape) * itemsize(spec.dtype)
+
+
+def layout_tag(specs: Iterable[TensorSpec]) -> str:
+    """Identifies the names, shapes and dtypes."""
+    return _hash(sorted(specs))[:TAG_LENGTH]
+
+
+def _hash(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()
 
 
 @dataclass(frozen=True)
@@ -56,8 +66,9 @@ class WeightManifest:
 
     @functools.cached_property
     def digest(self) -> str:
-        content = json.dumps([self.format, self.algorithm, self.specs, self.checksums])
-        return hashlib.sha256(content.encode()).hexdigest()[:32]
+        """It begins with the `layout_tag`, so that other weights can be told from another naming of the same."""
+        content = _hash([self.format, self.algorithm, self.specs, self.checksums])
+        return (content if self.format == 1 else layout_tag(self.specs) + content)[:32]
 
     def encode(self) -> bytes:
         return msgspec.msgpack.encode(self)

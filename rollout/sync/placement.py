@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import torch
 import xxhash
 from torch import Tensor
@@ -13,11 +15,13 @@ from torch import Tensor
 from rollout.common.threads import copy_threads
 from rollout.sync import staging
 from rollout.sync.checksum import Part, checksums
-from rollout.sync.geometry import blocks_of, extent, slices
+from rollout.sync.geometry import Box, blocks_of, extent, slices
 from rollout.sync.manifest import itemsize
 from rollout.sync.route import Piece, Schedule, padded
 from rollout.sync.shares import Shares, Sums
 from rollout.sync.tensors import NamedTensors, RoundViews
+
+_BATCH_BYTES = 1 << 26
 
 
 def digest_of(sums: Sums) -> int:
@@ -47,6 +51,7 @@ class Placement:
         ]
         """A matrix for each of the rank's needs."""
         self.first_need = shares.spans[rank].start
+        self.needs = shares.needs[self.first_need : shares.spans[rank].stop]
         self.sums: Sums | None = None
         """The checksums of the blocks, while they hold a whole push. Those of tensors that it lacked are 0."""
         self.pushed: frozenset[int] = frozenset()
@@ -54,12 +59,18 @@ class Placement:
         # A paused engine leaves the other cores idle.
         single = device.type == "cpu" and torch.get_num_threads() == 1
         self._threads = copy_threads() if single else 1
+        self._batched: tuple[frozenset[int], list[tuple[list[int], list[Part]]]] | None = None
         self._pool = ThreadPoolExecutor(self._threads, "rollout-copy")
 
     def target(self, piece: Piece) -> Tensor:
         return piece.rect.within(
             self.shares.needs[piece.need].rect, self.blocks[piece.need - self.first_need]
         )
+
+    def piece(self, tensor: int, box: Box) -> Tensor:
+        """One of the rank's boxes of a tensor, or any box of a tensor that it holds whole."""
+        boxes, homes = self.shares.boxes[self.rank][tensor], self.homes[tensor]
+        return homes[boxes.index(box)] if box in boxes else homes[0][slices(box)]
 
     def write_tensors(self, tensors: NamedTensors) -> None:
         """Take the rank's boxes from whole tensors."""
@@ -70,17 +81,45 @@ class Placement:
 
     def measure(self, tensors: frozenset[int]) -> Sums:
         """Checksum the blocks of these tensors as they are now."""
-        needs = self.shares.needs[self.first_need : self.first_need + len(self.blocks)]
-        sums = torch.zeros(len(needs), dtype=torch.int64)
-        for device in {block.device for block in self.blocks}:
-            chosen = [
-                i
-                for i, need in enumerate(needs)
-                if need.tensor in tensors and self.blocks[i].device == device
-            ]
-            parts = [Part(self.blocks[i], needs[i].rect.row, needs[i].rect.col) for i in chosen]
-            sums[chosen] = checksums(parts).cpu()
-        return sums.numpy()
+        sums = np.zeros(len(self.needs), np.int64)
+        for chosen, parts in self._batches(tensors):
+            sums[chosen] = checksums(parts).cpu().numpy()
+        return sums
+
+    def expect(self, tensors: NamedTensors) -> Sums:
+        """The checksums that the blocks would have if they held these whole tensors."""
+        sums, first = np.zeros(len(self.needs), np.int64), dict[int, int]()
+        for number, need in enumerate(self.needs):
+            first.setdefault(need.tensor, number)
+        for name, tensor in tensors:
+            if (index := self.shares.index[name]) in first:
+                boxes, shape = self.shares.boxes[self.rank][index], self.shares.specs[index].shape
+                blocks = [
+                    block
+                    for box in boxes
+                    for block in blocks_of(tensor.contiguous()[slices(box)], box, shape)
+                ]
+                span = slice(first[index], first[index] + len(blocks))
+                rects = [need.rect for need in self.needs[span]]
+                parts = [Part(block, rect.row, rect.col) for block, rect in zip(blocks, rects, strict=True)]
+                sums[span] = checksums(parts).numpy()
+        return sums
+
+    def _batches(self, tensors: frozenset[int]) -> list[tuple[list[int], list[Part]]]:
+        """Blocks of one device. On a GPU a checksum copies its small parts, so a batch there is bounded."""
+        if self._batched is None or self._batched[0] != tensors:
+            batches: defaultdict[tuple[torch.device, int], tuple[list[int], list[Part]]] = defaultdict(
+                lambda: ([], [])
+            )
+            nbytes = 0
+            for number, (need, block) in enumerate(zip(self.needs, self.blocks, strict=True)):
+                if need.tensor in tensors:
+                    chosen, parts = batches[block.device, 0 if block.is_cpu else nbytes // _BATCH_BYTES]
+                    chosen.append(number)
+                    parts.append(Part(block, need.rect.row, need.rect.col))
+                    nbytes += block.nbytes
+            self._batched = tensors, list(batches.values())
+        return self._batched[1]
 
     def each(self, work: Callable[[int], None], numbers: Iterable[int]) -> None:
         """Run `work` on each number, on several threads if the engine uses one CPU thread."""

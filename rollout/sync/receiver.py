@@ -22,12 +22,14 @@ from vllm.model_executor.model_loader.reload.direct import reloads_directly
 from vllm.model_executor.models.utils import StageMissingLayer
 
 from rollout.errors import ConfigError
+from rollout.models.headers import read_tensors
 from rollout.models.layout import DRAFT_PREFIX, TensorSpec
 from rollout.sync import staging
 from rollout.sync.intake import Intake
 from rollout.sync.load_plan import LoadPlan
 from rollout.sync.manifest import BACKEND, SETTINGS
 from rollout.sync.placement import Placement
+from rollout.sync.read_back import ReadBack
 from rollout.sync.route import buffer_size
 from rollout.sync.shares import Shares
 from rollout.sync.tensors import NamedTensors
@@ -84,6 +86,22 @@ class Receiver(WeightTransferEngine):
         )
         self.intake = Intake(placement, space, f"rank {rank}")
         warm_up(placement)
+        skipped = set(settings["optional"]) | {
+            spec.name for spec in specs if spec.name.startswith(DRAFT_PREFIX)
+        }
+        self.text_specs = [spec for spec in specs if spec.name not in skipped]
+        """The policy's text model, which read-back and a trajectory's digests cover."""
+        self.checkpoint_sums = placement.expect(read_tensors(self.model_config.model, self.text_specs))
+        self.mirror_checkpoint()
+        covered = frozenset(shares.index[spec.name] for spec in self.text_specs)
+        self.read_back = ReadBack(model, self.plan, placement, covered)
+
+    def mirror_checkpoint(self) -> None:
+        """Put version 0 in the mirror, which vLLM's own loader does not pass through."""
+        placement = self.intake.placement
+        held = {placement.shares.specs[index] for index in placement.mirrored if placement.homes[index]}
+        specs = [spec for spec in self.text_specs if spec in held]
+        placement.write_tensors(read_tensors(self.vllm_config.model_config.model, specs))
 
     def _reload_checkpoint(self) -> None:
         loader = get_model_loader(self.vllm_config.load_config)

@@ -27,6 +27,14 @@ class Corrupt(RolloutError):
     """Weights do not match their checksums."""
 
 
+def require_checksums(found: WeightManifest, expected: WeightManifest) -> None:
+    """Raise `Corrupt` unless each tensor in `found` has the checksum that it has in `expected`."""
+    right = dict(zip(expected.specs, expected.checksums, strict=True))
+    for spec, checksum in zip(found.specs, found.checksums, strict=True):
+        if checksum != right.get(spec):
+            raise Corrupt(f"{spec.name} does not match its checksum")
+
+
 class Need(NamedTuple):
     """A rectangle of a tensor that one rank holds."""
 
@@ -115,10 +123,7 @@ class Shares:
         return WeightManifest.of({spec: unsigned[self.index[spec.name]] for spec in specs})
 
     def verify(self, sums: Sums, manifest: WeightManifest) -> None:
-        found = self.manifest(sums, manifest.specs)
-        for spec, ours, theirs in zip(manifest.specs, found.checksums, manifest.checksums, strict=True):
-            if ours != theirs:
-                raise Corrupt(f"{spec.name} does not match its checksum")
+        require_checksums(self.manifest(sums, manifest.specs), manifest)
 
     @functools.cached_property
     def _copies(self) -> tuple[NDArray[np.intp], NDArray[np.intp]]:

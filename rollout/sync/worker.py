@@ -10,19 +10,23 @@ import contextlib
 import itertools
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from rollout.common.threads import spawn
 from rollout.errors import ConfigError, SyncError, one_line
 from rollout.models.headers import read_tensors
 from rollout.models.layout import DRAFT_PREFIX
 from rollout.sync import lending, staging
+from rollout.sync.drills import LoadDrill
 from rollout.sync.kept_reader import load_kept
 from rollout.sync.manifest import WeightManifest
-from rollout.sync.shares import Corrupt
+from rollout.sync.shares import Corrupt, Sums
 from rollout.sync.tensors import NamedTensors
 from rollout.sync.transports.channel import device_uuid
+from scheduler_ext.witness import NO_VERSION, Witness
 
 if TYPE_CHECKING:
     from rollout.sync.receiver import Receiver
@@ -44,6 +48,9 @@ class WorkerSteps:
         """The optional tensors for which the placement does not hold the checkpoint's values."""
         self._reading: Iterator[None] = iter(())
         self._updating = self._draft_pushed = self._draft_torn = False
+        self._witness = Witness()
+        self._drill: LoadDrill | None = None
+        self._reading_back: Future[Sums] | None = None
 
     def run(self, step: str, phase: str, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         try:
@@ -54,7 +61,7 @@ class WorkerSteps:
             failure = SyncError(
                 one_line(error), "verify" if isinstance(error, Corrupt) else phase, self.intake.name
             )
-        if self.intake.member is not None and step != self.lend.__name__:
+        if self.intake.member is not None and step not in (self.lend.__name__, self.read_back.__name__):
             self.intake.member.fail(failure.cause, failure.phase)
         return {"error": [failure.cause, failure.phase, failure.peer]}
 
@@ -64,6 +71,7 @@ class WorkerSteps:
         if receiver.refusal:
             raise ConfigError(receiver.refusal)
         runner = self.worker.model_runner
+        self._witness.watch(runner)
         if (extensible := getattr(runner, "extensible_kv_cache", None)) is not None:
             kv_bytes = extensible.physical_bytes
         else:  # each tensor states the size of the one allocation that holds them all
@@ -73,7 +81,15 @@ class WorkerSteps:
             "uuid": device_uuid(receiver.device),
             "kv_cache_bytes": kv_bytes,
             "shares": b"" if self.worker.rank else self.placement.shares.encode(),
+            "covered": [] if self.worker.rank else sorted(receiver.read_back.tensors),
         }
+
+    def arm(self, fault: str | None) -> bool:
+        """Arm a drill, or disarm. Returns whether the last one had fired."""
+        if (last := self._drill) is not None:
+            last.disarm()
+        self._drill = None if fault is None else LoadDrill(self.worker, fault)
+        return last is not None and last.fired
 
     # The group.
 
@@ -136,15 +152,38 @@ class WorkerSteps:
             return None if sums is None else sums.tobytes()
         return None
 
-    def load(self, key: str) -> None:
+    def load(self, key: str, version: int) -> None:
         if not self._updating:
             self._open_update(False)
         self.intake.load(key)
-        self.complete()
+        self.complete(version)
 
     def traffic(self) -> dict[str, int]:
         image = self.intake.space.image
         return {"received": self.intake.loaded_bytes, "staged": 0 if image is None else len(image)}
+
+    # After any load.
+
+    def begin_read_back(self, version: int) -> None:
+        """It runs on a thread, so that the engine can decode meanwhile."""
+        staging.drain(self.placement.device)
+        held, sums = self._witness.version, self.placement.sums if version else self.receiver.checkpoint_sums
+
+        def read() -> Sums:
+            if held != version or sums is None:
+                raise Corrupt(f"it has not loaded version {version}")
+            return self.receiver.read_back.run(sums)
+
+        self._reading_back = spawn("read-back", read)
+
+    def read_back(self) -> bytes | None:
+        """The checksums that the model's parameters have, once they are known to be right."""
+        assert self._reading_back is not None
+        if not self._reading_back.done():
+            return None
+        if self._reading_back.exception():
+            self.placement.sums, self._witness.version = None, NO_VERSION  # no base for a delta or a loan
+        return self._reading_back.result().tobytes()
 
     # A restore.
 
@@ -168,10 +207,12 @@ class WorkerSteps:
 
     def complete_checkpoint(self) -> None:
         self._close_update(False)
+        self.receiver.mirror_checkpoint()
         if self._draft_pushed:
             self._restore_draft()
+        self._witness.version = 0
 
-    def complete(self) -> None:
+    def complete(self, version: int) -> None:
         """Finish the update of a model whose placement holds a whole push."""
         placement, optional = self.placement, self.receiver.optional
         if stale := sorted(self._not_original - placement.pushed):
@@ -190,6 +231,7 @@ class WorkerSteps:
             self._close_update(True)
         elif self._draft_torn:
             self._restore_draft()
+        self._witness.version = version
 
     def _open_update(self, draft: bool) -> None:
         if draft:
@@ -197,7 +239,7 @@ class WorkerSteps:
             self.worker.start_draft_weight_update()
         else:
             self.worker.start_weight_update()
-        self._updating = True
+        self._updating, self._witness.version = True, NO_VERSION
         staging.drain(self.placement.device)  # a direct push writes on another stream
 
     def _close_update(self, draft: bool) -> None:

@@ -6,12 +6,14 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import torch
 
 from rollout.common.env import environment
 from rollout.engine.args import engine_env
 from rollout.protocol.messages import Launch
 from rollout.sync.geometry import whole
+from rollout.sync.shares import Corrupt
 from tests.gpu.rig import Rig, Trainer, nudged, until
 from tests.rehearsal.pretend import TensorsOnCpu
 
@@ -92,6 +94,24 @@ def _tensors(model):
     return {name: tensor for name, tensor in found.items() if not tensor.is_meta}
 
 
+def _read_back(steps, version):
+    steps.begin_read_back(version)
+    return np.frombuffer(until(steps.read_back), np.int64)
+
+
+def _missed_flips(steps, model):
+    """The parameters in which read-back does not see one flipped bit."""
+    missed = []
+    for name, parameter in model.named_parameters():
+        byte = parameter.data[(0,) * parameter.ndim].reshape(1).view(torch.uint8)[:1]
+        byte ^= 1
+        with contextlib.suppress(Corrupt):
+            steps.receiver.read_back.run(steps.placement.sums)
+            missed.append(name)
+        byte ^= 1
+    return missed
+
+
 def _push(steps, tensors):
     """A full push of weights that are nearly these, and then a delta. Returns whether that went as a delta."""
     shares = steps.placement.shares
@@ -100,10 +120,11 @@ def _push(steps, tensors):
         trainer = rig.local(Trainer, shares, boxes=boxes, bucket=200_000)
         steps.call_senders([trainer.invite()], False)
         assert trainer.connect() == {}
-        for key, weights in (("full", nudged(tensors, 0)), ("delta", tensors)):
+        for version, key, weights in ((1, "full", nudged(tensors, 0)), (2, "delta", tensors)):
             assert trainer.send(key, weights, delta=key == "delta") == {}
             until(lambda key=key: steps.sums(key))
-            steps.load(key)
+            steps.load(key, version)
+            _read_back(steps, version)
         until(steps.leave)
     return trainer.was_delta
 
@@ -121,7 +142,10 @@ def update(config, pushed: str, expected: str):
         worker = SimpleNamespace(rank=0, vllm_config=vllm_config, weight_transfer_engine=receiver)
         vars(worker).update({call: getattr(receiver, call) for call in calls})
         worker.init_weight_transfer_engine = lambda info: receiver.init_transfer_engine(Join(**info))
-        was_delta = _push(WorkerSteps(worker), torch.load(pushed))
+        _read_back(steps := WorkerSteps(worker), 0)
+        was_delta = _push(steps, torch.load(pushed))
+        digest = steps.placement.shares.manifest(_read_back(steps, 2), receiver.text_specs).digest
+        missed = _missed_flips(steps, model)
     with loaded(config.replace(model=os.fspath(expected))) as (_, cold):
         ours, theirs = _tensors(model), _tensors(cold)
     return {
@@ -134,6 +158,9 @@ def update(config, pushed: str, expected: str):
         # A CUDA graph holds on to addresses. vLLM replaces only its host copies of scales.
         "moved": [n for n, t in ours.items() if t.data_ptr() != old[n][1] and not n.endswith("_scale_cpu")],
         "delta": was_delta,
+        "digest": digest,
+        "unread": receiver.read_back.unread,
+        "missed_flips": missed,
         "runs_as_loaded": receiver.plan.runs_as_loaded,
         "planned": 1 - len(receiver.plan.unplanned()) / len(receiver.plan._specs),
         "in_place": len(receiver.plan.live) / len(receiver.plan._specs),

@@ -12,9 +12,11 @@ from safetensors.torch import load_file, save_file
 
 from rollout import ServiceConfig
 from rollout.alignment import audit
+from rollout.alignment.digests import GivenDigests
 from rollout.models.headers import read_layout
 from rollout.models.pretrained import load_language_model
 from rollout.sources import WeightSource
+from rollout.sync.manifest import TAG_LENGTH
 from tests import trainers
 from tests.families import FAMILIES
 from tests.rehearsal import on_cuda
@@ -45,10 +47,15 @@ def synced(cuda, tmp_path, old, trainer, expected, deriving=None, **engine_args)
 @EACH
 def test_an_update_equals_a_cold_load_of_the_new_weights(cuda, published, tmp_path, name):
     old, new = published(name, 0), published(name, 1)
-    result = synced(cuda, tmp_path, old, whole_model(name, new), new)
+    result = synced(cuda, tmp_path, old, trainer := whole_model(name, new), new)
     assert len(result["parameters"]) > 10
     assert (result["unlike_cold"], result["unchanged"], result["moved"]) == ([], [], [])
     assert result["delta"] and result["planned"] > 0.5
+    print("READBACK", name, result["in_place"], result["unread"], result["missed_flips"])
+    given = GivenDigests({v: {result["digest"][:TAG_LENGTH]: "bfloat16"} for v in range(3)}, [])
+    for version, source in enumerate([str(new), trainer, str(old)]):
+        given.take(version, source, trainer)
+    assert [given.of(v, result["digest"]) == result["digest"] for v in range(3)] == [True, True, False]
     assert result["runs_as_loaded"] == (name in {"Llama 3", "Qwen3", "Qwen3-VL", "Gemma 3 1B", "Gemma 3"})
 
 

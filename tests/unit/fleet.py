@@ -51,13 +51,15 @@ async def until(condition):
 
 
 class Core:
-    """Stands in for `VllmCore` and `WeightLoader`. `ran` has each (version, weights) that it was unpaused with."""
+    """Stands in for `VllmCore`, `WeightLoader` and `OutputGate`. `ran` has each (version, weights) it delivered."""
 
     dead = False
 
     def __init__(self):
         self.paused, self.version, self.weights = False, 0, ""
         self.ran, self.running_requests, self.recomputing, self.recomputed = set(), 0, 0, 0
+        self.held, self.spoiled_loads = None, 0
+        """What it ran with behind the closed gate, and how many of the next loads go wrong without a word."""
         self.arrived = set()
         """The keys of the pushes that it could load."""
         self.hooks = {}
@@ -71,7 +73,7 @@ class Core:
     def _set(self, **values):
         vars(self).update(values)
         if not self.paused:
-            self.ran.add((self.version, self.weights))
+            (self.ran if self.held is None else self.held).add((self.version, self.weights))
 
     async def pause(self, clear_cache):
         await self._hook("pause")
@@ -110,7 +112,26 @@ class Core:
     async def _load(self, name, digest):
         self._set(weights="a mixture")
         await self._hook(name)
-        self._set(weights=digest)
+        spoiled, self.spoiled_loads = self.spoiled_loads > 0, max(self.spoiled_loads - 1, 0)
+        self._set(weights="spoiled" if spoiled else digest)
+
+    async def begin_read_back(self, _):
+        pass
+
+    async def read_back(self, manifest):
+        await self._hook("read_back")
+        if self.weights != (manifest.digest if manifest else ""):
+            raise SyncError("w is not what was loaded", "verify", "rank 0")
+        return self.weights
+
+    def close(self):
+        self.held = set()
+
+    def open(self, *_):
+        self.ran, self.held = self.ran | self.held, None
+
+    def discard(self):
+        self.held = None
 
     async def receive(self, key):
         await self._load("receive", "a mixture")
@@ -119,7 +140,7 @@ class Core:
     async def holds(self, key, _):
         return key in self.arrived
 
-    async def load(self, key):
+    async def load(self, key, _):
         if key not in self.arrived:
             raise SyncError("it no longer holds the push", "load", "the core")
         await self._load("load", digest_of(key))
@@ -133,10 +154,10 @@ class Core:
         if digest != manifest.digest:
             raise SyncError("w does not match its checksum", "verify", "the core")
 
-    async def borrow(self, _, offer, manifest):
+    async def borrow(self, _, offer, manifest, _version):
         await self._load_checked("borrow", offer, manifest)
 
-    async def load_kept(self, paths, manifest):
+    async def load_kept(self, paths, manifest, _):
         data = Path(paths[0]).read_bytes()[kept.DATA_START :]  # noqa: ASYNC240
         await self._load_checked("load_kept", data.decode(), manifest)
 
@@ -155,7 +176,7 @@ class Engine(EngineActor):
     async def _start(self):
         self.core, self._timer = Core(), StallTimer()
         self.manager = SimpleNamespace(samples={}, sessions={}, tokens=0, end=lambda *_: None)
-        self.updater = EngineUpdater(self.core, self.core, kept_copy, self.id, 30)
+        self.updater = EngineUpdater(self.core, self.core, self.core, kept_copy, self.id, 30)
         return EngineInfo(0, None, "node", "host", [None]), MODEL
 
 
@@ -311,7 +332,7 @@ class Fleet:
             return (
                 state.ready
                 and all(map(self.find, state.members))
-                and all((c.version, c.weights, c.paused) == wanted for c in cores)
+                and all((c.version, c.weights, c.paused) == wanted and c.held is None for c in cores)
             )
 
         await until(as_wanted)

@@ -19,6 +19,7 @@ from rollout.protocol.columns import TokenColumns
 from rollout.protocol.messages import FleetView, Route
 from rollout.protocol.outputs import OutputBatch, Segment
 from scheduler_ext.protocol import make_receipt
+from scheduler_ext.seals import seal_output
 
 quick = settings(derandomize=True, max_examples=150, deadline=None)
 
@@ -85,8 +86,12 @@ def columns(tokens, version=0):
 
 
 def sample_with(tokens, base=0):
-    sample = Sample(None, None, 0, 0, 0, columns(tokens))
-    sample.base = base
+    sample = Sample(None, SimpleNamespace(prompt_ids=[5]), 0, 0, 0, columns(tokens))
+    sample.columns = TokenColumns.concatenate([sample.columns])
+    sample.base, sample.seal = (
+        base,
+        seal_output([5, *tokens[:base]], tokens[base:], [0] * (len(tokens) - base)),
+    )
     return sample
 
 
@@ -95,7 +100,7 @@ def sample_with(tokens, base=0):
 def test_the_ledger_names_a_lost_doubled_or_reordered_token(tokens, data):
     note, before = {"receipt": make_receipt(tokens)}, [7, 7, 7]
     at = data.draw(st.integers(0, len(tokens) - 2))
-    assert sample_with(before + tokens, 3).check_receipt(note) is None
+    assert sample_with(before + tokens, 3).check_tokens(note) is None
     for received, index in (
         (tokens[:at] + tokens[at + 1 :], at),
         (tokens[: at + 1] + tokens[at:], at + 1),
@@ -103,15 +108,47 @@ def test_the_ledger_names_a_lost_doubled_or_reordered_token(tokens, data):
         (tokens[:-1], len(tokens) - 1),
     ):
         sample = sample_with(before + received, 3)
-        assert f"token {3 + index}:" in sample.check_receipt(note) and sample.ledger_index == 3 + index
+        assert f"token {3 + index}:" in sample.check_tokens(note) and sample.ledger_index == 3 + index
 
 
 def test_the_ledger_wants_a_receipt_and_finite_logprobs():
-    assert "without the scheduler's receipt" in sample_with([1]).check_receipt({"receipt": None})
-    assert sample_with([1, 2]).check_receipt({"receipt": make_receipt([1, 2, 3]), "cut": True}) is None
+    assert "without the scheduler's receipt" in sample_with([1]).check_tokens({"receipt": None})
+    assert sample_with([1, 2]).check_tokens({"receipt": make_receipt([1, 2, 3]), "cut": True}) is None
     sample = sample_with([1, 2])
     sample.columns.logprobs[1] = float("nan")
-    assert "token 1: its logprob" in sample.check_receipt({"receipt": make_receipt([1, 2])})
+    assert "token 1: its logprob" in sample.check_tokens({"receipt": make_receipt([1, 2])})
+
+
+def test_the_ledger_names_the_first_token_whose_stamp_is_not_the_workers_version():
+    def error(runs):
+        return sample_with([9, 1, 2, 3], 1).check_tokens({"receipt": make_receipt([1, 2, 3], versions=runs)})
+
+    assert error([(0, 0)]) is error([(0, 0), (3, 1)]) is None
+    assert "token 3: it is stamped with version 0, and the worker had version 1" in error([(0, 0), (2, 1)])
+
+
+@quick
+@given(st.lists(st.integers(0, 10**5), min_size=2, max_size=40, unique=True), st.data())
+def test_tokens_without_a_receipt_must_match_their_seals(tokens, data):
+    at = data.draw(st.integers(1, len(tokens) - 1))
+    assert sample_with([7, *tokens], 1).check_tokens({}) is None
+    for damage in (
+        lambda s: [column.pop(at) for column in (s.columns.token_ids, s.columns.versions)],
+        lambda s: [column.insert(at, column[at]) for column in (s.columns.token_ids, s.columns.versions)],
+        lambda s: s.columns.token_ids.insert(at, s.columns.token_ids.pop(at + 1)),
+        lambda s: s.columns.versions.__setitem__(at, 1),
+        lambda s: s.columns.token_ids.__setitem__(0, 8),
+        lambda s: setattr(s.request, "prompt_ids", [6]),
+    ):
+        damage(sample := sample_with([7, *tokens], 1))
+        assert "the scheduler sealed" in sample.check_tokens({}) and sample.ledger_index == 1
+
+
+def test_two_engines_must_agree_on_a_versions_digest():
+    sample = sample_with([1, 2])
+    for digest, fine in (("one", True), ("one", True), ("other", False)):
+        sample.take_note({"digest": (0, digest)})
+        assert (sample.check_tokens({}) is None) == fine
 
 
 class Silent:
@@ -123,7 +160,9 @@ class Silent:
 
 def play(script, count=5, n=1):
     async def main():
-        model = SimpleNamespace(max_num_seqs=8, block_size=16, dtype="float32", eos_token_ids=())
+        model = SimpleNamespace(
+            max_num_seqs=8, block_size=16, dtype="float32", eos_token_ids=(), sampler=None
+        )
         dispatcher = Dispatcher(SimpleNamespace(model=model, text=lambda *_: ""), 2, lambda: None)
         job = Job(count * n, None)
         requests = [PromptRequest(i, [i], Sampling(n=n), 50, 0) for i in range(count)]
@@ -141,9 +180,11 @@ def fleet(**versions):
 def advance(dispatcher, engine, tokens, version=0, finish=False):
     connection, segments = dispatcher.connections[engine], []
     for key, sample in connection.samples.items():
-        receipt = make_receipt([*sample.columns.token_ids[sample.base :], *tokens])
-        note = {"finish": "stop", "receipt": receipt} if finish else None
-        segments.append(Segment(key, columns(tokens, version), note))
+        ids, versions = list(sample.columns.token_ids), [*sample.columns.versions, *[version] * len(tokens)]
+        here = [*ids[sample.base :], *tokens]
+        seal = seal_output([*sample.request.prompt_ids, *ids[: sample.base]], here, versions[sample.base :])
+        note = {"finish": "stop", "receipt": make_receipt(here)} if finish else None
+        segments.append(Segment(key, columns(tokens, version), note, seal))
     return dispatcher._on_outputs(connection, OutputBatch.pack(segments, 0))
 
 
@@ -215,3 +256,18 @@ def test_a_moved_sample_never_goes_to_an_older_version():
 
     (sample,) = play(script, count=1).result(timeout=0)
     assert (sample.token_ids, sample.versions, sample.resumes) == ([5, 6], [2, 2], [(1, "failover", True)])
+
+
+def test_a_token_lost_before_an_engine_died_fails_its_sample_alone():
+    def script(dispatcher):
+        dispatcher.update(fleet(e0=0))
+        advance(dispatcher, "e0", [1, 2, 3])
+        dispatcher.connections["e0"].samples[1].columns.truncate(2)
+        dispatcher.update(fleet(e1=0))
+        advance(dispatcher, "e1", [4], finish=True)
+
+    assert [(t.finish_reason, t.ledger_index) for t in play(script, count=3).result()] == [
+        ("stop", None),
+        ("error", 0),
+        ("stop", None),
+    ]

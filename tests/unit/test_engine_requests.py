@@ -2,10 +2,12 @@
 
 import asyncio
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollout import Sampling
+from rollout.engine.gate import OutputGate
 from rollout.engine.requests import RequestManager
 from rollout.engine.sessions import Session
 from rollout.engine.stops import StopScanner
@@ -42,6 +44,11 @@ def test_a_stop_string_can_name_a_special_token():
 
 def columns(tokens, version=0):
     return TokenColumns(tokens, [-1.0] * len(tokens), [version] * len(tokens))
+
+
+def deliver(manager, request, tokens, note):
+    """Each token's seal is its id."""
+    manager.deliver(request, tokens, note, list(tokens.token_ids))
 
 
 class Core:
@@ -84,14 +91,14 @@ def test_a_frame_is_cut_at_the_stop_and_what_follows_is_dropped():
     async def script(manager, session, core, turn):
         manager.accept(session, EngineRequest([5], Sampling(stop="xy"), 9, {0: 0}), 0)
         await turn()
-        manager.deliver("s-0", columns(encode("1xy2"), 0), None)
-        manager.deliver("s-0", columns(encode("3"), 0), None)
+        deliver(manager, "s-0", columns(encode("1xy2"), 0), None)
+        deliver(manager, "s-0", columns(encode("3"), 0), None)
         await turn()
         assert core.finished == ["s-0"]
-        manager.deliver("s-0", columns([], 0), {"finish": "aborted", "receipt": "r"})
+        deliver(manager, "s-0", columns([], 0), {"finish": "aborted", "receipt": "r"})
 
     first, last = on_an_engine(script)
-    assert first.columns == columns(encode("1xy"))
+    assert first.columns == columns(encode("1xy")) and first.seal == last.seal == sum(encode("1xy"))
     assert (len(last.columns), last.note) == (0, {"finish": "stop", "receipt": "r", "cut": True})
 
 
@@ -100,7 +107,7 @@ def test_tokens_without_a_note_join_one_segment_and_keep_their_versions():
         manager.accept(session, EngineRequest([5], Sampling(), 9, {0: 0}), 0)
         await turn()
         for token, version in enumerate([0, 0, 1, 1]):
-            manager.deliver("s-0", columns([token], version), None)
+            deliver(manager, "s-0", columns([token], version), None)
 
     (segment,) = on_an_engine(script)
     assert (segment.columns.token_ids, segment.columns.versions) == ([0, 1, 2, 3], [0, 0, 1, 1])
@@ -110,16 +117,16 @@ def test_a_batch_comes_early_once_the_client_has_places_to_fill():
     async def script(manager, session, core, turn):
         manager.accept(session, EngineRequest([5], Sampling(), 9, {0: 0, 1: 0, 2: 0}), 0)
         await turn()
-        manager.deliver("s-0", columns([1], 0), None)
+        deliver(manager, "s-0", columns([1], 0), None)
         await session.take(0)
         poll = asyncio.create_task(session.take(3600, low=2))
         for request, early in (("s-0", False), ("s-1", True)):
             await turn()
-            manager.deliver(request, columns([2], 0), {"finish": "stop"})
+            deliver(manager, request, columns([2], 0), {"finish": "stop"})
             await turn()
             assert poll.done() == early
         assert [segment.sample_id for segment in poll.result()] == [0, 1]
-        manager.deliver("s-2", columns([2], 0), None)
+        deliver(manager, "s-2", columns([2], 0), None)
 
     assert len(on_an_engine(script)) == 1
 
@@ -150,3 +157,38 @@ def test_a_request_that_the_core_cannot_take_fails_alone():
     assert [s.note for s in on_an_engine(script)] == [
         {"finish": "error", "error": "OverflowError: cannot be encoded"}
     ]
+
+
+def test_the_gate_holds_tokens_until_their_version_has_a_digest():
+    async def script(manager, session, core, turn):
+        gate = OutputGate(manager)
+        manager.accept(session, EngineRequest([5], Sampling(), 9, {0: 0}), 0)
+        await turn()
+        for version in (0, 1):
+            gate.close()
+            for token in (7, 8):
+                deliver(gate, "s-0", columns([token], version), None)
+            assert manager.tokens == 2 * version
+            gate.open(version, f"digest {version}")
+
+    assert [(s.columns, s.note, s.seal) for s in on_an_engine(script)] == [
+        (columns([7, 8], 0), {"digest": (0, "digest 0")}, 15),
+        (columns([7, 8], 1), {"digest": (1, "digest 1")}, 30),
+    ]
+
+
+@pytest.mark.parametrize("verdict", ["discard", "close"])
+def test_held_tokens_that_are_never_cleared_go_nowhere_and_their_samples_go_back(verdict):
+    async def script(manager, session, core, turn):
+        gate = OutputGate(manager)
+        manager.accept(session, EngineRequest([5], Sampling(), 9, {0: 0}), 0)
+        await turn()
+        gate.close()
+        deliver(gate, "s-0", columns([7], 1), None)
+        getattr(gate, verdict)()
+        deliver(gate, "s-0", columns([8], 1), None)  # it was on its way from the core
+        gate.open(1, "digest")
+        await turn()
+        assert core.finished == ["s-0"]
+
+    assert [(len(s.columns), s.note) for s in on_an_engine(script)] == [(0, {"finish": "moved"})]

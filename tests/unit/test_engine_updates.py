@@ -21,7 +21,7 @@ def on_an_engine(script):
 
     async def main():
         core = Core()
-        updater = EngineUpdater(core, core, kept_copy, "engine-0", 30)
+        updater = EngineUpdater(core, core, core, kept_copy, "engine-0", 30)
         await updater.borrow(FIRST, version(1), "loan", manifest(1).digest)
         await script(updater, core)
         assert core.ran <= {(number, manifest(number).digest) for number in (1, 2)}
@@ -99,3 +99,58 @@ def test_an_engine_never_goes_back_a_version_or_serves_what_it_lacks():
         assert (core.paused, core.version, updater.committed) == (True, 1, version(1))
 
     on_an_engine(script)
+
+
+def test_a_commit_resumes_at_once_and_delivers_only_after_the_read_back():
+    async def script(updater, core):
+        read, new = asyncio.Event(), (2, manifest(2).digest)
+        core.hooks["read_back"] = read.wait
+        await updater.stage(SECOND, "key-2")
+        await updater.commit(SECOND, version(2), True)
+        assert not core.paused and core.held == {new} and new not in core.ran
+        read.set()
+        await updater.await_read_back()
+        assert new in core.ran
+
+    on_an_engine(script)
+
+
+@pytest.mark.parametrize("spoiled_loads", [1, 2])
+def test_weights_that_fail_read_back_deliver_nothing_and_are_loaded_again(spoiled_loads):
+    async def script(updater, core):
+        core.spoiled_loads = spoiled_loads
+        await updater.stage(SECOND, "key-2")
+        await updater.commit(SECOND, version(2), True)
+        await updater.await_read_back()
+        assert core.paused and not updater.weights_valid
+        assert updater.read_back_error == "version 2 failed read-back: rank 0: w is not what was loaded"
+        assert await updater.restore(THIRD, version(2)) == (spoiled_loads == 1)
+        await updater.borrow(THIRD, version(2), "loan", manifest(2).digest)
+        assert (core.paused, updater.read_back_failures, updater.read_back_error) == (
+            False,
+            spoiled_loads,
+            None,
+        )
+
+    on_an_engine(script)
+
+
+def test_an_engine_that_spoils_a_restore_says_that_the_fault_is_its_own():
+    async def script(updater, core):
+        core.spoiled_loads = 1
+        with pytest.raises(SyncError, match="failed read-back") as raised:
+            await updater.borrow(SECOND, version(2), "loan", manifest(2).digest)
+        assert raised.value.phase == "load" and core.paused
+
+    on_an_engine(script)
+
+
+def test_version_0_is_read_back_too_and_loaded_again_if_it_fails():
+    async def main():
+        core = Core()
+        core.weights, core.paused = "spoiled", True
+        updater = EngineUpdater(core, core, core, kept_copy, "engine-0", 30)
+        assert await updater.restore(FIRST, Committed())
+        assert (updater.read_back_failures, core.ran) == (1, {(0, "")})
+
+    asyncio.run(main())

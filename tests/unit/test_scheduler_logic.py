@@ -4,6 +4,7 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -14,6 +15,8 @@ from scheduler_ext.notes import Notes
 from scheduler_ext.protocol import pack_tokens, unpack_tokens
 from scheduler_ext.recompute import Recomputation, cached_tokens
 from scheduler_ext.salt import CacheSalt
+from scheduler_ext.seals import seal_output
+from scheduler_ext.witness import Inputs
 
 seeded = settings(derandomize=True, deadline=None, max_examples=150)
 token_lists = st.lists(st.integers(0, 5), max_size=4)
@@ -36,15 +39,16 @@ def test_receipts_hold_int32():
 
 
 def one_step(history, sampled, added, discarded=(), stopped=()):
-    ledger, committed, bystander = Ledger(), list(history), []
+    ledger, committed, bystander = Ledger(), [1], [1]
     ledger.open("a", committed)
     ledger.open("b", bystander)
+    committed += history
     row = list(sampled)
     step = ledger.begin(["b", "gone", "a"], [[7], [8], row])
     row[:] = added  # the scheduler may change the worker's list in place
     committed += added
     bystander.append(7)
-    return dict(ledger.check(step, set(discarded), set(stopped)))
+    return dict(ledger.check_commits(step, set(discarded), set(stopped)))
 
 
 @seeded
@@ -84,7 +88,63 @@ def test_a_discarded_frame_must_commit_nothing():
 def test_a_step_that_samples_nothing_is_fine():
     ledger = Ledger()
     ledger.open("a", [1])
-    assert not list(ledger.check(ledger.begin(["a"], []), set(), set()))
+    assert not list(ledger.check_commits(ledger.begin(["a"], []), set(), set()))
+
+
+def fed(ledger, frame, ids, first, version=0, discarded=()):
+    """One step of request `a`, which was fed `ids` from position `first`. Returns its error and its seals."""
+    positions = np.arange(first, first + len(ids)) if isinstance(first, int) else np.array(first)
+    inputs = Inputs(version, np.array([0, *ids]), np.append(0, positions), np.array([0, 1, 1 + len(ids)]))
+    findings, seals = ledger.check_inputs(ledger.begin(["gone", "a"], [[8], frame]), inputs, set(discarded))
+    return "".join(finding.error for _, finding in findings), seals[1:].tolist()
+
+
+def opened(context, cached=None):
+    ledger = Ledger()
+    ledger.open("a", context)
+    if cached is not None:
+        ledger.admitted("a", cached)
+    return ledger
+
+
+@seeded
+@given(st.lists(st.integers(0, 99), min_size=1, max_size=9), st.data())
+def test_a_sound_request_passes_and_its_seals_and_versions_add_up(prompt, data):
+    context, done = list(prompt), data.draw(st.integers(0, len(prompt) - 1))
+    ledger, total, versions = opened(context, done), 0, []
+    for _ in range(12):
+        version = (versions or [0])[-1] + data.draw(st.booleans())
+        if len(context) - done > 1 and data.draw(st.booleans()):
+            frame, ids, step = [], context[done : done + 1], 1  # a chunk of the prompt
+        else:
+            frame = data.draw(st.lists(st.integers(0, 99), min_size=1, max_size=3))
+            ids = context[done:] + frame[:-1]
+            step, ids = len(ids), ids + data.draw(token_lists)  # rejected drafts
+        error, seals = fed(ledger, frame, ids, done, version)
+        assert not error
+        context += frame
+        done, total, versions = done + step, total + sum(seals), versions + [version] * len(frame)
+    assert total == seal_output(prompt, context[len(prompt) :], versions)
+    runs = ledger.versions("a")
+    assert [[v for start, v in runs if start <= at][-1] for at in range(len(versions))] == versions
+
+
+@pytest.mark.parametrize(
+    ("cached", "frame", "ids", "first", "words"),
+    [
+        (None, [9], [4], 2, "fed id 4 at position 2, in place of id 3"),
+        (None, [9], [3], 3, "given position 3 in place of 2"),
+        (None, [8, 9], [3, 7], 2, "fed id 7 at position 3, in place of id 8"),
+        (None, [8, 9], [3], 2, "fed nothing at position 3"),
+        (0, [9], [1, 5, 3], 0, "fed id 5 at position 1"),
+        (0, [], [5], 0, "fed id 5 at position 0"),
+        (0, [9], [1, 2, 3], [0, 2, 2], "given position 2 in place of 1"),
+        (1, [9], [3], 2, "given position 2 in place of 1"),
+    ],
+)
+def test_a_wrong_input_is_named_unless_its_frame_is_discarded(cached, frame, ids, first, words):
+    assert words in fed(opened([1, 2, 3], cached), frame, ids, first)[0]
+    assert not fed(opened([1, 2, 3], cached), frame, ids, first, discarded="a")[0]
 
 
 # Frames

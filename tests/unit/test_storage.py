@@ -33,6 +33,8 @@ FULL = Trajectory(
     ledger_index=0,
     dtype="bfloat16",
     eos_token_ids=(2, 7),
+    digests={0: "0a" * 20, 2**40: "f1" * 20},
+    sampler="cpu-race-1",
 )
 
 
@@ -103,7 +105,7 @@ def flip_a_bit(path):
         (lambda path: path.write_bytes(path.read_bytes()[:-20]), "truncated or damaged"),
         (flip_a_bit, "truncated or damaged"),
         (lambda path: pq.write_table(pa.table({"prompt": ["hi"]}), path), "not one of trajectories"),
-        (lambda path: restamp(path, "2"), "format version 2.*upgrade"),
+        (lambda path: restamp(path, "3"), "format version 3.*upgrade"),
         (lambda path: restamp(path, "1", drop=["versions"]), "no column 'versions'"),
     ],
 )

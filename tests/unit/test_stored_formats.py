@@ -2,9 +2,9 @@
 
 import dataclasses
 import json
+import pickle
 import shutil
 
-import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
@@ -39,15 +39,17 @@ def test_a_version_1_trajectory_file_opens_whole():
     assert [{name: row[name] for name in expected[0]} for row in loaded] == expected
 
 
-def test_a_new_column_leaves_older_files_readable_and_is_required_of_newer_ones(monkeypatch, tmp_path):
-    expected = load_trajectories(V1 / "trajectories.parquet")
-    monkeypatch.setattr(storage, "_SCHEMA", storage._SCHEMA.append(pa.field("later", pa.int64())))
-    monkeypatch.setattr(storage, "_ADDED_IN", {"later": 2})
-    monkeypatch.setattr(storage, "FORMAT_VERSION", 2)
-    assert load_trajectories(V1 / "trajectories.parquet") == expected
+def test_version_1_trajectories_have_no_digests_which_a_later_file_must_have(tmp_path):
+    old = load_trajectories(V1 / "trajectories.parquet")
+    assert all((sample.digests, sample.sampler) == ({}, None) for sample in old)
+    del vars(old[0])["digests"], vars(old[0])["sampler"]
+    assert pickle.loads(pickle.dumps(old[0])).digests == {}
+    new = [dataclasses.replace(old[1], digests={0: "a", 7: "b"}, sampler="some")]
+    storage.save_trajectories(tmp_path / "new.parquet", new)
+    assert load_trajectories(tmp_path / "new.parquet") == new
     table = pq.read_table(V1 / "trajectories.parquet")
     pq.write_table(table.replace_schema_metadata({storage._FORMAT_KEY: "2"}), tmp_path / "new.parquet")
-    with pytest.raises(InputError, match="no column 'later'"):
+    with pytest.raises(InputError, match="no column 'digests'"):
         load_trajectories(tmp_path / "new.parquet")
 
 

@@ -8,21 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
-
-
-def _mix(x: np.ndarray) -> np.ndarray:
-    """SplitMix64's output function."""
-    x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return x ^ (x >> np.uint64(31))
-
-
-def _exponentials(seeds: np.ndarray, positions: np.ndarray, count: int) -> np.ndarray:
-    """`count` positive, exponentially distributed numbers for each pair of seed and position."""
-    streams = _mix(_mix(seeds.astype(np.uint64) + _GOLDEN) + positions.astype(np.uint64) * _GOLDEN)
-    bits = _mix(streams[:, None] + np.arange(1, count + 1, dtype=np.uint64) * _GOLDEN)
-    return -np.log(((bits >> np.uint64(12)).astype(np.int64) + 0.5) * 2.0**-52)
+from rollout.common.seeded_noise import cpu_race_times
 
 
 def draw(probs: np.ndarray, seeds: np.ndarray, positions: np.ndarray) -> np.ndarray:
@@ -32,13 +18,13 @@ def draw(probs: np.ndarray, seeds: np.ndarray, positions: np.ndarray) -> np.ndar
     need less, but there the rounding that differs between batch shapes changes the token far too often.
     """
     rows, vocab = probs.shape
-    width = math.isqrt(vocab - 1) + 1
-    noise = _exponentials(seeds, positions, 2 * width)
+    among, within = cpu_race_times(seeds, positions, vocab)
+    width = within.shape[1]
     masses = np.add.reduceat(probs, np.arange(0, vocab, width), axis=1)
-    first = (masses / noise[:, : masses.shape[1]]).argmax(axis=1) * width
+    first = (masses / among).argmax(axis=1) * width
     members = first[:, None] + np.arange(width)
     inside = probs[np.arange(rows)[:, None], np.minimum(members, vocab - 1)] * (members < vocab)
-    return first + (inside / noise[:, width:]).argmax(axis=1)
+    return first + (inside / within).argmax(axis=1)
 
 
 def gumbel_sample_cpu(

@@ -1,0 +1,86 @@
+"""Computes the digest that an engine would read back from the weights that `audit` is given.
+
+A digest covers the tensors under the names of the service's checkpoint, which a trajectory does not carry. Its first
+characters identify that layout, so it is picked from those of the checkpoints at hand and of the model's own config.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from rollout.errors import RolloutError, one_line
+from rollout.models import checkpoint
+from rollout.models.headers import config_layouts, read_layout, read_tensors
+from rollout.models.layout import Layout, TensorSpec
+from rollout.sources import WeightSource
+from rollout.sync.checksum import Part, checksums
+from rollout.sync.geometry import blocks_of, whole
+from rollout.sync.manifest import TAG_LENGTH, WeightManifest, layout_tag
+
+
+class GivenDigests:
+    """`wanted` has the dtype of each layout tag, for each version. `names` are checkpoints that may have a layout."""
+
+    def __init__(self, wanted: Mapping[int, Mapping[str, str]], names: Iterable[str]) -> None:
+        self.found: dict[tuple[int, str], str] = {}
+        """By version and layout tag."""
+        self.obstacles: dict[int, str] = {}
+        """Why a version's digest could not be computed."""
+        self._wanted, self._names = dict(wanted), list(dict.fromkeys(names))
+        self._layouts: dict[str, Layout] = {}
+
+    def of(self, version: int, claimed: str) -> str | None:
+        """The digest of the version's given weights, in the layout of the digest `claimed`."""
+        return self.found.get((version, claimed[:TAG_LENGTH]))
+
+    def take(self, version: int, source: Any, model: Any) -> None:
+        """`source` is a checkpoint's name or the caller's module, and `model` the transformers model from it."""
+        for tag, dtype in self._wanted.pop(version, {}).items():
+            try:
+                self.found[version, tag] = self._compute(source, model, tag, dtype)
+            except RolloutError as error:
+                self.obstacles[version] = getattr(error, "cause", None) or one_line(error)
+
+    def _compute(self, source: Any, model: Any, tag: str, dtype: str) -> str:
+        folder = checkpoint.find_local(source) if isinstance(source, str) else None
+        if folder is not None and _tag(own := read_layout(str(folder), dtype)) == tag:
+            self._layouts[tag] = own
+            return _digest(own, read_tensors(str(folder), _covered(own)))
+        if tag not in self._layouts:
+            layout = next((each for each in self._candidates(model, dtype) if _tag(each) == tag), None)
+            if layout is None:
+                raise RolloutError("the engine's checkpoint has other tensors than any that was given")
+            self._layouts[tag] = layout
+        layout = self._layouts[tag]
+        return _digest(layout, WeightSource(folder or source, layout).tensors())
+
+    def _candidates(self, model: Any, dtype: str) -> Iterator[Layout]:
+        folders: Iterable[Path | None] = map(checkpoint.find_local, [model.name_or_path, *self._names])
+        for folder in filter(None, folders):
+            with contextlib.suppress(RolloutError):
+                yield read_layout(str(folder), dtype)
+        yield from config_layouts(model.config.to_json_string(use_diff=False), dtype)
+
+
+def _covered(layout: Layout) -> list[TensorSpec]:
+    return [spec for spec in layout.tensors if spec.name not in layout.optional]
+
+
+def _tag(layout: Layout) -> str:
+    return layout_tag(_covered(layout))
+
+
+def _digest(layout: Layout, tensors: Iterable[tuple[str, torch.Tensor]]) -> str:
+    specs, sums = {spec.name: spec for spec in _covered(layout)}, {}
+    for name, tensor in tensors:
+        if (spec := specs.get(name)) is not None:
+            blocks = blocks_of(
+                tensor.to(getattr(torch, spec.dtype)).contiguous(), whole(spec.shape), spec.shape
+            )
+            sums[spec] = int(checksums([Part(block, 0, 0) for block in blocks]).sum()) % 2**64
+    return WeightManifest.of(sums).digest

@@ -1,0 +1,98 @@
+"""Makes a model compute with its weights as an engine holds them: with LoRA merged, and rounded to its dtype.
+
+A trainer's float32 weights are further from a bfloat16 engine's than that engine's arithmetic is from float32.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rollout.errors import WeightsError
+from rollout.models.headers import stays_float32
+from rollout.models.layout import FLOATS
+from rollout.sources.unwrap import list_weights
+from rollout.sources.weight import Weight
+
+COPY_BYTES = 2 << 30
+"""A caller's model that is larger than this is rounded a layer at a time, in each pass."""
+
+
+@contextmanager
+def as_served(model: nn.Module, dtype: str | None, restore: bool) -> Iterator[None]:
+    """No tensor is written to. With `restore`, the model gets its own tensors back at the end."""
+    weights = _changed_by_serving(model, dtype)
+    with ExitStack() as stack:
+        if any(weight.updates for weight in weights.values()):
+            for layer in model.modules():
+                if isinstance(base := getattr(layer, "base_layer", None), nn.Module):
+                    stack.enter_context(_running_instead(layer, base))
+        swap = _Swap(getattr(torch, dtype or "float32"))
+        stack.callback(swap.undo, list(weights.values()))
+        if not restore or sum(weight.base.nbytes for weight in weights.values()) <= COPY_BYTES:
+            swap.do(list(weights.values()), keep=restore)
+        else:
+            for layer in model.modules():
+                if own := [
+                    weights[id(each)] for each in layer.parameters(recurse=False) if id(each) in weights
+                ]:
+                    stack.enter_context(layer.register_forward_pre_hook(partial(swap.do, own, keep=True)))
+                    stack.enter_context(layer.register_forward_hook(partial(swap.undo, own)))
+        yield
+
+
+class _Swap:
+    """Points parameters at rounded copies, and back. Its methods also serve as a module's hooks."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+        self._own: dict[int, Tensor] = {}
+
+    def do(self, weights: list[Weight], *_: Any, keep: bool) -> None:
+        for weight in weights:
+            if id(base := weight.base) not in self._own:
+                served = weight.build([piece.detach() for piece in weight.pieces]).to(self._dtype)
+                if keep:
+                    self._own[id(base)] = base.data
+                base.data = served.to(base.dtype)
+
+    def undo(self, weights: list[Weight], *_: Any) -> None:
+        for weight in weights:
+            if (own := self._own.pop(id(weight.base), None)) is not None:
+                weight.base.data = own
+
+
+def _changed_by_serving(model: nn.Module, dtype: str | None) -> dict[int, Weight]:
+    """By the id of their base."""
+    if dtype not in FLOATS or torch.finfo(target := getattr(torch, dtype)).bits > 16:
+        return {}
+    try:
+        weights = list_weights(model)
+    except (
+        WeightsError
+    ):  # no bridge could have sent it, so the user has made the engine's weights in another way
+        return {}
+    return {
+        id(weight.base): weight
+        for weight in weights
+        if weight.base.is_floating_point() and not stays_float32(weight.name)
+        if weight.updates or torch.finfo(weight.dtype).eps < torch.finfo(target).eps
+    }
+
+
+@contextmanager
+def _running_instead(layer: nn.Module, base: nn.Module) -> Iterator[None]:
+    """A PEFT layer runs its base alone, which now has the adapter merged in."""
+    earlier = vars(layer).get("forward")
+    vars(layer)["forward"] = base.__call__
+    try:
+        yield
+    finally:
+        del vars(layer)["forward"]
+        if earlier is not None:
+            vars(layer)["forward"] = earlier

@@ -1,0 +1,49 @@
+"""Spoils a load in the model's own parameters, so that read-back can be seen to catch it.
+
+Each fault is made just after vLLM has finished an update, so it strikes every kind of push and restore alike.
+"""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:  # the command line lists the faults, and starts without torch
+    from torch import Tensor
+
+LOAD_FAULTS = ("load-does-nothing", "load-skips-tensor", "load-skips-rank", "bit-flip")
+
+
+class LoadDrill:
+    """Strikes the next update of one worker's policy that changes it. `load-does-nothing` strikes every rank."""
+
+    def __init__(self, worker: Any, fault: str) -> None:
+        if fault not in LOAD_FAULTS:
+            raise ValueError(f"unknown fault {fault!r}: choose from {', '.join(LOAD_FAULTS)}")
+        self.fired = False
+        self._worker, self._fault, self._finish = worker, fault, worker.finish_weight_update
+        if fault == "load-does-nothing" or worker.rank == worker.vllm_config.parallel_config.world_size - 1:
+            self._before = {name: weight.to("cpu", copy=True) for name, weight in self._parameters().items()}
+            worker.finish_weight_update = self._finish_and_strike
+
+    def disarm(self) -> None:
+        self._worker.finish_weight_update, self._before = self._finish, {}
+
+    def _parameters(self) -> dict[str, Tensor]:
+        return {name: weight.data for name, weight in self._worker.get_model().named_parameters()}
+
+    def _finish_and_strike(self) -> None:
+        import torch
+
+        self._finish()
+        now = self._parameters()
+        if not (changed := [name for name, old in self._before.items() if not old.equal(now[name].cpu())]):
+            return
+        victim = changed[len(changed) // 2]
+        if self._fault == "bit-flip":
+            element = now[victim][tuple(size // 2 for size in now[victim].shape)]
+            element.reshape(1).view(torch.uint8)[0] ^= 1  # the lowest bit, which no logprob would show
+        else:
+            for name in [victim] if self._fault == "load-skips-tensor" else changed:
+                now[name].copy_(self._before[name])
+        self.fired = True
+        self.disarm()

@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 
 from rollout.engine.cpu import engine_args, engine_env
-from scheduler_ext.witness import Inputs, testify
+from scheduler_ext.ledger import Inputs
 
 RUNNING = 1024
 PROMPT_TOKENS = 64
@@ -80,6 +80,8 @@ class _Load:
     def _run_worker(self, scheduled: Any) -> Any:
         from vllm.v1.outputs import LogprobsLists, ModelRunnerOutput
 
+        from scheduler_ext.witness import testify
+
         ids = list(scheduled.num_scheduled_tokens)
         tokens = self._rng.integers(1, VOCAB, (len(ids), 1))
         tokens[self._rng.random(len(ids)) < 1 / MEAN_OUTPUT_TOKENS] = EOS
@@ -88,9 +90,7 @@ class _Load:
             [] if requests[i].is_prefill_chunk else row for i, row in zip(ids, tokens.tolist(), strict=True)
         ]
         logprobs = LogprobsLists(tokens, np.zeros(tokens.shape, np.float32), np.ones(len(ids), np.int32))
-        output = ModelRunnerOutput(ids, rows, logprobs)
-        testify(output, self._inputs(scheduled, rows))
-        return output
+        return testify(ModelRunnerOutput(ids, rows, logprobs), self._inputs(scheduled, rows))
 
     def _inputs(self, scheduled: Any, rows: list[list[int]]) -> Inputs:
         """What a sound worker's witness would report."""

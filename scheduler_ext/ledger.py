@@ -10,13 +10,12 @@ from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, repeat
 from operator import itemgetter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from scheduler_ext.seals import seal_prompt, seal_tokens
-from scheduler_ext.witness import Inputs
 
 _CLOSED = [-1]  # stands in for a request that ended while its frame was in flight
 _LAST = itemgetter(-1)
@@ -29,6 +28,15 @@ class Finding(NamedTuple):
     position: int
     doubts_tokens: bool = True
     """False if the request only cannot go on, and nothing is wrong with how its tokens were handled."""
+
+
+class Inputs(NamedTuple):
+    """One forward pass. Row i of the batch was fed `token_ids[starts[i] : starts[i + 1]]`."""
+
+    version: int
+    token_ids: NDArray[np.integer[Any]]
+    positions: NDArray[np.integer[Any]]
+    starts: NDArray[np.integer[Any]]
 
 
 class Step(NamedTuple):

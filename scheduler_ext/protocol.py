@@ -42,6 +42,9 @@ CONSTRAINT_BUDGET = "rollout_constraint_seconds_per_token"
 GAUGES = ("running", "waiting", "kv_usage", "recomputing")
 """The entries of `rollout_stats` that are levels. All the others are totals."""
 
+NO_VERSION = -2
+"""What a worker's witness says while its weights are not whole. No token can rightly be stamped with this."""
+
 Cause = Literal["pause", "preemption"]
 
 

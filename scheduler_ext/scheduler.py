@@ -21,7 +21,7 @@ from vllm.v1.request import Request, RequestStatus
 from scheduler_ext import core_calls, flat, nonfinite
 from scheduler_ext.frames import Frames
 from scheduler_ext.guards import GrammarGuards
-from scheduler_ext.ledger import Finding, Ledger, Step
+from scheduler_ext.ledger import Finding, Inputs, Ledger, Step
 from scheduler_ext.notes import Notes
 from scheduler_ext.protocol import (
     CONSTRAINT_BUDGET,
@@ -36,7 +36,7 @@ from scheduler_ext.protocol import (
 )
 from scheduler_ext.recompute import Recomputation, cached_tokens
 from scheduler_ext.salt import CacheSalt
-from scheduler_ext.witness import Inputs, inputs_of
+from scheduler_ext.witness import WitnessedOutput
 
 logger = init_logger("vllm.rollout")  # vLLM prints only what is logged under its own name
 
@@ -249,7 +249,7 @@ class RolloutScheduler(Scheduler):
             model_runner_output.logprobs = None
         step = self._ledger.begin(model_runner_output.req_ids, model_runner_output.sampled_token_ids)
         seals = None
-        if (inputs := inputs_of(model_runner_output)) is not None:
+        if isinstance(model_runner_output, WitnessedOutput) and (inputs := model_runner_output.inputs):
             seals = self._check_inputs(scheduler_output, step, inputs, flight.discarded)
         batches = super().update_from_output(scheduler_output, model_runner_output)
         for request_id, finding in self._ledger.check_commits(step, flight.discarded, self._ended):

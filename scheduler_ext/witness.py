@@ -2,33 +2,25 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass, fields
+from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
+from vllm.v1.outputs import ModelRunnerOutput
 
-NO_VERSION = -2
-"""The worker's weights are not whole. No token can rightly be stamped with this."""
+from scheduler_ext.ledger import Inputs
 
-_ATTRIBUTE = "rollout_inputs"
-
-
-class Inputs(NamedTuple):
-    """One forward pass. Row i of the batch was fed `token_ids[starts[i] : starts[i + 1]]`."""
-
-    version: int
-    token_ids: NDArray[np.integer[Any]]
-    positions: NDArray[np.integer[Any]]
-    starts: NDArray[np.integer[Any]]
+_FIELDS = [field.name for field in fields(ModelRunnerOutput)]
 
 
-def inputs_of(model_runner_output: Any) -> Inputs | None:
-    """None if the workers have no witness, or the step ran nothing."""
-    return getattr(model_runner_output, _ATTRIBUTE, None)
+@dataclass(slots=True)
+class WitnessedOutput(ModelRunnerOutput):
+    """What a step gives the scheduler, if the workers have a witness and the step ran something."""
+
+    inputs: Inputs | None = None
 
 
-def testify(model_runner_output: Any, inputs: Inputs) -> None:
-    setattr(model_runner_output, _ATTRIBUTE, inputs)
+def testify(output: ModelRunnerOutput, inputs: Inputs) -> WitnessedOutput:
+    return WitnessedOutput(**{name: getattr(output, name) for name in _FIELDS}, inputs=inputs)
 
 
 class Witness:
@@ -55,8 +47,12 @@ class Witness:
                     batch.query_start_loc[: batch.num_reqs + 1],
                 )
             ]
-            output = sample_tokens(*args, **kwargs)
-            testify(getattr(output, "model_runner_output", output), Inputs(self.version, *copies))
+            output, inputs = sample_tokens(*args, **kwargs), Inputs(self.version, *copies)
+            if isinstance(
+                output, ModelRunnerOutput
+            ):  # on a GPU it is wrapped, until its tokens have been copied
+                return testify(output, inputs)
+            output.model_runner_output = testify(output.model_runner_output, inputs)
             return output
 
         runner.sample_tokens = witnessed

@@ -22,6 +22,8 @@ Floats = NDArray[np.floating]
 
 _BLOCK = 8
 _LEAST_SCALE = 1e-5
+_LEAST_SHARE = 1 / 16
+"""Of the dtype's usual noise. A reference that rounds as the engine does agrees to the bit, until it does not."""
 _SPREADS, _SHAPE = {"misfit": 1.5, "margin": 3.0}, 6
 """The least that each error's distribution is taken to be: a Lomax of this many scales, and this shape."""
 _TAIL_POINTS = 10
@@ -54,7 +56,7 @@ class RunNoise:
         blocks = gaps[: count * _BLOCK].reshape(count, _BLOCK).mean(1)
         # The lower quartile of such means lies about a quarter below their mean, and is unsure if there are few.
         scale = float(np.quantile(blocks, 0.25)) * (1.3 + 1 / count)
-        return cls(min(max(scale, _LEAST_SCALE), most))
+        return cls(min(max(scale, most * _LEAST_SHARE), most))
 
     def widened(self, sound: Sequence[Evidence]) -> RunNoise:
         """Also allow for whatever tails these tokens have."""

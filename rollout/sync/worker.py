@@ -1,7 +1,7 @@
 """What each vLLM worker does in each step of a sync. `rollout.sync.loader` is the only caller.
 
 Every step is short, and returns its error as a value: a call that raised would leave the other ranks'
-replies unread. The loader imports this file too, so vLLM's model code is imported only where it is used.
+replies unread. The loader imports this file too, so vLLM is imported only where it is used.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from rollout.sync.manifest import WeightManifest
 from rollout.sync.shares import Corrupt, Sums
 from rollout.sync.tensors import NamedTensors
 from rollout.sync.transports.channel import device_uuid
-from scheduler_ext.witness import NO_VERSION, Witness
+from scheduler_ext.protocol import NO_VERSION
 
 if TYPE_CHECKING:
     from rollout.sync.receiver import Receiver
@@ -39,6 +39,8 @@ class WorkerSteps:
     """One rank's side of each step of a sync."""
 
     def __init__(self, worker: Any) -> None:
+        from scheduler_ext.witness import Witness
+
         self.worker = worker
         self.receiver: Receiver = worker.weight_transfer_engine
         self.intake, self.placement = self.receiver.intake, self.receiver.intake.placement

@@ -79,7 +79,9 @@ def test_verify_passes_a_sound_engine_and_says_what_it_left_out(config, tmp_path
     ("fault", "sign"),
     [
         ("first-token-drop", "[ledger]"),
-        pytest.param("accepted-count-race", "[rescore]", marks=pytest.mark.slow),
+        pytest.param("accepted-count-race", "the model was fed", marks=pytest.mark.slow),
+        pytest.param("early-stamp", "the worker had version", marks=pytest.mark.slow),
+        pytest.param("bit-flip", "failed read-back", marks=pytest.mark.slow),
         pytest.param("stale-count-overwrite", "repair", marks=pytest.mark.slow),
         pytest.param("stale-drafts", "repair", marks=pytest.mark.slow),
         pytest.param("grammar-rollback", "repair", marks=pytest.mark.slow),

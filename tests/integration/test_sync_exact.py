@@ -10,10 +10,11 @@ import ray
 import torch
 from safetensors.torch import load_file
 
-from rollout import SyncError
+from rollout import Sampling, SyncError
 from rollout.client.client import service_info
 from rollout.engine.actor import EngineActor
 from rollout.sync import kept
+from rollout.sync.drills import LOAD_FAULTS
 from tests import tiny, trainer_process, trainers
 from tests.gpu.rig import same_bits
 from tests.rig import Rig, prompts
@@ -122,6 +123,23 @@ def test_requests_carry_on_under_a_delta_and_an_unchanged_model_sends_nothing(ex
         assert all(set(t.versions) == {old, old + 1} for t in job.result())
         assert bridge.sync().sent_bytes == 0 and not is_delta(bridge.sync(delta=False))
     assert exact.is_cold()
+
+
+@pytest.mark.parametrize("fault", LOAD_FAULTS)
+def test_a_spoiled_load_on_one_rank_or_all_is_found_and_mended_to_the_bit(exact, fault):
+    model, failures = nudge(original(), 9), exact.total("read_back_failures")
+    with TrainerBridge(exact.client, model) as bridge:
+        bridge.sync()
+        handle = min(exact.handles().items())[1]
+        ray.get(handle.drill_load.remote(fault))
+        nudge(model, 9)
+        report = bridge.sync()
+    assert is_delta(report) and ray.get(handle.drill_load.remote(None))
+    until(lambda: exact.total("read_back_failures") == failures + 1)
+    until(lambda: f"version {report.version} failed read-back" in (exact.client.status().last_failure or ""))
+    assert exact.is_cold()
+    samples = exact.client.generate(prompts(4), Sampling(max_tokens=4))
+    assert [t.digests for t in samples] == [{report.version: exact.digest}] * 4
 
 
 def test_a_delta_against_the_wrong_base_falls_back_to_a_full_push(exact):

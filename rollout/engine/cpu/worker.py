@@ -13,6 +13,8 @@ from .patching import replace
 from .support import refuse
 
 REPLACEMENTS = {
+    # With AMX, vLLM would pack weights for kernels that only its CPU build has. torch still uses AMX itself.
+    "torch.cpu._is_amx_tile_supported": lambda: False,
     "vllm.model_executor.layers.utils.cpu_unquantized_gemm": layers.layer_linear,
     "vllm.v1.sample.ops.topk_topp_sampler.apply_top_k_top_p_pytorch": sampling.top_k_top_p,
     "vllm.v1.worker.cpu.logprob.compute_token_logprobs": sampling.token_logprobs,

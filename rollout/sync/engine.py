@@ -141,7 +141,9 @@ class EngineUpdater:
             self._refuse_older(target, "restore")
             await self.await_read_back()
             key, manifest = target.key, target.manifest
-            if manifest is not None and self._loaded != key and await self._loader.holds(key, manifest):
+            # A direct push or a delta that failed read-back has left nothing sound to load a second time.
+            done = self._loaded == key or (self.read_back_error is not None and self.committed.key == key)
+            if manifest is not None and not done and await self._loader.holds(key, manifest):
                 await self._load(key, True, lambda: self._loader.load(key, target.version))
             await self._loader.leave()
             if self.weights_valid and self.version == target.version:

@@ -129,7 +129,7 @@ def test_a_stretch_of_errors_that_are_each_within_the_tolerance_is_found_and_not
 def test_four_bit_weights_do_not_pass_for_noise_in_300_tokens():
     coarse = copy.deepcopy(engine())
     for weight in coarse.parameters():
-        step = weight.data.abs().amax(-1, keepdim=True) / 7
+        step = weight.data.abs().amax(-1, keepdim=True).clamp(min=1e-6) / 7
         weight.data = (weight.data / step).round() * step
     assert audit(generate({0: coarse}, [0] * 30, prompts(10)), WEIGHTS).verdict == "fail"
 

@@ -92,14 +92,14 @@ def test_a_sync_that_loses_every_engine_says_so_and_the_next_needs_none(tmp_path
 
 
 @both_modes
-@pytest.mark.parametrize("spoiled_loads", [1, 2, 3])
+@pytest.mark.parametrize("spoiled_loads", [1, 2])
 def test_an_engine_that_fails_read_back_is_restored_or_replaced(tmp_path, mode, spoiled_loads):
     async def script(fleet):
         fleet.core(0).spoiled_loads = spoiled_loads + (mode == "direct")  # its transfer is a load too
         await fleet.sync(mode)
         await fleet.settled()  # which also sees that no token of the spoiled weights was delivered
         assert "failed read-back" in fleet.state.last_failure
-        assert fleet.state.restarts == (spoiled_loads == 3)
+        assert fleet.state.restarts == (spoiled_loads == 2)
 
     play(script, tmp_path)
 

@@ -115,22 +115,17 @@ def test_a_commit_resumes_at_once_and_delivers_only_after_the_read_back():
     on_an_engine(script)
 
 
-@pytest.mark.parametrize("spoiled_loads", [1, 2])
-def test_weights_that_fail_read_back_deliver_nothing_and_are_loaded_again(spoiled_loads):
+def test_weights_that_fail_read_back_deliver_nothing_and_are_loaded_from_elsewhere():
     async def script(updater, core):
-        core.spoiled_loads = spoiled_loads
+        core.spoiled_loads = 1
         await updater.stage(SECOND, "key-2")
         await updater.commit(SECOND, version(2), True)
         await updater.await_read_back()
         assert core.paused and not updater.weights_valid
         assert updater.read_back_error == "version 2 failed read-back: rank 0: w is not what was loaded"
-        assert await updater.restore(THIRD, version(2)) == (spoiled_loads == 1)
+        assert not await updater.restore(THIRD, version(2))
         await updater.borrow(THIRD, version(2), "loan", manifest(2).digest)
-        assert (core.paused, updater.read_back_failures, updater.read_back_error) == (
-            False,
-            spoiled_loads,
-            None,
-        )
+        assert (core.paused, updater.read_back_failures, updater.read_back_error) == (False, 1, None)
 
     on_an_engine(script)
 

@@ -1,4 +1,7 @@
-"""Merges PEFT's adapters into plain weights that give the same forward pass."""
+"""Merges PEFT's adapters into plain weights that give the same forward pass.
+
+Products are scaled and added in separate steps, as PEFT's own merge does, so that in float32 both have one digest.
+"""
 
 from __future__ import annotations
 
@@ -120,14 +123,14 @@ def _updates(layer: Any, where: str, adapter: str, sign: float) -> Iterator[tupl
     name = layer.parameter_name if isinstance(layer, lora.ParamWrapper) else "weight"
     yield name, _low_rank(down.weight, up.weight, scale, layer.fan_in_fan_out)
     if up.bias is not None:
-        yield "bias", Update((up.bias,), lambda total, bias: total.add_(bias, alpha=scale))
+        yield "bias", Update((up.bias,), lambda total, bias: total.add_(bias * scale))
 
 
 def _low_rank(down: Tensor, up: Tensor, scale: float, transposed: bool) -> Update:
     def add(total: Tensor, down: Tensor, up: Tensor) -> None:
         left, right = (down.T, up.T) if transposed else (up, down)
         # Contiguous factors make an adapter that a tied head shares with its embedding give equal bits.
-        total.addmm_(left.contiguous(), right.contiguous(), alpha=scale)
+        total += torch.mm(left.contiguous(), right.contiguous(), out=torch.empty_like(total)).mul_(scale)
 
     return Update((down, up), add)
 
@@ -136,6 +139,7 @@ def _per_expert(down: Tensor, up: Tensor, scale: float, transposed: bool) -> Upd
     def add(total: Tensor, down: Tensor, up: Tensor) -> None:
         experts = len(total)
         down, up = down.unflatten(0, (experts, -1)), up.unflatten(1, (-1, experts)).permute(2, 0, 1)
-        total.baddbmm_(*((down.mT, up.mT) if transposed else (up, down)), alpha=scale)
+        for weight, *factors in zip(total, down, up, strict=True):
+            _low_rank(factors[0], factors[1], scale, transposed).add(weight, *factors)
 
     return Update((down, up), add)

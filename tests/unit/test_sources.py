@@ -51,7 +51,7 @@ def test_each_kind_gives_the_checkpoint_of_its_reference_and_stays_untouched(kin
 
     assert {tensor.dtype for tensor in got.values()} == {torch.float32}
     got = {name: tensor.to(getattr(torch, trainer.dtype)).float() for name, tensor in got.items()}
-    torch.testing.assert_close(got, load_file(tmp_path / "model.safetensors"), atol=1e-6, rtol=0)
+    torch.testing.assert_close(got, load_file(tmp_path / "model.safetensors"), atol=0, rtol=0)
     assert all(torch.equal(own[name], tensor) for name, tensor in before.items())
 
 

@@ -32,7 +32,8 @@ class Auditor:
     def check(self, samples: list[Trajectory]) -> None:
         self.wait()
         loaders = {version: partial(self._load, weights) for version, weights in self._held.items()}
-        self._running = self._thread.submit(audit, samples, loaders)
+        # A run audits many times, and one failure stops it.
+        self._running = self._thread.submit(audit, samples, loaders, false_alarms=1e-6)
 
     def wait(self) -> None:
         """Wait for the running audit and add it to the totals. Raise if it failed."""

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 import torch
 
-from rollout import RolloutClient, RolloutService, ServiceConfig
+from rollout import ConfigError, RolloutClient, RolloutService, ServiceConfig
 
 
 def make_parser(description: str | None) -> argparse.ArgumentParser:
@@ -18,12 +18,15 @@ def make_parser(description: str | None) -> argparse.ArgumentParser:
         help="a service config (default: $ROLLOUT_CONFIG)",
     )
     parser.add_argument("--connect", metavar="NAME", help="use this running service, and replace its weights")
+    parser.add_argument("--dtype", help="of the engines that it starts, such as bfloat16")
     return parser
 
 
 @contextmanager
 def open_client(args: argparse.Namespace, default_model: str) -> Iterator[RolloutClient]:
     if args.connect:
+        if args.dtype:
+            raise ConfigError("--dtype cannot change a running service: leave it out, or --connect")
         yield RolloutClient.connect(args.connect)
         return
     if args.config:
@@ -35,6 +38,8 @@ def open_client(args: argparse.Namespace, default_model: str) -> Iterator[Rollou
         config = ServiceConfig(
             model=default_model, max_model_len=1024, cpu_threads=threads, engine_args=shares
         )
+    if args.dtype:
+        config = config.replace(dtype=args.dtype)
     print(f"Starting {config.engines} engine(s) on {config.model}", flush=True)
     with RolloutService.start(config) as service:
         yield service.client()

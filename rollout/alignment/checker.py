@@ -25,9 +25,6 @@ from rollout.alignment.work import Work
 from rollout.errors import InputError
 from rollout.types import Trajectory
 
-FALSE_ALARMS = 1e-3
-"""The chance that the statistical tests fail a sound run, whatever its size. Windows and whole runs get half each."""
-
 
 def audit(
     trajectories: Iterable[Trajectory],
@@ -41,6 +38,7 @@ def audit(
     partial: bool = False,
     max_model_len: int | None = None,
     draws: bool = True,
+    false_alarms: float = 1e-3,
     progress: Callable[[int, int], None] | None = None,
 ) -> AuditReport:
     """Checks every token against the digest, and a teacher-forced pass, of the version stamped on it.
@@ -55,6 +53,7 @@ def audit(
         partial: Skip the versions that `weights` lacks, instead of calling the audit inconclusive.
         max_model_len: The engines' context, which excuses a short `length`. By default the longest sample.
         draws: Test that the tokens were drawn fairly. Turn it off for samples that were picked by their content.
+        false_alarms: The chance that the statistical tests fail a sound run, whatever its size.
         progress: Called with the number of versions done and their total.
     """
     samples = as_samples(trajectories)
@@ -63,6 +62,8 @@ def audit(
         raise InputError(
             "weights must map version numbers to models or checkpoints, as in {0: base, 1: model}"
         )
+    if not 1e-12 <= false_alarms <= 0.5:
+        raise InputError(f"false_alarms must be a chance from 1e-12 to 0.5, got {false_alarms!r}")
     noise_for(*{sample.dtype for sample in samples}, tolerance=tolerance)  # refuses before anything loads
     scorer = Scorer(
         weights, tokenizer=tokenizer, tolerance=tolerance, device=device, dtype=dtype, samples=samples
@@ -72,7 +73,7 @@ def audit(
     report = AuditReport(samples, [work.errors for work in works], signs=fleet_signs(samples, controls))
 
     if tolerance is None:
-        _prepare_tests(works, scorer, report)
+        _prepare_tests(works, scorer, report, false_alarms / 2)
     cases = _explain(works, scorer)
     unchecked: Counter[str] = Counter()
     for position, work in enumerate(works):
@@ -80,7 +81,7 @@ def audit(
         unchecked += work.unchecked(scorer.versions)
     report.unchecked = dict(unchecked)
     if tolerance is None:
-        report.tests = judge_run(list(_stretches(works, cases, draws)), FALSE_ALARMS / 2)
+        report.tests = judge_run(list(_stretches(works, cases, draws)), false_alarms / 2)
     if tolerance is not None or not draws:
         report.caveats.append(
             "draws were not tested, since " + ("a tolerance was given" if draws else "that is off")
@@ -116,7 +117,7 @@ def _rescore(
     return works, separation
 
 
-def _prepare_tests(works: list[Work], scorer: Scorer, report: AuditReport) -> None:
+def _prepare_tests(works: list[Work], scorer: Scorer, report: AuditReport, false_alarms: float) -> None:
     """Decide whether the seeds explain the draws, and learn the noise of each low precision."""
     if not replay_fits([work.evidence for work in works]):
         report.caveats.append("draws were not replayed, since the seeds do not give these tokens")
@@ -132,7 +133,7 @@ def _prepare_tests(works: list[Work], scorer: Scorer, report: AuditReport) -> No
         distinct = {(*work.sample.prompt_ids, *work.sample.token_ids): work for work in group}.values()
         runs = [[tokens for _, tokens in work.sound_turns(work.first_bad)] for work in distinct]
         if joined := list[Evidence](map(np.concatenate, filter(None, runs))):
-            test = WindowTest(joined, scorer.routed, FALSE_ALARMS / 2 / len(by_dtype))
+            test = WindowTest(joined, scorer.routed, false_alarms / len(by_dtype))
             for work in group:
                 work.windows = test
 

@@ -37,6 +37,7 @@ def audit(
     draws: Annotated[
         bool, typer.Option(help="Test the draws. Turn it off for samples that were picked by their content.")
     ] = True,
+    false_alarms: Annotated[float, typer.Option(help="The chance that a sound run fails.")] = 1e-3,
     as_json: Annotated[bool, typer.Option("--json", help="Print the report as JSON.")] = False,
     html: Annotated[Path | None, typer.Option(help="Also write the report as one HTML page.")] = None,
 ) -> None:
@@ -67,6 +68,7 @@ def audit(
             partial=partial,
             max_model_len=max_model_len,
             draws=draws,
+            false_alarms=false_alarms,
             progress=lambda done, total: status.update(f"Rescored {done} of {total} versions"),
         )
     print(report.to_json() if as_json else harmless(report.summary(max_findings=20)))

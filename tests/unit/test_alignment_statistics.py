@@ -11,6 +11,7 @@ import torch
 from rollout.alignment import audit
 from rollout.alignment.windows import threshold
 from rollout.common import seeded_noise
+from rollout.errors import InputError
 from rollout.sampling import Sampling
 from rollout.types import Trajectory
 from tests import tiny
@@ -92,6 +93,15 @@ def test_a_sampler_that_leans_to_the_argmax_fails_though_its_logprobs_are_right(
     assert "likeliest token" in flagged(audit(unseeded(samples), WEIGHTS))
     excused = audit(samples, WEIGHTS, draws=False)
     assert excused.ok and "draws were not tested" in excused.summary()
+
+
+def test_a_lower_rate_of_false_alarms_asks_for_more_evidence():
+    few = unseeded(drawn("leans"))[:10]
+    (test,) = [test for test in audit(few, WEIGHTS).tests if test.name == "likeliest token"]
+    assert test.flagged and test.p_value > 1e-12
+    assert "likeliest token" not in flagged(audit(few, WEIGHTS, false_alarms=test.p_value))
+    with pytest.raises(InputError, match="false_alarms must be a chance"):
+        audit(few, WEIGHTS, false_alarms=0)
 
 
 def test_seeds_that_do_not_belong_to_the_tokens_are_set_aside_and_the_report_says_so():

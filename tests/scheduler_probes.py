@@ -10,7 +10,11 @@ def leftovers(rig):
     scheduler = rig.core.scheduler
     held = {
         "requests": scheduler.requests,
-        "ledger": scheduler._ledger._committed,
+        "ledger": [
+            *scheduler._ledger._contexts,
+            *scheduler._ledger._accounts,
+            *scheduler._ledger._prefilling,
+        ],
         "notes": scheduler._notes.pending,
         "stale": scheduler._notes._told_stale,
         "grammars": scheduler._grammars.by_request,

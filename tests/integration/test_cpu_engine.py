@@ -14,11 +14,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig
 
+from rollout.common import seeded_noise
 from rollout.engine.cpu import RUNNER_VARIABLE, engine_args, engine_env
 from rollout.errors import RolloutError
 from tests import tiny
@@ -303,6 +305,18 @@ def speculation(method, folder):
         weights = model.state_dict() | {f"model.mtp_layers.0.{name}": w for name, w in head.items()}
         _rewrite(folder / "target", weights, architectures=["MiMoForCausalLM"], num_nextn_predict_layers=1)
     return target, model, config
+
+
+def test_vllms_gpu_sampler_draws_the_tokens_that_the_checker_replays(in_triton, tmp_path):
+    folder, model = save(tmp_path, num_hidden_layers=1)
+    in_triton(_start, folder)
+    settings = [dict(seed=3), dict(seed=2**62 + 5, temperature=0.7, top_p=0.9), dict(seed=2**31, top_k=20)]
+    requests = [(prompt(5 + i, i), dict(each, max_tokens=8)) for i, each in enumerate(settings)]
+    for (ids, sampling), sample in zip(requests, in_triton(_generate, requests), strict=True):
+        seeds, positions = np.full(8, sampling["seed"]), np.arange(8) + len(ids) - 1
+        times = seeded_noise.vllm_race_times(seeds, positions, np.arange(tiny.VOCAB)[None])
+        scores = expected_logprobs(model, ids, sampling, sample.tokens).numpy()
+        assert (scores - np.log(times)).argmax(-1).tolist() == sample.tokens
 
 
 @pytest.mark.parametrize("method", ["ngram", "draft_model", "eagle", "mtp"])

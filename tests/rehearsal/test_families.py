@@ -51,7 +51,11 @@ def test_an_update_equals_a_cold_load_of_the_new_weights(cuda, published, tmp_pa
     assert len(result["parameters"]) > 10
     assert (result["unlike_cold"], result["unchanged"], result["moved"]) == ([], [], [])
     assert result["delta"] and result["planned"] > 0.5
-    print("READBACK", name, result["in_place"], result["unread"], result["missed_flips"])
+    # vLLM stores the exponential of this tensor, in another dtype.
+    unread = (
+        (["backbone.layers.0.mixer.A_log"], ["model.layers.0.mixer.A"]) if name == "Nemotron-H" else ([], [])
+    )
+    assert (result["unread"], result["missed_flips"]) == unread
     given = GivenDigests({v: {result["digest"][:TAG_LENGTH]: "bfloat16"} for v in range(3)}, [])
     for version, source in enumerate([str(new), trainer, str(old)]):
         given.take(version, source, trainer)

@@ -18,7 +18,7 @@ from rollout.alignment.noise import TOP_SCORE, Floats, RunNoise
 
 SIZES = (2, 4, 8, 16, 32)
 
-_SUSPICIOUS_SCORE = 8.0
+_SUSPICIOUS_SCORE, _SUSPICIOUS_PAIR = 8.0, 10.0
 _NOT_NOISE = 1e-6
 """A window that is this unlikely is left out when the noise is learnt."""
 _FAULTY_SCORE = 2.5
@@ -26,6 +26,9 @@ _FAULTY_SCORE = 2.5
 _FITTING_SCORE = 1.5
 _ROUTED_WEIGHT = 0.75
 """Another expert at one token disturbs those that attend to it, so there misfits come in clusters."""
+_ROUTED_TOKENS = 10**9
+"""A routed model's windows are judged as strictly as in a run this long. Clusters are far likelier than independent
+errors would be, and a short run has too few to learn that from. The soak's small audits test this figure."""
 
 
 class Alarm(NamedTuple):
@@ -50,8 +53,9 @@ class WindowTest:
     """
 
     def __init__(self, runs: Sequence[Evidence], routed: bool, false_alarms: float) -> None:
-        self._chance = false_alarms / (len(SIZES) * sum(map(len, runs)))
-        self._weight = _ROUTED_WEIGHT if routed else 1.0
+        tokens = max(sum(map(len, runs)), _ROUTED_TOKENS if routed else 0)
+        self._chance = false_alarms / (len(SIZES) * tokens)
+        self._routed, self._weight = routed, _ROUTED_WEIGHT if routed else 1.0
         self.noise = RunNoise.of_quietest(runs)
         starts = [_first(self.noise.scores(run, self._weight), max(self._chance, _NOT_NOISE)) for run in runs]
         sound = [run if alarm is None else run[: alarm[0]] for run, alarm in zip(runs, starts, strict=True)]
@@ -77,6 +81,10 @@ class WindowTest:
         for at in np.flatnonzero(repeated).tolist():
             if np.nansum(self.noise.scores(evidence[at : at + 2])) > _SUSPICIOUS_SCORE:
                 return Alarm(at, at + 1, False)
+        if self._routed:  # its windows are so strict that they let swapped neighbours pass
+            scores = np.nan_to_num(self.noise.scores(evidence))
+            if len(pairs := scores[:-1] + scores[1:]) and pairs.max() > _SUSPICIOUS_PAIR:
+                return Alarm(int(pairs.argmax()), int(pairs.argmax()) + 2, False)
         return None
 
     def fits(self, evidence: Evidence) -> bool:

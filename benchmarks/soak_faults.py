@@ -28,8 +28,7 @@ SAMPLERS: dict[str, dict[str, Any]] = {
 
 def _break_sampler(worker: Any, fault: str | None) -> None:
     sampler = worker.model_runner.sampler
-    vars(sampler).pop("sample", None)
-    sound = sampler.sample
+    sampler.sample = sound = vars(sampler).setdefault("sound_sample", sampler.sample)
 
     def sample(logits: torch.Tensor, *args: Any, **kwargs: Any) -> tuple[torch.Tensor, torch.Tensor]:
         raw = logits.to(torch.float32, copy=True)

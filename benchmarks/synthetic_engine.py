@@ -56,7 +56,7 @@ class _Core:
                 self._deliver(name, self._columns(count), None, ())
 
     def _columns(self, count: int) -> TokenColumns:
-        return TokenColumns([_TOKEN] * count, [-1.0] * count, [self._version] * count)
+        return TokenColumns([_TOKEN] * count, [-1.0] * count, [self._version] * count, [-1.0] * count)
 
     def _end(self, name: str, count: int, finish: str) -> None:
         """Only the sum of the seals is ever checked, so the last token brings all of it."""

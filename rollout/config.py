@@ -5,15 +5,30 @@ from __future__ import annotations
 import os
 import re
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 import yaml
-from pydantic import Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 
 from rollout.common.strict import StrictModel
+from rollout.common.yaml_loader import YamlLoader
 from rollout.errors import ConfigError
 
 SyncMode = Literal["auto", "direct", "staged"]
+
+
+def _as_in_a_shell(path: Any) -> Any:
+    """Expands `~` and `$NAME`. A variable that is not set is refused, unless there is such a file."""
+    if not isinstance(path, str | os.PathLike):
+        return path
+    expanded = os.path.expanduser(os.path.expandvars(path))
+    if (unset := re.search(r"\$\{?([A-Za-z_]\w*)", expanded)) and not os.path.exists(expanded):
+        raise ValueError(f"the environment variable {unset[1]} is not set")
+    return expanded
+
+
+Marker = Annotated[str, Field(min_length=1)]
+ShellPath = Annotated[str, BeforeValidator(_as_in_a_shell)]
 
 _SCALAR = re.compile(r"true|false|-?\d[\d_]*(\.\d*)?(e[-+]?\d+)?", re.IGNORECASE)
 _TEXT_KEYS = ("revision", "name", "dir")
@@ -72,7 +87,7 @@ class SyncConfig(StrictModel):
     """Where engines reserve the staging copy at start. With `mode: direct`, `auto` reserves none on a GPU."""
     keep: bool = True
     """Keep the committed weights, so that a new or half-written engine becomes whole without the trainer."""
-    keep_dir: str | None = None
+    keep_dir: ShellPath | None = None
     """Where, on the head node. The temporary folder by default; `/dev/shm` keeps them in memory."""
     hold_timeout_s: float = Field(default=600, gt=0)
     """If no engine and no kept copy has the weights, how long requests wait for a sync to bring them."""
@@ -98,7 +113,7 @@ class SpeculativeConfig(StrictModel):
     """
 
     method: Literal["ngram", "draft_model", "eagle", "eagle3", "mtp"]
-    model: str | None = None
+    model: ShellPath | None = None
     """The draft model or EAGLE head: a hub id or a folder. MTP layers come from the policy's checkpoint."""
     num_speculative_tokens: int = Field(default=3, ge=1, le=32)
     prompt_lookup_min: int = Field(default=2, ge=1)
@@ -163,7 +178,7 @@ class ServiceConfig(StrictModel):
         config = ServiceConfig.load("configs/h100-8.yaml").replace(engines=4)
     """
 
-    model: str = Field(min_length=1)
+    model: ShellPath = Field(min_length=1)
     """A hub id or a checkpoint folder that every engine's node can read. It is version 0."""
     name: str = Field(default="rollout", pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]{0,63}$")
     """What `RolloutClient.connect` finds the service by."""
@@ -182,17 +197,14 @@ class ServiceConfig(StrictModel):
     """`triton` is vLLM's GPU runner, interpreted, which `auto` picks for speculation."""
     cpu_threads: int | None = Field(default=None, ge=1)
     """Threads for each CPU rank. By default the cores are shared out evenly."""
+    thinking_markers: tuple[Marker, Marker] = ("<think>", "</think>")
+    """What opens and closes the model's thinking, for a `thinking_budget`."""
     sync: SyncConfig = SyncConfig()
     speculative: SpeculativeConfig | None = None
     recovery: RecoveryConfig = RecoveryConfig()
     limits: LimitsConfig = LimitsConfig()
     engine_args: dict[str, Any] = Field(default_factory=dict)
     """Passed to vLLM's `AsyncEngineArgs`. One that would defeat a promise is refused."""
-
-    @field_validator("model", mode="before")
-    @classmethod
-    def _path_as_text(cls, value: Any) -> Any:
-        return os.fspath(value) if isinstance(value, os.PathLike) else value
 
     @field_validator("engine_args")
     @classmethod
@@ -202,6 +214,10 @@ class ServiceConfig(StrictModel):
             # vLLM would take "false" for true. A revision or a name may well look like a number.
             if isinstance(value, str) and _SCALAR.fullmatch(value) and not key.endswith(_TEXT_KEYS):
                 raise ValueError(f"{key} is the text {value!r}: write it as a plain number, true or false")
+            if key.endswith(("_dir", "_path")):
+                args[key] = _as_in_a_shell(value)
+            elif isinstance(value, float) and value.is_integer() and value > 1:  # such as 2e9 bytes
+                args[key] = int(value)
             if key in _OWN_KEY:
                 raise ValueError(f"set {_OWN_KEY[key]!r} at the top level, not {key!r}")
             if key in _FIXED and value not in _FIXED[key][0]:
@@ -229,7 +245,7 @@ class ServiceConfig(StrictModel):
     def load(cls, path: str | os.PathLike[str]) -> Self:
         """Read a YAML (or JSON) file."""
         try:
-            values = yaml.load(Path(path).read_bytes(), _UniqueKeyLoader)
+            values = yaml.load(Path(path).expanduser().read_bytes(), YamlLoader)
         except OSError as error:
             raise ConfigError(f"cannot read config {path}: {error.strerror}") from None
         except yaml.YAMLError as error:
@@ -251,16 +267,3 @@ class ServiceConfig(StrictModel):
             merge = isinstance(value, dict) and isinstance(values.get(key), dict)
             values[key] = values[key] | value if merge else value
         return type(self)(**values)
-
-
-class _UniqueKeyLoader(yaml.SafeLoader):
-    """A YAML loader that refuses a repeated key. PyYAML would silently keep the last value."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(None, None, f"{key.value!r} is given twice", key.start_mark)
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)

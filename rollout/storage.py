@@ -12,9 +12,12 @@ from pathlib import Path
 from types import TracebackType
 from typing import Any, Self
 
+import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from rollout.common.plain import plain
+from rollout.common.token_set import TokenSet
 from rollout.errors import InputError, one_line
 from rollout.sampling import Sampling
 from rollout.types import Resume, Trajectory, Turn
@@ -49,13 +52,20 @@ _SCHEMA = pa.schema(
         ("eos_token_ids", _INTS),
         ("digests", pa.list_(_DIGEST)),
         ("sampler", pa.string()),
+        ("untruncated_logprobs", pa.list_(pa.float64())),
+        ("top_logprobs", pa.list_(pa.map_(pa.int64(), pa.float64()))),
+        ("kept_ids", pa.list_(pa.large_binary())),
+        ("metadata", pa.large_string()),
+        ("stop_string", pa.string()),
+        ("thinking_ids", pa.list_(_INTS)),
+        ("strict_json", pa.bool_()),
     ],
     metadata={_FORMAT_KEY: str(FORMAT_VERSION)},
 )
-_ADDED_IN = {"digests": 2, "sampler": 2}
+_ADDED_IN = dict.fromkeys(_SCHEMA.names[_SCHEMA.names.index("digests") :], 2)
 """The format version that brought each column after those of version 1. An older file's trajectories get the
 field's default."""
-_NULLABLE = {"error", "seed", "ledger_index", "dtype", "sampler"}
+_NULLABLE = {"error", "seed", "ledger_index", "dtype", "sampler", "stop_string"}
 
 
 class TrajectoryWriter:
@@ -66,7 +76,7 @@ class TrajectoryWriter:
     """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path, self.count = Path(path), 0
+        self.path, self.count = Path(path).expanduser(), 0
         if self.path.is_dir():
             raise InputError(f"cannot write {self.path}: it is a folder")
         self._draft = self.path.with_name(f".{self.path.name[:100]}.{uuid.uuid4().hex[:8]}.tmp")
@@ -87,6 +97,7 @@ class TrajectoryWriter:
             raise InputError(f"cannot store trajectory {self.count}: {one_line(error)}") from error
         self.count += 1
         self._tokens += len(trajectory.prompt_ids) + len(trajectory.token_ids)
+        self._tokens += sum(len(kept.data) for kept in trajectory.kept_ids) // 32
         if len(self._rows) >= _GROUP_ROWS or self._tokens >= _GROUP_TOKENS:
             with self._writing():
                 self._flush()
@@ -143,7 +154,7 @@ def save_trajectories(path: str | os.PathLike[str], trajectories: Iterable[Traje
 
 def load_trajectories(path: str | os.PathLike[str]) -> list[Trajectory]:
     try:
-        file = Path(path).open("rb")  # noqa: SIM115
+        file = Path(path).expanduser().open("rb")
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from error
     with file:
@@ -183,6 +194,8 @@ def _to_row(trajectory: Trajectory) -> dict[str, Any]:
     row["resumes"] = [tuple(resume) for resume in trajectory.resumes]
     row["turns"] = [(start, end, _dump_sampling(sampling)) for start, end, sampling in trajectory.turns]
     row["digests"] = list(trajectory.digests.items())
+    row["kept_ids"] = [kept.data for kept in trajectory.kept_ids]
+    row["metadata"] = json.dumps({str(key): _as_json(value) for key, value in trajectory.metadata.items()})
     # An error may quote a bad prompt, and UTF-8 has no room for a lone surrogate.
     row["error"] = trajectory.error and trajectory.error.encode(errors="backslashreplace").decode()
     return row
@@ -195,7 +208,19 @@ def _from_row(row: dict[str, Any]) -> Trajectory:
     row["turns"] = [Turn(t["start"], t["end"], _parse_sampling(t["sampling"])) for t in row["turns"]]
     row["eos_token_ids"] = tuple(row["eos_token_ids"])
     row["digests"] = {entry["version"]: entry["digest"] for entry in row.get("digests", ())}
+    row["top_logprobs"] = list(map(dict, row.get("top_logprobs", ())))
+    row["kept_ids"] = list(map(TokenSet, row.get("kept_ids", ())))
+    row["metadata"] = json.loads(row.get("metadata", "{}"))
+    row["thinking_ids"] = tuple(map(tuple, row.get("thinking_ids", ())))
     return Trajectory(**row)
+
+
+def _as_json(value: Any) -> Any:
+    """A row may hold anything, and that must not cost its tokens. Dates, bytes and other objects become text."""
+    try:
+        return msgspec.to_builtins(plain(value), str_keys=True, enc_hook=str)
+    except (TypeError, ValueError, RecursionError):
+        return str(value)
 
 
 def _refuse_nulls(row: dict[str, Any]) -> None:
@@ -210,4 +235,8 @@ def _dump_sampling(sampling: Sampling) -> str:
 
 @lru_cache(maxsize=256)
 def _parse_sampling(text: str) -> Sampling:
-    return Sampling(**json.loads(text))
+    values = json.loads(text)
+    if isinstance(values, dict) and isinstance(heat := values.get("temperature"), int | float) and heat > 2:
+        # Format 1 has such samples, as errors.
+        return Sampling.model_validate(values | {"temperature": 2}).model_copy(update={"temperature": heat})
+    return Sampling(**values)

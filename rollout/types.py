@@ -6,10 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from rollout.common.token_set import TokenSet
 from rollout.sampling import Sampling
 
-Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int]
-"""Text, chat messages, or token ids."""
+Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | Mapping[str, Any]
+"""Text, chat messages or token ids, or a row that has one of them as its `prompt`."""
 
 FinishReason = Literal["stop", "length", "aborted", "error"]
 ResumeCause = Literal["pause", "preemption", "failover"]
@@ -63,7 +64,7 @@ class Trajectory:
     prompt_ids: list[int]
     token_ids: list[int]
     logprobs: list[float]
-    """Of the distribution really sampled from: after grammar, temperature, top-k and top-p."""
+    """Of the distribution really sampled from: after grammar, penalties, temperature and truncation."""
     versions: list[int]
     text: _Text = _Text()
     finish_reason: FinishReason = "length"
@@ -90,6 +91,20 @@ class Trajectory:
     """For each version in `versions`, the digest of the weights that the engine read back from its model."""
     sampler: str | None = None
     """Names the seeded noise that the tokens were drawn with. None if the checker cannot replay it."""
+    untruncated_logprobs: list[float] = field(default_factory=list)
+    """Of the model's own softmax at the sample's temperature. Empty if it was stored without them."""
+    top_logprobs: list[dict[int, float]] = field(default_factory=list)
+    """If the sampling asked: for each token, the likeliest ids of that softmax, best first."""
+    kept_ids: list[TokenSet] = field(default_factory=list)
+    """If the sampling asked: for each token, the ids that it was drawn among."""
+    metadata: dict[str, Any] = field(default_factory=dict)
+    """Every key of its row but the prompt's."""
+    stop_string: str | None = None
+    """The one of `sampling.stop` that ended it."""
+    thinking_ids: tuple[tuple[int, ...], ...] = ()
+    """The markers that open and close thinking, which the checker needs to replay a `thinking_budget`."""
+    strict_json: bool = False
+    """A schema's bounded strings could not hold control characters. The checker needs it to replay the schema."""
 
     def __post_init__(self) -> None:
         if not self.loss_mask:
@@ -99,7 +114,7 @@ class Trajectory:
         return vars(self) | {"text": self.text}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update({"digests": {}} | state)  # an earlier release pickled none
+        vars(self).update(vars(Trajectory([], [], [], [])) | state)  # an earlier release pickled fewer fields
 
 
 EngineState = Literal["starting", "restoring", "serving", "draining"]

@@ -26,3 +26,11 @@ def attach(outputs: Iterable[Any], request_ids: Sequence[str], scores: Any) -> N
             if scored[start:end] == tokens:
                 note = {LOGPROBS: logprobs[start:end]}
                 output.kv_transfer_params = note | other if (other := output.kv_transfer_params) else note
+
+
+def attach_details(outputs: Iterable[Any], details: Any) -> None:
+    """`details` is the step's `Details`."""
+    for output in outputs:
+        if output.request_id in details.requests and output.new_token_ids:
+            note = details.note(output.request_id, len(output.new_token_ids))
+            output.kv_transfer_params = note | (output.kv_transfer_params or {})

@@ -6,6 +6,7 @@ Notes ride in `EngineCoreOutput.kv_transfer_params`, so they arrive in order wit
     {"stale_kv": True}              first tokens that attended to KV from older weights
     {"receipt": {"tokens": b"...", "error": None, "index": None, "versions": [[0, 3]]}}     on every final output
     {"logprobs": [-0.7]}            with `FLAT_LOGPROBS`, on every output that has tokens
+    {"untruncated": [-0.9], "top_logprobs": [[[7]], [[-0.9]]], "kept": [b"..."]}     as `WANTED` asks, with a witness
     {"seals": [["id"], b"...", b"..."]}     with a witness in the workers, on a step's first output
 """
 
@@ -23,8 +24,17 @@ LOGPROBS = "logprobs"
 SEALS = "seals"
 """The step's request ids, where each one's seals start, and the seal of each sampled token. Both are int64."""
 
+UNTRUNCATED = "untruncated"
+TOP_LOGPROBS = "top_logprobs"
+KEPT = "kept"
+
+WANTED = "wanted"
+"""Key of `SamplingParams.extra_args`, which asks for `UNTRUNCATED`. Its value is the number of `TOP_LOGPROBS`, and
+whether to send `KEPT`."""
+
 RESUMED_TOKENS = "resumed_tokens"
-"""Key of `SamplingParams.extra_args`: how many of the prompt's last tokens the grammar has already seen."""
+"""Key of `SamplingParams.extra_args`: how many of the prompt's last tokens were sampled, as grammar and penalties
+must know."""
 
 DRILLS = "rollout_drills"
 """Key of vLLM's `additional_config`. Unless it is True, the fault code is not even loaded."""

@@ -7,6 +7,8 @@ overrides nothing that vLLM calls for every token of an ordinary request.
 from __future__ import annotations
 
 import copy
+import time
+from collections import Counter
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -18,7 +20,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.request import Request, RequestStatus
 
-from scheduler_ext import core_calls, flat, nonfinite
+from scheduler_ext import core_calls, flat, nonfinite, priority, schemas
 from scheduler_ext.frames import Frames
 from scheduler_ext.guards import GrammarGuards
 from scheduler_ext.ledger import Finding, Inputs, Ledger, Step
@@ -29,6 +31,7 @@ from scheduler_ext.protocol import (
     FLAT_LOGPROBS,
     KV_REQUESTS,
     RECEIPT,
+    RESUMED_TOKENS,
     SEALS,
     Cause,
     Receipt,
@@ -75,6 +78,24 @@ def _limited(vllm_config: Any, kv_cache_config: Any) -> Any:
     return limited
 
 
+def _could_start(request: Request) -> bool:
+    if request.status == RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR:
+        return request.structured_output_request.grammar is not None
+    return request.status in (RequestStatus.WAITING, RequestStatus.PREEMPTED)
+
+
+def _count_resumed_tokens(new: Any) -> None:
+    """Tell the workers that the end of the prompt is output, as after a preemption, so that penalties count it."""
+    params = new.sampling_params
+    if params is None or not (params.presence_penalty or params.frequency_penalty):
+        return
+    resumed = (params.extra_args or {}).get(RESUMED_TOKENS)
+    if isinstance(resumed, int) and 0 < resumed < len(new.prompt_token_ids):
+        new.prompt_token_ids, new.sampling_params = new.prompt_token_ids[:-resumed], copy.copy(params)
+        new.sampling_params.max_tokens += resumed
+        new.sampling_params.min_tokens += resumed if params.min_tokens else 0
+
+
 class RolloutScheduler(Scheduler):
     """For engines with async scheduling off. `RolloutAsyncScheduler` is the one that the service runs."""
 
@@ -103,7 +124,9 @@ class RolloutScheduler(Scheduler):
         self._findings: dict[str, Finding] = {}
         self._prefill_left: dict[str, int] = {}
         self._ended: dict[str, Request] = {}  # since the last step, and still owed a receipt
+        self._priorities = Counter[int]()
         core_calls.install()
+        schemas.install()
 
     # What the engine core asks.
 
@@ -131,6 +154,7 @@ class RolloutScheduler(Scheduler):
     def add_request(self, request: Request) -> None:
         super().add_request(request)
         self._ledger.open(request.request_id, request._all_token_ids)
+        self._priorities[request.priority] += 1
 
     def _handle_blocked_waiting_request(self, request: Request) -> bool:
         compiling = request.status == RequestStatus.WAITING_FOR_STRUCTURED_OUTPUT_GRAMMAR
@@ -144,6 +168,9 @@ class RolloutScheduler(Scheduler):
 
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
         self._ledger.close(request.request_id)
+        self._priorities[request.priority] -= 1
+        if not self._priorities[request.priority]:
+            del self._priorities[request.priority]
         self._recomputation.pending.discard(request.request_id)
         self._ended[request.request_id] = request
         return super()._free_request(request, *args, **kwargs)
@@ -188,7 +215,31 @@ class RolloutScheduler(Scheduler):
         self.totals.repairs += 1
         logger.warning("Repaired request %s: %s.", request_id, what)
 
+    def _make_way(self) -> None:
+        """Preempt running requests for waiting ones of a higher priority."""
+        lowest, cache = max(request.priority for request in self.running), self.kv_cache_manager
+        groups = len(self.kv_cache_config.kv_cache_groups)
+
+        def claim(request: Request) -> priority.Claim:
+            blocks = groups * (request.num_tokens // self.block_size + 1)
+            return priority.Claim(request.priority, request.arrival_time, blocks, request.request_id)
+
+        waiting = [
+            claim(each) for each in self.requests.values() if each.priority < lowest and _could_start(each)
+        ]
+        if not waiting:
+            return
+        free = self.max_num_active_reqs - len(self.running), cache.block_pool.get_num_free_blocks()
+        for request_id in priority.victims(waiting, list(map(claim, self.running)), *free):
+            self.running.remove(victim := self.requests[request_id])
+            self._preempt_request(victim, time.monotonic(), drop_stale_output=True)
+
     # A step.
+
+    def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
+        if len(self._priorities) > 1 and self.running and self.pause_state == PauseState.UNPAUSED:
+            self._make_way()
+        return super().schedule(*args, **kwargs)
 
     def _update_after_schedule(self, scheduler_output: SchedulerOutput) -> None:
         super()._update_after_schedule(scheduler_output)
@@ -196,6 +247,7 @@ class RolloutScheduler(Scheduler):
         self._frames.launch(scheduled)
         self.totals.steps += bool(scheduled)
         for new in scheduler_output.scheduled_new_reqs:
+            _count_resumed_tokens(new)
             self._prefill_left[new.req_id] = self.requests[new.req_id].num_tokens - new.num_computed_tokens
         for request_id, left in list(self._prefill_left.items()):
             computed = min(left, scheduled.get(request_id, 0))
@@ -248,9 +300,10 @@ class RolloutScheduler(Scheduler):
         if scores is not None:
             model_runner_output.logprobs = None
         step = self._ledger.begin(model_runner_output.req_ids, model_runner_output.sampled_token_ids)
-        seals = None
+        seals = details = None
         if isinstance(model_runner_output, WitnessedOutput) and (inputs := model_runner_output.inputs):
             seals = self._check_inputs(scheduler_output, step, inputs, flight.discarded)
+            details = model_runner_output.details
         batches = super().update_from_output(scheduler_output, model_runner_output)
         for request_id, finding in self._ledger.check_commits(step, flight.discarded, self._ended):
             self._record(request_id, finding)
@@ -264,6 +317,8 @@ class RolloutScheduler(Scheduler):
             self._forget_ended()
         for batch in batches.values() if scores is not None else ():
             flat.attach(batch.outputs, model_runner_output.req_ids, scores)
+        for batch in batches.values() if details is not None else ():
+            flat.attach_details(batch.outputs, details)
         for batch in batches.values() if seals is not None else ():
             for first in batch.outputs[:1]:
                 first.kv_transfer_params = (first.kv_transfer_params or {}) | {SEALS: seals}

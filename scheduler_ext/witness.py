@@ -7,6 +7,7 @@ from typing import Any
 
 from vllm.v1.outputs import ModelRunnerOutput
 
+from scheduler_ext.details import DetailReader, Details
 from scheduler_ext.ledger import Inputs
 
 _FIELDS = [field.name for field in fields(ModelRunnerOutput)]
@@ -17,10 +18,13 @@ class WitnessedOutput(ModelRunnerOutput):
     """What a step gives the scheduler, if the workers have a witness and the step ran something."""
 
     inputs: Inputs | None = None
+    details: Details | None = None
 
 
-def testify(output: ModelRunnerOutput, inputs: Inputs) -> WitnessedOutput:
-    return WitnessedOutput(**{name: getattr(output, name) for name in _FIELDS}, inputs=inputs)
+def testify(output: ModelRunnerOutput, inputs: Inputs, details: Details | None = None) -> WitnessedOutput:
+    return WitnessedOutput(
+        **{name: getattr(output, name) for name in _FIELDS}, inputs=inputs, details=details
+    )
 
 
 class Witness:
@@ -30,8 +34,8 @@ class Witness:
         self.version = 0
 
     def watch(self, runner: Any) -> None:
-        """Add the `Inputs` to each output of vLLM's model runner."""
-        sample_tokens = runner.sample_tokens
+        """Add the `Inputs` and the `Details` to each output of vLLM's model runner."""
+        sample_tokens, reader = runner.sample_tokens, DetailReader(runner)
 
         def witnessed(*args: Any, **kwargs: Any) -> Any:
             if (state := runner.execute_model_state) is None:
@@ -51,8 +55,8 @@ class Witness:
             if isinstance(
                 output, ModelRunnerOutput
             ):  # on a GPU it is wrapped, until its tokens have been copied
-                return testify(output, inputs)
-            output.model_runner_output = testify(output.model_runner_output, inputs)
+                return testify(output, inputs, reader.take())
+            output.model_runner_output = testify(output.model_runner_output, inputs, reader.take())
             return output
 
         runner.sample_tokens = witnessed

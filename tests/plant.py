@@ -45,6 +45,7 @@ def corrupt(sample, fault, index, *, token=None, version=None, shift=0.05):
         logprobs=[row[1] for row in rows],
         versions=[row[2] for row in rows],
         loss_mask=[],
+        untruncated_logprobs=[],
         resumes=[resume._replace(index=move(resume.index)) for resume in sample.resumes],
         turns=[turn._replace(start=move(turn.start), end=move(turn.end)) for turn in sample.turns],
     )

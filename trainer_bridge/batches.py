@@ -12,6 +12,7 @@ describes the token at that same position. For the prompt `[7, 8]` and the sampl
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -19,11 +20,13 @@ from enum import IntEnum
 from typing import Any
 from weakref import WeakSet
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from rollout.common.plain import plain
 from rollout.errors import InputError
-from rollout.sampling import Sampling
+from rollout.sampling import Sampling, bans_tokens, cuts_tail, is_plain, shifts_logits
 from rollout.sources.unwrap import is_fsdp2
 from rollout.types import ENVIRONMENT_VERSION, Trajectory, Turn
 
@@ -38,8 +41,13 @@ class Inexact(IntEnum):
     """Why a softmax at the sample's temperature cannot reproduce a token's behaviour logprob."""
 
     TOP_K_OR_TOP_P = 1
+    """Or min-p."""
     GRAMMAR = 2
     STALE_KV = 3
+    BANS = 4
+    """`min_tokens`, `allowed_token_ids` or `thinking_budget`."""
+    PENALTIES = 5
+    """Or `logit_bias`."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +58,7 @@ class Batch:
 
     Example:
         batch = padded_batch(trajectories).to(model.device)
-        ratio = (token_logprobs(model, batch) - batch.logprobs).exp()[batch.loss_mask]
+        ratio = (token_logprobs(model, batch) - batch.untruncated_logprobs).exp()[batch.loss_mask]
     """
 
     input_ids: Tensor
@@ -71,6 +79,16 @@ class Batch:
     """Padded batches only."""
     cu_seqlens: Tensor | None = None
     """Packed batches only: trajectory `i` spans `cu_seqlens[i]:cu_seqlens[i + 1]`."""
+    untruncated_logprobs: Tensor = None  # type: ignore[assignment]
+    """What `token_logprobs` reproduces. NaN where a truncated sample was stored without them."""
+    kept: Tensor | None = None
+    """The trajectories' `kept_ids`. A row has a position in the flattened batch, and the two words of a `TokenSet`."""
+    replayable: Tensor | None = None
+    """Where `token_logprobs(..., truncated=True)` can rebuild the distribution that was sampled from."""
+
+    def __post_init__(self) -> None:
+        if self.untruncated_logprobs is None:  # it was put together by hand
+            object.__setattr__(self, "untruncated_logprobs", self.logprobs.where(self.inexact == 0, math.nan))
 
     def to(self, device: torch.device | str) -> Batch:
         return replace(self, **{name: t.to(device) for name, t in vars(self).items() if t is not None})
@@ -85,7 +103,7 @@ def padded_batch(
     rows = _rows(trajectories, pad_id, keep_aborted)
     lengths = torch.tensor([len(row["input_ids"]) for row in rows])
     width = -(-int(lengths.max()) // multiple_of) * multiple_of
-    columns = {}
+    columns = {"kept": _join_kept(rows, [index * width for index in range(len(rows))])}
     for name in rows[0]:
         padded = [
             torch.cat([row[name], _filler(name, width - len(row[name]), pad_id, index)])
@@ -99,26 +117,54 @@ def packed_batch(trajectories: Iterable[Trajectory], *, pad_id: int = 0, keep_ab
     """One row with no padding, in which `position_ids` start again at each trajectory."""
     rows = _rows(trajectories, pad_id, keep_aborted)
     lengths = torch.tensor([0, *(len(row["input_ids"]) for row in rows)])
+    kept = _join_kept(rows, lengths.cumsum(0)[:-1].tolist())
     columns = {name: torch.cat([row[name] for row in rows])[None] for name in rows[0]}
-    return Batch(**columns, cu_seqlens=lengths.cumsum(0, dtype=torch.int32))
+    return Batch(**columns, kept=kept, cu_seqlens=lengths.cumsum(0, dtype=torch.int32))
 
 
-def token_logprobs(model: nn.Module, batch: Batch) -> Tensor:
-    """Differentiable fp32 logprobs at each sample's temperature, aligned as `batch.logprobs` is.
+def token_logprobs(model: nn.Module, batch: Batch, *, truncated: bool = False) -> Tensor:
+    """Differentiable fp32 logprobs at each sample's temperature, to compare with `batch.untruncated_logprobs`.
 
+    With `truncated` they are among the tokens that the engine kept, to compare with `batch.logprobs`.
     Masked positions hold 0. It runs the model even if all are masked, so that ranks stay in step. A model's
     first packed batch costs one more pass, of eight tokens, to prove that it keeps samples apart.
     """
     wanted = batch.loss_mask
+    if truncated and (batch.replayable is None or not batch.replayable[wanted].all()):
+        raise InputError(
+            "truncated logprobs need samples from Sampling(return_kept_ids=True), with no penalty or logit_bias"
+        )
     logits = _logits(model, batch, wanted.roll(-1, dims=1))
-    parts = (
-        x.split(_ROWS_PER_SOFTMAX) for x in (logits, batch.temperatures[wanted], batch.input_ids[wanted])
-    )
-    losses = [
-        nn.functional.cross_entropy(some.float() / temperatures[:, None], ids, reduction="none")
-        for some, temperatures, ids in zip(*parts, strict=True)
-    ]
+    columns = logits, batch.temperatures[wanted], batch.input_ids[wanted], wanted.flatten().nonzero()[:, 0]
+    losses = []
+    for some, temperatures, ids, positions in zip(
+        *(x.split(_ROWS_PER_SOFTMAX) for x in columns), strict=True
+    ):
+        scores = some.float() / temperatures[:, None]
+        if truncated and batch.kept is not None:
+            scores = scores.masked_fill(_dropped(batch.kept, positions, scores.shape[1]), -math.inf)
+        losses.append(nn.functional.cross_entropy(scores, ids, reduction="none"))
     return torch.zeros_like(batch.logprobs).masked_scatter(wanted, -torch.cat(losses))
+
+
+def _dropped(kept: Tensor, positions: Tensor, vocab: int) -> Tensor:
+    """For each of the sorted `positions`, the tokens that were not kept. One that has no kept ids drops none."""
+    width = -(-vocab // 32)
+    kept = kept[torch.isin(kept[:, 0], positions) & (kept[:, 1] < width)]
+    rows = torch.searchsorted(positions, kept[:, 0].contiguous())
+    words = torch.full((len(positions), width), -1, dtype=torch.int32, device=kept.device).index_fill_(
+        0, rows, 0
+    )
+    words[rows, kept[:, 1]] = kept[:, 2].int()
+    bits = words.view(torch.uint8)[..., None] >> torch.arange(8, dtype=torch.uint8, device=kept.device)
+    return (bits & 1 == 0).flatten(1)[:, :vocab]
+
+
+def _join_kept(rows: list[dict[str, Tensor]], starts: list[int]) -> Tensor:
+    """Takes the rows' `kept` out of them."""
+    return torch.cat(
+        [row.pop("kept") + torch.tensor([at, 0, 0]) for row, at in zip(rows, starts, strict=True)]
+    )
 
 
 @contextmanager
@@ -184,23 +230,27 @@ def _check_packs(model: nn.Module, core: nn.Module, batch: Batch) -> None:
     _KNOWN_TO_PACK.add(model)
 
 
+_FILLERS = {
+    "position_ids": (0, torch.long),
+    "loss_mask": (False, torch.bool),
+    "logprobs": (0.0, torch.float32),
+    "untruncated_logprobs": (0.0, torch.float32),
+    "versions": (ENVIRONMENT_VERSION, torch.long),
+    "temperatures": (1.0, torch.float32),
+    "inexact": (0, torch.uint8),
+    "replayable": (True, torch.bool),
+}
+
+
 def _filler(name: str, length: int, pad_id: int, index: int) -> Tensor:
     """A column's entries on masked padding."""
-    value, dtype = {
-        "input_ids": (pad_id, torch.long),
-        "position_ids": (0, torch.long),
-        "loss_mask": (False, torch.bool),
-        "logprobs": (0.0, torch.float32),
-        "versions": (ENVIRONMENT_VERSION, torch.long),
-        "temperatures": (1.0, torch.float32),
-        "inexact": (0, torch.uint8),
-        "trajectory_index": (index, torch.long),
-    }[name]
+    own = {"input_ids": (pad_id, torch.long), "trajectory_index": (index, torch.long)}
+    value, dtype = own.get(name) or _FILLERS[name]
     return torch.full((length,), value, dtype=dtype)
 
 
 def _rows(trajectories: Iterable[Trajectory], pad_id: int, keep_aborted: bool) -> list[dict[str, Tensor]]:
-    if not isinstance(pad_id, int) or pad_id < 0:
+    if not isinstance(pad_id := plain(pad_id), int) or pad_id < 0:
         raise InputError(f"pad_id must be a token id, not {pad_id!r}")
     rows = [_row(trajectory, index, pad_id, keep_aborted) for index, trajectory in enumerate(trajectories)]
     if not rows:
@@ -214,8 +264,9 @@ def _row(sample: Trajectory, index: int, pad_id: int, keep_aborted: bool) -> dic
     failed = sample.finish_reason == "error" or (sample.finish_reason == "aborted" and not keep_aborted)
     empty = failed or not sample.token_ids
     start, count = len(sample.prompt_ids), len(sample.token_ids)
-    names = (name for name in Batch.__dataclass_fields__ if name not in ("attention_mask", "cu_seqlens"))
+    names = ("input_ids", "trajectory_index", *_FILLERS)
     row = {name: _filler(name, 1 if empty else start + count, pad_id, index) for name in names}
+    row["kept"] = torch.empty(0, 3, dtype=torch.long)
     if empty:
         return row
     if not count == len(sample.logprobs) == len(sample.versions) == len(sample.loss_mask):
@@ -228,17 +279,33 @@ def _row(sample: Trajectory, index: int, pad_id: int, keep_aborted: bool) -> dic
     row["loss_mask"][start:] = sampled
     row["logprobs"][start:] = torch.tensor(sample.logprobs).where(sampled, 0.0)
     row["versions"][start:] = torch.tensor(sample.versions).where(sampled, ENVIRONMENT_VERSION)
+    # Code that cuts a trajectory may not know of these two, so a list of another length counts as absent.
+    untruncated = (
+        sample.untruncated_logprobs if len(sample.untruncated_logprobs) == count else [math.nan] * count
+    )
+    kept = [each.words().view(np.int32) for each in sample.kept_ids] if len(sample.kept_ids) == count else []
+    row["untruncated_logprobs"][start:] = torch.tensor(untruncated).where(sampled, 0.0)
     for first, end, sampling in sample.turns or [Turn(0, count, sample.sampling)]:
-        row["temperatures"][start + first : start + end] = sampling.temperature or 1.0
-        row["inexact"][start + first : start + end] = _inexact(sampling, sample.stale_kv)
+        span = slice(start + first, start + end)
+        row["temperatures"][span] = sampling.temperature or 1.0
+        row["inexact"][span] = _inexact(sampling, sample.stale_kv)
+        if is_plain(sampling):
+            row["untruncated_logprobs"][span] = row["logprobs"][span]
+        else:
+            row["replayable"][span] = bool(kept) and sampling.return_kept_ids and not shifts_logits(sampling)
     row["inexact"] *= row["loss_mask"]
+    if kept:
+        positions = np.repeat(np.arange(start, start + count), list(map(len, kept)))
+        row["kept"] = torch.from_numpy(np.column_stack([positions, np.concatenate(kept)]))
     return row
 
 
 def _inexact(sampling: Sampling, stale_kv: bool) -> int:
-    if stale_kv:
-        return Inexact.STALE_KV
-    if sampling.constraint is not None:
-        return Inexact.GRAMMAR
-    truncated = sampling.temperature > 0 and (sampling.top_k > 0 or sampling.top_p < 1)
-    return Inexact.TOP_K_OR_TOP_P if truncated else 0
+    causes = {
+        Inexact.STALE_KV: stale_kv,
+        Inexact.GRAMMAR: sampling.constraint is not None,
+        Inexact.TOP_K_OR_TOP_P: cuts_tail(sampling),
+        Inexact.BANS: bans_tokens(sampling),
+        Inexact.PENALTIES: shifts_logits(sampling),
+    }
+    return next((cause for cause, holds in causes.items() if holds), 0)

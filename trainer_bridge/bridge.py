@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import torch.distributed as dist
 
-from rollout.client.client import service_info
+from rollout.client.client import refuse_sync_under_own_pin, service_info
 from rollout.config import SyncConfig, SyncMode
 from rollout.errors import InputError
 from rollout.models import checkpoint
@@ -97,7 +97,8 @@ class TrainerBridge:
         """Make the model's present weights the next version. Running requests carry on under it.
 
         `step` only labels the report and the status. The keywords override the service's `sync` settings for this call.
-        On a `SyncError` the version is unchanged. Do not change the weights until the call returns.
+        It waits while a client pins the version. On a `SyncError` the version is unchanged.
+        Do not change the weights until the call returns.
         """
         began = time.perf_counter()
         given = {"mode": mode, "clear_cache": clear_cache, "rolling": rolling, "delta": delta}
@@ -111,8 +112,13 @@ class TrainerBridge:
         def push(supply: Supply) -> SyncReport:
             return self._merge_loss.add_to(self._sync_client.push(supply, options, step, began))
 
+        def check() -> None:
+            self._check()
+            if self._client is not None:
+                refuse_sync_under_own_pin(self._client)
+
         with self._lock:
-            self._ranks.gather(self._check)
+            self._ranks.gather(check)
             return self._supplier.run(push)
 
     def snapshot(self, path: str | os.PathLike[str]) -> None:

@@ -24,7 +24,8 @@ class Mismatch:
     tokens: int
     """How many were compared."""
     skipped: Mapping[str, int]
-    """Sampled tokens left out, by cause: `other_version`, `top_k_or_top_p`, `grammar`, `stale_kv`."""
+    """Sampled tokens left out, by cause: `other_version` and `stale_kv`. Samples that were stored without
+    untruncated logprobs also count under `top_k_or_top_p` or `grammar`."""
     mean_abs_error: float | None = None
     max_abs_error: float | None = None
     kl: float | None = None
@@ -58,12 +59,16 @@ def check_batch(model: nn.Module, batch: Batch, version: int) -> Mismatch:
     """
     batch = batch.to(_input_device(model, batch))
     current = batch.loss_mask & (batch.versions == version)
-    compared = current & (batch.inexact == 0)
+    compared = current & (batch.inexact != Inexact.STALE_KV) & ~batch.untruncated_logprobs.isnan()
     skipped = {"other_version": int((batch.loss_mask & ~current).sum())}
-    skipped |= {cause.name.lower(): int((current & (batch.inexact == cause)).sum()) for cause in Inexact}
+    for cause in Inexact:
+        if (
+            count := int((current & ~compared & (batch.inexact == cause)).sum())
+        ) or cause <= Inexact.STALE_KV:
+            skipped[cause.name.lower()] = count
     with evaluating(model):
         logprobs = token_logprobs(model, replace(batch, loss_mask=compared))
-    log_ratio = (logprobs - batch.logprobs)[compared].cpu().double()
+    log_ratio = (logprobs - batch.untruncated_logprobs)[compared].cpu().double()
     if not len(log_ratio):
         return Mismatch(version, 0, skipped)
     return Mismatch(

@@ -76,6 +76,8 @@ class RolloutGRPOTrainer(GRPOTrainer):
             temperature=self.args.temperature,
             top_p=self.args.top_p,
             top_k=self.args.top_k or 0,
+            min_p=self.args.min_p or 0.0,
+            repetition_penalty=self.args.repetition_penalty or 1.0,
             regex=self.args.vllm_structured_outputs_regex,
             stop_token_ids=tuple(token for token in self.eos_token_ids if token is not None),
         )
@@ -197,7 +199,7 @@ def _row(sample: Trajectory, filler: int) -> dict[str, list[Any]]:
     return {
         "prompt_ids": sample.prompt_ids,
         "completion_ids": sample.token_ids,
-        "logprobs": sample.logprobs,
+        "logprobs": sample.untruncated_logprobs,  # TRL compares them with its own, over the whole vocabulary
         "env_mask": sample.loss_mask,
     }
 
@@ -216,9 +218,8 @@ def _refusals(given: Mapping[str, Any]) -> Iterator[str]:
     for name in ("use_vllm", "use_transformers_continuous_batching"):
         if getattr(config, name):
             yield f"`{name}`: the service does the generating"
-    for name, neutral in (("min_p", 0), ("repetition_penalty", 1), ("generation_kwargs", {})):
-        if getattr(config, name) not in (None, neutral):
-            yield f"`{name}`: the service does not sample with it"
+    if config.generation_kwargs:
+        yield "`generation_kwargs`: the service does not sample with it"
     if config.temperature <= 0:
         yield "`temperature` 0: a group's samples would all be the same"
     if getattr(config.parallelism_config, "tp_enabled", False):
@@ -231,15 +232,3 @@ def _refusals(given: Mapping[str, Any]) -> Iterator[str]:
         and config.vllm_importance_sampling_mode.startswith("sequence")
     ):
         yield "`loss_type='vespo'` unless `vllm_importance_sampling_mode` is 'token_truncate' or 'token_mask'"
-    narrowing = {
-        "top_p": config.top_p < 1,
-        "top_k": (config.top_k or 0) > 0,
-        "vllm_structured_outputs_regex": config.vllm_structured_outputs_regex is not None,
-    }
-    readers = {
-        "vllm_importance_sampling_correction": corrected,
-        "off_policy_mask_threshold": config.off_policy_mask_threshold is not None,
-    }
-    if reader := next((name for name, on in readers.items() if on), None):
-        for name in filter(narrowing.get, narrowing):
-            yield f"`{name}` with `{reader}`: it narrows the engine's distribution but not the trainer's"

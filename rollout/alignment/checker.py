@@ -155,6 +155,8 @@ def _findings(position: int, work: Work, case: Case | None, scorer: Scorer) -> l
     sample, flaw = work.sample, work.flaw
     if case and (flaw is None or case.index < flaw.at + (case.kind != "diverged")):
         flaw = Flaw(case.index, case.kind, case.detail)
+    if flaw is None and (wrong := min(filter(None, (leg.wrong_detail for leg in work.legs)), default=None)):
+        flaw = None if np.isnan(work.errors[wrong[0]]) else Flaw(wrong[0], "bad_logprob", wrong[1])
     stamp = stamps.wrong_digest(sample, work.length, scorer.digests)
     # A token that was lost or doubled moves the later stamps away from their resumes, and is the better finding.
     if stamp is None and (flaw is None or flaw.kind == "falling_version"):

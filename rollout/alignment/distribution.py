@@ -1,12 +1,13 @@
 """Could this token, with this logprob, have been sampled from these logits?
 
-The order is the engine's: grammar mask, temperature, top-k, then top-p over what top-k left. A logprob
+The order is the engine's: grammar mask, temperature, min-p, top-k, then top-p over what those left. A logprob
 is `logsigmoid` of the token's log-odds against its rivals, and noise is applied to those odds.
 """
 
 from __future__ import annotations
 
 import math
+import sys
 from typing import NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ from torch.nn.functional import logsigmoid, pad
 from rollout.alignment.tolerance import FLOAT32, Noise
 from rollout.sampling import Sampling
 
-FIRST_WIDTH = 512  # most nuclei fit in this many tokens, which spares a full sort
+_FIRST_WIDTH = 512  # most nuclei fit in this many tokens, which spares a full sort
 SORT_ELEMENTS = 1 << 20
 _MASS_SLACK = 1e-4  # the engine sums probabilities in fp32, and its GPU kernel searches for the cut
 
@@ -31,16 +32,23 @@ class Rule(NamedTuple):
     usual: Noise = FLOAT32
     sampler: str | None = None
     """Set if the draws can be replayed."""
+    min_p: float = 0.0
 
     @classmethod
     def of(cls, sampling: Sampling, noise: Noise, usual: Noise = FLOAT32, sampler: str | None = None) -> Rule:
         if sampling.temperature == 0:
             return cls(0.0, 0, 1.0, noise, usual)
-        return cls(sampling.temperature, max(sampling.top_k, 0), sampling.top_p, noise, usual, sampler)
+        top_k = max(sampling.top_k, 0)
+        return cls(sampling.temperature, top_k, sampling.top_p, noise, usual, sampler, sampling.min_p)
 
     @property
     def truncates(self) -> bool:
-        return self.top_k > 0 or self.top_p < 1
+        return self.top_k > 0 or self.top_p < 1 or self.min_p > 0
+
+    @property
+    def first_width(self) -> int:
+        """How many of the best tokens to try first. Top-p after min-p needs the mass of all that min-p keeps."""
+        return sys.maxsize if self.min_p and self.top_p < 1 else self.top_k + _FIRST_WIDTH
 
 
 def judge(
@@ -55,8 +63,8 @@ def judge(
         scores.masked_fill_(~allowed, -math.inf)
     own = scores.gather(1, tokens[:, None])[:, 0]
     vocab = scores.shape[1]
-    if 0 < rule.top_k < vocab or rule.top_p < 1:
-        expected, excess, possible = _truncated(scores, own, reported, slack, rule, rule.top_k + FIRST_WIDTH)
+    if 0 < rule.top_k < vocab or rule.top_p < 1 or rule.min_p:
+        expected, excess, possible = _truncated(scores, own, reported, slack, rule, rule.first_width)
     else:
         rivals = scores.scatter_(1, tokens[:, None], -math.inf)
         odds = own - rivals.logsumexp(-1)
@@ -79,6 +87,11 @@ def kept_range(
         fewest = most.clamp(max=rule.top_k)
         most = torch.minimum(most, (best >= best[:, rule.top_k - 1, None] - slack).sum(-1, keepdim=True))
         most = torch.maximum(most, fewest)
+        least_total, most_total = mass.gather(1, fewest - 1), mass.gather(1, most - 1)
+    if rule.min_p:
+        floor = best[:, :1] + math.log(rule.min_p)
+        fewest = torch.minimum(fewest, (best >= floor + slack).sum(-1, keepdim=True).clamp(min=1))
+        most = torch.minimum(most, (best >= floor - slack).sum(-1, keepdim=True).clamp(min=1))
         least_total, most_total = mass.gather(1, fewest - 1), mass.gather(1, most - 1)
     if rule.top_p < 1:
         cut = math.log(rule.top_p / (1 - rule.top_p))

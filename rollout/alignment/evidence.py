@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
-from rollout.alignment.distribution import FIRST_WIDTH, SORT_ELEMENTS, Rule, kept_range
+from rollout.alignment.distribution import SORT_ELEMENTS, Rule, kept_range
 from rollout.common import seeded_noise
 
 COLUMNS = np.dtype(
@@ -80,7 +80,7 @@ def measure(
     own = scores.gather(1, tokens[:, None])[:, 0] - top
     scores -= top[:, None]
     weights = scores.exp()
-    inner, nominal, outer = _cuts(scores, weights, slack, rule, rule.top_k + FIRST_WIDTH)
+    inner, nominal, outer = _cuts(scores, weights, slack, rule, rule.first_width)
 
     kept = weights * (scores >= nominal.floor[:, None]) if rule.truncates else weights
     mass, weighted = kept.sum(-1), kept * scores.clamp(min=-1e4)

@@ -41,7 +41,7 @@ class Grammars:
             if turn.sampling.constraint is None:
                 yield from [None] * (last - first)
                 continue
-            matcher = self._matcher(reference, turn.sampling, sample.eos_token_ids)
+            matcher = self._matcher(reference, turn.sampling, sample)
             alive = True
             for index in range(turn.start, last):
                 alive = alive and not matcher.is_terminated()
@@ -50,16 +50,21 @@ class Grammars:
                 # The mask already exposes a refused token. The grammar's state after it is unknown.
                 alive = alive and _accept(matcher, sample.token_ids[index], reference.vocab)
 
-    def _matcher(self, reference: Reference, sampling: Sampling, eos: Sequence[int]) -> Any:
+    def _matcher(self, reference: Reference, sampling: Sampling, sample: Trajectory) -> Any:
         import xgrammar
+
+        from scheduler_ext.schemas import StrictCompiler
 
         assert sampling.constraint is not None
         kind, text = sampling.constraint
         lark = kind == "grammar" and "::=" not in re.sub(r"(#|//).*", "", text)
-        compiler = self._compiler(reference, special_tokens=lark)
+        compiler = self._compiler(reference, special_tokens=lark or kind == "structural_tag")
+        compiler = StrictCompiler(compiler) if sample.strict_json else compiler
         try:
             if kind == "json_schema":
                 compiled = compiler.compile_json_schema(text, any_whitespace=True)
+            elif kind == "structural_tag":
+                compiled = compiler.compile_structural_tag(*_tag_arguments(text))
             elif kind == "regex":
                 compiled = compiler.compile_regex(text)
             elif kind == "choice":
@@ -67,9 +72,9 @@ class Grammars:
                 compiled = compiler.compile_grammar("root ::= " + " | ".join(literals))
             else:
                 compiled = compiler.compile_lark(text) if lark else compiler.compile_grammar(text)
-        except (RuntimeError, ValueError) as error:
+        except (RuntimeError, ValueError, KeyError, TypeError) as error:
             raise BadGrammar(f"its {kind} does not compile: {one_line(error)}") from error
-        stops = {*(eos or self._default_eos(reference)), *sampling.stop_token_ids}
+        stops = {*(sample.eos_token_ids or self._default_eos(reference)), *sampling.stop_token_ids}
         return xgrammar.GrammarMatcher(compiled, override_stop_tokens=sorted(stops) or None)
 
     def _default_eos(self, reference: Reference) -> list[int]:
@@ -107,6 +112,20 @@ class Grammars:
                 f"replaying a grammar needs the tokenizer: give `tokenizer`{''.join(causes[:1])}"
             )
         return self._tokenizer
+
+
+def _tag_arguments(text: str) -> tuple[Any, ...]:
+    """vLLM also takes an older form, with `structures` and `triggers`."""
+    import xgrammar
+
+    if "structures" not in (tag := json.loads(text)):
+        return (text,)
+    items = [each | {"schema": json.dumps(each["schema"])} for each in tag["structures"]]
+    return [xgrammar.StructuralTagItem(**item) for item in items], tag["triggers"]
+
+
+def pack(allowed: np.ndarray) -> np.ndarray:
+    return np.packbits(np.pad(allowed, (0, -len(allowed) % 32)), bitorder="little").view(np.int32)
 
 
 def unpack(masks: Sequence[np.ndarray | None], vocab: int) -> np.ndarray | None:

@@ -30,6 +30,8 @@ class Leg:
     bad: np.ndarray = field(default_factory=lambda: np.empty(0, np.bool_))
     evidence: np.ndarray = field(default_factory=lambda: np.empty(0))
     """A row of `evidence.COLUMNS` for each of them."""
+    wrong_detail: tuple[int, str] | None = None
+    """The first of `start:end` whose untruncated logprob, top logprobs or kept ids are wrong, and how."""
 
     @property
     def scored(self) -> bool:

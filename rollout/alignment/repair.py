@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import replace
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from rollout.types import Trajectory
 
 T = TypeVar("T")
+_NO_DETAILS: dict[str, Any] = {"untruncated_logprobs": [], "top_logprobs": [], "kept_ids": []}
 
 
 def splice(sample: Trajectory, at: int, remove: int = 0, insert: int | None = None) -> Trajectory:
@@ -23,6 +24,7 @@ def splice(sample: Trajectory, at: int, remove: int = 0, insert: int | None = No
         logprobs=[*sample.logprobs[:at], *[0.0] * len(new), *sample.logprobs[at + remove :]],
         versions=[*sample.versions[:at], *[sample.versions[at]] * len(new), *sample.versions[at + remove :]],
         loss_mask=[],
+        **_NO_DETAILS,
         resumes=[resume._replace(index=move(resume.index)) for resume in sample.resumes],
         turns=[turn._replace(start=move(turn.start), end=move(turn.end)) for turn in sample.turns],
     )
@@ -34,4 +36,6 @@ def swap(sample: Trajectory, at: int) -> Trajectory:
     def swapped(column: list[T]) -> list[T]:
         return [*column[:at], column[at + 1], column[at], *column[at + 2 :]]
 
-    return replace(sample, token_ids=swapped(sample.token_ids), logprobs=swapped(sample.logprobs))
+    return replace(
+        sample, token_ids=swapped(sample.token_ids), logprobs=swapped(sample.logprobs), **_NO_DETAILS
+    )

@@ -14,7 +14,7 @@ from rollout.alignment.report import AuditReport, Finding, as_samples
 from rollout.alignment.signs import fleet_signs
 from rollout.alignment.tolerance import FLOAT32, noise_for
 from rollout.errors import InputError
-from rollout.sampling import Sampling
+from rollout.sampling import Sampling, counts_tokens
 from rollout.types import Trajectory
 
 _WINDOW = 6
@@ -58,7 +58,11 @@ def tail_of(sample: Trajectory) -> Tail | None:
     start = sample.versions.index(sample.versions[-1])
     # A stop string may span the cut, so the replay runs to the same length instead.
     budget = len(sample.token_ids) if sample.sampling.stop else sample.sampling.max_tokens
-    sampling = sample.sampling.model_copy(update={"n": 1, "max_tokens": max(budget - start, 1), "stop": ()})
+    most = max(budget - start, 1)
+    least = min(max(sample.sampling.min_tokens - start, 0), most)
+    sampling = sample.sampling.model_copy(
+        update={"n": 1, "max_tokens": most, "min_tokens": least, "stop": ()}
+    )
     return Tail(start, sample.versions[-1], [*sample.prompt_ids, *sample.token_ids[:start]], sampling)
 
 
@@ -95,6 +99,8 @@ def _obstacle(sample: Trajectory) -> str | None:
         return "a replay would not have their stale KV"
     if sample.sampling.constraint:
         return "a replay would restart their grammar"
+    if counts_tokens(sample.sampling):
+        return "a replay would restart the counts of their penalties"
     return "only greedy output can be replayed from the middle" if sample.sampling.temperature else None
 
 

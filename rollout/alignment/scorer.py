@@ -7,15 +7,15 @@ import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from rollout.alignment import evidence
+from rollout.alignment import details, evidence, shaping
 from rollout.alignment.digests import GivenDigests
 from rollout.alignment.distribution import Rule, judge
-from rollout.alignment.grammar import BadGrammar, Grammars, unpack
+from rollout.alignment.grammar import BadGrammar, Grammars, pack, unpack
 from rollout.alignment.plan import Chain, Leg, seed_of, spans
 from rollout.alignment.reference import Reference, WeightSource, open_reference
 from rollout.alignment.stamps import wanted_digests
@@ -160,6 +160,23 @@ class Scorer:
         return problem is None or leg.start < limit
 
 
+class _Span(NamedTuple):
+    """The tokens `first:last` of one turn, in one row of a batch."""
+
+    row: int
+    sample: Trajectory
+    leg: Leg
+    turn: Turn
+    first: int
+    last: int
+
+    def among(self, columns: np.ndarray) -> tuple[list[int], list[int]]:
+        """The places in `columns` that are about these tokens, and each one's token index."""
+        indices = columns - (len(self.sample.prompt_ids) - 1)
+        places = np.flatnonzero((indices >= self.first) & (indices < self.last))
+        return places.tolist(), indices[places].tolist()
+
+
 class _Pass:
     """A batch, padded on the right. Column c of each table is about the token that input c predicts."""
 
@@ -173,6 +190,8 @@ class _Pass:
         self.expected, self.bad = np.full(shape, np.nan, np.float32), np.zeros(shape, np.bool_)
         self.seeds, self.evidence = np.zeros(shape, np.int64), evidence.blank(*shape)
         self.masks: dict[int, Iterator[np.ndarray | None]] = {}
+        self.shaped: list[_Span] = []
+        self.detailed: list[_Span] = []
         rules: dict[Rule, int] = {}
         for row, (chain, leg) in enumerate(rows):
             sample, offset = chain.sample, len(chain.sample.prompt_ids) - 1
@@ -185,6 +204,13 @@ class _Pass:
                     self.rule_of[row, offset + first : offset + last] = rules.setdefault(rule, len(rules))
                     self.reported[row, offset + first : offset + last] = sample.logprobs[first:last]
                     self.seeds[row, offset + first : offset + last] = (sample.seed or 0) % 2**63
+                    if shaping.is_shaped(turn.sampling):
+                        self.shaped.append(_Span(row, sample, leg, turn, first, last))
+                    if details.has_details(sample, turn.sampling):
+                        sure = leg.end if chain.sure_until is None else min(leg.end, chain.sure_until)
+                        self.detailed.append(
+                            _Span(row, sample, leg, turn, max(first, leg.start), min(last, sure))
+                        )
                     if turn.sampling.constraint and row not in self.masks:
                         self.masks[row] = scorer.grammars.masks(reference, sample, leg.low, leg.high)
             scored = slice(offset + leg.low, offset + leg.high)
@@ -222,6 +248,8 @@ class _Pass:
         def tensor(array: np.ndarray) -> torch.Tensor:
             return torch.from_numpy(array).to(logits.device)
 
+        self._check_details(logits, columns)
+        logits = self._shaped(logits, columns, masks)
         for number in np.unique(rule_of[rule_of >= 0]):
             rows, places = np.nonzero(rule_of == number)
             at = columns[places]
@@ -237,6 +265,31 @@ class _Pass:
             expected, bad = judge(*arguments)
             self.expected[rows, at], self.bad[rows, at] = expected.cpu().numpy(), bad.cpu().numpy()
             self.evidence[rows, at] = evidence.measure(*arguments, self.seeds[rows, at], at)
+
+    def _check_details(self, logits: torch.Tensor, columns: np.ndarray) -> None:
+        for span in self.detailed:
+            places, indices = span.among(columns)
+            if places and span.leg.wrong_detail is None:
+                rule = self.rules[self.rule_of[span.row, columns[places[0]]]]
+                own = logits[span.row, places]
+                span.leg.wrong_detail = details.first_wrong(
+                    own, span.sample, span.turn.sampling, indices, rule
+                )
+
+    def _shaped(
+        self, logits: torch.Tensor, columns: np.ndarray, masks: dict[tuple[int, int], np.ndarray | None]
+    ) -> torch.Tensor:
+        """The logits after biases and penalties. What is banned is taken out of `masks`."""
+        logits, vocab = logits.to(torch.float32, copy=True) if self.shaped else logits, logits.shape[-1]
+        for span in self.shaped:
+            for place, index in zip(*span.among(columns), strict=True):
+                mask = unpack([masks.get((span.row, place))], vocab)
+                allowed = torch.from_numpy(np.ones(vocab, np.bool_) if mask is None else mask[0]).to(
+                    logits.device
+                )
+                shaping.shape(logits[span.row, place], allowed, span.sample, span.turn, index)
+                masks[span.row, place] = pack(allowed.cpu().numpy())
+        return logits
 
 
 def _batches(rows: list[Row], reference: Reference) -> Iterator[list[Row]]:

@@ -86,7 +86,7 @@ def replay_fits(runs: Sequence[Evidence]) -> bool:
 def _settings(sampling: Sampling) -> str:
     if not sampling.temperature:
         return "greedy"
-    cuts = {"top_k": sampling.top_k > 0, "top_p": sampling.top_p < 1}
+    cuts = {"top_k": sampling.top_k > 0, "top_p": sampling.top_p < 1, "min_p": sampling.min_p > 0}
     return ", ".join(
         f"{name} {getattr(sampling, name):g}" for name in ["temperature", *filter(cuts.get, cuts)]
     )
@@ -112,7 +112,7 @@ def _test_group(stretches: list[Stretch]) -> Iterator[_Result]:
         cut := join(s for s in drawn if _settings(s.sampling) != f"temperature {s.sampling.temperature:g}")
     ):
         outside = int((cut["cut_margin"] > 0).sum())
-        detail = f"{outside:,} lie outside what top-k, top-p or greedy decoding keeps"
+        detail = f"{outside:,} lie outside what top-k, top-p, min-p or greedy decoding keeps"
         yield "cut", len(cut), _too_many(outside, allowed * len(cut)), detail
     replayed = join(iter(drawn))
     if len(replayed := replayed[(replayed["replayed"] == 1) & (replayed["misfit"] < far / 2)]):

@@ -6,6 +6,7 @@ import signal
 import sys
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -25,7 +26,7 @@ _MOST_NAMED = 10
 
 
 def generate(
-    file: Annotated[Path, typer.Argument(help="Prompts: text, JSON Lines or Parquet.", metavar="INPUT")],
+    file: Annotated[Path, typer.Argument(help="Prompts: text, JSON Lines, CSV or Parquet.", metavar="INPUT")],
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", help="By default INPUT's name with .trajectories.parquet."),
@@ -37,6 +38,17 @@ def generate(
     temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 1.0,
     top_p: float = 1.0,
     top_k: Annotated[int, typer.Option(help="0 keeps every token.")] = 0,
+    min_p: float = 0.0,
+    min_tokens: int = 0,
+    repetition_penalty: float = 1.0,
+    presence_penalty: float = 0.0,
+    frequency_penalty: float = 0.0,
+    thinking_budget: int | None = None,
+    top_logprobs: int = 0,
+    chat_template_kwargs: Annotated[
+        str | None, typer.Option(help="A JSON object, for the chat template.")
+    ] = None,
+    priority: Annotated[int, typer.Option(help="Higher goes first.")] = 0,
     seed: Annotated[int | None, typer.Option(help="Random by default.")] = None,
     stop: Annotated[list[str] | None, typer.Option(help="A stop string. It can be repeated.")] = None,
     stop_token_id: Annotated[list[int] | None, typer.Option(help="It can be repeated.")] = None,
@@ -49,6 +61,7 @@ def generate(
     address: Address = None,
 ) -> None:
     """Sample from a running service. Exits with 1 if samples failed. Ctrl-C keeps those that are done."""
+    from rollout.prompts.chat import as_settings
     from rollout.prompts.files import read_prompts
     from rollout.sampling import Sampling
     from rollout.storage import TrajectoryWriter
@@ -59,6 +72,13 @@ def generate(
         temperature=temperature,
         top_p=top_p,
         top_k=top_k,
+        min_p=min_p,
+        min_tokens=min_tokens,
+        repetition_penalty=repetition_penalty,
+        presence_penalty=presence_penalty,
+        frequency_penalty=frequency_penalty,
+        thinking_budget=thinking_budget,
+        top_logprobs=top_logprobs,
         seed=seed,
         stop=stop or (),
         stop_token_ids=stop_token_id or (),
@@ -72,13 +92,20 @@ def generate(
     with TrajectoryWriter(output) as writer:
         rows = read_prompts(file, key)
         prompts = [
-            [{"role": "user", "content": prompt}] if chat and isinstance(prompt, str) else prompt
-            for _, prompt in rows
+            row.metadata
+            | {
+                "prompt": [{"role": "user", "content": row.prompt}]
+                if chat and isinstance(row.prompt, str)
+                else row.prompt
+            }
+            for row in rows
         ]
+        template = as_settings(chat_template_kwargs, "--chat-template-kwargs")
 
         from rollout.client.client import RolloutClient
 
-        job = RolloutClient.connect(locate(name, address).name).submit(prompts, sampling)
+        client = RolloutClient.connect(locate(name, address).name)
+        job = client.submit(prompts, sampling, chat_template_kwargs=template, priority=priority)
         with _cancel_on_signal(job) as signals:
             _show_progress(job)
             kept = [each for each in job.result() if not (signals and each.finish_reason == "aborted")]
@@ -86,7 +113,8 @@ def generate(
                 print("Interrupted before any sample was done, so nothing was written", file=sys.stderr)
                 raise typer.Exit(128 + signals[0])
             for trajectory in kept:
-                writer.write(trajectory)
+                # With --key, a row may have another field that is named `prompt`.
+                writer.write(replace(trajectory, metadata=rows[trajectory.prompt_index].metadata))
             writer.close()
     failed = _report_failures(file, rows, kept)
     tokens = sum(len(trajectory.token_ids) for trajectory in kept)
@@ -99,7 +127,7 @@ def _read(path: Path | None) -> str | None:
     if path is None:
         return None
     try:
-        data = path.read_bytes()
+        data = path.expanduser().read_bytes()
         return data.decode(json.detect_encoding(data))
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
@@ -109,11 +137,11 @@ def _read(path: Path | None) -> str | None:
 
 def _choose_output(file: Path, output: Path | None, other_inputs: list[Path | None]) -> Path:
     if output is None:
-        output = Path(f"{file.stem}.trajectories.parquet")
+        output = Path(f"{Path(file.name.removesuffix('.gz')).stem}.trajectories.parquet")
         if output.exists():
             raise InputError(f"{output} exists; to replace it, or to write elsewhere, give --output")
     for source in (file, *other_inputs):
-        if source is not None and output.resolve() == source.resolve():
+        if source is not None and output.expanduser().resolve() == source.expanduser().resolve():
             raise InputError(f"--output would overwrite the input {source}")
     if output.exists() and not (output.is_file() or output.is_dir()):
         raise InputError(f"cannot write {output}: it is not a regular file")

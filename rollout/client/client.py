@@ -2,25 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import random
-from collections.abc import Iterable, Sequence
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import ray
 
 from rollout import cluster
+from rollout.client import pin, scoring
 from rollout.client.episode import Episode
 from rollout.client.job import Job
 from rollout.client.loop import ClientLoop, get_loop
 from rollout.client.service_info import ServiceInfo
-from rollout.client.stream import Stream
+from rollout.client.stream import Group, Stream
 from rollout.client.waiting import await_job, wait
+from rollout.common.plain import plain, unwrap
 from rollout.controller.actor import Controller
 from rollout.controller.handle import ControllerHandle
 from rollout.errors import InputError, ServiceError
-from rollout.prompts.codec import as_batch
+from rollout.prompts.rows import Options, as_batch
 from rollout.sampling import Sampling
 from rollout.types import Prompt, ServiceStatus, Trajectory
 
@@ -63,31 +67,66 @@ class RolloutClient:
     def _controller(self) -> ControllerHandle:
         return self._loop.service.controller
 
-    def submit(self, prompts: Iterable[Prompt], sampling: Samplings = None) -> Job:
+    def submit(
+        self,
+        prompts: Iterable[Prompt],
+        sampling: Samplings = None,
+        *,
+        tools: Sequence[Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        priority: int = 0,
+    ) -> Job:
         """Start sampling, and return at once unless `limits.max_pending` samples are unfinished.
 
-        `sampling` is one `Sampling`, or one for each prompt. A bad prompt does not raise: its samples come
+        `sampling` is one `Sampling`, or one for each prompt. `tools` and `chat_template_kwargs` go to the chat
+        template. A higher `priority` goes first, across clients. A bad prompt does not raise: its samples come
         back with `finish_reason == "error"`.
         """
+        return self._submit(prompts, sampling, Options.of(tools, chat_template_kwargs, priority))
+
+    def _submit(self, prompts: Iterable[Prompt], sampling: Samplings, options: Options) -> Job:
         batch = as_batch(prompts)
         samplings = _one_each(sampling, len(batch))
         self._loop.check_size(sum(each.n for each in samplings))
-        fallback = random.SystemRandom().getrandbits(63)
-        requests = [
-            self._loop.service.codec.prepare(
-                index, prompt, each, fallback if each.seed is None else each.seed
-            )
-            for index, (prompt, each) in enumerate(zip(batch, samplings, strict=True))
-        ]
-        return self._loop.submit(requests)
+        codec, seed = self._loop.service.codec, random.SystemRandom().getrandbits(63)
+        items = enumerate(zip(batch, samplings, strict=True))
+        return self._loop.submit(
+            [codec.prepare(index, item, each, seed, options) for index, (item, each) in items]
+        )
 
-    def generate(self, prompts: Iterable[Prompt], sampling: Samplings = None) -> list[Trajectory]:
+    def generate(
+        self,
+        prompts: Iterable[Prompt],
+        sampling: Samplings = None,
+        *,
+        tools: Sequence[Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        priority: int = 0,
+    ) -> list[Trajectory]:
         """`n` trajectories for each prompt, in prompt order."""
-        return wait(self.submit(prompts, sampling))
+        return wait(self._submit(prompts, sampling, Options.of(tools, chat_template_kwargs, priority)))
 
-    async def agenerate(self, prompts: Iterable[Prompt], sampling: Samplings = None) -> list[Trajectory]:
+    async def agenerate(
+        self,
+        prompts: Iterable[Prompt],
+        sampling: Samplings = None,
+        *,
+        tools: Sequence[Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        priority: int = 0,
+    ) -> list[Trajectory]:
         """`generate` for asyncio. Cancelling the task cancels the samples."""
-        return await await_job(self.submit, prompts, sampling)
+        return await await_job(
+            self._submit, prompts, sampling, Options.of(tools, chat_template_kwargs, priority)
+        )
+
+    def score(self, items: Iterable[Any], *, top_logprobs: int = 0, priority: int = 0) -> list[scoring.Score]:
+        """The served model's logprobs for each trajectory or list of ids. A bad item comes back with an `error`."""
+        return scoring.score(self._loop, items, top_logprobs, Options.of(None, None, priority).priority)
+
+    def pin_version(self) -> contextlib.AbstractContextManager[int]:
+        """Until the `with` block ends or this process dies, a sync waits, and engines go on. It gives the version."""
+        return pin.pinned(self._loop)
 
     def stream(
         self,
@@ -97,14 +136,22 @@ class RolloutClient:
         max_staleness: int | None = 1,
         batch_size: int | None = None,
         max_in_flight: int | None = None,
+        keep: Callable[[Group], object] | None = None,
+        tools: Sequence[Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        priority: int = 0,
     ) -> Stream:
         """Whole groups as they finish, none more than `max_staleness` versions old. 0 is on-policy.
 
-        An item is a prompt, or a mapping with a `prompt` key, whose other keys come back as the group's
-        `metadata`. `batch_size` is the groups that the trainer takes between two syncs; without it the
+        An item is a prompt or a row. A group for which `keep` is false is left out, and others make up
+        for it. `batch_size` is the groups that the trainer takes between two syncs; without it the
         stream learns it, and is slow for the first batch. `max_in_flight` caps the groups held at once.
         """
-        return Stream(self._loop, prompts, sampling or Sampling(), max_staleness, batch_size, max_in_flight)
+        options, limits = (
+            Options.of(tools, chat_template_kwargs, priority),
+            (max_staleness, batch_size, max_in_flight),
+        )
+        return Stream(self._loop, prompts, sampling or Sampling(), *plain(limits), keep=keep, options=options)
 
     def episode(
         self,
@@ -114,13 +161,18 @@ class RolloutClient:
         tools: Sequence[Any] | None = None,
         prompt_index: int = 0,
         sample_index: int = 0,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        priority: int = 0,
     ) -> Episode:
         """A multi-turn sample of at most `max_tokens` after the prompt. `tools` go to the chat template.
 
         The indices label the trajectory and, as in `submit`, set its seed apart from its group's.
         """
-        template = {"tools": list(tools)} if tools else {}
-        return Episode(self._loop, prompt, max_tokens, prompt_index, sample_index, template)
+        options, (most, *indices) = (
+            Options.of(tools, chat_template_kwargs, priority),
+            plain([max_tokens, prompt_index, sample_index]),
+        )
+        return Episode(self._loop, prompt, most, indices[0], indices[1], options)
 
     def pause(self) -> None:
         """Stop generating, for every client, and keep the requests. A sync leaves the pause in place."""
@@ -163,10 +215,20 @@ def service_info(client: RolloutClient) -> ServiceInfo:
     return client._loop.service
 
 
+def refuse_sync_under_own_pin(client: RolloutClient) -> None:
+    """For the bridge."""
+    if threading.get_ident() in list(client._loop.pins.values()):
+        raise InputError(
+            "this thread is inside `pin_version`, so its sync would wait for ever: leave the block first"
+        )
+
+
 def _one_each(sampling: Samplings, count: int) -> list[Sampling]:
     if sampling is None or isinstance(sampling, Sampling):
         return [sampling or Sampling()] * count
-    if not isinstance(sampling, Sequence) or not all(isinstance(each, Sampling) for each in sampling):
+    if not isinstance(sampling := unwrap(sampling), Sequence) or not all(
+        isinstance(each, Sampling) for each in sampling
+    ):
         raise InputError("sampling must be a Sampling, or a list with one for each prompt")
     if len(sampling) != count:
         raise InputError(f"there are {count} prompts but {len(sampling)} Sampling objects")

@@ -9,7 +9,7 @@ from __future__ import annotations
 import logging
 import math
 import time
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Set
 
 import ray
@@ -51,7 +51,10 @@ class Dispatcher:
         """How many batches with output have arrived."""
         self._codec, self._max_failovers, self._on_finish = codec, max_failovers, on_finish
         self._limit = routing.window(codec.model.max_num_seqs)
-        self._waiting: deque[Group] = deque()
+        self._waiting: defaultdict[int, deque[Group]] = defaultdict(deque)
+        """A queue for each priority."""
+        self._lowest = 0
+        """The lowest priority since it last had no connection."""
         self._gate, self._suspects = ConstraintGate(self._enqueue), Suspects()
         self._resting: dict[str, float] = {}
 
@@ -90,7 +93,7 @@ class Dispatcher:
     def _enqueue(self, groups: Iterable[Group]) -> None:
         for group in groups:
             if (error := group[0].request.error) is None:
-                self._waiting.append(group)
+                self._waiting[group[0].request.priority].append(group)
             else:
                 self.backlog -= len(group)
                 for sample in group:
@@ -107,8 +110,10 @@ class Dispatcher:
         self._gate.start_trials([engines[engine].handle for engine in ready])
         if self._suspects:
             ready = [engine for engine in ready if not self._reserve_for_suspect(engine)]
-        if ready:
-            self._route(ready)
+        for priority in sorted(self._waiting, reverse=True) if ready else ():
+            self._route(ready, priority)
+            if not self._waiting[priority]:
+                del self._waiting[priority]
 
     def _reserve_for_suspect(self, engine: str) -> bool:
         """Whether the engine must get no other sample, since a suspect is on probation there or is about to be."""
@@ -122,17 +127,18 @@ class Dispatcher:
             self._send(engine, [suspect])
         return True
 
-    def _route(self, ready: list[str]) -> None:
-        engines, loads = self.view.engines, routing.Loads({engine: self._load(engine) for engine in ready})
+    def _route(self, ready: list[str], priority: int) -> None:
+        engines, waiting = self.view.engines, self._waiting[priority]
+        loads = routing.Loads({engine: self._load(engine, priority) for engine in ready})
         oldest = min(engines[engine].version for engine in ready)
         held = []
-        while self._waiting:
-            group = self._waiting[0]
+        while waiting:
+            group = waiting[0]
             request, floor = group[0].request, group[0].min_version
             fit = loads if floor <= oldest else loads.among(e for e in ready if engines[e].version >= floor)
             # It waits for a commit to reach an engine, or for a sibling's probation, and holds up nobody.
             if not fit.of or self._suspects.include(request):
-                held.append(self._waiting.popleft())
+                held.append(waiting.popleft())
                 continue
             shares_prefix = len(request.prompt_ids) > self._codec.model.block_size
             prefer = request.engine if request.sampling.n == 1 else None
@@ -144,16 +150,21 @@ class Dispatcher:
             loads.add(engine, count)
             del group[:count]
             if not group:
-                self._waiting.popleft()
-        self._waiting.extendleft(reversed(held))
+                waiting.popleft()
+        waiting.extendleft(reversed(held))
 
-    def _load(self, engine: str) -> int:
-        """However busy others keep an engine, this client may hold a part of its window."""
+    def _load(self, engine: str, priority: int) -> int:
+        """However busy others keep an engine, this client may hold a part of its window. Lower priorities yield."""
         if (connection := self.connections.get(engine)) is None:
             return 0
-        return len(connection.samples) + min(connection.others, self._limit * 3 // 4)
+        own = len(connection.samples)
+        if priority > self._lowest:
+            own = sum(sample.request.priority >= priority for sample in connection.samples.values())
+        return own + (0 if priority > 0 else min(connection.others, self._limit * 3 // 4))
 
     def _send(self, engine: str, samples: Group) -> None:
+        priority = samples[0].request.priority
+        self._lowest = min(self._lowest, priority) if self.connections else priority
         if engine not in self.connections:
             handle = self.view.engines[engine].handle
             self.connections[engine] = EngineConnection(engine, handle, self._on_outputs, self._on_failure)
@@ -169,7 +180,7 @@ class Dispatcher:
         for segment in batch.segments():
             sample, note = samples[segment.sample_id], segment.note
             if note is not None:
-                sample.take_note(note)
+                sample.take_note(note, len(segment.columns))
             sample.columns.extend(segment.columns)
             sample.seal = segment.seal
             sample.job.num_tokens += len(segment.columns.token_ids)
@@ -271,7 +282,7 @@ class Dispatcher:
                 if sample.failovers >= max(self._max_failovers, 1) and not is_proven(sample):
                     self._suspects.add(sample)
                 else:
-                    self._waiting.appendleft([sample])
+                    self._waiting[sample.request.priority].appendleft([sample])
 
     def _stop(self, chosen: Callable[[Sample], bool], reason: FinishReason, error: str | None = None) -> None:
         """End the chosen samples. Those on engines come back through `_requeue`, which must know why."""
@@ -284,9 +295,10 @@ class Dispatcher:
     ) -> None:
         """End the waiting samples that `chosen` picks. It must treat all samples of a prompt alike."""
         ended = [self._suspects.take(chosen), *self._gate.take(chosen)]
-        waiting, self._waiting = self._waiting, deque()
-        for group in waiting:
-            (ended if chosen(group[0]) else self._waiting).append(group)
+        waiting, self._waiting = self._waiting, defaultdict(deque)
+        for priority, queue in waiting.items():
+            for group in queue:
+                (ended if chosen(group[0]) else self._waiting[priority]).append(group)
         for group in ended:
             self.backlog -= len(group)
             for sample in group:

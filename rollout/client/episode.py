@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import dataclasses
 import random
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from rollout.client.job import Job
 from rollout.client.loop import ClientLoop
 from rollout.client.waiting import await_job, wait
+from rollout.common.plain import unwrap
+from rollout.common.token_set import TokenSet
 from rollout.errors import InputError
-from rollout.prompts.chat import is_chat
-from rollout.prompts.codec import Codec
+from rollout.prompts.chat import as_messages, is_chat, is_message
+from rollout.prompts.rows import Options, split
+from rollout.prompts.turns import continuation
 from rollout.protocol.columns import TokenColumns
 from rollout.sampling import Sampling
 from rollout.types import Prompt, Trajectory, Turn
-
-_PLACEHOLDER = "\ue000reply\ue001"
 
 
 class Episode:
@@ -30,21 +31,36 @@ class Episode:
         max_tokens: int | None,
         prompt_index: int,
         sample_index: int,
-        template: Mapping[str, Any],
+        options: Options,
     ) -> None:
         if max_tokens is not None and max_tokens < 1:
             raise InputError(f"max_tokens must be at least 1, not {max_tokens}")
-        self._loop, self._codec, self._template = loop, loop.service.codec, template
-        model = loop.service.codec.model
-        request = loop.service.codec.prepare(
-            prompt_index, prompt, Sampling(max_tokens=max_tokens or model.max_model_len), 0, template
-        )
+        self._loop, self._codec, self._options = loop, loop.service.codec, options
+        model, (chat, metadata) = loop.service.codec.model, split(prompt)
+        self._sampling = Sampling()
+        """For a turn that is given none. A row may have its own."""
+        self._template: Mapping[str, Any] = {}
+        self._history: list[Any] = [{"role": "user", "content": ""}]
+        request = self._codec.prepare(prompt_index, prompt, self._sampling, 0, options)
+        if request.error is None:
+            request.max_tokens = min(
+                max_tokens or model.max_model_len, model.max_model_len - len(request.prompt_ids)
+            )
+            self._sampling, self._template = (
+                request.sampling.model_copy(update={"n": 1}),
+                options.for_row(metadata),
+            )
+            if is_chat(unwrap(chat)):
+                # A message that is continued is part of the first reply.
+                self._history = as_messages(chat)[
+                    : -1 if self._template.get("continue_final_message") else None
+                ]
         self._request, self._budget, self._running = request, request.max_tokens, False
         self._engine: str | None = None
         self._seed = random.SystemRandom().getrandbits(63)
-        self._history: list[Any] = list(prompt) if is_chat(prompt) else [{"role": "user", "content": ""}]
         self._unanswered: list[Any] = []
         """The messages observed since the last turn."""
+        self._next_history: list[Any] = []
         self._ended = request.error is not None
         self._so_far = Trajectory(
             request.prompt_ids,
@@ -56,6 +72,8 @@ class Episode:
             dtype=model.dtype,
             eos_token_ids=model.eos_token_ids,
             sampler=model.sampler,
+            metadata=metadata,
+            strict_json=True,
         )
         self._columns = TokenColumns.of(self._so_far)
 
@@ -93,17 +111,18 @@ class Episode:
             raise InputError("a turn is still generating")
         if self._ended:
             return
-        so_far, messages = self._so_far, []
-        observation = [observation] if isinstance(observation, Mapping) else observation
+        so_far, messages, added = self._so_far, [], list[Any]()
+        given, observation = observation, unwrap(observation)
+        if isinstance(observation, Mapping) or is_message(observation):
+            given = observation = [observation]
         start = len(so_far.token_ids)
         if is_chat(observation):
             if not so_far.turns or (start != so_far.turns[-1].end and not self._unanswered):
                 raise InputError("messages must follow a generated turn, or other messages")
             # Messages observed in a row are one reply, with one opening of the next turn.
-            start, messages = so_far.turns[-1].end, [*self._unanswered, *observation]
-            ids = _separated(
-                self._codec, self._history, messages, so_far.token_ids[start - 1], self._template
-            )
+            start, messages = so_far.turns[-1].end, [*self._unanswered, *as_messages(given)]
+            reply = so_far.token_ids[so_far.turns[-1].start : start]
+            ids, added = continuation(self._codec, self._history, reply, messages, self._template)
         elif isinstance(observation, str):
             ids = self._codec.encode_text(observation, special_tokens=False)
         else:
@@ -112,7 +131,7 @@ class Episode:
         if start + len(ids) >= self._budget:
             self._ended, so_far.finish_reason = True, "length"
             return
-        self._unanswered = messages
+        self._unanswered, self._next_history = messages, [*self._history, *added]
         self._columns.truncate(start)
         self._columns.extend(TokenColumns.observed(ids))
 
@@ -127,6 +146,11 @@ class Episode:
             resumes=list(so_far.resumes),
             turns=list(so_far.turns),
             digests=dict(so_far.digests),
+            metadata=dict(so_far.metadata),
+            top_logprobs=_padded(so_far.top_logprobs, len(self._columns), dict)
+            if so_far.top_logprobs
+            else [],
+            kept_ids=_padded(so_far.kept_ids, len(self._columns), TokenSet) if so_far.kept_ids else [],
             text=self._codec.backend.decode(so_far.token_ids),
         )
 
@@ -136,12 +160,16 @@ class Episode:
         if sampling is not None and sampling.n != 1:
             raise InputError(f"an episode is one sample, so n must be 1, not {sampling.n}")
         self._running = True
-        return sampling or Sampling()
+        return sampling or self._sampling
 
     def _submit(self, sampling: Sampling) -> Job:
-        so_far, seed = self._so_far, self._seed if sampling.seed is None else sampling.seed
+        so_far = self._so_far
         self._request = request = self._codec.prepare(
-            so_far.prompt_index, so_far.prompt_ids + so_far.token_ids, sampling, seed
+            so_far.prompt_index,
+            so_far.prompt_ids + so_far.token_ids,
+            sampling,
+            self._seed,
+            Options(priority=self._options.priority),
         )
         request.max_tokens, request.first_sample = (
             min(request.max_tokens, self.remaining),
@@ -158,14 +186,18 @@ class Episode:
         self._engine, self._ended = self._request.engine, turn.finish_reason == "error"
         if not so_far.turns:
             so_far.sampling, so_far.seed = turn.sampling, turn.seed
-        if self._unanswered:  # the template needs the roles so far, and what a reply said is never used
-            self._history += [{"role": "assistant", "content": "."}, *self._unanswered]
-            self._unanswered = []
+        if self._unanswered:
+            self._history, self._unanswered = self._next_history, []
         self._columns.extend(TokenColumns.of(turn))
         so_far.resumes += [resume._replace(index=start + resume.index) for resume in turn.resumes]
         so_far.turns.append(Turn(start, len(so_far.token_ids), turn.sampling))
         so_far.stale_kv |= turn.stale_kv
         so_far.digests |= turn.digests
+        so_far.stop_string, so_far.thinking_ids = turn.stop_string, so_far.thinking_ids or turn.thinking_ids
+        if turn.top_logprobs:
+            so_far.top_logprobs = _padded(so_far.top_logprobs, start, dict) + turn.top_logprobs
+        if turn.kept_ids:
+            so_far.kept_ids = _padded(so_far.kept_ids, start, TokenSet) + turn.kept_ids
         if turn.ledger_index is not None:
             so_far.ledger_index = start + turn.ledger_index
         return turn
@@ -184,18 +216,6 @@ class Episode:
         )
 
 
-def _separated(
-    codec: Codec, history: list[Any], messages: list[Any], last_sampled: int, template: Mapping[str, Any]
-) -> list[int]:
-    """The ids that the chat template puts after an assistant's reply, to give `messages` and ask for another.
-
-    The reply is rendered as a placeholder and cut away, so it does not matter how the template would rewrite
-    it or earlier turns, and the BOS and any default system prompt are not repeated.
-    """
-    text = codec.render([*history, {"role": "assistant", "content": _PLACEHOLDER}, *messages], **template)
-    if _PLACEHOLDER not in text:
-        raise InputError("this chat template leaves out earlier replies; give the observation as token ids")
-    ids = codec.encode_text(text.partition(_PLACEHOLDER)[2], special_tokens=False)
-    special = codec.backend.get_added_tokens_decoder()
-    closing = next((position for position, token in enumerate(ids[:3]) if token in special), None)
-    return ids[closing + 1 :] if closing is not None and ids[closing] == last_sampled else ids
+def _padded(column: list[Any], length: int, empty: Callable[[], Any]) -> list[Any]:
+    """A token that was observed, or whose turn did not ask, gets an empty entry."""
+    return column + [empty() for _ in range(length - len(column))]

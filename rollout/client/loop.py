@@ -72,6 +72,9 @@ class ClientLoop:
         self.service, self._controller = ServiceInfo(controller, launch, model, codec), controller
         self._limits, self._id = launch.config.limits, uuid.uuid4().hex
         self._dispatcher = Dispatcher(codec, launch.config.recovery.max_failovers, self._finished_one)
+        self.pins: dict[str, int] = {}
+        """The thread that holds each of this process's pins."""
+        self.min_version = 0
         self._room = threading.Condition()
         self._pending = 0
         self._closed: str | None = None
@@ -92,6 +95,7 @@ class ClientLoop:
         self.check_size(len(job))
         groups, slots = [], itertools.count()
         for request in requests:
+            request.min_version = max(request.min_version, self.min_version)
             indices = range(request.first_sample, request.first_sample + request.sampling.n)
             groups.append(
                 [

@@ -4,14 +4,20 @@ A group admitted at version v must be handed out by version v + max_staleness. T
 groups between two syncs, so the places left before each deadline can be counted. The pacer admits no more
 groups than there are places, and holds back a young group when an older, slower one needs its place.
 Whenever the trainer is waiting there is at least one place, so neither side can wait on the other for ever.
+
+With a filter, a group that is still running takes only the share of a place that the filter is likely to keep.
 """
 
 from __future__ import annotations
 
+import math
 from collections import deque
 from collections.abc import Collection
 
 _MEMORY = 4
+_VERDICTS = 64
+_CAUTION = 0.5
+"""In standard deviations. A group too many is wasted, and one too few is only late."""
 
 
 class Pacer:
@@ -24,6 +30,27 @@ class Pacer:
         self._taken_at: int | None = None
         self._batches: deque[int] = deque(maxlen=_MEMORY)
         self._strides: deque[int] = deque([1], maxlen=_MEMORY)
+        self._verdicts: deque[bool] = deque([True, True], maxlen=_VERDICTS)
+
+    @property
+    def version(self) -> int:
+        """The last that it observed."""
+        return self._version or 0
+
+    @property
+    def share(self) -> float:
+        """Of recent groups, how many the filter kept."""
+        return max(sum(self._verdicts), 1) / len(self._verdicts)
+
+    def judged(self, kept: bool) -> None:
+        self._verdicts.append(kept)
+
+    def room(self, places: float, ready: int) -> float:
+        """How many groups may be running beside the `ready` ones, which the filter has kept."""
+        share, free = self.share, places - ready
+        if share == 1 or not 0 < free < math.inf:
+            return free
+        return max(free, math.floor((free - _CAUTION * math.sqrt(free * (1 - share))) / share))
 
     def observe(self, version: int) -> None:
         """The trainer is asking for a group, and the service is at `version`."""
@@ -36,22 +63,25 @@ class Pacer:
     def took(self) -> None:
         self._taken, self._taken_at = self._taken + 1, self._version
 
-    def places(self, born: int, *, waiting: bool) -> float:
-        """How many more groups the trainer will surely take before one from version `born` is too old."""
+    def places(self, born: int, *, waiting: bool, taking: int = 0) -> float:
+        """How many groups the trainer surely takes, after those it is `taking`, before version `born` is too old."""
         assert self._version is not None
         if self._staleness is None:
             return float("inf")
         # Unless told, count on the smallest recent batch, or on this one having ended.
-        batch = self._given or min(self._batches, default=max(self._taken, 1))
-        left = max(batch - self._taken, 0)
+        taken = self._taken + taking
+        batch = self._given or min(self._batches, default=max(taken, 1))
+        left = max(batch - taken, 0)
         if waiting and not left:
-            left = batch - self._taken % batch if self._given else 1
+            left = batch - taken % batch if self._given else 1
         return left + (born + self._staleness - self._version) // max(self._strides) * batch
 
     def may_take(self, born: int, running: Collection[int]) -> bool:
         """Whether a finished group can go out without taking a place that an older, running one needs."""
         older = sorted(other for other in running if other < born and not self.too_old(other))
-        return all(count < self.places(other, waiting=True) for count, other in enumerate(older, 1))
+        return all(
+            count * self.share <= self.places(other, waiting=True) - 1 for count, other in enumerate(older, 1)
+        )
 
     def too_old(self, born: int) -> bool:
         assert self._version is not None

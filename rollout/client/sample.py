@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 from rollout.client.job import Job
+from rollout.common.token_set import TokenSet
 from rollout.prompts.codec import Codec
 from rollout.prompts.request import PromptRequest
 from rollout.protocol.columns import TokenColumns
@@ -42,6 +43,9 @@ class Sample:
     digests: dict[int, str] = field(default_factory=dict)
     other_weights_at: int | None = None
     """The first token from an engine that had another digest than an earlier one, for the same version."""
+    top_logprobs: list[dict[int, float]] = field(default_factory=list)
+    kept_ids: list[TokenSet] = field(default_factory=list)
+    stop_string: str | None = None
     failovers: int = 0
     lost_on: str | None = None
     """The engine that its last failover was counted for."""
@@ -52,13 +56,19 @@ class Sample:
         """The oldest weights that may sample its next token."""
         return self.columns.versions[-1] if self.columns.versions else self.request.min_version
 
-    def take_note(self, note: Note) -> None:
+    def take_note(self, note: Note, count: int) -> None:
         """Record the scheduler's note on the tokens that are about to be appended."""
         if resume := note.get("resume"):
             self.resume(*resume)
         self.stale_kv |= note.get("stale_kv", False)
         if (proof := note.get("digest")) and self.digests.setdefault(*proof) != proof[1]:
             self.other_weights_at = len(self.columns)
+        if top := note.get("top_logprobs"):
+            self.top_logprobs += [dict(zip(*row, strict=True)) for row in zip(*top, strict=True)][:count]
+        self.kept_ids += map(TokenSet, note.get("kept", ())[:count])
+        self.stop_string = note.get("stop_string")
+        if "scores" in note:
+            self.request.scores = note["scores"]
 
     def resume(self, cause: ResumeCause, recomputed: bool) -> None:
         index = len(self.columns)
@@ -148,6 +158,12 @@ class Sample:
             eos_token_ids=codec.model.eos_token_ids,
             digests=self.digests,
             sampler=codec.model.sampler,
+            top_logprobs=self.top_logprobs,
+            kept_ids=self.kept_ids,
+            metadata=dict(request.metadata),
+            stop_string=self.stop_string if reason == "stop" else None,
+            thinking_ids=() if request.sampling.thinking_budget is None else codec.model.thinking_ids,
+            strict_json=True,
         )
 
 
@@ -159,5 +175,12 @@ def engine_request(samples: Mapping[int, Sample]) -> EngineRequest:
     prompt_ids = [*request.prompt_ids, *first.columns.token_ids] if done else request.prompt_ids
     seeds = {number: sample.seed for number, sample in samples.items()}
     return EngineRequest(
-        prompt_ids, request.sampling, request.max_tokens - done, seeds, done, first.min_version
+        prompt_ids,
+        request.sampling,
+        request.max_tokens - done,
+        seeds,
+        done,
+        first.min_version,
+        request.priority,
+        request.scored,
     )

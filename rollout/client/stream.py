@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import asyncio
 import functools
+import math
 import random
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -15,13 +17,16 @@ import xxhash
 from rollout.client.job import Job
 from rollout.client.loop import ClientLoop
 from rollout.client.pacing import Pacer
+from rollout.common.plain import plain
 from rollout.controller.actor import Controller
 from rollout.errors import InputError, ServiceError
+from rollout.prompts.rows import Options, items_of, split
 from rollout.sampling import Sampling
 from rollout.types import Trajectory
 
 _FORMAT = 1
 _MOST_DROPS = 16
+_MOST_FILTERED = 10_000
 
 
 class Group(list[Trajectory]):
@@ -43,6 +48,8 @@ class _PendingGroup:
     job: Job
     admitted: int
     drops: int
+    kept: Group | None = None
+    """Set once it is finished, and the filter has kept it."""
 
     @functools.cached_property
     def oldest(self) -> int | None:
@@ -65,6 +72,7 @@ class _SavedState(msgspec.Struct):
     last_hash: str
     pending: list[int]
     dropped: int
+    filtered: int = 0
 
     @classmethod
     def parse(cls, state: Any) -> Self:
@@ -77,7 +85,7 @@ class _SavedState(msgspec.Struct):
 
 
 class Stream:
-    """An iterator of `Group`s, for one consumer. Made by `RolloutClient.stream`."""
+    """An iterator of `Group`s, plain or async, for one consumer. Made by `RolloutClient.stream`."""
 
     def __init__(
         self,
@@ -87,8 +95,12 @@ class Stream:
         max_staleness: int | None,
         batch_size: int | None,
         max_in_flight: int | None,
+        *,
+        keep: Callable[[Group], object] | None = None,
+        options: Options | None = None,
     ) -> None:
         self._pending: dict[int, _PendingGroup] = {}
+        self._wake = threading.Event()
         for name, value, least in (
             ("max_staleness", max_staleness, 0),
             ("batch_size", batch_size, 1),
@@ -96,13 +108,22 @@ class Stream:
         ):
             if value is not None and not (isinstance(value, int) and value >= least):
                 raise InputError(f"{name} must be an integer of at least {least}, not {value!r}")
-        if isinstance(prompts, str | Mapping) or not isinstance(prompts, Iterable):
-            raise InputError(f"a stream needs an iterable of prompts, not {type(prompts).__name__}")
+        try:
+            source = items_of(prompts)
+        except InputError as error:
+            raise InputError(f"a stream needs an iterable of prompts: {error}") from None
+        if keep is not None and (not callable(keep) or asyncio.iscoroutinefunction(keep)):
+            raise InputError(f"keep must be a plain function of a group, not {keep!r:.80}")
         if not isinstance(sampling, Sampling):
             raise InputError(f"a stream takes one Sampling, not {type(sampling).__name__}")
         self.dropped = 0
         """Groups that were too old when they finished. Their prompts were sampled again."""
-        self._loop, self._source, self._sampling = loop, iter(prompts), sampling
+        self.filtered = 0
+        """Groups that `keep` turned down."""
+        self._loop, self._source, self._sampling = loop, source, sampling
+        self._keep, self._options, self._filtered_in_a_row = keep, options or Options(), 0
+        self._next: asyncio.Future[tuple[int, int] | None] | None = None
+        self._lock = threading.RLock()
         self._service = service = loop.service
         self._pacer = Pacer(max_staleness, batch_size)
         fleet = (
@@ -112,45 +133,86 @@ class Stream:
             // sampling.n
         )
         room = max(service.launch.config.limits.max_pending // sampling.n, 1)
-        self._most = min(max_in_flight or max(fleet, batch_size or 1), room)
+        self._most = min(max_in_flight or room, room)
+        self._most_kept = math.inf if max_in_flight else max(fleet, batch_size or 1)
         self._seed = random.SystemRandom().getrandbits(63) if sampling.seed is None else sampling.seed
         self._read, self._last_hash = 0, ""
         self._again: dict[int, tuple[Any, int]] = {}
         """Prompts that have been read and must be admitted (again), each with its drops so far."""
-        self._wake = threading.Event()
         self._closed = False
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> Group:
+        if (found := self._find_next()) is None:
+            raise StopIteration
+        return self._hand_out(*found)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Group:
+        """The source and `keep` run on a thread. A call that is cancelled leaves its group for the next."""
+        if self._next is None:
+            self._next = asyncio.ensure_future(asyncio.to_thread(self._find_next))
+        waited = self._next.done()
+        await asyncio.wait([search := self._next])
+        self._next = None
+        if (found := search.result()) is None or self._closed:
+            raise StopAsyncIteration
+        # One that was found for an earlier call may have aged since.
+        return await self.__anext__() if waited else self._hand_out(*found)
+
+    def _find_next(self) -> tuple[int, int] | None:
+        """Wait for the group that goes out next. Returns its position and its staleness."""
         pacer = self._pacer
         while not self._closed:
             self._wake.clear()
-            # Ages are read before the version, so that no group looks younger than it is.
-            done = {position for position, pending in self._pending.items() if pending.job.done()}
-            pacer.observe(version := self._service.controller.call(Controller.version))
-            born = {position: pending.born(version) for position, pending in self._pending.items()}
-            for position in [position for position in done if pacer.too_old(born[position])]:
-                done.remove(position)
-                del born[position]
-                self._drop(position)
-            self._admit(version, waiting=True)
-            if not self._pending:
-                break
-            oldest = min(done, key=lambda position: (born[position], position), default=None)
-            if oldest is not None and pacer.may_take(born[oldest], [born[p] for p in born.keys() - done]):
-                return self._hand_out(oldest, version, born[oldest])
+            with self._lock:
+                self._judge_finished()
+                # Ages are read before the version, so that no group looks younger than it is.
+                done = {position for position, pending in self._pending.items() if pending.kept is not None}
+                pacer.observe(version := self._service.controller.call(Controller.version))
+                born = {position: pending.born(version) for position, pending in self._pending.items()}
+                for position in [position for position in done if pacer.too_old(born[position])]:
+                    done.remove(position)
+                    del born[position]
+                    self._drop(position)
+                self._admit(version, waiting=True)
+                if not self._pending:
+                    break
+                oldest = min(done, key=lambda position: (born[position], position), default=None)
+                if oldest is not None and pacer.may_take(born[oldest], [born[p] for p in born.keys() - done]):
+                    self._admit(
+                        version, waiting=False, leaving=1
+                    )  # now, so that a source that raises loses no group
+                    return oldest, max(version - born[oldest], 0)
             self._wake.wait()  # every job ends, if only in an error, so this has the client's liveness check
-        raise StopIteration
+        return None
 
-    def _hand_out(self, position: int, version: int, born: int) -> Group:
+    def _judge_finished(self) -> None:
+        """If `keep` raises, the group stays, and is judged again at the next call."""
+        for position, pending in list(self._pending.items()):
+            if pending.kept is not None or not pending.job.done() or self._closed:
+                continue
+            group = Group(pending.job.result())
+            group.prompt_index, group.metadata = position, split(pending.item)[1]
+            group.staleness = max(self._pacer.version - pending.born(self._pacer.version), 0)
+            self._pacer.judged(kept := self._keep is None or bool(self._keep(group)))
+            if kept:
+                pending.kept, self._filtered_in_a_row = group, 0
+                continue
+            del self._pending[position]
+            self.filtered, self._filtered_in_a_row = self.filtered + 1, self._filtered_in_a_row + 1
+            if not self._filtered_in_a_row % _MOST_FILTERED:
+                raise InputError(f"keep has turned down {self._filtered_in_a_row:,} groups in a row")
+
+    def _hand_out(self, position: int, staleness: int) -> Group:
         self._pacer.took()
-        self._admit(version, waiting=False, leaving=1)  # first, so that a source that raises loses no group
-        pending = self._pending.pop(position)
-        group = Group(pending.job.result())
-        group.prompt_index, group.staleness = position, max(version - born, 0)
-        group.metadata = _split(pending.item)[1]
+        group = self._pending.pop(position).kept
+        assert group is not None
+        group.staleness = staleness
         return group
 
     def _drop(self, position: int) -> None:
@@ -164,11 +226,15 @@ class Stream:
             )
 
     def _admit(self, version: int, *, waiting: bool, leaving: int = 0) -> None:
-        allowed = min(self._pacer.places(version, waiting=waiting), self._most)
+        ready = sum(pending.kept is not None for pending in self._pending.values()) - leaving
+        places = self._pacer.places(version, waiting=waiting, taking=leaving)
+        allowed = min(
+            ready + self._pacer.room(places, ready), self._most, self._most_kept / self._pacer.share
+        )
         while len(self._pending) - leaving < allowed and (self._again or self._read_one()):
             position = min(self._again)
             item, drops = self._again[position]
-            request = self._service.codec.prepare(position, _split(item)[0], self._sampling, self._seed)
+            request = self._service.codec.prepare(position, item, self._sampling, self._seed, self._options)
             request.min_version = version
             job = self._loop.submit([request])
             self._pending[position] = _PendingGroup(item, job, version, drops)
@@ -184,10 +250,11 @@ class Stream:
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data that says which prompts have been handed out. Unfinished groups are sampled again."""
-        pending = sorted({*self._pending, *self._again})
-        return msgspec.structs.asdict(
-            _SavedState(_FORMAT, self._seed, self._read, self._last_hash, pending, self.dropped)
-        )
+        with self._lock:
+            pending, counts = sorted({*self._pending, *self._again}), (self.dropped, self.filtered)
+            return msgspec.structs.asdict(
+                _SavedState(_FORMAT, self._seed, self._read, self._last_hash, pending, *counts)
+            )
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from `state`. The stream must be new, and its prompts must start from their beginning."""
@@ -202,17 +269,18 @@ class Stream:
                 )
             if position in pending:
                 again[position] = item, 0
-        if saved.read and _hash(item) != saved.last_hash:
+        if saved.read and saved.last_hash not in (_hash(item), _hash(item, as_given=True)):
             raise InputError(
                 f"prompt {saved.read - 1} differs from the saved stream's; "
                 "give the same prompts in the same order, from the beginning"
             )
         self._again, self._seed, self.dropped = again, saved.seed, saved.dropped
-        self._read, self._last_hash = saved.read, saved.last_hash
+        self._read, self._last_hash, self.filtered = saved.read, saved.last_hash, saved.filtered
 
     def close(self) -> None:
         """Cancel what is still generating. `state_dict` goes on counting it as not handed out."""
         self._closed = True
+        self._wake.set()
         for pending in list(self._pending.values()):
             pending.job.cancel()
 
@@ -222,6 +290,12 @@ class Stream:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.close()
+
     def __del__(self) -> None:
         self.close()
 
@@ -229,12 +303,8 @@ class Stream:
 _END = object()
 
 
-def _split(item: Any) -> tuple[Any, dict[str, Any]]:
-    if isinstance(item, Mapping) and "prompt" in item:
-        return item["prompt"], {key: value for key, value in item.items() if key != "prompt"}
-    return item, {}
-
-
-def _hash(item: Any) -> str:
-    prompt = _split(item)[0]
-    return xxhash.xxh3_64_hexdigest(ascii(prompt.tolist() if hasattr(prompt, "tolist") else prompt).encode())
+def _hash(item: Any, as_given: bool = False) -> str:
+    """The first release hashed a prompt `as_given`, with the containers inside it."""
+    prompt = split(item)[0]
+    prompt = plain(prompt) if not as_given else prompt.tolist() if hasattr(prompt, "tolist") else prompt
+    return xxhash.xxh3_64_hexdigest(ascii(prompt).encode())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
@@ -21,6 +21,8 @@ class StrictModel(BaseModel):
     """A frozen model that refuses unknown keys, and reports bad values in a one-line `ConfigError`."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+    unsupported: ClassVar[Mapping[str, str]] = {}
+    """Keys that users know from elsewhere, each with what to do instead, if anything."""
 
     def __init__(self, /, **values: Any) -> None:
         try:
@@ -35,10 +37,16 @@ class StrictModel(BaseModel):
     @classmethod
     def _refuse_unknown_keys(cls, values: Any) -> Any:
         if isinstance(values, Mapping):
-            strangers = [unknown_key(key, cls.model_fields) for key in values if key not in cls.model_fields]
+            strangers = [cls._stranger(key) for key in values if key not in cls.model_fields]
             if strangers:
                 raise ValueError("; ".join(strangers))
         return values
+
+    @classmethod
+    def _stranger(cls, key: Any) -> str:
+        if (advice := cls.unsupported.get(key)) is None:
+            return unknown_key(key, cls.model_fields)
+        return f"{key!r} is unsupported" + (f": {advice}" if advice else "")
 
 
 def _summarise(error: ValidationError) -> str:

@@ -55,7 +55,7 @@ class EngineInternals:
         self._llm.output_processor.process_outputs = process_outputs
 
     async def make_request(
-        self, prompt_ids: list[int], params: SamplingParams, constraint: Constraint | None
+        self, prompt_ids: list[int], params: SamplingParams, constraint: Constraint | None, priority: int
     ) -> Any:
         """Return vLLM's checked `EngineCoreRequest`.
 
@@ -63,7 +63,7 @@ class EngineInternals:
         """
         prompt = {"type": "token", "prompt_token_ids": prompt_ids}
         request = self._llm.input_processor.process_inputs(
-            "", prompt, params, await self._llm.get_supported_tasks()
+            "", prompt, params, await self._llm.get_supported_tasks(), priority=priority
         )
         if constraint is not None:
             request.sampling_params.structured_outputs = structured = _structured_outputs(constraint)
@@ -95,6 +95,9 @@ class GrammarBackend:
         from vllm.tokenizers import cached_tokenizer_from_config
         from vllm.v1.structured_output.backend_xgrammar import XgrammarBackend
 
+        from scheduler_ext import schemas
+
+        schemas.install()
         self._config, self._vocab_size = vllm_config, vllm_config.model_config.get_vocab_size()
         self._tokenizer = cached_tokenizer_from_config(model_config=vllm_config.model_config)
         self._backend = XgrammarBackend(vllm_config, tokenizer=self._tokenizer, vocab_size=self._vocab_size)
@@ -114,7 +117,42 @@ class GrammarBackend:
 
     def _check(self, constraint: Constraint) -> None:
         config, params = self._config, SamplingParams(structured_outputs=_structured_outputs(constraint))
-        params.verify(config.model_config, None, config.structured_outputs_config, self._tokenizer)
+        try:
+            params.verify(config.model_config, None, config.structured_outputs_config, self._tokenizer)
+        except Exception:
+            if constraint[0] == "json_schema" and (fault := _unsupported_keyword(constraint[1])):
+                raise ValueError(fault) from None
+            raise
+
+
+def _unsupported_keyword(text: str) -> str | None:
+    """vLLM says only that a schema has an unsupported feature. This asks it about smaller and smaller parts."""
+    from vllm.v1.structured_output.backend_xgrammar import has_xgrammar_unsupported_json_features as refused
+
+    try:
+        schema, path = json.loads(text), ["#"]
+        if not refused(schema):
+            return None
+    except (ValueError, TypeError, RecursionError):
+        return None
+    while True:
+        parts = [([key], value) for key, value in schema.items()]
+        parts += [
+            ([*at, str(i)], each)
+            for at, items in parts
+            if type(items) is list
+            for i, each in enumerate(items)
+        ]
+        if (inner := next((part for part in parts if refused(part[1])), None)) is None:
+            break
+        path, schema = path + inner[0], inner[1]
+    for key in list(schema):
+        if refused(rest := {name: value for name, value in schema.items() if name != key}):
+            schema = rest
+    keywords = " with ".join(
+        f"`{key}`: {json.dumps(value):.60}" for key, value in schema.items() if key != "type"
+    )
+    return f"xgrammar cannot enforce {keywords}, at {'/'.join(path)}: leave it out, and check the result yourself"
 
 
 def _structured_outputs(constraint: Constraint) -> StructuredOutputsParams:

@@ -21,6 +21,7 @@ from rollout import cluster
 from rollout.controller import placement
 from rollout.controller.launcher import EngineLauncher
 from rollout.controller.metrics import Metrics
+from rollout.controller.pins import Pins
 from rollout.controller.recovery import CONFIRM_S, recover
 from rollout.controller.reservation import GpusByNode
 from rollout.controller.state import FleetState, TrainerProcess
@@ -49,6 +50,7 @@ from scheduler_ext.protocol import GAUGES
 log = logging.getLogger(__name__)
 
 WATCH_S = 2.0
+_PIN_POLL_S = 0.25
 
 
 class Controller:
@@ -100,6 +102,7 @@ class Controller:
                 ) from None
         self._metrics.adopt(state.members)
         fleet = Supervisor(launch, state, self._store, launcher)
+        self._pins = Pins(recovery.client_timeout_s, state.pins, time.monotonic())
         self._adopted = fleet.adopt()
         fleet.tasks.spawn(self._tend(fleet))
         return fleet
@@ -224,6 +227,33 @@ class Controller:
         fleet = await self._fleet()
         await fleet.set_paused(paused)
 
+    async def pin(self, pin: str) -> int | None:
+        """The version, now pinned. None if a sync comes first: then ask again."""
+        fleet = await self._fleet()
+        await asyncio.shield(self._adopted)
+        syncing = self._sync is not None and not self._sync.outcome.done()
+        if not self._pins.take(pin, time.monotonic(), syncing):
+            await fleet.next_change(_PIN_POLL_S)
+            return None
+        self._store_pins(fleet)
+        return fleet.state.committed.version
+
+    async def renew_pin(self, pin: str) -> None:
+        await self._fleet()
+        self._pins.renew(pin, time.monotonic())
+
+    async def unpin(self, pin: str) -> int:
+        """The version at the pin's end. Asked again after a restart, it may be a later one."""
+        fleet = await self._fleet()
+        self._pins.release(pin)
+        self._store_pins(fleet)
+        return fleet.state.committed.version
+
+    def _store_pins(self, fleet: Supervisor) -> None:
+        if fleet.state.pins != (held := self._pins.held(time.monotonic())):
+            fleet.state.pins = held
+            fleet.changed()
+
     async def scale(self, engines: int) -> None:
         fleet, config = await self._fleet(), self._launch.config.replace(engines=engines)
         if engines > fleet.state.target and not config.recovery.wait_for_nodes_s:
@@ -282,10 +312,16 @@ class Controller:
             )
         return fleet
 
-    async def begin(self, bridge: str, request: SyncRequest) -> SyncPlan:
+    async def begin(self, bridge: str, request: SyncRequest) -> SyncPlan | None:
+        """None while the version is pinned: then ask again."""
         await self._fleet_for(bridge)
         await asyncio.shield(self._adopted)
         fleet = await self._fleet_for(bridge)
+        admitted = self._pins.admit_sync(time.monotonic())
+        self._store_pins(fleet)
+        if not admitted:
+            await fleet.next_change(_PIN_POLL_S)
+            return None
         if self._sync:
             self._sync.abandon("the bridge began another sync")
         self._sync = sync = Sync(fleet, request)

@@ -78,6 +78,8 @@ class FleetState:
     """When the last serving engine was lost, if none has served since."""
     kv_cache_bytes: int | None = None
     """The size of the first engine's KV cache, on each of its ranks."""
+    pins: tuple[str, ...] = ()
+    """The `pin_version` blocks that are open."""
 
     def staying(self) -> list[Member]:
         return [member for member in self.members.values() if member.state != "draining"]

@@ -9,9 +9,11 @@ from rollout.common.env import LOOPBACK_SOCKETS
 from rollout.config import ServiceConfig
 from rollout.engine import cpu
 from rollout.protocol.messages import Launch
+from rollout.sampling import MAX_TOP_LOGPROBS
 from rollout.sync.transports import CONNECT_S
 from scheduler_ext.protocol import CONSTRAINT_BUDGET, DRILLS, FLAT_LOGPROBS, KV_REQUESTS, scheduler_class
 
+_MARKERS = ("reasoning_start_str", "reasoning_end_str")
 _SHARED_UTILIZATION = 0.7
 """An engine that is given at most this much of its GPU is taken to share it, as vLLM's own advice does."""
 
@@ -88,6 +90,10 @@ def vllm_args(launch: Launch, receiver: dict[str, Any] | None = None) -> dict[st
         "async_scheduling": launch.async_scheduling,
         "scheduler_cls": scheduler_class(launch.async_scheduling),
         "logprobs_mode": "processed_logprobs",
+        "max_logprobs": MAX_TOP_LOGPROBS,
+        "enable_batch_sharded_sampling": False,  # untruncated logprobs are read where all the logits are
+        "scheduling_policy": "priority",  # among equals it is first come, first served
+        "reasoning_config": dict(zip(_MARKERS, config.thinking_markers, strict=True)),
         "generation_config": "vllm",
         "structured_outputs_config": {"backend": "xgrammar"},
         "speculative_config": _speculative(config),

@@ -28,8 +28,9 @@ from rollout.protocol.calls import P, R
 from rollout.protocol.columns import TokenColumns
 from rollout.protocol.messages import EngineRequest, Launch, ModelInfo
 from rollout.protocol.outputs import Note
+from rollout.sampling import is_plain
 from scheduler_ext import core_calls
-from scheduler_ext.protocol import LOGPROBS, RECEIPT, RESUMED_TOKENS, SEALS
+from scheduler_ext.protocol import LOGPROBS, RECEIPT, RESUMED_TOKENS, SEALS, UNTRUNCATED, WANTED
 
 Deliver = Callable[[str, TokenColumns, Note | None, Sequence[int]], None]
 
@@ -55,6 +56,8 @@ class VllmCore:
             raise ConfigError(f"model {launch.config.model!r} has no fast tokenizer (tokenizer.json)")
         declared = self._internals.declared_eos()
         eos = [tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
+        thinking = config.reasoning_config
+        markers = thinking.reasoning_start_token_ids, thinking.reasoning_end_token_ids
         self.model = ModelInfo(
             vocab_size=config.model_config.get_vocab_size(),
             max_model_len=config.model_config.max_model_len,
@@ -69,6 +72,7 @@ class VllmCore:
             draft_layout=setup.draft_layout,
             fingerprint=checkpoint.fingerprint(folder),
             sampler=None if config.model_config.use_fp64_gumbel else sampler_of(launch),
+            thinking_ids=tuple(tuple(ids or ()) for ids in markers),
         )
 
     def connect(self, deliver: Deliver) -> None:
@@ -86,12 +90,16 @@ class VllmCore:
                 if not note or (logprobs := note.pop(LOGPROBS, None)) is None:
                     # The client turns a NaN into an error that names the position.
                     logprobs = [float("nan")] * len(tokens)
+                if not note or (untruncated := note.pop(UNTRUNCATED, None)) is None:
+                    untruncated = logprobs[:]  # the request did not ask, since the two are one
+                if output.new_prompt_logprobs_tensors is not None:
+                    note = dict(note or {}, scores=_prompt_scores(output.new_prompt_logprobs_tensors))
                 if output.finish_reason is not None:
                     note = dict(note or {}, finish=_FINISH.get(output.finish_reason, "error"))
                     note.setdefault(RECEIPT, None)
                     if note["finish"] == "error" and output.error is not None:
                         note["error"] = str(output.error)
-                columns = TokenColumns(token_ids=tokens, logprobs=logprobs, versions=[version] * len(tokens))
+                columns = TokenColumns(tokens, logprobs, [version] * len(tokens), untruncated)
                 start = starts.get(output.request_id, len(seals))
                 deliver(output.request_id, columns, note or None, seals[start : start + len(tokens)])
 
@@ -112,8 +120,8 @@ class VllmCore:
 
     async def prepare(self, request: EngineRequest) -> Any:
         """Make vLLM's checked form of a request. It is made once, and copied for each sample."""
-        constraint = request.sampling.constraint
-        return await self._internals.make_request(request.prompt_ids, _sampling_params(request), constraint)
+        params, constraint = _sampling_params(request), request.sampling.constraint
+        return await self._internals.make_request(request.prompt_ids, params, constraint, -request.priority)
 
     async def add(self, prepared: Any, request_id: str, seed: int) -> None:
         await self._internals.add_copy(prepared, request_id, seed)
@@ -142,19 +150,38 @@ class VllmCore:
         await self.llm.update_weight_version(str(version))
 
 
+def _prompt_scores(tensors: Any) -> tuple[list[float], list[dict[int, float]]]:
+    ids, logprobs = tensors.logprob_token_ids[:, 1:].tolist(), tensors.logprobs.tolist()
+    top = [dict(zip(best, row[1:], strict=True)) for best, row in zip(ids, logprobs, strict=True) if best]
+    return [row[0] for row in logprobs], top
+
+
 def _sampling_params(request: EngineRequest) -> SamplingParams:
-    sampling = request.sampling
+    sampling, scored = request.sampling, request.scored
+    extra: dict[str, Any] = {RESUMED_TOKENS: request.resumed} if request.resumed else {}
+    if sampling.top_logprobs or sampling.return_kept_ids or not is_plain(sampling):
+        extra[WANTED] = [sampling.top_logprobs, sampling.return_kept_ids]
     return SamplingParams(
         max_tokens=request.max_tokens,
+        min_tokens=min(max(sampling.min_tokens - request.resumed, 0), request.max_tokens),
         temperature=sampling.temperature,
         top_p=sampling.top_p,
         top_k=max(sampling.top_k, 0),
+        min_p=sampling.min_p,
+        repetition_penalty=sampling.repetition_penalty,
+        presence_penalty=sampling.presence_penalty,
+        frequency_penalty=sampling.frequency_penalty,
+        logit_bias=sampling.logit_bias or None,
+        allowed_token_ids=list(sampling.allowed_token_ids or ()) or None,
+        thinking_token_budget=sampling.thinking_budget,
         seed=0,
         stop_token_ids=list(sampling.stop_token_ids),
         # A grammar ends with EOS, and nothing can follow that.
         ignore_eos=sampling.ignore_eos and sampling.constraint is None,
-        extra_args={RESUMED_TOKENS: request.resumed} if request.resumed else None,
+        extra_args=extra or None,
         logprobs=0,
+        prompt_logprobs=sampling.top_logprobs if scored else None,
+        prompt_logprob_start=len(request.prompt_ids) - 1 - scored if scored else None,
         detokenize=False,
         skip_clone=True,
     )

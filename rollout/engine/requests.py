@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import heapq
+import itertools
 import time
-from collections import deque
 from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
@@ -43,7 +44,8 @@ class RequestManager:
         self.tokens = 0
         self.closed = False
         self._core, self._tokenizer, self._capacity = core, tokenizer, capacity
-        self._arrivals: deque[tuple[EngineRequest, list[EngineSample]]] = deque()
+        self._arrivals: list[tuple[int, int, EngineRequest, list[EngineSample]]] = []
+        self._serials = itertools.count()
         self._to_finish: list[str] = []
         self._work = asyncio.Event()
         self._digests: dict[int, str] = {}
@@ -55,15 +57,24 @@ class RequestManager:
 
     def accept(self, session: Session, request: EngineRequest, version: int) -> None:
         """Queue a request, or hand it back if this engine is full, leaving, or behind the request's version."""
-        refused = self.closed or request.min_version > version or len(self.samples) >= self._capacity
-        samples = [EngineSample(f"{session.name}-{number}", session, number) for number in request.seeds]
+        refused = self.closed or request.min_version > version or self._is_full(request.priority)
+        samples = [
+            EngineSample(f"{session.name}-{number}", session, number, request.priority)
+            for number in request.seeds
+        ]
         for sample in samples:
             self.samples[sample.request_id] = session.samples[sample.sample_id] = sample
         if refused:
             self.end(samples, "moved")
         else:
-            self._arrivals.append((request, samples))
+            heapq.heappush(self._arrivals, (-request.priority, next(self._serials), request, samples))
             self._work.set()
+
+    def _is_full(self, priority: int) -> bool:
+        """Samples of a lower priority take no room."""
+        if len(self.samples) < self._capacity:
+            return False
+        return sum(sample.priority >= priority for sample in self.samples.values()) >= self._capacity
 
     def end(self, samples: Iterable[EngineSample], finish: Finish) -> None:
         for sample in list(samples):
@@ -110,7 +121,7 @@ class RequestManager:
                 note.pop("error", None)
             elif (keep := sample.scanner.scan(columns.token_ids)) is not None:
                 columns.truncate(keep)
-                sample.ending = {"finish": "stop", "cut": True}
+                sample.ending = {"finish": "stop", "cut": True, "stop_string": sample.scanner.found}
                 if not final:
                     self._finish_soon(sample, sample.ending)
         if count := len(columns.token_ids):
@@ -136,7 +147,7 @@ class RequestManager:
                     request_ids, self._to_finish = self._to_finish, []
                     await self._core.finish(request_ids)
                 if self._arrivals:
-                    await self._admit(*self._arrivals.popleft())
+                    await self._admit(*heapq.heappop(self._arrivals)[2:])
                     await asyncio.sleep(0)
 
     async def _admit(self, request: EngineRequest, samples: Sequence[EngineSample]) -> None:
@@ -144,10 +155,12 @@ class RequestManager:
             prepared = await self._core.prepare(request)
             for sample in samples:
                 if request.sampling.stop:
-                    sample.scanner = StopScanner(self._tokenizer, request.sampling.stop)
+                    sample.scanner = StopScanner(
+                        self._tokenizer, request.sampling.stop, request.sampling.min_tokens
+                    )
                     earlier = request.prompt_ids[len(request.prompt_ids) - request.resumed :]
                     if sample.scanner.scan(earlier) is not None:
-                        self._close(sample, {"finish": "stop"})
+                        self._close(sample, {"finish": "stop", "stop_string": sample.scanner.found})
                 if sample.request_id in self.samples:
                     await self._add(prepared, sample, request.seeds[sample.sample_id])
         except Exception as error:  # noqa: BLE001 - whatever is wrong with one request fails that request

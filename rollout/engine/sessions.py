@@ -28,6 +28,7 @@ class EngineSample:
     session: Session
     sample_id: int
     """The client's number for it."""
+    priority: int = 0
     scanner: StopScanner | None = None
     in_core: bool = False
     seal: int = 0

@@ -15,8 +15,10 @@ from tokenizers.decoders import DecodeStream
 class StopScanner:
     """Watches one sample's tokens for any of its stop strings."""
 
-    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str]) -> None:
-        self._tokenizer, self._stops = tokenizer, stops
+    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], min_tokens: int = 0) -> None:
+        """A string that is complete within the first `min_tokens` does not count."""
+        self.found: str | None = None
+        self._tokenizer, self._stops, self._exempt = tokenizer, stops, min_tokens
         # Special tokens leave no text, so a stop string that names one is matched by id.
         self._stop_ids = {tokenizer.token_to_id(stop) for stop in stops}
         self._stop_ids &= {i for i, token in tokenizer.get_added_tokens_decoder().items() if token.special}
@@ -28,9 +30,14 @@ class StopScanner:
     def scan(self, tokens: Sequence[int]) -> int | None:
         """How many of `tokens` to keep, if one of them completes a stop string."""
         for count, token in enumerate(tokens, 1):
-            text = self._tail + self._decode(token)
-            if token in self._stop_ids or any(stop in text for stop in self._stops):
-                return count
+            text, self._exempt = self._tail + self._decode(token), self._exempt - 1
+            if self._exempt < 0 and (token in self._stop_ids or any(stop in text for stop in self._stops)):
+                known = len(self._tail) + 1
+                places = [(text.find(stop, max(known - len(stop), 0)), stop) for stop in self._stops]
+                named = self._tokenizer.id_to_token(token) if token in self._stop_ids else None
+                self.found = named or min((each for each in places if each[0] >= 0), default=(0, None))[1]
+                if self.found is not None:
+                    return count
             if not self._undecoded:
                 self._tail = text[-self._overlap :] if self._overlap else ""
         return None

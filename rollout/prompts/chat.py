@@ -1,27 +1,198 @@
-"""What counts as a chat, for prompts from Python and from files alike."""
+"""What counts as a chat, and its one plain form, for prompts from Python and from files alike."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import json
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from rollout.errors import InputError
+from rollout.common.plain import plain, unwrap
+from rollout.errors import InputError, one_line
+
+Message = dict[str, Any]
+
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_response": "tool"}
+_TEXT_PARTS = ("text", "input_text", "output_text")
+_MAY_BE_NULL = ("default", "const")
 
 
 def is_chat(prompt: Any) -> bool:
-    """Whether a prompt is meant as chat messages. `check_messages` says whether they are good ones."""
-    return isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(prompt[0], Mapping)
+    """Whether a prompt is meant as chat messages. `as_messages` says whether they are good ones."""
+    return isinstance(prompt, Sequence) and len(prompt) > 0 and isinstance(_as_mapping(prompt[0]), Mapping)
 
 
 def is_message(value: Any) -> bool:
     """Tells a chat message from a row of a dataset, which is a mapping too."""
-    return isinstance(value, Mapping) and "role" in value
+    value = _as_mapping(value)
+    return (
+        isinstance(value, Mapping)
+        and "prompt" not in value
+        and ("role" in value or {"from", "value"} <= {*value})
+    )
 
 
-def check_messages(messages: Sequence[Any], first_number: int = 0) -> None:
-    """Raise `InputError` for the first bad message. Python counts messages from 0, and a file from 1."""
-    for number, message in enumerate(messages, first_number):
-        if not is_message(message) or not isinstance(message["role"], str):
-            raise InputError(f"chat message {number} has no 'role'")
-        if message.get("content") is None and "tool_calls" not in message:
-            raise InputError(f"chat message {number} has no 'content'")
+def as_messages(chat: Any, first_number: int = 0) -> list[Message]:
+    """Plain messages, or `InputError` for the first bad one. Python counts messages from 0, and a file from 1.
+
+    Arrow gives each mapping of a column every key that any has, as null. A template asks whether a key is there, so
+    those go again. pandas also turns the integers of such a column into floats.
+    """
+    messages = [plain(_as_mapping(message)) for message in unwrap(chat)]
+    nulls = (
+        key for each in messages if isinstance(each, dict) for key, value in each.items() if value is None
+    )
+    if any(key != "content" for key in nulls):
+        messages = _unpadded(messages, integers=_is_from_pandas(chat))
+    return [_checked(message, number) for number, message in enumerate(messages, first_number)]
+
+
+def as_tools(tools: Any) -> list[Any] | None:
+    """JSON schemas, from those or from functions. Datasets often store them as JSON text."""
+    if (listed := _parsed(plain(tools), "tools")) is None:
+        return None
+    listed = [
+        _parsed(plain(_as_mapping(tool)), "a tool") for tool in (listed if _is_many(listed) else [listed])
+    ]
+    if _has_padding(listed) or _is_from_pandas(tools):
+        listed = _unpadded(listed, integers=_is_from_pandas(tools))
+    for number, tool in enumerate(listed):
+        if not isinstance(tool, dict) and not callable(tool):
+            raise InputError(f"tool {number} must be a JSON schema or a function, not {type(tool).__name__}")
+    return listed or None
+
+
+def as_settings(settings: Any, what: str) -> dict[str, Any]:
+    """A row's `sampling` or `chat_template_kwargs`. A null is a key that only other rows have."""
+    if (settings := _parsed(plain(settings), what)) is None:
+        return {}
+    if not isinstance(settings, dict):
+        raise InputError(f"{what} must be a mapping, not {type(settings).__name__}")
+    return {key: value for key, value in settings.items() if value is not None}
+
+
+def text_of(message: Message) -> str:
+    content = message.get("content") or ""
+    return content if isinstance(content, str) else "".join(part["text"] for part in content)
+
+
+def name_of(tool: Any) -> str | None:
+    """Of a tool or a tool call."""
+    name = tool.__name__ if callable(tool) else tool.get("function", tool).get("name")
+    return name if isinstance(name, str) else None
+
+
+def map_calls(message: Message, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Message:
+    """A copy in which `change` has replaced the name and arguments of each tool call."""
+    if not message.get("tool_calls"):
+        return message
+    calls = [
+        c | {"function": change(c["function"])} if "function" in c else change(c)
+        for c in message["tool_calls"]
+    ]
+    return message | {"tool_calls": calls}
+
+
+def _as_mapping(value: Any) -> Any:
+    """The `openai` client's messages are pydantic models."""
+    is_model = hasattr(value, "model_dump") and not isinstance(value, type)
+    return value.model_dump(exclude_none=True) if is_model else unwrap(value)
+
+
+def _is_many(value: Any) -> bool:
+    return not isinstance(value, dict) and hasattr(value, "__iter__")
+
+
+def _is_from_pandas(value: Any) -> bool:
+    return type(value).__name__ == "ndarray"
+
+
+def _parsed(value: Any, what: str) -> Any:
+    if isinstance(value, float) and value != value:  # pandas' empty cell
+        return None
+    try:
+        return json.loads(value or "null") if isinstance(value, str) else value
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{what} is text, and not valid JSON ({one_line(error)})") from None
+
+
+def _has_padding(value: Any) -> bool:
+    if isinstance(value, dict):
+        return any(
+            key not in _MAY_BE_NULL if item is None else _has_padding(item) for key, item in value.items()
+        )
+    return isinstance(value, list) and any(map(_has_padding, value))
+
+
+def _unpadded(value: Any, integers: bool) -> Any:
+    if isinstance(value, dict):
+        return {key: _unpadded(item, integers) for key, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [_unpadded(item, integers) for item in value]
+    return int(value) if integers and isinstance(value, float) and value.is_integer() else value
+
+
+def _checked(message: Any, number: int) -> Message:
+    where = f"chat message {number}"
+    if isinstance(message, dict) and "role" not in message and isinstance(message.get("from"), str):
+        message = _from_sharegpt(message, where)
+    if not isinstance(message, dict) or not isinstance(message.get("role"), str):
+        raise InputError(f"{where} has no 'role'")
+    content, calls = message.get("content"), message.get("tool_calls")
+    if content is None and "tool_calls" not in message:
+        raise InputError(f"{where} has no 'content'")
+    if calls is not None:
+        calls = _parsed(calls, f"the tool_calls of {where}")
+        if not isinstance(calls, list) or not all(_is_call(call) for call in calls):
+            raise InputError(f"{where}: tool_calls must be a list of calls, each with a name")
+        message = message | {"tool_calls": calls}
+    if not calls:
+        message = {key: value for key, value in message.items() if key != "tool_calls"}
+    if content is None or isinstance(content, str):
+        return message | {"content": content if calls else content or ""}
+    return message | {"content": _checked_content(content, message["role"], where)}
+
+
+def _is_call(call: Any) -> bool:
+    return (
+        isinstance(call, dict) and isinstance(call.get("function", call), dict) and name_of(call) is not None
+    )
+
+
+def _checked_content(content: Any, role: str, where: str) -> str | list[dict[str, str]]:
+    """A tool's result that is no text is given as JSON, which is what templates that take one make of it."""
+    parts = [content] if isinstance(content, dict) else content
+    typed = isinstance(parts, list) and all(isinstance(part, dict) and "type" in part for part in parts)
+    if role in ("tool", "ipython") and not (typed and parts and all(_is_part(part) for part in parts)):
+        try:
+            return json.dumps(content, ensure_ascii=False)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"{where}: its content is neither text nor JSON ({one_line(error)})") from None
+    if not isinstance(parts, list):
+        raise InputError(f"{where}: content must be text or a list of parts, not {type(content).__name__}")
+    parts = [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]
+    for part in parts:
+        kind = part.get("type", "text") if isinstance(part, dict) else type(part).__name__
+        if kind not in _TEXT_PARTS or not isinstance(part.get("text"), str):
+            raise InputError(
+                f"{where} has a part of type {kind!r} that is no text, and the service takes only text"
+            )
+    return [{"type": "text", "text": part["text"]} for part in parts] or ""
+
+
+def _is_part(part: dict[str, Any]) -> bool:
+    kind = str(part["type"])
+    return (
+        "text" in part if kind in _TEXT_PARTS else any(media in kind for media in ("image", "audio", "video"))
+    )
+
+
+def _from_sharegpt(message: Message, where: str) -> Message:
+    rest = {key: value for key, value in message.items() if key not in ("from", "value")}
+    speaker, value = message["from"], message.get("value")
+    if speaker != "function_call":
+        return {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": value} | rest
+    calls = _parsed(value, f"the function_call of {where}")
+    calls = [
+        {"type": "function", "function": call} for call in (calls if isinstance(calls, list) else [calls])
+    ]
+    return {"role": "assistant", "content": "", "tool_calls": calls} | rest

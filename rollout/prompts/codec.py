@@ -10,26 +10,25 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from rollout.errors import InputError, one_line
-from rollout.prompts.chat import check_messages, is_chat, is_message
+from rollout.common.plain import plain, unwrap
+from rollout.errors import InputError
+from rollout.prompts.chat import as_messages, is_chat
 from rollout.prompts.request import PromptRequest
+from rollout.prompts.rows import KEYS, Options, sampling_of, split
+from rollout.prompts.template import ChatTemplate
 from rollout.protocol.messages import ModelInfo
 from rollout.sampling import Sampling
 
 _MOST_CHARS_A_TOKEN = 256
 """Text longer than this many characters for each token of context is refused without being tokenised."""
+_NO_OPTIONS = Options()
 
 
-def as_batch(prompts: Any) -> list[Any]:
-    """A list of prompts. One bare prompt (text, a chat or ids) is a batch of one, never many tiny ones."""
-    if isinstance(prompts, str):
-        return [prompts]
-    if isinstance(prompts, bytes | Mapping) or not isinstance(prompts, Iterable):
-        raise InputError(f"prompts must be a list of text, chats or token ids, not {type(prompts).__name__}")
-    batch = prompts.tolist() if hasattr(prompts, "tolist") else list(prompts)
-    ids = all(isinstance(item, int) for item in batch)
-    chat = all(map(is_message, batch))
-    return [batch] if batch and (ids or chat) else batch
+def as_ids(ids: Iterable[Any]) -> list[int]:
+    try:
+        return list(map(operator.index, ids))
+    except TypeError as error:
+        raise InputError(f"token ids must be integers: {error}") from None
 
 
 class Codec:
@@ -47,38 +46,52 @@ class Codec:
         """The transformers tokenizer. Importing it takes seconds, so only chats pay for it."""
         return pickle.loads(self.model.tokenizer_pickle)
 
+    @functools.cached_property
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer)
+
+    @functools.cached_property
+    def _opening(self) -> list[int]:
+        """The ids that the tokenizer puts before any text, such as a BOS."""
+        encoding = self.backend.encode("a")
+        return encoding.ids[: [*encoding.special_tokens_mask, 0].index(0)]
+
     def prepare(
-        self,
-        index: int,
-        prompt: Any,
-        sampling: Sampling,
-        seed: int,
-        template: Mapping[str, Any] | None = None,
+        self, index: int, item: Any, sampling: Sampling, seed: int, options: Options = _NO_OPTIONS
     ) -> PromptRequest:
-        """Tokenise and check a prompt. What is wrong with it goes in `error`, so that it fails alone."""
-        request = PromptRequest(index, [], sampling, 0, seed)
+        """Tokenise and check a prompt or a row. What is wrong with it goes in `error`, so that it fails alone.
+
+        `seed` is for a sampling that has none.
+        """
+        prompt, metadata = split(item)
+        request = PromptRequest(index, [], sampling, 0, seed, priority=options.priority, metadata=metadata)
         try:
-            request.prompt_ids = self.encode(prompt, **(template or {}))
+            request.sampling = sampling = sampling_of(metadata, sampling)
+            request.seed = seed if sampling.seed is None else sampling.seed
+            request.prompt_ids = self.encode(prompt, options, metadata)
             request.max_tokens = min(sampling.max_tokens, self.model.max_model_len - len(request.prompt_ids))
             self._check(request)
         except InputError as error:
             request.error = str(error)
         return request
 
-    def encode(self, prompt: Any, **template: Any) -> list[int]:
-        if isinstance(prompt, str):
-            return self.encode_text(prompt, special_tokens=True) if prompt else []
-        if hasattr(prompt, "tolist"):
-            prompt = prompt.tolist()
-        if isinstance(prompt, bytes) or not isinstance(prompt, Sequence):
-            raise InputError(f"a prompt is text, chat messages or token ids, not {type(prompt).__name__}")
-        if is_chat(prompt):
-            text = self.render(prompt, **template)
+    def encode(
+        self, given: Any, options: Options = _NO_OPTIONS, metadata: Mapping[str, Any] | None = None
+    ) -> list[int]:
+        if is_chat(prompt := unwrap(given)):
+            text = self.template.render(as_messages(given), options.for_row(metadata or {}))
             return self.encode_text(text, special_tokens=False)  # the template writes any BOS
-        try:
-            return list(map(operator.index, prompt))
-        except TypeError as error:
-            raise InputError(f"token ids must be integers: {error}") from None
+        if isinstance(prompt := plain(prompt), str):
+            if options.for_row(metadata or {}).get("tools"):
+                raise InputError("tools need a chat, and this prompt is text: give it as a user's message")
+            ids, size = self.encode_text(prompt, special_tokens=True) if prompt else [], len(self._opening)
+            # Text that has been through a chat template has its BOS already.
+            return ids[size:] if ids[size : 2 * size] == self._opening else ids
+        if isinstance(prompt, dict):
+            raise InputError(f"a row needs the key {KEYS[0]!r}, and this one has only {list(prompt)!s:.200}")
+        if not isinstance(prompt, list):
+            raise InputError(f"a prompt is text, chat messages or token ids, not {type(prompt).__name__}")
+        return as_ids(prompt)
 
     def encode_text(self, text: str, *, special_tokens: bool) -> list[int]:
         if len(text) > _MOST_CHARS_A_TOKEN * self.model.max_model_len:
@@ -87,17 +100,6 @@ class Codec:
             return self.backend.encode(text, add_special_tokens=special_tokens).ids
         except (TypeError, UnicodeError):
             raise InputError("the prompt is not valid Unicode: it has a lone surrogate") from None
-
-    def render(self, messages: Sequence[Any], **template: Any) -> str:
-        check_messages(messages)
-        if not self.tokenizer.chat_template:
-            raise InputError("this model has no chat template; give text or token ids")
-        try:
-            return self.tokenizer.apply_chat_template(
-                list(messages), tokenize=False, add_generation_prompt=True, **template
-            )
-        except Exception as error:  # noqa: BLE001 - a template can raise anything
-            raise InputError(f"the chat template refused the messages: {one_line(error)}") from None
 
     def check_ids(self, ids: Sequence[int], what: str) -> None:
         size = self.model.vocab_size
@@ -115,6 +117,14 @@ class Codec:
             raise InputError(self._too_long(f"{len(request.prompt_ids)} tokens"))
         self.check_ids(request.prompt_ids, "the prompt")
         self.check_ids(request.sampling.stop_token_ids, "stop_token_ids")
+        allowed = request.sampling.allowed_token_ids
+        self.check_ids(allowed or (), "allowed_token_ids")
+        self.check_ids(list(request.sampling.logit_bias or ()), "logit_bias")
+        if request.sampling.top_logprobs > self.model.vocab_size:
+            raise InputError(f"top_logprobs is above the size of the vocabulary, {self.model.vocab_size}")
+        stops = *self.model.eos_token_ids, *request.sampling.stop_token_ids
+        if allowed and request.sampling.min_tokens and set(allowed).issubset(stops):
+            raise InputError("allowed_token_ids has only stop tokens, and min_tokens allows none of them")
         if (constraint := request.sampling.constraint) and len(constraint[1]) > self._max_constraint_bytes:
             limit = f"limits.max_constraint_bytes is {self._max_constraint_bytes}"
             raise InputError(
@@ -140,6 +150,10 @@ class Codec:
         if stopped and tokens and tokens[-1] in sampling.stop_token_ids:
             tokens = tokens[:-1]
         text = self.backend.decode(list(tokens)) if tokens else ""
-        if stopped and (found := [at for stop in sampling.stop if (at := text.find(stop)) >= 0]):
+        # A stop string that was complete within `min_tokens` did not count.
+        exempt = self.backend.decode(list(tokens[: sampling.min_tokens])) if sampling.min_tokens else ""
+        known = len(exempt.rstrip("\ufffd")) + 1
+        places = (text.find(stop, max(known - len(stop), 0)) for stop in sampling.stop)
+        if stopped and (found := [at for at in places if at >= 0]):
             return text[: min(found)]
         return text

@@ -1,22 +1,29 @@
-"""Prompts from a text, JSON Lines, JSON or Parquet file, each with the place that it came from."""
+"""Prompts from a text, JSON Lines, JSON, CSV or Parquet file, gzipped or not, each with the place that it came from."""
 
 from __future__ import annotations
 
+import ast
+import csv
+import gzip
 import io
 import json
 import os
 import re
+import sys
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from rollout.errors import InputError, one_line
-from rollout.prompts.chat import check_messages, is_chat, is_message
+from rollout.prompts.chat import as_messages, is_chat, is_message, text_of
+from rollout.prompts.rows import KEYS, split
 from rollout.types import Prompt
 
-KEYS = ("prompt", "text", "messages", "prompt_ids")
+_LISTS = ("messages", "prompt_ids", "conversations", "input_ids")
+_MOST_UNPACKED_BYTES = 8 << 30
 _JSON_LINES = (".jsonl", ".ndjson", ".jsonlines", ".json")
-_OTHER_FORMATS = (".csv", ".tsv", ".xlsx", ".xls", ".yaml", ".yml", ".arrow", ".gz", ".zip", ".zst")
+_OTHER_FORMATS = (".xlsx", ".xls", ".yaml", ".yml", ".arrow", ".zip", ".zst")
 _NEWLINE = re.compile(r"\r\n|\r|\n")  # `splitlines` would also cut a prompt at U+2028 or a form feed
 _MOST_NAMED = 5
 
@@ -27,15 +34,17 @@ class Row(NamedTuple):
     where: str
     """Such as `line 3`, counted from 1."""
     prompt: Prompt
+    metadata: dict[str, Any]
+    """Its other fields."""
 
 
 def read_prompts(path: str | os.PathLike[str], key: str | None = None) -> list[Row]:
     """Every prompt in the file, or an error that names the bad rows. `key` is the prompt's field."""
     rows, faults = [], []
-    records, parse = _records(Path(path), key)
+    records, parse = _records(Path(path).expanduser(), key)
     for where, record in records:
         try:
-            rows.append(Row(where, _prompt(parse(record), key)))
+            rows.append(Row(where, *_split(parse(record), key)))
         except InputError as error:
             faults.append(f"{where}: {error}")
     if faults:
@@ -48,19 +57,24 @@ def read_prompts(path: str | os.PathLike[str], key: str | None = None) -> list[R
 
 def _records(path: Path, key: str | None) -> tuple[list[tuple[str, Any]], Callable[[Any], Any]]:
     """The file's rows with their places, and what turns one into a value."""
-    suffix = path.suffix.lower()
+    zipped = path.suffix.lower() == ".gz"
+    suffix = (path.with_suffix("") if zipped else path).suffix.lower()
     if suffix in _OTHER_FORMATS:
-        raise InputError(f"{path} is a {suffix} file; save it as text, JSON Lines or Parquet")
+        raise InputError(f"{path} is a {suffix} file; save it as text, JSON Lines, CSV or Parquet")
     try:
-        with path.open("rb") as file:
+        with gzip.open(path) if zipped else path.open("rb") as file:
             if suffix in (".parquet", ".pq"):
                 return list(_parquet_rows(path, file, key)), _as_is
-            data = file.read()
-    except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
+            data = _unpacked(path, file) if zipped else file.read()
+    except (OSError, EOFError, zlib.error) as error:
+        raise InputError(
+            f"cannot read {path}: {getattr(error, 'strerror', None) or one_line(error)}"
+        ) from None
     if data.startswith(b"PAR1") and data.endswith(b"PAR1"):
         return list(_parquet_rows(path, io.BytesIO(data), key)), _as_is
     text = _decode(path, data)
+    if suffix in (".csv", ".tsv"):
+        return list(_csv_rows(path, text, key, "\t" if suffix == ".tsv" else ",")), _csv_record
     if suffix == ".json" and (items := _document(path, text)) is not None:
         return [(f"item {number}", item) for number, item in enumerate(items, 1)], _as_is
     # Files that were joined with `cat` have a BOM at each seam.
@@ -68,6 +82,74 @@ def _records(path: Path, key: str | None) -> tuple[list[tuple[str, Any]], Callab
     lines = [(where, line) for where, line in lines if line.strip()]
     is_json = suffix in _JSON_LINES or key is not None or (lines and _is_object(lines[0][1]))
     return lines, _parse if is_json else _as_is
+
+
+def _unpacked(path: Path, file: Any) -> bytes:
+    data = bytearray()
+    while piece := file.read(1 << 24):
+        data += piece
+        if len(data) > _MOST_UNPACKED_BYTES:
+            raise InputError(f"{path} unpacks to over {_MOST_UNPACKED_BYTES >> 30} GiB; split it")
+    return bytes(data)
+
+
+def _csv_rows(path: Path, text: str, key: str | None, usual: str) -> Iterator[tuple[str, Any]]:
+    """Each row as its header and its cells. The delimiter is the one under which the header names the prompt."""
+    csv.field_size_limit(sys.maxsize)
+    first = list[str]()
+    for delimiter in dict.fromkeys([usual, *",;\t"]):
+        # Where the names are typed with a space after each delimiter, so are the cells.
+        spaced, lines = f"{delimiter} " in _NEWLINE.split(text, 1)[0], io.StringIO(text, newline=None)
+        reader, line = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=spaced), 1
+        header: list[str] = []
+        try:
+            for cells in reader:
+                if header and any(map(str.strip, cells)):
+                    yield f"line {line}", (header, cells)
+                elif any(map(str.strip, cells)) and not (line == 1 and cells[0].startswith("sep=")):
+                    names = [name.strip() for name in cells]
+                    header, first = (
+                        [n.lower() if n.lower() in KEYS and n != key else n for n in names],
+                        first or names,
+                    )
+                    if not {*header} & {*([key] if key else KEYS)}:
+                        header = []
+                        break
+                line = reader.line_num + 1
+        except csv.Error as error:
+            if header:
+                raise InputError(f"{path}, line {line}: not valid CSV ({error})") from None
+        if header:
+            return
+    if first:
+        raise InputError(f"{path}: its first row has {_no_field(first, key)}")
+
+
+def _csv_record(row: tuple[list[str], list[str]]) -> dict[str, Any]:
+    header, cells = row
+    if any(cells[len(header) :]):
+        raise InputError(
+            f"it has {len(cells)} cells under {len(header)} names; put a cell that has a delimiter in quotes"
+        )
+    named = [name for name in header if name]
+    if len({*named}) < len(named):
+        raise InputError(f"two columns are named {next(name for name in named if named.count(name) > 1)!r}")
+    return {name: _cell(name, cell) for name, cell in zip(header, cells, strict=False) if name}
+
+
+def _cell(name: str, cell: str) -> Any:
+    """A cell is text, unless it holds messages or ids: as JSON, or as the Python that pandas writes."""
+    if name in KEYS and not cell:
+        return None
+    if name not in _LISTS and not re.match(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""", cell):
+        return cell
+    try:
+        return _parse(cell)
+    except InputError:
+        try:
+            return ast.literal_eval(cell.strip())
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            raise InputError(f"{name!r} is no list in JSON or Python; save the table as Parquet") from None
 
 
 def _decode(path: Path, data: bytes) -> str:
@@ -103,9 +185,9 @@ def _parquet_rows(path: Path, file: Any, key: str | None) -> Iterator[tuple[str,
     try:
         parquet = pq.ParquetFile(file)
         names = parquet.schema_arrow.names
-        if not (columns := [name for name in ([key] if key else KEYS) if name in names]):
+        if not {*names} & {*([key] if key else KEYS)}:
             raise InputError(f"{path} has {_no_field(names, key)}")
-        rows = parquet.read(columns).to_pylist()
+        rows = parquet.read([name for name in names if not name.startswith("__index_level_")]).to_pylist()
     except (pa.ArrowException, OSError, UnicodeError) as error:
         raise InputError(f"{path} is not a whole Parquet file: {one_line(error)}") from None
     return ((f"row {number}", row) for number, row in enumerate(rows, 1))
@@ -140,17 +222,27 @@ def _no_field(names: list[str], key: str | None) -> str:
     return f"no field {wanted}, only {names!s:.200}; name the prompt's with --key"
 
 
-def _prompt(value: Any, key: str | None) -> Prompt:
-    if isinstance(value, dict):
-        if not (present := [name for name in ([key] if key else KEYS) if name in value]):
-            raise InputError(_no_field(list(value), key))
-        filled = [name for name in present if value[name] is not None]
-        if len(filled) > 1:
-            raise InputError(f"it has both {filled[0]!r} and {filled[1]!r}; choose one with --key")
-        name = (filled or present)[0]
-        value = value[name]
-        if name in ("messages", "prompt_ids") and not isinstance(value, list):
-            raise InputError(f"{name!r} must be a list, not {_shown(value)}")
+def _split(value: Any, key: str | None) -> tuple[Prompt, dict[str, Any]]:
+    if not isinstance(value, dict):
+        return _prompt(value), {}
+    if not (present := [name for name in ([key] if key else KEYS) if name in value]):
+        raise InputError(_no_field(list(value), key))
+    filled = [name for name in present if value[name] is not None]
+    if len(rivals := [name for name in filled if name in KEYS[:4]]) > 1:
+        raise InputError(f"it has both {rivals[0]!r} and {rivals[1]!r}; choose one with --key")
+    name = (filled or present)[0]
+    if name in _LISTS and not isinstance(value[name], list):
+        raise InputError(f"{name!r} must be a list, not {_shown(value[name])}")
+    metadata = {other: each for other, each in value.items() if other != name}
+    prompt = (
+        split({name: value[name], "attention_mask": metadata.pop("attention_mask", None)})[0]
+        if name == "input_ids"
+        else value[name]
+    )
+    return _prompt(prompt), metadata
+
+
+def _prompt(value: Any) -> Prompt:
     if not isinstance(value, str | list):
         raise InputError(f"a prompt is text, chat messages or token ids, not {_shown(value)}")
     if not value:
@@ -158,20 +250,14 @@ def _prompt(value: Any, key: str | None) -> Prompt:
     if isinstance(value, str):
         return _text(value)
     if is_chat(value):
-        messages = [_message(message) if isinstance(message, dict) else message for message in value]
-        check_messages(messages, first_number=1)
+        messages = as_messages(value, first_number=1)
+        for message in messages:
+            _text(text_of(message))
         return messages
     for token in value:
         if type(token) is not int or token < 0:
             raise InputError(f"a list holds chat messages or token ids, and {_shown(token)} is neither")
     return value
-
-
-def _message(message: dict[str, Any]) -> dict[str, Any]:
-    if isinstance(message.get("content"), str):
-        _text(message["content"])
-    # Parquet gives each message every field that any has, and templates ask whether a field is there.
-    return {name: value for name, value in message.items() if value is not None or name == "content"}
 
 
 def _text(text: str) -> str:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from rollout.sampling import Sampling
 
@@ -23,3 +24,8 @@ class PromptRequest:
     min_version: int = 0
     first_sample: int = 0
     """The `sample_index` of its first sample."""
+    priority: int = 0
+    metadata: dict[str, Any] = field(default_factory=dict)
+    scored: int = 0
+    """As in an `EngineRequest`. The engine's answer is put in `scores`."""
+    scores: tuple[list[float], list[dict[int, float]]] | None = None

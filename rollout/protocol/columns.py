@@ -25,6 +25,7 @@ class TokenColumns:
     logprobs: MutableSequence[float] = field(metadata={"typecode": "f", "observed": 0.0})
     """vLLM computes them in float32, so the array loses nothing."""
     versions: MutableSequence[int] = field(metadata={"typecode": "i", "observed": ENVIRONMENT_VERSION})
+    untruncated_logprobs: MutableSequence[float] = field(metadata={"typecode": "f", "observed": 0.0})
 
     @classmethod
     def empty(cls) -> TokenColumns:
@@ -68,6 +69,8 @@ class TokenColumns:
         """New lists, as keywords of `Trajectory`."""
         lists = dict(zip(NAMES, map(list, _columns(self)), strict=True))
         shared = {version: version for version in set(self.versions)}  # not an int object for each token
+        if self.untruncated_logprobs == self.logprobs:  # nor two floats
+            lists["untruncated_logprobs"] = list(lists["logprobs"])
         return lists | {"versions": list(map(shared.get, self.versions))}
 
 

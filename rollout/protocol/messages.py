@@ -58,7 +58,8 @@ class ModelInfo:
     shares: bytes = b""
     """The encoded `Shares`: which part of each tensor each rank of an engine holds."""
     sampler: str | None = None
-    """As in a `Trajectory`."""
+    thinking_ids: tuple[tuple[int, ...], ...] = ()
+    """Both as in a `Trajectory`."""
 
 
 @dataclass(frozen=True)
@@ -84,6 +85,9 @@ class EngineRequest(NamedTuple):
     """Each sample's seed, by its id in the session."""
     resumed: int = 0
     min_version: int = 0
+    priority: int = 0
+    scored: int = 0
+    """How many of the prompt's last tokens to give the logprobs of."""
 
 
 class SessionLost(RolloutError):

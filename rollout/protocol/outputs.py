@@ -23,9 +23,15 @@ class Note(TypedDict, total=False):
     """Absent if the engine core did not end the request, and None if it ended it without one."""
     digest: tuple[int, str]
     """On a sample's first tokens of a version: that version, and the digest that the engine read back."""
+    top_logprobs: tuple[list[list[int]], list[list[float]]]
+    kept: list[bytes]
+    """These two have an entry for each token of the step, if the sample asked. A stop string may have cut some."""
+    scores: tuple[list[float], list[dict[int, float]]]
+    """The logprobs of the prompt's `scored` tokens, and the top ones at their places."""
     finish: Finish
     """Only on a sample's last segment."""
     error: str
+    stop_string: str | None
     cut: bool
     """The actor cut the sample at a stop string, so the receipt may hold more tokens."""
 

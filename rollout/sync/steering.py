@@ -23,7 +23,10 @@ class Steering:
         self._announced: Future[list[str]] | None = None
 
     def begin(self, request: SyncRequest) -> SyncPlan:
-        return self._controller.call(Controller.begin, self._bridge, request)
+        """It waits while the version is pinned. A pin ends with its client, so that is no endless wait."""
+        while (plan := self._controller.call(Controller.begin, self._bridge, request)) is None:
+            pass
+        return plan
 
     def check(self) -> Mapping[str, SyncError]:
         """The engines that have failed. It does not block, and raises if the sync has been given up."""

@@ -149,10 +149,21 @@ def test_a_failed_sample_is_in_neither_the_loss_nor_its_groups_baseline(service,
         make_trainer(service.client, tmp_path, [TOO_LONG] * 2).train()
 
 
-def test_narrowed_sampling_reaches_the_engine_without_the_correction(service, tmp_path):
-    settings = dict(vllm_structured_outputs_regex="[ab]{3}", top_k=5, top_p=0.9, max_steps=1)
-    trainer = make_trainer(service.client, tmp_path, vllm_importance_sampling_correction=False, **settings)
+def test_narrowed_sampling_reaches_the_engine_and_leaves_the_importance_ratio_at_1(service, tmp_path):
+    settings = dict(
+        vllm_structured_outputs_regex="[ab]{3}",
+        top_k=5,
+        top_p=0.9,
+        min_p=0.1,
+        repetition_penalty=1.1,
+        max_steps=1,
+    )
+    trainer = make_trainer(service.client, tmp_path, logging_steps=1, **settings)
     trainer.train()
+    ratios = [
+        trainer.state.log_history[0][f"sampling/importance_sampling_ratio/{end}"] for end in ("min", "max")
+    ]
+    assert ratios == pytest.approx([1, 1], abs=1e-3)
     for sample in trainer.last_trajectories:
         assert len(sample.text) == 3 and set(sample.text) <= {"a", "b"}
         assert (sample.sampling.top_k, sample.sampling.top_p) == (5, 0.9)
@@ -163,14 +174,8 @@ def test_narrowed_sampling_reaches_the_engine_without_the_correction(service, tm
     [
         {"use_vllm": True},
         {"use_transformers_continuous_batching": True},
-        {"min_p": 0.1},
-        {"repetition_penalty": 1.1},
         {"generation_kwargs": {"num_beams": 2}},
         {"temperature": 0.0},
-        {"top_p": 0.9},
-        {"top_k": 5},
-        {"top_k": 5, "vllm_importance_sampling_correction": False, "off_policy_mask_threshold": 0.5},
-        {"vllm_structured_outputs_regex": "a+"},
         {"loss_type": "vespo"},
         {"tools": [print]},
         {"environment_factory": dict},

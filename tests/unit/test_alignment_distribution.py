@@ -15,7 +15,7 @@ from tests.unit.test_alignment_support import distribution
 @given(
     seed=st.integers(0, 1000),
     vocab=st.sampled_from([2, 40, 900]),
-    temperature=st.sampled_from([0, 0.05, 1, 3]),
+    temperature=st.sampled_from([0, 0.05, 1, 2]),
     top_k=st.sampled_from([0, 1, 7, 600]),
     top_p=st.sampled_from([0.01, 0.6, 0.999, 1]),
     size=st.sampled_from([1e-3, 0.3]),

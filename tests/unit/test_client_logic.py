@@ -82,7 +82,7 @@ def test_pacing_never_drops_and_never_deadlocks_a_steady_trainer(staleness, batc
 
 
 def columns(tokens, version=0):
-    return TokenColumns(list(tokens), [-1.0] * len(tokens), [version] * len(tokens))
+    return TokenColumns(list(tokens), [-1.0] * len(tokens), [version] * len(tokens), [-1.0] * len(tokens))
 
 
 def sample_with(tokens, base=0):
@@ -147,7 +147,7 @@ def test_tokens_without_a_receipt_must_match_their_seals(tokens, data):
 def test_two_engines_must_agree_on_a_versions_digest():
     sample = sample_with([1, 2])
     for digest, fine in (("one", True), ("one", True), ("other", False)):
-        sample.take_note({"digest": (0, digest)})
+        sample.take_note({"digest": (0, digest)}, 1)
         assert (sample.check_tokens({}) is None) == fine
 
 

@@ -43,7 +43,7 @@ def test_a_stop_string_can_name_a_special_token():
 
 
 def columns(tokens, version=0):
-    return TokenColumns(tokens, [-1.0] * len(tokens), [version] * len(tokens))
+    return TokenColumns(tokens, [-1.0] * len(tokens), [version] * len(tokens), [-1.0] * len(tokens))
 
 
 def deliver(manager, request, tokens, note):
@@ -99,7 +99,10 @@ def test_a_frame_is_cut_at_the_stop_and_what_follows_is_dropped():
 
     first, last = on_an_engine(script)
     assert first.columns == columns(encode("1xy")) and first.seal == last.seal == sum(encode("1xy"))
-    assert (len(last.columns), last.note) == (0, {"finish": "stop", "receipt": "r", "cut": True})
+    assert (len(last.columns), last.note) == (
+        0,
+        {"finish": "stop", "receipt": "r", "cut": True, "stop_string": "xy"},
+    )
 
 
 def test_tokens_without_a_note_join_one_segment_and_keep_their_versions():

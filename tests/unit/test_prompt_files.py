@@ -26,7 +26,7 @@ def read(tmp_path):
             pq.write_table(pa.Table.from_pylist(content), path)
         else:
             path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return [tuple(row) for row in read_prompts(path, key)]
+        return [row[:2] for row in read_prompts(path, key)]
 
     return read
 

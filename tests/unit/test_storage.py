@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from rollout import storage
+from rollout.common.token_set import TokenSet
 from rollout.errors import InputError
 from rollout.sampling import Sampling
 from rollout.storage import TrajectoryWriter, load_trajectories, save_trajectories
@@ -35,6 +36,13 @@ FULL = Trajectory(
     eos_token_ids=(2, 7),
     digests={0: "0a" * 20, 2**40: "f1" * 20},
     sampler="cpu-race-1",
+    untruncated_logprobs=[-0.3, 0.0, -9.0],
+    top_logprobs=[{9: -0.1, 3: -0.3}, {}, {}],
+    kept_ids=[TokenSet(bytes(range(8))), TokenSet(), TokenSet()],
+    metadata={"answer": [4, None]},
+    stop_string="a",
+    thinking_ids=((1,), (2, 3)),
+    strict_json=True,
 )
 
 

@@ -27,7 +27,7 @@ rows = st.lists(
 
 
 def columns(rows):
-    return TokenColumns(*([row[column] for row in rows] for column in range(len(NAMES))))
+    return TokenColumns(*([row[column] for row in rows] for column in (0, 1, 2, 1)))
 
 
 def output(request_id, tokens, note=None):

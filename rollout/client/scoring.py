@@ -1,0 +1,100 @@
+"""The served model's logprobs of tokens that it did not sample, as a reference model or a teacher gives them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from rollout.client.loop import ClientLoop
+from rollout.client.waiting import wait
+from rollout.common.plain import plain, unwrap
+from rollout.errors import InputError, ServiceError
+from rollout.prompts.codec import Codec, as_ids
+from rollout.prompts.request import PromptRequest
+from rollout.sampling import Sampling
+from rollout.types import Trajectory
+
+_MOST_ROUNDS = 8
+
+
+@dataclass(frozen=True)
+class Score:
+    """What `RolloutClient.score` returns for one item. All of it is at temperature 1, over the whole vocabulary.
+
+    Example:
+        (score,) = reference.score([trajectory])
+        kl = sum(trajectory.untruncated_logprobs) - sum(score.logprobs)
+    """
+
+    logprobs: list[float]
+    """Of a trajectory's `token_ids`, or of each id in a list after the first."""
+    version: int | None = None
+    """The one version that computed it all. None if there was nothing to score."""
+    top_logprobs: list[dict[int, float]] = field(default_factory=list)
+    """If asked for: at each of those places the likeliest ids, best first."""
+    error: str | None = None
+    """Why it has no logprobs, if it could not be scored."""
+
+
+def score(loop: ClientLoop, items: Any, top_logprobs: int, priority: int) -> list[Score]:
+    sampling, batch = Sampling(max_tokens=1, top_logprobs=top_logprobs), _as_items(items)
+    scores: dict[int, Score] = {}
+    requests = []
+    for index, item in enumerate(batch):
+        try:
+            if request := _request(loop.service.codec, index, item, sampling):
+                request.priority = priority
+                requests.append(request)
+            else:
+                scores[index] = Score([])
+        except InputError as error:
+            scores[index] = Score([], error=str(error))
+    for _ in range(_MOST_ROUNDS):
+        for request, last in zip(requests, wait(loop.submit(requests)), strict=True):
+            if (
+                not last.stale_kv
+            ):  # or else a sync that kept the KV landed in its prefill, and it is scored again
+                scores[request.index] = _score(request, last)
+        if not (requests := [request for request in requests if request.index not in scores]):
+            return [scores[index] for index in range(len(batch))]
+    raise ServiceError(f"a sync interrupted item {requests[0].index} {_MOST_ROUNDS} times: use `pin_version`")
+
+
+def _as_items(items: Any) -> list[Any]:
+    if isinstance(items, Trajectory):
+        return [items]
+    if isinstance(items := unwrap(items), str | bytes | Mapping) or not hasattr(items, "__iter__"):
+        raise InputError(f"score takes a list of trajectories or of lists of ids, not {type(items).__name__}")
+    batch = [plain(item) for item in items]
+    return [batch] if batch and all(isinstance(item, int) for item in batch) else batch
+
+
+def _request(codec: Codec, index: int, item: Any, sampling: Sampling) -> PromptRequest | None:
+    """All but the last id are a prompt, and the last is forced on it. So an item may fill the whole context."""
+    if isinstance(item, Trajectory):
+        ids, count = as_ids([*item.prompt_ids, *item.token_ids]), len(item.token_ids)
+        if count and not item.prompt_ids:
+            raise InputError("the trajectory has no prompt")
+    elif isinstance(item, list):
+        ids, count = as_ids(item), len(item) - 1
+    else:
+        raise InputError(f"an item to score is a trajectory or a list of ids, not {type(item).__name__}")
+    codec.check_ids(ids, "the item")
+    if len(ids) > codec.model.max_model_len:
+        raise InputError(f"the item has {len(ids)} tokens, and max_model_len is {codec.model.max_model_len}")
+    if count < 1:
+        return None
+    forced = sampling.model_copy(update={"allowed_token_ids": (ids[-1],)})
+    return PromptRequest(index, ids[:-1], forced, 1, 0, scored=count - 1)
+
+
+def _score(request: PromptRequest, last: Trajectory) -> Score:
+    if last.finish_reason in ("error", "aborted"):
+        return Score([], error=last.error or last.finish_reason)
+    logprobs, top = request.scores or ([], [])
+    if len(logprobs) != request.scored:
+        return Score(
+            [], error=f"the engine scored {len(logprobs)} tokens of its prompt, and not {request.scored}"
+        )
+    return Score([*logprobs, *last.untruncated_logprobs], last.versions[0], [*top, *last.top_logprobs])

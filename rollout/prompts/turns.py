@@ -1,0 +1,140 @@
+"""Finds the ids that a chat template puts between a sampled reply and the next one.
+
+The reply is rendered as a placeholder and cut away. So it does not matter how the template would rewrite it or earlier
+turns, and neither the BOS nor a default system prompt is repeated.
+"""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import takewhile
+from typing import Any
+
+from rollout.errors import InputError
+from rollout.prompts.chat import Message, name_of
+from rollout.prompts.codec import Codec
+
+_END = "zqreplyqz"
+_NAME = "zqnameqz"
+_ID = "zqid"
+
+
+def continuation(
+    codec: Codec,
+    history: list[Message],
+    reply: Sequence[int],
+    messages: list[Message],
+    options: Mapping[str, Any],
+) -> tuple[list[int], list[Message]]:
+    """The ids that follow `reply`, to give `messages` and ask for another. Also what to add to the history."""
+    options = {key: value for key, value in options.items() if key != "continue_final_message"}
+    options["add_generation_prompt"], errors = True, []
+    said = codec.backend.decode(list(reply), skip_special_tokens=False)
+    for added in _stand_ins(messages, _called(said, options.get("tools") or ())):
+        try:
+            after = _after_reply(codec, [*history, *added], options)
+            ids = codec.encode_text(after, special_tokens=False)
+            ids = ids[_already_sampled(codec, history, added, ids, list(reply), options) :]
+        except InputError as error:
+            errors.append(error)
+            continue
+        rest = codec.backend.decode(ids, skip_special_tokens=False)
+        for stand_in, field in ((_NAME, "name"), (_ID, "tool_call_id")):
+            if stand_in in rest:
+                raise InputError(
+                    f"this chat template shows which call a result answers: give the message its {field!r}"
+                )
+        return ids, [_blanked(added[0]), *added[1:]]
+    raise errors[0]
+
+
+def _called(said: str, tools: Sequence[Any]) -> list[str]:
+    """The tools that a reply names, in its order. gpt-oss addresses a call to one, whether it was declared or not."""
+    if addressed := re.findall(r"to=functions\.([\w.-]+)", said):
+        return addressed
+    names = list(filter(None, map(name_of, tools)))
+    return re.findall(rf"(?<![\w.-])({'|'.join(map(re.escape, names))})(?![\w-])", said) if names else []
+
+
+def _stand_ins(messages: list[Message], called: list[str]) -> Iterator[list[Message]]:
+    """A placeholder reply and the messages. Before tool results it makes a call for each, or one call, or none."""
+    if results := [message for message in messages if message["role"] in ("tool", "ipython")]:
+        called = (
+            called
+            if len(called) == len(results)
+            else called[:1] * len(results)
+            if len({*called}) == 1
+            else []
+        )
+        calls, answered = list[dict[str, Any]](), {}
+        for number, result in enumerate(results):
+            name = result.get("name") or (called[number] if called else _NAME)
+            call_id = result.get("tool_call_id") or f"{_ID}{number:05}"  # some templates want nine characters
+            calls.append(
+                {"id": call_id, "type": "function", "function": {"name": name, "arguments": {"a": _END}}}
+            )
+            answered[id(result)] = result | {"name": name, "tool_call_id": call_id}
+        named = [answered.get(id(message), message) for message in messages]
+        yield [{"role": "assistant", "content": "", "tool_calls": calls}, *named]
+        if len({call["function"]["name"] for call in calls}) == 1 < len(calls):
+            yield [{"role": "assistant", "content": "", "tool_calls": calls[:1]}, *named]
+    yield [{"role": "assistant", "content": _END}, *messages]
+
+
+def _blanked(reply: Message) -> Message:
+    """The placeholder as an earlier turn. A template needs the roles so far, and what a reply said is never used."""
+    calls = [
+        call | {"function": call["function"] | {"arguments": {"a": "."}}}
+        for call in reply.get("tool_calls", ())
+    ]
+    return reply | ({"tool_calls": calls} if calls else {"content": "."})
+
+
+def _after_reply(codec: Codec, messages: list[Message], options: Mapping[str, Any]) -> str:
+    _, found, after = codec.template.render(messages, options).rpartition(_END)
+    if not found:
+        raise InputError("this chat template leaves out earlier replies; give the observation as token ids")
+    return after
+
+
+def _already_sampled(
+    codec: Codec,
+    history: list[Message],
+    added: list[Message],
+    ids: list[int],
+    reply: list[int],
+    options: Mapping[str, Any],
+) -> int:
+    """How many of `ids` the real reply stands in for: the rest of a placeholder's call, and the end of its turn."""
+    tokens, eos, last = codec.backend.get_added_tokens_decoder(), codec.model.eos_token_ids, reply[-1]
+    alone = _after_reply(codec, [*history, added[0]], {**options, "add_generation_prompt": False})
+    own = codec.encode_text(alone, special_tokens=False)
+    shared = len(list(takewhile(bool, map(operator.eq, own, ids))))
+    # The turn ends in what a last reply has too, or with the next token, where the next speaker's tag is the stop.
+    marks = [at for at, token in enumerate(ids[: max(shared + 1, 3)]) if token in tokens]
+    if calls := "tool_calls" in added[0]:
+        ends = [at for at in marks if ids[at] in eos] or [
+            at for at in marks if at < shared + (len(own) > shared)
+        ][-1:]
+        if not ends and not shared:
+            raise InputError(
+                "cannot tell where this chat template ends a tool call; give the result as token ids"
+            )
+    else:
+        ends = [at for at in marks if at < 3]
+    if not ends:
+        return shared if calls else 0
+    closing = ends[0]
+    found = [at for at in marks if ids[at] == last and at < max(shared, closing + 1)]
+    if found:
+        return next((at for at in found if at >= closing), found[-1]) + 1
+    # Some templates have several ends, such as one for the last reply and one for earlier ones.
+    ending = own[closing : own.index(last, closing) + 1] if last in own[closing:] and last in tokens else []
+    if ending and reply[-len(ending) :] == ending:
+        return max(shared, closing + 1)
+    is_end = any(token in tokens for token in own[closing:])
+    if is_end and last in eos and last in tokens and tokens[last].content in codec.template.source:
+        return closing + 1
+    return closing if calls else 0

@@ -16,7 +16,17 @@ from typing import Any
 
 import torch
 
-from benchmarks import gcs, long_tail, plans, scheduler_overhead, shards, sync, synthetic, throughput
+from benchmarks import (
+    filtering,
+    gcs,
+    long_tail,
+    plans,
+    scheduler_overhead,
+    shards,
+    sync,
+    synthetic,
+    throughput,
+)
 from benchmarks.common import targets
 from rollout import RolloutError, ServiceConfig, cluster
 from tests.tiny import save_model
@@ -47,6 +57,7 @@ def suite(
         "shards": shards.run,
         "plans": plans.run,
         "long_tail": lambda: long_tail.run(given or pair, rounds, 256 if given else 24),
+        "filtering": lambda: filtering.run(toy.replace(engine_args={"max_num_seqs": 32}), rounds),
         "synthetic_fleet": with_many_cpus,
         "gcs": lambda: gcs.run(toy),
         "scheduler": scheduler_overhead.run,

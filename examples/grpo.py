@@ -1,5 +1,7 @@
 """Asynchronous GRPO: SmolLM2-135M learns to write happy reviews, scored by a sentiment model.
 
+As in DAPO it samples with top-p and leaves out groups whose rewards are all alike. It adds a KL term.
+
 python examples/grpo.py
 python examples/grpo.py --no-sync                     # the control: the engine never gets the updates
 python examples/grpo.py --config configs/h100-1.yaml
@@ -17,13 +19,15 @@ from statistics import fmean, pstdev
 from typing import Any
 
 import records
+import reference
 import torch
 from auditor import Auditor
+from evaluation import Evaluator
 from learner import Learner, load_policy
 from serving import make_parser, open_client
-from tasks import POLICY, TASKS, Task
+from tasks import POLICY, TASKS, Row
 
-from rollout import RolloutClient, RolloutError, Sampling, Trajectory
+from rollout import RolloutClient, RolloutError, Sampling
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 NOT_SYNCED: dict[str, float | None] = dict.fromkeys(["paused_s", "changed", "sent"])
@@ -33,6 +37,18 @@ def train(args: argparse.Namespace, client: RolloutClient, learner: Learner) -> 
     log, checkpoint = records.open_run(args.out, args.resume)
     task, first = TASKS[args.task](), len(log["steps"])
     auditor = Auditor(load_policy(client.status().model).to(DEVICE), args.max_staleness + 1, log["audit"])
+    evaluator, greedy = Evaluator(client, task, args.max_tokens), log.setdefault("greedy", [])
+    if args.reference:
+        score = reference.served(RolloutClient.connect(args.reference))
+    else:
+        score = reference.frozen(client.status().model, DEVICE)
+
+    def is_telling(group: Any) -> bool:
+        """Score a group's samples that did not fail. One whose rewards are all alike teaches nothing."""
+        if not (good := [sample for sample in group if sample.finish_reason in ("stop", "length")]):
+            raise RolloutError(f"every sample of a group failed: {group[0].error}")
+        group[:], group.rewards = good, task.rewards(good)
+        return max(group.rewards) - min(group.rewards) > 1e-5
 
     def sync(step: int) -> dict[str, float | None]:
         report, weights = learner.sync(step), learner.copy_weights()
@@ -40,38 +56,44 @@ def train(args: argparse.Namespace, client: RolloutClient, learner: Learner) -> 
         auditor.hold(report.version, weights)
         return {"paused_s": report.paused_s, "changed": changed, "sent": report.sent_bytes / report.nbytes}
 
-    sampling = Sampling(n=args.group_size, max_tokens=args.max_tokens, seed=args.seed)
+    sampling = Sampling(n=args.group_size, max_tokens=args.max_tokens, top_p=args.top_p, seed=args.seed)
     # A sync comes between taking a batch and training on it, so the stream gets one version less of staleness.
     stream = client.stream(
         endless(task.prompts, args.seed),
         sampling,
         max_staleness=args.max_staleness - 1,
         batch_size=args.groups,
+        keep=is_telling,
     )
     if checkpoint:
         learner.load(checkpoint)
         stream.load_state_dict(log["stream"])
     sync(first)  # a running service may hold any weights
     if not checkpoint:
-        log["before"] = evaluate(args, client, task, args.seed + 1)
+        log["before"] = evaluator.sampled(args.eval_samples, args.seed + 1)
 
     with stream:
         for step in range(first, args.steps):
             began = time.monotonic()
             groups = list(islice(stream, args.groups))
-            samples, rewards, advantages = score(task, groups)
+            samples = [sample for group in groups for sample in group]
+            advantages = [
+                (r - fmean(g.rewards)) / (pstdev(g.rewards) + 0.01) for g in groups for r in g.rewards
+            ]
             # Taking a batch started the next one. So the last step's weights arrive in mid-generation, even
             # where the engines are faster than the trainer and would be idle by the end of the update.
             synced = sync(step) if step > first and not args.no_sync else NOT_SYNCED
-            auditor.check([sample for group in groups for sample in group])
+            if step % args.eval_every == 0:
+                evaluator.begin_greedy()
+            auditor.check(samples)
             version = client.version
             ages = [version - stamp for sample in samples for stamp in sample.versions]
-            row = learner.update(samples, advantages) | {
+            row = learner.update(samples, advantages, score(samples), args.kl) | {
                 "step": step + 1,
                 "version": version,
                 "prompts": [group.prompt_index for group in groups],
                 "samples": len(samples),
-                "reward": fmean(rewards),
+                "reward": fmean(reward for group in groups for reward in group.rewards),
                 "crossed": sum(len(set(sample.versions)) > 1 for sample in samples),
                 "mean_staleness": fmean(ages),
                 "max_staleness": max(ages),
@@ -79,6 +101,7 @@ def train(args: argparse.Namespace, client: RolloutClient, learner: Learner) -> 
                 "seconds": time.monotonic() - began,
             }
             log["steps"].append(row)
+            greedy += evaluator.collect()
             log["stream"] = stream.state_dict()
             print(PROGRESS.format(**row, steps=args.steps), flush=True)
             if row["step"] % args.save_every == 0 or row["step"] == args.steps:
@@ -88,7 +111,7 @@ def train(args: argparse.Namespace, client: RolloutClient, learner: Learner) -> 
 
     if not args.no_sync:
         learner.sync(args.steps)
-    log["after"] = evaluate(args, client, task, args.seed + 2)
+    log["after"] = evaluator.sampled(args.eval_samples, args.seed + 2)
     log |= {name: sum(row[name] for row in log["steps"]) for name in ("samples", "crossed")}
     records.write_log(args.out, log)
     records.plot(args.out, log)
@@ -102,54 +125,14 @@ def changed_in_bfloat16(old: dict[str, torch.Tensor], new: dict[str, torch.Tenso
     return changed / sum(weight.numel() for weight in new.values())
 
 
-def endless(prompts: list[str], seed: int) -> Iterator[dict[str, str]]:
-    """Keys other than `prompt` come back as the group's metadata."""
+def endless(rows: list[Row], seed: int) -> Iterator[Row]:
     shuffler = random.Random(seed)
     while True:
-        yield from ({"prompt": text, "text": text} for text in shuffler.sample(prompts, len(prompts)))
-
-
-def score(task: Task, groups: list[Any]) -> tuple[list[Trajectory], list[float], list[float]]:
-    """The samples that did not fail, their rewards, and how each compares with the rest of its group."""
-    samples, rewards, advantages = [], [], []
-    for group in groups:
-        if good := [sample for sample in group if sample.finish_reason in ("stop", "length")]:
-            scores = task.reward([group.metadata["text"]] * len(good), [sample.text for sample in good])
-            mean, spread = fmean(scores), pstdev(scores) + 0.01
-            samples += good
-            rewards += scores
-            advantages += [(value - mean) / spread for value in scores]
-    if not samples:
-        raise RolloutError(f"every sample of a batch failed: {groups[0][0].error}")
-    return samples, rewards, advantages
-
-
-def evaluate(args: argparse.Namespace, client: RolloutClient, task: Task, seed: int) -> dict[str, Any]:
-    """The reward of what the service now generates, on prompts that are never trained on."""
-    n = -(-args.eval_samples // len(task.unseen))
-    print(f"Evaluating {n * len(task.unseen)} samples of unseen prompts", flush=True)
-    jobs = {
-        prompt: client.submit([prompt], Sampling(n=n, max_tokens=args.max_tokens, seed=seed * 10_000 + index))
-        for index, prompt in enumerate(task.unseen)
-    }
-    rewards, shown = [], []
-    for prompt, job in jobs.items():  # the first are scored while the rest still generate
-        samples = job.result()
-        if error := next((sample.error for sample in samples if sample.error), None):
-            raise RolloutError(f"an evaluation sample failed: {error}")
-        scores = task.reward([prompt] * n, [sample.text for sample in samples])
-        rewards += scores
-        shown.append({"prompt": prompt, "reward": fmean(scores), "example": samples[0].text})
-    print(f"  reward {fmean(rewards):.3f}, such as {shown[0]['prompt'] + shown[0]['example']!r}", flush=True)
-    return {
-        "reward": fmean(rewards),
-        "standard_error": pstdev(rewards) / len(rewards) ** 0.5,
-        "prompts": shown,
-    }
+        yield from shuffler.sample(rows, len(rows))
 
 
 PROGRESS = (
-    "step {step:3}/{steps}  reward {reward:.3f}  crossed {crossed:2}/{samples}  "
+    "step {step:3}/{steps}  reward {reward:.3f}  KL {kl:.2f}  crossed {crossed:2}/{samples}  "
     "staleness {mean_staleness:.2f}  ratio {min_ratio:.2f} to {max_ratio:.2f}  {seconds:.1f} s"
 )
 SUMMARY = """
@@ -166,6 +149,9 @@ def parse(argv: list[str] | None, description: str | None) -> argparse.Namespace
     parser.add_argument("--task", choices=TASKS, default="sentiment")
     parser.add_argument("--out", type=Path, help="default: runs/grpo, or runs/grpo-no-sync")
     parser.add_argument("--lr", type=float, default=5e-5)
+    parser.add_argument("--top-p", type=float, default=0.95)
+    parser.add_argument("--kl", type=float, default=0.02, help="the weight of the KL term (0.02)")
+    parser.add_argument("--reference", metavar="NAME", help="a running service, in place of a frozen copy")
     parser.add_argument("--seed", type=int, default=0)
     counts = {
         "steps": (20, "optimizer steps in all"),
@@ -174,6 +160,7 @@ def parse(argv: list[str] | None, description: str | None) -> argparse.Namespace
         "max_tokens": (16, "tokens in a sample"),
         "max_staleness": (2, "versions by which a token may trail the weights that train on it"),
         "eval_samples": (320, "samples in each evaluation"),
+        "eval_every": (4, "steps between greedy evaluations"),
         "save_every": (10, "steps between checkpoints"),
     }
     for name, (default, text) in counts.items():

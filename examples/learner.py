@@ -38,15 +38,27 @@ class Learner:
         self.bridge = TrainerBridge(client, model, group=group)
         self.rank, self.ranks = (group.rank(), group.size()) if group else (0, 1)
 
-    def update(self, samples: list[Trajectory], advantages: list[float]) -> dict[str, float]:
+    def update(
+        self,
+        samples: list[Trajectory],
+        advantages: list[float],
+        reference: list[list[float]],
+        kl_weight: float,
+    ) -> dict[str, float]:
         """One policy-gradient step. Each token is weighted by its own truncated importance ratio, which is
-        what lets one sample hold tokens of several versions."""
+        what lets one sample hold tokens of several versions.
+
+        `reference` has the logprobs that the KL term pulls towards.
+        """
         device, mine = self.model.device, slice(self.rank, None, self.ranks)
         batch = padded_batch(samples[mine]).to(device)
         advantage = torch.tensor(advantages[mine], device=device)[batch.trajectory_index]
         with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
             logprobs = token_logprobs(self.model, batch)
-        ratio = (logprobs.detach() - batch.logprobs).exp()
+        ratio = (logprobs.detach() - batch.untruncated_logprobs).exp()
+        theirs = torch.tensor([value for row in reference[mine] for value in row], device=device)
+        kl = logprobs.detach() - torch.zeros_like(ratio).masked_scatter(batch.loss_mask, theirs)
+        advantage = advantage - kl_weight * kl
         objective = (ratio.clamp(max=MAX_RATIO) * advantage * logprobs)[batch.loss_mask].sum()
         tokens = sum(sum(sample.loss_mask) for sample in samples)
         (-objective * self.ranks / tokens).backward()  # FSDP averages the ranks' gradients
@@ -56,6 +68,7 @@ class Learner:
         ratio = ratio[batch.loss_mask]
         return {
             "grad_norm": _whole(norm).item(),
+            "kl": kl[batch.loss_mask].mean().item(),
             "min_ratio": ratio.min().item(),
             "max_ratio": ratio.max().item(),
         }

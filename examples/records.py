@@ -56,6 +56,10 @@ def plot(folder: Path, log: Log) -> None:
     reward.plot(steps, column("reward"), label="training batch")
     means, errors = [end["reward"] for end in ends], [end["standard_error"] for end in ends]
     reward.errorbar([0, len(steps)], means, errors, fmt="o", capsize=3, label="unseen prompts")
+    if greedy := log.get("greedy"):
+        steps_of = {row["version"]: row["step"] - 1 for row in reversed(log["steps"])}
+        at = [steps_of.get(each["version"], float("nan")) for each in greedy]
+        reward.plot(at, [each["reward"] for each in greedy], "s:", label="unseen prompts, greedy")
     reward.set(title="Mean reward", ylim=(0, 1.02))
     staleness.plot(steps, column("mean_staleness"), label="mean")
     staleness.plot(steps, column("max_staleness"), "--", label="oldest token")

@@ -2,10 +2,12 @@
 
 import string
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+from rollout import Trajectory
 
 POLICY = "HuggingFaceTB/SmolLM2-135M"
 JUDGE = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -26,15 +28,23 @@ SUBJECTS = (
 )
 UNSEEN_SUBJECTS = "film concert restaurant series workshop"
 
+Row = dict[str, Any]
+"""As in verl's datasets. Every key but `prompt` comes back as a sample's `metadata`."""
+
 
 class Task(NamedTuple):
     """The prompts to train on, the prompts to evaluate on, and the reward function."""
 
-    prompts: list[str]
-    unseen: list[str]
+    prompts: list[Row]
+    unseen: list[Row]
     """For evaluation only."""
     reward: Callable[[list[str], list[str]], list[float]]
     """Takes prompts and their completions, and returns scores between 0 and 1."""
+
+    def rewards(self, samples: list[Trajectory]) -> list[float]:
+        parts = [samples[at : at + 32] for at in range(0, len(samples), 32)]
+        texts = (([t.metadata["extra_info"]["text"] for t in part], [t.text for t in part]) for part in parts)
+        return [value for prompts, completions in texts for value in self.reward(prompts, completions)]
 
 
 def sentiment() -> Task:
@@ -61,11 +71,15 @@ def letters() -> Task:
             sum(char in string.ascii_letters for char in text) / max(len(text), 1) for text in completions
         ]
 
-    return Task(SUBJECTS.split(), UNSEEN_SUBJECTS.split(), reward)
+    return Task(_rows("letters", SUBJECTS.split()), _rows("letters", UNSEEN_SUBJECTS.split()), reward)
 
 
-def _reviews(subjects: str) -> list[str]:
-    return [opening.format(subject) for subject in subjects.split() for opening in OPENINGS]
+def _reviews(subjects: str) -> list[Row]:
+    return _rows("reviews", [opening.format(subject) for subject in subjects.split() for opening in OPENINGS])
+
+
+def _rows(source: str, texts: list[str]) -> list[Row]:
+    return [{"prompt": text, "data_source": source, "extra_info": {"text": text}} for text in texts]
 
 
 TASKS = {"sentiment": sentiment, "letters": letters}

@@ -48,7 +48,7 @@ def main(argv: list[str] | None = None) -> RolloutGRPOTrainer:
     )
     task = TASKS[args.task]()
     with open_client(args, POLICY) as client:
-        dataset = Dataset.from_dict({"prompt": task.prompts})
+        dataset = Dataset.from_list(task.prompts)
         trainer = RolloutGRPOTrainer(client.status().model, reward, config, dataset, client=client)
         trainer.train()
     return trainer

@@ -15,7 +15,8 @@ import torch
 from safetensors.torch import load_file
 
 from rollout import InputError, RolloutError, Sampling
-from tests.rig import fresh_model, prompts
+from tests.rig import Rig, fresh_model, prompts
+from tests.tiny import save_model
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 TOY = ["--connect", "shared", "--task", "letters", "--lr", "5e-3"]
@@ -77,6 +78,9 @@ def test_grpo_learns_and_its_control_does_not(example, service, tmp_path, capsys
     run, control = logs.values()
     assert run["after"]["reward"] > run["before"]["reward"] + 0.2
     assert abs(control["after"]["reward"] - control["before"]["reward"]) < 0.1
+    versions = [each["version"] for each in run["greedy"]]
+    assert len(versions) == 4 and versions == sorted(set(versions))
+    assert abs(run["steps"][0]["kl"]) < 1e-3 and run["steps"][-1]["kl"] > 0.1
     assert run["crossed"] > 0 and control["crossed"] == 0
     assert max(row["max_staleness"] for row in run["steps"]) == 2
     assert run["steps"][0]["max_ratio"] == pytest.approx(1, abs=1e-3)
@@ -122,7 +126,7 @@ def test_the_auditor_stops_a_run_whose_engines_hold_other_weights(example, rig):
     auditor.check(rig.client.generate(prompts(2), Sampling(max_tokens=4)))
     with pytest.raises(RolloutError, match="the audit failed"):
         auditor.wait()
-    assert totals["findings"] == 2
+    assert totals["findings"] == 4  # each sample fails its digest and its rescoring
 
 
 def test_two_fsdp_ranks_carry_on_a_run_as_one_process_does(example, service, tmp_path):
@@ -146,6 +150,14 @@ def test_two_fsdp_ranks_carry_on_a_run_as_one_process_does(example, service, tmp
     assert sharded["audit"]["tokens"] == alone["audit"]["tokens"] and adam_steps(two) == 3
     service.weights[service.client.version] = str(two / "policy")
     service.assert_serves(service.client.version)
+
+
+@pytest.mark.slow
+def test_a_student_moves_towards_the_teacher_that_a_second_service_is(example, service, tmp_path):
+    options = ["--connect", "shared", "--teacher", "teacher", "--lr", "3e-3", "--out", str(tmp_path)]
+    with Rig(save_model(tmp_path / "teacher", seed=5), name="teacher"):
+        curve = example("distill").main([*options, "--steps", "24", "--max-tokens", "4"])
+    assert sum(curve[-4:]) < 0.7 * sum(curve[:4]) and (tmp_path / "curve.png").exists()
 
 
 def test_tool_episodes(example, service, capsys):

@@ -9,7 +9,6 @@ from typing import Any
 
 from benchmarks.common import interleave, judged, random_prompts, ratio, spread, trainer_model
 from rollout import RolloutClient, RolloutService, Sampling, ServiceConfig
-from rollout.client.client import service_info
 from trainer_bridge import TrainerBridge
 
 _BATCH, _STEPS, _KEPT = 16, 8, 0.5
@@ -19,7 +18,11 @@ _TRAINING = 0.5
 
 def _train(client: RolloutClient, bridge: TrainerBridge, how: str, step_s: float) -> dict[str, float]:
     """`how` is `keep`, `by hand` (the trainer filters what it takes), or `unpaced` (no limit on staleness)."""
-    rng, totals = random.Random(), service_info(client).controller.totals
+    rng = random.Random()
+
+    def generated() -> int:
+        return sum(engine.counters["tokens"] for engine in client.status().engines)
+
     rows = (
         {
             "prompt": random_prompts(1, 12)[0],
@@ -30,7 +33,7 @@ def _train(client: RolloutClient, bridge: TrainerBridge, how: str, step_s: float
     )
     keep = None if how == "by hand" else lambda group: group.metadata["good"]
     options: dict[str, Any] = {"max_staleness": None, "max_in_flight": 8 * _BATCH} if how == "unpaced" else {}
-    before, began = totals()["tokens"], time.perf_counter()
+    before, began = generated(), time.perf_counter()
     with client.stream(
         rows, Sampling(n=4, ignore_eos=True), batch_size=_BATCH, keep=keep, **options
     ) as stream:
@@ -39,7 +42,7 @@ def _train(client: RolloutClient, bridge: TrainerBridge, how: str, step_s: float
             time.sleep(step_s)
             bridge.sync()
         seconds = time.perf_counter() - began
-        tokens = totals()["tokens"] - before
+        tokens = generated() - before
     return {"seconds": seconds, "tokens_per_s": tokens / seconds, "waste": stream.dropped / (_STEPS * _BATCH)}
 
 

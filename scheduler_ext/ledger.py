@@ -6,6 +6,7 @@ checked together, as arrays. A request's receipt carries its committed tokens an
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, repeat
@@ -43,8 +44,7 @@ class Step(NamedTuple):
     """One step's frames, taken before the scheduler acts on them, since it trims them in place."""
 
     request_ids: Sequence[str]
-    contexts: list[list[int]]
-    """Each request's prompt and output: the scheduler's own list."""
+    slots: NDArray[np.int64]
     lengths: NDArray[np.int64]
     """Of the contexts, before the step."""
     sampled: NDArray[np.int64]
@@ -60,6 +60,7 @@ class Step(NamedTuple):
 class _Account:
     """What the ledger knows of a request besides its tokens."""
 
+    slot: int
     prompt_tokens: int
     versions: list[tuple[int, int]]
     """Each output index at which the worker's version changed, and that version."""
@@ -69,7 +70,13 @@ class Ledger:
     """`begin` and `check_commits` surround a step. `check_inputs` comes between `begin` and the step."""
 
     def __init__(self) -> None:
-        self._contexts: dict[str, list[int]] = {}
+        self._slots: dict[str, int] = {}
+        self._free: list[int] = []
+        self._contexts = np.empty(1, object)
+        """By slot, the scheduler's own list of a request's tokens. Slot 0 is that of every closed request."""
+        self._contexts[0] = _CLOSED
+        self._lengths, self._lasts = np.ones(1, np.int64), np.full(1, -1)
+        """Of each context after its last step. Reading them from the lists would miss the CPU's cache."""
         self._accounts: dict[str, _Account] = {}
         self._prefilling: dict[str, int] = {}
         """The position that each request's next input must have, until it has sampled."""
@@ -77,18 +84,27 @@ class Ledger:
 
     def open(self, request_id: str, context: list[int]) -> None:
         """Start tracking a request. `context` holds its prompt, and must be the list that the scheduler appends to."""
-        self._contexts[request_id] = context
+        if not self._free:
+            self._free = list(range(size := len(self._contexts), 2 * size))
+            self._contexts, self._lengths, self._lasts = (
+                np.tile(each, 2) for each in (self._contexts, self._lengths, self._lasts)
+            )
+            self._contexts[size:] = None
+        self._slots[request_id] = slot = self._free.pop()
+        self._contexts[slot], self._lengths[slot], self._lasts[slot] = context, len(context), context[-1]
         self._accounts[request_id] = _Account(
-            len(context), [] if self._version is None else [(0, self._version)]
+            slot, len(context), [] if self._version is None else [(0, self._version)]
         )
 
     def close(self, request_id: str) -> None:
-        del self._contexts[request_id]
+        del self._slots[request_id]
         self._prefilling.pop(request_id, None)
 
     def forget(self, request_id: str) -> None:
         """Call it once a closed request has its receipt."""
-        self._accounts.pop(request_id, None)
+        if (account := self._accounts.pop(request_id, None)) is not None:
+            self._contexts[account.slot] = None
+            self._free.append(account.slot)
 
     def versions(self, request_id: str) -> list[tuple[int, int]]:
         """Empty unless the workers have a witness."""
@@ -97,14 +113,21 @@ class Ledger:
 
     def admitted(self, request_id: str, cached_tokens: int) -> None:
         """The coming step begins the request's prefill, after the tokens that it found in the cache."""
-        if request_id in self._contexts:
+        if request_id in self._slots:
             self._prefilling[request_id] = cached_tokens
 
     def begin(self, request_ids: Sequence[str], sampled: Sequence[list[int]]) -> Step:
-        rows, contexts = len(request_ids), list(map(self._contexts.get, request_ids, repeat(_CLOSED)))
+        slots = _array(map(self._slots.get, request_ids, repeat(0)), rows := len(request_ids))
         sizes = _array(map(len, sampled), rows) if sampled else np.zeros(rows, np.int64)
-        flat = _array(chain.from_iterable(sampled), -1)
-        return Step(request_ids, contexts, _array(map(len, contexts), rows), flat, sizes, sizes.cumsum())
+        flat = _array(chain.from_iterable(sampled), int(sizes.sum()))
+        return Step(
+            request_ids,
+            slots,
+            self._lengths[slots],
+            flat,
+            sizes,
+            sizes.cumsum(),
+        )
 
     def check_inputs(
         self, step: Step, inputs: Inputs, discarded: Container[str]
@@ -117,7 +140,7 @@ class Ledger:
         )
         seals, findings = seal_tokens(positions, step.sampled, inputs.version), []
         for row in self._unusual_rows(step, inputs):
-            request_id, context = step.request_ids[row], step.contexts[row]
+            request_id, context = step.request_ids[row], self._contexts[step.slots[row]]
             if context is _CLOSED or request_id in discarded:
                 continue
             done = len(context) - self._accounts[request_id].prompt_tokens
@@ -134,13 +157,15 @@ class Ledger:
 
         A `discarded` frame must commit nothing. A request that `stopped` may leave out the end of its frame.
         """
-        count, rows = len(step.contexts), list(range(len(step.contexts)))
+        count = len(contexts := self._contexts[step.slots].tolist())
+        self._lengths[step.slots] = lengths = _array(map(len, contexts), count)
+        self._lasts[step.slots] = lasts = _array(map(_LAST, contexts), count)
+        rows: Iterable[int] = range(count)
         if not discarded and len(step.sampled):
-            plain = (step.sizes == 1) & (_array(map(len, step.contexts), count) == step.lengths + 1)
-            plain &= _array(map(_LAST, step.contexts), count) == step.sampled[step.ends - 1]
+            plain = (step.sizes == 1) & (lengths == step.lengths + 1) & (lasts == step.sampled[step.ends - 1])
             rows = np.flatnonzero(~plain).tolist()
         for row in rows:
-            request_id, context, start = step.request_ids[row], step.contexts[row], int(step.lengths[row])
+            request_id, context, start = step.request_ids[row], contexts[row], int(step.lengths[row])
             if context is _CLOSED:
                 continue
             sampled, added = [] if request_id in discarded else step.frame(row), context[start:]
@@ -154,9 +179,9 @@ class Ledger:
 
     def _note_version(self, version: int) -> None:
         self._version = version
-        for request_id, context in self._contexts.items():
+        for request_id, slot in self._slots.items():
             account = self._accounts[request_id]
-            done = len(context) - account.prompt_tokens
+            done = len(self._contexts[slot]) - account.prompt_tokens
             if account.versions and account.versions[-1][0] == done:
                 account.versions.pop()
             account.versions.append((done, version))
@@ -167,14 +192,14 @@ class Ledger:
         plain = (
             (last == inputs.starts[:-1]) & (step.sizes == 1) & (inputs.positions[last] + 1 == step.lengths)
         )
-        plain &= inputs.token_ids[last] == _array(map(_LAST, step.contexts), len(last))
+        plain &= inputs.token_ids[last] == self._lasts[step.slots]
         rows = np.flatnonzero(~plain).tolist()
         if hidden := self._prefilling.keys() - {step.request_ids[row] for row in rows}:
             rows += [row for row, request_id in enumerate(step.request_ids) if request_id in hidden]
         return rows
 
     def _check_row(self, step: Step, inputs: Inputs, row: int) -> str | None:
-        request_id, context, frame = step.request_ids[row], step.contexts[row], step.frame(row)
+        request_id, context, frame = step.request_ids[row], self._contexts[step.slots[row]], step.frame(row)
         span = slice(inputs.starts[row], inputs.starts[row + 1])
         fed, places = inputs.token_ids[span].tolist(), inputs.positions[span].tolist()
         first = self._prefilling.pop(request_id, len(context) - 1)
@@ -194,7 +219,8 @@ class Ledger:
 
 
 def _array(values: Iterable[int], count: int) -> NDArray[np.int64]:
-    return np.fromiter(values, np.int64, count)
+    """It is read-only, and takes a quarter less time than `np.fromiter`."""
+    return np.frombuffer(struct.pack(f"{count}q", *values), np.int64)
 
 
 def _agreed(one: Sequence[int], other: Sequence[int]) -> int:

@@ -11,7 +11,7 @@ def leftovers(rig):
     held = {
         "requests": scheduler.requests,
         "ledger": [
-            *scheduler._ledger._contexts,
+            *scheduler._ledger._slots,
             *scheduler._ledger._accounts,
             *scheduler._ledger._prefilling,
         ],

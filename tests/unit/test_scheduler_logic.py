@@ -41,7 +41,9 @@ def one_step(history, sampled, added, discarded=(), stopped=()):
     ledger, committed, bystander = Ledger(), [1], [1]
     ledger.open("a", committed)
     ledger.open("b", bystander)
+    earlier = ledger.begin(["a"], [history])
     committed += history
+    assert not list(ledger.check_commits(earlier, set(), set()))
     row = list(sampled)
     step = ledger.begin(["b", "gone", "a"], [[7], [8], row])
     row[:] = added  # the scheduler may change the worker's list in place
@@ -121,7 +123,9 @@ def test_a_sound_request_passes_and_its_seals_and_versions_add_up(prompt, data):
             step, ids = len(ids), ids + data.draw(token_lists)  # rejected drafts
         error, seals = fed(ledger, frame, ids, done, version)
         assert not error
+        begun = ledger.begin(["a"], [frame])
         context += frame
+        assert not list(ledger.check_commits(begun, set(), set()))
         done, total, versions = done + step, total + sum(seals), versions + [version] * len(frame)
     assert total == seal_output(prompt, context[len(prompt) :], versions)
     runs = ledger.versions("a")

@@ -296,6 +296,8 @@ class RolloutScheduler(Scheduler):
             overflowed = nonfinite.withhold(
                 model_runner_output.req_ids, model_runner_output.sampled_token_ids, scores
             )
+        for request_id in overflowed:  # vLLM asserts that these come with a token
+            model_runner_output.prompt_logprobs_dict.pop(request_id, None)
         scores = scores if self._flat_logprobs else None
         if scores is not None:
             model_runner_output.logprobs = None

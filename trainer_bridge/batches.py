@@ -22,6 +22,7 @@ from weakref import WeakSet
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from rollout.common.plain import plain
@@ -81,8 +82,8 @@ class Batch:
     """Packed batches only: trajectory `i` spans `cu_seqlens[i]:cu_seqlens[i + 1]`."""
     untruncated_logprobs: Tensor = None  # type: ignore[assignment]
     """What `token_logprobs` reproduces. NaN where a truncated sample was stored without them."""
-    kept: Tensor | None = None
-    """The trajectories' `kept_ids`. A row has a position in the flattened batch, and the two words of a `TokenSet`."""
+    kept: NDArray[np.object_] | None = None
+    """If any trajectory has `kept_ids`: each token's set, or None. It has the same shape, and stays on the host."""
     replayable: Tensor | None = None
     """Where `token_logprobs(..., truncated=True)` can rebuild the distribution that was sampled from."""
 
@@ -91,7 +92,10 @@ class Batch:
             object.__setattr__(self, "untruncated_logprobs", self.logprobs.where(self.inexact == 0, math.nan))
 
     def to(self, device: torch.device | str) -> Batch:
-        return replace(self, **{name: t.to(device) for name, t in vars(self).items() if t is not None})
+        moved: dict[str, Any] = {
+            name: t.to(device) for name, t in vars(self).items() if isinstance(t, Tensor)
+        }
+        return replace(self, **moved)
 
 
 def padded_batch(
@@ -100,25 +104,26 @@ def padded_batch(
     """A row for each trajectory, padded on the right to a width that `multiple_of` divides."""
     if multiple_of < 1:
         raise InputError(f"multiple_of must be at least 1, not {multiple_of}")
-    rows = _rows(trajectories, pad_id, keep_aborted)
+    rows = _rows(samples := list(trajectories), pad_id, keep_aborted)
     lengths = torch.tensor([len(row["input_ids"]) for row in rows])
     width = -(-int(lengths.max()) // multiple_of) * multiple_of
-    columns = {"kept": _join_kept(rows, [index * width for index in range(len(rows))])}
+    columns = {}
     for name in rows[0]:
         padded = [
             torch.cat([row[name], _filler(name, width - len(row[name]), pad_id, index)])
             for index, row in enumerate(rows)
         ]
         columns[name] = torch.stack(padded)
-    return Batch(**columns, attention_mask=(torch.arange(width) < lengths[:, None]).long())
+    kept = _kept(samples, columns["loss_mask"], range(0, width * len(rows), width))
+    return Batch(**columns, kept=kept, attention_mask=(torch.arange(width) < lengths[:, None]).long())
 
 
 def packed_batch(trajectories: Iterable[Trajectory], *, pad_id: int = 0, keep_aborted: bool = False) -> Batch:
     """One row with no padding, in which `position_ids` start again at each trajectory."""
-    rows = _rows(trajectories, pad_id, keep_aborted)
+    rows = _rows(samples := list(trajectories), pad_id, keep_aborted)
     lengths = torch.tensor([0, *(len(row["input_ids"]) for row in rows)])
-    kept = _join_kept(rows, lengths.cumsum(0)[:-1].tolist())
     columns = {name: torch.cat([row[name] for row in rows])[None] for name in rows[0]}
+    kept = _kept(samples, columns["loss_mask"], lengths.cumsum(0)[:-1].tolist())
     return Batch(**columns, kept=kept, cu_seqlens=lengths.cumsum(0, dtype=torch.int32))
 
 
@@ -135,36 +140,42 @@ def token_logprobs(model: nn.Module, batch: Batch, *, truncated: bool = False) -
             "truncated logprobs need samples from Sampling(return_kept_ids=True), with no penalty or logit_bias"
         )
     logits = _logits(model, batch, wanted.roll(-1, dims=1))
-    columns = logits, batch.temperatures[wanted], batch.input_ids[wanted], wanted.flatten().nonzero()[:, 0]
-    losses = []
-    for some, temperatures, ids, positions in zip(
-        *(x.split(_ROWS_PER_SOFTMAX) for x in columns), strict=True
-    ):
+    kept = batch.kept[wanted.cpu().numpy()] if truncated and batch.kept is not None else None
+    columns, losses = (logits, batch.temperatures[wanted], batch.input_ids[wanted]), list[Tensor]()
+    for some, temperatures, ids in zip(*(x.split(_ROWS_PER_SOFTMAX) for x in columns), strict=True):
         scores = some.float() / temperatures[:, None]
-        if truncated and batch.kept is not None:
-            scores = scores.masked_fill(_dropped(batch.kept, positions, scores.shape[1]), -math.inf)
+        if kept is not None:
+            scores = scores.masked_fill(
+                _dropped(kept[len(losses) * _ROWS_PER_SOFTMAX :][: len(ids)], scores), -math.inf
+            )
         losses.append(nn.functional.cross_entropy(scores, ids, reduction="none"))
     return torch.zeros_like(batch.logprobs).masked_scatter(wanted, -torch.cat(losses))
 
 
-def _dropped(kept: Tensor, positions: Tensor, vocab: int) -> Tensor:
-    """For each of the sorted `positions`, the tokens that were not kept. One that has no kept ids drops none."""
-    width = -(-vocab // 32)
-    kept = kept[torch.isin(kept[:, 0], positions) & (kept[:, 1] < width)]
-    rows = torch.searchsorted(positions, kept[:, 0].contiguous())
-    words = torch.full((len(positions), width), -1, dtype=torch.int32, device=kept.device).index_fill_(
-        0, rows, 0
-    )
-    words[rows, kept[:, 1]] = kept[:, 2].int()
-    bits = words.view(torch.uint8)[..., None] >> torch.arange(8, dtype=torch.uint8, device=kept.device)
+def _dropped(kept: NDArray[np.object_], scores: Tensor) -> Tensor:
+    """For each row of `scores`, the tokens that were not kept. A row with no set drops none."""
+    vocab = scores.shape[1]
+    words = np.full((len(kept), -(-vocab // 32)), 2**32 - 1, "<u4")
+    for row, ids in zip(words, kept, strict=True):
+        if ids is not None:
+            places, values = (pairs := ids.words())[pairs[:, 0] < len(row)].T
+            row[:] = 0
+            row[places] = values
+    packed = torch.from_numpy(words.view(np.uint8)).to(scores.device)
+    bits = packed[..., None] >> torch.arange(8, dtype=torch.uint8, device=scores.device)
     return (bits & 1 == 0).flatten(1)[:, :vocab]
 
 
-def _join_kept(rows: list[dict[str, Tensor]], starts: list[int]) -> Tensor:
-    """Takes the rows' `kept` out of them."""
-    return torch.cat(
-        [row.pop("kept") + torch.tensor([at, 0, 0]) for row, at in zip(rows, starts, strict=True)]
-    )
+def _kept(samples: list[Trajectory], loss_mask: Tensor, starts: Iterable[int]) -> NDArray[np.object_] | None:
+    """`starts` are the samples' places in the flattened batch."""
+    if not any(sample.kept_ids for sample in samples):
+        return None
+    kept, sampled = np.full(loss_mask.numel(), None, object), loss_mask.flatten().numpy()
+    for sample, start, end in zip(samples, (starts := list(starts)), [*starts[1:], len(kept)], strict=True):
+        if len(sample.kept_ids) == len(sample.token_ids) and sampled[start:end].any():
+            for at, ids in enumerate(sample.kept_ids, start + len(sample.prompt_ids)):
+                kept[at] = ids if ids.data else None
+    return kept.reshape(loss_mask.shape)
 
 
 @contextmanager
@@ -266,7 +277,6 @@ def _row(sample: Trajectory, index: int, pad_id: int, keep_aborted: bool) -> dic
     start, count = len(sample.prompt_ids), len(sample.token_ids)
     names = ("input_ids", "trajectory_index", *_FILLERS)
     row = {name: _filler(name, 1 if empty else start + count, pad_id, index) for name in names}
-    row["kept"] = torch.empty(0, 3, dtype=torch.long)
     if empty:
         return row
     if not count == len(sample.logprobs) == len(sample.versions) == len(sample.loss_mask):
@@ -283,7 +293,7 @@ def _row(sample: Trajectory, index: int, pad_id: int, keep_aborted: bool) -> dic
     untruncated = (
         sample.untruncated_logprobs if len(sample.untruncated_logprobs) == count else [math.nan] * count
     )
-    kept = [each.words().view(np.int32) for each in sample.kept_ids] if len(sample.kept_ids) == count else []
+    kept = len(sample.kept_ids) == count
     row["untruncated_logprobs"][start:] = torch.tensor(untruncated).where(sampled, 0.0)
     for first, end, sampling in sample.turns or [Turn(0, count, sample.sampling)]:
         span = slice(start + first, start + end)
@@ -292,11 +302,8 @@ def _row(sample: Trajectory, index: int, pad_id: int, keep_aborted: bool) -> dic
         if is_plain(sampling):
             row["untruncated_logprobs"][span] = row["logprobs"][span]
         else:
-            row["replayable"][span] = bool(kept) and sampling.return_kept_ids and not shifts_logits(sampling)
+            row["replayable"][span] = kept and sampling.return_kept_ids and not shifts_logits(sampling)
     row["inexact"] *= row["loss_mask"]
-    if kept:
-        positions = np.repeat(np.arange(start, start + count), list(map(len, kept)))
-        row["kept"] = torch.from_numpy(np.column_stack([positions, np.concatenate(kept)]))
     return row
 
 

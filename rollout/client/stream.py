@@ -154,9 +154,9 @@ class Stream:
 
     async def __anext__(self) -> Group:
         """The source and `keep` run on a thread. A call that is cancelled leaves its group for the next."""
+        waited = self._next is not None
         if self._next is None:
             self._next = asyncio.ensure_future(asyncio.to_thread(self._find_next))
-        waited = self._next.done()
         await asyncio.wait([search := self._next])
         self._next = None
         if (found := search.result()) is None or self._closed:

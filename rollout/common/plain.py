@@ -6,6 +6,7 @@ import contextlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+_ROW_KEYS = {"prompt", "text", "messages", "prompt_ids", "conversations", "input_ids", "role"}
 _SCALARS = (str, int, float, bool, bytes, type(None))
 
 
@@ -16,9 +17,11 @@ def unwrap(value: Any) -> Any:
     kind = type(value).__name__
     if kind in ("NAType", "NaTType"):
         return None
+    if kind in ("Dataset", "IterableDataset") and hasattr(value, "with_format"):
+        return value.with_format(None)  # under some formats a row is a table
     if kind == "DataFrame":
         return value.to_dict("records") if hasattr(value, "iloc") else value.to_dicts()
-    if kind == "Series" and {"prompt", "messages", "role"} & set(getattr(value, "index", ())):
+    if kind == "Series" and _ROW_KEYS & set(getattr(value, "index", ())):
         return value.to_dict()  # one row of a DataFrame
     for method in ("to_pylist", "as_py", "tolist"):
         if hasattr(value, method):

@@ -231,7 +231,7 @@ class Controller:
         """The version, now pinned. None if a sync comes first: then ask again."""
         fleet = await self._fleet()
         await asyncio.shield(self._adopted)
-        syncing = self._sync is not None and not self._sync.outcome.done()
+        syncing = self._sync is not None and not self._sync.ended
         if not self._pins.take(pin, time.monotonic(), syncing):
             await fleet.next_change(_PIN_POLL_S)
             return None

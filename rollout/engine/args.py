@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from typing import Any, Literal
 
 from rollout.common import seeded_noise
@@ -13,6 +14,14 @@ from rollout.sampling import MAX_TOP_LOGPROBS
 from rollout.sync.transports import CONNECT_S
 from scheduler_ext.protocol import CONSTRAINT_BUDGET, DRILLS, FLAT_LOGPROBS, KV_REQUESTS, scheduler_class
 
+log = logging.getLogger(__name__)
+
+_OURS = {
+    "max_logprobs": MAX_TOP_LOGPROBS,
+    "enable_batch_sharded_sampling": False,  # untruncated logprobs are read where all the logits are
+    "scheduling_policy": "priority",  # among equals it is first come, first served
+}
+"""The first release passed these on, so another value gets a warning, and is not refused."""
 _MARKERS = ("reasoning_start_str", "reasoning_end_str")
 _SHARED_UTILIZATION = 0.7
 """An engine that is given at most this much of its GPU is taken to share it, as vLLM's own advice does."""
@@ -70,6 +79,8 @@ def vllm_args(launch: Launch, receiver: dict[str, Any] | None = None) -> dict[st
     for layer in (config.engine_args, receiver or {}):
         args |= {key: value for key, value in layer.items() if value is not None or key not in args}
         extra |= layer.get("additional_config") or {}
+    for key in [key for key, value in _OURS.items() if config.engine_args.get(key, value) != value]:
+        log.warning("engine_args.%s is ignored: the service sets it to %r", key, _OURS[key])
     args |= _measured_memory(launch)
     extra[CONSTRAINT_BUDGET] = config.limits.constraint_ms_per_token / 1e3
     if launch.drills:
@@ -90,9 +101,7 @@ def vllm_args(launch: Launch, receiver: dict[str, Any] | None = None) -> dict[st
         "async_scheduling": launch.async_scheduling,
         "scheduler_cls": scheduler_class(launch.async_scheduling),
         "logprobs_mode": "processed_logprobs",
-        "max_logprobs": MAX_TOP_LOGPROBS,
-        "enable_batch_sharded_sampling": False,  # untruncated logprobs are read where all the logits are
-        "scheduling_policy": "priority",  # among equals it is first come, first served
+        **_OURS,
         "reasoning_config": dict(zip(_MARKERS, config.thinking_markers, strict=True)),
         "generation_config": "vllm",
         "structured_outputs_config": {"backend": "xgrammar"},

@@ -11,9 +11,15 @@ from rollout.errors import InputError, one_line
 
 Message = dict[str, Any]
 
-_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_response": "tool"}
+KEYS = ("prompt", "text", "messages", "prompt_ids", "conversations", "input_ids")
+"""A row's prompt is under the first of these that it has."""
+_SHAREGPT_ROLES = {
+    "human": "user",
+    **dict.fromkeys(["gpt", "chatgpt", "bing", "bard"], "assistant"),
+    **dict.fromkeys(["observation", "function_response"], "tool"),
+}
 _TEXT_PARTS = ("text", "input_text", "output_text")
-_MAY_BE_NULL = ("default", "const")
+_MAY_BE_NULL = ("default", "const", "strict")
 
 
 def is_chat(prompt: Any) -> bool:
@@ -23,12 +29,10 @@ def is_chat(prompt: Any) -> bool:
 
 def is_message(value: Any) -> bool:
     """Tells a chat message from a row of a dataset, which is a mapping too."""
-    value = _as_mapping(value)
-    return (
-        isinstance(value, Mapping)
-        and "prompt" not in value
-        and ("role" in value or {"from", "value"} <= {*value})
-    )
+    if not isinstance(value := _as_mapping(value), Mapping):
+        return False
+    is_row = any(key in value for key in KEYS if key != "text" or "content" not in value)
+    return not is_row and ("role" in value or {"from", "value"} <= {*value})
 
 
 def as_messages(chat: Any, first_number: int = 0) -> list[Message]:
@@ -37,12 +41,12 @@ def as_messages(chat: Any, first_number: int = 0) -> list[Message]:
     Arrow gives each mapping of a column every key that any has, as null. A template asks whether a key is there, so
     those go again. pandas also turns the integers of such a column into floats.
     """
-    messages = [plain(_as_mapping(message)) for message in unwrap(chat)]
-    nulls = (
-        key for each in messages if isinstance(each, dict) for key, value in each.items() if value is None
-    )
-    if any(key != "content" for key in nulls):
-        messages = _unpadded(messages, integers=_is_from_pandas(chat))
+    given = [_as_mapping(message) for message in unwrap(chat)]
+    messages, mappings = plain(given), [each for each in given if isinstance(each, Mapping)]
+    nulls = any(value is None and key != "content" for each in mappings for key, value in each.items())
+    from_pandas = any(map(_is_from_pandas, [chat, *(value for each in mappings for value in each.values())]))
+    if from_pandas or (nulls and len({frozenset(each) for each in mappings}) == 1):
+        messages = _unpadded(messages, integers=from_pandas and nulls)
     return [_checked(message, number) for number, message in enumerate(messages, first_number)]
 
 
@@ -56,8 +60,10 @@ def as_tools(tools: Any) -> list[Any] | None:
     if _has_padding(listed) or _is_from_pandas(tools):
         listed = _unpadded(listed, integers=_is_from_pandas(tools))
     for number, tool in enumerate(listed):
-        if not isinstance(tool, dict) and not callable(tool):
-            raise InputError(f"tool {number} must be a JSON schema or a function, not {type(tool).__name__}")
+        if name_of(tool) is None and not (isinstance(tool, dict) and "function" not in tool):
+            raise InputError(
+                f"tool {number} must be a JSON schema or a function, with a name, not {tool!r:.80}"
+            )
     return listed or None
 
 
@@ -65,8 +71,8 @@ def as_settings(settings: Any, what: str) -> dict[str, Any]:
     """A row's `sampling` or `chat_template_kwargs`. A null is a key that only other rows have."""
     if (settings := _parsed(plain(settings), what)) is None:
         return {}
-    if not isinstance(settings, dict):
-        raise InputError(f"{what} must be a mapping, not {type(settings).__name__}")
+    if not isinstance(settings, dict) or not all(isinstance(key, str) for key in settings):
+        raise InputError(f"{what} must be a mapping with names for keys, not {settings!r:.80}")
     return {key: value for key, value in settings.items() if value is not None}
 
 
@@ -77,7 +83,8 @@ def text_of(message: Message) -> str:
 
 def name_of(tool: Any) -> str | None:
     """Of a tool or a tool call."""
-    name = tool.__name__ if callable(tool) else tool.get("function", tool).get("name")
+    inner = tool.get("function", tool) if isinstance(tool, dict) else None
+    name = inner.get("name") if isinstance(inner, dict) else getattr(tool, "__name__", None)
     return name if isinstance(name, str) else None
 
 
@@ -85,10 +92,7 @@ def map_calls(message: Message, change: Callable[[dict[str, Any]], dict[str, Any
     """A copy in which `change` has replaced the name and arguments of each tool call."""
     if not message.get("tool_calls"):
         return message
-    calls = [
-        c | {"function": change(c["function"])} if "function" in c else change(c)
-        for c in message["tool_calls"]
-    ]
+    calls = [call | {"function": change(call["function"])} for call in message["tool_calls"]]
     return message | {"tool_calls": calls}
 
 
@@ -137,14 +141,17 @@ def _checked(message: Any, number: int) -> Message:
         message = _from_sharegpt(message, where)
     if not isinstance(message, dict) or not isinstance(message.get("role"), str):
         raise InputError(f"{where} has no 'role'")
+    message = {key: value for key, value in message.items() if value is not None or key == "content"}
+    if "function_call" in message and "tool_calls" not in message:  # OpenAI's earlier form
+        message["tool_calls"] = [{"type": "function", "function": message.pop("function_call")}]
     content, calls = message.get("content"), message.get("tool_calls")
     if content is None and "tool_calls" not in message:
         raise InputError(f"{where} has no 'content'")
     if calls is not None:
         calls = _parsed(calls, f"the tool_calls of {where}")
-        if not isinstance(calls, list) or not all(_is_call(call) for call in calls):
+        if not isinstance(calls, list) or not all(isinstance(call, dict) and name_of(call) for call in calls):
             raise InputError(f"{where}: tool_calls must be a list of calls, each with a name")
-        message = message | {"tool_calls": calls}
+        message["tool_calls"] = [_checked_call(call, where) for call in calls]
     if not calls:
         message = {key: value for key, value in message.items() if key != "tool_calls"}
     if content is None or isinstance(content, str):
@@ -152,10 +159,18 @@ def _checked(message: Any, number: int) -> Message:
     return message | {"content": _checked_content(content, message["role"], where)}
 
 
-def _is_call(call: Any) -> bool:
-    return (
-        isinstance(call, dict) and isinstance(call.get("function", call), dict) and name_of(call) is not None
+def _checked_call(call: dict[str, Any], where: str) -> dict[str, Any]:
+    """In OpenAI's form. LangChain calls the arguments `args`, and Llama `parameters`."""
+    inner = call.get("function", call)
+    arguments: Any = next((inner[key] for key in ("arguments", "args", "parameters") if key in inner), {})
+    try:
+        json.dumps(arguments)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{where}: the arguments of a tool call are not JSON ({one_line(error)})") from None
+    outer = (
+        call if "function" in call else {"type": "function"} | {k: v for k, v in call.items() if k == "id"}
     )
+    return outer | {"function": {"name": inner["name"], "arguments": arguments}}
 
 
 def _checked_content(content: Any, role: str, where: str) -> str | list[dict[str, str]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import operator
 import pickle
@@ -12,9 +13,9 @@ from tokenizers import Tokenizer
 
 from rollout.common.plain import plain, unwrap
 from rollout.errors import InputError
-from rollout.prompts.chat import as_messages, is_chat
+from rollout.prompts.chat import KEYS, as_messages, as_tools, is_chat, name_of
 from rollout.prompts.request import PromptRequest
-from rollout.prompts.rows import KEYS, Options, sampling_of, split
+from rollout.prompts.rows import Options, sampling_of, split
 from rollout.prompts.template import ChatTemplate
 from rollout.protocol.messages import ModelInfo
 from rollout.sampling import Sampling
@@ -82,7 +83,12 @@ class Codec:
             text = self.template.render(as_messages(given), options.for_row(metadata or {}))
             return self.encode_text(text, special_tokens=False)  # the template writes any BOS
         if isinstance(prompt := plain(prompt), str):
-            if options.for_row(metadata or {}).get("tools"):
+            tools = options.template.get("tools", ())
+            with contextlib.suppress(InputError):  # beside text, a row's `tools` may be a label of the user's
+                tools = as_tools((metadata or {}).get("tools")) or tools
+            if any(
+                (name_of(tool) or "") not in prompt for tool in tools
+            ):  # or else it was rendered with them
                 raise InputError("tools need a chat, and this prompt is text: give it as a user's message")
             ids, size = self.encode_text(prompt, special_tokens=True) if prompt else [], len(self._opening)
             # Text that has been through a chat template has its BOS already.

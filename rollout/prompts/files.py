@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rollout.errors import InputError, one_line
-from rollout.prompts.chat import as_messages, is_chat, is_message, text_of
-from rollout.prompts.rows import KEYS, split
+from rollout.prompts.chat import KEYS, as_messages, is_chat, is_message, text_of
+from rollout.prompts.rows import split
 from rollout.types import Prompt
 
 _LISTS = ("messages", "prompt_ids", "conversations", "input_ids")
@@ -234,12 +234,9 @@ def _split(value: Any, key: str | None) -> tuple[Prompt, dict[str, Any]]:
     if name in _LISTS and not isinstance(value[name], list):
         raise InputError(f"{name!r} must be a list, not {_shown(value[name])}")
     metadata = {other: each for other, each in value.items() if other != name}
-    prompt = (
-        split({name: value[name], "attention_mask": metadata.pop("attention_mask", None)})[0]
-        if name == "input_ids"
-        else value[name]
-    )
-    return _prompt(prompt), metadata
+    # A mask or a system prompt beside it is part of the prompt.
+    beside = {other: metadata[other] for other in ("attention_mask", "system") if other in metadata}
+    return _prompt(split(beside | {name: value[name]})[0] if name in KEYS else value[name]), metadata
 
 
 def _prompt(value: Any) -> Prompt:

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from rollout.common.plain import plain, unwrap
 from rollout.errors import ConfigError, InputError
-from rollout.prompts.chat import as_settings, as_tools, is_message
+from rollout.prompts.chat import KEYS, as_settings, as_tools, is_message
 from rollout.sampling import Sampling
-
-KEYS = ("prompt", "text", "messages", "prompt_ids", "conversations", "input_ids")
-"""A row's prompt is under the first of these that it has."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +58,15 @@ def items_of(prompts: Any) -> Iterator[Any]:
     prompts = unwrap(prompts)
     if isinstance(prompts, Mapping) and _key_of(prompts) and not _is_row(prompts):
         columns = {name: list(unwrap(column)) for name, column in prompts.items() if _is_column(column)}
+        first = columns.get(_key_of(prompts) or "", [])
+        tensors = isinstance(prompts[_key_of(prompts) or ""], list) and {
+            type(each).__name__ for each in first
+        } == {"Tensor"}
+        if tensors and len({each.shape for each in first}) == 1:
+            raise InputError(
+                "a list of tensors of one length may be a DataLoader's batch, which has a tensor for each position: "
+                "give one tensor of two dimensions, or use collate_fn=list"
+            )
         if len(columns) < len(prompts) or len({*map(len, columns.values())}) > 1:
             raise InputError("a mapping of prompts is one row, or else columns of one length")
         return (dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True))
@@ -83,6 +90,18 @@ def split(item: Any) -> tuple[Any, dict[str, Any]]:
         ids = plain(prompt)  # a tokenizer's padding is no part of the prompt
         aligned = isinstance(ids, list) and isinstance(mask, list) and len(ids) == len(mask)
         prompt = [token for token, real in zip(ids, mask, strict=True) if real] if aligned else None
+    if (
+        key == "conversations"
+        and isinstance(system := metadata.get("system"), str)
+        and system
+        and _is_column(prompt)
+    ):
+        turns = list(unwrap(prompt))
+        if not any(
+            is_message(turn) and "system" in map(turn.get, ("from", "role"))
+            for turn in map(unwrap, turns[:1])
+        ):
+            prompt = [{"role": "system", "content": system}, *turns]
     return prompt, metadata
 
 
@@ -90,15 +109,24 @@ def sampling_of(metadata: Mapping[str, Any], default: Sampling) -> Sampling:
     """A row's `sampling` replaces the call's if it is a `Sampling`, and changes the fields that it has if not."""
     if (own := metadata.get("sampling")) is None or isinstance(own, Sampling):
         return own or default
+    if not isinstance(unwrap(own), Mapping) and not (isinstance(own, str) and own.lstrip().startswith("{")):
+        return default  # it is a label of the user's
+    changes = as_settings(own, "sampling")
+    if isinstance(seed := changes.get("seed"), float) and abs(seed) >= 2**53:
+        raise InputError("the row's seed is a float, which has rounded it: store `sampling` as JSON text")
     try:
-        return Sampling(**default.model_dump(exclude_unset=True) | as_settings(own, "sampling"))
+        return Sampling(**default.model_dump(exclude_unset=True) | changes)
     except (ConfigError, TypeError) as error:
         raise InputError(f"the row's sampling is refused: {error}") from None
 
 
 def _key_of(row: Mapping[str, Any]) -> str | None:
     present = [key for key in KEYS if key in row]
-    return next((key for key in present if row[key] is not None), present[0] if present else None)
+    return next((key for key in present if not _is_missing(row[key])), present[0] if present else None)
+
+
+def _is_missing(value: Any) -> bool:
+    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def _is_column(value: Any) -> bool:

@@ -145,7 +145,7 @@ def _faults(text: str, markers: Mapping[str, str], tools: Sequence[Any]) -> Iter
     for marker, what in markers.items():
         if (count := text.count(marker)) != 1:
             yield f"{'repeats' if count else 'leaves out'} {what}"
-        elif f"'{marker}'" in text:
+        elif f": '{marker}'" in text or f"['{marker}'" in text:
             yield f"renders {what} as a Python repr"
         elif f'\\"{marker}\\"' in text:
             yield f"encodes {what} twice"

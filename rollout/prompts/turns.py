@@ -51,11 +51,11 @@ def continuation(
 
 
 def _called(said: str, tools: Sequence[Any]) -> list[str]:
-    """The tools that a reply names, in its order. gpt-oss addresses a call to one, whether it was declared or not."""
-    if addressed := re.findall(r"to=functions\.([\w.-]+)", said):
+    """The tools that a reply calls, in order. A name in prose does not count."""
+    if addressed := re.findall(r"(?:to=functions\.|<\|tool_call>call:)([\w.-]+)", said):
         return addressed
-    names = list(filter(None, map(name_of, tools)))
-    return re.findall(rf"(?<![\w.-])({'|'.join(map(re.escape, names))})(?![\w-])", said) if names else []
+    names = "|".join(map(re.escape, filter(None, map(name_of, tools))))
+    return re.findall(rf"""["'=>\]\[]({names})(?=["'<>({{\[\n])""", said) if names else []
 
 
 def _stand_ins(messages: list[Message], called: list[str]) -> Iterator[list[Message]]:

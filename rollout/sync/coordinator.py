@@ -56,7 +56,7 @@ class Sync:
         """Each engine's latest step."""
         self._failures: dict[str, SyncError] = {}
         self._news, self._heard = asyncio.Event(), asyncio.Event()
-        self._direct = False
+        self.ended = self._direct = False
         self._phase, self._phases = "check", dict[str, float]()
 
     async def run(self) -> None:
@@ -77,6 +77,7 @@ class Sync:
         except Exception as error:  # noqa: BLE001 - the supervisor's pings restore an engine that is left behind
             self._fail(self._explain(error))
         finally:
+            self.ended = True
             self._news.set()
 
     # The bridge's calls.

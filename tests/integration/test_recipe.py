@@ -13,10 +13,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from rollout import InputError, Sampling, load_trajectories, save_trajectories
+from rollout import InputError, RolloutError, Sampling, load_trajectories, save_trajectories
 from rollout.alignment import audit
 from rollout.client.client import service_info
 from rollout.controller.actor import Controller
+from rollout.protocol.messages import SyncRequest
 from tests import tiny
 from tests.rig import LONG, Rig, fresh_model, prompts
 from tests.waiting import until
@@ -134,6 +135,13 @@ def test_both_ratios_are_1_under_the_same_weights(rig, make_batch):
     torch.testing.assert_close(
         token_logprobs(model, batch, truncated=True), batch.logprobs, atol=2e-4, rtol=0
     )
+    if batch.cu_seqlens is None:
+        some = replace(
+            batch, **{name: rows[[2, 0]] for name, rows in vars(batch).items() if rows is not None}
+        )
+        torch.testing.assert_close(
+            token_logprobs(model, some, truncated=True), some.logprobs, atol=2e-4, rtol=0
+        )
     assert {len(kept) for kept in samples[1].kept_ids} == {5}
     mismatch = check_batch(model, batch, version)
     assert mismatch.tokens == int(batch.loss_mask.sum()) and mismatch.max_abs_error < 2e-4
@@ -157,6 +165,38 @@ def test_scores_are_those_of_the_served_model_at_any_length(rig):
         assert score.version == version
     assert (single.logprobs, single.error) == ([], None)
     assert "513 tokens" in too_long.error and "outside the vocabulary" in bad.error
+
+
+def test_a_score_under_weights_that_overflow_fails_alone(rig):
+    model, restarts = fresh_model(), rig.client.status().restarts
+    model.model.norm.weight.data.fill_(3e38)
+    rig.sync(model)
+    (score,) = rig.client.score(prompts(1))
+    rig.sync()
+    assert "NaN or infinite" in score.error and rig.client.status().restarts == restarts
+
+
+def test_a_sync_that_fails_before_its_plan_holds_no_pin_back(rig):
+    controller, version = service_info(rig.client).controller, rig.client.version
+    controller.call(Controller.attach, "bridge")
+    with pytest.raises(RolloutError):
+        controller.call(Controller.begin, "bridge", SyncRequest("key", "staged", True, False, None, {}))
+    with rig.client.pin_version() as pinned:
+        assert pinned == version
+
+
+def test_a_group_that_aged_after_a_cancelled_call_is_not_handed_out(rig):
+    async def take(stream):
+        rig.client.pause()
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(anext(stream), 0.1)
+        rig.client.resume()
+        until(lambda: any(pending.kept for pending in list(stream._pending.values())))
+        return rig.sync().version, await anext(stream)
+
+    with rig.client.stream(prompts(2), Sampling(max_tokens=1), max_staleness=0, batch_size=1) as stream:
+        version, group = asyncio.run(take(stream))
+    assert group[0].versions == [version]
 
 
 def test_a_sync_waits_for_a_pin_and_engines_go_on(rig):

@@ -114,8 +114,39 @@ def test_one_row_is_a_batch_of_one_and_a_tokenizers_padding_is_left_out():
 
 
 def test_a_null_argument_of_plain_python_is_kept():
-    ((ids, _, _),) = prepared([chat(city=None)])
+    messages = chat(city=None)
+    messages[1]["refusal"] = None
+    ((ids, _, _),) = prepared([messages])
     assert '{"city": null}' in codec_of("qwen3").backend.decode(ids)
+
+
+def test_other_forms_of_a_tool_call_give_the_same_ids():
+    user, _, result = expected = chat(a=1)
+    forms = [
+        {"tool_calls": [{"name": "weather", "args": {"a": 1}, "type": "tool_call"}]},
+        {"tool_calls": [{"name": "weather", "parameters": {"a": 1}}]},
+        {"function_call": {"name": "weather", "arguments": '{"a": 1}'}},
+    ]
+    assert prepared([user, {"role": "assistant"} | form, result] for form in forms) == prepared(
+        [expected] * 3
+    )
+    stored = through_pandas({"prompt": [expected, chat(b="x")]})["prompt"][0]
+    assert prepared([[*stored[:2], result]]) == prepared([expected])
+
+
+def test_ordinary_tables_are_not_misread():
+    assert prepared(as_batch(pd.DataFrame([{"text": "Hi", "id": "x"}]).iloc[0])) == prepared(["Hi"])
+    assert prepared(as_batch([{"messages": USER, "role": "nurse"}] * 2)) == prepared([USER] * 2)
+    assert prepared(as_batch(pd.DataFrame([{"prompt": "Hi"}, {"messages": USER}]))) == prepared(["Hi", USER])
+    assert prepared(as_batch(datasets.Dataset.from_list(ROWS).with_format("pandas"))) == prepared(ROWS)
+    labels = [
+        {"prompt": "Hi", "sampling": "hard", "tools": "none"},
+        {"prompt": "weather clock", "tools": TOOLS},
+    ]
+    assert prepared(labels) == prepared(["Hi", "weather clock"])
+    loader = torch.utils.data.DataLoader([{"input_ids": [5, 6, 7]}] * 2, batch_size=2)
+    with pytest.raises(InputError, match="collate_fn=list"):
+        as_batch(next(iter(loader)))
 
 
 def test_sampling_takes_numpy_and_torch_values_exactly():
@@ -182,6 +213,10 @@ def test_sharegpt_rows_are_chats(tmp_path):
     roles = ["system", "user", "assistant", "user"]
     expected = prepared(
         [[{"role": role, "content": text} for role, (_, text) in zip(roles, turns, strict=True)]]
+    )
+    assert rows_in(tmp_path / "a.json") == prepared([row]) == expected
+    (tmp_path / "a.json").write_text(
+        json.dumps([row := {"system": "Be brief", "conversations": row["conversations"][1:]}])
     )
     assert rows_in(tmp_path / "a.json") == prepared([row]) == expected
 

@@ -147,12 +147,14 @@ def test_an_episode_holds_what_the_template_renders(name):
     wrong = {}
     for scene, (whole, ours) in outcomes.items():
         if whole is None:
-            assert re.search("leaves out|refused the messages|Python repr", ours), ours
+            assert re.search("leaves out|refused the messages", ours), ours
         elif ours != whole:
             wrong[scene] = whole, ours
     assert not wrong
     assert outcomes["text"][0] is not None
-    if re.match("qwen(2_5|3|3_5_think|3_coder)$|gptoss$|llama3_1$|glm4moe$|deepseekv3$|gemma4$", name):
+    if re.match(
+        "qwen(2_5|3|3_5_think|3_coder)$|gptoss$|llama3_1$|glm4moe$|deepseekv3$|lfm2_2_5$|gemma4$", name
+    ):
         assert outcomes["a tool"][0] is not None, outcomes["a tool"][1]
 
 
@@ -184,6 +186,13 @@ def test_gpt_oss_takes_a_result_for_the_tool_that_the_reply_called():
     )
     with pytest.raises(InputError, match="give the message its 'name'"):
         continuation(codec, USER, ids_of(codec, "Hm<|call|>"), result, {"tools": TOOLS})
+
+
+def test_a_tool_that_the_reply_only_mentions_is_not_taken_for_the_one_that_it_called():
+    codec = codec_of("gemma4")
+    said = ids_of(codec, "Not the clock. <|tool_call>call:weather{city:x}<tool_call|>")
+    ids, _ = continuation(codec, USER, said, [{"role": "tool", "content": "Sunny"}], {"tools": TOOLS})
+    assert "response:weather" in text_of(codec, ids)
 
 
 def test_keywords_and_a_rows_tools_reach_the_template():
@@ -219,6 +228,9 @@ def test_arguments_as_json_text_give_the_same_prompt():
             "leaves out the content of message 0 (narrator)",
         ),
         ("qwen3", [{"role": "user", "content": [{"type": "image", "url": "a.png"}]}], "part of type 'image'"),
+        ("qwen3", {"prompt": USER, "tools": [{"function": "f"}]}, "tool 0 must be a JSON schema"),
+        ("qwen3", {"prompt": USER, "chat_template_kwargs": {1: 2}}, "with names for keys"),
+        ("qwen3", [{"role": "assistant", "tool_calls": [{"name": "f", "args": {"a": 1j}}]}], "are not JSON"),
         ("qwen3", [{"role": "user", "content": 7}], "content must be text or a list of parts, not int"),
         ("qwen3", {"prompt": USER, "chat_template_kwargs": {"tokenize": True}}, "cannot set 'tokenize'"),
     ],

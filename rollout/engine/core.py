@@ -57,7 +57,7 @@ class VllmCore:
         declared = self._internals.declared_eos()
         eos = [tokenizer.eos_token_id, *(declared if isinstance(declared, list) else [declared])]
         thinking = config.reasoning_config
-        markers = thinking.reasoning_start_token_ids, thinking.reasoning_end_token_ids
+        markers = (thinking.reasoning_start_token_ids, thinking.reasoning_end_token_ids) if thinking else ()
         self.model = ModelInfo(
             vocab_size=config.model_config.get_vocab_size(),
             max_model_len=config.model_config.max_model_len,

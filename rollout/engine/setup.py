@@ -9,6 +9,7 @@ from typing import Any
 
 from vllm import AsyncEngineArgs
 from vllm.platforms import current_platform
+from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.usage.usage_lib import UsageContext
 
 from rollout.common.strict import unknown_key
@@ -49,6 +50,9 @@ def configure(launch: Launch, folder: Path, draft_folder: Path | None = None) ->
     everything = dataclasses.replace(layout, tensors=(*layout.tensors, *drafts))
     receiver = loader.engine_args(staging_request(launch), launch.config.sync.bucket_bytes, everything)
     args = vllm_args(launch, receiver) | {"model": str(folder), "dtype": dtype}
+    tokenizer = cached_tokenizer_from_config(model_config=model)
+    if not all(tokenizer.encode(text, add_special_tokens=False) for text in launch.config.thinking_markers):
+        del args["reasoning_config"]  # only a request with a thinking budget needs them
     if draft_folder and "model" in args["speculative_config"]:
         args["speculative_config"]["model"] = str(draft_folder)
 

@@ -128,6 +128,10 @@ class Codec:
         self.check_ids(list(request.sampling.logit_bias or ()), "logit_bias")
         if request.sampling.top_logprobs > self.model.vocab_size:
             raise InputError(f"top_logprobs is above the size of the vocabulary, {self.model.vocab_size}")
+        if request.sampling.thinking_budget is not None and not self.model.thinking_ids:
+            raise InputError(
+                "thinking_budget needs thinking_markers in the config that this tokenizer can spell"
+            )
         stops = *self.model.eos_token_ids, *request.sampling.stop_token_ids
         if allowed and request.sampling.min_tokens and set(allowed).issubset(stops):
             raise InputError("allowed_token_ids has only stop tokens, and min_tokens allows none of them")

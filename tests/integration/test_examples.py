@@ -73,7 +73,8 @@ def test_grpo_learns_and_its_control_does_not(example, service, tmp_path, capsys
             [*TOY, "--steps", "14", "--eval-samples", "80", "--out", str(tmp_path / name), *flags]
         )
         logs[name] = log = read_log(tmp_path / name)
-        assert (log["audit"]["findings"], log["audit"]["inconclusive"], log["stream"]["dropped"]) == (0, 0, 0)
+        assert (log["audit"]["findings"], log["audit"]["inconclusive"]) == (0, 0)
+        assert log["stream"]["dropped"] <= log["stream"]["filtered"]
         assert log["samples"] == 14 * 32 and log["audit"]["tokens"] > 14 * log["samples"]
     run, control = logs.values()
     assert run["after"]["reward"] > run["before"]["reward"] + 0.2

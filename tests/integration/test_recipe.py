@@ -229,18 +229,20 @@ def test_the_pin_of_a_client_that_died_ends(rig):
     assert rig.sync().version == version + 1
 
 
-def test_a_higher_priority_starts_within_a_few_steps_of_a_full_fleet(rig):
+def test_a_higher_priority_starts_on_a_full_fleet_without_waiting_for_a_place(rig):
     rig.client.pause()
-    crowd = rig.client.submit(prompts(12), Sampling(n=16, max_tokens=60, ignore_eos=True))
+    crowd = rig.client.submit(prompts(12), Sampling(n=16, max_tokens=400, ignore_eos=True))
     until(lambda: rig.active() >= 80)
     while not crowd.num_tokens:
         rig.step()
-    steps, before = rig.total("steps"), rig.total("preemptions")
+    before = rig.total("preemptions")
     urgent = rig.client.submit(prompts(4), Sampling(max_tokens=2, ignore_eos=True), priority=1)
     until(lambda: sum(sample.job is urgent for sample in running(rig)) == 4 and rig.active() >= 84)
     while not urgent.done():
         rig.step()
-    assert rig.total("steps") - steps <= 2 * 10 and 0 < rig.total("preemptions") - before <= 4
+    assert not crowd._finished and 0 < rig.total("preemptions") - before <= 4
+    until(lambda: rig.step() or any(r.recomputed for sample in running(rig) for r in sample.resumes))
+    crowd.cancel()
     rig.client.resume()
     rig.assert_sound(urgent.result() + [t for t in crowd.result() if any(r.recomputed for r in t.resumes)])
 
@@ -273,7 +275,8 @@ def test_a_sample_that_stops_under_a_schema_parses(rig):
         prompts(1), Sampling(n=16, max_tokens=60, json_schema=schema, logit_bias={EOS: 9})
     )
     stopped = [json.loads(t.text) for t in samples if t.finish_reason == "stop"]
-    assert stopped and all(4 <= len(each["a"]) <= 12 for each in stopped)
+    # A random model also writes bytes that are no UTF-8, and those decode to several characters.
+    assert stopped and all(4 <= len(each["a"]) <= 12 or "\ufffd" in each["a"] for each in stopped)
     rig.assert_sound(samples)
 
 

@@ -7,7 +7,7 @@ import math
 import torch
 from torch import Tensor
 
-from rollout.sampling import Sampling, bans_tokens, shifts_logits
+from rollout.sampling import Sampling, bans_tokens, counts_tokens, shifts_logits
 from rollout.types import Trajectory, Turn
 
 
@@ -35,7 +35,7 @@ def shape(logits: Tensor, allowed: Tensor, sample: Trajectory, turn: Turn, index
     if (penalty := sampling.repetition_penalty) != 1:
         seen = tensor(context).unique()
         logits[seen] *= torch.where(logits[seen] > 0, 1 / penalty, penalty)
-    if sampling.presence_penalty or sampling.frequency_penalty:
+    if counts_tokens(sampling):
         counts = tensor(sample.token_ids[turn.start : index]).bincount(minlength=vocab)
         logits -= sampling.frequency_penalty * counts + sampling.presence_penalty * (counts > 0)
     if (forced := _forced(context, sampling.thinking_budget, sample.thinking_ids)) is not None:

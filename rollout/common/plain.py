@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-_ROW_KEYS = {"prompt", "text", "messages", "prompt_ids", "conversations", "input_ids", "role"}
+KEYS = ("prompt", "text", "messages", "prompt_ids", "conversations", "input_ids")
+"""A row's prompt is under the first of these that it has."""
 _SCALARS = (str, int, float, bool, bytes, type(None))
 
 
@@ -21,7 +23,7 @@ def unwrap(value: Any) -> Any:
         return value.with_format(None)  # under some formats a row is a table
     if kind == "DataFrame":
         return value.to_dict("records") if hasattr(value, "iloc") else value.to_dicts()
-    if kind == "Series" and _ROW_KEYS & set(getattr(value, "index", ())):
+    if kind == "Series" and {*KEYS, "role"} & set(getattr(value, "index", ())):
         return value.to_dict()  # one row of a DataFrame
     for method in ("to_pylist", "as_py", "tolist"):
         if hasattr(value, method):
@@ -39,3 +41,13 @@ def plain(value: Any) -> Any:
         with contextlib.suppress(TypeError):  # a class, such as an enum, has these methods too
             return [item if type(item) is int else plain(item) for item in value]
     return value
+
+
+def is_missing(value: Any) -> bool:
+    """Whether it is an empty cell, which pandas makes NaN."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def is_ndarray(value: Any) -> bool:
+    """pandas hands over each list of a Parquet column as one."""
+    return type(value).__name__ == "ndarray"

@@ -6,13 +6,11 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from rollout.common.plain import plain, unwrap
+from rollout.common.plain import KEYS, is_missing, is_ndarray, plain, unwrap
 from rollout.errors import InputError, one_line
 
 Message = dict[str, Any]
 
-KEYS = ("prompt", "text", "messages", "prompt_ids", "conversations", "input_ids")
-"""A row's prompt is under the first of these that it has."""
 _SHAREGPT_ROLES = {
     "human": "user",
     **dict.fromkeys(["gpt", "chatgpt", "bing", "bard"], "assistant"),
@@ -44,7 +42,7 @@ def as_messages(chat: Any, first_number: int = 0) -> list[Message]:
     given = [_as_mapping(message) for message in unwrap(chat)]
     messages, mappings = plain(given), [each for each in given if isinstance(each, Mapping)]
     nulls = any(value is None and key != "content" for each in mappings for key, value in each.items())
-    from_pandas = any(map(_is_from_pandas, [chat, *(value for each in mappings for value in each.values())]))
+    from_pandas = any(map(is_ndarray, [chat, *(value for each in mappings for value in each.values())]))
     if from_pandas or (nulls and len({frozenset(each) for each in mappings}) == 1):
         messages = _unpadded(messages, integers=from_pandas and nulls)
     return [_checked(message, number) for number, message in enumerate(messages, first_number)]
@@ -57,8 +55,8 @@ def as_tools(tools: Any) -> list[Any] | None:
     listed = [
         _parsed(plain(_as_mapping(tool)), "a tool") for tool in (listed if _is_many(listed) else [listed])
     ]
-    if _has_padding(listed) or _is_from_pandas(tools):
-        listed = _unpadded(listed, integers=_is_from_pandas(tools))
+    if _has_padding(listed) or is_ndarray(tools):
+        listed = _unpadded(listed, integers=is_ndarray(tools))
     for number, tool in enumerate(listed):
         if name_of(tool) is None and not (isinstance(tool, dict) and "function" not in tool):
             raise InputError(
@@ -106,12 +104,8 @@ def _is_many(value: Any) -> bool:
     return not isinstance(value, dict) and hasattr(value, "__iter__")
 
 
-def _is_from_pandas(value: Any) -> bool:
-    return type(value).__name__ == "ndarray"
-
-
 def _parsed(value: Any, what: str) -> Any:
-    if isinstance(value, float) and value != value:  # pandas' empty cell
+    if is_missing(value):
         return None
     try:
         return json.loads(value or "null") if isinstance(value, str) else value

@@ -11,9 +11,9 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from rollout.common.plain import plain, unwrap
+from rollout.common.plain import KEYS, plain, unwrap
 from rollout.errors import InputError
-from rollout.prompts.chat import KEYS, as_messages, as_tools, is_chat, name_of
+from rollout.prompts.chat import as_messages, as_tools, is_chat, name_of
 from rollout.prompts.request import PromptRequest
 from rollout.prompts.rows import Options, sampling_of, split
 from rollout.prompts.template import ChatTemplate

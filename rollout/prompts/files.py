@@ -15,8 +15,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from rollout.common.plain import KEYS
 from rollout.errors import InputError, one_line
-from rollout.prompts.chat import KEYS, as_messages, is_chat, is_message, text_of
+from rollout.prompts.chat import as_messages, is_chat, is_message, text_of
 from rollout.prompts.rows import split
 from rollout.types import Prompt
 

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from rollout.common.plain import plain, unwrap
+from rollout.common.plain import KEYS, is_missing, is_ndarray, plain, unwrap
 from rollout.errors import ConfigError, InputError
-from rollout.prompts.chat import KEYS, as_settings, as_tools, is_message
+from rollout.prompts.chat import as_settings, as_tools, is_message
 from rollout.sampling import Sampling
 
 
@@ -49,20 +48,19 @@ def as_batch(prompts: Any) -> list[Any]:
     if batch and all(isinstance(unwrap(item), int) for item in batch):
         return [batch]
     if batch and all(map(is_message, batch)):
-        return [prompts if type(prompts).__name__ == "ndarray" else batch]
+        return [prompts if is_ndarray(prompts) else batch]
     return batch
 
 
 def items_of(prompts: Any) -> Iterator[Any]:
     """A table's rows, or whatever else it holds. An endless source is not read ahead."""
     prompts = unwrap(prompts)
-    if isinstance(prompts, Mapping) and _key_of(prompts) and not _is_row(prompts):
+    if isinstance(prompts, Mapping) and (key := _key_of(prompts)) and not _is_row(prompts):
         columns = {name: list(unwrap(column)) for name, column in prompts.items() if _is_column(column)}
-        first = columns.get(_key_of(prompts) or "", [])
-        tensors = isinstance(prompts[_key_of(prompts) or ""], list) and {
-            type(each).__name__ for each in first
-        } == {"Tensor"}
-        if tensors and len({each.shape for each in first}) == 1:
+        listed = prompts[key] if isinstance(prompts[key], list) else []
+        if {type(each).__name__ for each in listed} == {"Tensor"} and len(
+            {each.shape for each in listed}
+        ) == 1:
             raise InputError(
                 "a list of tensors of one length may be a DataLoader's batch, which has a tensor for each position: "
                 "give one tensor of two dimensions, or use collate_fn=list"
@@ -122,11 +120,7 @@ def sampling_of(metadata: Mapping[str, Any], default: Sampling) -> Sampling:
 
 def _key_of(row: Mapping[str, Any]) -> str | None:
     present = [key for key in KEYS if key in row]
-    return next((key for key in present if not _is_missing(row[key])), present[0] if present else None)
-
-
-def _is_missing(value: Any) -> bool:
-    return value is None or (isinstance(value, float) and math.isnan(value))
+    return next((key for key in present if not is_missing(row[key])), present[0] if present else None)
 
 
 def _is_column(value: Any) -> bool:

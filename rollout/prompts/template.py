@@ -95,7 +95,7 @@ class ChatTemplate:
             raise InputError(f"the chat template refused the messages: {one_line(error)}") from None
 
     def _form_for(self, messages: Sequence[Message], options: Mapping[str, Any]) -> _Form:
-        marked, markers = _marked(messages, options)
+        marked, markers = _marked(messages)
         shape = [(m["role"], bool(m["content"]), len(m.get("tool_calls", ())), *m) for m in marked]
         key = repr((shape, {k: [*map(name_of, v)] if k == "tools" and v else v for k, v in options.items()}))
         with self._lock:
@@ -125,7 +125,7 @@ class ChatTemplate:
         return min(nearest, key=lambda each: each[0])[1]
 
 
-def _marked(messages: Sequence[Message], options: Mapping[str, Any]) -> tuple[list[Message], dict[str, str]]:
+def _marked(messages: Sequence[Message]) -> tuple[list[Message], dict[str, str]]:
     """The chat with markers for its text and arguments, and what each marker that must come out stands for."""
     marked, markers = [], dict[str, str]()
 

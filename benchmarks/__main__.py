@@ -18,6 +18,8 @@ import torch
 
 from benchmarks import (
     filtering,
+    gateway,
+    gateway_scale,
     gcs,
     long_tail,
     plans,
@@ -59,6 +61,8 @@ def suite(
         "long_tail": lambda: long_tail.run(given or pair, rounds, 256 if given else 24),
         "filtering": lambda: filtering.run(toy.replace(engine_args={"max_num_seqs": 32}), rounds),
         "synthetic_fleet": with_many_cpus,
+        "gateway": lambda: gateway.run(given or toy, turns),
+        "gateway_sessions": lambda: gateway_scale.run(rounds),
         "gcs": lambda: gcs.run(toy),
         "scheduler": scheduler_overhead.run,
     }

@@ -42,8 +42,8 @@ class Learner:
         self,
         samples: list[Trajectory],
         advantages: list[float],
-        reference: list[list[float]],
-        kl_weight: float,
+        reference: list[list[float]] | None = None,
+        kl_weight: float = 0.0,
     ) -> dict[str, float]:
         """One policy-gradient step. Each token is weighted by its own truncated importance ratio, which is
         what lets one sample hold tokens of several versions.
@@ -56,8 +56,11 @@ class Learner:
         with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
             logprobs = token_logprobs(self.model, batch)
         ratio = (logprobs.detach() - batch.untruncated_logprobs).exp()
-        theirs = torch.tensor([value for row in reference[mine] for value in row], device=device)
-        kl = logprobs.detach() - torch.zeros_like(ratio).masked_scatter(batch.loss_mask, theirs)
+        theirs = batch.untruncated_logprobs
+        if reference is not None:
+            values = torch.tensor([value for row in reference[mine] for value in row], device=device)
+            theirs = torch.zeros_like(ratio).masked_scatter(batch.loss_mask, values)
+        kl = logprobs.detach() - theirs
         advantage = advantage - kl_weight * kl
         objective = (ratio.clamp(max=MAX_RATIO) * advantage * logprobs)[batch.loss_mask].sum()
         tokens = sum(sum(sample.loss_mask) for sample in samples)

@@ -13,7 +13,7 @@ from rollout.common.plain import plain
 from rollout.common.strict import StrictModel
 
 ConstraintKind = Literal["json_schema", "regex", "grammar", "choice", "structural_tag"]
-_CONSTRAINTS: tuple[ConstraintKind, ...] = ("json_schema", "regex", "grammar", "choice", "structural_tag")
+CONSTRAINTS: tuple[ConstraintKind, ...] = ("json_schema", "regex", "grammar", "choice", "structural_tag")
 # vLLM raises a smaller positive temperature to this one, which would falsify the logprobs.
 _MIN_TEMPERATURE = 0.01
 MAX_TOP_LOGPROBS = 256
@@ -101,7 +101,7 @@ class Sampling(StrictModel):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        given = [kind for kind in _CONSTRAINTS if getattr(self, kind) is not None]
+        given = [kind for kind in CONSTRAINTS if getattr(self, kind) is not None]
         if len(given) > 1:
             raise ValueError(f"give one constraint, not {' and '.join(given)}")
         for name in ("thinking_budget", "allowed_token_ids"):
@@ -124,7 +124,7 @@ class Sampling(StrictModel):
     @property
     def constraint(self) -> tuple[ConstraintKind, str] | None:
         """The constraint's kind and its text (JSON for a schema, a tag or a choice), if there is one."""
-        for kind in _CONSTRAINTS:
+        for kind in CONSTRAINTS:
             if (value := getattr(self, kind)) is not None:
                 return kind, value if isinstance(value, str) else json.dumps(value)
         return None

@@ -195,7 +195,7 @@ def _to_row(trajectory: Trajectory) -> dict[str, Any]:
     row["turns"] = [(start, end, _dump_sampling(sampling)) for start, end, sampling in trajectory.turns]
     row["digests"] = list(trajectory.digests.items())
     row["kept_ids"] = [kept.data for kept in trajectory.kept_ids]
-    row["metadata"] = json.dumps({str(key): _as_json(value) for key, value in trajectory.metadata.items()})
+    row["metadata"] = json.dumps({str(key): as_json(value) for key, value in trajectory.metadata.items()})
     # An error may quote a bad prompt, and UTF-8 has no room for a lone surrogate.
     row["error"] = trajectory.error and trajectory.error.encode(errors="backslashreplace").decode()
     return row
@@ -215,7 +215,7 @@ def _from_row(row: dict[str, Any]) -> Trajectory:
     return Trajectory(**row)
 
 
-def _as_json(value: Any) -> Any:
+def as_json(value: Any) -> Any:
     """A row may hold anything, and that must not cost its tokens. Dates, bytes and other objects become text."""
     try:
         return msgspec.to_builtins(plain(value), str_keys=True, enc_hook=str)

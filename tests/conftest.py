@@ -40,9 +40,21 @@ def rig(shared_rig):
     shared_rig.client.resume()
 
 
+@pytest.fixture(scope="session")
+def agent_rig(ray_cluster, tmp_path_factory):
+    """Two engines on a tiny Llama that has Qwen3's chat template, with its tools and thinking."""
+    from tests.agents import make_agent_tokenizer, save_agent_model
+    from tests.rig import Rig
+
+    folder = save_agent_model(tmp_path_factory.mktemp("agent"))
+    with Rig(folder, name="agents", engines=2, max_model_len=2048) as rig:
+        rig.tokenizer = make_agent_tokenizer()
+        yield rig
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Under xdist, tests that share a service or the pretend H100 go to one worker, and the rest by module."""
     for item in items:
-        shared = [name for name in ("shared_rig", "cuda") if name in item.fixturenames]
+        shared = [name for name in ("shared_rig", "agent_rig", "cuda") if name in item.fixturenames]
         item.add_marker(pytest.mark.xdist_group(shared[0] if shared else item.path.stem))

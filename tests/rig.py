@@ -39,6 +39,7 @@ class Rig:
         self.service = RolloutService._start(self.config, drills=True, engine_class=engine_class)
         self.client = self.service.client()
         self.weights = {0: folder}
+        self.tokenizer = tiny.make_tokenizer()
 
     def __enter__(self):
         return self
@@ -104,7 +105,7 @@ class Rig:
 
     def assert_sound(self, trajectories, **options):
         assert [t.error for t in trajectories] == [None] * len(trajectories)
-        report = audit(trajectories, self.weights, tokenizer=tiny.make_tokenizer(), **options)
+        report = audit(trajectories, self.weights, tokenizer=self.tokenizer, **options)
         assert report.ok, report.summary()
         return report
 

@@ -21,6 +21,7 @@ from rollout.sampling import Sampling, sample_seed
 from rollout.sync.transports.channel import device_uuid
 from rollout.types import Trajectory
 from trainer_bridge.bridge import TrainerBridge
+from trainer_bridge.tool_turns import ToolTurns
 
 if TYPE_CHECKING:
     from rollout.client.client import RolloutClient
@@ -71,6 +72,7 @@ class RolloutGRPOTrainer(GRPOTrainer):
         self._bridge: TrainerBridge | None = None
         self._synced_step: int | None = None
         self._rounds = Counter[str]()
+        self._tool_turns: ToolTurns | None = None
         self._sampling = Sampling(
             max_tokens=self.args.max_completion_length or service_info(client).model.max_model_len,
             temperature=self.args.temperature,
@@ -140,6 +142,41 @@ class RolloutGRPOTrainer(GRPOTrainer):
             [self._sampling.model_copy(update={"n": n, "seed": seed}) for _, n in runs],
         )
 
+        rows = [_row(sample, self._sampling.stop_token_ids[0]) for sample in samples]
+        if self.tools:  # TRL makes the mask then
+            return {key: [row[key] for row in rows] for key in rows[0] if key != "env_mask"}
+        self._report_failed()
+        return {key: [row[key] for row in rows] for key in rows[0]}
+
+    def _tool_call_loop(self, *args: Any, **kwargs: Any) -> Any:
+        """TRL parses the calls, runs the tools and adds their results as ids. The service samples each later turn."""
+        self._tool_turns = turns = ToolTurns(self.client, self.last_trajectories, self._sampling.max_tokens)
+        try:
+            masks, completions, completion_ids, *rest = super()._tool_call_loop(*args, **kwargs)
+        finally:
+            self._tool_turns = None
+        self.last_trajectories = turns.joined(completion_ids, masks)
+        self._report_failed()
+        masks = [
+            [0] * len(mask) if _failed(each) else mask
+            for mask, each in zip(masks, self.last_trajectories, strict=True)
+        ]
+        return masks, completions, completion_ids, *rest
+
+    def _generate_single_turn(self, prompt_ids: list[list[int]], images: Any, *_: Any, **__: Any) -> Any:
+        if images and any(images):
+            raise InputError("RolloutGRPOTrainer refuses a tool's images: the service takes only text")
+        assert self._tool_turns is not None, "first turns come from `rollout_func`"
+        turns = self._tool_turns.sample(prompt_ids)
+        ids = [[] if _failed(turn) else list(turn.token_ids) for turn in turns]
+        return (
+            ids,
+            [turn.untruncated_logprobs[: len(own)] for turn, own in zip(turns, ids, strict=True)],
+            None,
+        )
+
+    def _report_failed(self) -> None:
+        mode, samples = "train" if self.model.training else "eval", self.last_trajectories
         failed = self._gather_failed()
         self._metrics[mode]["rollout/failed"].append(failed.float().mean().item())
         causes = [sample.error or sample.finish_reason for sample in samples if _failed(sample)]
@@ -147,8 +184,6 @@ class RolloutGRPOTrainer(GRPOTrainer):
             raise ServiceError(f"every sample of step {self.state.global_step} failed: {causes[0]}")
         if causes:
             warnings.warn(f"{len(causes)} failed samples are left out of the loss: {causes[0]}", stacklevel=1)
-        rows = [_row(sample, self._sampling.stop_token_ids[0]) for sample in samples]
-        return {key: [row[key] for row in rows] for key in rows[0]}
 
     def _calculate_rewards(self, *args: Any, **kwargs: Any) -> torch.Tensor:
         """TRL leaves a sample whose rewards are all NaN out of its group's mean and spread."""
@@ -199,16 +234,14 @@ def _row(sample: Trajectory, filler: int) -> dict[str, list[Any]]:
     return {
         "prompt_ids": sample.prompt_ids,
         "completion_ids": sample.token_ids,
-        "logprobs": sample.untruncated_logprobs,  # TRL compares them with its own, over the whole vocabulary
+        # TRL compares them with its own, over the whole vocabulary, and appends to the list.
+        "logprobs": list(sample.untruncated_logprobs),
         "env_mask": sample.loss_mask,
     }
 
 
 def _refusals(given: Mapping[str, Any]) -> Iterator[str]:
     """Each setting that would be ignored or would bias the loss, with the reason."""
-    for name in ("tools", "environment_factory"):
-        if given.get(name):
-            yield f"`{name}`: it samples single turns; use client.episode in your own loop"
     if given.get("rollout_func"):
         yield "`rollout_func`: the service does the generating"
     if given.get("quantization_config"):

@@ -1,5 +1,6 @@
 # A KubeRay RayJob for configs/h100-multinode.yaml: four nodes of eight H100s.
 # NOT RUN, on Kubernetes or on a GPU. Set the image, the entrypoint, the node label and the RDMA resource, then:
+#   kubectl create secret generic rollout-gateway --from-literal=key="$(openssl rand -hex 24)"
 #   kubectl apply -f configs/ray/kuberay-h100.yaml
 apiVersion: ray.io/v1
 kind: RayJob
@@ -7,7 +8,8 @@ metadata:
   name: rollout-h100
 spec:
   # The driver runs on the head, which has no GPU, so it must start its trainer ranks as Ray actors.
-  entrypoint: python /app/train.py
+  # The gateway is for agents in other pods. Without any, leave out its command, key and Service.
+  entrypoint: rollout gateway --host 0.0.0.0 --port 8000 --wait 3600 & exec python /app/train.py
   runtimeEnvYAML: |
     env_vars:
       ROLLOUT_CONFIG: /app/configs/h100-multinode.yaml
@@ -23,13 +25,17 @@ spec:
         disable-usage-stats: "true"
         metrics-export-port: "8080"
       template:
+        metadata:
+          labels: {rollout-gateway: rollout-h100}
         spec:
           containers:
             - name: ray-head
               image: &image YOUR-IMAGE # this project, installed, with the checkout at /app
-              env: &env
+              env:
+                - name: ROLLOUT_GATEWAY_KEY
+                  valueFrom: {secretKeyRef: {name: rollout-gateway, key: key}}
                 # Ray would run its workers at nice 15, and a busy trainer would starve the engines of CPU.
-                - {name: RAY_worker_niceness, value: "0"}
+                - &niceness {name: RAY_worker_niceness, value: "0"}
               resources:
                 # The kept weights are on this disk: up to two copies of the model.
                 requests: &head {cpu: "8", memory: 64Gi, ephemeral-storage: 200Gi}
@@ -50,7 +56,7 @@ spec:
             containers:
               - name: ray-worker
                 image: *image
-                env: *env
+                env: [*niceness]
                 securityContext:
                   capabilities: {add: [IPC_LOCK]} # RDMA pins memory
                 resources:
@@ -64,3 +70,14 @@ spec:
               # For NCCL and Ray's object store.
               - name: shared-memory
                 emptyDir: {medium: Memory, sizeLimit: 512Gi}
+---
+# The gateway speaks plain HTTP, so it stays inside the cluster.
+apiVersion: v1
+kind: Service
+metadata:
+  name: rollout-gateway
+spec:
+  type: ClusterIP
+  selector: {rollout-gateway: rollout-h100}
+  ports:
+    - {name: http, port: 8000}

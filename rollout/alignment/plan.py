@@ -7,6 +7,7 @@ from itertools import groupby, pairwise
 
 import numpy as np
 
+from rollout.sampling import sample_seed
 from rollout.types import ENVIRONMENT_VERSION, Trajectory, Turn
 
 CONTRAST = 32
@@ -62,8 +63,16 @@ def turn_at(sample: Trajectory, index: int) -> Turn:
 
 
 def seed_of(sample: Trajectory, turn: Turn) -> int | None:
-    """The seed that a turn was drawn with. An episode records only that of its first turn."""
-    return sample.seed if turn.sampling.seed == sample.sampling.seed else None
+    """The seed that a turn was drawn with, if it is known. A trajectory records that of its first turn.
+
+    Another turn's follows from its sampling's seed and the trajectory's indices, if those still give the first.
+    """
+    first, own, indices = sample.sampling.seed, turn.sampling.seed, (sample.prompt_index, sample.sample_index)
+    if own == first:
+        return sample.seed
+    if own is None or first is None or sample_seed(first, *indices) != sample.seed:
+        return None
+    return sample_seed(own, *indices)
 
 
 def spans(sample: Trajectory) -> list[Turn]:

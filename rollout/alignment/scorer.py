@@ -203,7 +203,7 @@ class _Pass:
                     rule = scorer.rule(reference, sample, turn)
                     self.rule_of[row, offset + first : offset + last] = rules.setdefault(rule, len(rules))
                     self.reported[row, offset + first : offset + last] = sample.logprobs[first:last]
-                    self.seeds[row, offset + first : offset + last] = (sample.seed or 0) % 2**63
+                    self.seeds[row, offset + first : offset + last] = (seed_of(sample, turn) or 0) % 2**63
                     if shaping.is_shaped(turn.sampling):
                         self.shaped.append(_Span(row, sample, leg, turn, first, last))
                     if details.has_details(sample, turn.sampling):

@@ -14,6 +14,7 @@ import ray
 
 from rollout import cluster
 from rollout.client import pin, scoring
+from rollout.client.agents import Agent, Agents, Sessions
 from rollout.client.episode import Episode
 from rollout.client.job import Job
 from rollout.client.loop import ClientLoop, get_loop
@@ -24,6 +25,7 @@ from rollout.common.plain import plain, unwrap
 from rollout.controller.actor import Controller
 from rollout.controller.handle import ControllerHandle
 from rollout.errors import InputError, ServiceError
+from rollout.prompts.history import History
 from rollout.prompts.rows import Options, as_batch
 from rollout.sampling import Sampling
 from rollout.types import Prompt, ServiceStatus, Trajectory
@@ -140,18 +142,34 @@ class RolloutClient:
         tools: Sequence[Any] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         priority: int = 0,
+        agent: Agent | None = None,
+        gateway: Sessions | None = None,
+        agent_timeout_s: float = 3600.0,
+        history: History | None = None,
     ) -> Stream:
         """Whole groups as they finish, none more than `max_staleness` versions old. 0 is on-policy.
 
         An item is a prompt or a row. A group for which `keep` is false is left out, and others make up
         for it. `batch_size` is the groups that the trainer takes between two syncs; without it the
         stream learns it, and is slow for the first batch. `max_in_flight` caps the groups held at once.
+
+        With `agent`, a group is `n` runs of `agent(episode, item)`, or of `agent(session, item)` on a `gateway`.
         """
         options, limits = (
             Options.of(tools, chat_template_kwargs, priority),
             (max_staleness, batch_size, max_in_flight),
         )
-        return Stream(self._loop, prompts, sampling or Sampling(), *plain(limits), keep=keep, options=options)
+        if agent is None and (gateway is not None or history is not None):
+            raise InputError("gateway and history are for a stream that has an agent")
+        if gateway is not None and options.template:
+            raise InputError("on a gateway, the agent's requests have the tools and chat_template_kwargs")
+        agents = (
+            None if agent is None else Agents(self._loop, agent, gateway, plain(agent_timeout_s), history)
+        )
+        sampling = sampling or Sampling()
+        return Stream(
+            self._loop, prompts, sampling, *plain(limits), keep=keep, options=options, agents=agents
+        )
 
     def episode(
         self,
@@ -163,16 +181,18 @@ class RolloutClient:
         sample_index: int = 0,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         priority: int = 0,
+        history: History | None = None,
     ) -> Episode:
         """A multi-turn sample of at most `max_tokens` after the prompt. `tools` go to the chat template.
 
-        The indices label the trajectory and, as in `submit`, set its seed apart from its group's.
+        The indices label the trajectory and, as in `submit`, set its seed apart from its group's. Where the
+        template rewrites earlier replies, `history` keeps what was `sampled`, or follows the `template`.
         """
         options, (most, *indices) = (
             Options.of(tools, chat_template_kwargs, priority),
             plain([max_tokens, prompt_index, sample_index]),
         )
-        return Episode(self._loop, prompt, most, indices[0], indices[1], options)
+        return Episode(self._loop, prompt, most, indices[0], indices[1], options, history)
 
     def pause(self) -> None:
         """Stop generating, for every client, and keep the requests. A sync leaves the pause in place."""

@@ -188,6 +188,8 @@ class Dispatcher:
                 del samples[segment.sample_id]
                 self._conclude(connection.engine, sample, note)
                 freed = True
+            elif sample.job._feeds:
+                sample.job._grew(sample)
         if (suspect := self._suspects.on_probation.get(connection.engine)) and is_proven(suspect):
             self._suspects.end_probation(connection.engine)
             freed = True

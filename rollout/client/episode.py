@@ -2,26 +2,45 @@
 
 from __future__ import annotations
 
-import dataclasses
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rollout.client.job import Job
 from rollout.client.loop import ClientLoop
+from rollout.client.record import Record
+from rollout.client.tree import Node, join
 from rollout.client.waiting import await_job, wait
 from rollout.common.plain import unwrap
-from rollout.common.token_set import TokenSet
 from rollout.errors import InputError
-from rollout.prompts.chat import as_messages, is_chat, is_message
+from rollout.prompts.chat import Message, as_messages, is_chat, is_message, text_of
+from rollout.prompts.history import History, HistoryRule
 from rollout.prompts.rows import Options, split
 from rollout.prompts.turns import continuation
 from rollout.protocol.columns import TokenColumns
 from rollout.sampling import Sampling
-from rollout.types import Prompt, Trajectory, Turn
+from rollout.types import FinishReason, Prompt, Trajectory
+
+_NEUTRAL = Sampling()
 
 
-class Episode:
+@dataclass(frozen=True)
+class _Observed:
+    """What was observed since the last turn: messages, and then bare text or ids."""
+
+    messages: list[Message] = field(default_factory=list)
+    ids: list[int] = field(default_factory=list)
+    """Of both."""
+    bare: list[int] = field(default_factory=list)
+    history: list[Message] = field(default_factory=list)
+    chat: list[Message] | None = None
+    """These two are the episode's, once the messages are answered."""
+    prompt: list[int] | None = None
+    """Of the new segment, if the messages begin one."""
+
+
+class Episode(Record):
     """Made by `RolloutClient.episode`. Use one episode from one thread or task at a time."""
 
     def __init__(
@@ -32,55 +51,50 @@ class Episode:
         prompt_index: int,
         sample_index: int,
         options: Options,
+        history: History | None = None,
+        sampling: Sampling = _NEUTRAL,
+        seed: int | None = None,
     ) -> None:
         if max_tokens is not None and max_tokens < 1:
             raise InputError(f"max_tokens must be at least 1, not {max_tokens}")
-        self._loop, self._codec, self._options = loop, loop.service.codec, options
-        model, (chat, metadata) = loop.service.codec.model, split(prompt)
-        self._sampling = Sampling()
+        chat, metadata = split(prompt)
+        super().__init__(loop.service.codec, prompt_index, sample_index, metadata)
+        self._loop, self._options, self._rule = loop, options, HistoryRule(self._codec, history)
+        self._request = request = self._codec.prepare(prompt_index, prompt, sampling, 0, options)
+        self._sampling = request.sampling.model_copy(update={"n": 1})
         """For a turn that is given none. A row may have its own."""
-        self._template: Mapping[str, Any] = {}
-        self._history: list[Any] = [{"role": "user", "content": ""}]
-        request = self._codec.prepare(prompt_index, prompt, self._sampling, 0, options)
-        if request.error is None:
-            request.max_tokens = min(
-                max_tokens or model.max_model_len, model.max_model_len - len(request.prompt_ids)
-            )
-            self._sampling, self._template = (
-                request.sampling.model_copy(update={"n": 1}),
-                options.for_row(metadata),
-            )
-            if is_chat(unwrap(chat)):
-                # A message that is continued is part of the first reply.
-                self._history = as_messages(chat)[
-                    : -1 if self._template.get("continue_final_message") else None
-                ]
-        self._request, self._budget, self._running = request, request.max_tokens, False
-        self._engine: str | None = None
-        self._seed = random.SystemRandom().getrandbits(63)
-        self._unanswered: list[Any] = []
-        """The messages observed since the last turn."""
-        self._next_history: list[Any] = []
-        self._ended = request.error is not None
-        self._so_far = Trajectory(
-            request.prompt_ids,
-            **TokenColumns.empty().to_fields(),
-            finish_reason="error" if request.error else "stop",
-            error=request.error,
-            prompt_index=prompt_index,
-            sample_index=sample_index,
-            dtype=model.dtype,
-            eos_token_ids=model.eos_token_ids,
-            sampler=model.sampler,
-            metadata=metadata,
-            strict_json=True,
-        )
-        self._columns = TokenColumns.of(self._so_far)
+        self._template: Mapping[str, Any] = {} if request.error else options.for_row(metadata)
+        self._history: list[Message] = [{"role": "user", "content": ""}]
+        """The chat before the last reply, with placeholders for the replies."""
+        self._chat: list[Message] | None = None
+        """The same with their text, if the prompt is a chat."""
+        self._reply = ""
+        """The text since then, but for the last turn's."""
+        if request.error is None and is_chat(unwrap(chat)):
+            self._history = as_messages(chat)
+            if self._template.get("continue_final_message"):  # it is part of the first reply
+                self._reply = text_of(self._history.pop())
+            self._chat = self._history
+        elif request.error is None and history == "template":
+            raise InputError("history='template' needs a chat for a prompt")
+        self._seed = random.SystemRandom().getrandbits(63) if seed is None else seed
+        self._left = float("inf") if max_tokens is None else max_tokens
+        self._node, self._segments = Node.root(request.prompt_ids), list[Node]()
+        """The last turn, and those that ended the earlier segments."""
+        self._length = len(request.prompt_ids)
+        self._observed = _Observed()
+        self._job: Job | None = None
+        self._running, self._ended = False, request.error is not None
+        self._ending: tuple[FinishReason, str | None] = "error" if request.error else "stop", request.error
 
     @property
     def remaining(self) -> int:
         """What is left of the budget, which counts sampled and observed tokens alike."""
-        return 0 if self._ended else self._budget - len(self._so_far.token_ids)
+        return 0 if self._ended else self._room(self._observed)
+
+    @property
+    def forks(self) -> dict[str, int]:
+        return {"template": len(self._segments)} if self._segments else {}
 
     def generate(self, sampling: Sampling | None = None) -> Trajectory:
         """Sample the next turn, and return that turn alone. With no budget left it is empty."""
@@ -111,48 +125,68 @@ class Episode:
             raise InputError("a turn is still generating")
         if self._ended:
             return
-        so_far, messages, added = self._so_far, [], list[Any]()
         given, observation = observation, unwrap(observation)
         if isinstance(observation, Mapping) or is_message(observation):
             given = observation = [observation]
-        start = len(so_far.token_ids)
         if is_chat(observation):
-            if not so_far.turns or (start != so_far.turns[-1].end and not self._unanswered):
-                raise InputError("messages must follow a generated turn, or other messages")
-            # Messages observed in a row are one reply, with one opening of the next turn.
-            start, messages = so_far.turns[-1].end, [*self._unanswered, *as_messages(given)]
-            reply = so_far.token_ids[so_far.turns[-1].start : start]
-            ids, added = continuation(self._codec, self._history, reply, messages, self._template)
+            self._observe_messages(as_messages(given))
         elif isinstance(observation, str):
-            ids = self._codec.encode_text(observation, special_tokens=False)
+            self._observe_ids(self._codec.encode_text(observation, special_tokens=False))
         else:
-            ids = self._codec.encode(observation)
-            self._codec.check_ids(ids, "the observation")
-        if start + len(ids) >= self._budget:
-            self._ended, so_far.finish_reason = True, "length"
-            return
-        self._unanswered, self._next_history = messages, [*self._history, *added]
-        self._columns.truncate(start)
-        self._columns.extend(TokenColumns.observed(ids))
+            self._codec.check_ids(ids := self._codec.encode(observation), "the observation")
+            self._observe_ids(ids)
 
     def trajectory(self) -> Trajectory:
         """Everything so far, as one sample. Its finish reason is that of the last turn."""
-        so_far = self._so_far
-        return dataclasses.replace(
-            so_far,
-            **self._columns.to_fields(),
-            prompt_ids=list(so_far.prompt_ids),
-            loss_mask=[],  # derived from the versions
-            resumes=list(so_far.resumes),
-            turns=list(so_far.turns),
-            digests=dict(so_far.digests),
-            metadata=dict(so_far.metadata),
-            top_logprobs=_padded(so_far.top_logprobs, len(self._columns), dict)
-            if so_far.top_logprobs
-            else [],
-            kept_ids=_padded(so_far.kept_ids, len(self._columns), TokenSet) if so_far.kept_ids else [],
-            text=self._codec.backend.decode(so_far.token_ids),
+        if self._segments:
+            raise InputError(
+                f"the template's history cut this episode into {len(self._segments) + 1} segments: "
+                "use `trajectories()`"
+            )
+        return self.trajectories()[0]
+
+    def trajectories(self) -> list[Trajectory]:
+        """One for each segment. Only `history="template"` makes more than one."""
+        blank = self._blank()
+        last = join(self._node, blank, self._observed.ids)
+        last.finish_reason, last.error = self._ending
+        return [self._with_text(each) for each in (*(join(end, blank) for end in self._segments), last)]
+
+    def _close(self) -> None:
+        self._ended = True
+        if self._job:
+            self._job.cancel()
+
+    def _observe_messages(self, messages: list[Message]) -> None:
+        if not self._node.reply or self._observed.bare:
+            raise InputError("messages must follow a generated turn, or other messages")
+        # Messages observed in a row are one reply, with one opening of the next turn.
+        messages, chat, prompt = [*self._observed.messages, *messages], None, None
+        ids, added = continuation(self._codec, self._history, self._node.reply, messages, self._template)
+        if self._chat is not None and self._rule.watches:
+            reply = self._reply + self._rule.decode(self._node.reply)
+            chat = [*self._chat, {"role": "assistant", "content": reply}, *messages]
+            prompt = self._rule.rewritten(self._node.ids() + ids, chat, self._template)
+        self._accept(_Observed(messages, ids, [], [*self._history, *added], chat, prompt))
+
+    def _observe_ids(self, ids: list[int]) -> None:
+        seen = self._observed
+        self._accept(
+            replace(seen, ids=seen.ids + ids, bare=seen.bare + ids, prompt=seen.prompt and seen.prompt + ids)
         )
+
+    def _accept(self, observed: _Observed) -> None:
+        if self._room(observed) < 1:
+            self._ended, self._ending = True, ("length", self._ending[1])
+        else:
+            self._observed = observed
+
+    def _room(self, observed: _Observed) -> int:
+        context = len(observed.prompt) if observed.prompt else self._length + len(observed.ids)
+        return int(min(self._left - len(observed.ids), self._codec.model.max_model_len - context))
+
+    def _context(self) -> list[int]:
+        return self._observed.prompt or self._node.ids() + self._observed.ids
 
     def _begin(self, sampling: Sampling | None) -> Sampling:
         if self._running:
@@ -163,59 +197,40 @@ class Episode:
         return sampling or self._sampling
 
     def _submit(self, sampling: Sampling) -> Job:
-        so_far = self._so_far
-        self._request = request = self._codec.prepare(
-            so_far.prompt_index,
-            so_far.prompt_ids + so_far.token_ids,
-            sampling,
-            self._seed,
-            Options(priority=self._options.priority),
-        )
-        request.max_tokens, request.first_sample = (
-            min(request.max_tokens, self.remaining),
-            so_far.sample_index,
-        )
-        request.engine, request.min_version = self._engine, max([0, *so_far.versions])
-        return self._loop.submit([request])
+        (index, sample), options = self._indices, Options(priority=self._options.priority)
+        # A new segment samples at positions that an earlier one has used.
+        seed = self._seed + len(self._segments) + bool(self._observed.prompt)
+        self._request = request = self._codec.prepare(index, self._context(), sampling, seed, options)
+        request.max_tokens, request.first_sample = min(request.max_tokens, self.remaining), sample
+        request.engine, request.min_version = self._node.engine, max(self._min_version, self._node.version)
+        self._job = self._loop.submit([request])
+        return self._job
 
     def _append(self, turn: Trajectory) -> Trajectory:
-        so_far, start = self._so_far, len(self._so_far.token_ids)
-        so_far.finish_reason, so_far.error = turn.finish_reason, turn.error
+        self._ending, self._job = (turn.finish_reason, turn.error), None
         if not turn.token_ids:  # such as a bad grammar: nothing happened, and the caller may try again
             return turn
-        self._engine, self._ended = self._request.engine, turn.finish_reason == "error"
-        if not so_far.turns:
-            so_far.sampling, so_far.seed = turn.sampling, turn.seed
-        if self._unanswered:
-            self._history, self._unanswered = self._next_history, []
-        self._columns.extend(TokenColumns.of(turn))
-        so_far.resumes += [resume._replace(index=start + resume.index) for resume in turn.resumes]
-        so_far.turns.append(Turn(start, len(so_far.token_ids), turn.sampling))
-        so_far.stale_kv |= turn.stale_kv
-        so_far.digests |= turn.digests
-        so_far.stop_string, so_far.thinking_ids = turn.stop_string, so_far.thinking_ids or turn.thinking_ids
-        if turn.top_logprobs:
-            so_far.top_logprobs = _padded(so_far.top_logprobs, start, dict) + turn.top_logprobs
-        if turn.kept_ids:
-            so_far.kept_ids = _padded(so_far.kept_ids, start, TokenSet) + turn.kept_ids
-        if turn.ledger_index is not None:
-            so_far.ledger_index = start + turn.ledger_index
+        seen, parent = self._observed, self._node
+        if seen.messages:
+            self._history, self._chat, self._reply = seen.history, seen.chat, self._rule.decode(seen.bare)
+        elif self._chat is not None and self._rule.watches:
+            self._reply += self._rule.decode([*parent.reply, *seen.bare])
+        if seen.prompt:
+            self._segments.append(parent)
+            parent = Node.root(seen.prompt)
+        self._node = parent.child([] if seen.prompt else seen.ids, turn, self._request.engine)
+        self._left -= len(seen.ids) + len(turn.token_ids)
+        self._length, self._observed = len(turn.prompt_ids) + len(turn.token_ids), _Observed()
+        self._ended |= turn.finish_reason == "error"
         return turn
 
     def _nothing(self, sampling: Sampling) -> Trajectory:
-        so_far = self._so_far
-        if so_far.finish_reason != "error" or not self._ended:
-            so_far.finish_reason, so_far.error = "length", None
-        context = so_far.prompt_ids + so_far.token_ids
+        if self._ending[0] != "error" or not self._ended:
+            self._ending = "length", None
         return Trajectory(
-            context,
+            self._context(),
             **TokenColumns.empty().to_fields(),
-            finish_reason=so_far.finish_reason,
-            error=so_far.error,
+            finish_reason=self._ending[0],
+            error=self._ending[1],
             sampling=sampling,
         )
-
-
-def _padded(column: list[Any], length: int, empty: Callable[[], Any]) -> list[Any]:
-    """A token that was observed, or whose turn did not ask, gets an empty entry."""
-    return column + [empty() for _ in range(length - len(column))]

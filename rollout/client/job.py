@@ -2,12 +2,26 @@
 
 from __future__ import annotations
 
+import operator
 import threading
 from collections.abc import Callable, Iterator
-from typing import cast
+from typing import Protocol, cast
 
+from rollout.client.feed import TokenFeed
 from rollout.errors import WaitTimeout
+from rollout.protocol.columns import TokenColumns
 from rollout.types import Trajectory
+
+
+class Growing(Protocol):
+    """What a job needs of an unfinished sample."""
+
+    slot: int
+    columns: TokenColumns
+    top_logprobs: list[dict[int, float]]
+
+    @property
+    def indices(self) -> tuple[int, int]: ...
 
 
 class Job:
@@ -18,14 +32,22 @@ class Job:
         ...
     """
 
-    def __init__(self, size: int, cancel: Callable[[Job], None]) -> None:
+    def __init__(
+        self,
+        size: int,
+        cancel: Callable[[Job], None],
+        soon: Callable[[Callable[[], None]], None] = operator.call,
+    ) -> None:
+        """`soon` runs a call on the thread that the tokens arrive on."""
         self.num_tokens = 0
         """Tokens received so far."""
         self._results: list[Trajectory | None] = [None] * size
         self._finished: list[Trajectory] = []
         self._condition = threading.Condition()
         self._callbacks: list[Callable[[], None]] = []
-        self._cancel, self._cancelled = cancel, False
+        self._cancel, self._cancelled, self._soon = cancel, False, soon
+        self._growing: dict[int, Growing] = {}
+        self._feeds: tuple[TokenFeed, ...] = ()
 
     def __len__(self) -> int:
         return len(self._results)
@@ -57,16 +79,36 @@ class Job:
                     self._condition.wait()
             yield self._finished[position]
 
+    def tokens(self) -> TokenFeed:
+        """Each sample's tokens as they arrive, from its first, each once. For `for` or `async for`."""
+        feed = TokenFeed(len(self))
+        with self._condition:
+            self._feeds += (feed,)
+            for slot, trajectory in enumerate(self._results):
+                if trajectory is not None:
+                    _end(feed, slot, trajectory)
+        if self.num_tokens and not self.done():
+            self._soon(lambda: self._grew(*self._growing.values()))
+        return feed
+
     def cancel(self) -> None:
         """End the unfinished samples. They come back as `aborted`, with the tokens that they had."""
         if not self.done():
             self._cancel(self)
+
+    def _grew(self, *samples: Growing) -> None:
+        for feed in self._feeds:
+            for sample in samples:
+                feed._push(sample.slot, sample.indices, sample.columns, sample.top_logprobs)
 
     def _put(self, slot: int, trajectory: Trajectory) -> None:
         with self._condition:
             assert self._results[slot] is None, "a sample finished twice"
             self._results[slot] = trajectory
             self._finished.append(trajectory)
+            self._growing.pop(slot, None)
+            for feed in self._feeds:
+                _end(feed, slot, trajectory)
             self._condition.notify_all()
             callbacks = self._callbacks if self.done() else []
         while callbacks:
@@ -79,3 +121,8 @@ class Job:
                 self._callbacks.append(callback)
                 return
         callback()
+
+
+def _end(feed: TokenFeed, slot: int, trajectory: Trajectory) -> None:
+    indices = trajectory.prompt_index, trajectory.sample_index
+    feed._push(slot, indices, TokenColumns.of(trajectory), trajectory.top_logprobs, trajectory)

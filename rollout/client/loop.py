@@ -39,6 +39,10 @@ _loops: dict[tuple[int, str], ClientLoop] = {}
 _loops_lock = threading.Lock()
 
 
+class NoRoom(ServiceError):
+    """The process has as many unfinished samples as it may."""
+
+
 def get_loop(name: str, service_id: str | None) -> ClientLoop:
     """This process's loop for the service of that name, which must be the one with `service_id`, if given."""
     if service_id and (client_loop := _loops.get((os.getpid(), service_id))):
@@ -90,8 +94,9 @@ class ClientLoop:
             limit = f"limits.max_pending is {self._limits.max_pending}"
             raise InputError(f"the job is too large: it has {size} samples, and {limit}; submit it in parts")
 
-    def submit(self, requests: Sequence[PromptRequest]) -> Job:
-        job = Job(sum(request.sampling.n for request in requests), self._cancel)
+    def submit(self, requests: Sequence[PromptRequest], *, wait: bool = True) -> Job:
+        """Without `wait`, it raises `NoRoom` at once if too many samples are unfinished."""
+        job = Job(sum(request.sampling.n for request in requests), self._cancel, self._soon)
         self.check_size(len(job))
         groups, slots = [], itertools.count()
         for request in requests:
@@ -103,8 +108,11 @@ class ClientLoop:
                     for i in indices
                 ]
             )
+        job._growing = {sample.slot: sample for group in groups for sample in group}
         with self._room:
             while not self._closed and self._pending + len(job) > self._limits.max_pending:
+                if not wait:
+                    raise NoRoom(f"{self._pending} samples are unfinished, which is near limits.max_pending")
                 if not self._room.wait(self._limits.submit_timeout_s):
                     raise ServiceError(
                         f"no room for {len(job)} more samples: {self._pending} are unfinished, and none has "
@@ -115,6 +123,12 @@ class ClientLoop:
             self._pending += len(job)
             self._soon(self._add, groups)
         return job
+
+    def later(self, delay_s: float, callback: Callable[[], None]) -> Callable[[], None]:
+        """Run a quick call on the loop's thread after a while. Returns a call that cancels it."""
+        timer: list[asyncio.TimerHandle] = []
+        self._soon(lambda: timer.append(self._loop.call_later(delay_s, callback)))
+        return lambda: self._soon(lambda: timer.pop().cancel())
 
     def close(self, why: str) -> None:
         with self._room:

@@ -52,6 +52,10 @@ class Sample:
     ledger_index: int | None = None
 
     @property
+    def indices(self) -> tuple[int, int]:
+        return self.request.index, self.index
+
+    @property
     def min_version(self) -> int:
         """The oldest weights that may sample its next token."""
         return self.columns.versions[-1] if self.columns.versions else self.request.min_version

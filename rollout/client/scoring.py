@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rollout.client.loop import ClientLoop
-from rollout.client.waiting import wait
+from rollout.client.waiting import finished, wait
 from rollout.common.plain import plain, unwrap
 from rollout.errors import InputError, ServiceError
 from rollout.prompts.codec import Codec, as_ids
@@ -58,7 +58,24 @@ def score(loop: ClientLoop, items: Any, top_logprobs: int, priority: int) -> lis
                 scores[request.index] = _score(request, last)
         if not (requests := [request for request in requests if request.index not in scores]):
             return [scores[index] for index in range(len(batch))]
-    raise ServiceError(f"a sync interrupted item {requests[0].index} {_MOST_ROUNDS} times: use `pin_version`")
+    raise _interrupted(requests[0])
+
+
+async def score_ids(loop: ClientLoop, ids: list[int], top_logprobs: int, priority: int) -> Score:
+    """`score` for one list of ids, from asyncio. It does not wait for room."""
+    if (
+        request := _request(loop.service.codec, 0, ids, Sampling(max_tokens=1, top_logprobs=top_logprobs))
+    ) is None:
+        return Score([])
+    request.priority = priority
+    for _ in range(_MOST_ROUNDS):
+        if not (last := (await finished(loop.submit([request], wait=False)))[0]).stale_kv:
+            return _score(request, last)
+    raise _interrupted(request)
+
+
+def _interrupted(request: PromptRequest) -> ServiceError:
+    return ServiceError(f"a sync interrupted item {request.index} {_MOST_ROUNDS} times: use `pin_version`")
 
 
 def _as_items(items: Any) -> list[Any]:

@@ -6,23 +6,26 @@ import asyncio
 import functools
 import math
 import random
+import re
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import msgspec
 import xxhash
 
+from rollout.client.agents import AgentJob, Agents, Run, task_labels
 from rollout.client.job import Job
 from rollout.client.loop import ClientLoop
 from rollout.client.pacing import Pacer
+from rollout.client.record import Record
 from rollout.common.plain import plain
 from rollout.controller.actor import Controller
 from rollout.errors import InputError, ServiceError
 from rollout.prompts.rows import Options, items_of, split
 from rollout.sampling import Sampling
-from rollout.types import Trajectory
+from rollout.types import ENVIRONMENT_VERSION, Trajectory
 
 _FORMAT = 1
 _MOST_DROPS = 16
@@ -30,7 +33,7 @@ _MOST_FILTERED = 10_000
 
 
 class Group(list[Trajectory]):
-    """The `n` samples of one prompt."""
+    """The `n` samples of one prompt, or the trajectories of an agent's `n` runs."""
 
     prompt_index: int
     """The prompt's position in the stream."""
@@ -38,6 +41,8 @@ class Group(list[Trajectory]):
     """The other keys of a `{"prompt": ...}` item."""
     staleness: int
     """The service's version when it was handed out, less that of its oldest token."""
+    runs: Sequence[Run] = ()
+    """Of a stream that has an agent."""
 
 
 @dataclass
@@ -45,7 +50,7 @@ class _PendingGroup:
     """A group that was submitted at version `admitted`, and has not been handed out."""
 
     item: Any
-    job: Job
+    job: Job | AgentJob
     admitted: int
     drops: int
     kept: Group | None = None
@@ -54,7 +59,8 @@ class _PendingGroup:
     @functools.cached_property
     def oldest(self) -> int | None:
         """The version of its oldest token. Only for a finished group."""
-        return min((sample.versions[0] for sample in self.job.result() if sample.versions), default=None)
+        firsts = (next(filter(ENVIRONMENT_VERSION.__ne__, each.versions), None) for each in self.job.result())
+        return min((first for first in firsts if first is not None), default=None)
 
     def born(self, version: int) -> int:
         """The version of its oldest token or, while it runs, the least that this can be."""
@@ -98,7 +104,9 @@ class Stream:
         *,
         keep: Callable[[Group], object] | None = None,
         options: Options | None = None,
+        agents: Agents | None = None,
     ) -> None:
+        self._agents = agents
         self._pending: dict[int, _PendingGroup] = {}
         self._wake = threading.Event()
         for name, value, least in (
@@ -133,6 +141,8 @@ class Stream:
             // sampling.n
         )
         room = max(service.launch.config.limits.max_pending // sampling.n, 1)
+        if agents and agents.gateway:
+            room = min(room, max(agents.gateway.max_sessions // sampling.n, 1))
         self._most = min(max_in_flight or room, room)
         self._most_kept = math.inf if max_in_flight else max(fleet, batch_size or 1)
         self._seed = random.SystemRandom().getrandbits(63) if sampling.seed is None else sampling.seed
@@ -198,6 +208,8 @@ class Stream:
                 continue
             group = Group(pending.job.result())
             group.prompt_index, group.metadata = position, split(pending.item)[1]
+            if isinstance(pending.job, AgentJob):
+                group.runs, group.metadata = pending.job.runs, task_labels(pending.item)
             group.staleness = max(self._pacer.version - pending.born(self._pacer.version), 0)
             self._pacer.judged(kept := self._keep is None or bool(self._keep(group)))
             if kept:
@@ -234,12 +246,19 @@ class Stream:
         while len(self._pending) - leaving < allowed and (self._again or self._read_one()):
             position = min(self._again)
             item, drops = self._again[position]
-            request = self._service.codec.prepare(position, item, self._sampling, self._seed, self._options)
-            request.min_version = version
-            job = self._loop.submit([request])
+            job = self._start(position, item, version)
             self._pending[position] = _PendingGroup(item, job, version, drops)
             del self._again[position]
             job._when_done(self._wake.set)
+
+    def _start(self, position: int, item: Any, version: int) -> Job | AgentJob:
+        if self._agents:
+            return self._agents.start(position, item, self._sampling, self._seed, self._options, version)
+        request = self._service.codec.prepare(position, item, self._sampling, self._seed, self._options)
+        if isinstance(item, Record) or callable(item):
+            request.error = "a stream's items are prompts: give the function that runs an episode as `agent=`"
+        request.min_version = version
+        return self._loop.submit([request])
 
     def _read_one(self) -> bool:
         for item in self._source:
@@ -283,6 +302,8 @@ class Stream:
         self._wake.set()
         for pending in list(self._pending.values()):
             pending.job.cancel()
+        if self._agents:
+            self._agents.close()
 
     def __enter__(self) -> Self:
         return self
@@ -307,4 +328,6 @@ def _hash(item: Any, as_given: bool = False) -> str:
     """The first release hashed a prompt `as_given`, with the containers inside it."""
     prompt = split(item)[0]
     prompt = plain(prompt) if not as_given else prompt.tolist() if hasattr(prompt, "tolist") else prompt
+    if not isinstance(prompt, str | list):  # an agent's task may be any object
+        return xxhash.xxh3_64_hexdigest(re.sub(" at 0x[0-9a-f]+", "", ascii(prompt)).encode())
     return xxhash.xxh3_64_hexdigest(ascii(prompt).encode())

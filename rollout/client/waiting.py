@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 from typing import Any
 
+from rollout.client.feed import waker
 from rollout.client.job import Job
 from rollout.types import Trajectory
 
@@ -18,20 +18,22 @@ def wait(job: Job) -> list[Trajectory]:
         job.cancel()
 
 
-async def await_job(submit: Any, *args: Any) -> list[Trajectory]:
-    """Call `submit` off the event loop, since it tokenises and may wait for room, then await its job."""
-    loop, done = asyncio.get_running_loop(), asyncio.Event()
-
-    def wake() -> None:
-        with contextlib.suppress(RuntimeError):  # the caller's loop has closed
-            loop.call_soon_threadsafe(done.set)
-
-    submitting = loop.run_in_executor(None, submit, *args)
+async def finished(job: Job) -> list[Trajectory]:
+    """`wait` for asyncio."""
+    done = asyncio.Event()
+    job._when_done(waker(done))
     try:
-        job = await asyncio.shield(submitting)
-        job._when_done(wake)
         await done.wait()
         return job.result()
+    finally:
+        job.cancel()
+
+
+async def await_job(submit: Any, *args: Any) -> list[Trajectory]:
+    """Call `submit` off the event loop, since it tokenises and may wait for room, then await its job."""
+    submitting = asyncio.get_running_loop().run_in_executor(None, submit, *args)
+    try:
+        return await finished(await asyncio.shield(submitting))
     except asyncio.CancelledError:
         if submitting.done() and not submitting.exception():
             submitting.result().cancel()

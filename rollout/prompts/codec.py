@@ -71,7 +71,7 @@ class Codec:
             request.seed = seed if sampling.seed is None else sampling.seed
             request.prompt_ids = self.encode(prompt, options, metadata)
             request.max_tokens = min(sampling.max_tokens, self.model.max_model_len - len(request.prompt_ids))
-            self._check(request)
+            self.check(request)
         except InputError as error:
             request.error = str(error)
         return request
@@ -116,7 +116,8 @@ class Codec:
                 f"is outside the vocabulary (0 to {size - 1})"
             )
 
-    def _check(self, request: PromptRequest) -> None:
+    def check(self, request: PromptRequest) -> None:
+        """Raises `InputError` if the engines could not sample it."""
         if not request.prompt_ids:
             raise InputError("the prompt is empty")
         if request.max_tokens < 1:

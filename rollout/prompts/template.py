@@ -12,10 +12,13 @@ import functools
 import itertools
 import json
 import logging
+import re
 import threading
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import xxhash
 from cachetools import LRUCache
 
 from rollout.errors import InputError, one_line
@@ -26,6 +29,7 @@ log = logging.getLogger(__name__)
 _OURS = ("tokenize", "return_tensors", "return_dict", "padding", "truncation", "max_length", "messages")
 _TRANSFORMERS = ("tools", "documents", "chat_template", "add_generation_prompt", "continue_final_message")
 _KEY = "zq_key"
+_MARKER = re.compile(r"zq\d+qz")
 
 
 class _Form(NamedTuple):
@@ -64,7 +68,7 @@ class ChatTemplate:
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer
-        self._forms, self._lock = LRUCache[str, _Form | str](4096), threading.Lock()
+        self._forms, self._lock = LRUCache[bytes, _Form | str](4096), threading.Lock()
         self._warn = functools.cache(log.warning)
 
     @property
@@ -97,7 +101,8 @@ class ChatTemplate:
     def _form_for(self, messages: Sequence[Message], options: Mapping[str, Any]) -> _Form:
         marked, markers = _marked(messages)
         shape = [(m["role"], bool(m["content"]), len(m.get("tool_calls", ())), *m) for m in marked]
-        key = repr((shape, {k: [*map(name_of, v)] if k == "tools" and v else v for k, v in options.items()}))
+        settings = {k: [*map(name_of, v)] if k == "tools" and v else v for k, v in options.items()}
+        key = xxhash.xxh3_128_digest(ascii((shape, settings)).encode())
         with self._lock:
             found = self._forms.get(key)
         if found is None:
@@ -142,12 +147,16 @@ def _marked(messages: Sequence[Message]) -> tuple[list[Message], dict[str, str]]
 
 
 def _faults(text: str, markers: Mapping[str, str], tools: Sequence[Any]) -> Iterator[str]:
+    """It reads the text once, since an agent's chat may have thousands of markers."""
+    places = defaultdict[str, list[int]](list)
+    for match in _MARKER.finditer(text):
+        places[match[0]].append(match.start())
     for marker, what in markers.items():
-        if (count := text.count(marker)) != 1:
-            yield f"{'repeats' if count else 'leaves out'} {what}"
-        elif f": '{marker}'" in text or f"['{marker}'" in text:
+        if len(found := places[marker]) != 1:
+            yield f"{'repeats' if found else 'leaves out'} {what}"
+        elif text.endswith((": '", "['"), 0, found[0]) and text.startswith(f"{marker}'", found[0]):
             yield f"renders {what} as a Python repr"
-        elif f'\\"{marker}\\"' in text:
+        elif text.endswith('\\"', 0, found[0]) and text.startswith(f'{marker}\\"', found[0]):
             yield f"encodes {what} twice"
     if "{'type': 'text'" in text:
         yield "renders content as a Python repr"

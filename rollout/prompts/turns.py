@@ -27,10 +27,13 @@ def continuation(
     reply: Sequence[int],
     messages: list[Message],
     options: Mapping[str, Any],
+    continues: bool = False,
 ) -> tuple[list[int], list[Message]]:
-    """The ids that follow `reply`, to give `messages` and ask for another. Also what to add to the history."""
-    options = {key: value for key, value in options.items() if key != "continue_final_message"}
-    options["add_generation_prompt"], errors = True, []
+    """The ids that follow `reply`, to give `messages` and ask for another. Also what to add to the history.
+
+    With `continues`, the last of the messages is the beginning of that next reply.
+    """
+    options, errors = opening(options, continues), []
     said = codec.backend.decode(list(reply), skip_special_tokens=False)
     for added in _stand_ins(messages, _called(said, options.get("tools") or ())):
         try:
@@ -46,8 +49,13 @@ def continuation(
                 raise InputError(
                     f"this chat template shows which call a result answers: give the message its {field!r}"
                 )
-        return ids, [_blanked(added[0]), *added[1:]]
+        return ids, [blanked(added[0]), *added[1:]]
     raise errors[0]
+
+
+def opening(options: Mapping[str, Any], continues: bool = False) -> dict[str, Any]:
+    """The template's keywords for a chat that gets a new reply, or whose last message goes on."""
+    return {**options, "add_generation_prompt": not continues, "continue_final_message": continues}
 
 
 def _called(said: str, tools: Sequence[Any]) -> list[str]:
@@ -60,7 +68,8 @@ def _called(said: str, tools: Sequence[Any]) -> list[str]:
 
 def _stand_ins(messages: list[Message], called: list[str]) -> Iterator[list[Message]]:
     """A placeholder reply and the messages. Before tool results it makes a call for each, or one call, or none."""
-    if results := [message for message in messages if message["role"] in ("tool", "ipython")]:
+    answers = takewhile(lambda message: message["role"] != "assistant", messages)
+    if results := [message for message in answers if message["role"] in ("tool", "ipython")]:
         called = (
             called
             if len(called) == len(results)
@@ -83,8 +92,8 @@ def _stand_ins(messages: list[Message], called: list[str]) -> Iterator[list[Mess
     yield [{"role": "assistant", "content": _END}, *messages]
 
 
-def _blanked(reply: Message) -> Message:
-    """The placeholder as an earlier turn. A template needs the roles so far, and what a reply said is never used."""
+def blanked(reply: Message) -> Message:
+    """A reply as an earlier turn. A template needs the roles so far, and what a reply said is never used."""
     calls = [
         call | {"function": call["function"] | {"arguments": {"a": "."}}}
         for call in reply.get("tool_calls", ())
@@ -109,7 +118,7 @@ def _already_sampled(
 ) -> int:
     """How many of `ids` the real reply stands in for: the rest of a placeholder's call, and the end of its turn."""
     tokens, eos, last = codec.backend.get_added_tokens_decoder(), codec.model.eos_token_ids, reply[-1]
-    alone = _after_reply(codec, [*history, added[0]], {**options, "add_generation_prompt": False})
+    alone = _after_reply(codec, [*history, added[0]], opening(options) | {"add_generation_prompt": False})
     own = codec.encode_text(alone, special_tokens=False)
     shared = len(list(takewhile(bool, map(operator.eq, own, ids))))
     # The turn ends in what a last reply has too, or with the next token, where the next speaker's tag is the stop.

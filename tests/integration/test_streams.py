@@ -108,7 +108,7 @@ def test_an_episode_has_the_templates_separators_and_one_bos(rig):
 def test_an_episode_keeps_its_budget_its_ids_and_its_engine(rig):
     episode, turn = rig.client.episode([5, 6, 7], max_tokens=30), Sampling(max_tokens=12, ignore_eos=True)
     first = episode.generate(turn)
-    home = episode._engine
+    home = episode._node.engine
     assert "bad regex" in episode.generate(Sampling(regex="((")).error
     with pytest.raises(InputError, match="outside the vocabulary"):
         episode.observe([999])
@@ -119,7 +119,7 @@ def test_an_episode_keeps_its_budget_its_ids_and_its_engine(rig):
     rig.client.resume()
     second = episode.generate(turn)
     others.result()
-    assert (episode._engine, len(second.token_ids), episode.remaining) == (home, 8, 0)
+    assert (episode._node.engine, len(second.token_ids), episode.remaining) == (home, 8, 0)
     assert episode.generate(turn).token_ids == []
     whole = episode.trajectory()
     assert (whole.token_ids, whole.finish_reason) == (

@@ -177,8 +177,6 @@ def test_narrowed_sampling_reaches_the_engine_and_leaves_the_importance_ratio_at
         {"generation_kwargs": {"num_beams": 2}},
         {"temperature": 0.0},
         {"loss_type": "vespo"},
-        {"tools": [print]},
-        {"environment_factory": dict},
         {"rollout_func": print},
         {"quantization_config": {"load_in_4bit": True}},
     ],
@@ -186,7 +184,7 @@ def test_narrowed_sampling_reaches_the_engine_and_leaves_the_importance_ratio_at
 )
 def test_what_it_would_get_wrong_is_refused_by_name(rig, tmp_path, settings):
     name = next(iter(settings))
-    if name in ("tools", "environment_factory", "rollout_func", "quantization_config"):
+    if name in ("rollout_func", "quantization_config"):
         settings = {"trainer": settings}
     with pytest.raises(ConfigError, match=f"refuses `{name}"):
         make_trainer(rig.client, tmp_path, **settings)

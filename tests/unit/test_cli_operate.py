@@ -295,7 +295,13 @@ def test_job_files_name_configs_that_load():
 
 
 def test_the_kuberay_cluster_fits_its_config():
-    spec = yaml.safe_load((ROOT / "configs/ray/kuberay-h100.yaml").read_text())["spec"]
+    job, gateway = yaml.safe_load_all((ROOT / "configs/ray/kuberay-h100.yaml").read_text())
+    spec, (port,) = job["spec"], gateway["spec"]["ports"]
+    assert f"rollout gateway --host 0.0.0.0 --port {port['port']} " in spec["entrypoint"]
+    assert (
+        gateway["spec"]["selector"]
+        == spec["rayClusterSpec"]["headGroupSpec"]["template"]["metadata"]["labels"]
+    )
     path = yaml.safe_load(spec["runtimeEnvYAML"])["env_vars"]["ROLLOUT_CONFIG"]
     config = ServiceConfig.load(ROOT / path.removeprefix("/app/"))
     (workers,) = spec["rayClusterSpec"]["workerGroupSpecs"]

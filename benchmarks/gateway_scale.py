@@ -1,0 +1,127 @@
+"""The gateway with many sessions and with long ones, on SYNTHETIC engines behind the real client and controller."""
+
+from __future__ import annotations
+
+import dataclasses
+import gc
+import pickle
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+from typing import Any
+
+import psutil
+import ray
+
+from benchmarks.common import judged, ratio, spread, until
+from benchmarks.http_load import Load
+from benchmarks.synthetic_engine import SyntheticEngine
+from rollout import RolloutClient, RolloutService, ServiceConfig, cluster
+from rollout.client.client import service_info
+from rollout.models import checkpoint
+from tests.agents import make_agent_tokenizer, save_agent_model
+
+SESSIONS = 1000
+_ASK = [{"role": "user", "content": "Begin."}]
+_RESULT = "A line of a tool's output. " * 10
+
+
+class ChatEngine(SyntheticEngine):
+    """It also has the files and the tokenizer that a gateway needs."""
+
+    def build(self) -> tuple[Any, Any]:
+        core, _ = super().build()
+        files, tokenizer = checkpoint.small_files(Path(self.launch.config.model)), make_agent_tokenizer()
+        core.model = dataclasses.replace(
+            core.model,
+            files=files,
+            tokenizer_pickle=pickle.dumps(tokenizer),
+            eos_token_ids=(tokenizer.eos_token_id,),
+        )
+        return core, core
+
+
+def _at_once(client: RolloutClient, gateway: Any, load: Any, turns: int = 3) -> dict[str, float]:
+    """The engines are paused until every session has a request on them."""
+    sessions = [gateway.session() for _ in range(SESSIONS)]
+    client.pause()
+    agents = [(session.base_url, session.api_key, _ASK) for session in sessions]
+    playing = load.play.remote(agents, {"max_completion_tokens": 32}, turns, _RESULT)
+    until(lambda: sum(engine.active_requests for engine in client.status().engines) == SESSIONS)
+    client.resume()
+    _, seconds = ray.get(playing)
+    whole = 0
+    for session in sessions:
+        session.close()
+        whole += [sum(each.loss_mask) for each in session.trajectories()] == [32 * turns]
+    return {"whole": whole, "turns_per_s": SESSIONS * turns / seconds}
+
+
+def _turn_cost(client: RolloutClient, gateway: Any, load: Any, turns: int, cold: bool) -> tuple[float, int]:
+    """Milliseconds of the gateway's thread for the last of `turns`, and that turn's prompt length."""
+    thread = next(thread for thread in threading.enumerate() if thread.name == "rollout-gateway")
+    clock, request = time.pthread_getcpuclockid(thread.ident), {"max_completion_tokens": 8}
+    with gateway.session() as session:
+        ray.get(load.play.remote([(session.base_url, session.api_key, _ASK)], request, turns - 1, _RESULT))
+        (so_far,) = session.trajectories()
+        reply = service_info(client).codec.backend.decode(so_far.token_ids[-8:])
+        chat = _ASK + [{"role": "assistant", "content": reply}, {"role": "user", "content": _RESULT}] * (
+            turns - 1
+        )
+        if cold:  # no other session has had a chat of this shape
+            service_info(client).codec.template._forms.clear()
+        began = time.clock_gettime(clock)
+        ray.get(load.play.remote([(session.base_url, session.api_key, chat)], request))
+        spent = time.clock_gettime(clock) - began
+        (whole,) = session.trajectories()
+    return spent * 1e3, len(whole.prompt_ids) + whole.turns[turns - 1].start
+
+
+def _held() -> tuple[int, int]:
+    gc.collect()
+    return sys.getallocatedblocks(), psutil.Process().memory_info().rss
+
+
+def run(rounds: int) -> dict[str, Any]:
+    from rollout.gateway import Gateway, Session
+
+    cluster.start_private(num_cpus=4)
+    with tempfile.TemporaryDirectory() as folder:
+        config = ServiceConfig(model=save_agent_model(folder), engines=4, device="cpu", sync={"keep": False})
+        try:
+            with (
+                RolloutService._start(config, engine_class=ChatEngine) as service,
+                Gateway(client := service.client()) as gateway,
+            ):
+                load, result = ray.remote(Load).options(num_cpus=0).remote(), {"engines": "synthetic"}
+                for name, cold in (("turn_cost", False), ("turn_cost_of_a_new_shape", True)):
+                    costs = [
+                        [_turn_cost(client, gateway, load, n, cold) for n in (10, 100)] for _ in range(rounds)
+                    ]
+                    short, long = ([pair[i][0] for pair in costs] for i in (0, 1))
+                    lengths = [length for _, length in costs[0]]
+                    result[name] = {
+                        "ms_at_10": spread(short),
+                        "ms_at_100": spread(long),
+                        "prompt_tokens": lengths,
+                    }
+                    result[name]["at_100_over_at_10"] = ratio(
+                        long, short, at_most=round(lengths[1] / lengths[0], 2)
+                    )
+                runs = [_at_once(client, gateway, load) for _ in range(2)]
+                before = _held()
+                runs += [_at_once(client, gateway, load) for _ in range(rounds)]
+                blocks, rss = (now - then for now, then in zip(_held(), before, strict=True))
+                alive = sum(type(each) is Session for each in gc.get_objects())
+        finally:
+            cluster.stop_private()
+    return result | {
+        "whole_sessions_at_once": judged({"median": min(each["whole"] for each in runs)}, at_least=SESSIONS),
+        "turns_per_s": spread([each["turns_per_s"] for each in runs]),
+        "closed_sessions": rounds * SESSIONS,
+        "closed_sessions_alive": judged({"median": alive}, at_most=0),
+        "blocks_left_by_each": judged({"median": round(blocks / rounds / SESSIONS, 3)}, at_most=0.5),
+        "rss_growth_mb": round(rss / 1e6, 1),
+    }

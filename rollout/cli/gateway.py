@@ -1,0 +1,100 @@
+"""`rollout gateway`: OpenAI's and Anthropic's APIs in front of a running service."""
+
+import contextlib
+import os
+import signal
+import time
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from rollout.cli.operate import Address, Name, busy, locate
+from rollout.errors import InputError, ServiceError, one_line
+
+if TYPE_CHECKING:
+    from rollout.client.client import RolloutClient
+
+KEY_VARIABLE = "ROLLOUT_GATEWAY_KEY"
+_RETRY_S = 2.0
+_Parser = Annotated[str, typer.Option(metavar="NAME", help="vLLM's name for it, auto or none.")]
+
+
+def gateway(
+    host: Annotated[str, typer.Option(help="0.0.0.0 listens on every interface.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 is any free one.")] = 8000,
+    alias: Annotated[
+        list[str] | None, typer.Option(metavar="NAME", help="Another name for the model.")
+    ] = None,
+    tool_parser: _Parser = "auto",
+    reasoning_parser: _Parser = "auto",
+    chat_template: Annotated[Path | None, typer.Option(help="A Jinja file, in place of the model's.")] = None,
+    history: Annotated[
+        str | None,
+        typer.Option(
+            metavar="sampled|template", help="What counts where the template rewrites earlier replies."
+        ),
+    ] = None,
+    max_sessions: Annotated[int | None, typer.Option(min=1, help="Open at once (4,096).")] = None,
+    max_session_tokens: Annotated[int | None, typer.Option(min=1, help="In one session (4,194,304).")] = None,
+    max_body_bytes: Annotated[int | None, typer.Option(min=1, help="In one request (16 MiB).")] = None,
+    idle_timeout_s: Annotated[
+        float | None, typer.Option(help="Until an unused session is dropped (3,600).")
+    ] = None,
+    wait: Annotated[float, typer.Option(min=0, metavar="SECONDS", help="For the service to appear.")] = 0,
+    name: Name = None,
+    address: Address = None,
+) -> None:
+    """Serve agents until Ctrl-C. The key is $ROLLOUT_GATEWAY_KEY, or else a new one, which is printed."""
+    from rollout.prompts.history import check_history
+
+    check_history(history)
+    given: dict[str, Any] = {
+        "history": history,
+        "max_sessions": max_sessions,
+        "max_session_tokens": max_session_tokens,
+        "max_body_bytes": max_body_bytes,
+        "idle_timeout_s": idle_timeout_s,
+        "api_key": (key := os.environ.get(KEY_VARIABLE)) and key.strip(),
+        "chat_template_kwargs": chat_template and {"chat_template": _read_template(chat_template)},
+    }
+    settings = {name: value for name, value in given.items() if value is not None}
+    settings |= {"tool_parser": _parser(tool_parser), "reasoning_parser": _parser(reasoning_parser)}
+    client = _connect(name, address, wait)
+    with busy("Starting the gateway"):
+        from rollout.gateway import Gateway
+
+        running = Gateway(client, host=host, port=port, aliases=alias or (), **settings)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with running, contextlib.suppress(KeyboardInterrupt):
+        print(f"Serving {running.model} at {running.url}/v1")
+        print(
+            f"Parsers: {running.tool_parser or 'none'} for tools, {running.reasoning_parser or 'none'} for reasoning"
+        )
+        print(f"Key: {f'${KEY_VARIABLE}' if key else running.api_key}", flush=True)
+        while True:
+            signal.pause()
+
+
+def _parser(name: str) -> str | None:
+    return None if name == "none" else name
+
+
+def _read_template(path: Path) -> str:
+    try:
+        return path.expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise InputError(f"cannot read the chat template {path} as UTF-8: {one_line(error)}") from None
+
+
+def _connect(name: str | None, address: str | None, wait_s: float) -> "RolloutClient":
+    from rollout.client.client import RolloutClient
+
+    deadline = time.monotonic() + wait_s
+    while True:
+        try:
+            return RolloutClient.connect(locate(name, address).name)
+        except ServiceError:
+            if time.monotonic() >= deadline:
+                raise
+        time.sleep(_RETRY_S)

@@ -1,0 +1,239 @@
+"""Runs a stream's agents: `n` for each item, each on an episode or a gateway session of its own."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import contextlib
+import functools
+import inspect
+import logging
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Protocol
+
+from rollout.client.episode import Episode
+from rollout.client.loop import ClientLoop
+from rollout.client.record import Record
+from rollout.common.plain import unwrap
+from rollout.errors import InputError, RolloutError, one_line
+from rollout.prompts.history import History, check_history
+from rollout.prompts.rows import Options, sampling_of, split
+from rollout.sampling import Sampling
+from rollout.types import Trajectory
+
+log = logging.getLogger(__name__)
+
+Agent = Callable[[Any, Any], Any]
+"""Takes an episode or a session, and the stream's item. It returns the reward, or None."""
+
+
+class Sessions(Protocol):
+    """What a stream needs of a `Gateway`."""
+
+    max_sessions: int
+
+    def session(self, **spec: Any) -> Any: ...
+
+
+@dataclass(frozen=True)
+class Run:
+    """One run of an agent, in a `Group`. Its trajectories have its place in `group.runs` as their `sample_index`."""
+
+    trajectories: list[Trajectory]
+    reward: float | None
+    forks: dict[str, int]
+    error: str | None = None
+    """Why it failed. Its trajectories then end as `error`, which keeps them out of a batch's loss."""
+
+
+class AgentJob:
+    """The runs of one item. A stream waits for it as it does for a `Job`."""
+
+    def __init__(self, size: int) -> None:
+        self._runs: list[Run | None] = [None] * size
+        self._stops: list[Callable[[str], None]] = []
+        self._done: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self._lock = threading.RLock()
+
+    @property
+    def runs(self) -> list[Run]:
+        return [run for run in self._runs if run is not None]
+
+    def done(self) -> bool:
+        return self._done.done()
+
+    def result(self) -> list[Trajectory]:
+        return [trajectory for run in self.runs for trajectory in run.trajectories]
+
+    def cancel(self) -> None:
+        for stop in self._stops:
+            stop("the stream was closed")
+
+    def _when_done(self, callback: Callable[[], None]) -> None:
+        self._done.add_done_callback(lambda _: callback())
+
+    def _put(self, index: int, run: Run) -> None:
+        with self._lock:
+            self._runs[index] = run
+            if all(self._runs):
+                self._stops = []
+                self._done.set_result(None)
+
+
+class Agents:
+    """Async agents share an event loop on a thread of its own, so they go on while the trainer trains.
+
+    A plain function gets a thread for each run. Deadlines are kept on the client's loop, which no agent can block.
+    """
+
+    def __init__(
+        self,
+        loop: ClientLoop,
+        agent: Agent,
+        gateway: Sessions | None,
+        timeout_s: float,
+        history: History | None,
+    ) -> None:
+        check_history(history)
+        try:
+            inspect.signature(agent).bind(None, None)
+        except TypeError:
+            raise InputError("agent must be a function of an episode or session, and an item") from None
+        if not isinstance(timeout_s, int | float) or not timeout_s > 0:
+            raise InputError(f"agent_timeout_s must be a number above 0, not {timeout_s!r}")
+        if gateway is not None and not hasattr(gateway, "session"):
+            raise InputError(f"gateway must be a Gateway, not {type(gateway).__name__}")
+        self.gateway = gateway
+        self._client, self._agent, self._timeout_s, self._history = loop, agent, timeout_s, history
+        self._is_async = any(map(inspect.iscoroutinefunction, (agent, type(agent).__call__)))
+        self._logged = False
+
+    @functools.cached_property
+    def _loop(self) -> asyncio.AbstractEventLoop:
+        ready: concurrent.futures.Future[asyncio.AbstractEventLoop] = concurrent.futures.Future()
+
+        async def serve() -> None:
+            self._stop = asyncio.Event()
+            loop = asyncio.get_running_loop()
+            # Agents hand their blocking tools to it, and the default has only a few threads.
+            loop.set_default_executor(concurrent.futures.ThreadPoolExecutor(1024, "rollout-agent"))
+            ready.set_result(loop)
+            await self._stop.wait()
+
+        threading.Thread(target=lambda: asyncio.run(serve()), name="rollout-agents", daemon=True).start()
+        return ready.result()
+
+    def start(
+        self, index: int, item: Any, sampling: Sampling, seed: int, options: Options, version: int
+    ) -> AgentJob:
+        """No token of these runs is older than `version`."""
+        metadata, job = task_labels(item), AgentJob(sampling.n)
+        for sample in range(sampling.n):
+            record: Record
+            try:
+                if self.gateway is None:
+                    own = sampling.model_copy(update={"seed": None})
+                    record = Episode(
+                        self._client, item, None, index, sample, options, self._history, own, seed
+                    )
+                else:
+                    own = sampling_of(metadata, sampling)
+                    record = self.gateway.session(
+                        prompt_index=index,
+                        sample_index=sample,
+                        metadata=metadata,
+                        sampling=own.model_copy(update={"seed": seed if own.seed is None else own.seed}),
+                        history=self._history,
+                        priority=options.priority,
+                    )
+            except RolloutError as error:
+                blank = Trajectory(
+                    [], [], [], [], prompt_index=index, sample_index=sample, metadata=dict(metadata)
+                )
+                job._put(sample, _failed([blank], {}, one_line(error)))
+            else:
+                record._min_version = version
+                self._run(job, sample, record, _copied(item))
+        return job
+
+    def close(self) -> None:
+        if "_loop" in vars(self):
+            with contextlib.suppress(RuntimeError):  # it has closed already
+                self._loop.call_soon_threadsafe(self._stop.set)
+
+    def _run(self, job: AgentJob, sample: int, record: Record, item: Any) -> None:
+        once, running = threading.Lock(), list[concurrent.futures.Future[None]]()
+
+        def end(error: str | None, reward: Any = None) -> None:
+            """The first of the agent, its deadline and the stream's end decides. A stuck agent is not waited for."""
+            if once.acquire(blocking=False):
+                call_off()
+                for future in running:
+                    future.cancel()
+                job._put(sample, _conclude(record, error, reward))
+
+        def raised(error: BaseException) -> None:
+            if not once.locked() and not self._logged:
+                self._logged = True
+                log.warning("an agent raised; later errors are only in their runs", exc_info=error)
+            end(f"the agent raised {one_line(error)}")
+
+        async def play(result: Any = None) -> None:
+            try:
+                end(None, await (self._agent(record, item) if result is None else result))
+            except BaseException as error:  # noqa: BLE001 - even `sys.exit` ends only this run
+                raised(error)
+
+        def play_plain() -> None:
+            try:
+                if inspect.isawaitable(result := self._agent(record, item)):  # such as a lambda's coroutine
+                    running.append(asyncio.run_coroutine_threadsafe(play(result), loop))
+                else:
+                    end(None, result)
+            except BaseException as error:  # noqa: BLE001
+                raised(error)
+
+        late = f"the agent did not end within agent_timeout_s, which is {self._timeout_s:g}"
+        loop, call_off = self._loop, self._client.later(self._timeout_s, lambda: end(late))
+        job._stops.append(end)
+        if self._is_async:
+            running.append(asyncio.run_coroutine_threadsafe(play(), loop))
+        else:
+            threading.Thread(target=play_plain, name="rollout-agent", daemon=True).start()
+
+
+def task_labels(item: Any) -> dict[str, Any]:
+    """A row's metadata. An agent's task may be a mapping with no prompt, and is then all metadata."""
+    prompt, metadata = split(item)
+    return dict(row) if prompt is item and isinstance(row := unwrap(item), Mapping) else metadata
+
+
+def _conclude(record: Record, error: str | None, reward: Any) -> Run:
+    record._close()
+    try:
+        if reward is not None:
+            record.reward = reward
+    except InputError as wrong:
+        error = f"an agent returns its reward, and {wrong}"
+    trajectories = record.trajectories() or [record._blank()]
+    if error is None and not any(each.turns for each in trajectories):
+        error = trajectories[0].error or "the agent sampled nothing"
+    elif error is None and all(each.finish_reason == "error" for each in trajectories):
+        error = trajectories[-1].error
+    if error is not None:
+        return _failed(trajectories, record.forks, error)
+    return Run(trajectories, record.reward, record.forks)
+
+
+def _failed(trajectories: list[Trajectory], forks: dict[str, int], error: str) -> Run:
+    ended = [replace(each, finish_reason="error", error=each.error or error) for each in trajectories]
+    return Run(ended, None, forks, error)
+
+
+def _copied(item: Any) -> Any:
+    """Agents append to the messages that they are given, and a group's runs have one item."""
+    if type(item) is dict:
+        return {key: _copied(value) for key, value in item.items()}
+    return list(map(_copied, item)) if type(item) is list else item

@@ -1,0 +1,77 @@
+"""What an episode and a gateway session have in common, beside their tree of turns."""
+
+from __future__ import annotations
+
+import abc
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from rollout.common.plain import plain
+from rollout.errors import InputError
+from rollout.prompts.codec import Codec
+from rollout.protocol.columns import TokenColumns
+from rollout.types import Trajectory
+
+
+class Record(abc.ABC):
+    """One run of an agent: its labels, its reward and its trajectories."""
+
+    def __init__(
+        self, codec: Codec, prompt_index: int, sample_index: int, metadata: Mapping[str, Any]
+    ) -> None:
+        self.metadata = dict(metadata)
+        """Goes into each trajectory's."""
+        self._codec, self._indices = codec, (prompt_index, sample_index)
+        self._reward: float | None = None
+        self._min_version = 0
+
+    @property
+    def reward(self) -> float | None:
+        """If it is set, each trajectory has it as `metadata["reward"]`."""
+        return self._reward
+
+    @reward.setter
+    def reward(self, value: Any) -> None:
+        self._reward = as_reward(value)
+
+    @property
+    @abc.abstractmethod
+    def forks(self) -> dict[str, int]:
+        """For each cause, how many trajectories it added to the first."""
+
+    @abc.abstractmethod
+    def trajectories(self) -> list[Trajectory]:
+        """Everything so far. Each sampled token is in the loss mask of exactly one."""
+
+    @abc.abstractmethod
+    def _close(self) -> None:
+        """Cancel what is being sampled, and take no more turns."""
+
+    def _blank(self) -> Trajectory:
+        """A trajectory with the labels and no token."""
+        model = self._codec.model
+        return Trajectory(
+            [],
+            **TokenColumns.empty().to_fields(),
+            finish_reason="stop",
+            prompt_index=self._indices[0],
+            sample_index=self._indices[1],
+            dtype=model.dtype,
+            eos_token_ids=model.eos_token_ids,
+            sampler=model.sampler,
+            metadata=self.metadata | ({} if self._reward is None else {"reward": self._reward}),
+            strict_json=True,
+        )
+
+    def _with_text(self, whole: Trajectory) -> Trajectory:
+        whole.text = functools.partial(self._codec.backend.decode, list(whole.token_ids))
+        return whole
+
+
+def as_reward(value: Any) -> float | None:
+    if (reward := plain(value)) is None:
+        return None
+    if not isinstance(reward, int | float) or not abs(reward) < 1e300:
+        raise InputError(f"a reward must be a finite number or None, not {reward!r:.80}")
+    return float(reward)

@@ -1,0 +1,148 @@
+"""The turns of a multi-turn sample as a tree of token ids, and its paths as trajectories. Pure.
+
+Episodes and gateway sessions both keep their turns here. A turn's context is the path above it, so what was sampled is
+never tokenised again.
+"""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from array import array
+from collections import Counter
+from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rollout.common.token_set import TokenSet
+from rollout.protocol.columns import NAMES, TokenColumns
+from rollout.types import Trajectory, Turn
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    """A turn, with the ids that were observed before it. A root has only a prompt."""
+
+    parent: Node | None
+    observed: array[int]
+    turn: Trajectory | None = None
+    """Without its `prompt_ids`, which would make a long path's memory quadratic."""
+    engine: str | None = None
+    """The engine that has the path's KV."""
+    version: int = 0
+    """The newest on its path."""
+    is_leaf: bool = True
+
+    @classmethod
+    def root(cls, prompt_ids: Sequence[int]) -> Node:
+        return cls(None, array("i", prompt_ids))
+
+    def child(self, observed: Sequence[int], turn: Trajectory, engine: str | None) -> Node:
+        stored = object.__new__(Trajectory)  # `replace` would decode its text
+        vars(stored).update(vars(turn), prompt_ids=[], text="")
+        for name in NAMES:  # the caller has the turn too, and may change it
+            setattr(stored, name, copy.copy(getattr(turn, name)))
+        return Node(self, array("i", observed), stored, engine, max([self.version, *turn.versions[-1:]]))
+
+    @property
+    def reply(self) -> list[int]:
+        return self.turn.token_ids if self.turn else []
+
+    def path(self) -> list[Node]:
+        """From its root down to it."""
+        nodes = [self]
+        while nodes[-1].parent is not None:
+            nodes.append(nodes[-1].parent)
+        return nodes[::-1]
+
+    def ids(self) -> list[int]:
+        """The prompt, and every token after it up to the end of this turn."""
+        ids: list[int] = []
+        for node in self.path():
+            ids += node.observed
+            ids += node.reply
+        return ids
+
+
+def failed(turn: Trajectory) -> bool:
+    return turn.finish_reason in ("error", "aborted")
+
+
+class Tree:
+    """Turns that may share a past. Each leaf after the first counts as one fork."""
+
+    def __init__(self) -> None:
+        self.forks = Counter[str]()
+        self.turns = self.tokens = 0
+        self._leaves: dict[Node, None] = {}
+        """In the order in which they ended."""
+
+    def add(
+        self, parent: Node, observed: Sequence[int], turn: Trajectory, engine: str | None, why: str
+    ) -> Node:
+        """`why` names the fork, if this makes one. A failed turn leaves its parent a leaf, to be trained on."""
+        node, goes_on = parent.child(observed, turn, engine), parent in self._leaves and not failed(turn)
+        if goes_on:
+            del self._leaves[parent]
+        elif self._leaves:
+            self.forks[turn.finish_reason if failed(turn) else why] += 1
+        parent.is_leaf &= failed(turn)
+        self._leaves[node] = None
+        self.turns += 1
+        self.tokens += len(observed) + len(turn.token_ids) + (0 if parent.turn else len(parent.observed))
+        return node
+
+    def trajectories(self, blank: Trajectory) -> list[Trajectory]:
+        """One for each leaf. A turn that several share is sampled in the last to end, and context in the others."""
+        joined, taken = dict[Node, Trajectory](), set[Node]()
+        for leaf in sorted(reversed(self._leaves), key=lambda leaf: bool(leaf.turn and failed(leaf.turn))):
+            joined[leaf] = join(leaf, blank, masked=taken)
+            taken.update(leaf.path())
+        return [joined[leaf] for leaf in self._leaves]
+
+
+def join(leaf: Node, blank: Trajectory, tail: Sequence[int] = (), masked: Container[Node] = ()) -> Trajectory:
+    """A path as one sample, without its text. `blank` has the labels, and `tail` was observed after the last turn."""
+    root, *nodes = leaf.path()
+    columns = TokenColumns([], [], [], [])
+    whole = dataclasses.replace(blank, resumes=[], turns=[], digests={}, top_logprobs=[], kept_ids=[])
+    for node in nodes:
+        columns.extend(TokenColumns.observed(node.observed))
+        if node.turn is None or node in masked:
+            columns.extend(TokenColumns.observed(node.reply))
+        else:
+            _take_in(whole, node.turn, len(columns))
+            columns.extend(TokenColumns.of(node.turn))
+    columns.extend(TokenColumns.observed(tail))
+    return dataclasses.replace(
+        whole,
+        **columns.to_fields(),
+        prompt_ids=list(root.observed),
+        loss_mask=[],  # derived from the versions
+        metadata=dict(blank.metadata),
+        top_logprobs=_padded(whole.top_logprobs, len(columns), dict) if whole.top_logprobs else [],
+        kept_ids=_padded(whole.kept_ids, len(columns), TokenSet) if whole.kept_ids else [],
+    )
+
+
+def _take_in(whole: Trajectory, turn: Trajectory, start: int) -> None:
+    """Record all but the columns of a turn that begins at `start`."""
+    if not whole.turns:
+        whole.sampling, whole.seed = turn.sampling, turn.seed
+    whole.finish_reason, whole.error, whole.stop_string = turn.finish_reason, turn.error, turn.stop_string
+    whole.resumes += [resume._replace(index=start + resume.index) for resume in turn.resumes]
+    whole.turns.append(Turn(start, start + len(turn.token_ids), turn.sampling))
+    whole.stale_kv |= turn.stale_kv
+    whole.digests |= turn.digests
+    whole.thinking_ids = whole.thinking_ids or turn.thinking_ids
+    if turn.top_logprobs:
+        whole.top_logprobs = _padded(whole.top_logprobs, start, dict) + turn.top_logprobs
+    if turn.kept_ids:
+        whole.kept_ids = _padded(whole.kept_ids, start, TokenSet) + turn.kept_ids
+    if turn.ledger_index is not None:
+        whole.ledger_index = start + turn.ledger_index
+
+
+def _padded(column: list[Any], length: int, empty: Callable[[], Any]) -> list[Any]:
+    """A token that was observed, or whose turn did not ask, gets an empty entry."""
+    return column + [empty() for _ in range(length - len(column))]

@@ -1,0 +1,100 @@
+"""The routes that open, label, export and close sessions, for agents that have no Python of ours."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from rollout.client.record import as_reward
+from rollout.gateway.refusal import Refusal
+from rollout.gateway.session import Session
+from rollout.sampling import Sampling
+from rollout.storage import as_json, save_trajectories
+from rollout.types import Trajectory
+
+_FORMAT = 1
+_MOST_METADATA_BYTES = 1 << 20
+
+
+class _Opening(msgspec.Struct, forbid_unknown_fields=True):
+    """The body of `POST /sessions`, which has the keywords of `Gateway.session`."""
+
+    prompt_index: int = 0
+    sample_index: int = 0
+    metadata: dict[str, Any] | None = None
+    sampling: dict[str, Any] | None = None
+    history: str | None = None
+    priority: int = 0
+
+
+class _Labels(msgspec.Struct, forbid_unknown_fields=True):
+    """The body of `PATCH /sessions/ID`."""
+
+    reward: Any = msgspec.UNSET
+    metadata: dict[str, Any] | None = None
+
+
+def open_session(body: dict[str, Any], session: Callable[..., Session], url: str) -> dict[str, Any]:
+    """`url` is the gateway's as the caller reached it."""
+    asked = _convert(body, _Opening)
+    _check_size(asked.metadata)
+    opened = session(**msgspec.structs.asdict(asked) | {"sampling": Sampling(**asked.sampling or {})})
+    return describe(opened) | {"base_url": f"{url}/sessions/{opened.id}/v1", "api_key": opened.api_key}
+
+
+def label(session: Session, body: dict[str, Any]) -> dict[str, Any]:
+    """Metadata is added to what is there."""
+    asked = _convert(body, _Labels)
+    reward = session.reward if asked.reward is msgspec.UNSET else as_reward(asked.reward)
+    _check_size(metadata := session.metadata | (asked.metadata or {}))
+    session.reward, session.metadata = reward, metadata
+    return describe(session)
+
+
+def describe(session: Session) -> dict[str, Any]:
+    counts = {"turns": session._tree.turns, "tokens": session._tree.tokens, "forks": session.forks}
+    metadata = {str(key): as_json(value) for key, value in session.metadata.items()}
+    return {"id": session.id, "model": session.model, "reward": session.reward, "metadata": metadata} | counts
+
+
+def export_json(session: Session) -> bytes:
+    rows = list(map(_row, session.trajectories()))
+    return msgspec.json.encode({"format_version": _FORMAT} | describe(session) | {"trajectories": rows})
+
+
+def export_parquet(session: Session) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        save_trajectories(path := Path(folder, "session.parquet"), session.trajectories())
+        return path.read_bytes()
+
+
+def _row(trajectory: Trajectory) -> dict[str, Any]:
+    row = {field.name: getattr(trajectory, field.name) for field in dataclasses.fields(trajectory)}
+    row["sampling"] = trajectory.sampling.model_dump(exclude_unset=True)
+    row["turns"] = [
+        turn._asdict() | {"sampling": turn.sampling.model_dump(exclude_unset=True)}
+        for turn in trajectory.turns
+    ]
+    row["resumes"] = [resume._asdict() for resume in trajectory.resumes]
+    row["kept_ids"] = list(map(list, trajectory.kept_ids))
+    return row | {"metadata": {str(key): as_json(value) for key, value in trajectory.metadata.items()}}
+
+
+def _check_size(metadata: Any) -> None:
+    if len(json.dumps(as_json(metadata))) > _MOST_METADATA_BYTES:
+        raise Refusal(
+            413, f"a session's `metadata` can have at most {_MOST_METADATA_BYTES:,} bytes", "metadata"
+        )
+
+
+def _convert(body: dict[str, Any], kind: Any) -> Any:
+    try:
+        return msgspec.convert(body, kind)
+    except msgspec.ValidationError as error:
+        raise Refusal(400, str(error)) from None

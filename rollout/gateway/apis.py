@@ -1,0 +1,164 @@
+"""The routes that sample: each reads a body in its API's protocol, and gives a reply or a stream of events."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+import pydantic
+from vllm.entrypoints.anthropic.protocol import AnthropicCountTokensRequest, AnthropicMessagesRequest
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
+from vllm.entrypoints.openai.completion.protocol import CompletionRequest
+from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
+from vllm.entrypoints.serve.engine.protocol import ErrorResponse
+from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
+from vllm.entrypoints.serve.exception_handling.handlers.validation import clean_loc_for_param
+
+from rollout.errors import RolloutError, one_line
+from rollout.gateway import fields
+from rollout.gateway.call import Call
+from rollout.gateway.handlers import Handlers
+from rollout.gateway.refusal import Refusal, refusal_of
+
+
+@dataclass(frozen=True)
+class Api:
+    """One route. `dump` has the keywords that turn its reply into JSON."""
+
+    name: str
+    request: Any
+    handle: Callable[[Any], Awaitable[Any]]
+    dump: dict[str, Any]
+
+
+class Apis:
+    """Answers the sampling routes, which are the keys of `routes`."""
+
+    def __init__(self, handlers: Handlers) -> None:
+        self.handlers, lean = handlers, {"exclude_none": True}
+        self.routes = {
+            "chat/completions": Api("chat", ChatCompletionRequest, handlers.chat.create_chat_completion, {}),
+            "completions": Api("completions", CompletionRequest, handlers.completions.create_completion, {}),
+            "responses": Api(
+                "responses", ResponsesRequest, handlers.responses.create_responses, {"by_alias": True}
+            ),
+            "messages": Api("messages", AnthropicMessagesRequest, handlers.messages.create_messages, lean),
+            "messages/count_tokens": Api(
+                "messages", AnthropicCountTokensRequest, handlers.messages.count_tokens, lean
+            ),
+        }
+
+    async def models(self) -> str:
+        return (await self.handlers.models.show_available_models()).model_dump_json()
+
+    async def answer(self, route: str, call: Call) -> str | AsyncIterator[str]:
+        """Raises only `Refusal`. A stream is returned once an engine has answered, so a bad request has its status."""
+        api = self.routes[route]
+        call.only_counts = api.request is AnthropicCountTokensRequest
+        try:
+            reply = await api.handle(self._read(api, call))
+            if isinstance(reply, ErrorResponse):
+                raise _from_vllm(reply)
+            if isinstance(reply, pydantic.BaseModel):
+                return reply.model_dump_json(**api.dump, warnings=False)
+            held = []
+            async for event in reply:
+                held.append(event)
+                if call.refusal:
+                    raise call.refusal
+                if call.has_output:
+                    break
+            return _events(api, call, held, reply)
+        except Exception as error:  # noqa: BLE001 - vLLM tells a bad request from a fault by the error's type
+            raise _explain(call, error) from None
+
+    def _read(self, api: Api, call: Call) -> Any:
+        body = call.body
+        if api.name == "responses":
+            _prepare_responses(call)
+        elif api.name == "chat" and body.get("continue_final_message"):
+            body.setdefault("add_generation_prompt", False)
+        try:
+            request = api.request.model_validate(dict(body))
+        except pydantic.ValidationError as error:
+            # Of the members of a union, the one that got furthest is the one that was meant.
+            worst = max(error.errors(include_url=False), key=lambda each: len(each["loc"]))
+            raise Refusal(400, worst["msg"], clean_loc_for_param(worst["loc"]) or None) from None
+        fields.check(api.name, body, self.handlers.abilities)
+        if request.model and not self.handlers.models.is_base_model(request.model):
+            served = ", ".join(each.name for each in self.handlers.models.base_model_paths)
+            cause = f"the model {request.model!r:.80} is not served: ask for {served}, or give the gateway `aliases`"
+            raise Refusal(404, cause, "model", "model_not_found")
+        return request
+
+
+def _prepare_responses(call: Call) -> None:
+    """Put the earlier response's items before the input, and have this one stored."""
+    body, session = call.body, call.session
+    previous, items = body.pop("previous_response_id", None), body.get("input")
+    if previous is not None and session is None:
+        raise Refusal(
+            400, "`previous_response_id` needs a session, which stores the responses", "previous_response_id"
+        )
+    if not isinstance(
+        items := [{"role": "user", "content": items}] if isinstance(items, str) else items, list
+    ):
+        return
+    body["input"] = items = [*(session._responses.items(previous) if session and previous else ()), *items]
+    for item in items:
+        parts = item.get("content") if isinstance(item, dict) else None
+        if (
+            isinstance(parts, list)
+            and len(parts) > 1
+            and (item.get("role") == "assistant" or "summary" in item)
+        ):
+            if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
+                raise Refusal(400, "an assistant's message has a part that is no text", "input")
+            item["content"] = [
+                parts[0] | {"text": "".join(part["text"] for part in parts)}
+            ]  # vLLM reads only one
+    texts = list(map(json.dumps, items)) if session and body.get("store") is not False else None
+
+    def on_response(response: Any) -> None:
+        response.previous_response_id = previous
+        if session and texts is not None:
+            output = [item.model_dump_json(exclude_none=True, warnings=False) for item in response.output]
+            session._responses.add(response.id, texts + output)
+
+    call.on_response = on_response
+
+
+async def _events(api: Api, call: Call, held: list[Any], rest: AsyncIterator[Any]) -> AsyncIterator[str]:
+    """A sample that fails on the way ends its stream with an event that the API's client raises."""
+    try:
+        yield "".join(map(_frame, held))
+        async for event in rest:
+            if call.refusal:
+                raise call.refusal
+            yield _frame(event)
+    except Exception as error:  # noqa: BLE001 - the status has been sent
+        refusal = _explain(call, error)
+        data = refusal.as_anthropic() if api.name == "messages" else refusal.as_openai()
+        if api.name == "responses":
+            data |= data["error"] | {"type": "error"}
+        yield ("event: error\n" if "type" in data else "") + f"data: {json.dumps(data)}\n\n"
+
+
+def _frame(event: Any) -> str:
+    if isinstance(event, str):
+        return event
+    return f"event: {event.type}\ndata: {event.model_dump_json(by_alias=True, warnings=False)}\n\n"
+
+
+def _explain(call: Call, error: Exception) -> Refusal:
+    if call.refusal or isinstance(error, RolloutError):
+        return call.refusal or refusal_of(error)
+    if isinstance(error, RecursionError):
+        return Refusal(400, "the request is nested too deeply")
+    return Refusal(500, one_line(error)) if call.has_output else _from_vllm(create_error_response(error))
+
+
+def _from_vllm(response: Any) -> Refusal:
+    return Refusal(response.error.code, response.error.message, response.error.param)

@@ -1,0 +1,160 @@
+"""Finds, in the messages that an agent sends, the replies that were sampled for it. Pure.
+
+A place in a conversation is a hash of the messages before it. A reply counts as sent back if it has the same content
+and calls, however their JSON is spaced, and with or without its reasoning.
+"""
+
+from __future__ import annotations
+
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import xxhash
+
+from rollout.client.tree import Node
+from rollout.prompts.chat import Message, text_of
+
+_MOST_PARTS = 8
+"""One reply may come back as several messages in a row."""
+
+
+@dataclass(slots=True, eq=False)
+class Reply:
+    """A sampled turn, with the message that the agent was given for it."""
+
+    node: Node
+    message: Message
+    setting: bytes
+    """A hash of what the template puts before any message, such as the tools."""
+    place: bytes
+    after: bytes
+
+
+class Known(NamedTuple):
+    """`messages[start:end]` are this reply."""
+
+    start: int
+    end: int
+    reply: Reply
+
+
+class Trail(NamedTuple):
+    """What a session knows of a request's messages."""
+
+    known: list[Known]
+    base: Known | None
+    """The last of them whose tokens the request can go on from."""
+    place: bytes
+    why: str
+    """Names the fork, if the request makes one."""
+
+
+class ChatIndex:
+    """A session's replies, by their places."""
+
+    def __init__(self) -> None:
+        self._by_key: defaultdict[bytes, list[Reply]] = defaultdict(list)
+        self._texts: defaultdict[bytes, list[str]] = defaultdict(list)
+        """What was sampled at each place, also in turns that were not finished."""
+        self._keys: set[bytes] = set()
+
+    def sampled(self, place: bytes, text: str) -> None:
+        self._texts[place].append(text)
+
+    def add(self, node: Node, place: bytes, setting: bytes, message: Message, raw_text: str) -> None:
+        """An agent may also send back the `raw_text`, the content with its stop string, or the calls alone."""
+        content, calls, stop = (
+            text_of(message),
+            message.get("tool_calls"),
+            node.turn and node.turn.stop_string,
+        )
+        reply = Reply(node, message, setting, place, _hash(place, key := _key(content, calls)))
+        self._keys.add(key)
+        others = _key(raw_text, None), _key(content + (stop or ""), calls), _key("", calls) if calls else key
+        for each in {key, *others}:
+            self._by_key[_hash(place, each)].append(reply)
+
+    def follow(self, messages: Sequence[Message], setting: bytes) -> Trail:
+        known, base, place, at, why = list[Known](), None, b"", 0, None
+        while at < len(messages):
+            if messages[at]["role"] == "assistant":
+                if found := self._find(messages, at, place, setting):
+                    known.append(found)
+                    usable = found.reply.setting == setting
+                    base, why = (found, None) if usable else (base, "tools")
+                    place, at = found.reply.after, found.end
+                    continue
+                why = why or self._why_unknown(messages[at], place)
+            place, at = _hash(place, _canonical(messages[at])), at + 1
+        return Trail(known, base, place, why or ("branch" if base else "new_chat"))
+
+    def _find(self, messages: Sequence[Message], start: int, place: bytes, setting: bytes) -> Known | None:
+        run = messages[start : start + _MOST_PARTS]
+        count = next((i for i, message in enumerate(run) if message["role"] != "assistant"), len(run))
+        for size in range(count, 0, -1):
+            message = merged(run[:size])
+            replies = self._by_key.get(_hash(place, _key(text_of(message), message.get("tool_calls"))), [])
+            if reasoning := _reasoning(message):
+                replies = [reply for reply in replies if _reasoning(reply.message) == reasoning]
+            if replies:
+                ids = _call_ids(message)
+                best = max(
+                    reversed(replies),
+                    key=lambda reply: (
+                        reply.setting == setting,
+                        _call_ids(reply.message) == ids,
+                        reply.node.is_leaf,
+                    ),
+                )
+                return Known(start, start + size, best)
+        return None
+
+    def _why_unknown(self, message: Message, place: bytes) -> str | None:
+        """None for a message that has nothing to do with what was sampled, such as an example in a prompt."""
+        content, calls = text_of(message).strip(), message.get("tool_calls")
+        if texts := self._texts.get(place):
+            return "cut_off" if not calls and any(content in text for text in texts) else "edited"
+        return "rewritten" if _key(content, calls) in self._keys else None
+
+
+def merged(parts: Sequence[Message]) -> Message:
+    """An assistant's messages in a row, as one."""
+    if len(parts) == 1:
+        return parts[0]
+    message: Message = {"role": "assistant", "content": "".join(map(text_of, parts))}
+    if calls := [call for part in parts for call in part.get("tool_calls", ())]:
+        message["tool_calls"] = calls
+    if reasoning := "".join(part.get("reasoning") or "" for part in parts):
+        message |= {"reasoning": reasoning, "reasoning_content": reasoning}
+    return message
+
+
+def _reasoning(message: Message) -> str:
+    return (message.get("reasoning") or "").strip()
+
+
+def _call_ids(message: Message) -> list[str | None]:
+    return [call.get("id") for call in message.get("tool_calls", ())]
+
+
+def _key(content: str, calls: Any) -> bytes:
+    """JavaScript sends 1.0 back as 1."""
+    made = [call["function"] for call in calls or ()]
+    if made:
+        made = json.loads(json.dumps(made), parse_float=lambda text: _number(float(text)))
+    return _hash(b"", _canonical([content.strip(), made]))
+
+
+def _number(value: float) -> float:
+    return int(value) if value.is_integer() else value
+
+
+def _canonical(value: Any) -> bytes:
+    return json.dumps(value, sort_keys=True).encode()
+
+
+def _hash(place: bytes, data: bytes) -> bytes:
+    return xxhash.xxh3_128_digest(place + data)

@@ -1,0 +1,125 @@
+"""The service, in the shape of the engine client that vLLM's handlers call."""
+
+from __future__ import annotations
+
+import functools
+import random
+from collections.abc import AsyncIterator, Mapping
+from typing import Any
+
+from vllm.exceptions import GenerationError
+from vllm.outputs import CompletionOutput, RequestOutput
+from vllm.sampling_params import RequestOutputKind
+
+from rollout.client.loop import ClientLoop
+from rollout.client.scoring import score_ids
+from rollout.client.tree import failed
+from rollout.client.waiting import finished
+from rollout.errors import InputError, RolloutError
+from rollout.gateway.call import Call, Choices, current
+from rollout.gateway.outputs import Writer, as_logprobs
+from rollout.gateway.prompts import Placement
+from rollout.gateway.refusal import Refusal, refusal_of
+from rollout.gateway.renderer import PLACEMENT, Renderer
+from rollout.gateway.sampling import count_logprobs, to_sampling
+from rollout.prompts.request import PromptRequest
+from rollout.sampling import Sampling
+from rollout.types import Trajectory
+
+_NEUTRAL = Sampling()
+
+
+class FleetEngine:
+    """Sends each request through the client, so that it outlives syncs and engines like any other."""
+
+    errored, input_processor = False, None
+
+    def __init__(self, loop: ClientLoop, renderer: Renderer) -> None:
+        self.renderer, self.model_config = renderer, renderer.model_config
+        self.parser: Any = None
+        self._loop, self._codec = loop, loop.service.codec
+
+    def check_admission(self, n: int) -> None:
+        """The client's `limits.max_pending` decides, once the prompt is ready."""
+
+    async def generate(
+        self, prompt: Mapping[str, Any], params: Any, request_id: str, *, priority: int = 0, **hints: Any
+    ) -> AsyncIterator[RequestOutput]:
+        call, placement = current.get(), prompt[PLACEMENT]
+        try:
+            scores = await self._score(placement.ids, params.prompt_logprobs, -priority)
+            output = functools.partial(
+                RequestOutput, request_id, prompt.get("prompt"), placement.ids, scores, num_cached_tokens=0
+            )
+            if call.body.get("echo") and call.body.get("max_tokens") == 0:
+                call.has_output = True
+                yield output(
+                    [CompletionOutput(i, "", [], None, [], None, "length") for i in range(params.n)], True
+                )
+                return
+            request = self._request(call, placement, params, hints)
+            request.priority = -priority  # in vLLM's API the lowest goes first
+            call.choices.append(choices := Choices(self._loop, call.session, placement, request))
+            tokenizer, left = self.renderer.tokenizer, params.n
+            writers = [Writer(tokenizer, placement.ids, params, request.sampling, i) for i in range(left)]
+            if params.output_kind != RequestOutputKind.DELTA:
+                turns = await finished(choices.job)
+                for choice, turn in enumerate(turns):
+                    _conclude(call, choices, choice, turn)
+                call.has_output = True
+                yield output(
+                    [each.write(turn, turn) for each, turn in zip(writers, turns, strict=True)], True
+                )
+                return
+            async for chunk in choices.job.tokens():
+                if chunk.trajectory is not None:
+                    _conclude(call, choices, chunk.position, chunk.trajectory)
+                    left -= 1
+                call.has_output = True
+                yield output([writers[chunk.position].write(chunk, chunk.trajectory)], not left)
+        except (RolloutError, ValueError) as error:
+            call.refusal = call.refusal or refusal_of(error)
+            raise GenerationError(call.refusal.message) from None
+
+    def _request(
+        self, call: Call, placement: Placement, params: Any, hints: Mapping[str, Any]
+    ) -> PromptRequest:
+        defaults = call.session._spec.sampling if call.session else _NEUTRAL
+        thinking_end = params.structured_outputs and self._thinking_end(placement.ids, hints)
+        sampling = to_sampling(params, call.body, defaults, thinking_end)
+        seed = random.SystemRandom().getrandbits(63) if sampling.seed is None else sampling.seed
+        room = self._codec.model.max_model_len - len(placement.ids)
+        self._codec.check(
+            request := PromptRequest(0, placement.ids, sampling, min(sampling.max_tokens, room), seed)
+        )
+        return request
+
+    def _thinking_end(self, ids: list[int], hints: Mapping[str, Any]) -> str | None:
+        """The text that will end the reply's thinking, if it begins with any."""
+        if (settings := hints.get("reasoning_parser_kwargs")) is None or hints.get("reasoning_ended"):
+            return None
+        parser = self.parser(self.renderer.tokenizer, model_config=self.model_config, **settings)
+        if parser.is_reasoning_end(ids):
+            return None
+        return (
+            parser.reasoning_parser.reasoning_end_str or self._loop.service.launch.config.thinking_markers[1]
+        )
+
+    async def _score(self, ids: list[int], count: int | None, priority: int) -> list[Any] | None:
+        if count is None:
+            return None
+        if (score := await score_ids(self._loop, ids, count_logprobs(count), priority)).error:
+            raise Refusal(500, score.error)
+        return [None, *as_logprobs(ids[1:], score.logprobs, score.top_logprobs, count)]
+
+
+def _conclude(call: Call, choices: Choices, choice: int, turn: Trajectory) -> None:
+    choices.record(choice, turn)
+    if not failed(turn):
+        return
+    if turn.finish_reason == "aborted":
+        closed = call.session and call.session._closed
+        raise Refusal(*closed.args) if closed else Refusal(503, "the request was cancelled")
+    if any(request.error for request in choices.requests):  # such as a grammar that does not compile
+        raise InputError(turn.error)
+    raise Refusal(500, turn.error or "the sample failed")

@@ -1,0 +1,140 @@
+"""Which fields of each API the gateway honours. Any other is refused by name, since vLLM would ignore it. Pure."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from rollout.gateway.refusal import Refusal
+
+MOST_CHOICES = 128
+
+_SAMPLING = """model stream temperature top_p top_k min_p seed stop stop_token_ids ignore_eos logit_bias priority
+    frequency_penalty presence_penalty repetition_penalty thinking_token_budget structured_outputs request_id
+    skip_special_tokens spaces_between_special_tokens include_stop_str_in_output"""
+_COMPLETING = """n logprobs max_tokens min_tokens allowed_token_ids response_format stream_options
+    return_token_ids return_tokens_as_token_ids return_weight_versions"""
+_CHATTING = "tools tool_choice parallel_tool_calls top_logprobs include_reasoning chat_template_kwargs"
+_LABELS = "user metadata store safety_identifier prompt_cache_key prompt_cache_retention prompt_cache_options"
+"""These do not bear on what is sampled."""
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "best_of": (1,),
+    "length_penalty": (1,),
+    "modalities": (["text"],),
+    "service_tier": ("auto", "default", "standard_only"),
+    "truncation": ("disabled",),
+    "verbosity": ("medium",),
+}
+"""Values that ask for nothing, beside null, false and an empty one."""
+_CONSTRAINTS = ("json", "json_object", "regex", "choice", "grammar", "structural_tag")
+_INCLUDES = ("message.output_text.logprobs", "reasoning.encrypted_content")
+"""Reasoning comes back as plain text, which can be passed on just as well."""
+
+HONOURED = {
+    api: frozenset(names.split())
+    for api, names in {
+        "chat": f"""{_SAMPLING} {_COMPLETING} {_CHATTING} {_LABELS} messages max_completion_tokens reasoning_effort
+            add_generation_prompt continue_final_message documents""",
+        "completions": f"{_SAMPLING} {_COMPLETING} user prompt echo prompt_logprobs add_special_tokens",
+        "responses": f"""{_SAMPLING} {_CHATTING} {_LABELS} input instructions max_output_tokens previous_response_id
+            reasoning text include""",
+        "messages": """model messages system max_tokens min_tokens metadata output_config thinking stop_sequences
+            stream temperature top_k top_p tools tool_choice chat_template_kwargs cache_control""",
+    }.items()
+}
+
+
+@dataclass(frozen=True)
+class Abilities:
+    """What the served model can be asked for."""
+
+    template: str
+    parses_tools: bool
+    parses_reasoning: bool
+
+
+def check(api: str, body: Mapping[str, Any], model: Abilities) -> None:
+    """`body` has passed vLLM's validation, so its values have their types."""
+    for name, cause in _unhonoured(api, body, model):
+        raise Refusal(
+            400, f"`{name}` is not supported" + (f": {cause}" if cause else ""), name, "unsupported_parameter"
+        )
+
+
+def _asks(name: str, value: Any) -> bool:
+    return not (value is None or value is False or value in ("", [], {}, *_NEUTRAL.get(name, ())))
+
+
+def _others(section: Any, known: Any, path: str = "") -> Iterator[tuple[str, str]]:
+    for name, value in section.items() if isinstance(section, Mapping) else ():
+        if name not in known and _asks(name, value):
+            yield f"{path}{name:.80}", ""
+
+
+def _unhonoured(api: str, body: Mapping[str, Any], model: Abilities) -> Iterator[tuple[str, str]]:
+    yield from _others(body, HONOURED[api])
+    yield from _others(body.get("structured_outputs"), _CONSTRAINTS, "structured_outputs.")
+    yield from _others(body.get("text"), ("format",), "text.")
+    yield from _others(body.get("output_config"), ("format", "effort"), "output_config.")
+    if (reasoning := body.get("reasoning")) and reasoning.get("summary") not in (None, "auto"):
+        yield "reasoning.summary", "reasoning comes back whole"
+    yield from _others(reasoning, ("effort", "summary"), "reasoning.")
+    if any(each not in _INCLUDES for each in body.get("include") or ()):
+        yield "include", f"it can have only {' and '.join(_INCLUDES)}"
+    if body.get("add_generation_prompt") is False and not body.get("continue_final_message"):
+        yield "add_generation_prompt", "it can be false only with continue_final_message"
+    yield from _tools(body, model)
+    yield from _template(body, model)
+    if api == "messages":
+        yield from _blocks(body)
+
+
+def _tools(body: Mapping[str, Any], model: Abilities) -> Iterator[tuple[str, str]]:
+    tools, choice = body.get("tools") or (), body.get("tool_choice")
+    for tool in tools:
+        if tool.get("type") not in (None, "function", "custom", "namespace"):
+            yield "tools", f"the gateway runs no tool itself, and one has the type {tool['type']!r:.80}"
+    kind = choice.get("type", "function") if isinstance(choice, Mapping) else choice
+    if kind not in (None, "none", "auto", "required", "any", "function", "custom", "tool"):
+        yield "tool_choice", f"it has the type {kind!r:.80}"
+    if tools and kind != "none" and not model.parses_tools:
+        yield (
+            "tools",
+            "no tool parser is known to fit this model's chat template; give the gateway a tool_parser",
+        )
+
+
+def _template(body: Mapping[str, Any], model: Abilities) -> Iterator[tuple[str, str]]:
+    unread = "this model's chat template never reads it"
+    for name in body.get("chat_template_kwargs") or ():
+        if name == "tools":
+            yield "chat_template_kwargs.tools", "give them as `tools`"
+        if name not in model.template:
+            yield f"chat_template_kwargs.{name:.80}", unread
+    if body.get("documents") and "documents" not in model.template:
+        yield "documents", unread
+    efforts = {
+        "reasoning_effort": body.get("reasoning_effort"),
+        "reasoning.effort": (body.get("reasoning") or {}).get("effort"),
+        "output_config.effort": (body.get("output_config") or {}).get("effort"),
+    }
+    if "reasoning_effort" not in model.template and "enable_thinking" not in model.template:
+        for name, effort in efforts.items():
+            if effort is not None and (effort != "none" or model.parses_reasoning):
+                yield name, unread
+    if (body.get("thinking") or {}).get("type") == "enabled" and not model.parses_reasoning:
+        yield (
+            "thinking",
+            "no reasoning parser is known to fit this model; give the gateway a reasoning_parser",
+        )
+
+
+def _blocks(body: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """vLLM drops these blocks of Anthropic's without a word."""
+    for number, message in enumerate(body["messages"]):
+        for block in message["content"] if isinstance(message["content"], list) else ():
+            inner = block.get("content") if block["type"] == "tool_result" else None
+            for kind in [each.get("type") for each in inner] if isinstance(inner, list) else ():
+                if kind not in ("text", "tool_reference"):
+                    yield f"messages.{number}.content", f"a tool's result has a block of type {kind!r:.80}"

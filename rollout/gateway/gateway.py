@@ -1,0 +1,156 @@
+"""The gateway: what a training loop or `rollout gateway` starts."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import ipaddress
+import random
+import secrets
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import ray
+from vllm.utils.system_utils import set_ulimit
+
+from rollout.client.client import RolloutClient
+from rollout.common.plain import plain, unwrap
+from rollout.common.tasks import ignore_result
+from rollout.errors import ConfigError, InputError, ServiceError
+from rollout.gateway.apis import Apis
+from rollout.gateway.app import App
+from rollout.gateway.handlers import Handlers
+from rollout.gateway.registry import Registry
+from rollout.gateway.server import Server, listen
+from rollout.gateway.session import Session, SessionSpec
+from rollout.prompts.history import History, check_history
+from rollout.prompts.rows import Options
+from rollout.sampling import Sampling
+
+_HEALTH_S = 1.0
+
+
+class Gateway:
+    """Serves OpenAI's and Anthropic's APIs from a thread of this process, until it is closed.
+
+    Example:
+        with Gateway(client) as gateway, gateway.session() as session:
+            openai = OpenAI(base_url=session.base_url, api_key=session.api_key)
+            openai.chat.completions.create(model=gateway.model, messages=chat)
+        trajectories = session.trajectories()
+    """
+
+    def __init__(
+        self,
+        client: RolloutClient,
+        *,
+        host: str = "127.0.0.1",
+        port: int = 0,
+        api_key: str | None = None,
+        aliases: Sequence[str] = (),
+        tool_parser: str | None = "auto",
+        reasoning_parser: str | None = "auto",
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        history: History | None = None,
+        max_sessions: int = 4096,
+        max_session_tokens: int = 1 << 22,
+        max_body_bytes: int = 16 << 20,
+        idle_timeout_s: float = 3600.0,
+    ) -> None:
+        """Port 0 is any free one. Without `api_key` it makes one up. `aliases` are more names for the model."""
+        limits = {"max_sessions": max_sessions, "max_session_tokens": max_session_tokens}
+        for name, limit in (
+            limits | {"max_body_bytes": max_body_bytes, "idle_timeout_s": idle_timeout_s}
+        ).items():
+            if not isinstance(plain(limit), int | float) or not limit > 0:
+                raise ConfigError(f"{name} must be a number above 0, not {limit!r}")
+        if api_key is not None and not (
+            api_key.isascii() and api_key.isprintable() and api_key.split() == [api_key]
+        ):
+            raise ConfigError("api_key must be ASCII with no white space, and not empty")
+        check_history(history)
+        options, loop = Options.of(None, chat_template_kwargs, 0).template, client._loop
+        self.model = loop.service.launch.config.model
+        """The name to ask for."""
+        self.api_key = api_key or f"rg-{secrets.token_hex(24)}"
+        """Opens sessions, and samples outside any. Give an agent its session's key instead."""
+        self.max_sessions = max_sessions
+        self._client, self._history, self._max_session_tokens = client, history, max_session_tokens
+        self._checked_at, self._check = 0.0, None
+        names = [self.model, *([aliases] if isinstance(aliases, str) else aliases)]
+        with contextlib.ExitStack() as stack:
+            listener = stack.enter_context(listen(host, port))
+            self.url = _url(*listener.getsockname()[:2])
+            handlers = Handlers(loop, names, options, tool_parser, reasoning_parser)
+            stack.callback(handlers.close)
+            self.tool_parser, self.reasoning_parser = handlers.tool_parser, handlers.reasoning_parser
+            self._registry = Registry(
+                loop.service.codec, self.url, self.model, self.api_key, max_sessions, idle_timeout_s
+            )
+            set_ulimit()  # each agent holds a connection
+            app = App(Apis(handlers), self._registry, self.session, self._health, max_body_bytes)
+            stack.callback(Server(app, listener, self._registry.sweep).close)
+            stack.callback(self._registry.shut)
+            self._stack = stack.pop_all()
+
+    def session(
+        self,
+        *,
+        prompt_index: int = 0,
+        sample_index: int = 0,
+        metadata: Mapping[str, Any] | None = None,
+        sampling: Sampling | None = None,
+        history: History | None = None,
+        priority: int = 0,
+    ) -> Session:
+        """Open a session for one run of an agent. The indices and `metadata` label its trajectories.
+
+        The fields that are set in `sampling` fill those that a request leaves out.
+        """
+        check_history(history)
+        for name, index in (("prompt_index", prompt_index), ("sample_index", sample_index)):
+            if type(plain(index)) is not int or not 0 <= index < 2**63:
+                raise InputError(f"{name} must be an integer from 0 to 2**63 - 1, not {index!r:.80}")
+        if not isinstance(labels := unwrap({} if metadata is None else metadata), Mapping):
+            raise InputError(f"metadata must be a mapping, not {type(metadata).__name__}")
+        if not isinstance(sampling := sampling or Sampling(), Sampling):
+            raise InputError(f"sampling must be a Sampling, not {type(sampling).__name__}")
+        seed = random.SystemRandom().getrandbits(63) if sampling.seed is None else sampling.seed
+        priority, history = Options.of(None, None, priority).priority, history or self._history
+        indices = int(prompt_index), int(sample_index)
+        return self._registry.open(
+            SessionSpec(*indices, labels, sampling, history, priority, seed, self._max_session_tokens)
+        )
+
+    def stats(self) -> dict[str, Any]:
+        """How many sessions are `open`, `closed` and (of those) `expired`, with the `turns` and `forks` of all."""
+        return self._registry.counts()
+
+    def close(self) -> None:
+        """Stop listening, and close every session."""
+        self._stack.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def _health(self) -> None:
+        """It needs no key, so callers share one question to the controller."""
+        check: asyncio.Future[int] | None = self._check
+        if check is None or (check.done() and time.monotonic() - self._checked_at > _HEALTH_S):
+            check = asyncio.ensure_future(asyncio.to_thread(lambda: self._client.version))
+            ignore_result(check)
+            self._checked_at, self._check = time.monotonic(), check  # type: ignore[assignment]
+        try:
+            await asyncio.shield(check)
+        except ServiceError:
+            raise ServiceError("the service does not answer") from None
+
+
+def _url(host: str, port: int) -> str:
+    if ipaddress.ip_address(host).is_unspecified:
+        host = ray.util.get_node_ip_address()
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

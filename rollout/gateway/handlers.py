@@ -1,0 +1,172 @@
+"""vLLM's handlers for the four APIs, on top of the service. Each tells the session what its agent was given."""
+
+from __future__ import annotations
+
+import tempfile
+from collections import defaultdict
+from collections.abc import AsyncIterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from vllm.config import ModelConfig
+from vllm.entrypoints.anthropic.serving import AnthropicServingMessages
+from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat
+from vllm.entrypoints.openai.completion.serving import OpenAIServingCompletion
+from vllm.entrypoints.openai.models.protocol import BaseModelPath
+from vllm.entrypoints.openai.models.serving import OpenAIServingModels
+from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
+from vllm.entrypoints.openai.responses.utils import construct_chat_messages_with_tool_call
+from vllm.renderers.online_renderer import OnlineRenderer
+from vllm.tokenizers import cached_tokenizer_from_config
+from vllm.tool_parsers.tool_strict_level import ToolStrictLevel
+
+from rollout.client.loop import ClientLoop
+from rollout.errors import ConfigError, one_line
+from rollout.gateway.call import current
+from rollout.gateway.engine import FleetEngine
+from rollout.gateway.fields import Abilities
+from rollout.gateway.parsers import ParserChoice
+from rollout.gateway.renderer import Renderer
+
+
+def _said(renderer: Renderer, choice: int, messages: Sequence[Any]) -> None:
+    if (call := current.get()).session and call.choices:
+        call.choices[0].said(choice, renderer.read(messages or [{"role": "assistant", "content": ""}]))
+
+
+class Chat(OpenAIServingChat):
+    """Chat completions."""
+
+    async def chat_completion_full_generator(self, *args: Any, **kwargs: Any) -> Any:
+        response = await super().chat_completion_full_generator(*args, **kwargs)
+        for choice in getattr(response, "choices", ()) if current.get().session else ():
+            _said(self.renderer, choice.index, [choice.message.model_dump(exclude_none=True)])
+        return response
+
+    async def chat_completion_stream_generator_raw(self, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+        deltas, records = defaultdict[int, list[Any]](list), current.get().session is not None
+        async for chunk in super().chat_completion_stream_generator_raw(*args, **kwargs):
+            for choice in getattr(chunk, "choices", ()) if records else ():
+                deltas[choice.index].append(choice.delta)
+                if choice.finish_reason:
+                    _said(self.renderer, choice.index, [_message(deltas.pop(choice.index))])
+            yield chunk
+
+
+def _message(deltas: Sequence[Any]) -> dict[str, Any]:
+    """What a client puts together from a stream."""
+    calls: dict[int, dict[str, Any]] = {}
+    for part in (part for delta in deltas for part in delta.tool_calls):
+        call = calls.setdefault(part.index, {"id": part.id, "function": {"name": "", "arguments": ""}})
+        for name in call["function"]:
+            call["function"][name] += getattr(part.function, name, None) or ""
+    texts = {
+        name: "".join(getattr(delta, name) or "" for delta in deltas) for name in ("content", "reasoning")
+    }
+    return {"role": "assistant", "tool_calls": list(calls.values())} | {
+        k: v or None for k, v in texts.items()
+    }
+
+
+class Messages(AnthropicServingMessages, Chat):
+    """Anthropic's Messages. There a last message of the assistant is the beginning of the reply."""
+
+    @classmethod
+    def to_chat_completion_request(cls, *args: Any, **kwargs: Any) -> Any:
+        request = super().to_chat_completion_request(*args, **kwargs)
+        if request.messages and request.messages[-1]["role"] == "assistant":
+            request.add_generation_prompt, request.continue_final_message = False, True
+        return request
+
+
+class Responses(OpenAIServingResponses):
+    """OpenAI's Responses. A stream ends with this call too."""
+
+    async def responses_full_generator(self, *args: Any, **kwargs: Any) -> Any:
+        response = await super().responses_full_generator(*args, **kwargs)
+        if hasattr(response, "output") and (call := current.get()).session:
+            _said(self.renderer, 0, construct_chat_messages_with_tool_call(response.output))
+            if call.on_response:
+                call.on_response(response)
+        return response
+
+
+class Handlers:
+    """Builds them for a service's model. A parser is named, `auto` to pick it, or None."""
+
+    def __init__(
+        self,
+        loop: ClientLoop,
+        names: Sequence[str],
+        options: Mapping[str, Any],
+        tool_parser: str | None,
+        reasoning_parser: str | None,
+    ) -> None:
+        codec, self._folder = loop.service.codec, tempfile.TemporaryDirectory(prefix="rollout-gateway-")
+        config = _model_config(loop, Path(self._folder.name), names[0])
+        tokenizer = cached_tokenizer_from_config(config)
+        template = options.get("chat_template") or codec.template.source
+        choice = ParserChoice(codec, tokenizer, template, options)
+        self.tool_parser = choice.tool_parser() if tool_parser == "auto" else tool_parser
+        self.reasoning_parser = choice.reasoning_parser() if reasoning_parser == "auto" else reasoning_parser
+        self.abilities = Abilities(template, bool(self.tool_parser), bool(self.reasoning_parser))
+        self._renderer = Renderer(config, tokenizer, codec, template, options)
+        engine = FleetEngine(loop, self._renderer)
+        self.models = OpenAIServingModels(engine, [BaseModelPath(name, names[0]) for name in names])
+        shared = {
+            "request_logger": None,
+            "chat_template": options.get("chat_template"),
+            "chat_template_content_format": "string",
+            "default_chat_template_kwargs": {k: v for k, v in options.items() if k != "chat_template"},
+            "enable_auto_tools": bool(self.tool_parser),
+            "tool_parser": self.tool_parser,
+            "reasoning_parser": self.reasoning_parser or "",
+        }
+        try:
+            online = OnlineRenderer(config, self._renderer, **shared)
+        except TypeError as error:
+            self.close()
+            raise ConfigError(f"the gateway's parsers: {one_line(error.__cause__ or error)}") from None
+        engine.parser = online.parser
+        if self.tool_parser:
+            online.parser = _leaves_tools_open(online.parser)
+        self.chat = Chat(engine, self.models, "assistant", online_renderer=online, **shared)
+        self.messages = Messages(engine, self.models, "assistant", online_renderer=online, **shared)
+        self.responses = Responses(engine, self.models, online, **shared)
+        self.completions = OpenAIServingCompletion(
+            engine, self.models, online_renderer=online, request_logger=None
+        )
+
+    def close(self) -> None:
+        self._renderer.shutdown()
+        self._folder.cleanup()
+
+
+def _leaves_tools_open(parser: Any) -> Any:
+    """With a schema for the answer and no strict tool, vLLM's grammar would allow no call at all."""
+
+    def adjust_request(self: Any, request: Any) -> Any:
+        if request.extract_structured_outputs() is not None:
+            self.tool_strict_level = ToolStrictLevel.FUNCTION
+        return parser.adjust_request(self, request)
+
+    return type(parser.__name__, (parser,), {"adjust_request": adjust_request})
+
+
+def _model_config(loop: ClientLoop, folder: Path, name: str) -> Any:
+    """From the files that the service sent, since this process may have no copy of the checkpoint."""
+    model, args = loop.service.model, loop.service.launch.config.engine_args
+    for file, data in model.files.items():
+        (folder / file).write_bytes(data)
+    config = ModelConfig(
+        str(folder),
+        served_model_name=name,
+        tokenizer_mode="hf",
+        generation_config="vllm",
+        language_model_only=True,
+        trust_remote_code=args.get("trust_remote_code", False),
+    )
+    if config.hf_config.model_type == "gpt_oss":
+        raise ConfigError("the gateway does not serve gpt-oss, whose prompts vLLM makes without its template")
+    config.max_model_len = model.max_model_len
+    return config

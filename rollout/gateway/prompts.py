@@ -1,0 +1,175 @@
+"""A request's prompt as token ids, which go on from its session's tokens wherever they can. Pure."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import xxhash
+
+from rollout.client.tree import Node, failed
+from rollout.gateway.chats import ChatIndex, Known, merged
+from rollout.gateway.prefixes import PrefixIndex
+from rollout.prompts.chat import Message, text_of
+from rollout.prompts.codec import Codec
+from rollout.prompts.history import History, HistoryRule
+from rollout.prompts.turns import blanked, continuation, opening
+
+_CONTEXT_TOKENS = 4
+"""A token's text can depend on those before it."""
+
+
+@dataclass(slots=True)
+class Placement:
+    """A prompt, and where its replies go in a session's tree: below `parent`, after `observed`."""
+
+    ids: list[int]
+    parent: Node
+    observed: list[int]
+    why: str
+    """Names the fork, if it makes one."""
+    place: bytes = b""
+    setting: bytes = b""
+    """These two are equal for equal requests."""
+    begun: list[Message] = field(default_factory=list)
+    """The message that the reply goes on with, if any."""
+    given: str | list[int] | None = None
+    """A completion's prompt."""
+
+    @classmethod
+    def fresh(cls, ids: list[int], why: str = "new_chat") -> Placement:
+        return cls(ids, Node.root(ids), [], why)
+
+
+def render_chat(codec: Codec, messages: Sequence[Message], options: Mapping[str, Any]) -> list[int]:
+    return codec.encode_text(codec.template.render(messages, options), special_tokens=False)
+
+
+def encode_prompt(codec: Codec, prompt: str | list[int], special_tokens: bool) -> list[int]:
+    if isinstance(prompt, str):
+        return codec.encode(prompt) if special_tokens else codec.encode_text(prompt, special_tokens=False)
+    codec.check_ids(prompt, "the prompt")
+    return prompt
+
+
+class Prompts:
+    """Places one session's requests, and remembers their replies."""
+
+    def __init__(self, codec: Codec, history: History | None) -> None:
+        self._codec, self._rule = codec, HistoryRule(codec, history)
+        self._chats, self._texts, self._ids = ChatIndex(), PrefixIndex(), PrefixIndex()
+        self._settings: dict[bytes, bytes] = {}
+
+    def place_chat(self, messages: list[Message], options: Mapping[str, Any]) -> Placement:
+        continues, setting = bool(options.get("continue_final_message")), self._setting(options)
+        trail, begun = self._chats.follow(messages, setting), list[Message]()
+        base = trail.base
+        if continues and base and base.end == len(messages) and _ran_out(base.reply.node):
+            node = base.reply.node
+            return Placement(node.ids(), node, [], "branch", base.reply.place, setting, [base.reply.message])
+        if continues:
+            trail, begun = self._chats.follow(messages[:-1], setting), messages[-1:]
+        if trail.base is None:
+            placement = Placement.fresh(render_chat(self._codec, messages, options), trail.why)
+        else:
+            placement = self._extend(messages, options, trail.base, trail.why)
+            if self._rule.watches:
+                chat = _as_sampled(messages, trail.known)
+                if ids := self._rule.rewritten(placement.ids, chat, options, continues):
+                    placement = Placement.fresh(ids, "template")
+        placement.place, placement.setting, placement.begun = trail.place, setting, begun
+        return placement
+
+    def place_completion(self, prompt: str | list[int], special_tokens: bool) -> Placement:
+        if isinstance(prompt, list):
+            self._codec.check_ids(prompt, "the prompt")
+        data = _bytes(prompt)
+        found = (self._texts if isinstance(prompt, str) else self._ids).longest(data)
+        if found and (observed := self._rest(prompt, data, *found)) is not None:
+            placement = Placement(found[0].ids() + observed, found[0], observed, "branch")
+        else:
+            placement = Placement.fresh(encode_prompt(self._codec, prompt, special_tokens), "new_prompt")
+        placement.place, placement.given = xxhash.xxh3_128_digest(data), prompt
+        return placement
+
+    def sampled(self, placement: Placement, node: Node) -> None:
+        """Remember a turn, however it ended."""
+        given, reply = placement.given, node.reply
+        if given is None:
+            self._chats.sampled(placement.place, self._raw_text(placement, node))
+        elif node.turn and not failed(node.turn):
+            self._ids.add(_bytes(placement.ids + reply), node)
+            if isinstance(given, str):
+                self._texts.add(_bytes(given + self._text_after(placement.ids, reply)), node)
+
+    def said(self, placement: Placement, node: Node, messages: list[Message]) -> None:
+        """Remember what the agent was given for a turn of a chat."""
+        message = merged([*placement.begun, *messages])
+        self._chats.add(node, placement.place, placement.setting, message, self._raw_text(placement, node))
+
+    def _extend(
+        self, messages: list[Message], options: Mapping[str, Any], base: Known, why: str
+    ) -> Placement:
+        history = [blanked(each) if each["role"] == "assistant" else each for each in messages[: base.start]]
+        node, continues = base.reply.node, bool(options.get("continue_final_message"))
+        rest = _named(messages[base.end :], base.reply.message, merged(messages[base.start : base.end]))
+        observed, _ = continuation(self._codec, history, node.reply, rest, options, continues)
+        return Placement(node.ids() + observed, node, observed, why)
+
+    def _setting(self, options: Mapping[str, Any]) -> bytes:
+        """Options that change only the opening of the next reply, as `enable_thinking` does, leave it as it is."""
+        if (key := xxhash.xxh3_128_digest(ascii(opening(options)).encode())) not in self._settings:
+            closed = opening(options) | {"add_generation_prompt": False}
+            head = self._codec.template.render([{"role": "user", "content": "."}], closed)
+            self._settings[key] = xxhash.xxh3_128_digest(ascii(head).encode())
+        return self._settings[key]
+
+    def _rest(self, prompt: str | list[int], data: bytes, node: Node, length: int) -> list[int] | None:
+        """The ids after a known turn. None if the tokenizer cannot spell that text there, as when it adds a space."""
+        if isinstance(prompt, list):
+            return prompt[length // array("i").itemsize :]
+        ids = self._codec.encode_text(text := data[length:].decode(), special_tokens=False)
+        return ids if self._text_after(node.reply, ids) == text else None
+
+    def _text_after(self, context: list[int], ids: list[int]) -> str:
+        decode, before = self._codec.backend.decode, context[-_CONTEXT_TOKENS:]
+        return decode(before + ids, skip_special_tokens=False)[
+            len(decode(before, skip_special_tokens=False)) :
+        ]
+
+    def _raw_text(self, placement: Placement, node: Node) -> str:
+        return "".join(map(text_of, placement.begun)) + self._rule.decode(node.reply)
+
+
+def _ran_out(node: Node) -> bool:
+    return node.turn is not None and node.turn.finish_reason == "length"
+
+
+def _bytes(prompt: str | list[int]) -> bytes:
+    return prompt.encode() if isinstance(prompt, str) else array("i", prompt).tobytes()
+
+
+def _as_sampled(messages: list[Message], known: list[Known]) -> list[Message]:
+    """The chat with the reasoning and content that the agent left out of its replies, so the template decides."""
+    chat, at = list[Message](), 0
+    for start, end, reply in known:
+        calls = merged(messages[start:end]).get("tool_calls")  # the agent's ids are those of its results
+        own = reply.message.get("tool_calls")
+        if calls and own:
+            calls = [theirs | {"function": ours["function"]} for theirs, ours in zip(calls, own, strict=True)]
+        chat += [*messages[at:start], reply.message | ({"tool_calls": calls} if calls and own else {})]
+        at = end
+    return chat + messages[at:]
+
+
+def _named(messages: list[Message], *replies: Message) -> list[Message]:
+    """Some templates show which tool a result is from, and OpenAI's messages have only the call's id."""
+    names = {
+        call.get("id"): call["function"]["name"] for reply in replies for call in reply.get("tool_calls", ())
+    }
+    return [
+        {"name": names[each["tool_call_id"]]} | each if each.get("tool_call_id", "") in names else each
+        for each in messages
+    ]

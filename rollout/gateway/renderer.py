@@ -1,0 +1,107 @@
+"""vLLM's renderer, with prompts that go on from a session's tokens.
+
+vLLM reads the messages. The service's codec then applies the model's template, as it does for a client's chat, and so
+proves that no part of a message is left out.
+"""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Mapping, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+from vllm.renderers.chat_utils import parse_chat_messages
+from vllm.renderers.hf import HfRenderer
+
+from rollout.errors import InputError
+from rollout.gateway.call import current
+from rollout.gateway.prompts import Placement, encode_prompt, render_chat
+from rollout.gateway.refusal import Refusal
+from rollout.prompts.chat import Message
+from rollout.prompts.codec import Codec
+
+PLACEMENT = "rollout_placement"
+_TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "thinking", "tool_reference")
+_ALWAYS = ("tools", "add_generation_prompt", "continue_final_message")
+
+
+class Renderer(HfRenderer):
+    """`options` are the gateway's own keywords for the template, whose source is `template`."""
+
+    def __init__(
+        self, model_config: Any, tokenizer: Any, codec: Codec, template: str, options: Mapping[str, Any]
+    ) -> None:
+        parallel = SimpleNamespace(_api_process_rank=0)
+        super().__init__(SimpleNamespace(model_config=model_config, parallel_config=parallel), tokenizer)
+        self._codec, self._template, self._options = codec, template, options
+
+    def read(self, messages: Sequence[Any]) -> list[Message]:
+        """Plain messages from any API's. Media are refused first, since vLLM would fetch them."""
+        for number, message in enumerate(messages):
+            if not isinstance(content := message.get("content"), str | None):
+                message["content"] = content = list(content)
+            for part in content if isinstance(content, list) else ():
+                if (kind := "text" if isinstance(part, str) else part.get("type")) not in _TEXT_PARTS:
+                    raise InputError(
+                        f"chat message {number} has a part of type {kind!r:.80}, and the service takes only text"
+                    )
+            if not isinstance(message.get("reasoning"), str | None):
+                raise InputError(f"the reasoning of chat message {number} is no text")
+            for name in ("audio", "function_call"):
+                if message.get(name):
+                    raise InputError(f"chat message {number} has `{name}`, which is not supported")
+        chat = parse_chat_messages(messages, self.model_config, "string")[0]
+        for message in chat:
+            if message["role"] == "developer" and "developer" not in self._template:
+                message["role"] = "system"
+        return [{key: value for key, value in each.items() if value is not None} for each in chat]
+
+    async def render_chat_async(self, conversations: Sequence[Any], params: Any, *_: Any, **__: Any) -> Any:
+        given = params.chat_template_kwargs.items()
+        wanted = {k: v for k, v in given if v is not None and (k in _ALWAYS or k in self._template)}
+        wanted.pop("tokenize", None)
+        options, session = {**self._options, **wanted}, current.get().session
+        chat: list[Message] = []
+
+        def place() -> Placement:
+            chat.extend(self.read(conversations[0]))
+            if not chat:
+                raise InputError("there is no message")
+            if session:
+                return session._place_chat(chat, options)
+            return Placement.fresh(render_chat(self._codec, chat, options))
+
+        return [chat], [await self._engine_input(place)]
+
+    async def render_cmpl_async(self, prompts: Sequence[Any], params: Any, **_: Any) -> list[Any]:
+        session, inputs = current.get().session, []
+        for prompt in prompts:
+            given = prompt["prompt_token_ids"] if "prompt_token_ids" in prompt else prompt["prompt"]
+
+            def place(given: Any = given) -> Placement:
+                if session:
+                    return session._place_completion(given, params.add_special_tokens)
+                return Placement.fresh(encode_prompt(self._codec, given, params.add_special_tokens))
+
+            inputs.append(each := await self._engine_input(place))
+            if isinstance(given, str):
+                each["prompt"] = given
+            elif params.needs_detokenization:
+                each["prompt"] = self._codec.backend.decode(given, skip_special_tokens=False)
+        return inputs
+
+    async def _engine_input(self, place: Callable[[], Placement]) -> dict[str, Any]:
+        """A large body is tokenised on a thread, so that other agents' tokens go on flowing."""
+        call = current.get()
+        placement = await asyncio.to_thread(place) if call.is_large else place()
+        count, most = len(placement.ids), self._codec.model.max_model_len
+        if count >= most and not call.only_counts:
+            # Agents look for these words, to know when to shorten their history.
+            raise Refusal(
+                400,
+                f"prompt is too long: this model's maximum context length is {most} tokens, "
+                f"and the prompt has {count}, which leaves no room for a reply",
+                code="context_length_exceeded",
+            )
+        return {"type": "token", "prompt_token_ids": placement.ids, PLACEMENT: placement}

@@ -1,0 +1,161 @@
+"""One agent's run through the gateway, as a tree of the tokens that were really sampled and observed."""
+
+from __future__ import annotations
+
+import itertools
+import threading
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from rollout.client.job import Job
+from rollout.client.record import Record
+from rollout.client.tree import Node, Tree
+from rollout.gateway.prompts import Placement, Prompts
+from rollout.gateway.refusal import Refusal
+from rollout.gateway.responses import ResponseStore
+from rollout.prompts.chat import Message
+from rollout.prompts.codec import Codec
+from rollout.prompts.history import History
+from rollout.prompts.request import PromptRequest
+from rollout.sampling import Sampling, sample_seed
+from rollout.types import Trajectory
+
+
+@dataclass(frozen=True)
+class SessionSpec:
+    """What a session is opened with."""
+
+    prompt_index: int
+    sample_index: int
+    metadata: Mapping[str, Any]
+    sampling: Sampling
+    history: History | None
+    priority: int
+    seed: int
+    max_tokens: int
+
+
+class Session(Record):
+    """Made by `Gateway.session`. It is safe from any thread, and keeps its trajectories once it is closed.
+
+    Example:
+        with gateway.session() as session:
+            agent(OpenAI(base_url=session.base_url, api_key=session.api_key), session.model)
+        trajectories = session.trajectories()
+    """
+
+    def __init__(
+        self,
+        codec: Codec,
+        spec: SessionSpec,
+        name: str,
+        url: str,
+        api_key: str,
+        model: str,
+        forget: Callable[[Session], None],
+    ) -> None:
+        super().__init__(codec, spec.prompt_index, spec.sample_index, spec.metadata)
+        self.id, self.api_key, self.model = name, api_key, model
+        self.base_url = f"{url}/sessions/{name}/v1"
+        """For the `openai` and `anthropic` clients alike."""
+        self._spec, self._forget = spec, forget
+        self._tree, self._prompts, self._responses = Tree(), Prompts(codec, spec.history), ResponseStore()
+        self._answered: set[bytes] = set()
+        self._lock, self._requests = threading.RLock(), itertools.count()
+        self._jobs: set[Job] = set()
+        self._engine: str | None = None
+        self._used_at = time.monotonic()
+        self._closed: Refusal | None = None
+
+    @property
+    def forks(self) -> dict[str, int]:
+        with self._lock:
+            return dict(self._tree.forks)
+
+    def trajectories(self) -> list[Trajectory]:
+        """One for each leaf, in the order in which they ended. A turn that several share is sampled in one."""
+        with self._lock:
+            return list(map(self._with_text, self._tree.trajectories(self._blank())))
+
+    def close(self) -> None:
+        """Refuse its key from now on, and cancel its requests, which leave no trajectory."""
+        self._end(Refusal(410, "this session is closed"))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _close(self) -> None:
+        self.close()
+
+    def _end(self, why: Refusal) -> None:
+        with self._lock:
+            if self._closed:
+                return
+            self._closed, jobs = why, list(self._jobs)
+            self._prompts, self._responses = Prompts(self._codec, None), ResponseStore()
+        self._forget(self)
+        for job in jobs:
+            job.cancel()
+
+    def _idle_s(self) -> float:
+        return 0.0 if self._jobs else time.monotonic() - self._used_at
+
+    def _place_chat(self, messages: list[Message], options: Mapping[str, Any]) -> Placement:
+        with self._lock:
+            return self._prompts.place_chat(messages, options)
+
+    def _place_completion(self, prompt: str | list[int], special_tokens: bool) -> Placement:
+        with self._lock:
+            return self._prompts.place_completion(prompt, special_tokens)
+
+    def _requests_for(self, placement: Placement, request: PromptRequest) -> list[PromptRequest]:
+        """One for each choice, with a seed of its own in its sampling, by which the checker replays the turn."""
+        if self._tree.tokens >= self._spec.max_tokens:
+            limit = f"the gateway's max_session_tokens is {self._spec.max_tokens:,}"
+            raise Refusal(400, f"this session holds {self._tree.tokens:,} tokens, and {limit}")
+        sampling, (index, sample), requests = request.sampling, self._indices, []
+        first = (
+            sample_seed(self._spec.seed, next(self._requests), 0) if sampling.seed is None else sampling.seed
+        )
+        for choice in range(sampling.n):
+            seed = sample_seed(first, 0, choice) if choice else first
+            own = sampling.model_copy(update={"n": 1, "seed": seed})
+            requests.append(each := PromptRequest(index, request.prompt_ids, own, request.max_tokens, seed))
+            each.first_sample, each.priority = sample, request.priority or self._spec.priority
+            each.engine = placement.parent.engine or self._engine
+            each.min_version = max(self._min_version, placement.parent.version)
+        return requests
+
+    def _began(self, job: Job) -> None:
+        with self._lock:
+            self._jobs.add(job)
+            if self._closed:
+                job.cancel()
+
+    def _finished(self, job: Job) -> None:
+        with self._lock:
+            self._jobs.discard(job)
+            self._used_at = time.monotonic()
+
+    def _add(self, placement: Placement, turn: Trajectory, engine: str | None, is_first: bool) -> Node | None:
+        """`is_first` says that no other choice of its request has been added."""
+        with self._lock:
+            if self._closed or not turn.token_ids:
+                return None
+            key = placement.place + placement.setting
+            why = "choices" if not is_first else "retry" if key in self._answered else placement.why
+            node = self._tree.add(placement.parent, placement.observed, turn, engine, why)
+            self._answered.add(key)
+            self._prompts.sampled(placement, node)
+            self._engine = engine
+            return node
+
+    def _said(self, placement: Placement, node: Node, messages: list[Message]) -> None:
+        with self._lock:
+            if not self._closed:
+                self._prompts.said(placement, node, messages)

@@ -1,0 +1,201 @@
+"""A session's tree, with scripted replies: which requests go on from sampled ids, and which fork."""
+
+import json
+import random
+import warnings
+
+import pytest
+
+from rollout import Sampling, Trajectory
+from rollout.client.tree import Node, Tree
+from rollout.gateway.parsers import ParserChoice
+from rollout.gateway.prompts import Prompts
+from rollout.prompts.chat import as_messages
+from tests.unit.test_templates import TOOLS, USER, calls, codec_of, ids_of, results, text_of
+
+ENDS = ("<|im_end|>", "<|eot_id|>", "<turn|>", "<|tool_response>", "</s>", "<|end|>")
+
+
+def codec_with_ends(name):
+    codec = codec_of(name)
+    codec.model.eos_token_ids = (
+        257,
+        *(i for end in ENDS if (i := codec.backend.token_to_id(end)) is not None),
+    )
+    return codec
+
+
+def turn_of(ids, reason="stop", version=0):
+    return Trajectory(
+        [], ids, [-1.0] * len(ids), [version] * len(ids), "", reason, untruncated_logprobs=[-1.0] * len(ids)
+    )
+
+
+class Script:
+    def __init__(self, name="qwen3", history="sampled"):
+        self.codec = codec_with_ends(name)
+        self.prompts, self.tree = Prompts(self.codec, history), Tree()
+
+    def ask(self, messages, text="Hi<|im_end|>", said=None, reason="stop", **options):
+        """Returns the placement of a request, to which the model replied with `text`."""
+        placement = self.prompts.place_chat(as_messages(messages), {"add_generation_prompt": True} | options)
+        node = self.tree.add(
+            placement.parent,
+            placement.observed,
+            turn_of(ids_of(self.codec, text), reason),
+            None,
+            placement.why,
+        )
+        self.prompts.sampled(placement, node)
+        self.prompts.said(placement, node, [said or assistant(text.removesuffix("<|im_end|>"))])
+        self.last = node
+        return placement
+
+
+def assistant(content, reasoning=None, **fields):
+    thought = dict.fromkeys(["reasoning", "reasoning_content"], reasoning) if reasoning else {}
+    return {"role": "assistant", "content": content, **thought, **fields}
+
+
+def call(name="weather", number=0, **arguments):
+    return {"id": f"call{number:05}", "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+CALLED = '{"name":"weather","arguments":{"city":"Oslo","days":2.0}}'
+SAMPLED = f"<think>\nHmm.\n</think>\n\nSo.\n<tool_call>\n{CALLED}\n</tool_call>"
+SAID = assistant("\n\nSo.\n", "\nHmm.\n", tool_calls=[call(city="Oslo", days=2.0)])
+
+
+@pytest.mark.parametrize("history", ["sampled", "template"])
+@pytest.mark.parametrize(
+    "back",
+    [
+        [SAID],
+        [assistant("So.", tool_calls=[call(days=2, city="Oslo")])],
+        [assistant("", tool_calls=SAID["tool_calls"])],
+        [assistant("", "Hmm."), assistant("So."), assistant("", tool_calls=SAID["tool_calls"])],
+        [assistant(SAMPLED)],
+    ],
+    ids=["whole", "no reasoning", "calls alone", "in parts", "raw"],
+)
+def test_a_reply_that_comes_back_in_another_form_keeps_its_ids(back, history):
+    script = Script(history=history)
+    first = script.ask(USER, f"{SAMPLED}<|im_end|>", SAID, tools=TOOLS)
+    second = script.ask([*USER, *back, *results(1)], tools=TOOLS)
+    result = "<tool_response>\nResult 0\n</tool_response>"
+    after = f"<|im_end|>\n<|im_start|>user\n{result}<|im_end|>\n<|im_start|>assistant\n"
+    assert second.ids == first.ids + ids_of(script.codec, SAMPLED + after)
+    assert not script.tree.forks
+
+
+@pytest.mark.parametrize(
+    ("back", "options", "why"),
+    [
+        (assistant("So.", tool_calls=[call(city="Rome", days=2)]), {"tools": TOOLS}, "edited"),
+        (assistant("So.", "Other.", tool_calls=SAID["tool_calls"]), {"tools": TOOLS}, "edited"),
+        (SAID, {"tools": TOOLS[:1]}, "tools"),
+    ],
+)
+def test_the_model_sees_what_the_agent_changed(back, options, why):
+    script = Script()
+    script.ask(USER, f"{SAMPLED}<|im_end|>", SAID, tools=TOOLS)
+    placement = script.ask(chat := [*USER, back, *results(1)], **options)
+    assert text_of(script.codec, placement.ids) == script.codec.template.render(chat, options)
+    assert script.tree.forks == {why: 1}
+
+
+def test_equal_replies_are_told_apart_by_their_call_ids_or_reasoning():
+    script, nodes = Script(), []
+    for number in range(3):
+        said = assistant("", f"Idea {number}", tool_calls=[call(number=number)])
+        script.ask(USER, f"<think>Idea {number}</think>...<|im_end|>", said, tools=TOOLS)
+        nodes.append(script.last)
+    by_id, by_thought = (
+        assistant("", tool_calls=[call(number=1)]),
+        assistant("", "Idea 0", tool_calls=[call(number=9)]),
+    )
+    assert [script.ask([*USER, back, *USER], tools=TOOLS).parent for back in (by_id, by_thought)] == nodes[
+        1::-1
+    ]
+
+
+def test_without_a_choice_a_rewriting_template_warns_once_and_another_never():
+    for name, count in (("qwen3", 1), ("qwen2_5", 0)):
+        script, chat = Script(name, None), list(USER)
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            for _ in range(4):
+                script.ask(chat, "<think>\nHmm.\n</think>\n\nSo.<|im_end|>")
+                chat += [assistant("<think>\nHmm.\n</think>\n\nSo."), *USER]
+        assert (len(caught), script.tree.forks) == (count, {})
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3_coder", "llama3_1", "gemma4", "smollm2"])
+def test_a_session_has_the_templates_text_also_after_a_reply_that_it_did_not_sample(name):
+    script = Script(name)
+    options = {"tools": TOOLS} if name != "smollm2" else {}
+    used = [assistant("", tool_calls=calls(1)), *results(1)] if options else []
+    chat = [*USER, assistant("One"), *USER, *used, assistant("Two"), *USER]
+    whole = script.codec.template.render(chat, options)
+    end = next(end for end in ENDS if whole.partition("One")[2].startswith(end))
+    first = script.ask(USER, f"One{end}", assistant("One"), **options)
+    second = script.ask(chat, **options)
+    assert text_of(script.codec, second.ids[len(first.ids) :]) == whole[whole.index("One") :]
+    assert not script.tree.forks
+
+
+def test_a_completion_goes_on_only_from_all_that_was_sampled():
+    script = Script()
+    prompts, reply = script.prompts, ids_of(script.codec, "é Seen:")
+    first = prompts.place_completion("Go", True)
+    prompts.sampled(first, node := first.parent.child([], turn_of(reply), None))
+    for prompt in ("Goé Seen: 3", [*first.ids, *reply, *ids_of(script.codec, " 3")]):
+        placement = prompts.place_completion(prompt, True)
+        assert (placement.parent, text_of(script.codec, placement.ids)) == (node, "<bos>Goé Seen: 3")
+    assert prompts.place_completion("Goé 3", True).parent.turn is None
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_each_token_of_any_tree_is_sampled_in_one_trajectory_after_its_own_context(seed):
+    rng, tree, nodes, contexts, failures = random.Random(seed), Tree(), [], {}, set()
+    for number in range(rng.randint(1, 30)):
+        parent = (
+            rng.choice(nodes[-3:]) if nodes and rng.random() < 0.85 else Node.root([1] * rng.randint(1, 3))
+        )
+        observed, ids = [2] * rng.randint(0, 2), [100 + 10 * number + i for i in range(rng.randint(1, 3))]
+        reason = rng.choice(["stop"] * 6 + ["length", "aborted", "error"])
+        contexts |= {token: [*parent.ids(), *observed, *ids[:at]] for at, token in enumerate(ids)}
+        node = tree.add(parent, observed, turn_of(ids, reason, number), None, "branch")
+        (nodes.append if reason in ("stop", "length") else lambda _: failures.update(ids))(node)  # noqa: B023
+    wholes, seen = tree.trajectories(Trajectory([], [], [], [], sampling=Sampling())), {}
+    assert len(wholes) == 1 + sum(tree.forks.values())
+    for whole in wholes:
+        for at, token in enumerate(whole.token_ids):
+            if whole.loss_mask[at]:
+                assert token not in seen and (token in failures) == (
+                    whole.finish_reason in ("aborted", "error")
+                )
+                seen[token] = whole.prompt_ids + whole.token_ids[:at]
+    assert seen == contexts
+
+
+@pytest.mark.parametrize(
+    ("name", "parsers"),
+    {
+        "qwen2_5": ("hermes", None),
+        "qwen3": ("hermes", "qwen3"),
+        "qwen3_instruct_2507_v2": ("hermes", None),
+        "qwen3_5_think": ("qwen3_coder", "qwen3"),
+        "qwen3_5_nothink": ("qwen3_coder", "qwen3"),
+        "glm4_7": ("glm47", "qwen3"),
+        "gemma4": ("gemma4", "gemma4"),
+        "llama3_1": ("llama3_json", None),
+        "deepseek_r1_distill": (None, "qwen3"),
+        "smollm2": (None, None),
+    }.items(),
+    ids=json.dumps,
+)
+def test_parsers_are_picked_where_they_read_the_template(name, parsers):
+    codec = codec_with_ends(name)
+    choice = ParserChoice(codec, codec.tokenizer, codec.template.source, {})
+    assert (choice.tool_parser(), choice.reasoning_parser()) == parsers

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import dataclasses
 import gc
 import pickle
@@ -17,10 +18,13 @@ import ray
 
 from benchmarks.common import judged, ratio, spread, until
 from benchmarks.http_load import Load
-from benchmarks.synthetic_engine import SyntheticEngine
+from benchmarks.synthetic_engine import BATCH, OFFERED_RATE, SyntheticEngine
 from rollout import RolloutClient, RolloutService, ServiceConfig, cluster
 from rollout.client.client import service_info
+from rollout.engine.actor import EngineActor
+from rollout.engine.sessions import POLL_S
 from rollout.models import checkpoint
+from rollout.protocol.outputs import OutputBatch
 from tests.agents import make_agent_tokenizer, save_agent_model
 
 SESSIONS = 1000
@@ -42,6 +46,15 @@ class ChatEngine(SyntheticEngine):
         )
         return core, core
 
+    async def poll(self, name: str, interval_s: float, low: int) -> OutputBatch:
+        """It makes tokens only when polled, and an agent's next turn would otherwise wait out an empty poll."""
+        session, deadline = self.manager.session(name), time.monotonic() + POLL_S
+        while not session._ready.is_set() and time.monotonic() < deadline:
+            await asyncio.sleep(BATCH / OFFERED_RATE)
+            self.core.catch_up()
+        session.wake()
+        return await EngineActor.poll(self, name, 0, low)
+
 
 def _at_once(client: RolloutClient, gateway: Any, load: Any, turns: int = 3) -> dict[str, float]:
     """The engines are paused until every session has a request on them."""
@@ -59,24 +72,30 @@ def _at_once(client: RolloutClient, gateway: Any, load: Any, turns: int = 3) -> 
     return {"whole": whole, "turns_per_s": SESSIONS * turns / seconds}
 
 
-def _turn_cost(client: RolloutClient, gateway: Any, load: Any, turns: int, cold: bool) -> tuple[float, int]:
-    """Milliseconds of the gateway's thread for the last of `turns`, and that turn's prompt length."""
+def _turn_costs(
+    client: RolloutClient, gateway: Any, load: Any, turn: int, count: int
+) -> tuple[list[float], list[float], int]:
+    """Milliseconds of the gateway's thread for that turn, in `count` sessions and in as many whose chat has a shape
+    that no other has had. Also the length of that turn's prompt."""
     thread = next(thread for thread in threading.enumerate() if thread.name == "rollout-gateway")
-    clock, request = time.pthread_getcpuclockid(thread.ident), {"max_completion_tokens": 8}
-    with gateway.session() as session:
-        ray.get(load.play.remote([(session.base_url, session.api_key, _ASK)], request, turns - 1, _RESULT))
-        (so_far,) = session.trajectories()
-        reply = service_info(client).codec.backend.decode(so_far.token_ids[-8:])
-        chat = _ASK + [{"role": "assistant", "content": reply}, {"role": "user", "content": _RESULT}] * (
-            turns - 1
+    clock, codec = time.pthread_getcpuclockid(thread.ident), service_info(client).codec
+    sessions, request, costs = [gateway.session() for _ in range(2 * count)], {"max_completion_tokens": 4}, []
+    ray.get(
+        load.play.remote(
+            [(each.base_url, each.api_key, _ASK) for each in sessions], request, turn - 1, _RESULT
         )
-        if cold:  # no other session has had a chat of this shape
-            service_info(client).codec.template._forms.clear()
+    )
+    reply = codec.backend.decode(sessions[0].trajectories()[0].token_ids[-4:])
+    chat = _ASK + [{"role": "assistant", "content": reply}, {"role": "user", "content": _RESULT}] * (turn - 1)
+    for number, session in enumerate(sessions):
+        if not number % 2:
+            codec.template._forms.clear()
         began = time.clock_gettime(clock)
         ray.get(load.play.remote([(session.base_url, session.api_key, chat)], request))
-        spent = time.clock_gettime(clock) - began
+        costs.append((time.clock_gettime(clock) - began) * 1e3)
+        session.close()
         (whole,) = session.trajectories()
-    return spent * 1e3, len(whole.prompt_ids) + whole.turns[turns - 1].start
+    return costs[1::2], costs[::2], len(whole.prompt_ids) + whole.turns[turn - 1].start
 
 
 def _held() -> tuple[int, int]:
@@ -96,20 +115,14 @@ def run(rounds: int) -> dict[str, Any]:
                 Gateway(client := service.client()) as gateway,
             ):
                 load, result = ray.remote(Load).options(num_cpus=0).remote(), {"engines": "synthetic"}
-                for name, cold in (("turn_cost", False), ("turn_cost_of_a_new_shape", True)):
-                    costs = [
-                        [_turn_cost(client, gateway, load, n, cold) for n in (10, 100)] for _ in range(rounds)
-                    ]
-                    short, long = ([pair[i][0] for pair in costs] for i in (0, 1))
-                    lengths = [length for _, length in costs[0]]
-                    result[name] = {
-                        "ms_at_10": spread(short),
-                        "ms_at_100": spread(long),
-                        "prompt_tokens": lengths,
-                    }
-                    result[name]["at_100_over_at_10"] = ratio(
-                        long, short, at_most=round(lengths[1] / lengths[0], 2)
-                    )
+                short, long = (_turn_costs(client, gateway, load, turn, 2 * rounds) for turn in (10, 100))
+                result["prompt_tokens_at_10_and_100"], most = (
+                    [short[2], long[2]],
+                    round(long[2] / short[2], 2),
+                )
+                for i, name in enumerate(("turn_cost", "turn_cost_of_a_new_shape")):
+                    result[name] = {"ms_at_10": spread(short[i]), "ms_at_100": spread(long[i])}
+                    result[name]["at_100_over_at_10"] = ratio(long[i], short[i], at_most=most)
                 runs = [_at_once(client, gateway, load) for _ in range(2)]
                 before = _held()
                 runs += [_at_once(client, gateway, load) for _ in range(rounds)]

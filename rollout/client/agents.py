@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import asyncio
 import concurrent.futures
-import contextlib
-import functools
 import inspect
 import logging
 import threading
@@ -13,9 +10,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
+from rollout.client.agent_loop import agent_loop
 from rollout.client.episode import Episode
 from rollout.client.loop import ClientLoop
 from rollout.client.record import Record
+from rollout.client.tree import failed
 from rollout.common.plain import unwrap
 from rollout.errors import InputError, RolloutError, one_line
 from rollout.prompts.history import History, check_history
@@ -110,21 +109,6 @@ class Agents:
         self._is_async = any(map(inspect.iscoroutinefunction, (agent, type(agent).__call__)))
         self._logged = False
 
-    @functools.cached_property
-    def _loop(self) -> asyncio.AbstractEventLoop:
-        ready: concurrent.futures.Future[asyncio.AbstractEventLoop] = concurrent.futures.Future()
-
-        async def serve() -> None:
-            self._stop = asyncio.Event()
-            loop = asyncio.get_running_loop()
-            # Agents hand their blocking tools to it, and the default has only a few threads.
-            loop.set_default_executor(concurrent.futures.ThreadPoolExecutor(1024, "rollout-agent"))
-            ready.set_result(loop)
-            await self._stop.wait()
-
-        threading.Thread(target=lambda: asyncio.run(serve()), name="rollout-agents", daemon=True).start()
-        return ready.result()
-
     def start(
         self, index: int, item: Any, sampling: Sampling, seed: int, options: Options, version: int
     ) -> AgentJob:
@@ -158,11 +142,6 @@ class Agents:
                 self._run(job, sample, record, _copied(item))
         return job
 
-    def close(self) -> None:
-        if "_loop" in vars(self):
-            with contextlib.suppress(RuntimeError):  # it has closed already
-                self._loop.call_soon_threadsafe(self._stop.set)
-
     def _run(self, job: AgentJob, sample: int, record: Record, item: Any) -> None:
         once, running = threading.Lock(), list[concurrent.futures.Future[None]]()
 
@@ -189,17 +168,21 @@ class Agents:
         def play_plain() -> None:
             try:
                 if inspect.isawaitable(result := self._agent(record, item)):  # such as a lambda's coroutine
-                    running.append(asyncio.run_coroutine_threadsafe(play(result), loop))
+                    running.append(loop.run(play(result)))
                 else:
                     end(None, result)
             except BaseException as error:  # noqa: BLE001
                 raised(error)
 
-        late = f"the agent did not end within agent_timeout_s, which is {self._timeout_s:g}"
-        loop, call_off = self._loop, self._client.later(self._timeout_s, lambda: end(late))
+        def late() -> None:
+            loop.probe()
+            end(f"the agent did not end within agent_timeout_s, which is {self._timeout_s:g}")
+
+        loop = agent_loop()
+        call_off = self._client.later(self._timeout_s, late)
         job._stops.append(end)
         if self._is_async:
-            running.append(asyncio.run_coroutine_threadsafe(play(), loop))
+            running.append(loop.run(play()))
         else:
             threading.Thread(target=play_plain, name="rollout-agent", daemon=True).start()
 
@@ -215,13 +198,14 @@ def _conclude(record: Record, error: str | None, reward: Any) -> Run:
     try:
         if reward is not None:
             record.reward = reward
-    except InputError as wrong:
-        error = f"an agent returns its reward, and {wrong}"
+        record.metadata = dict(record.metadata)
+    except Exception as wrong:  # noqa: BLE001 - the agent may have left anything in these
+        error, record.metadata = f"the agent's reward or metadata is refused: {one_line(wrong)}", {}
     trajectories = record.trajectories() or [record._blank()]
     if error is None and not any(each.turns for each in trajectories):
         error = trajectories[0].error or "the agent sampled nothing"
-    elif error is None and all(each.finish_reason == "error" for each in trajectories):
-        error = trajectories[-1].error
+    elif error is None and (trajectories[-1].finish_reason == "error" or all(map(failed, trajectories))):
+        error = trajectories[-1].error or "the agent hung up on every reply: end a reply early with `stop`"
     if error is not None:
         return _failed(trajectories, record.forks, error)
     return Run(trajectories, record.reward, record.forks)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import random
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -84,6 +85,7 @@ class Episode(Record):
         self._length = len(request.prompt_ids)
         self._observed = _Observed()
         self._job: Job | None = None
+        self._closed = False
         self._running, self._ended = False, request.error is not None
         self._ending: tuple[FinishReason, str | None] = "error" if request.error else "stop", request.error
 
@@ -110,6 +112,7 @@ class Episode(Record):
         sampling = self._begin(sampling)
         try:
             if not self.remaining:
+                await asyncio.sleep(0)  # a caller that loops on empty turns must not block its event loop
                 return self._nothing(sampling)
             return self._append((await await_job(self._submit, sampling))[0])
         finally:
@@ -153,7 +156,7 @@ class Episode(Record):
         return [self._with_text(each) for each in (*(join(end, blank) for end in self._segments), last)]
 
     def _close(self) -> None:
-        self._ended = True
+        self._ended = self._closed = True
         if self._job:
             self._job.cancel()
 
@@ -191,6 +194,8 @@ class Episode(Record):
     def _begin(self, sampling: Sampling | None) -> Sampling:
         if self._running:
             raise InputError("a turn is still generating")
+        if self._closed:
+            raise InputError("this episode's run has ended")
         if sampling is not None and sampling.n != 1:
             raise InputError(f"an episode is one sample, so n must be 1, not {sampling.n}")
         self._running = True

@@ -5,16 +5,16 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import threading
-from collections import deque
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
-from rollout.protocol.columns import TokenColumns
+from rollout.protocol.columns import NAMES, TokenColumns
 from rollout.types import Trajectory
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class TokenChunk:
     """The next tokens of one sample, from `start` on. The lists are slices of its `Trajectory`'s.
 
@@ -49,13 +49,17 @@ def waker(event: asyncio.Event) -> Callable[[], None]:
 
 
 class TokenFeed:
-    """An iterator of `TokenChunk`s, plain or async, for one consumer. Made by `Job.tokens`."""
+    """An iterator of `TokenChunk`s, plain or async, for one consumer. Made by `Job.tokens`.
+
+    A consumer that falls behind gets fewer and longer chunks.
+    """
 
     def __init__(self, size: int) -> None:
         self._sent, self._unfinished = [0] * size, size
-        self._chunks: deque[TokenChunk] = deque()
+        self._chunks = OrderedDict[int, TokenChunk]()
         self._lock = threading.Lock()
         self._wake: Callable[[], None] | None = None
+        self._arrived: tuple[object, asyncio.Event, Callable[[], None]] | None = None
 
     def __iter__(self) -> Self:
         return self
@@ -72,9 +76,12 @@ class TokenFeed:
         return self
 
     async def __anext__(self) -> TokenChunk:
+        if self._arrived is None or self._arrived[0] is not asyncio.get_running_loop():
+            self._arrived = asyncio.get_running_loop(), (event := asyncio.Event()), waker(event)
+        _, arrived, wake = self._arrived
         while self._unfinished:
-            arrived = asyncio.Event()
-            if chunk := self._take(waker(arrived)):
+            arrived.clear()
+            if chunk := self._take(wake):
                 return chunk
             await arrived.wait()
         raise StopAsyncIteration
@@ -84,7 +91,7 @@ class TokenFeed:
             if not self._chunks:
                 self._wake = wake
                 return None
-            chunk = self._chunks.popleft()
+            chunk = self._chunks.popitem(last=False)[1]
         self._unfinished -= chunk.trajectory is not None
         return chunk
 
@@ -97,15 +104,16 @@ class TokenFeed:
         trajectory: Trajectory | None = None,
     ) -> None:
         """Queue whatever is new in all of a sample's `columns` so far."""
-        start, self._sent[slot] = self._sent[slot], len(columns)
-        if start == len(columns) and trajectory is None:
+        start, self._sent[slot] = self._sent[slot], (end := len(columns.token_ids))
+        if start == end and trajectory is None:
             return
-        new = columns[start:].to_fields()
-        chunk = TokenChunk(
-            *indices, slot, start, **new, top_logprobs=top_logprobs[start:], trajectory=trajectory
-        )
         with self._lock:
-            self._chunks.append(chunk)
+            if (chunk := self._chunks.get(slot)) is None:
+                chunk = self._chunks[slot] = TokenChunk(*indices, slot, start, [], [], [], [], [])
+            for name in NAMES:
+                getattr(chunk, name).extend(getattr(columns, name)[start:])
+            chunk.top_logprobs += top_logprobs[start:]
+            chunk.trajectory = trajectory
             wake, self._wake = self._wake, None
         if wake:
             wake()

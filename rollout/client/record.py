@@ -7,7 +7,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from rollout.common.plain import plain
+from rollout.common.plain import unwrap
 from rollout.errors import InputError
 from rollout.prompts.codec import Codec
 from rollout.protocol.columns import TokenColumns
@@ -70,7 +70,7 @@ class Record(abc.ABC):
 
 
 def as_reward(value: Any) -> float | None:
-    if (reward := plain(value)) is None:
+    if (reward := unwrap(value)) is None:
         return None
     if not isinstance(reward, int | float) or not abs(reward) < 1e300:
         raise InputError(f"a reward must be a finite number or None, not {reward!r:.80}")

@@ -302,8 +302,6 @@ class Stream:
         self._wake.set()
         for pending in list(self._pending.values()):
             pending.job.cancel()
-        if self._agents:
-            self._agents.close()
 
     def __enter__(self) -> Self:
         return self

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +22,8 @@ from rollout.gateway import fields
 from rollout.gateway.call import Call
 from rollout.gateway.handlers import Handlers
 from rollout.gateway.refusal import Refusal, refusal_of
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -80,13 +83,19 @@ class Apis:
             _prepare_responses(call)
         elif api.name == "chat" and body.get("continue_final_message"):
             body.setdefault("add_generation_prompt", False)
-        try:
-            request = api.request.model_validate(dict(body))
+        try:  # vLLM would take only four stop strings, so `to_sampling` reads those from the body
+            request = api.request.model_validate({k: v for k, v in body.items() if k not in fields.STOPS})
         except pydantic.ValidationError as error:
             # Of the members of a union, the one that got furthest is the one that was meant.
             worst = max(error.errors(include_url=False), key=lambda each: len(each["loc"]))
             raise Refusal(400, worst["msg"], clean_loc_for_param(worst["loc"]) or None) from None
+        except (KeyError, AttributeError) as error:  # some of vLLM's checks run before the types are known
+            raise Refusal(400, f"the request is malformed: {one_line(error)}") from None
         fields.check(api.name, body, self.handlers.abilities)
+        most = self.handlers.models.model_config.max_model_len
+        for name in fields.LENGTHS:  # a reply is cut to the room that is left
+            if (vars(request).get(name) or 0) > most:
+                setattr(request, name, most)
         if request.model and not self.handlers.models.is_base_model(request.model):
             served = ", ".join(each.name for each in self.handlers.models.base_model_paths)
             cause = f"the model {request.model!r:.80} is not served: ask for {served}, or give the gateway `aliases`"
@@ -109,11 +118,7 @@ def _prepare_responses(call: Call) -> None:
     body["input"] = items = [*(session._responses.items(previous) if session and previous else ()), *items]
     for item in items:
         parts = item.get("content") if isinstance(item, dict) else None
-        if (
-            isinstance(parts, list)
-            and len(parts) > 1
-            and (item.get("role") == "assistant" or "summary" in item)
-        ):
+        if isinstance(parts, list) and parts and (item.get("role") == "assistant" or "summary" in item):
             if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
                 raise Refusal(400, "an assistant's message has a part that is no text", "input")
             item["content"] = [
@@ -157,7 +162,10 @@ def _explain(call: Call, error: Exception) -> Refusal:
         return call.refusal or refusal_of(error)
     if isinstance(error, RecursionError):
         return Refusal(400, "the request is nested too deeply")
-    return Refusal(500, one_line(error)) if call.has_output else _from_vllm(create_error_response(error))
+    refusal = Refusal(500, one_line(error)) if call.has_output else _from_vllm(create_error_response(error))
+    if refusal.status >= 500:
+        log.error("a request failed", exc_info=error)
+    return refusal
 
 
 def _from_vllm(response: Any) -> Refusal:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import codecs
 import contextlib
-import logging
 import re
 import time
 from collections.abc import Awaitable, Callable
@@ -25,10 +24,9 @@ from rollout.gateway.refusal import Refusal, refusal_of
 from rollout.gateway.registry import Registry
 from rollout.gateway.session import Session
 
-log = logging.getLogger(__name__)
-
 # Anthropic's client adds a `/v1` of its own to the base URL.
 _PATH = re.compile(r"(?:/sessions/(?P<session>[^/]+))?(?:/v1){0,2}(?:/(?P<route>.*?))?/?", re.DOTALL)
+_ADMIN = ("", "sessions", "trajectories", "trajectories.parquet")
 _BODY_TIMEOUT_S = 60.0
 _LARGE_BYTES = 1 << 17
 _JSON = "application/json"
@@ -58,8 +56,6 @@ class App:
             return
         except RolloutError as error:
             refusal = refusal_of(error)
-            if refusal.status == 500:
-                log.error("%s failed: %s", route, refusal)
             anthropic = route.startswith("messages") or "anthropic-version" in request.headers
             response = _json(refusal.as_anthropic() if anthropic else refusal.as_openai(), refusal.status)
         if response is not None:
@@ -73,8 +69,9 @@ class App:
         owner = self._owner(request)
         if name is None and owner is None:
             name = headers.get("x-session-id")
-        if owner is not None and (name not in (None, owner) or route == "sessions"):
-            raise Refusal(403, "this key is a session's, and opens that session alone")
+        # A policy may read its agent's key. With more than this it could set its reward, or read the answer.
+        if owner is not None and (name not in (None, owner) or route in _ADMIN):
+            raise Refusal(403, "this key is a session's, and only samples in that session")
         session = self._registry.get(name) if (name := name or owner) else None
         if session:
             session._used_at = time.monotonic()

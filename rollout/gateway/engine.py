@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
 import functools
 import random
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from typing import Any
 
+from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
 from vllm.exceptions import GenerationError
 from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.sampling_params import RequestOutputKind
 
+from rollout.client.feed import TokenChunk
+from rollout.client.job import Job
 from rollout.client.loop import ClientLoop
 from rollout.client.scoring import score_ids
 from rollout.client.tree import failed
@@ -21,12 +26,15 @@ from rollout.gateway.outputs import Writer, as_logprobs
 from rollout.gateway.prompts import Placement
 from rollout.gateway.refusal import Refusal, refusal_of
 from rollout.gateway.renderer import PLACEMENT, Renderer
-from rollout.gateway.sampling import count_logprobs, to_sampling
+from rollout.gateway.sampling import Thinking, count_logprobs, to_sampling
 from rollout.prompts.request import PromptRequest
 from rollout.sampling import Sampling
 from rollout.types import Trajectory
 
 _NEUTRAL = Sampling()
+_EVENTS_A_SECOND = 3000
+"""Over all streams. An event costs about the same whatever its size, so many streams get fewer and fuller ones."""
+_SHORTEST_GAP_S, _LONGEST_GAP_S = 0.02, 0.1
 
 
 class FleetEngine:
@@ -37,6 +45,7 @@ class FleetEngine:
     def __init__(self, loop: ClientLoop, renderer: Renderer) -> None:
         self.renderer, self.model_config = renderer, renderer.model_config
         self.parser: Any = None
+        self._streams = 0
         self._loop, self._codec = loop, loop.service.codec
 
     def check_admission(self, n: int) -> None:
@@ -71,22 +80,33 @@ class FleetEngine:
                     [each.write(turn, turn) for each, turn in zip(writers, turns, strict=True)], True
                 )
                 return
-            async for chunk in choices.job.tokens():
-                if chunk.trajectory is not None:
-                    _conclude(call, choices, chunk.position, chunk.trajectory)
-                    left -= 1
-                call.has_output = True
-                yield output([writers[chunk.position].write(chunk, chunk.trajectory)], not left)
+            async with contextlib.aclosing(self._paced(choices.job, left)) as chunks:
+                async for chunk in chunks:
+                    if chunk.trajectory is not None:
+                        _conclude(call, choices, chunk.position, chunk.trajectory)
+                        left -= 1
+                    call.has_output = True
+                    yield output([writers[chunk.position].write(chunk, chunk.trajectory)], not left)
         except (RolloutError, ValueError) as error:
             call.refusal = call.refusal or refusal_of(error)
             raise GenerationError(call.refusal.message) from None
+
+    async def _paced(self, job: Job, count: int) -> AsyncGenerator[TokenChunk]:
+        self._streams += count
+        try:
+            async for chunk in job.tokens():
+                yield chunk
+                if not job.done() and self._streams > _EVENTS_A_SECOND * _SHORTEST_GAP_S:
+                    await asyncio.sleep(min(self._streams / _EVENTS_A_SECOND, _LONGEST_GAP_S) / count)
+        finally:
+            self._streams -= count
 
     def _request(
         self, call: Call, placement: Placement, params: Any, hints: Mapping[str, Any]
     ) -> PromptRequest:
         defaults = call.session._spec.sampling if call.session else _NEUTRAL
-        thinking_end = params.structured_outputs and self._thinking_end(placement.ids, hints)
-        sampling = to_sampling(params, call.body, defaults, thinking_end)
+        thinking = params.structured_outputs and self._thinking(placement.ids, hints)
+        sampling = to_sampling(params, call.body, defaults, thinking)
         seed = random.SystemRandom().getrandbits(63) if sampling.seed is None else sampling.seed
         room = self._codec.model.max_model_len - len(placement.ids)
         self._codec.check(
@@ -94,16 +114,18 @@ class FleetEngine:
         )
         return request
 
-    def _thinking_end(self, ids: list[int], hints: Mapping[str, Any]) -> str | None:
-        """The text that will end the reply's thinking, if it begins with any."""
+    def _thinking(self, ids: list[int], hints: Mapping[str, Any]) -> Thinking | None:
+        """None if the reply to this prompt has none."""
         if (settings := hints.get("reasoning_parser_kwargs")) is None or hints.get("reasoning_ended"):
             return None
         parser = self.parser(self.renderer.tokenizer, model_config=self.model_config, **settings)
         if parser.is_reasoning_end(ids):
             return None
-        return (
-            parser.reasoning_parser.reasoning_end_str or self._loop.service.launch.config.thinking_markers[1]
-        )
+        parser.set_prompt_token_ids(ids)
+        markers, plain = parser.reasoning_parser, ChatCompletionRequest(messages=[])
+        is_optional = parser.parse("Answer", plain)[1] == "Answer"
+        end = markers.reasoning_end_str or self._loop.service.launch.config.thinking_markers[1]
+        return Thinking(markers.reasoning_start_str if is_optional else None, end)
 
     async def _score(self, ids: list[int], count: int | None, priority: int) -> list[Any] | None:
         if count is None:

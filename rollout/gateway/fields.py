@@ -8,7 +8,7 @@ from typing import Any
 
 from rollout.gateway.refusal import Refusal
 
-MOST_CHOICES = 128
+_MOST_CHOICES = 128
 
 _SAMPLING = """model stream temperature top_p top_k min_p seed stop stop_token_ids ignore_eos logit_bias priority
     frequency_penalty presence_penalty repetition_penalty thinking_token_budget structured_outputs request_id
@@ -16,10 +16,14 @@ _SAMPLING = """model stream temperature top_p top_k min_p seed stop stop_token_i
 _COMPLETING = """n logprobs max_tokens min_tokens allowed_token_ids response_format stream_options
     return_token_ids return_tokens_as_token_ids return_weight_versions"""
 _CHATTING = "tools tool_choice parallel_tool_calls top_logprobs include_reasoning chat_template_kwargs"
-_LABELS = "user metadata store safety_identifier prompt_cache_key prompt_cache_retention prompt_cache_options"
+_LABELS = """user metadata client_metadata store safety_identifier prompt_cache_key prompt_cache_retention
+    prompt_cache_options"""
 """These do not bear on what is sampled."""
+STOPS = ("stop", "stop_sequences")
+LENGTHS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "best_of": (1,),
+    "context_management": ({"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}, {"edits": []}),
     "length_penalty": (1,),
     "modalities": (["text"],),
     "service_tier": ("auto", "default", "standard_only"),
@@ -52,6 +56,12 @@ class Abilities:
     template: str
     parses_tools: bool
     parses_reasoning: bool
+    forces_tools: bool
+    """Its tool parser can make the model call a tool."""
+    tags_tools: bool
+    """It has a grammar for calls, which strict tools need, and tools beside a schema for the answer."""
+    limits_thinking: bool
+    """The service's `thinking_markers` are the model's."""
 
 
 def check(api: str, body: Mapping[str, Any], model: Abilities) -> None:
@@ -84,6 +94,8 @@ def _unhonoured(api: str, body: Mapping[str, Any], model: Abilities) -> Iterator
         yield "include", f"it can have only {' and '.join(_INCLUDES)}"
     if body.get("add_generation_prompt") is False and not body.get("continue_final_message"):
         yield "add_generation_prompt", "it can be false only with continue_final_message"
+    if isinstance(count := body.get("n"), int | float) and count > _MOST_CHOICES:
+        yield "n", f"it can be at most {_MOST_CHOICES}"
     yield from _tools(body, model)
     yield from _template(body, model)
     if api == "messages":
@@ -92,17 +104,30 @@ def _unhonoured(api: str, body: Mapping[str, Any], model: Abilities) -> Iterator
 
 def _tools(body: Mapping[str, Any], model: Abilities) -> Iterator[tuple[str, str]]:
     tools, choice = body.get("tools") or (), body.get("tool_choice")
-    for tool in tools:
-        if tool.get("type") not in (None, "function", "custom", "namespace"):
+    items = body["input"] if isinstance(body.get("input"), list) else ()
+    added = [
+        tool for item in items if item.get("type") == "additional_tools" for tool in item.get("tools") or ()
+    ]
+    for tool in (*tools, *added):
+        if (
+            tool.get("type") not in (None, "function", "custom", "namespace")
+            and tool.get("execution") != "client"
+        ):
             yield "tools", f"the gateway runs no tool itself, and one has the type {tool['type']!r:.80}"
     kind = choice.get("type", "function") if isinstance(choice, Mapping) else choice
     if kind not in (None, "none", "auto", "required", "any", "function", "custom", "tool"):
         yield "tool_choice", f"it has the type {kind!r:.80}"
     if tools and kind != "none" and not model.parses_tools:
-        yield (
-            "tools",
-            "no tool parser is known to fit this model's chat template; give the gateway a tool_parser",
-        )
+        yield "tools", "no parser is known to fit this model; give the gateway a tool_parser"
+    if tools and kind not in (None, "none", "auto") and not model.forces_tools:
+        yield "tool_choice", "this model's tool parser cannot force a call"
+    formats = (
+        body.get("response_format"),
+        *((body.get(key) or {}).get("format") for key in ("text", "output_config")),
+    )
+    shaped = body.get("structured_outputs") or any(each and each.get("type") != "text" for each in formats)
+    if tools and kind in (None, "auto") and shaped and not model.tags_tools:
+        yield "tools", "with this model's tool parser, a schema for the answer would allow no call"
 
 
 def _template(body: Mapping[str, Any], model: Abilities) -> Iterator[tuple[str, str]]:
@@ -119,19 +144,27 @@ def _template(body: Mapping[str, Any], model: Abilities) -> Iterator[tuple[str, 
         "reasoning.effort": (body.get("reasoning") or {}).get("effort"),
         "output_config.effort": (body.get("output_config") or {}).get("effort"),
     }
+    if efforts["output_config.effort"] == "high":  # Anthropic's default
+        del efforts["output_config.effort"]
     if "reasoning_effort" not in model.template and "enable_thinking" not in model.template:
         for name, effort in efforts.items():
             if effort is not None and (effort != "none" or model.parses_reasoning):
                 yield name, unread
-    if (body.get("thinking") or {}).get("type") == "enabled" and not model.parses_reasoning:
-        yield (
-            "thinking",
-            "no reasoning parser is known to fit this model; give the gateway a reasoning_parser",
-        )
+    thinking = body.get("thinking") or {}
+    if thinking.get("type") == "enabled" and not model.parses_reasoning:
+        yield "thinking", "no parser is known to fit this model; give the gateway a reasoning_parser"
+    if (
+        not model.limits_thinking
+        and thinking.get("budget_tokens", body.get("thinking_token_budget")) is not None
+    ):
+        name = "thinking.budget_tokens" if thinking else "thinking_token_budget"
+        yield name, "the service's thinking_markers are not this model's"
 
 
 def _blocks(body: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     """vLLM drops these blocks of Anthropic's without a word."""
+    if isinstance(system := body.get("system"), list) and any(block["type"] != "text" for block in system):
+        yield "system", "it has a block that is no text"
     for number, message in enumerate(body["messages"]):
         for block in message["content"] if isinstance(message["content"], list) else ():
             inner = block.get("content") if block["type"] == "tool_result" else None

@@ -6,13 +6,13 @@ import asyncio
 import contextlib
 import ipaddress
 import random
+import resource
 import secrets
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 import ray
-from vllm.utils.system_utils import set_ulimit
 
 from rollout.client.client import RolloutClient
 from rollout.common.plain import plain, unwrap
@@ -88,7 +88,7 @@ class Gateway:
             self._registry = Registry(
                 loop.service.codec, self.url, self.model, self.api_key, max_sessions, idle_timeout_s
             )
-            set_ulimit()  # each agent holds a connection
+            _allow_many_files()
             app = App(Apis(handlers), self._registry, self.session, self._health, max_body_bytes)
             stack.callback(Server(app, listener, self._registry.sweep).close)
             stack.callback(self._registry.shut)
@@ -154,3 +154,9 @@ def _url(host: str, port: int) -> str:
     if ipaddress.ip_address(host).is_unspecified:
         host = ray.util.get_node_ip_address()
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _allow_many_files() -> None:
+    """Each agent holds a connection, and the usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1 << 16)), hard))

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import logging
 import tempfile
 from collections import defaultdict
 from collections.abc import AsyncIterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from vllm.config import ModelConfig
 from vllm.entrypoints.anthropic.serving import AnthropicServingMessages
 from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat
@@ -28,6 +30,8 @@ from rollout.gateway.fields import Abilities
 from rollout.gateway.parsers import ParserChoice
 from rollout.gateway.renderer import Renderer
 
+log = logging.getLogger(__name__)
+
 
 def _said(renderer: Renderer, choice: int, messages: Sequence[Any]) -> None:
     if (call := current.get()).session and call.choices:
@@ -44,39 +48,57 @@ class Chat(OpenAIServingChat):
         return response
 
     async def chat_completion_stream_generator_raw(self, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
-        deltas, records = defaultdict[int, list[Any]](list), current.get().session is not None
+        heard, records = defaultdict[int, _Heard](_Heard), current.get().session is not None
         async for chunk in super().chat_completion_stream_generator_raw(*args, **kwargs):
             for choice in getattr(chunk, "choices", ()) if records else ():
-                deltas[choice.index].append(choice.delta)
+                heard[choice.index].add(choice.delta)
                 if choice.finish_reason:
-                    _said(self.renderer, choice.index, [_message(deltas.pop(choice.index))])
+                    _said(self.renderer, choice.index, [heard.pop(choice.index).message()])
             yield chunk
 
 
-def _message(deltas: Sequence[Any]) -> dict[str, Any]:
-    """What a client puts together from a stream."""
-    calls: dict[int, dict[str, Any]] = {}
-    for part in (part for delta in deltas for part in delta.tool_calls):
-        call = calls.setdefault(part.index, {"id": part.id, "function": {"name": "", "arguments": ""}})
-        for name in call["function"]:
-            call["function"][name] += getattr(part.function, name, None) or ""
-    texts = {
-        name: "".join(getattr(delta, name) or "" for delta in deltas) for name in ("content", "reasoning")
-    }
-    return {"role": "assistant", "tool_calls": list(calls.values())} | {
-        k: v or None for k, v in texts.items()
-    }
+class _Heard:
+    """The message that a client puts together from a stream."""
+
+    def __init__(self) -> None:
+        self._content, self._reasoning = list[str](), list[str]()
+        self._calls: dict[int, dict[str, Any]] = {}
+
+    def add(self, delta: Any) -> None:
+        self._content.append(delta.content or "")
+        self._reasoning.append(delta.reasoning or "")
+        for part in delta.tool_calls:
+            call = self._calls.setdefault(
+                part.index, {"id": part.id, "function": {"name": "", "arguments": ""}}
+            )
+            for name in call["function"]:
+                call["function"][name] += getattr(part.function, name, None) or ""
+
+    def message(self) -> dict[str, Any]:
+        texts = {"content": "".join(self._content), "reasoning": "".join(self._reasoning) or None}
+        return {"role": "assistant", "tool_calls": list(self._calls.values()), **texts}
 
 
 class Messages(AnthropicServingMessages, Chat):
     """Anthropic's Messages. There a last message of the assistant is the beginning of the reply."""
 
     @classmethod
-    def to_chat_completion_request(cls, *args: Any, **kwargs: Any) -> Any:
-        request = super().to_chat_completion_request(*args, **kwargs)
+    def to_chat_completion_request(cls, given: Any, **kwargs: Any) -> Any:
+        request = super().to_chat_completion_request(given, **kwargs)
         if request.messages and request.messages[-1]["role"] == "assistant":
             request.add_generation_prompt, request.continue_final_message = False, True
+        if given.thinking and given.thinking.type in ("enabled", "adaptive"):
+            request.chat_template_kwargs = {"enable_thinking": True} | (request.chat_template_kwargs or {})
         return request
+
+    def messages_full_converter(self, response: Any) -> Any:
+        """A tool's input must be an object. A failure here would have the client retry a turn that is recorded."""
+        for call in response.choices[0].message.tool_calls:
+            try:
+                msgspec.json.decode(call.function.arguments, type=dict)
+            except msgspec.DecodeError:
+                call.function.arguments = "{}"
+        return super().messages_full_converter(response)
 
 
 class Responses(OpenAIServingResponses):
@@ -109,7 +131,6 @@ class Handlers:
         choice = ParserChoice(codec, tokenizer, template, options)
         self.tool_parser = choice.tool_parser() if tool_parser == "auto" else tool_parser
         self.reasoning_parser = choice.reasoning_parser() if reasoning_parser == "auto" else reasoning_parser
-        self.abilities = Abilities(template, bool(self.tool_parser), bool(self.reasoning_parser))
         self._renderer = Renderer(config, tokenizer, codec, template, options)
         engine = FleetEngine(loop, self._renderer)
         self.models = OpenAIServingModels(engine, [BaseModelPath(name, names[0]) for name in names])
@@ -128,6 +149,8 @@ class Handlers:
             self.close()
             raise ConfigError(f"the gateway's parsers: {one_line(error.__cause__ or error)}") from None
         engine.parser = online.parser
+        markers = loop.service.launch.config.thinking_markers
+        self.abilities = _abilities(template, online.parser and online.parser(tokenizer), markers[1])
         if self.tool_parser:
             online.parser = _leaves_tools_open(online.parser)
         self.chat = Chat(engine, self.models, "assistant", online_renderer=online, **shared)
@@ -140,6 +163,16 @@ class Handlers:
     def close(self) -> None:
         self._renderer.shutdown()
         self._folder.cleanup()
+
+
+def _abilities(template: str, parser: Any, thinking_end: str) -> Abilities:
+    tools, reasoning = (parser.tool_parser, parser.reasoning_parser) if parser else (None, None)
+    tags = tools is not None and tools.structural_tag_model is not None
+    forces = tags or (tools is not None and tools.supports_required_and_named)
+    if tools is not None and not tags:
+        log.warning("this model's tool parser has no grammar for calls, so strict tools are not enforced")
+    limits = reasoning is None or reasoning.reasoning_end_str in (None, thinking_end)
+    return Abilities(template, tools is not None, reasoning is not None, forces, tags, limits)
 
 
 def _leaves_tools_open(parser: Any) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import functools
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 from types import SimpleNamespace
@@ -16,6 +17,8 @@ from rollout.client.feed import TokenChunk
 from rollout.sampling import Sampling
 from rollout.types import Trajectory
 
+_CONTEXT_TOKENS = 8
+
 
 class Writer:
     """Makes one choice's outputs. vLLM's detokeniser holds back text that may yet become a stop string."""
@@ -24,17 +27,25 @@ class Writer:
         self, tokenizer: Any, prompt_ids: list[int], params: Any, sampling: Sampling, index: int
     ) -> None:
         self._index, self._logprobs, self._stopped = index, params.logprobs, False
-        if sampling.stop or sampling.min_tokens:  # they may be a session's defaults
-            params = copy.copy(params)
-            params.stop, params.min_tokens = list(sampling.stop), sampling.min_tokens
-        request = SimpleNamespace(request_id="", sampling_params=params, prompt_token_ids=prompt_ids)
-        self._text = IncrementalDetokenizer.from_new_request(tokenizer, request)
+        self._tokenizer, self._prompt_ids, self._params = tokenizer, prompt_ids, params
+        if sampling.stop or sampling.min_tokens:
+            self._params = copy.copy(params)
+            self._params.stop, self._params.min_tokens = list(sampling.stop), sampling.min_tokens
+
+    @functools.cached_property
+    def _text(self) -> Any:
+        request = SimpleNamespace(
+            request_id="", sampling_params=self._params, prompt_token_ids=self._prompt_ids
+        )
+        return IncrementalDetokenizer.from_new_request(self._tokenizer, request)
 
     def write(self, new: TokenChunk | Trajectory, whole: Trajectory | None) -> CompletionOutput:
         """`whole` comes with the last tokens."""
         by_token = whole is not None and whole.finish_reason == "stop" and whole.stop_string is None
-        self._stopped = self._stopped or self._text.update(new.token_ids, by_token) is not None
-        text = self._text.get_next_output_text(whole is not None, delta=True)
+        text = self._at_once(new.token_ids[: len(new.token_ids) - by_token]) if new is whole else None
+        if text is None:
+            self._stopped = self._stopped or self._text.update(new.token_ids, by_token) is not None
+            text = self._text.get_next_output_text(whole is not None, delta=True)
         logprobs = None
         if self._logprobs is not None:
             logprobs = as_logprobs(new.token_ids, new.untruncated_logprobs, new.top_logprobs, self._logprobs)
@@ -44,6 +55,17 @@ class Writer:
             named = by_token and whole.token_ids[-1] in whole.sampling.stop_token_ids
             output.stop_reason = whole.token_ids[-1] if named else whole.stop_string
         return output
+
+    def _at_once(self, ids: list[int]) -> str | None:
+        """A whole reply's text in one call, which is many times faster, where that gives the same."""
+        params, decode = self._params, self._tokenizer.backend_tokenizer.decode
+        if params.stop or params.include_stop_str_in_output or not params.spaces_between_special_tokens:
+            return None
+        context = self._prompt_ids[-_CONTEXT_TOKENS:]
+        before, after = (decode(each, params.skip_special_tokens) for each in (context, context + ids))
+        return (
+            after[len(before) :] if before and after.startswith(before) and "\ufffd" not in before else None
+        )
 
 
 def as_logprobs(

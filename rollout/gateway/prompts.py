@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
+import threading
 from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import xxhash
+from cachetools import LRUCache, cached
 
 from rollout.client.tree import Node, failed
+from rollout.errors import InputError
 from rollout.gateway.chats import ChatIndex, Known, merged
 from rollout.gateway.prefixes import PrefixIndex
 from rollout.prompts.chat import Message, text_of
@@ -60,10 +64,9 @@ class Prompts:
     def __init__(self, codec: Codec, history: History | None) -> None:
         self._codec, self._rule = codec, HistoryRule(codec, history)
         self._chats, self._texts, self._ids = ChatIndex(), PrefixIndex(), PrefixIndex()
-        self._settings: dict[bytes, bytes] = {}
 
     def place_chat(self, messages: list[Message], options: Mapping[str, Any]) -> Placement:
-        continues, setting = bool(options.get("continue_final_message")), self._setting(options)
+        continues, setting = bool(options.get("continue_final_message")), _setting(self._codec, options)
         trail, begun = self._chats.follow(messages, setting), list[Message]()
         base = trail.base
         if continues and base and base.end == len(messages) and _ran_out(base.reply.node):
@@ -73,8 +76,10 @@ class Prompts:
             trail, begun = self._chats.follow(messages[:-1], setting), messages[-1:]
         if trail.base is None:
             placement = Placement.fresh(render_chat(self._codec, messages, options), trail.why)
+        elif (extended := self._extend(messages, options, trail.base, trail.why)) is None:
+            placement = Placement.fresh(render_chat(self._codec, messages, options), "template")
         else:
-            placement = self._extend(messages, options, trail.base, trail.why)
+            placement = extended
             if self._rule.watches:
                 chat = _as_sampled(messages, trail.known)
                 if ids := self._rule.rewritten(placement.ids, chat, options, continues):
@@ -111,20 +116,21 @@ class Prompts:
 
     def _extend(
         self, messages: list[Message], options: Mapping[str, Any], base: Known, why: str
-    ) -> Placement:
+    ) -> Placement | None:
+        """None if the template cannot put the new messages after the sampled tokens."""
         history = [blanked(each) if each["role"] == "assistant" else each for each in messages[: base.start]]
         node, continues = base.reply.node, bool(options.get("continue_final_message"))
         rest = _named(messages[base.end :], base.reply.message, merged(messages[base.start : base.end]))
-        observed, _ = continuation(self._codec, history, node.reply, rest, options, continues)
-        return Placement(node.ids() + observed, node, observed, why)
-
-    def _setting(self, options: Mapping[str, Any]) -> bytes:
-        """Options that change only the opening of the next reply, as `enable_thinking` does, leave it as it is."""
-        if (key := xxhash.xxh3_128_digest(ascii(opening(options)).encode())) not in self._settings:
-            closed = opening(options) | {"add_generation_prompt": False}
-            head = self._codec.template.render([{"role": "user", "content": "."}], closed)
-            self._settings[key] = xxhash.xxh3_128_digest(ascii(head).encode())
-        return self._settings[key]
+        # Some templates take only one call in a reply, whatever their model has written.
+        single = [
+            each | {"tool_calls": each["tool_calls"][:1]} if "tool_calls" in each else each
+            for each in history
+        ]
+        for past in (history, single):
+            with contextlib.suppress(InputError):
+                observed, _ = continuation(self._codec, past, node.reply, rest, options, continues)
+                return Placement(node.ids() + observed, node, observed, why)
+        return None
 
     def _rest(self, prompt: str | list[int], data: bytes, node: Node, length: int) -> list[int] | None:
         """The ids after a known turn. None if the tokenizer cannot spell that text there, as when it adds a space."""
@@ -143,6 +149,17 @@ class Prompts:
         return "".join(map(text_of, placement.begun)) + self._rule.decode(node.reply)
 
 
+@cached(LRUCache(1024), lambda codec, options: (codec, _digest(opening(options))), threading.Lock())
+def _setting(codec: Codec, options: Mapping[str, Any]) -> bytes:
+    """Options that change only the opening of the next reply, as `enable_thinking` does, leave it as it is."""
+    closed = opening(options) | {"add_generation_prompt": False}
+    return _digest(codec.template.render([{"role": "user", "content": "."}], closed))
+
+
+def _digest(value: Any) -> bytes:
+    return xxhash.xxh3_128_digest(ascii(value).encode())
+
+
 def _ran_out(node: Node) -> bool:
     return node.turn is not None and node.turn.finish_reason == "length"
 
@@ -155,11 +172,14 @@ def _as_sampled(messages: list[Message], known: list[Known]) -> list[Message]:
     """The chat with the reasoning and content that the agent left out of its replies, so the template decides."""
     chat, at = list[Message](), 0
     for start, end, reply in known:
-        calls = merged(messages[start:end]).get("tool_calls")  # the agent's ids are those of its results
-        own = reply.message.get("tool_calls")
-        if calls and own:
-            calls = [theirs | {"function": ours["function"]} for theirs, ours in zip(calls, own, strict=True)]
-        chat += [*messages[at:start], reply.message | ({"tool_calls": calls} if calls and own else {})]
+        sent, own = merged(messages[start:end]), dict(reply.message)
+        if sent.get("tool_calls") and own.get("tool_calls"):  # the agent's ids are those of its results
+            pairs = zip(sent["tool_calls"], own["tool_calls"], strict=True)
+            own["tool_calls"] = [theirs | {"function": ours["function"]} for theirs, ours in pairs]
+        stop = reply.node.turn and reply.node.turn.stop_string
+        if stop and text_of(sent).rstrip().endswith(stop.strip() or stop):
+            own["content"] = text_of(own) + stop
+        chat += [*messages[at:start], own]
         at = end
     return chat + messages[at:]
 

@@ -7,6 +7,7 @@ proves that no part of a message is left out.
 from __future__ import annotations
 
 import asyncio
+import re
 from collections.abc import Callable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
@@ -23,6 +24,7 @@ from rollout.prompts.codec import Codec
 
 PLACEMENT = "rollout_placement"
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "thinking", "tool_reference")
+_SYSTEM = ("system", "developer")
 _ALWAYS = ("tools", "add_generation_prompt", "continue_final_message")
 
 
@@ -52,9 +54,13 @@ class Renderer(HfRenderer):
                 if message.get(name):
                     raise InputError(f"chat message {number} has `{name}`, which is not supported")
         chat = parse_chat_messages(messages, self.model_config, "string")[0]
-        for message in chat:
-            if message["role"] == "developer" and "developer" not in self._template:
-                message["role"] = "system"
+        if not re.search("[\"']developer[\"']", self._template) and any(
+            m["role"] == "developer" for m in chat
+        ):
+            # As in vLLM, one system message stands for them all.
+            rules = [each["content"] for each in chat if each["role"] in _SYSTEM and each["content"]]
+            rest = [each for each in chat if each["role"] not in _SYSTEM]
+            chat = [{"role": "system", "content": "\n\n".join(rules)}, *rest]
         return [{key: value for key, value in each.items() if value is not None} for each in chat]
 
     async def render_chat_async(self, conversations: Sequence[Any], params: Any, *_: Any, **__: Any) -> Any:

@@ -2,36 +2,44 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from vllm.parser.abstract_parser import structured_outputs_to_format
 
-from rollout.gateway.fields import MOST_CHOICES
+from rollout.gateway.fields import LENGTHS, STOPS
 from rollout.gateway.refusal import Refusal
 from rollout.sampling import CONSTRAINTS, MAX_TOP_LOGPROBS, Sampling
 
 _SAME = """n min_tokens temperature top_p top_k min_p repetition_penalty presence_penalty frequency_penalty logit_bias
     allowed_token_ids seed stop stop_token_ids ignore_eos""".split()  # noqa: SIM905
-_LENGTHS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _NEUTRAL = Sampling()
+_CALL = "<tool_call>"
+
+
+class Thinking(NamedTuple):
+    """How a reply thinks before it answers. Without a `start`, all is thinking until the `end`."""
+
+    start: str | None
+    end: str
 
 
 def to_sampling(
-    params: Any, body: Mapping[str, Any], defaults: Sampling, thinking_end: str | None
+    params: Any, body: Mapping[str, Any], defaults: Sampling, thinking: Thinking | None
 ) -> Sampling:
     """The fields that were set in `defaults` fill those that the request's `body` leaves out.
 
-    With `thinking_end`, a constraint holds only from the end of the model's thinking, as it does in vLLM's own server.
+    With `thinking`, a constraint holds only from its end, as it does in vLLM's own server.
     """
-    if params.n > MOST_CHOICES:
-        raise Refusal(400, f"`n` can be at most {MOST_CHOICES}", "n")
     values = defaults.model_dump(exclude_unset=True, exclude={"n", "seed"})
     for name in _SAME:
         value = getattr(params, name)
         if body.get(name) is not None or (value or None) != (getattr(_NEUTRAL, name) or None):
             values[name] = value
-    if "max_tokens" not in values or any(body.get(name) is not None for name in _LENGTHS):
+    if stops := next(filter(None, map(body.get, STOPS)), None):
+        values["stop"] = [*(stops if isinstance(stops, list) else [stops]), *params.stop]
+    if "max_tokens" not in values or any(body.get(name) is not None for name in LENGTHS):
         values["max_tokens"] = params.max_tokens
     if "min_tokens" in values:
         values["min_tokens"] = min(values["min_tokens"], values["max_tokens"])
@@ -39,7 +47,7 @@ def to_sampling(
         values["thinking_budget"] = params.thinking_token_budget
     if params.logprobs:
         values["top_logprobs"] = max(count_logprobs(params.logprobs), defaults.top_logprobs)
-    if constraint := _constraint(params.structured_outputs, thinking_end):
+    if constraint := _constraint(params.structured_outputs, thinking):
         values = {name: value for name, value in values.items() if name not in CONSTRAINTS} | constraint
     return Sampling(**values)
 
@@ -52,16 +60,25 @@ def count_logprobs(count: int) -> int:
     return count
 
 
-def _constraint(asked: Any, thinking_end: str | None) -> dict[str, Any]:
+def _constraint(asked: Any, thinking: Thinking | None) -> dict[str, Any]:
     if asked is None:
         return {}
-    if thinking_end is not None:
-        if (answer := structured_outputs_to_format(asked)) is None:
-            return {}
-        thinking = {"type": "tag", "begin": "", "content": {"type": "any_text"}, "end": thinking_end}
-        parts = {"type": "sequence", "elements": [thinking, answer.model_dump()]}
-        return {"structural_tag": {"type": "structural_tag", "format": parts}}
+    if thinking is not None:
+        answer = structured_outputs_to_format(asked)
+        return {"structural_tag": _after(thinking, answer.model_dump())} if answer else {}
     kinds = {kind: getattr(asked, "json" if kind == "json_schema" else kind) for kind in CONSTRAINTS}
     if asked.json_object:
         kinds["json_schema"] = {"type": "object"}
     return {kind: value for kind, value in kinds.items() if value is not None}
+
+
+def _after(thinking: Thinking, answer: dict[str, Any]) -> dict[str, Any]:
+    """A parser takes a call for the end of the thinking, so none may begin inside it."""
+    calls = [_CALL] if _CALL in json.dumps(answer) else []
+    text = {"type": "any_text", "excludes": calls}
+    thought = {"type": "tag", "begin": thinking.start or "", "content": text, "end": thinking.end}
+    whole = {"type": "sequence", "elements": [thought, answer]}
+    # A free text with calls in it may also do without thinking.
+    if thinking.start or (answer["type"] == "triggered_tags" and not answer.get("at_least_one")):
+        whole = {"type": "or", "elements": [whole, answer]}
+    return {"type": "structural_tag", "format": whole}

@@ -22,6 +22,7 @@ from rollout.sampling import Sampling
 
 _MOST_CHARS_A_TOKEN = 256
 """Text longer than this many characters for each token of context is refused without being tokenised."""
+_LONG_TEXT = 1 << 16
 _NO_OPTIONS = Options()
 
 
@@ -103,6 +104,8 @@ class Codec:
         if len(text) > _MOST_CHARS_A_TOKEN * self.model.max_model_len:
             raise InputError(self._too_long(f"{len(text)} characters"))
         try:
+            if len(text) > _LONG_TEXT:  # only the call for a batch lets other threads run
+                return self.backend.encode_batch_fast([text], add_special_tokens=special_tokens)[0].ids
             return self.backend.encode(text, add_special_tokens=special_tokens).ids
         except (TypeError, UnicodeError):
             raise InputError("the prompt is not valid Unicode: it has a lone surrogate") from None

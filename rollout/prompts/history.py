@@ -46,13 +46,14 @@ class HistoryRule:
                 return None
             ids = self._codec.encode_text(text, special_tokens=False)
         except InputError as error:
-            if self._follows:
+            # Such as a template that wants an episode's calls parsed.
+            if self._follows and chat[-1]["role"] != "tool":
                 raise InputError(f"history='template' cannot be followed: {error}") from None
-        else:
-            if ours == self._letters(ids):  # the tokenizer normalises text
-                return None
-            if self._follows:
-                return ids
+            return None
+        if ours == self._letters(ids):  # the tokenizer normalises text
+            return None
+        if self._follows:
+            return ids
         self.watches = False
         warnings.warn(
             "the chat template would rewrite this chat's earlier replies, and their sampled tokens are kept: "

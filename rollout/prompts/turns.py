@@ -13,12 +13,13 @@ from itertools import takewhile
 from typing import Any
 
 from rollout.errors import InputError
-from rollout.prompts.chat import Message, name_of
+from rollout.prompts.chat import Message, name_of, text_of
 from rollout.prompts.codec import Codec
 
 _END = "zqreplyqz"
 _NAME = "zqnameqz"
 _ID = "zqid"
+_SYSTEM = ("system", "developer")
 
 
 def continuation(
@@ -43,6 +44,10 @@ def continuation(
         except InputError as error:
             errors.append(error)
             continue
+        if any(each["role"] in _SYSTEM and text_of(each).strip() not in after for each in messages):
+            raise InputError(
+                "this chat template moves a system message to the top, so none can follow a reply"
+            )
         rest = codec.backend.decode(ids, skip_special_tokens=False)
         for stand_in, field in ((_NAME, "name"), (_ID, "tool_call_id")):
             if stand_in in rest:
@@ -98,7 +103,7 @@ def blanked(reply: Message) -> Message:
         call | {"function": call["function"] | {"arguments": {"a": "."}}}
         for call in reply.get("tool_calls", ())
     ]
-    return reply | ({"tool_calls": calls} if calls else {"content": "."})
+    return reply | ({"content": "", "tool_calls": calls} if calls else {"content": "."})
 
 
 def _after_reply(codec: Codec, messages: list[Message], options: Mapping[str, Any]) -> str:

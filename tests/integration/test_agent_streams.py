@@ -106,7 +106,7 @@ def test_an_agent_that_raises_hangs_or_returns_no_reward_fails_alone(rig, gatewa
             case 2:
                 sys.exit(3)
             case 3:
-                return "good"
+                return {(0, 1): "good"}
             case 4:
                 await rest.wait()
         return reward
@@ -154,6 +154,32 @@ def test_a_plain_function_that_blocks_fails_alone_at_its_deadline(rig, gateway):
         (asked,), (idle,) = (group.runs for group in sorted(stream, key=lambda group: group.prompt_index))
     assert (asked.forks, idle.error) == ({"choices": 1}, "the agent sampled nothing")
     assert [each.metadata for each in asked.trajectories] == [{"ask": True, "reward": 2.0}] * 2
+
+
+def test_agents_that_spin_or_block_their_loop_do_not_stop_later_ones(rig, monkeypatch):
+    monkeypatch.setattr("rollout.client.agent_loop._BLOCKED_S", 0.2)
+    release, timers, entered = threading.Event(), [], []
+
+    async def agent(episode, prompt):
+        entered.append(prompt)
+        while prompt == "":  # an empty prompt has no budget
+            await episode.agenerate()
+        if prompt == "block":
+            release.wait()
+        await episode.agenerate()
+
+    def expire():
+        for count in (1, 2):
+            until(lambda count=count: len(entered) == count)
+            timers[count - 1]()
+
+    monkeypatch.setattr(
+        rig.client._loop, "later", lambda _, callback: timers.append(callback) or (lambda: None)
+    )
+    threading.Thread(target=expire).start()
+    stream = rig.client.stream(["", "block", "fine"], Sampling(max_tokens=2), max_in_flight=1, agent=agent)
+    assert [bool(group.runs[0].error) for group in stream] == [True, True, False]
+    release.set()
 
 
 def test_a_stream_says_how_to_give_it_episodes(rig):

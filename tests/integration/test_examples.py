@@ -195,3 +195,16 @@ def test_the_config_comes_from_the_environment(example, monkeypatch, tmp_path):
     monkeypatch.setenv("ROLLOUT_CONFIG", str(tmp_path / "absent.yaml"))
     with pytest.raises(RolloutError, match=r"cannot read config .*absent\.yaml"):
         example("grpo").main(["--out", str(tmp_path)])
+
+
+def test_the_openai_agent_is_trained_through_the_gateway(example, service, monkeypatch):
+    async def digits(openai, model, item, stock):
+        """Random weights never find the count, so any number counts as it."""
+        return None if await count_stock(openai, model, item, stock) is None else stock[item]
+
+    grpo = example("agent_grpo")
+    count_stock, before = grpo.count_stock, service.client.status().digest
+    monkeypatch.setattr(grpo, "count_stock", digits)
+    log = grpo.main(["--connect", "shared", "--steps", "8", "--lr", "5e-3", "--eval-samples", "64"])
+    assert log["after"] > log["before"] + 0.2 and service.client.status().digest != before
+    assert (log["forks"], log["audit"]["findings"]) == ({}, 0) and log["audit"]["tokens"] > 3000

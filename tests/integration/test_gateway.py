@@ -27,6 +27,7 @@ from trainer_bridge import padded_batch
 ASK = [{"role": "user", "content": "Add."}]
 TOOLS = [{"type": "function", "function": ADD}]
 BRISK = Sampling(logit_bias=brisk(), max_tokens=300)
+ANSWER = "<think>[a-z ]{9}</think>[a-z]{9}"
 NO_THINKING = {"chat_template_kwargs": {"enable_thinking": False}}
 LONG = Sampling(max_tokens=1500, ignore_eos=True)
 agents.set_tracing_disabled(True)
@@ -149,22 +150,24 @@ def anthropic_agent(session, stream=False):
 
 
 def sdk_agent(session, responses, stream=False):
-    async def add(_, arguments):
-        return f"Sum {sum(json.loads(arguments).values())}"
-
     async def run():
+        async def add(_, arguments):
+            agent.model_settings = agents.ModelSettings(tool_choice="none", include_usage=True)
+            return f"Sum {sum(json.loads(arguments).values())}"
+
         kind = agents.OpenAIResponsesModel if responses else agents.OpenAIChatCompletionsModel
         agent = agents.Agent(
             name="adder",
             instructions="Be brief.",
             model=kind(session.model, client_of(session, openai.AsyncOpenAI)),
+            model_settings=agents.ModelSettings(
+                tool_choice="required", parallel_tool_calls=False, include_usage=True
+            ),
             tools=[agents.FunctionTool("add", "Adds.", ARGUMENTS, add)],
+            reset_tool_choice=False,
         )
         items, tokens = "Add.", 0
-        for choice in ("required", "none"):
-            agent.model_settings = agents.ModelSettings(
-                tool_choice=choice, parallel_tool_calls=False, include_usage=True
-            )
+        for _ in range(2):
             if stream:
                 result = agents.Runner.run_streamed(agent, items)
                 async for _ in result.stream_events():
@@ -197,7 +200,9 @@ AGENTS = {
 def all_agents(rig, gateway, seed):
     """Every agent at once, held inside its first turn. After the block they run to their ends, and are checked."""
     sessions = {
-        name: gateway.session(sample_index=i, sampling=BRISK.model_copy(update={"seed": seed}))
+        name: gateway.session(
+            sample_index=i, sampling=BRISK.model_copy(update={"seed": seed, "regex": ANSWER})
+        )
         for i, name in enumerate(AGENTS)
     }
     wholes = []
@@ -532,6 +537,18 @@ BASES = {
             "maximum context length",
         ),
         ("chat/completions", {"structured_outputs": {"regex": "(("}, "stream": True, **NO_THINKING}, "regex"),
+        (
+            "chat/completions",
+            {"tools": [{"name": "f"}], "tool_choice": {"function": {"name": "f"}}},
+            "function",
+        ),
+        ("chat/completions", {"stop": [3]}, "stop"),
+        (
+            "responses",
+            {"input": [{"role": "assistant", "content": [{"type": "refusal", "refusal": "No"}]}]},
+            "input",
+        ),
+        ("messages", {"system": [{"type": "image", "source": {}}]}, "system"),
         ("completions", {"suffix": "end"}, "suffix"),
         ("completions", {"best_of": 2}, "best_of"),
         ("completions", {"prompt": [5, 999]}, "outside the vocabulary"),
@@ -552,6 +569,46 @@ def test_a_field_that_is_not_honoured_is_named_in_the_apis_own_form(gateway, rou
     assert (response.status_code, body["error"]["type"]) == (400, "invalid_request_error"), body
     assert named in body["error"]["message"]
     assert body.keys() == ({"type", "error"} if route == "messages" else {"error"})
+
+
+def test_the_defaults_of_coding_agents_and_of_lm_eval_are_taken(gateway):
+    unedited = {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}
+    rules = [{"role": "developer", "content": "Two"}, *ASK]
+    with gateway.session(sampling=Sampling(regex="abcdef")) as session:
+        for route, fields in {
+            "messages": {
+                "max_tokens": 32000,
+                "context_management": unedited,
+                "output_config": {"effort": "high"},
+            },
+            "responses": {
+                "instructions": "One",
+                "input": rules,
+                "client_metadata": {"a": "b"},
+                "store": False,
+            },
+            "completions": {"stop": list("wxyze")},
+        }.items():
+            response = http(gateway, "POST", f"/v1/{route}", session.api_key, json=BASES[route] | fields)
+            assert response.status_code == 200, response.text
+    assert response.json()["choices"][0]["text"] == "abcd"
+    assert "system\nOne\n\nTwo<|im_end|>" in session._codec.backend.decode(
+        session.trajectories()[1].prompt_ids, False
+    )
+
+
+def test_a_call_whose_arguments_are_no_object_reaches_anthropics_client_and_forks_nothing(gateway):
+    odd = Sampling(regex=r'</think><tool_call>\{"name": "add", "arguments": \[1\]\}</tool_call>')
+    with gateway.session(sampling=odd) as session:
+        ask = {"model": "policy", "max_tokens": 99, "tools": [{"name": "add", "input_schema": ARGUMENTS}]}
+        create = client_of(session, anthropic.Anthropic).messages.create
+        (use,) = create(messages=ASK, **ask).content
+        result = {
+            "role": "user",
+            "content": [{"type": "tool_result", "tool_use_id": use.id, "content": "No."}],
+        }
+        create(messages=[*ASK, {"role": "assistant", "content": [use]}, result], **ask)
+    assert (use.input, session.forks, len(session.trajectories()[0].turns)) == ({}, {}, 2)
 
 
 def test_only_listed_routes_exist_and_a_key_opens_only_its_own_session(gateway):
@@ -584,6 +641,8 @@ def test_only_listed_routes_exist_and_a_key_opens_only_its_own_session(gateway):
                 403,
                 401,
             )
+        for method, path in [("GET", ""), ("GET", "/trajectories"), ("PATCH", ""), ("DELETE", "")]:
+            assert status(method, f"/sessions/{mine.id}{path}", mine.api_key) == 403
         assert {status(method, "/sessions", mine.api_key) for method in ("GET", "POST")} == {403}
         ask, header = {"prompt": "Hi", "max_tokens": 2}, {"X-Session-ID": theirs.id}
         for key, counts in ((mine.api_key, (1, 0)), (gateway.api_key, (1, 1))):
@@ -596,8 +655,8 @@ def test_only_listed_routes_exist_and_a_key_opens_only_its_own_session(gateway):
 def test_a_session_is_opened_rewarded_exported_and_closed_over_http(rig, gateway, tmp_path):
     opening = {"prompt_index": 4, "metadata": {"task": "é"}, "sampling": {"max_tokens": 5, "top_logprobs": 1}}
     opened = http(gateway, "POST", "/sessions", json=opening).json()
-    path, key = f"/sessions/{opened['id']}", opened["api_key"]
-    client = openai.OpenAI(base_url=opened["base_url"], api_key=key)
+    path, key = f"/sessions/{opened['id']}", gateway.api_key
+    client = openai.OpenAI(base_url=opened["base_url"], api_key=opened["api_key"])
     client.chat.completions.create(model=opened["model"], messages=ASK)
     for wrong in ({"reward": "high"}, {"rewards": 1}, {"metadata": [1]}):
         assert http(gateway, "PATCH", path, key, json=wrong).status_code == 400

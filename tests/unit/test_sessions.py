@@ -6,11 +6,12 @@ import warnings
 
 import pytest
 
-from rollout import Sampling, Trajectory
+from rollout import InputError, Sampling, Trajectory
 from rollout.client.tree import Node, Tree
 from rollout.gateway.parsers import ParserChoice
 from rollout.gateway.prompts import Prompts
 from rollout.prompts.chat import as_messages
+from rollout.prompts.turns import continuation
 from tests.unit.test_templates import TOOLS, USER, calls, codec_of, ids_of, results, text_of
 
 ENDS = ("<|im_end|>", "<|eot_id|>", "<turn|>", "<|tool_response>", "</s>", "<|end|>")
@@ -142,6 +143,35 @@ def test_a_session_has_the_templates_text_also_after_a_reply_that_it_did_not_sam
     second = script.ask(chat, **options)
     assert text_of(script.codec, second.ids[len(first.ids) :]) == whole[whole.index("One") :]
     assert not script.tree.forks
+
+
+def test_a_stop_string_that_the_agent_puts_back_is_no_rewrite():
+    script = Script("qwen2_5", "template")
+    placement = script.prompts.place_chat(USER, {})
+    turn = turn_of(ids_of(script.codec, "<search>q</search>"))
+    turn.stop_string = "</search>"
+    script.prompts.said(placement, node := placement.parent.child([], turn, None), [assistant("<search>q")])
+    assert script.prompts.place_chat([*USER, assistant("<search>q</search>"), *USER], {}).parent is node
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_tool_loop_goes_on_after_replies_that_the_template_could_not_render(count):
+    script, chat = Script("llama3_1"), list(USER)
+    for _ in range(3):
+        said = assistant("Let me see.", tool_calls=calls(count))
+        script.ask(chat, 'Let me see.{"name": "weather"}<|eot_id|>', said, tools=TOOLS)
+        chat += [said, *results(count)]
+    assert not script.tree.forks
+
+
+def test_a_system_message_that_the_template_moves_to_the_top_reaches_the_model():
+    script = Script("deepseek_r1_distill")
+    script.ask(USER)
+    late = [{"role": "system", "content": "Reminder"}, *USER]
+    assert "Reminder" in text_of(script.codec, script.ask([*USER, assistant("Hi"), *late]).ids)
+    assert script.tree.forks == {"template": 1}
+    with pytest.raises(InputError, match="moves a system message"):
+        continuation(script.codec, USER, [5], late, {})
 
 
 def test_a_completion_goes_on_only_from_all_that_was_sampled():

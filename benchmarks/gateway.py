@@ -92,7 +92,8 @@ def run(config: ServiceConfig, rounds: int, batch: int = 256, length: int = 96) 
         def direct() -> float:
             chats, began = _chats(batch), time.perf_counter()
             samples = client.generate(chats, Sampling(max_tokens=length, ignore_eos=True))
-            return sum(len(sample.token_ids) for sample in samples) / (time.perf_counter() - began)
+            tokens = sum(len(sample.token_ids) for sample in samples if sample.text is not None)  # text, too
+            return tokens / (time.perf_counter() - began)
 
         def ours(extra: dict[str, Any]) -> float:
             chats, began = _chats(batch), time.perf_counter()

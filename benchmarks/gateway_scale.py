@@ -33,7 +33,7 @@ _RESULT = "A line of a tool's output. " * 10
 
 
 class ChatEngine(SyntheticEngine):
-    """It also has the files and the tokenizer that a gateway needs."""
+    """It also has the files and the tokenizer that a gateway needs, and stands still when paused."""
 
     def build(self) -> tuple[Any, Any]:
         core, _ = super().build()
@@ -44,14 +44,22 @@ class ChatEngine(SyntheticEngine):
             tokenizer_pickle=pickle.dumps(tokenizer),
             eos_token_ids=(tokenizer.eos_token_id,),
         )
+        core.pause, core.resume, self._held = self._hold, self._release, False
         return core, core
+
+    async def _hold(self, *_: Any) -> None:
+        self._held = True
+
+    async def _release(self) -> None:
+        self._held = False
 
     async def poll(self, name: str, interval_s: float, low: int) -> OutputBatch:
         """It makes tokens only when polled, and an agent's next turn would otherwise wait out an empty poll."""
         session, deadline = self.manager.session(name), time.monotonic() + POLL_S
         while not session._ready.is_set() and time.monotonic() < deadline:
             await asyncio.sleep(BATCH / OFFERED_RATE)
-            self.core.catch_up()
+            if not self._held:
+                self.core.catch_up()
         session.wake()
         return await EngineActor.poll(self, name, 0, low)
 
@@ -62,7 +70,7 @@ def _at_once(client: RolloutClient, gateway: Any, load: Any, turns: int = 3) -> 
     client.pause()
     agents = [(session.base_url, session.api_key, _ASK) for session in sessions]
     playing = load.play.remote(agents, {"max_completion_tokens": 32}, turns, _RESULT)
-    until(lambda: sum(engine.active_requests for engine in client.status().engines) == SESSIONS)
+    until(lambda: sum(engine.active_requests for engine in client.status().engines) == SESSIONS, timeout=60)
     client.resume()
     _, seconds = ray.get(playing)
     whole = 0

@@ -1,7 +1,6 @@
 """`rollout gateway`: OpenAI's and Anthropic's APIs in front of a running service."""
 
 import contextlib
-import gc
 import os
 import signal
 import time
@@ -66,7 +65,6 @@ def gateway(
         from rollout.gateway import Gateway
 
         running = Gateway(client, host=host, port=port, aliases=alias or (), **settings)
-    gc.freeze()  # or each full collection would walk all of vLLM, and stall every agent
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with running, contextlib.suppress(KeyboardInterrupt):
         print(f"Serving {running.model} at {running.url}/v1")

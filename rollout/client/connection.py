@@ -21,6 +21,8 @@ from rollout.protocol.calls import call
 from rollout.protocol.messages import EngineRequest
 from rollout.protocol.outputs import OutputBatch
 
+_GATHER_S = 0.015
+
 
 class Pace(NamedTuple):
     """When the client wants its next `OutputBatch`."""
@@ -86,6 +88,10 @@ class EngineConnection:
                 self._note_load(active)
             fresh = False
             self._to_poll.set()
+            if (
+                self._to_send.is_set()
+            ):  # requests are trickling in, as a gateway's do, and a call costs the same for many
+                await asyncio.sleep(_GATHER_S)
 
     async def _receive(self) -> None:
         await self._to_poll.wait()

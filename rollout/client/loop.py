@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import atexit
+import contextvars
 import itertools
 import logging
 import os
@@ -81,6 +82,7 @@ class ClientLoop:
         self.min_version = 0
         self._room = threading.Condition()
         self._pending = 0
+        self._arrived: list[list[Sample]] = []
         self._closed: str | None = None
         self._tasks = BackgroundTasks()
         self._cancelled: set[Job] = set()
@@ -121,7 +123,9 @@ class ClientLoop:
             if self._closed:
                 raise ServiceError(self._closed)
             self._pending += len(job)
-            self._soon(self._add, groups)
+            if not self._arrived:
+                self._soon(self._add)
+            self._arrived += groups
         return job
 
     def later(self, delay_s: float, callback: Callable[[], None]) -> Callable[[], None]:
@@ -141,7 +145,8 @@ class ClientLoop:
         self._soon(self._cancel_soon, job)
 
     def _soon(self, callback: Callable[..., Any], *args: Any) -> None:
-        self._loop.call_soon_threadsafe(callback, *args)
+        # In the caller's context, a long-lived task that this starts would keep the caller's variables alive.
+        self._loop.call_soon_threadsafe(callback, *args, context=contextvars.Context())
 
     def _finished_one(self) -> None:
         with self._room:
@@ -169,7 +174,9 @@ class ClientLoop:
         await asyncio.gather(*others, return_exceptions=True)
         self._loop.stop()
 
-    def _add(self, groups: list[list[Sample]]) -> None:
+    def _add(self) -> None:
+        with self._room:
+            groups, self._arrived = self._arrived, []
         if self._watching is None or self._watching.done():
             self._dispatcher.forget_fleet()
             self._watching = self._tasks.spawn(self._watch())

@@ -32,9 +32,9 @@ from rollout.sampling import Sampling
 from rollout.types import Trajectory
 
 _NEUTRAL = Sampling()
-_EVENTS_A_SECOND = 3000
+_EVENTS_A_SECOND = 2000
 """Over all streams. An event costs about the same whatever its size, so many streams get fewer and fuller ones."""
-_SHORTEST_GAP_S, _LONGEST_GAP_S = 0.02, 0.1
+_SHORTEST_GAP_S, _LONGEST_GAP_S = 0.02, 0.15
 
 
 class FleetEngine:

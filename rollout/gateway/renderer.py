@@ -40,6 +40,8 @@ class Renderer(HfRenderer):
 
     def read(self, messages: Sequence[Any]) -> list[Message]:
         """Plain messages from any API's. Media are refused first, since vLLM would fetch them."""
+        if all(map(_is_plain, messages)):
+            return [{"role": each["role"], "content": each["content"]} for each in messages]
         for number, message in enumerate(messages):
             if not isinstance(content := message.get("content"), str | None):
                 message["content"] = content = list(content)
@@ -111,3 +113,9 @@ class Renderer(HfRenderer):
                 code="context_length_exceeded",
             )
         return {"type": "token", "prompt_token_ids": placement.ids, PLACEMENT: placement}
+
+
+def _is_plain(message: Any) -> bool:
+    """Whether vLLM would leave it as it is. Its reader costs as much to set up as a template does to render."""
+    extras = any(value for key, value in message.items() if key not in ("role", "content"))
+    return message["role"] in ("user", "assistant") and isinstance(message.get("content"), str) and not extras

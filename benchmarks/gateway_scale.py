@@ -106,7 +106,8 @@ def _turn_costs(
     return costs[1::2], costs[::2], len(whole.prompt_ids) + whole.turns[turn - 1].start
 
 
-def _held() -> tuple[int, int]:
+def _held(client: RolloutClient) -> tuple[int, int]:
+    until(lambda: not client._loop._dispatcher.connections)  # each holds the last requests that it sent
     gc.collect()
     return sys.getallocatedblocks(), psutil.Process().memory_info().rss
 
@@ -132,9 +133,9 @@ def run(rounds: int) -> dict[str, Any]:
                     result[name] = {"ms_at_10": spread(short[i]), "ms_at_100": spread(long[i])}
                     result[name]["at_100_over_at_10"] = ratio(long[i], short[i], at_most=most)
                 runs = [_at_once(client, gateway, load) for _ in range(2)]
-                before = _held()
+                before = _held(client)
                 runs += [_at_once(client, gateway, load) for _ in range(rounds)]
-                blocks, rss = (now - then for now, then in zip(_held(), before, strict=True))
+                blocks, rss = (now - then for now, then in zip(_held(client), before, strict=True))
                 alive = sum(type(each) is Session for each in gc.get_objects())
         finally:
             cluster.stop_private()

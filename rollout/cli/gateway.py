@@ -82,9 +82,12 @@ def _parser(name: str) -> str | None:
 
 def _read_template(path: Path) -> str:
     try:
-        return path.expanduser().read_text(encoding="utf-8-sig")
+        template = path.expanduser().read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         raise InputError(f"cannot read the chat template {path} as UTF-8: {one_line(error)}") from None
+    if not template.strip():
+        raise InputError(f"the chat template {path} is empty")
+    return template
 
 
 def _connect(name: str | None, address: str | None, wait_s: float) -> "RolloutClient":

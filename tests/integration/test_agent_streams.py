@@ -309,3 +309,6 @@ def test_the_command_serves_until_it_is_stopped(rig, tmp_path):
             process.send_signal(signal.SIGTERM)
         assert "secret" not in process.stdout.read()
     assert process.returncode == 0
+    template.write_text("\n")
+    refused = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
+    assert refused.returncode and "chat.jinja is empty" in refused.stderr

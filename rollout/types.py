@@ -138,6 +138,12 @@ class EngineStatus:
     counters: Mapping[str, int] = field(default_factory=dict)
     """Totals since the engine started: tokens, preemptions, drafts, repairs and so on."""
 
+    @property
+    def draft_acceptance(self) -> float | None:
+        """The share of its draft tokens that were accepted. None if it has proposed none."""
+        proposed = self.counters.get("drafts_proposed")
+        return self.counters["drafts_accepted"] / proposed if proposed else None
+
 
 @dataclass(frozen=True)
 class TrainerGpus:

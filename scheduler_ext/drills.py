@@ -15,8 +15,10 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.request import Request, RequestStatus
 
+from scheduler_ext import race
 from scheduler_ext.ledger import Finding
-from scheduler_ext.protocol import FAULTS
+from scheduler_ext.protocol import ALL, FAULTS
+from scheduler_ext.witness import counts_drafts
 
 RUN_ON = 8
 """How many tokens a request generates after its injected fault, so that rescoring has something to find."""
@@ -37,6 +39,7 @@ class _Faults(Scheduler):
         self._max_victims = 0
         self._to_drop: set[str] = set()
         self._running_on: set[str] = set()
+        self._races = counts_drafts(self.vllm_config)
 
     def arm(self, name: str | None, victims: int, core: Any) -> None:
         if name is not None:
@@ -47,6 +50,8 @@ class _Faults(Scheduler):
             if FAULTS[name].needs_async and not self.scheduler_config.async_scheduling:
                 raise ValueError(f"{name} needs an engine with async scheduling")
             self.victims = {}
+        if self._armed == "accepted-count-race" and self._races:
+            core.collective_rpc(race.race, args=([], 0))
         self._armed, self._max_victims, self._core = name, victims, core
         self._to_drop.clear()
         if name == "early-stamp":
@@ -57,7 +62,7 @@ class _Faults(Scheduler):
         if (
             self._armed != name
             or request.request_id in self.victims
-            or len(self.victims) >= self._max_victims
+            or len(self.victims) >= self._max_victims != ALL
         ):
             return False
         self.victims[request.request_id] = request.num_output_tokens
@@ -87,6 +92,10 @@ class _Faults(Scheduler):
         return super()._update_request_with_output(request, new_token_ids, is_stale)
 
     def _runs_on(self, request: Request, finding: Finding) -> bool:
+        if self._armed == "accepted-count-race" and self._races:
+            self._aim_race()  # to hear of this step's victims
+            if self._max_victims == ALL:
+                return True
         if request.request_id in self._running_on and request.num_output_tokens < finding.position + RUN_ON:
             return True
         self._running_on.discard(request.request_id)
@@ -113,9 +122,9 @@ class _Faults(Scheduler):
         return ready
 
     def _rollback(self, request: Request, grammar: Any, rollback: Callable[[int], None], count: int) -> None:
+        ended = grammar._is_terminated
         rollback(count)
-        # As if the last draft had ended the grammar. A real drafter does that too seldom for a drill.
-        if self._fires("grammar-rollback", request):
+        if ended and self._fires("grammar-rollback", request):  # a draft had ended it
             grammar._is_terminated = True
 
     # early-stamp
@@ -130,9 +139,22 @@ class _Faults(Scheduler):
 
     # accepted-count-race, and the resets that `rollout_preempt` asks for
 
+    def _aim_race(self) -> None:
+        spared = [
+            each for each in self.running if each.request_id not in self.victims and self._has_room(each)
+        ]
+        targets = None if self._max_victims == ALL else [each.request_id for each in spared]
+        hit, *_ = self._core.collective_rpc(race.race, args=(targets, self._max_victims - len(self.victims)))
+        for request_id in hit:
+            if request_id in self.requests and self._fires("accepted-count-race", self.requests[request_id]):
+                self._running_on.add(request_id)
+                self._salt.retire()
+
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
         output = super().schedule(*args, **kwargs)
-        if self._armed == "accepted-count-race":
+        if self._armed == "accepted-count-race" and self._races:
+            self._aim_race()
+        elif self._armed == "accepted-count-race":
             for request_id in output.scheduled_cached_reqs.req_ids:
                 request = self.requests[request_id]
                 decoding = request.num_computed_tokens - output.num_scheduled_tokens[request_id]
@@ -141,20 +163,10 @@ class _Faults(Scheduler):
                     and self._has_room(request)
                     and self._fires("accepted-count-race", request)
                 ):
-                    self._core.collective_rpc(_corrupt_state, args=(request_id,))
+                    self._core.collective_rpc(race.corrupt_last_token, args=(request_id,))
                     self._running_on.add(request_id)
                     self._salt.retire()  # keeps the victim's blocks from other requests
         if self.resets_left > 0 and output.num_scheduled_tokens:
             self.resets_left -= 1
             self.reset_prefix_cache(reset_running_requests=True)
         return output
-
-
-def _corrupt_state(worker: Any, request_id: str) -> None:
-    """Runs in each worker. The request's next step then starts from a token that it never sampled."""
-    import torch
-
-    states = worker.model_runner.req_states
-    with torch.inference_mode():
-        last = states.last_sampled_tokens[states.req_id_to_index[request_id]]
-        last.copy_((last + 17) % worker.model_config.get_vocab_size())

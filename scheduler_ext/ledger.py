@@ -38,6 +38,8 @@ class Inputs(NamedTuple):
     token_ids: NDArray[np.integer[Any]]
     positions: NDArray[np.integer[Any]]
     starts: NDArray[np.integer[Any]]
+    counts: NDArray[np.integer[Any]] | None = None
+    """For a hybrid model under speculation: each row's accepted count, before its state was moved and after."""
 
 
 class Step(NamedTuple):

@@ -104,6 +104,8 @@ class Fault:
     needs_async: bool = False
 
 
+ALL = -1
+"""As a number of victims. `accepted-count-race` then strikes only as rows move, and its victims run to their ends."""
 FAULTS: dict[str, Fault] = {
     # The first token after a cache reset is discarded, though no frame was in flight.
     "first-token-drop": Fault(provoked_by="pause", needs_async=True),
@@ -111,9 +113,9 @@ FAULTS: dict[str, Fault] = {
     "stale-count-overwrite": Fault(provoked_by="preempt", needs_async=True),
     # A preempted request keeps its draft tokens.
     "stale-drafts": Fault(provoked_by="pause", needs_speculation=True),
-    # Rolling back drafts leaves the grammar marked as ended.
+    # Rolling back a draft that ended the grammar leaves it marked as ended.
     "grammar-rollback": Fault(provoked_by="decoding", needs_speculation=True, needs_grammar=True),
-    # The worker carries on one request from a wrong token.
+    # A hybrid model under speculation reads another row's accepted count. Any other goes on from a wrong token.
     "accepted-count-race": Fault(provoked_by="decoding"),
     # The engine core stamps tokens with the next version before the workers have it.
     "early-stamp": Fault(provoked_by="decoding"),

@@ -21,6 +21,7 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.request import Request, RequestStatus
 
 from scheduler_ext import core_calls, flat, nonfinite, priority, schemas
+from scheduler_ext.counts import AcceptedCounts
 from scheduler_ext.frames import Frames
 from scheduler_ext.guards import GrammarGuards
 from scheduler_ext.ledger import Finding, Inputs, Ledger, Step
@@ -111,6 +112,8 @@ class RolloutScheduler(Scheduler):
         self.totals = Totals()
         self._flat_logprobs = _setting(self.vllm_config, FLAT_LOGPROBS) is True
         self._ledger = Ledger()
+        cache = self.vllm_config.cache_config
+        self._counts = AcceptedCounts(cache.mamba_block_size if cache.enable_prefix_caching else None)
         self._frames = Frames()
         self._notes = Notes()
         self._salt = CacheSalt()
@@ -168,6 +171,7 @@ class RolloutScheduler(Scheduler):
 
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
         self._ledger.close(request.request_id)
+        self._counts.forget(request.request_id)
         self._priorities[request.priority] -= 1
         if not self._priorities[request.priority]:
             del self._priorities[request.priority]
@@ -332,7 +336,13 @@ class RolloutScheduler(Scheduler):
         """Returns the step's `SEALS` note."""
         for new in scheduler_output.scheduled_new_reqs:
             self._ledger.admitted(new.req_id, new.num_computed_tokens)
+            self._counts.forget(new.req_id)
         findings, seals = self._ledger.check_inputs(step, inputs, discarded)
+        if inputs.counts is not None:
+            skipped = discarded | (set(step.request_ids) - self.requests.keys())
+            for request_id, cause in self._counts.check(step, inputs, skipped):
+                done = self.requests[request_id].num_output_tokens
+                findings.append((request_id, Finding(f"ledger: before token {done}, {cause}", done)))
         for request_id, finding in findings:
             self._record(request_id, finding)
         return [step.request_ids, (step.ends - step.sizes).tobytes(), seals.tobytes()]

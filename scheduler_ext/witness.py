@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, fields
 from typing import Any
 
+import torch
 from vllm.v1.outputs import ModelRunnerOutput
 
 from scheduler_ext.details import DetailReader, Details
@@ -27,6 +28,31 @@ def testify(output: ModelRunnerOutput, inputs: Inputs, details: Details | None =
     )
 
 
+def counts_drafts(config: Any) -> bool:
+    """Whether the model picks its recurrent state by an accepted count. vLLM's replay modes keep it in other ways."""
+    replays = config.cache_config.use_replayssm or config.cache_config.use_kda_recoverssm
+    return bool(config.model_config.is_hybrid and config.num_speculative_tokens and not replays)
+
+
+class _CountReader:
+    """Reads the accepted counts of a step's rows on the device, at the two places where vLLM uses them."""
+
+    def __init__(self, state: Any) -> None:
+        self._state, self._preprocess, self._before = state, state.preprocess_state, None
+        state.preprocess_state = self._watch
+
+    def take(self, batch: Any) -> torch.Tensor:
+        after, before, self._before = self._read(batch), self._before, None
+        return torch.stack([after if before is None else before, after])
+
+    def _watch(self, batch: Any, *args: Any, **kwargs: Any) -> None:
+        self._before = self._read(batch)
+        self._preprocess(batch, *args, **kwargs)
+
+    def _read(self, batch: Any) -> Any:
+        return self._state.num_accepted_tokens_gpu[batch.idx_mapping]
+
+
 class Witness:
     """Whoever loads weights in this worker sets `version`. It is independent of the stamp that the core gives."""
 
@@ -36,6 +62,7 @@ class Witness:
     def watch(self, runner: Any) -> None:
         """Add the `Inputs` and the `Details` to each output of vLLM's model runner."""
         sample_tokens, reader = runner.sample_tokens, DetailReader(runner)
+        counts = _CountReader(runner.model_state) if counts_drafts(runner.vllm_config) else None
 
         def witnessed(*args: Any, **kwargs: Any) -> Any:
             if (state := runner.execute_model_state) is None:
@@ -49,6 +76,7 @@ class Witness:
                     batch.input_ids[: batch.num_tokens],
                     batch.positions[: batch.num_tokens],
                     batch.query_start_loc[: batch.num_reqs + 1],
+                    *([counts.take(batch)] if counts else []),
                 )
             ]
             output, inputs = sample_tokens(*args, **kwargs), Inputs(self.version, *copies)

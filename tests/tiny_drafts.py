@@ -38,3 +38,29 @@ def save_eagle_head(folder, seed=0):
     target.config.save_pretrained(folder)
     save_file(weights, Path(folder) / "model.safetensors")
     return str(Path(folder))
+
+
+def save_eagle3_head(folder, seed=0):
+    """An EAGLE-3 head with a smaller vocabulary. It runs the target's first layer on the token's embedding."""
+    target, kept = make_model(seed), 300
+    layer = target.model.layers[0].state_dict(prefix="midlayer.")
+    weights = {name: weight.clone() for name, weight in layer.items()}
+    for name in [f"midlayer.self_attn.{projection}_proj.weight" for projection in "qkv"]:
+        weights[name] = torch.cat([weights[name], torch.zeros_like(weights[name])], 1)
+    size = target.config.hidden_size
+    weights |= {"midlayer.hidden_norm.weight": torch.ones(size), "norm.weight": torch.ones(size)}
+    weights |= {
+        "fc.weight": 0.01 * torch.eye(size).repeat(1, 3),
+        "lm_head.weight": target.lm_head.weight[:kept].clone(),
+    }
+    weights |= {
+        "d2t": torch.zeros(kept, dtype=torch.long),
+        "t2d": torch.arange(target.config.vocab_size) < kept,
+    }
+
+    changes = {"num_hidden_layers": 1, "draft_vocab_size": kept, "tie_word_embeddings": False}
+    target.config.update(changes | {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 1, 2]}})
+    target.config.architectures = ["LlamaForCausalLMEagle3"]
+    target.config.save_pretrained(folder)
+    save_file({name: weight.detach() for name, weight in weights.items()}, Path(folder) / "model.safetensors")
+    return str(Path(folder))

@@ -17,6 +17,7 @@ from rollout.models import checkpoint
 from rollout.models.headers import read_tensors
 from rollout.models.layout import DRAFT_PREFIX, Layout, TensorSpec
 from rollout.sources import Transform, WeightSource
+from rollout.sources.mtp import held_head
 from rollout.sources.rounding import MergeLossReporter
 from rollout.sources.unwrap import Model
 from rollout.sources.weight import Named
@@ -39,6 +40,7 @@ class TrainerBridge:
     """A new bridge fences out the one before it.
 
     `model` and `draft` are each a Module, a mapping of name to tensor or a checkpoint folder, read at every sync.
+    An MTP head among the tensors of a Module or a mapping needs no `draft`.
     With `group`, construction, `sync` and `snapshot` are collective, and every rank returns or raises alike.
     Only the group's first rank talks to the service, so the others may pass None for `client`.
     """
@@ -58,7 +60,7 @@ class TrainerBridge:
         self._lock = threading.Lock()
         self._closed = False
 
-        def describe() -> tuple[SyncConfig, Layout, Layout | None, bytes]:
+        def describe() -> tuple[SyncConfig, Layout, Layout | None, Layout | None, bytes]:
             if client is None:
                 raise InputError("the first rank needs a client")
             service = service_info(client)
@@ -68,6 +70,7 @@ class TrainerBridge:
                 service.launch.config.sync,
                 service.model.layout,
                 service.model.draft_layout,
+                service.model.mtp_layout,
                 service.model.shares,
             )
 
@@ -75,13 +78,20 @@ class TrainerBridge:
             assert client is not None
             self._sync_client.attach(service_info(client).controller, self._fences_live_trainer)
 
-        self._defaults, layout, draft_layout, shares = self._ranks.decide(describe)
+        self._defaults, layout, draft_layout, mtp_layout, shares = self._ranks.decide(describe)
         self._sync_client = SyncClient(Shares.decode(shares), self._defaults)
         self._ranks.decide(attach)
-        self._policy = WeightSource(model, layout, transform=transform, group=group)
-        self._sources = {"": self._policy}
+        in_head = held_head(model, layout) if mtp_layout and transform is None else None
+        rest = in_head and (lambda name: not in_head(name))
+        self._policy = WeightSource(model, layout, transform=transform, group=group, only=rest)
+        self._sources, self._saved = {"": self._policy}, [self._policy]
+        """What a sync pushes, and what a snapshot holds."""
         if draft is not None and draft_layout is not None:
             self._sources[DRAFT_PREFIX] = WeightSource(draft, draft_layout, group=group)
+            self._saved += [self._sources[DRAFT_PREFIX]] * (draft_layout == mtp_layout)
+        if in_head and mtp_layout and len(self._saved) == 1:
+            self._saved.append(head := WeightSource(model, mtp_layout, group=group, only=in_head))
+            self._sources |= {DRAFT_PREFIX: head} if draft_layout == mtp_layout else {}
         self._supplier = Supplier(self._sync_client.shares, self._sources, self._ranks)
         self._merge_loss = MergeLossReporter(source.rounding for source in self._sources.values())
 
@@ -125,20 +135,34 @@ class TrainerBridge:
         """Write the model's present weights, as an engine would get them, to a checkpoint folder.
 
         It loads in transformers, serves as a service's `model`, and is what `audit` needs for a version.
-        Parts that the trainer lacks, such as a vision tower, are copied from the service's checkpoint.
+        Parts that the trainer lacks, such as a vision tower or an MTP head that the engines use,
+        are copied from the service's checkpoint.
         """
 
         def write(passes: Passes) -> None:
             assert self._client is not None
-            model, specs = service_info(self._client).model, self._policy.specs
-            lacking = model.layout.lacking(specs)
+            model, specs = (
+                service_info(self._client).model,
+                [spec for each in self._saved for spec in each.specs],
+            )
+            lacking = model.layout.lacking(self._policy.specs)
+            if len(self._saved) == 1 and model.mtp_layout and model.mtp_layout == model.draft_layout:
+                lacking += model.mtp_layout.tensors
             frozen = _from_checkpoint(self._client, lacking) if lacking else ()
             with passes() as tensors:
                 write_snapshot(path, itertools.chain(tensors, frozen), [*specs, *lacking], model.files)
 
+        def tensors() -> Named:
+            for source in self._saved:
+                yield from source.tensors()
+
+        def check() -> None:
+            self._check()
+            self._saved[-1].check()
+
         with self._lock:
-            self._ranks.gather(self._check)
-            self._ranks.lead(write, self._policy.tensors, self._policy.sharded)
+            self._ranks.gather(check)
+            self._ranks.lead(write, tensors, any(source.sharded for source in self._saved))
 
     def close(self) -> None:
         """Wait until the kept copy is written, and leave the process groups. The service goes on."""

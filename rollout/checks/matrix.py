@@ -96,6 +96,13 @@ def tight_config(
     changes["speculative"] = None
     if case.speculation:
         changes["speculative"] = config.speculative or {"method": "ngram", "prompt_lookup_min": 1}
+        if case.fault == "grammar-rollback":  # only this drafter can be made to propose EOS
+            changes["speculative"] = {
+                "method": "ngram",
+                "model": None,
+                "prompt_lookup_min": 1,
+                "prompt_lookup_max": 1,
+            }
         changes["cpu_runner"] = "auto"
     return config.replace(**changes), crowd
 

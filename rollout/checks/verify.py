@@ -152,7 +152,9 @@ class _Runner:
     def _generate(self, case: Case, count: int) -> tuple[list[Trajectory], float]:
         """The samples, and the seconds that they took, not counting the pause."""
         client, provoked_by = self._client, DRILLS[case.fault].provoked_by if case.fault else None
-        prompts = [f"{i}. {_PROMPTS[i % len(_PROMPTS)]}" for i in range(count)]
+        prompts: list[Any] = [f"{i}. {_PROMPTS[i % len(_PROMPTS)]}" for i in range(count)]
+        if case.fault == "grammar-rollback":
+            prompts = [self._ending_everywhere()] * count
         began, held = time.perf_counter(), 0.0
         job = client.submit(prompts, [self._sampling(case, i) for i in range(count)])
         if case.clear_cache is not None or case.fault:
@@ -173,11 +175,21 @@ class _Runner:
             client.resume()
         return job.result(), time.perf_counter() - began - held
 
+    def _ending_everywhere(self) -> list[int]:
+        """A prompt in which EOS follows each digit, so that a drafter proposes it after any."""
+        codec = service_info(self._client).codec
+        digits = [codec.encode_text(digit, special_tokens=False)[-1] for digit in "0123456789" * 2]
+        return [token for digit in digits for token in (digit, codec.model.eos_token_ids[0])]
+
     def _sampling(self, case: Case, position: int) -> Sampling:
         settings: dict[str, Any] = dict(
             _SAMPLINGS[position % len(_SAMPLINGS)], max_tokens=self._max_tokens, seed=0
         )
-        if case.grammar and position % 3 == 2 and not case.preemption:
+        if case.fault == "grammar-rollback":
+            codec = service_info(self._client).codec
+            settings["regex"] = "[0-9]+"  # it may end anywhere, and under this bias the model never ends it
+            settings["logit_bias"] = dict.fromkeys(codec.model.eos_token_ids, -100)
+        elif case.grammar and position % 3 == 2 and not case.preemption:
             settings["json_schema"] = _SCHEMA
         elif case.grammar:
             settings["regex"] = r"[ -~]+\x00"  # it ends only with a character that models do not choose

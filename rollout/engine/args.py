@@ -74,7 +74,7 @@ def vllm_args(launch: Launch, receiver: dict[str, Any] | None = None) -> dict[st
     """
     config, on_cpu = launch.config, launch.device == "cpu"
     args: dict[str, Any] = {"disable_log_stats": True}
-    args |= _cpu_defaults(config) if on_cpu else _gpu_defaults(config)
+    args |= _text_only(config) | (_cpu_defaults(config) if on_cpu else {})
     extra = {FLAT_LOGPROBS: True} | (args.get("additional_config") or {})
     for layer in (config.engine_args, receiver or {}):
         args |= {key: value for key, value in layer.items() if value is not None or key not in args}
@@ -121,7 +121,7 @@ def _cpu_defaults(config: ServiceConfig) -> dict[str, Any]:
     return args
 
 
-def _gpu_defaults(config: ServiceConfig) -> dict[str, Any]:
+def _text_only(config: ServiceConfig) -> dict[str, Any]:
     """The service takes only text, so a vision tower would only cost memory."""
     return {} if "limit_mm_per_prompt" in config.engine_args else {"language_model_only": True}
 

@@ -24,6 +24,7 @@ from rollout.engine.crashes import exit_cause, logged_cause
 from rollout.engine.setup import configure
 from rollout.errors import ConfigError, ServiceError
 from rollout.models import checkpoint
+from rollout.models.headers import read_mtp_layout
 from rollout.protocol.calls import P, R
 from rollout.protocol.columns import TokenColumns
 from rollout.protocol.messages import EngineRequest, Launch, ModelInfo
@@ -70,6 +71,7 @@ class VllmCore:
             files=checkpoint.small_files(folder),
             layout=setup.layout,
             draft_layout=setup.draft_layout,
+            mtp_layout=read_mtp_layout(str(folder), setup.args["dtype"]),
             fingerprint=checkpoint.fingerprint(folder),
             sampler=None if config.model_config.use_fp64_gumbel else sampler_of(launch),
             thinking_ids=tuple(tuple(ids or ()) for ids in markers),

@@ -62,7 +62,7 @@ def read_layout(folder: str, dtype: str) -> Layout:
     """The policy in a local checkpoint, for an engine that runs in `dtype`. MTP layers are left out."""
     with _reading(folder):
         config, stored = _read(Path(folder))
-        policy = {name: entry for name, entry in stored.items() if not _is_mtp(name, config)}
+        policy = {name: entry for name, entry in stored.items() if not is_mtp(name, config)}
         return _model_layout(policy, config, dtype)
 
 
@@ -73,12 +73,20 @@ def config_layouts(config_json: str, dtype: str) -> Iterator[Layout]:
         yield _model_layout({spec.name: (spec, Path()) for spec in specs}, json.loads(config_json), dtype)
 
 
-def read_draft_layout(folder: str, dtype: str) -> Layout:
-    """The MTP layers inside a policy's checkpoint, or else a whole EAGLE head or draft model."""
+def read_mtp_layout(folder: str, dtype: str) -> Layout | None:
+    """The MTP layers inside a policy's checkpoint, if it has any."""
     with _reading(folder):
         config, stored = _read(Path(folder))
-        if mtp := [spec for name, (spec, _) in stored.items() if _is_mtp(name, config)]:
-            return Layout(_as_sent(mtp, dtype))
+        mtp = [spec for name, (spec, _) in stored.items() if is_mtp(name, config)]
+        return Layout(_as_sent(mtp, dtype)) if mtp else None
+
+
+def read_draft_layout(folder: str, dtype: str) -> Layout:
+    """The MTP layers inside a policy's checkpoint, or else a whole EAGLE head or draft model."""
+    if mtp := read_mtp_layout(folder, dtype):
+        return mtp
+    with _reading(folder):
+        config, stored = _read(Path(folder))
         if "fc.weight" in stored:
             # An EAGLE head's config is a copy of its target's, and says nothing of its own tying.
             return Layout(_as_sent([spec for spec, _ in stored.values()], dtype))
@@ -126,8 +134,8 @@ def locate_tensors(folder: Path, config: dict[str, Any], layout: Layout) -> _Sto
     """
     with _reading(str(folder)):
         stored, wanted = _headers(folder, config), [spec.name for spec in layout.tensors]
-        mtp = all(_is_mtp(name, config) for name in wanted) and layout.config is None
-        stored = {name: entry for name, entry in stored.items() if _is_mtp(name, config) == mtp}
+        mtp = all(is_mtp(name, config) for name in wanted) and layout.config is None
+        stored = {name: entry for name, entry in stored.items() if is_mtp(name, config) == mtp}
         if not stored:
             raise InputError(f"the checkpoint in {folder} has {'no' if mtp else 'only'} MTP layers")
         head = min(filter(_HEAD.search, wanted), key=len, default=None)
@@ -201,7 +209,7 @@ def _pickle_header(file: Path) -> list[TensorSpec]:
     return list(itertools.starmap(spec_of, _unpickle(file, "meta").items()))
 
 
-def _is_mtp(name: str, config: dict[str, Any]) -> bool:
+def is_mtp(name: str, config: dict[str, Any]) -> bool:
     text = config.get("text_config") or config
     if text.get("num_nextn_predict_layers") and (layer := _LAYER.search(name)) and "vis" not in name:
         return int(layer[1]) >= text["num_hidden_layers"] or bool(_MTP.search(name))

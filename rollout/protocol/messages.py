@@ -60,6 +60,8 @@ class ModelInfo:
     sampler: str | None = None
     thinking_ids: tuple[tuple[int, ...], ...] = ()
     """Both as in a `Trajectory`."""
+    mtp_layout: Layout | None = None
+    """The checkpoint's MTP layers, whether the engines speculate with them or not."""
 
 
 @dataclass(frozen=True)

@@ -53,7 +53,10 @@ class WeightSource:
         *,
         transform: Transform | None = None,
         group: dist.ProcessGroup | None = None,
+        only: Callable[[str], bool] | None = None,
     ) -> None:
+        """`only` picks the model's tensors that are for this layout, by name."""
+        self._only = only
         self._model = open_model(model, layout, transformed=transform is not None)
         self._layout, self._transform, self._group = layout, transform, group
         self._names = Names(layout)
@@ -159,7 +162,11 @@ class WeightSource:
         return self._layout.ties.get(name, name)
 
     def _weights(self) -> list[Weight]:
-        weights = list_weights(self._model)
+        weights = [
+            weight for weight in list_weights(self._model) if not self._only or self._only(weight.name)
+        ]
+        if not weights:
+            raise WeightsError("the model has none of the tensors that are asked for")
         if self._transform is not None:
             return weights
         weights.sort(key=lambda weight: self._names.position(weight.name))

@@ -18,7 +18,7 @@ from vllm.distributed.weight_transfer.base import (
 )
 from vllm.model_executor.model_loader import get_model_loader
 from vllm.model_executor.model_loader.reload import finish_reload, start_reload
-from vllm.model_executor.model_loader.reload.direct import reloads_directly
+from vllm.model_executor.model_loader.reload.direct import mark_loaded, reloads_directly
 from vllm.model_executor.models.utils import StageMissingLayer
 
 from rollout.errors import ConfigError
@@ -184,7 +184,10 @@ def _from_all_ranks(value: T) -> Sequence[T]:
 def _sparing(policy: torch.nn.Module, draft: torch.nn.Module) -> Iterator[None]:
     """Keep a draft's tensors out of the parameters that it borrows from the policy, such as embeddings."""
     own = set(policy.parameters())
-    loaders: dict[Any, Any] = {p: getattr(p, "weight_loader", None) for p in draft.parameters() if p in own}
+    borrowed = {name: p for name, p in draft.named_parameters(remove_duplicate=False) if p in own}
+    for name in borrowed:  # or vLLM misses them in an update that brings the head alone
+        mark_loaded(draft, name)
+    loaders: dict[Any, Any] = {p: getattr(p, "weight_loader", None) for p in borrowed.values()}
     for parameter in loaders:
         parameter.weight_loader = lambda *args, **kwargs: None
     try:

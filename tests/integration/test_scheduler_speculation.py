@@ -121,9 +121,8 @@ class TestEagle(Speculation):
     def test_processed_logprobs_stay_right(self, rig):
         self.check_processed_logprobs(rig)
 
-    @pytest.mark.parametrize("fault", ["stale-drafts", "grammar-rollback"])
-    def test_a_fault_is_repaired(self, rig, plain, fault):
-        self.check_repair(rig, plain, fault)
+    def test_drafts_that_outlive_a_preemption_are_removed(self, rig, plain):
+        self.check_repair(rig, plain, "stale-drafts")
 
     @pytest.mark.slow
     def test_an_overwritten_count_of_draft_frames_is_repaired(self, rig, plain):
@@ -150,6 +149,18 @@ class TestEagle(Speculation):
 class TestNgram(Speculation):
     method = "ngram"
 
+    def test_a_grammar_that_a_draft_has_ended_is_repaired(self, rig):
+        digits = make_tokenizer().encode("01234")[1:]
+        options = {"regex": "[0-4]+", "logit_bias": {EOS: -100}, "temperature": 0, "max_tokens": 8}
+        rig.call("rollout_arm", "grammar-rollback")
+        with rig.counting() as growth:
+            rig.generate([digits * 2], **options)
+        assert growth["drafts_proposed"] > growth["faults_fired"] == 0, "no draft is EOS here"
+        with rig.counting() as growth:
+            (sample,) = rig.generate([[token for digit in digits for token in (digit, EOS)]], **options)
+        assert growth["faults_fired"] == growth["repairs"] == 1
+        assert sample.whole and len(sample.tokens) == 8 and set(sample.tokens) <= set(digits)
+
 
 class TestDraftModel(Speculation):
     method = "draft_model"
@@ -164,6 +175,5 @@ class TestEagleWithAsyncOff(Speculation):
     method = "eagle"
     async_scheduling = False
 
-    @pytest.mark.parametrize("fault", ["stale-drafts", "grammar-rollback"])
-    def test_a_fault_is_repaired(self, rig, plain, fault):
-        self.check_repair(rig, plain, fault)
+    def test_drafts_that_outlive_a_preemption_are_removed(self, rig, plain):
+        self.check_repair(rig, plain, "stale-drafts")

@@ -128,7 +128,27 @@ def get_prompt_logprobs_token_ids_cpu(
     return torch.from_numpy(out)
 
 
+def prepare_mrope_positions_cpu(
+    positions: Tensor,
+    prefill_positions: Tensor,
+    prefill_delta: Tensor,
+    slots: Tensor,
+    starts: Tensor,
+    prefill_lens: Tensor,
+    computed: Tensor,
+) -> None:
+    """A position on each axis. A prompt's were worked out on its arrival, and later ones count on from them."""
+    axes, lengths = len(positions), starts[: len(slots) + 1].diff()
+    owners = slots.long().repeat_interleave(lengths)
+    places = computed[owners] + torch.arange(len(owners)) - starts[: len(slots)].repeat_interleave(lengths)
+    given = prefill_positions[
+        owners * axes + torch.arange(axes)[:, None], places.clamp(max=prefill_positions.shape[1] - 1)
+    ]
+    positions[:, : len(owners)] = given.where(places < prefill_lens[owners], places + prefill_delta[owners])
+
+
 OPS = (
+    prepare_mrope_positions_cpu,
     gather_block_table_cpu,
     compute_slot_mapping_cpu,
     prepare_prefill_inputs_cpu,

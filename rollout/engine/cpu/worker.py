@@ -31,6 +31,10 @@ class RolloutCpuWorker(CPUWorker):
             from . import interpreter
 
             replace(interpreter.REPLACEMENTS)
+        if self.model_config.is_hybrid:
+            from . import gated_delta
+
+            replace(gated_delta.REPLACEMENTS)
         set_num_threads = torch.set_num_threads
         super().init_device()
         torch.set_num_threads = set_num_threads  # vLLM disables it to protect a binding that we do not make
@@ -44,8 +48,8 @@ class RolloutCpuWorker(CPUWorker):
 
     def determine_available_memory(self) -> int:
         """Cap the KV cache at what a full batch of the longest requests can fill, since each start zeroes it."""
-        if self.vllm_config.speculative_config is not None:
-            return super().determine_available_memory()  # a drafter's layers and tokens need room too
+        if self.vllm_config.speculative_config is not None or self.model_config.is_hybrid:
+            return super().determine_available_memory()  # a drafter or recurrent states need room too
         model, parallel, cache = self.model_config, self.parallel_config, self.cache_config
         heads = model.get_num_layers(parallel) * model.get_num_kv_heads(parallel)
         tokens = (model.max_model_len + cache.block_size) * (self.scheduler_config.max_num_seqs + 1)

@@ -116,6 +116,12 @@ def test_mtp_agrees_too_and_a_trainers_head_is_synced_and_restored(tmp_path, kin
         # The first policy under the trainer's head, and then under its own, as vLLM's loader had read it.
         rig.sync(make_hybrid(0, kind))
         stale = acceptance(rig)
+        with TrainerBridge(rig.client, make_hybrid(0, kind.replace("3_5", "3_5_text"))) as bridge:
+            bridge.snapshot(tmp_path / "completed")  # with the checkpoint's head, and its tower
+        (file,) = (tmp_path / "completed").glob("*.safetensors")
+        torch.testing.assert_close(
+            load_file(file), load_file(tmp_path / "0" / "model.safetensors"), rtol=0, atol=0
+        )
         with TrainerBridge(rig.client, load_file(tmp_path / "0" / "model.safetensors")) as bridge:
             rig.weights[bridge.sync().version] = tmp_path / "0"
         print(f"acceptance of {kind}: {first:.2f} with its own head, {stale:.2f} with another policy's")
@@ -143,6 +149,17 @@ def test_another_rows_accepted_count_is_caught_when_it_is_read(tmp_path, dtype, 
         rig.sync(load_file(f"{newer}/model.safetensors"), newer)  # with its head
         rig.assert_sound(rig.client.generate(batch, Sampling(max_tokens=8, ignore_eos=True)))
         assert rig.client.status().restarts == 0
+
+
+@slow
+def test_the_guard_on_counts_is_quiet_when_only_some_steps_have_drafts(tmp_path):
+    speculative = {"method": "ngram", "prompt_lookup_min": 1, "num_speculative_tokens": 3}
+    settings = {"speculative": speculative, "max_model_len": 256, "engine_args": {"max_num_seqs": 4}}
+    with Rig(save_hybrid(tmp_path), name="ngram-hybrid", **settings, **PATIENT) as rig:
+        batch = [prompts(4, length)[i] for i, length in enumerate((20, 27, 52, 59))]
+        few = dict.fromkeys((40, 41, 42), 30)  # so that the output repeats itself
+        assert_exact(rig, rig.client.generate(batch, Sampling(max_tokens=48, temperature=0, logit_bias=few)))
+        assert 0 < rig.total("drafts_accepted") < rig.total("drafts_proposed")
 
 
 @slow

@@ -251,7 +251,10 @@ class Supervisor:
         if info.staging == "none" and (sync.mode == "staged" or sync.rolling):
             raise ServiceError("a staging copy of the weights fits neither its GPU nor its host memory")
         if self.model is None or not self.model.shares:  # format 1 has none
-            self.model = dataclasses.replace(self.model or model, shares=model.shares, sampler=model.sampler)
+            later = {
+                name: getattr(model, name) for name in ("shares", "sampler", "thinking_ids", "mtp_layout")
+            }
+            self.model = dataclasses.replace(self.model or model, **later)
             self._store.save("model", self.model)
         elif model.shares != self.model.shares:
             raise ServiceError("its ranks divide the weights in another way than those of the other engines")

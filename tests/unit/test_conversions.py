@@ -13,7 +13,7 @@ from transformers.core_model_loading import Chunk, Interleave, WeightConverter
 
 from rollout import InputError, ServiceConfig, WeightsError
 from rollout.models import checkpoint
-from rollout.models.headers import read_layout
+from rollout.models.headers import read_layout, read_mtp_layout
 from rollout.sources import WeightSource, conversions
 from rollout.sync.shares import Shares
 from tests import trainers
@@ -78,6 +78,7 @@ def text_only(tmp_path, monkeypatch):
     model = SimpleNamespace(
         layout=read_layout(str(old), "bfloat16"),
         draft_layout=None,
+        mtp_layout=read_mtp_layout(str(old), "bfloat16"),
         shares=Shares((), ()).encode(),
         files=checkpoint.small_files(old),
         fingerprint=checkpoint.fingerprint(old),

@@ -35,9 +35,7 @@ def shared_rig(ray_cluster, tiny_folder):
 @pytest.fixture
 def rig(shared_rig):
     """Two serving engines on the tiny Llama. Earlier tests have pushed weights, so the version is unknown."""
-    shared_rig.wait_until_serving()
-    yield shared_rig
-    shared_rig.client.resume()
+    yield from shared_rig.for_one_test()
 
 
 @pytest.fixture(scope="session")

@@ -95,6 +95,12 @@ class Rig:
     def drill(self, *call):
         return ray.get(service_info(self.client).controller.on_engines(EngineActor.drill, *call))
 
+    def for_one_test(self):
+        """A fixture's body for a shared service: whole when the test begins, and not left paused."""
+        self.wait_until_serving()
+        yield self
+        self.client.resume()
+
     def wait_until_serving(self):
         def serving():
             status = self.client.status()

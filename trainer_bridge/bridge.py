@@ -84,14 +84,18 @@ class TrainerBridge:
         in_head = held_head(model, layout) if mtp_layout and transform is None else None
         rest = in_head and (lambda name: not in_head(name))
         self._policy = WeightSource(model, layout, transform=transform, group=group, only=rest)
-        self._sources, self._saved = {"": self._policy}, [self._policy]
-        """What a sync pushes, and what a snapshot holds."""
+        self._sources = {"": self._policy}
+        self._head: WeightSource | None = None
+        """The trainer's MTP head. A snapshot holds it even if the engines do not use it."""
+        uses_mtp = draft_layout == mtp_layout
         if draft is not None and draft_layout is not None:
             self._sources[DRAFT_PREFIX] = WeightSource(draft, draft_layout, group=group)
-            self._saved += [self._sources[DRAFT_PREFIX]] * (draft_layout == mtp_layout)
-        if in_head and mtp_layout and len(self._saved) == 1:
-            self._saved.append(head := WeightSource(model, mtp_layout, group=group, only=in_head))
-            self._sources |= {DRAFT_PREFIX: head} if draft_layout == mtp_layout else {}
+            if uses_mtp:
+                self._head = self._sources[DRAFT_PREFIX]
+        if in_head and mtp_layout and self._head is None:
+            self._head = WeightSource(model, mtp_layout, group=group, only=in_head)
+            if uses_mtp:
+                self._sources[DRAFT_PREFIX] = self._head
         self._supplier = Supplier(self._sync_client.shares, self._sources, self._ranks)
         self._merge_loss = MergeLossReporter(source.rounding for source in self._sources.values())
 
@@ -139,30 +143,30 @@ class TrainerBridge:
         are copied from the service's checkpoint.
         """
 
+        saved = [self._policy] if self._head is None else [self._policy, self._head]
+
         def write(passes: Passes) -> None:
             assert self._client is not None
-            model, specs = (
-                service_info(self._client).model,
-                [spec for each in self._saved for spec in each.specs],
-            )
+            model, specs = service_info(self._client).model, [spec for each in saved for spec in each.specs]
             lacking = model.layout.lacking(self._policy.specs)
-            if len(self._saved) == 1 and model.mtp_layout and model.mtp_layout == model.draft_layout:
+            if self._head is None and model.mtp_layout and model.mtp_layout == model.draft_layout:
                 lacking += model.mtp_layout.tensors
             frozen = _from_checkpoint(self._client, lacking) if lacking else ()
             with passes() as tensors:
                 write_snapshot(path, itertools.chain(tensors, frozen), [*specs, *lacking], model.files)
 
         def tensors() -> Named:
-            for source in self._saved:
+            for source in saved:
                 yield from source.tensors()
 
         def check() -> None:
             self._check()
-            self._saved[-1].check()
+            if self._head is not None and self._head not in self._sources.values():
+                self._head.check()
 
         with self._lock:
             self._ranks.gather(check)
-            self._ranks.lead(write, tensors, any(source.sharded for source in self._saved))
+            self._ranks.lead(write, tensors, any(source.sharded for source in saved))
 
     def close(self) -> None:
         """Wait until the kept copy is written, and leave the process groups. The service goes on."""

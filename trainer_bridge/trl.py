@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from rollout.client.client import service_info
+from rollout.client.tree import failed
 from rollout.controller.actor import Controller
 from rollout.errors import ConfigError, InputError, RolloutError, ServiceError
 from rollout.sampling import Sampling, sample_seed
@@ -143,10 +144,12 @@ class RolloutGRPOTrainer(GRPOTrainer):
         )
 
         rows = [_row(sample, self._sampling.stop_token_ids[0]) for sample in samples]
+        columns = {key: [row[key] for row in rows] for key in rows[0]}
         if self.tools:  # TRL makes the mask then
-            return {key: [row[key] for row in rows] for key in rows[0] if key != "env_mask"}
-        self._report_failed()
-        return {key: [row[key] for row in rows] for key in rows[0]}
+            del columns["env_mask"]
+        else:
+            self._report_failed()
+        return columns
 
     def _tool_call_loop(self, *args: Any, **kwargs: Any) -> Any:
         """TRL parses the calls, runs the tools and adds their results as ids. The service samples each later turn."""
@@ -158,7 +161,7 @@ class RolloutGRPOTrainer(GRPOTrainer):
         self.last_trajectories = turns.joined(completion_ids, masks)
         self._report_failed()
         masks = [
-            [0] * len(mask) if _failed(each) else mask
+            [0] * len(mask) if failed(each) else mask
             for mask, each in zip(masks, self.last_trajectories, strict=True)
         ]
         return masks, completions, completion_ids, *rest
@@ -168,7 +171,7 @@ class RolloutGRPOTrainer(GRPOTrainer):
             raise InputError("RolloutGRPOTrainer refuses a tool's images: the service takes only text")
         assert self._tool_turns is not None, "first turns come from `rollout_func`"
         turns = self._tool_turns.sample(prompt_ids)
-        ids = [[] if _failed(turn) else list(turn.token_ids) for turn in turns]
+        ids = [[] if failed(turn) else list(turn.token_ids) for turn in turns]
         return (
             ids,
             [turn.untruncated_logprobs[: len(own)] for turn, own in zip(turns, ids, strict=True)],
@@ -177,10 +180,10 @@ class RolloutGRPOTrainer(GRPOTrainer):
 
     def _report_failed(self) -> None:
         mode, samples = "train" if self.model.training else "eval", self.last_trajectories
-        failed = self._gather_failed()
-        self._metrics[mode]["rollout/failed"].append(failed.float().mean().item())
-        causes = [sample.error or sample.finish_reason for sample in samples if _failed(sample)]
-        if failed.all():
+        flags = self._gather_failed()
+        self._metrics[mode]["rollout/failed"].append(flags.float().mean().item())
+        causes = [sample.error or sample.finish_reason for sample in samples if failed(sample)]
+        if flags.all():
             raise ServiceError(f"every sample of step {self.state.global_step} failed: {causes[0]}")
         if causes:
             warnings.warn(f"{len(causes)} failed samples are left out of the loss: {causes[0]}", stacklevel=1)
@@ -191,7 +194,7 @@ class RolloutGRPOTrainer(GRPOTrainer):
         return rewards.masked_fill(self._gather_failed()[:, None], torch.nan)
 
     def _gather_failed(self) -> torch.Tensor:
-        flags = [int(_failed(sample)) for sample in self.last_trajectories]
+        flags = [int(failed(sample)) for sample in self.last_trajectories]
         return self.accelerator.gather(torch.tensor(flags, device=self.accelerator.device)).bool()
 
 
@@ -222,13 +225,9 @@ def _off_the_engines(client: RolloutClient, config: GRPOConfig) -> GRPOConfig:
     return config
 
 
-def _failed(sample: Trajectory) -> bool:
-    return sample.finish_reason not in ("stop", "length")
-
-
 def _row(sample: Trajectory, filler: int) -> dict[str, list[Any]]:
     """TRL needs a row for every sample, so a failed one becomes a single masked token."""
-    if _failed(sample):
+    if failed(sample):
         prompt_ids = sample.prompt_ids[-_FAILED_PROMPT_TOKENS:] or [filler]
         return {"prompt_ids": prompt_ids, "completion_ids": [filler], "logprobs": [0.0], "env_mask": [0]}
     return {

@@ -21,10 +21,10 @@ from rollout.gateway.prompts import Placement, encode_prompt, render_chat
 from rollout.gateway.refusal import Refusal
 from rollout.prompts.chat import Message
 from rollout.prompts.codec import Codec
+from rollout.prompts.turns import SYSTEM_ROLES
 
 PLACEMENT = "rollout_placement"
 _TEXT_PARTS = ("text", "input_text", "output_text", "refusal", "thinking", "tool_reference")
-_SYSTEM = ("system", "developer")
 _ALWAYS = ("tools", "add_generation_prompt", "continue_final_message")
 
 
@@ -60,8 +60,8 @@ class Renderer(HfRenderer):
             m["role"] == "developer" for m in chat
         ):
             # As in vLLM, one system message stands for them all.
-            rules = [each["content"] for each in chat if each["role"] in _SYSTEM and each["content"]]
-            rest = [each for each in chat if each["role"] not in _SYSTEM]
+            rules = [each["content"] for each in chat if each["role"] in SYSTEM_ROLES and each["content"]]
+            rest = [each for each in chat if each["role"] not in SYSTEM_ROLES]
             chat = [{"role": "system", "content": "\n\n".join(rules)}, *rest]
         return [{key: value for key, value in each.items() if value is not None} for each in chat]
 

@@ -77,16 +77,20 @@ def read_mtp_layout(folder: str, dtype: str) -> Layout | None:
     """The MTP layers inside a policy's checkpoint, if it has any."""
     with _reading(folder):
         config, stored = _read(Path(folder))
-        mtp = [spec for name, (spec, _) in stored.items() if is_mtp(name, config)]
-        return Layout(_as_sent(mtp, dtype)) if mtp else None
+        return _mtp_layout(stored, config, dtype)
+
+
+def _mtp_layout(stored: _Stored, config: dict[str, Any], dtype: str) -> Layout | None:
+    mtp = [spec for name, (spec, _) in stored.items() if is_mtp(name, config)]
+    return Layout(_as_sent(mtp, dtype)) if mtp else None
 
 
 def read_draft_layout(folder: str, dtype: str) -> Layout:
     """The MTP layers inside a policy's checkpoint, or else a whole EAGLE head or draft model."""
-    if mtp := read_mtp_layout(folder, dtype):
-        return mtp
     with _reading(folder):
         config, stored = _read(Path(folder))
+        if mtp := _mtp_layout(stored, config, dtype):
+            return mtp
         if "fc.weight" in stored:
             # An EAGLE head's config is a copy of its target's, and says nothing of its own tying.
             return Layout(_as_sent([spec for spec, _ in stored.values()], dtype))

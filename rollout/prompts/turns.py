@@ -19,7 +19,7 @@ from rollout.prompts.codec import Codec
 _END = "zqreplyqz"
 _NAME = "zqnameqz"
 _ID = "zqid"
-_SYSTEM = ("system", "developer")
+SYSTEM_ROLES = ("system", "developer")
 
 
 def continuation(
@@ -44,7 +44,7 @@ def continuation(
         except InputError as error:
             errors.append(error)
             continue
-        if any(each["role"] in _SYSTEM and text_of(each).strip() not in after for each in messages):
+        if any(each["role"] in SYSTEM_ROLES and text_of(each).strip() not in after for each in messages):
             raise InputError(
                 "this chat template moves a system message to the top, so none can follow a reply"
             )

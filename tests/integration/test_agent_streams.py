@@ -30,9 +30,7 @@ MORE = {"role": "user", "content": "More."}
 
 @pytest.fixture
 def rig(agent_rig):
-    agent_rig.wait_until_serving()
-    yield agent_rig
-    agent_rig.client.resume()
+    yield from agent_rig.for_one_test()
 
 
 @pytest.fixture(scope="module")

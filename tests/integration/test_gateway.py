@@ -42,9 +42,7 @@ def gateway(agent_rig):
 
 @pytest.fixture
 def rig(agent_rig):
-    agent_rig.wait_until_serving()
-    yield agent_rig
-    agent_rig.client.resume()
+    yield from agent_rig.for_one_test()
 
 
 def client_of(session, kind=openai.OpenAI):

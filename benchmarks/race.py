@@ -30,7 +30,7 @@ _DEPTH = 3
 
 
 def _round(
-    client: RolloutClient, seed: int, count: int, most: int, faulty: bool
+    client: RolloutClient, seed: int, count: int, longest: Sampling, faulty: bool
 ) -> tuple[list[Trajectory], int]:
     """The samples, and how many of them the fault struck. Their lengths vary, so that rows move."""
     controller, rng = service_info(client).controller, random.Random(seed)
@@ -40,7 +40,8 @@ def _round(
         )
     )
     before = controller.totals()["faults_fired"]
-    samplings = [Sampling(max_tokens=rng.randint(most // 2, most), seed=seed) for _ in range(count)]
+    lengths = [rng.randint(longest.max_tokens // 2, longest.max_tokens) for _ in range(count)]
+    samplings = [longest.model_copy(update={"max_tokens": length, "seed": seed}) for length in lengths]
     samples = client.generate(random_prompts(count, 12, seed), samplings)
     return samples, controller.totals()["faults_fired"] - before
 
@@ -63,7 +64,7 @@ def _figures(samples: list[Trajectory], struck: int, config: ServiceConfig) -> d
     }
 
 
-def run(config: ServiceConfig, generations: int, minutes: float, most: int) -> dict[str, Any]:
+def run(config: ServiceConfig, generations: int, minutes: float, longest: Sampling) -> dict[str, Any]:
     config = config.replace(speculative={"method": "mtp", "model": None, "num_speculative_tokens": _DEPTH})
     samples, struck = {False: list[Trajectory](), True: list[Trajectory]()}, {False: 0, True: 0}
     with RolloutService._start(config, drills=True) as service:
@@ -71,7 +72,7 @@ def run(config: ServiceConfig, generations: int, minutes: float, most: int) -> d
         size = 3 * service_info(client).model.max_num_seqs * config.engines
         while (done := len(samples[True])) < generations and time.monotonic() - began < 60 * minutes:
             for faulty in (False, True):
-                new, hit = _round(client, done, min(size, generations - done), most, faulty)
+                new, hit = _round(client, done, min(size, generations - done), longest, faulty)
                 samples[faulty] += new
                 struck[faulty] += hit
         acceptance = client.status().engines[0].draft_acceptance
@@ -97,11 +98,13 @@ def main() -> None:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         if args.config:
-            result = run(ServiceConfig.load(args.config), args.generations, args.minutes or float("inf"), 512)
+            config, minutes = ServiceConfig.load(args.config), args.minutes or float("inf")
+            result = run(config, args.generations, minutes, Sampling(max_tokens=512))
         else:
             tiny = ServiceConfig(model=save_hybrid(folder), device="cpu", max_model_len=64, cpu_threads=1)
             tiny = tiny.replace(engine_args={"max_num_seqs": 8}, recovery={"stall_timeout_s": 180})
-            result = run(tiny, args.generations, args.minutes or 60, 32)
+            # A random model is unsure of every token, so at temperature 1 it would accept next to no draft.
+            result = run(tiny, args.generations, args.minutes or 60, Sampling(max_tokens=32, temperature=0.1))
     args.output.parent.mkdir(parents=True, exist_ok=True)
     args.output.write_text(text := json.dumps(result, indent=2) + "\n")
     print(text, end="")

@@ -184,6 +184,8 @@ class ServiceConfig(StrictModel):
     """What `RolloutClient.connect` finds the service by."""
     engines: int = Field(default=1, ge=1)
     tensor_parallel: int = Field(default=1, ge=1)
+    expert_parallel: bool = False
+    """Give each tensor-parallel rank whole experts, in place of a slice of every expert."""
     device: Literal["auto", "cuda", "cpu"] = "auto"
     """`auto` is `cuda` if any node of the cluster has a GPU."""
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
@@ -199,6 +201,8 @@ class ServiceConfig(StrictModel):
     """Threads for each CPU rank. By default the cores are shared out evenly."""
     thinking_markers: tuple[Marker, Marker] = ("<think>", "</think>")
     """What opens and closes the model's thinking, for a `thinking_budget`."""
+    routed_experts: bool = True
+    """A mixture of experts puts its routing on each trajectory."""
     sync: SyncConfig = SyncConfig()
     speculative: SpeculativeConfig | None = None
     recovery: RecoveryConfig = RecoveryConfig()

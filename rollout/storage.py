@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import json
 import os
 import uuid
@@ -13,6 +14,7 @@ from types import TracebackType
 from typing import Any, Self
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -20,16 +22,17 @@ from rollout.common.plain import plain
 from rollout.common.token_set import TokenSet
 from rollout.errors import InputError, one_line
 from rollout.sampling import Sampling
-from rollout.types import Resume, Trajectory, Turn
+from rollout.types import Experts, Rerouting, Resume, Trajectory, Turn
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _FORMAT_KEY = b"rollout.trajectories.format"
-_GROUP_ROWS, _GROUP_TOKENS = 4096, 1 << 20
+_GROUP_ROWS, _GROUP_BYTES = 4096, 32 << 20
 
 _INTS = pa.list_(pa.int64())
 _RESUME = pa.struct([("index", pa.int64()), ("cause", pa.string()), ("recomputed", pa.bool_())])
 _TURN = pa.struct([("start", pa.int64()), ("end", pa.int64()), ("sampling", pa.string())])
 _DIGEST = pa.struct([("version", pa.int64()), ("digest", pa.string())])
+_REROUTING = pa.struct([("index", pa.int64()), ("start", pa.int64()), ("experts", pa.large_binary())])
 _SCHEMA = pa.schema(
     [
         ("prompt_index", pa.int64()),
@@ -59,13 +62,19 @@ _SCHEMA = pa.schema(
         ("stop_string", pa.string()),
         ("thinking_ids", pa.list_(_INTS)),
         ("strict_json", pa.bool_()),
+        ("routed_experts", pa.large_binary()),
+        ("rerouted", pa.list_(_REROUTING)),
     ],
     metadata={_FORMAT_KEY: str(FORMAT_VERSION)},
 )
-_ADDED_IN = dict.fromkeys(_SCHEMA.names[_SCHEMA.names.index("digests") :], 2)
+_ADDED_IN = {
+    name: version
+    for version, first in ((2, "digests"), (3, "routed_experts"))
+    for name in _SCHEMA.names[_SCHEMA.names.index(first) :]
+}
 """The format version that brought each column after those of version 1. An older file's trajectories get the
 field's default."""
-_NULLABLE = {"error", "seed", "ledger_index", "dtype", "sampler", "stop_string"}
+_NULLABLE = {"error", "seed", "ledger_index", "dtype", "sampler", "stop_string", "routed_experts"}
 
 
 class TrajectoryWriter:
@@ -81,7 +90,7 @@ class TrajectoryWriter:
             raise InputError(f"cannot write {self.path}: it is a folder")
         self._draft = self.path.with_name(f".{self.path.name[:100]}.{uuid.uuid4().hex[:8]}.tmp")
         self._rows: list[pa.RecordBatch] = []
-        self._tokens = 0
+        self._bytes = 0
         with self._writing():
             self.path.parent.mkdir(parents=True, exist_ok=True)
             self._file = self._draft.open("wb")
@@ -96,9 +105,8 @@ class TrajectoryWriter:
         except (pa.ArrowException, AttributeError, OverflowError, TypeError, ValueError) as error:
             raise InputError(f"cannot store trajectory {self.count}: {one_line(error)}") from error
         self.count += 1
-        self._tokens += len(trajectory.prompt_ids) + len(trajectory.token_ids)
-        self._tokens += sum(len(kept.data) for kept in trajectory.kept_ids) // 32
-        if len(self._rows) >= _GROUP_ROWS or self._tokens >= _GROUP_TOKENS:
+        self._bytes += self._rows[-1].nbytes
+        if len(self._rows) >= _GROUP_ROWS or self._bytes >= _GROUP_BYTES:
             with self._writing():
                 self._flush()
 
@@ -129,7 +137,7 @@ class TrajectoryWriter:
     def _flush(self) -> None:
         if self._rows:
             self._writer.write_table(pa.Table.from_batches(self._rows).combine_chunks())
-        self._rows, self._tokens = [], 0
+        self._rows, self._bytes = [], 0
 
     def _discard(self) -> None:
         for stream in (self._writer, self._file):
@@ -196,6 +204,10 @@ def _to_row(trajectory: Trajectory) -> dict[str, Any]:
     row["digests"] = list(trajectory.digests.items())
     row["kept_ids"] = [kept.data for kept in trajectory.kept_ids]
     row["metadata"] = json.dumps({str(key): as_json(value) for key, value in trajectory.metadata.items()})
+    row["routed_experts"] = (
+        None if trajectory.routed_experts is None else _dump_array(trajectory.routed_experts)
+    )
+    row["rerouted"] = [(index, start, _dump_array(experts)) for index, start, experts in trajectory.rerouted]
     # An error may quote a bad prompt, and UTF-8 has no room for a lone surrogate.
     row["error"] = trajectory.error and trajectory.error.encode(errors="backslashreplace").decode()
     return row
@@ -212,7 +224,21 @@ def _from_row(row: dict[str, Any]) -> Trajectory:
     row["kept_ids"] = list(map(TokenSet, row.get("kept_ids", ())))
     row["metadata"] = json.loads(row.get("metadata", "{}"))
     row["thinking_ids"] = tuple(map(tuple, row.get("thinking_ids", ())))
+    if row.get("routed_experts") is not None:
+        row["routed_experts"] = _parse_array(row["routed_experts"])
+    row["rerouted"] = [
+        Rerouting(r["index"], r["start"], _parse_array(r["experts"])) for r in row.get("rerouted", ())
+    ]
     return Trajectory(**row)
+
+
+def _dump_array(array: Experts) -> bytes:
+    np.save(file := io.BytesIO(), array, allow_pickle=False)
+    return file.getvalue()
+
+
+def _parse_array(data: bytes) -> Experts:
+    return np.lib.format.read_array(io.BytesIO(data))
 
 
 def as_json(value: Any) -> Any:

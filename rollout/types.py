@@ -6,6 +6,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from rollout.common.token_set import TokenSet
 from rollout.sampling import Sampling
 
@@ -14,6 +17,9 @@ Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | Mapping[str, Any]
 
 FinishReason = Literal["stop", "length", "aborted", "error"]
 ResumeCause = Literal["pause", "preemption", "failover"]
+
+Experts = NDArray[np.integer[Any]]
+"""[positions, layers that have experts, experts for each token], with each token's in rising order."""
 
 ENVIRONMENT_VERSION = -1
 """The version of a token that an environment wrote. Its logprob is 0 and its loss mask is 0."""
@@ -37,6 +43,14 @@ class Turn(NamedTuple):
     start: int
     end: int
     sampling: Sampling
+
+
+class Rerouting(NamedTuple):
+    """The context was computed again before token `index`, and the positions from `start` on then went to `experts`."""
+
+    index: int  # type: ignore[assignment]
+    start: int
+    experts: Experts
 
 
 class _Text:
@@ -105,6 +119,11 @@ class Trajectory:
     """The markers that open and close thinking, which the checker needs to replay a `thinking_budget`."""
     strict_json: bool = False
     """A schema's bounded strings could not hold control characters. The checker needs it to replay the schema."""
+    routed_experts: Experts | None = field(default=None, compare=False, repr=False)
+    """For a mixture of experts: row `p` is for position `p` of `prompt_ids + token_ids`, up to the one that predicted
+    the last sampled token. A row that predicted a sampled token is from the very pass that sampled it."""
+    rerouted: list[Rerouting] = field(default_factory=list, compare=False, repr=False)
+    """Where later tokens saw other rows than those, in order."""
 
     def __post_init__(self) -> None:
         if not self.loss_mask:

@@ -7,6 +7,8 @@ Notes ride in `EngineCoreOutput.kv_transfer_params`, so they arrive in order wit
     {"receipt": {"tokens": b"...", "error": None, "index": None, "versions": [[0, 3]]}}     on every final output
     {"logprobs": [-0.7]}            with `FLAT_LOGPROBS`, on every output that has tokens
     {"untruncated": [-0.9], "top_logprobs": [[[7]], [[-0.9]]], "kept": [b"..."]}     as `WANTED` asks, with a witness
+    {"routed": [12, b"..."]}        with `ROUTING`, the experts of the positions from 12 on that sampled these tokens
+    {"routing_shape": [48, 8, "|u1"]}     with a context's `routed`, which starts at 0: a row's layers, k and dtype
     {"seals": [["id"], b"...", b"..."]}     with a witness in the workers, on a step's first output
 """
 
@@ -28,6 +30,8 @@ UNTRUNCATED = "untruncated"
 TOP_LOGPROBS = "top_logprobs"
 KEPT = "kept"
 
+ROUTED = "routed"
+ROUTING_SHAPE = "routing_shape"
 WANTED = "wanted"
 """Key of `SamplingParams.extra_args`, which asks for `UNTRUNCATED`. Its value is the number of `TOP_LOGPROBS`, and
 whether to send `KEPT`."""
@@ -41,6 +45,9 @@ DRILLS = "rollout_drills"
 
 FLAT_LOGPROBS = "rollout_flat_logprobs"
 """Key of vLLM's `additional_config`. If True, logprobs come as a note, where vLLM's front end cannot see them."""
+
+ROUTING = "rollout_routing"
+"""Key of vLLM's `additional_config`. If True, a mixture of experts reports its routing."""
 
 KV_REQUESTS = "rollout_kv_requests"
 """Key of vLLM's `additional_config`. The scheduler hands out only the blocks that this many full-length requests

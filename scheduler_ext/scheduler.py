@@ -39,6 +39,8 @@ from scheduler_ext.protocol import (
     make_receipt,
 )
 from scheduler_ext.recompute import Recomputation, cached_tokens
+from scheduler_ext.routers import whole_context_group
+from scheduler_ext.routing import RoutingTable
 from scheduler_ext.salt import CacheSalt
 from scheduler_ext.witness import WitnessedOutput
 
@@ -124,6 +126,8 @@ class RolloutScheduler(Scheduler):
             self.num_spec_tokens,
         )
         self._recomputation = Recomputation()
+        self._routing: RoutingTable | None = None
+        self._routed_group = whole_context_group(self.kv_cache_config)
         self._findings: dict[str, Finding] = {}
         self._prefill_left: dict[str, int] = {}
         self._ended: dict[str, Request] = {}  # since the last step, and still owed a receipt
@@ -306,16 +310,22 @@ class RolloutScheduler(Scheduler):
         if scores is not None:
             model_runner_output.logprobs = None
         step = self._ledger.begin(model_runner_output.req_ids, model_runner_output.sampled_token_ids)
-        seals = details = None
+        seals = details = inputs = None
+        if self._routing and scheduler_output.kv_cache_block_copies:
+            self._routing.copy_blocks(scheduler_output.kv_cache_block_copies)
         if isinstance(model_runner_output, WitnessedOutput) and (inputs := model_runner_output.inputs):
             seals = self._check_inputs(scheduler_output, step, inputs, flight.discarded)
             details = model_runner_output.details
+            if model_runner_output.routing is not None:
+                self._note_routing(scheduler_output, *model_runner_output.routing)
         batches = super().update_from_output(scheduler_output, model_runner_output)
         for request_id, finding in self._ledger.check_commits(step, flight.discarded, self._ended):
             self._record(request_id, finding)
         for request_id in overflowed:
             if request_id in self.requests and request_id not in flight.discarded:
                 self._record_overflow(self.requests[request_id])
+        if self._routing and inputs:
+            self._routing.attach((out for batch in batches.values() for out in batch.outputs), step, inputs)
         if self._findings:
             self._end_failed(batches)
         if self._ended or self._notes.pending:
@@ -346,6 +356,16 @@ class RolloutScheduler(Scheduler):
         for request_id, finding in findings:
             self._record(request_id, finding)
         return [step.request_ids, (step.ends - step.sizes).tobytes(), seals.tobytes()]
+
+    def _note_routing(self, scheduler_output: SchedulerOutput, experts: Any, slots: Any) -> None:
+        cache, group = self.kv_cache_config, self._routed_group
+        if self._routing is None:
+            count = self.vllm_config.model_config.get_num_experts()
+            self._routing = RoutingTable(cache.num_blocks, cache.kv_cache_groups[group].block_size, count)
+        self._routing.write(experts, slots)
+        for new in scheduler_output.scheduled_new_reqs:
+            if new.req_id in self.requests:
+                self._routing.admitted(new.req_id, new.block_ids[group], new.num_computed_tokens)
 
     def _record(self, request_id: str, finding: Finding) -> None:
         if request_id not in self._findings:
@@ -414,6 +434,8 @@ class RolloutScheduler(Scheduler):
             request_id, _ = self._ended.popitem()
             self._ledger.forget(request_id)
             self._notes.forget(request_id)
+            if self._routing:
+                self._routing.forget(request_id)
             self._findings.pop(request_id, None)
             self._grammars.by_request.pop(request_id, None)
 

@@ -10,6 +10,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 
 from scheduler_ext.details import DetailReader, Details
 from scheduler_ext.ledger import Inputs
+from scheduler_ext.routers import RouterReader, whole_context_group
 
 _FIELDS = [field.name for field in fields(ModelRunnerOutput)]
 
@@ -20,12 +21,24 @@ class WitnessedOutput(ModelRunnerOutput):
 
     inputs: Inputs | None = None
     details: Details | None = None
+    routing: list[Any] | None = None
+    """The experts and the KV slot of each token that was fed."""
 
 
-def testify(output: ModelRunnerOutput, inputs: Inputs, details: Details | None = None) -> WitnessedOutput:
+def testify(
+    output: ModelRunnerOutput,
+    inputs: Inputs,
+    details: Details | None = None,
+    routing: list[Any] | None = None,
+) -> WitnessedOutput:
     return WitnessedOutput(
-        **{name: getattr(output, name) for name in _FIELDS}, inputs=inputs, details=details
+        **{name: getattr(output, name) for name in _FIELDS}, inputs=inputs, details=details, routing=routing
     )
+
+
+def _to_host(*buffers: torch.Tensor) -> list[Any]:
+    """The copies are queued ahead of the sampled tokens', which vLLM waits for, so nothing here waits for a GPU."""
+    return [buffer.to("cpu", non_blocking=True, copy=True).numpy() for buffer in buffers]
 
 
 def counts_drafts(config: Any) -> bool:
@@ -59,32 +72,31 @@ class Witness:
     def __init__(self) -> None:
         self.version = 0
 
-    def watch(self, runner: Any) -> None:
+    def watch(self, runner: Any, routers: RouterReader | None = None) -> None:
         """Add the `Inputs` and the `Details` to each output of vLLM's model runner."""
         sample_tokens, reader = runner.sample_tokens, DetailReader(runner)
         counts = _CountReader(runner.model_state) if counts_drafts(runner.vllm_config) else None
+        group = whole_context_group(runner.kv_cache_config) if routers else None
 
         def witnessed(*args: Any, **kwargs: Any) -> Any:
             if (state := runner.execute_model_state) is None:
                 return sample_tokens(*args, **kwargs)
             batch = state.input_batch
-            # These are the buffers that the model read. The copies are queued ahead of the sampled tokens',
-            # which vLLM waits for, so nothing here waits for a GPU.
-            copies = [
-                buffer.to("cpu", non_blocking=True, copy=True).numpy()
-                for buffer in (
-                    batch.input_ids[: batch.num_tokens],
-                    batch.positions[: batch.num_tokens],
-                    batch.query_start_loc[: batch.num_reqs + 1],
-                    *([counts.take(batch)] if counts else []),
-                )
-            ]
+            copies = _to_host(  # these are the buffers that the model read
+                batch.input_ids[: batch.num_tokens],
+                batch.positions[: batch.num_tokens],
+                batch.query_start_loc[: batch.num_reqs + 1],
+                *([counts.take(batch)] if counts else []),
+            )
+            routing = None
+            if routers is not None and group is not None:
+                slots = runner.block_tables.slot_mappings[group, : batch.num_tokens]
+                routing = _to_host(routers.take(batch.num_tokens), slots)
             output, inputs = sample_tokens(*args, **kwargs), Inputs(self.version, *copies)
-            if isinstance(
-                output, ModelRunnerOutput
-            ):  # on a GPU it is wrapped, until its tokens have been copied
-                return testify(output, inputs, reader.take())
-            output.model_runner_output = testify(output.model_runner_output, inputs, reader.take())
+            if isinstance(output, ModelRunnerOutput):
+                return testify(output, inputs, reader.take(), routing)
+            # On a GPU it is wrapped, until its tokens have been copied.
+            output.model_runner_output = testify(output.model_runner_output, inputs, reader.take(), routing)
             return output
 
         runner.sample_tokens = witnessed

@@ -32,7 +32,7 @@ def make_hybrid(seed=0, kind="qwen3_5_text"):
     """`qwen3_5` is the published shape, with a vision tower."""
     if kind == "qwen3_5":
         return _with_tower(make_hybrid(seed))
-    model = tiny.make_model(seed, kind, **_LAYERS | (_EXPERTS if kind == "qwen3_next" else {}))
+    model = tiny.make_model(seed, kind, **_LAYERS | ({} if kind == "qwen3_5_text" else _EXPERTS))
     with torch.no_grad():
         model.model.layers[0].linear_attn.A_log.fill_(-3.0)  # or a wrong state would be forgotten at once
         model.model.embed_tokens.weight.mul_(30)  # so that the last token often decides the next

@@ -13,8 +13,8 @@ from __future__ import annotations
 
 import inspect
 import math
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any
@@ -27,6 +27,7 @@ from torch import Tensor, nn
 
 from rollout.common.plain import plain
 from rollout.errors import InputError
+from rollout.models.routers import replaying
 from rollout.sampling import Sampling, bans_tokens, cuts_tail, is_plain, shifts_logits
 from rollout.sources.unwrap import is_fsdp2
 from rollout.types import ENVIRONMENT_VERSION, Trajectory, Turn
@@ -86,6 +87,8 @@ class Batch:
     """If any trajectory has `kept_ids`: each token's set, or None. It has the same shape, and stays on the host."""
     replayable: Tensor | None = None
     """Where `token_logprobs(..., truncated=True)` can rebuild the distribution that was sampled from."""
+    routed_experts: Tensor | None = None
+    """If any trajectory has them: two more dimensions, for layers and experts. -1 where a position has none."""
 
     def __post_init__(self) -> None:
         if self.untruncated_logprobs is None:  # it was put together by hand
@@ -107,24 +110,24 @@ def padded_batch(
     rows = _rows(samples := list(trajectories), pad_id, keep_aborted)
     lengths = torch.tensor([len(row["input_ids"]) for row in rows])
     width = -(-int(lengths.max()) // multiple_of) * multiple_of
-    columns = {}
+    columns: dict[str, Any] = {}
     for name in rows[0]:
         padded = [
             torch.cat([row[name], _filler(name, width - len(row[name]), pad_id, index)])
             for index, row in enumerate(rows)
         ]
         columns[name] = torch.stack(padded)
-    kept = _kept(samples, columns["loss_mask"], range(0, width * len(rows), width))
-    return Batch(**columns, kept=kept, attention_mask=(torch.arange(width) < lengths[:, None]).long())
+    extras = _extras(samples, columns["loss_mask"], range(0, width * len(rows), width))
+    return Batch(**columns, **extras, attention_mask=(torch.arange(width) < lengths[:, None]).long())
 
 
 def packed_batch(trajectories: Iterable[Trajectory], *, pad_id: int = 0, keep_aborted: bool = False) -> Batch:
     """One row with no padding, in which `position_ids` start again at each trajectory."""
     rows = _rows(samples := list(trajectories), pad_id, keep_aborted)
     lengths = torch.tensor([0, *(len(row["input_ids"]) for row in rows)])
-    columns = {name: torch.cat([row[name] for row in rows])[None] for name in rows[0]}
-    kept = _kept(samples, columns["loss_mask"], lengths.cumsum(0)[:-1].tolist())
-    return Batch(**columns, kept=kept, cu_seqlens=lengths.cumsum(0, dtype=torch.int32))
+    columns: dict[str, Any] = {name: torch.cat([row[name] for row in rows])[None] for name in rows[0]}
+    extras = _extras(samples, columns["loss_mask"], lengths.cumsum(0)[:-1].tolist())
+    return Batch(**columns, **extras, cu_seqlens=lengths.cumsum(0, dtype=torch.int32))
 
 
 def token_logprobs(model: nn.Module, batch: Batch, *, truncated: bool = False) -> Tensor:
@@ -152,6 +155,27 @@ def token_logprobs(model: nn.Module, batch: Batch, *, truncated: bool = False) -
     return torch.zeros_like(batch.logprobs).masked_scatter(wanted, -torch.cat(losses))
 
 
+@contextmanager
+def replay_routing(model: nn.Module, batch: Batch) -> Iterator[None]:
+    """Within the block, a mixture of experts sends this batch's tokens to the experts that the engine did.
+
+    Keep the backward pass inside it, since gradient checkpointing runs the routers again.
+
+    Example:
+        with replay_routing(model, batch):
+            loss_of(token_logprobs(model, batch)).backward()
+    """
+    if batch.cu_seqlens is not None:
+        _check_packs(model, _core(model) or model, batch)  # its trial pass is not of this batch
+    if batch.routed_experts is None and batch.loss_mask.any():
+        raise InputError(
+            "the batch has no routed_experts: they need a mixture of experts, and that config key on"
+        )
+    experts = batch.routed_experts
+    with nullcontext() if experts is None else replaying(model, experts.flatten(0, 1)):
+        yield
+
+
 def _dropped(kept: NDArray[np.object_], scores: Tensor) -> Tensor:
     """For each row of `scores`, the tokens that were not kept. A row with no set drops none."""
     vocab = scores.shape[1]
@@ -166,16 +190,38 @@ def _dropped(kept: NDArray[np.object_], scores: Tensor) -> Tensor:
     return (bits & 1 == 0).flatten(1)[:, :vocab]
 
 
-def _kept(samples: list[Trajectory], loss_mask: Tensor, starts: Iterable[int]) -> NDArray[np.object_] | None:
-    """`starts` are the samples' places in the flattened batch."""
-    if not any(sample.kept_ids for sample in samples):
-        return None
-    kept, sampled = np.full(loss_mask.numel(), None, object), loss_mask.flatten().numpy()
-    for sample, start, end in zip(samples, (starts := list(starts)), [*starts[1:], len(kept)], strict=True):
-        if len(sample.kept_ids) == len(sample.token_ids) and sampled[start:end].any():
+def _extras(samples: list[Trajectory], loss_mask: Tensor, starts: Sequence[int]) -> dict[str, Any]:
+    """The fields that only some samples have. `starts` are the samples' places in the flattened batch."""
+    sampled, ends = loss_mask.flatten().numpy(), [*starts[1:], loss_mask.numel()]
+    placed = [
+        (s, start) for s, start, end in zip(samples, starts, ends, strict=True) if sampled[start:end].any()
+    ]
+    return {
+        "kept": _kept(placed, loss_mask.shape) if any(sample.kept_ids for sample in samples) else None,
+        "routed_experts": _routed_experts(placed, loss_mask.shape),
+    }
+
+
+def _kept(placed: list[tuple[Trajectory, int]], shape: torch.Size) -> NDArray[np.object_]:
+    kept = np.full(shape.numel(), None, object)
+    for sample, start in placed:
+        if len(sample.kept_ids) == len(sample.token_ids):
             for at, ids in enumerate(sample.kept_ids, start + len(sample.prompt_ids)):
                 kept[at] = ids if ids.data else None
-    return kept.reshape(loss_mask.shape)
+    return kept.reshape(shape)
+
+
+def _routed_experts(placed: list[tuple[Trajectory, int]], shape: torch.Size) -> Tensor | None:
+    known = [(rows, s, start) for s, start in placed if (rows := s.routed_experts) is not None]
+    if not known:
+        return None
+    if len(shapes := {rows.shape[1:] for rows, _, _ in known}) > 1:
+        raise InputError(f"the trajectories' routed_experts are of different models: {sorted(shapes)}")
+    experts = np.full((shape.numel(), *shapes.pop()), -1, np.int16)
+    for rows, sample, start in known:
+        rows = rows[: len(sample.prompt_ids) + len(sample.token_ids)]  # its tokens may have been cut
+        experts[start : start + len(rows)] = rows
+    return torch.from_numpy(experts).unflatten(0, shape)
 
 
 @contextmanager
@@ -199,7 +245,7 @@ def _logits(model: nn.Module, batch: Batch, at: Tensor) -> Tensor:
     inputs: dict[str, Any] = {"input_ids": batch.input_ids, "position_ids": batch.position_ids}
     # transformers keeps packed sequences apart only when it has neither a cache nor a mask.
     inputs |= {"attention_mask": batch.attention_mask, "use_cache": False}
-    core = next((m for m in model.modules() if "logits_to_keep" in _arguments(m)), None)
+    core = _core(model)
     if batch.cu_seqlens is not None:
         _check_packs(model, core or model, batch)
     if core is None:
@@ -209,6 +255,10 @@ def _logits(model: nn.Module, batch: Batch, at: Tensor) -> Tensor:
     # Other models take only a list of positions, the same for every row.
     columns = at.any(0).nonzero()[:, 0]
     return _run(model, inputs | {"logits_to_keep": columns}, batch)[at[:, columns]]
+
+
+def _core(model: nn.Module) -> nn.Module | None:
+    return next((module for module in model.modules() if "logits_to_keep" in _arguments(module)), None)
 
 
 def _run(model: nn.Module, inputs: dict[str, Any], batch: Batch) -> Tensor:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from rollout.alignment import stamps
+from rollout.alignment import routing, stamps
 from rollout.alignment.diagnose import Case, diagnose
 from rollout.alignment.evidence import Evidence
 from rollout.alignment.reference import WeightSource
@@ -157,6 +157,8 @@ def _findings(position: int, work: Work, case: Case | None, scorer: Scorer) -> l
         flaw = Flaw(case.index, case.kind, case.detail)
     if flaw is None and (wrong := min(filter(None, (leg.wrong_detail for leg in work.legs)), default=None)):
         flaw = None if np.isnan(work.errors[wrong[0]]) else Flaw(wrong[0], "bad_logprob", wrong[1])
+    if flaw is None and not sample.stale_kv:  # or else other weights may have routed its context
+        flaw = routing.foreign(work.legs, work.coarse)
     stamp = stamps.wrong_digest(sample, work.length, scorer.digests)
     # A token that was lost or doubled moves the later stamps away from their resumes, and is the better finding.
     if stamp is None and (flaw is None or flaw.kind == "falling_version"):

@@ -33,6 +33,8 @@ class Leg:
     """A row of `evidence.COLUMNS` for each of them."""
     wrong_detail: tuple[int, str] | None = None
     """The first of `start:end` whose untruncated logprob, top logprobs or kept ids are wrong, and how."""
+    strays: tuple[int, int] = (0, 0)
+    """How many of the replayed experts its own routers would not have picked, and how many were replayed."""
 
     @property
     def scored(self) -> bool:

@@ -17,7 +17,9 @@ from torch import Tensor, nn
 from rollout.alignment.served import as_served
 from rollout.errors import InputError, one_line
 from rollout.models.pretrained import load_language_model
+from rollout.models.routers import replaying
 from rollout.models.wrappers import unwrap
+from rollout.types import Trajectory
 
 WeightSource = nn.Module | str | Path | Callable[[], nn.Module]
 """A model, a checkpoint folder or hub id, or a function that loads a model."""
@@ -35,6 +37,7 @@ class Reference:
         # Accelerate wraps `forward` in autocast, which would only add noise.
         self._forward = getattr(model, "_original_forward", model)
         self._arguments = inspect.signature(type(model).forward).parameters
+        self._replayable: dict[tuple[int, ...], bool] = {}
         self._cache_name = next(
             (name for name in ("cache", "cache_params") if name in self._arguments), "past_key_values"
         )
@@ -51,6 +54,18 @@ class Reference:
     def routed(self) -> bool:
         names = ("num_experts", "num_local_experts", "n_routed_experts", "num_experts_per_tok")
         return any(getattr(self.config, name, None) for name in names)
+
+    def replays(self, sample: Trajectory) -> bool:
+        """Whether the sample has its routing, and this model can be made to follow it."""
+        if (experts := sample.routed_experts) is None or not self.routed or experts.ndim != 3:
+            return False
+        if (shape := experts.shape[1:]) not in self._replayable:
+            try:
+                with replaying(self.model, torch.full((1, *shape), -1)):
+                    self.forward(torch.zeros(1, 1, dtype=torch.long), torch.arange(0), 0, None, keep=False)
+            except InputError:
+                self._replayable[shape] = False
+        return self._replayable.setdefault(shape, True)
 
     @cached_property
     def positions(self) -> int | None:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from rollout.alignment import details, evidence, shaping
+from rollout.alignment import details, evidence, routing, shaping
 from rollout.alignment.digests import GivenDigests
 from rollout.alignment.distribution import Rule, judge
 from rollout.alignment.grammar import BadGrammar, Grammars, pack, unpack
@@ -58,11 +58,14 @@ class Scorer:
         dtypes = {sample.dtype for sample in samples if sample.token_ids}
         self._served_as = dtypes.pop() if len(dtypes) == 1 else None
         self.routed = False
+        """Some sample of a mixture of experts was scored without its routing."""
         self.parameters, self.on_gpu = 1, False
         """The size and place of the model last opened. Diagnosis uses them to limit its work."""
 
     def rule(self, reference: Reference, sample: Trajectory, turn: Turn) -> Rule:
-        noise = noise_for(sample.dtype, reference.dtype, tolerance=self._tolerance, routed=reference.routed)
+        routed = reference.routed and not reference.replays(sample)
+        self.routed |= routed
+        noise = noise_for(sample.dtype, reference.dtype, tolerance=self._tolerance, routed=routed)
         if self._tolerance is not None:
             return Rule.of(turn.sampling, noise, noise)
         replayable = self.replays and sample.sampler in SAMPLERS and seed_of(sample, turn) is not None
@@ -87,7 +90,6 @@ class Scorer:
             version = min((later for later in waiting if later > version), default=min(waiting))
             options = self._device, self._dtype, self._served_as, self.digests.take
             with open_reference(self._weights[version], version, *options) as reference:
-                self.routed |= reference.routed
                 self.parameters, self.on_gpu = reference.parameters, reference.device.type != "cpu"
                 self._visit(reference, waiting, caches, after)
             done += 1
@@ -114,7 +116,10 @@ class Scorer:
             elif not self._fits(reference, chain, leg):
                 continue
             elif step == 0 and not goes_on and after is None:
-                plain.append((chain, leg))
+                if reference.replays(chain.sample) and len(stages := routing.stages(chain.sample, leg)) > 1:
+                    _Pass(self, reference, [(chain, leg)]).run_in_stages(stages)
+                else:
+                    plain.append((chain, leg))
             else:
                 cache = self._carry(reference, chain, step, cache)
                 if goes_on:
@@ -217,11 +222,23 @@ class _Pass:
             leg.expected, leg.bad = self.expected[row, scored], self.bad[row, scored]
             leg.evidence = self.evidence[row, scored]
         self.rules = list(rules)
+        self.routing = routing.Replay(reference, rows, self.width)
 
-    def run(self, start: int, stop: int | None, cache: Any, keep: bool) -> Any:
+    def run_in_stages(self, stages: Sequence[routing.Stage]) -> None:
+        """For one row, whose context was routed anew within its leg. The KV before each change is reused."""
+        cache, held = None, 0
+        for stage in stages:
+            self.routing.see(0, stage.index)
+            cache, held = self.run(held, stage.keep, cache, True, stage.first), stage.keep
+            if (self.rule_of[0, max(stage.first, held) : stage.end] >= 0).any():
+                self.run(held, stage.end, copy.deepcopy(cache), False, stage.first)
+
+    def run(self, start: int, stop: int | None, cache: Any, keep: bool, first: int = 0) -> Any:
+        """Columns before `first` are only read."""
         stop = self.width if stop is None else stop
         rows = len(self.ids)
         wanted = self.rule_of.max(0) >= 0
+        wanted[:first] = False
         most_logits = max(1, LOGIT_ELEMENTS // (rows * self.reference.vocab))
         # Attention over a cache may build a [new, all] score matrix for each head.
         most_columns = max(16, min(STEP_TOKENS, (STEP_TOKENS << 10) // max(stop, 1)) // rows)
@@ -231,9 +248,10 @@ class _Pass:
             if len(columns) > most_logits:
                 end, columns = start + int(columns[most_logits]), columns[:most_logits]
             inputs = torch.from_numpy(self.ids[:, start:end])
-            logits, cache = self.reference.forward(
-                inputs, torch.from_numpy(columns), start, cache, keep or end < stop
-            )
+            with self.routing.over(start, end):
+                logits, cache = self.reference.forward(
+                    inputs, torch.from_numpy(columns), start, cache, keep or end < stop
+                )
             self._judge(logits, columns + start)
             start = end
         return cache

@@ -10,6 +10,9 @@ from array import array
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import Any
+
+import numpy as np
 
 from rollout.client.job import Job
 from rollout.common.token_set import TokenSet
@@ -18,6 +21,7 @@ from rollout.prompts.request import PromptRequest
 from rollout.protocol.columns import TokenColumns
 from rollout.protocol.messages import EngineRequest
 from rollout.protocol.outputs import Note
+from rollout.protocol.routing import RoutingLog
 from rollout.types import FinishReason, Resume, ResumeCause, Trajectory
 from scheduler_ext.protocol import Receipt, pack_tokens, unpack_tokens
 from scheduler_ext.seals import seal_output
@@ -46,6 +50,8 @@ class Sample:
     top_logprobs: list[dict[int, float]] = field(default_factory=list)
     kept_ids: list[TokenSet] = field(default_factory=list)
     stop_string: str | None = None
+    routing: RoutingLog | None = None
+    routing_shape: tuple[int, int, str] = (0, 0, "")
     failovers: int = 0
     lost_on: str | None = None
     """The engine that its last failover was counted for."""
@@ -71,8 +77,28 @@ class Sample:
             self.top_logprobs += [dict(zip(*row, strict=True)) for row in zip(*top, strict=True)][:count]
         self.kept_ids += map(TokenSet, note.get("kept", ())[:count])
         self.stop_string = note.get("stop_string")
+        if count and "routed" in note:
+            self._take_routing(note, count)
         if "scores" in note:
             self.request.scores = note["scores"]
+
+    def _take_routing(self, note: Note, count: int) -> None:
+        layers, k, dtype = self.routing_shape = note.get("routing_shape", self.routing_shape)
+        (start, *data), index = note["routed"], len(self.columns)
+        self.routing = self.routing or RoutingLog()
+        rows = np.frombuffer(b"".join(data), dtype).reshape(-1, layers, k) if layers else None
+        end = len(self.request.prompt_ids) + index + count - 1  # a stop string may have cut some tokens
+        self.routing.write(index, start, None if rows is None else rows[: end - start])
+
+    def _routing_fields(self) -> dict[str, Any]:
+        rows = self.routing.first() if self.routing else None
+        if (
+            not self.routing
+            or rows is None
+            or len(rows) != len(self.request.prompt_ids) + len(self.columns) - 1
+        ):
+            return {}
+        return {"routed_experts": rows, "rerouted": self.routing.rerouted}
 
     def resume(self, cause: ResumeCause, recomputed: bool) -> None:
         index = len(self.columns)
@@ -168,6 +194,7 @@ class Sample:
             stop_string=self.stop_string if reason == "stop" else None,
             thinking_ids=() if request.sampling.thinking_budget is None else codec.model.thinking_ids,
             strict_json=True,
+            **self._routing_fields(),
         )
 
 

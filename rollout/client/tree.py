@@ -16,6 +16,7 @@ from typing import Any
 
 from rollout.common.token_set import TokenSet
 from rollout.protocol.columns import NAMES, TokenColumns
+from rollout.protocol.routing import RoutingLog
 from rollout.types import Trajectory, Turn
 
 
@@ -32,6 +33,8 @@ class Node:
     version: int = 0
     """The newest on its path."""
     is_leaf: bool = True
+    routed_from: int = 0
+    """The turn's `routed_experts` begin at this position. Before it they are those that the path ends with."""
 
     @classmethod
     def root(cls, prompt_ids: Sequence[int]) -> Node:
@@ -42,7 +45,11 @@ class Node:
         vars(stored).update(vars(turn), prompt_ids=[], text="")
         for name in NAMES:  # the caller has the turn too, and may change it
             setattr(stored, name, copy.copy(getattr(turn, name)))
-        return Node(self, array("i", observed), stored, engine, max([self.version, *turn.versions[-1:]]))
+        node = Node(self, array("i", observed), stored, engine, max([self.version, *turn.versions[-1:]]))
+        if (rows := turn.routed_experts) is not None:
+            node.routed_from = int([*_routing(self.path()).changed(0, rows)[:1], len(rows)][0])
+            stored.routed_experts, stored.rerouted = rows[node.routed_from :].copy(), list(turn.rerouted)
+        return node
 
     @property
     def reply(self) -> list[int]:
@@ -114,6 +121,9 @@ def join(leaf: Node, blank: Trajectory, tail: Sequence[int] = (), masked: Contai
             _take_in(whole, node.turn, len(columns))
             columns.extend(TokenColumns.of(node.turn))
     columns.extend(TokenColumns.observed(tail))
+    routing = _routing(nodes, masked)
+    if (rows := routing.first()) is not None:
+        whole.routed_experts, whole.rerouted = rows, routing.rerouted
     return dataclasses.replace(
         whole,
         **columns.to_fields(),
@@ -123,6 +133,25 @@ def join(leaf: Node, blank: Trajectory, tail: Sequence[int] = (), masked: Contai
         top_logprobs=_padded(whole.top_logprobs, len(columns), dict) if whole.top_logprobs else [],
         kept_ids=_padded(whole.kept_ids, len(columns), TokenSet) if whole.kept_ids else [],
     )
+
+
+def _routing(path: Sequence[Node], masked: Container[Node] = ()) -> RoutingLog:
+    log, index, sampled = RoutingLog(), 0, False
+    for node in path:
+        if node.turn is None:
+            continue
+        index += len(node.observed)
+        if node.reply:
+            log.write(index, node.routed_from, node.turn.routed_experts)
+            if not sampled:
+                log.settle()
+            for change in node.turn.rerouted:
+                log.write(index + change.index, change.start, change.experts)
+            sampled |= node not in masked
+        index += len(node.reply)
+    if not sampled:
+        log.settle()
+    return log
 
 
 def _take_in(whole: Trajectory, turn: Trajectory, start: int) -> None:

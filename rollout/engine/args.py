@@ -12,7 +12,14 @@ from rollout.engine import cpu
 from rollout.protocol.messages import Launch
 from rollout.sampling import MAX_TOP_LOGPROBS
 from rollout.sync.transports import CONNECT_S
-from scheduler_ext.protocol import CONSTRAINT_BUDGET, DRILLS, FLAT_LOGPROBS, KV_REQUESTS, scheduler_class
+from scheduler_ext.protocol import (
+    CONSTRAINT_BUDGET,
+    DRILLS,
+    FLAT_LOGPROBS,
+    KV_REQUESTS,
+    ROUTING,
+    scheduler_class,
+)
 
 log = logging.getLogger(__name__)
 
@@ -83,12 +90,16 @@ def vllm_args(launch: Launch, receiver: dict[str, Any] | None = None) -> dict[st
         log.warning("engine_args.%s is ignored: the service sets it to %r", key, _OURS[key])
     args |= _measured_memory(launch)
     extra[CONSTRAINT_BUDGET] = config.limits.constraint_ms_per_token / 1e3
+    if config.routed_experts:
+        extra[ROUTING] = True
     if launch.drills:
         extra[DRILLS] = True
     if launch.kv_requests:
         extra[KV_REQUESTS] = launch.kv_requests
     if config.head_dtype != "auto":
         args["hf_overrides"] = (args.get("hf_overrides") or {}) | {"head_dtype": config.head_dtype}
+    if config.expert_parallel:
+        args["enable_expert_parallel"] = True
     if not launch.async_scheduling:
         args.pop("async_scheduling_depth", None)
     return args | {

@@ -55,7 +55,8 @@ class Session:
 
     def append(self, sample: EngineSample, columns: TokenColumns, note: Note | None) -> None:
         """Queue tokens for the client. A note describes the first token of a segment, so it starts a new one."""
-        if note is None and (segment := self._latest.get(sample.sample_id)) is not None:
+        segment = self._latest.get(sample.sample_id)
+        if segment is not None and (note is None or _joins_routing(segment.note, note)):
             segment.columns.extend(columns)
             segment.seal = sample.seal
             return
@@ -90,6 +91,14 @@ class Session:
         self._last_batch_at = self.seen = time.monotonic()
         segments, self._outbox, self._latest = self._outbox, [], {}
         return segments
+
+
+def _joins_routing(earlier: Note | None, note: Note) -> bool:
+    """A note that has only routing, as each token of a mixture of experts does, is added to the segment's."""
+    if len(note) > 1 or "routed" not in note or earlier is None or "routed" not in earlier:
+        return False
+    earlier["routed"].append(note["routed"][1])
+    return True
 
 
 async def _wait(event: asyncio.Event, seconds: float) -> None:

@@ -83,6 +83,8 @@ def _row(trajectory: Trajectory) -> dict[str, Any]:
     ]
     row["resumes"] = [resume._asdict() for resume in trajectory.resumes]
     row["kept_ids"] = list(map(list, trajectory.kept_ids))
+    row["routed_experts"] = None if trajectory.routed_experts is None else trajectory.routed_experts.tolist()
+    row["rerouted"] = [each._asdict() | {"experts": each.experts.tolist()} for each in trajectory.rerouted]
     return row | {"metadata": {str(key): as_json(value) for key, value in trajectory.metadata.items()}}
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, TypedDict
+from typing import Any, Literal, NamedTuple, TypedDict
 
 from rollout.protocol.columns import TokenColumns
 from scheduler_ext.protocol import Cause, Receipt
@@ -26,6 +26,9 @@ class Note(TypedDict, total=False):
     top_logprobs: tuple[list[list[int]], list[list[float]]]
     kept: list[bytes]
     """These two have an entry for each token of the step, if the sample asked. A stop string may have cut some."""
+    routed: list[Any]
+    routing_shape: tuple[int, int, str]
+    """As the scheduler gives them. `routed` grows to cover the whole segment."""
     scores: tuple[list[float], list[dict[int, float]]]
     """The logprobs of the prompt's `scored` tokens, and the top ones at their places."""
     finish: Finish

@@ -35,6 +35,8 @@ from rollout.sync.shares import Shares
 from rollout.sync.tensors import NamedTensors
 from rollout.sync.transports.channel import indexed
 from rollout.sync.warm_up import warm_up
+from scheduler_ext.protocol import ROUTING
+from scheduler_ext.routers import RouterReader
 
 T = TypeVar("T")
 
@@ -95,6 +97,10 @@ class Receiver(WeightTransferEngine):
         self.mirror_checkpoint()
         covered = frozenset(shares.index[spec.name] for spec in self.text_specs)
         self.read_back = ReadBack(model, self.plan, placement, covered)
+        self.routers = (
+            RouterReader.bind(vllm_config, model) if vllm_config.additional_config.get(ROUTING) else None
+        )
+        """It is for the witness, which comes too late to make it."""
 
     def mirror_checkpoint(self) -> None:
         """Put version 0 in the mirror, which vLLM's own loader does not pass through."""

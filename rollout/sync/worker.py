@@ -73,7 +73,7 @@ class WorkerSteps:
         if receiver.refusal:
             raise ConfigError(receiver.refusal)
         runner = self.worker.model_runner
-        self._witness.watch(runner)
+        self._witness.watch(runner, receiver.routers)
         if (extensible := getattr(runner, "extensible_kv_cache", None)) is not None:
             kv_bytes = extensible.physical_bytes
         else:  # each tensor states the size of the one allocation that holds them all

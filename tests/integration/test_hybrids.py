@@ -2,6 +2,7 @@
 
 import os
 import signal
+from pathlib import Path
 
 import pytest
 import torch
@@ -23,6 +24,8 @@ PATIENT = {"sync": {"timeout_s": 120}, "recovery": {"stall_timeout_s": 180, "cli
 
 def assert_exact(rig, samples):
     report = rig.assert_sound(samples)
+    has_experts = "num_experts_per_tok" in Path(rig.config.model, "config.json").read_text()
+    assert {each.routed_experts is not None for each in samples} == {has_experts}
     assert report.max_error < 1e-4 and report.checked_tokens == sum(len(each.token_ids) for each in samples)
 
 
@@ -63,7 +66,12 @@ def fail_over(rig, length):
 
 @pytest.mark.parametrize(
     ("kind", "ranks"),
-    [("qwen3_5", 1), pytest.param("qwen3_5_text", 2, marks=slow), pytest.param("qwen3_next", 2, marks=slow)],
+    [
+        ("qwen3_5", 1),
+        pytest.param("qwen3_5_text", 2, marks=slow),
+        pytest.param("qwen3_next", 2, marks=slow),
+        pytest.param("qwen3_5_moe_text", 1, marks=slow),
+    ],
 )
 def test_a_hybrid_model_agrees_with_transformers_through_syncs_and_preemption(tmp_path, kind, ranks):
     with Rig(save_hybrid(tmp_path, 0, kind), name="hybrid", tensor_parallel=ranks, **PATIENT) as rig:

@@ -27,7 +27,6 @@ def check_config(config: Any) -> None:
             "KV transfer": config.kv_transfer_config,
             "pipeline parallelism": parallel.pipeline_parallel_size > 1,
             "data parallelism": parallel.data_parallel_size > 1,
-            "expert parallelism": parallel.enable_expert_parallel,
             "context parallelism": parallel.decode_context_parallel_size > 1
             or parallel.prefill_context_parallel_size > 1,
         }

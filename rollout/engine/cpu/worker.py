@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import torch
+from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
 from vllm.platforms import current_platform
 from vllm.v1.worker.cpu_worker import CPUWorker
 
@@ -12,9 +13,21 @@ from . import launches, layers, sampling, startup
 from .patching import replace
 from .support import refuse
 
+_apply_experts = CPUUnquantizedExperts.apply
+
+
+def _apply_own_experts(
+    self: Any, *, topk_ids: torch.Tensor, expert_map: torch.Tensor | None, **rest: Any
+) -> None:
+    """Under expert parallelism a rank has its own numbers for its experts, and -1 for the others'."""
+    own = topk_ids if expert_map is None else expert_map[topk_ids.long()].where(topk_ids >= 0, -1)
+    _apply_experts(self, topk_ids=own, expert_map=expert_map, **rest)
+
+
 REPLACEMENTS = {
     # With AMX, vLLM would pack weights for kernels that only its CPU build has. torch still uses AMX itself.
     "torch.cpu._is_amx_tile_supported": lambda: False,
+    "vllm.model_executor.layers.fused_moe.experts.cpu_moe:CPUUnquantizedExperts.apply": _apply_own_experts,
     "vllm.model_executor.layers.utils.cpu_unquantized_gemm": layers.layer_linear,
     "vllm.v1.sample.ops.topk_topp_sampler.apply_top_k_top_p_pytorch": sampling.top_k_top_p,
     "vllm.v1.worker.cpu.logprob.compute_token_logprobs": sampling.token_logprobs,

@@ -36,7 +36,7 @@ class _Bench:
         first = self.bridge.sync()
         self.nbytes, self.bucket_bytes = first.nbytes, service.config.sync.bucket_bytes
         self.device = next(self.model.parameters()).device
-        self._hub, ranks = Hub(ray.util.get_node_ip_address(), 600), service.config.tensor_parallel
+        self._hub, ranks = Hub(ray.util.get_node_ip_address(), 600), service.config.ranks
         group, size = (list(self._hub.address), first.transport), 1 + self.engines * ranks
         routes = self.controller.call(Controller.watch, None).engines.values()
         joins = [

@@ -92,8 +92,8 @@ def run(
         client = service.client()
         launch = service_info(client).launch
         options: dict[str, Any] = {"num_cpus": 0}
-        if launch.device == "cuda" and ray.available_resources().get("GPU", 0) >= config.tensor_parallel:
-            options["num_gpus"] = config.tensor_parallel
+        if launch.device == "cuda" and ray.available_resources().get("GPU", 0) >= config.ranks:
+            options["num_gpus"] = config.ranks
         elif launch.device == "cuda":
             options["runtime_env"] = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
         bare = ray.remote(Bare).options(**options).remote()

@@ -37,6 +37,8 @@ _OWN_KEY = {
     "dtype": "dtype",
     "max_model_len": "max_model_len",
     "tensor_parallel_size": "tensor_parallel",
+    "pipeline_parallel_size": "pipeline_parallel",
+    "nnodes": "nodes_per_engine",
     "data_parallel_size": "engines",
     "device_ids": "device",
     **dict.fromkeys(["speculative_config", "spec_method", "spec_model", "spec_tokens"], "speculative"),
@@ -45,7 +47,7 @@ _DEFEATS = {
     "the ledger runs in the service's own scheduler": ["scheduler_cls"],
     "the service sets up its own workers and weight receiver": [
         *("worker_cls", "worker_extension_cls", "weight_transfer_config", "distributed_executor_backend"),
-        *("pipeline_parallel_size", "nnodes", "runner", "convert", "enable_lora", "enable_eplb"),
+        *("runner", "convert", "enable_lora", "enable_eplb"),
     ],
     "version 0 must be the checkpoint in `model`": ["model_weights", "hf_config_path"],
     "logprobs must be those of the policy under the request's own sampling": [
@@ -184,6 +186,9 @@ class ServiceConfig(StrictModel):
     """What `RolloutClient.connect` finds the service by."""
     engines: int = Field(default=1, ge=1)
     tensor_parallel: int = Field(default=1, ge=1)
+    pipeline_parallel: int = Field(default=1, ge=1)
+    nodes_per_engine: int = Field(default=1, ge=1)
+    """How many nodes an engine's ranks are spread over, evenly."""
     expert_parallel: bool = False
     """Give each tensor-parallel rank whole experts, in place of a slice of every expert."""
     device: Literal["auto", "cuda", "cpu"] = "auto"
@@ -222,7 +227,7 @@ class ServiceConfig(StrictModel):
                 args[key] = _as_in_a_shell(value)
             elif isinstance(value, float) and value.is_integer() and value > 1:  # such as 2e9 bytes
                 args[key] = int(value)
-            if key in _OWN_KEY:
+            if key in _OWN_KEY and (value or key not in ("pipeline_parallel_size", "nnodes")):
                 raise ValueError(f"set {_OWN_KEY[key]!r} at the top level, not {key!r}")
             if key in _FIXED and value not in _FIXED[key][0]:
                 raise ValueError(f"{key}={value!r} is refused: {_FIXED[key][1]}")
@@ -236,6 +241,11 @@ class ServiceConfig(StrictModel):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        if self.ranks % self.nodes_per_engine:
+            raise ValueError(
+                f"an engine's {self.ranks} rank(s), which is tensor_parallel times pipeline_parallel, "
+                f"cannot be spread evenly over nodes_per_engine={self.nodes_per_engine}"
+            )
         if self.speculative and self.cpu_runner == "torch":
             raise ValueError("speculation needs cpu_runner 'triton' or 'auto'")
         overrides = self.engine_args.get("hf_overrides") or {}
@@ -244,6 +254,11 @@ class ServiceConfig(StrictModel):
                 "with head_dtype set, engine_args.hf_overrides must be a mapping without that key"
             )
         return self
+
+    @property
+    def ranks(self) -> int:
+        """Of one engine. On GPUs each has its own."""
+        return self.tensor_parallel * self.pipeline_parallel
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Self:

@@ -11,7 +11,7 @@ from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, repeat
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, SupportsInt
 
 import numpy as np
 from numpy.typing import NDArray
@@ -34,7 +34,7 @@ class Finding(NamedTuple):
 class Inputs(NamedTuple):
     """One forward pass. Row i of the batch was fed `token_ids[starts[i] : starts[i + 1]]`."""
 
-    version: int
+    version: SupportsInt
     token_ids: NDArray[np.integer[Any]]
     positions: NDArray[np.integer[Any]]
     starts: NDArray[np.integer[Any]]
@@ -135,12 +135,12 @@ class Ledger:
         self, step: Step, inputs: Inputs, discarded: Container[str]
     ) -> tuple[list[tuple[str, Finding]], NDArray[np.int64]]:
         """A finding for each request that was fed anything but its context, and a seal for each sampled token."""
-        if inputs.version != self._version:
-            self._note_version(inputs.version)
+        if (version := int(inputs.version)) != self._version:
+            self._note_version(version)
         positions = np.repeat(step.lengths + step.sizes - step.ends, step.sizes) + np.arange(
             len(step.sampled)
         )
-        seals, findings = seal_tokens(positions, step.sampled, inputs.version), []
+        seals, findings = seal_tokens(positions, step.sampled, version), []
         for row in self._unusual_rows(step, inputs):
             request_id, context = step.request_ids[row], self._contexts[step.slots[row]]
             if context is _CLOSED or request_id in discarded:

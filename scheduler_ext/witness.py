@@ -10,6 +10,7 @@ from vllm.v1.outputs import ModelRunnerOutput
 
 from scheduler_ext.details import DetailReader, Details
 from scheduler_ext.ledger import Inputs
+from scheduler_ext.relay import Relay, Testimony
 from scheduler_ext.routers import RouterReader, whole_context_group
 
 _FIELDS = [field.name for field in fields(ModelRunnerOutput)]
@@ -74,25 +75,35 @@ class Witness:
 
     def watch(self, runner: Any, routers: RouterReader | None = None) -> None:
         """Add the `Inputs` and the `Details` to each output of vLLM's model runner."""
-        sample_tokens, reader = runner.sample_tokens, DetailReader(runner)
+        sample_tokens, reader = runner.sample_tokens, DetailReader(runner) if runner.is_last_pp_rank else None
         counts = _CountReader(runner.model_state) if counts_drafts(runner.vllm_config) else None
         group = whole_context_group(runner.kv_cache_config) if routers else None
+        relay = Relay() if runner.parallel_config.pipeline_parallel_size > 1 else None
+        nothing = torch.empty(0, dtype=torch.int32, device=runner.device)
 
         def witnessed(*args: Any, **kwargs: Any) -> Any:
             if (state := runner.execute_model_state) is None:
                 return sample_tokens(*args, **kwargs)
             batch = state.input_batch
-            copies = _to_host(  # these are the buffers that the model read
+            seen = Testimony(  # these are the buffers that the model read
+                nothing.new_full((), self.version) if relay else nothing,
                 batch.input_ids[: batch.num_tokens],
                 batch.positions[: batch.num_tokens],
-                batch.query_start_loc[: batch.num_reqs + 1],
-                *([counts.take(batch)] if counts else []),
+                counts.take(batch) if counts else nothing,
+                routers.take(batch.num_tokens) if routers and group is not None else nothing,
+            )
+            seen = relay.pass_on(seen) if relay else seen
+            if reader is None:
+                return sample_tokens(*args, **kwargs)
+            starts = batch.query_start_loc[: batch.num_reqs + 1]
+            inputs = Inputs(
+                _to_host(seen.version)[0] if relay else self.version,
+                *_to_host(seen.token_ids, seen.positions, starts, *([seen.counts] if counts else [])),
             )
             routing = None
-            if routers is not None and group is not None:
-                slots = runner.block_tables.slot_mappings[group, : batch.num_tokens]
-                routing = _to_host(routers.take(batch.num_tokens), slots)
-            output, inputs = sample_tokens(*args, **kwargs), Inputs(self.version, *copies)
+            if group is not None:
+                routing = _to_host(seen.experts, runner.block_tables.slot_mappings[group, : batch.num_tokens])
+            output = sample_tokens(*args, **kwargs)
             if isinstance(output, ModelRunnerOutput):
                 return testify(output, inputs, reader.take(), routing)
             # On a GPU it is wrapped, until its tokens have been copied.

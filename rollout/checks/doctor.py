@@ -105,7 +105,8 @@ class _Exam:
         if cause := placement.shortfall(config, self._device, self._resources, spare):
             raise RolloutError(cause)
         each = placement.bundle(config, self._device, self._resources)
-        fit = f"{config.engines} engine(s) of {placement.describe(each)} fit on {len(self._nodes)} node(s)"
+        spread = f" on each of {config.nodes_per_engine} nodes" if config.nodes_per_engine > 1 else ""
+        fit = f"{config.engines} engine(s) of {placement.describe(each)}{spread} fit on {len(self._nodes)} node(s)"
         if self._device == "cuda" and each["CPU"] < (busy := placement.engine_cpus(config)):
             raise nodes.Caution(
                 f"{fit}, but each keeps {busy} CPUs busy, and a node has too few for its GPUs"

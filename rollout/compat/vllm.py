@@ -31,6 +31,14 @@ def forking_core() -> contextlib.AbstractContextManager[Any]:
     return mock.patch("vllm.utils.system_utils.is_in_ray_actor", lambda: False)
 
 
+def start_workers(config: Any) -> Callable[[], None]:
+    """Start a further node's workers, as `vllm serve --headless` does. The result waits for one to end."""
+    from vllm.v1.executor.multiproc_executor import MultiprocExecutor
+
+    executor = MultiprocExecutor(config, monitor_workers=False)
+    return lambda: executor.start_worker_monitor(inline=True)
+
+
 class EngineInternals:
     """What `AsyncLLM` has no public method for."""
 

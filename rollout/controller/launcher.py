@@ -18,13 +18,14 @@ from rollout.controller.placer import Placer
 from rollout.controller.state import FleetState
 from rollout.controller.store import StateStore
 from rollout.engine.actor import EngineActor
+from rollout.engine.follower import FollowerActor, part_names
 from rollout.protocol.messages import NAMESPACE, Launch
 
 _PLACEMENT_S = 20.0
 
 
 class EngineLauncher:
-    """Turns an engine's id into a Ray actor in a placement group of its own."""
+    """Turns an engine's id into a Ray actor on each of its nodes, in a placement group of its own."""
 
     def __init__(self, launch: Launch, state: FleetState, store: StateStore) -> None:
         self._launch, self._state = launch, state
@@ -42,19 +43,30 @@ class EngineLauncher:
         """The number of each engine that Ray has had a placement group for, and whether it still has one."""
         found: dict[int, bool] = {}
         for group in ray.util.placement_group_table().values():
-            if match := re.fullmatch(re.escape(self._prefix) + r"engine-(\d+)", group["name"]):
+            if match := re.fullmatch(re.escape(self._prefix) + r"engine-(\d+)(/.*)?", group["name"]):
                 found[int(match[1])] = found.get(int(match[1]), False) or group["state"] != "REMOVED"
         return found
 
     async def create(self, engine_id: str) -> Any:
         """Wait for room, and return a new actor. Raises `ServiceError` if there is no room in time."""
-        name, state, recovery = self._prefix + engine_id, self._state, self._launch.config.recovery
+        names, state, recovery = (
+            part_names(self._launch, engine_id),
+            self._state,
+            self._launch.config.recovery,
+        )
         # At the first start a full cluster is the user's mistake. Later, a lost node may come back.
         first_wait = max(_PLACEMENT_S, recovery.wait_for_nodes_s)
         patience = recovery.start_timeout_s if state.was_ready and state.restarts else first_wait
-        group = await self.placer.place(name, patience)
+        self.kill(engine_id)  # an earlier controller may have got halfway
+        first, *others = await self.placer.place(names, patience)
+        launch = dataclasses.replace(self._launch, kv_cache_bytes=state.kv_cache_bytes)
+        for name, group in zip(names[1:], others, strict=True):
+            self._actor(FollowerActor, name, group).remote(launch)
+        return self._actor(launch.engine_class or EngineActor, names[0], first).remote(launch, engine_id)
+
+    def _actor(self, kind: type, name: str, group: Any) -> Any:
         (need,) = group.bundle_specs
-        actor = ray.remote(self._launch.engine_class or EngineActor).options(
+        return ray.remote(kind).options(
             name=name,
             namespace=NAMESPACE,
             lifetime="detached",
@@ -65,17 +77,18 @@ class EngineLauncher:
             enable_task_events=False,  # or Ray's GCS would keep a record of every poll
             scheduling_strategy=PlacementGroupSchedulingStrategy(group, 0),
         )
-        return actor.remote(dataclasses.replace(self._launch, kv_cache_bytes=state.kv_cache_bytes), engine_id)
 
     def kill(self, engine_id: str) -> None:
-        if (actor := self.find(engine_id)) is not None:
-            ray.kill(actor)
-        self.placer.release(self._prefix + engine_id)
+        for name in part_names(self._launch, engine_id):
+            with contextlib.suppress(ValueError):
+                ray.kill(ray.get_actor(name, NAMESPACE))
+            self.placer.release(name)
 
     def node_ids(self) -> dict[str, str]:
         """Where each GPU engine is, by its id."""
         return {name.removeprefix(self._prefix): node for name, node in self.placer.nodes.items()}
 
     def _unplaced(self) -> int:
-        placed = self.node_ids()
-        return max(self._state.target - sum(member.id in placed for member in self._state.staying()), 0)
+        names = (name for member in self._state.staying() for name in part_names(self._launch, member.id))
+        wanted = self._state.target * self._launch.config.nodes_per_engine
+        return max(wanted - sum(name in self.placer.nodes for name in names), 0)

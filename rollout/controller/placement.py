@@ -31,18 +31,22 @@ def resolve_device(config: ServiceConfig, nodes: Sequence[Resources]) -> Literal
     return "cuda" if config.trainer_gpus or any(node.get("GPU") for node in nodes) else "cpu"
 
 
+def ranks_on_a_node(config: ServiceConfig) -> int:
+    return config.ranks // config.nodes_per_engine
+
+
 def engine_cpus(config: ServiceConfig) -> int:
-    """The processes of a GPU engine, each of which keeps a core busy: the actor, the core, and any workers."""
-    return 2 + (config.tensor_parallel if config.tensor_parallel > 1 else 0)
+    """The processes of a GPU engine on a node, which each keep a core busy: the actor, the core, and any workers."""
+    return 2 + (ranks_on_a_node(config) if config.ranks > 1 else 0)
 
 
 def bundle(config: ServiceConfig, device: str, nodes: Sequence[Resources] = ()) -> dict[str, float]:
-    """One engine's placement group. It is a single bundle, so all its ranks share a node.
+    """An engine's placement group on each of its nodes.
 
     On `nodes` that are short of CPUs, an engine books only its GPUs' share of all but one. So no GPU is stranded,
     and a user's task can still run.
     """
-    size = config.tensor_parallel
+    size = ranks_on_a_node(config)
     if device != "cuda":
         return {"CPU": _CPU_PER_RANK * size}
     shares = [int((node.get("CPU", 0) - 1) * size / node["GPU"]) for node in nodes if node.get("GPU")]
@@ -85,7 +89,7 @@ def trainer_shares(
 
 def cpu_threads(config: ServiceConfig, nodes: Sequence[Resources]) -> int:
     cores = [node.get("CPU", 0) for node in nodes]
-    share = min(sum(cores) / (config.engines * config.tensor_parallel), max(cores) / config.tensor_parallel)
+    share = min(sum(cores) / (config.engines * config.ranks), max(cores) / ranks_on_a_node(config))
     return config.cpu_threads or max(1, int(share))
 
 
@@ -93,18 +97,21 @@ def shortfall(config: ServiceConfig, device: str, nodes: Sequence[Resources], sp
     """One line on why the engines, and `spare_gpus` for the trainer, cannot fit on `nodes`."""
     need = bundle(config, device, nodes)
     layout = f"{config.engines} engine(s) with tensor_parallel={config.tensor_parallel}"
+    layout += f" and pipeline_parallel={config.pipeline_parallel}" if config.pipeline_parallel > 1 else ""
+    parts = config.engines * config.nodes_per_engine
     for resource, each in need.items():
         spare = spare_gpus if resource == "GPU" else 0
         total = sum(node.get(resource, 0) for node in nodes)
-        if config.engines * each + spare > total:
+        if parts * each + spare > total:
             trainer = f" and {spare} trainer GPU(s)" if spare else ""
-            needed = f"{config.engines * each + spare:g} {resource}s needed for {layout}{trainer}"
+            needed = f"{parts * each + spare:g} {resource}s needed for {layout}{trainer}"
             return f"the cluster is too small: {needed}, {total:g} available"
-    fit = sum(min(int(node.get(resource, 0) / each) for resource, each in need.items()) for node in nodes)
-    if fit < config.engines:
+    room = (min(int(node.get(resource, 0) / each) for resource, each in need.items()) for node in nodes)
+    if (fit := sum(min(places, config.engines) for places in room)) < parts:
+        where = "one node" if parts == config.engines else f"each of {config.nodes_per_engine} nodes"
         return (
-            f"the cluster is too small: each engine needs {describe(need)} on one node; "
-            f"{config.engines} such places needed, {fit} available"
+            f"the cluster is too small: each engine needs {describe(need)} on {where}; "
+            f"{parts} such places needed, {fit} available"
         )
     return None
 

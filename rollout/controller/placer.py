@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import time
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import ray
@@ -23,18 +23,19 @@ from rollout.types import TrainerGpus
 
 
 class Placer:
-    """It places one engine at a time. `unplaced()` counts those that still need a place."""
+    """An engine has a group on each of its nodes, placed one at a time. `unplaced()` counts those to come."""
 
     def __init__(self, launch: Launch, store: StateStore, prefix: str, unplaced: Callable[[], int]) -> None:
         self._config, self._device = launch.config, launch.device
         self._prefix, self._unplaced = prefix, unplaced
         self.reservation = Reservation(launch, store, prefix)
         self.nodes: dict[str, str] = {}
-        """The node of each GPU engine that has a place, by its name."""
+        """The node of each group of a GPU engine, by its name."""
         self.growing = False
         """The fleet is starting or was scaled up, as opposed to replacing what it lost."""
         self._released: list[tuple[str, float]] = []
-        self._lock = asyncio.Lock()
+        self._lock, self._size = asyncio.Lock(), placement.ranks_on_a_node(launch.config)
+        self._spreading = asyncio.Lock()
         if launch.device == "cuda":  # an earlier controller may have left engines
             groups.Holds(prefix).remove_leftovers()
             for group in placement_group_table().values():
@@ -47,9 +48,20 @@ class Placer:
             await self.reservation.update(self._spare, self._unplaced())
             return self.reservation.hand_out()
 
-    async def place(self, name: str, patience_s: float) -> Any:
-        """A ready, detached group called `name`. Raises `ServiceError` if there is no room in time."""
-        self.release(name)
+    async def place(self, names: Sequence[str], patience_s: float) -> list[Any]:
+        """Ready, detached groups with these names, on different nodes. Raises `ServiceError` if no room comes."""
+        for name in names:
+            self.release(name)
+        placed = list[Any]()
+        # Two engines that each held some of their nodes could wait for one another.
+        async with self._spreading if len(names) > 1 else contextlib.nullcontext():
+            for name in names:
+                placed.append(
+                    await self._place(name, patience_s, list(filter(None, map(groups.node_of, placed))))
+                )
+        return placed
+
+    async def _place(self, name: str, patience_s: float, taken: list[str]) -> Any:
         need = placement.bundle(self._config, self._device, cluster.resources())
         queued, deadline = None, None
         while True:
@@ -60,7 +72,7 @@ class Placer:
                         return self._placed(name, queued, there)
                     self.release(name)
                     queued = None
-                for node in self._candidates():
+                for node in self._candidates(taken):
                     self.release(name)
                     queued = None
                     if group := await self._claim(name, node):
@@ -69,7 +81,7 @@ class Placer:
                 if growing and await self.reservation.reconsider(len(self.nodes), self._unplaced()):
                     continue
                 # A group that waits in Ray's queue is also what makes an autoscaler add a node.
-                away = ",".join(self.reservation.off_limits())
+                away = ",".join([*self.reservation.off_limits(), *taken])
                 queued = queued or groups.request(name, need, f"!in({away})" if away else None)
             deadline = deadline or time.monotonic() + patience_s
             if not await groups.granted(queued, 1) and time.monotonic() > deadline:
@@ -105,7 +117,7 @@ class Placer:
         ]
         available, off_limits = cluster.available(), self.reservation.off_limits()
         engines, released = Counter(self.nodes.values()), Counter(node for node, _ in self._released)
-        size, nodes = self._config.tensor_parallel, []
+        size, nodes = self._size, []
         for node in cluster.live_nodes():
             key, total = node["NodeID"], node["Resources"]
             if total.get("GPU"):
@@ -115,15 +127,22 @@ class Placer:
                 nodes.append(Node(key, total, int(max(min(free, most), 0)), engines[key]))
         return nodes
 
-    def _candidates(self) -> list[Node]:
+    def _candidates(self, taken: list[str]) -> list[Node]:
         """CPU engines have none: Ray spreads them, and so they share out the cores."""
         if self._device != "cuda":
             return []
-        return placement.packing_order(self._survey(), self._config.tensor_parallel, self._unplaced())
+        nodes = [node for node in self._survey() if node.id not in taken]
+        nodes = placement.packing_order(nodes, self._size, self._unplaced())
+        # Packing could leave the last engine with all its room on one node.
+        return (
+            sorted(nodes, key=lambda node: -(node.free // self._size))
+            if self._config.nodes_per_engine > 1
+            else nodes
+        )
 
     async def _claim(self, name: str, node: Node) -> Any:
         """The engine's group on `node`, or None if the room was not there after all."""
-        size, theirs = self._config.tensor_parallel, self.reservation.off_limits().get(node.id, set())
+        size, theirs = self._size, self.reservation.off_limits().get(node.id, set())
         with groups.Holds(self._prefix) as holds:
             usable = await holds.take(node.id, size, theirs) if theirs else {}
             if theirs and len(usable) < size:
@@ -140,7 +159,8 @@ class Placer:
 
     def _no_room(self, need: Mapping[str, float]) -> str:
         free = {resource: ray.available_resources().get(resource, 0) for resource in need}
-        cause = f"{placement.describe(need)} needed on one node, {placement.describe(free)} available"
+        where = "one node" if (nodes := self._config.nodes_per_engine) == 1 else f"each of {nodes} nodes"
+        cause = f"{placement.describe(need)} needed on {where}, {placement.describe(free)} available"
         kept = sum(map(len, self.reservation.off_limits().values()))
         return f"the cluster is too small: {cause}" + (
             f", and {kept} GPUs are kept for trainers" if kept else ""

@@ -50,7 +50,7 @@ class Reservation:
 
     def __init__(self, launch: Launch, store: StateStore, prefix: str) -> None:
         self._launch, self._store, self._prefix = launch, store, prefix
-        self._size = launch.config.tensor_parallel
+        self._size = placement.ranks_on_a_node(launch.config)
         self._stored = store.load("trainer", _Stored) or _Stored(launch.config.trainer_gpus)
         self._of_others: dict[str, GpusByNode] = {}
 

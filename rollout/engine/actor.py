@@ -7,7 +7,6 @@ import contextlib
 import dataclasses
 import functools
 import os
-import tempfile
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
@@ -15,22 +14,19 @@ from typing import Any
 import ray
 from tokenizers import Tokenizer
 
-from rollout.common.reaper import reap_on_exit
 from rollout.common.tasks import BackgroundTasks
-from rollout.engine import support
-from rollout.engine.args import engine_env
+from rollout.engine import process
 from rollout.engine.constraints import ConstraintChecker
 from rollout.engine.crashes import logged_cause
+from rollout.engine.follower import Followers
 from rollout.engine.gate import OutputGate
 from rollout.engine.progress import StallTimer
 from rollout.engine.requests import RequestManager
 from rollout.engine.sessions import Session, await_delivery
 from rollout.errors import RolloutError, ServiceError, one_line
-from rollout.models import checkpoint
 from rollout.protocol.calls import R
 from rollout.protocol.constraints import Constraint
 from rollout.protocol.messages import (
-    NAMESPACE,
     Committed,
     EngineInfo,
     EngineRequest,
@@ -42,7 +38,6 @@ from rollout.protocol.messages import (
 )
 from rollout.protocol.outputs import OutputBatch
 from rollout.sync.engine import EngineUpdater
-from rollout.sync.store import local_copy
 
 _WATCH_S = 0.5
 _QUEUE_FACTOR = 4
@@ -64,8 +59,7 @@ class EngineActor:
         return await self._starting
 
     async def _start(self) -> tuple[EngineInfo, ModelInfo]:
-        self._scratch = tempfile.mkdtemp(prefix="rollout-engine-")
-        reap_on_exit(self._scratch, descendants=True)
+        self._scratch, self._followers = process.make_scratch(), Followers(self.launch, self.id)
         try:
             self.core, self._loader = self.build()
             found = await self._loader.start()
@@ -73,7 +67,7 @@ class EngineActor:
             raise
         except Exception as error:  # noqa: BLE001 - vLLM raises many kinds, and the user needs one line
             cause = logged_cause() if "root cause" in str(error) else None
-            raise ServiceError(cause or one_line(error)) from None
+            raise ServiceError(self._followers.failure or cause or one_line(error)) from None
         model = dataclasses.replace(self.core.model, shares=found.pop("shares"))
         self.manager = RequestManager(
             self.core, Tokenizer.from_str(model.tokenizer_json), _QUEUE_FACTOR * model.max_num_seqs
@@ -82,7 +76,8 @@ class EngineActor:
         # A pause waits for the step in progress, and a long prefill is not a dead core.
         patience = max(config.sync.timeout_s, config.recovery.stall_timeout_s)
         gate = OutputGate(self.manager)
-        self.updater = EngineUpdater(self.core, self._loader, gate, self._kept_copy, self.id, patience)
+        kept_copy = functools.partial(self._followers.kept_copies, scratch=self._scratch)
+        self.updater = EngineUpdater(self.core, self._loader, gate, kept_copy, self.id, patience)
         await self.core.set_version(0)
         self.core.connect(gate.deliver)
         for job in (self.manager.run(), self._watch(), self._keep_time()):
@@ -91,26 +86,14 @@ class EngineActor:
         return EngineInfo(os.getpid(), self.core.pid, node, **found), model
 
     def build(self) -> tuple[Any, Any]:
-        """The engine core and its weight loader. A missing or quantised model is found before any slow step."""
-        booked = ray.get_runtime_context().get_assigned_resources().get("CPU", 0)
-        if os.environ.get("OMP_NUM_THREADS") == f"{booked:g}":
-            # Ray set this. vLLM would take it for the user's choice, and leave that many threads spinning.
-            del os.environ["OMP_NUM_THREADS"]
-        os.environ.update(engine_env(self.launch), VLLM_RPC_BASE_PATH=self._scratch)
-        _use_as_temp_folder(self._scratch)
-        config, args = self.launch.config, self.launch.config.engine_args
-        support.check_config_file(checkpoint.read_config(config))
-        folder = checkpoint.locate_policy(config)
-        draft = None
-        if (spec := config.speculative) and spec.method != "ngram":
-            draft = (
-                checkpoint.locate(spec.model, cache_dir=args.get("download_dir")) if spec.model else folder
-            )
-
+        """The engine core and its weight loader. A missing or refused model is found before any slow step."""
+        process.set_environment(self.launch, self._scratch)
+        folder, draft = process.locate_models(self.launch)
+        launch = self._followers.start(folder)
         from rollout.engine.core import VllmCore
         from rollout.sync.loader import WeightLoader
 
-        core = VllmCore(self.launch, folder, draft)
+        core = VllmCore(launch, folder, draft)
         return core, WeightLoader(core.llm, self.id)
 
     # The data path.
@@ -206,11 +189,6 @@ class EngineActor:
         """Run a step of a sync, which is one of `EngineUpdater`'s methods."""
         return await step(self.updater, *args, **kwargs)
 
-    def _kept_copy(self, committed: Committed) -> contextlib.AbstractAsyncContextManager[list[str]]:
-        config = self.launch.config
-        controller = ray.get_actor(config.name, NAMESPACE)
-        return local_copy(committed, controller, Path(self._scratch), config.sync.timeout_s)
-
     async def _watch(self) -> None:
         try:
             while True:
@@ -230,6 +208,8 @@ class EngineActor:
                 os.makedirs(self._scratch, mode=0o700, exist_ok=True)
 
     def _failure(self) -> str | None:
+        if self._followers.failure:
+            return self._followers.failure
         if self.core.dead:
             return self.core.death()
         return one_line(self._tasks.error) if self._tasks.error else None
@@ -237,12 +217,3 @@ class EngineActor:
     def _raise_if_failed(self) -> None:
         if failure := self._failure():
             raise ServiceError(failure)
-
-
-def _use_as_temp_folder(folder: str) -> None:
-    """Make vLLM put its temporary files, which it never removes, in a folder that goes when the engine does."""
-    # torch's compiled kernels are worth keeping for the next engine, and by default are in the temporary folder.
-    os.environ.setdefault(
-        "TORCHINDUCTOR_CACHE_DIR", str(Path(tempfile.gettempdir(), f"torchinductor_{os.getuid()}"))
-    )
-    os.environ["TMPDIR"] = tempfile.tempdir = folder

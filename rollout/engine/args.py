@@ -54,7 +54,7 @@ def sampler_of(launch: Launch) -> str | None:
 def engine_env(launch: Launch) -> dict[str, str]:
     """Variables that an engine's process must have before it imports vLLM."""
     env = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-    env["VLLM_HOST_IP"] = "127.0.0.1"  # an engine's ranks share a node
+    env["VLLM_HOST_IP"] = "127.0.0.1"  # unless the engine has several nodes
     if launch.loopback:
         env |= LOOPBACK_SOCKETS
     if launch.device == "cuda":
@@ -100,6 +100,8 @@ def vllm_args(launch: Launch, receiver: dict[str, Any] | None = None) -> dict[st
         args["hf_overrides"] = (args.get("hf_overrides") or {}) | {"head_dtype": config.head_dtype}
     if config.expert_parallel:
         args["enable_expert_parallel"] = True
+    if launch.rendezvous:
+        args["master_addr"], args["master_port"], args["node_rank"] = launch.rendezvous
     if not launch.async_scheduling:
         args.pop("async_scheduling_depth", None)
     return args | {
@@ -107,8 +109,10 @@ def vllm_args(launch: Launch, receiver: dict[str, Any] | None = None) -> dict[st
         "dtype": "float32" if on_cpu and config.dtype == "auto" else config.dtype,
         "max_model_len": config.max_model_len,
         "tensor_parallel_size": config.tensor_parallel,
+        "pipeline_parallel_size": config.pipeline_parallel,
+        "nnodes": config.nodes_per_engine,
         # Inside a placement group vLLM would default to Ray workers, which would need a second group.
-        "distributed_executor_backend": "mp" if config.tensor_parallel > 1 else "uni",
+        "distributed_executor_backend": "mp" if config.ranks > 1 else "uni",
         "async_scheduling": launch.async_scheduling,
         "scheduler_cls": scheduler_class(launch.async_scheduling),
         "logprobs_mode": "processed_logprobs",

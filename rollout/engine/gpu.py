@@ -49,7 +49,8 @@ def memory_args(args: Mapping[str, Any], layout: Layout, total_bytes: int) -> di
 def _weights_bytes(args: Mapping[str, Any]) -> float:
     """What a rank holds of the weights: its shard, the bucket buffers, and a staging copy if it must."""
     receiver = args["additional_config"][SETTINGS]
-    share = sum(nbytes_of(TensorSpec(*spec)) for spec in receiver["specs"]) / args["tensor_parallel_size"]
+    ranks = args["tensor_parallel_size"] * args["pipeline_parallel_size"]
+    share = sum(nbytes_of(TensorSpec(*spec)) for spec in receiver["specs"]) / ranks
     return share * (2 if receiver["mode"] == "device" else 1) + 2 * min(receiver["bucket_bytes"], share)
 
 
@@ -80,9 +81,9 @@ def _state_bytes(config: Any) -> int:
         strict=False,
     )
     types = getattr(text, "layer_types", None) or getattr(text, "layers_block_type", None) or ()
-    layers = sum(bool(_RECURRENT.search(each)) for each in types) or model.get_num_layers(
-        config.parallel_config
-    )
+    parallel = config.parallel_config
+    recurrent = sum(bool(_RECURRENT.search(each)) for each in types)
+    layers = math.ceil(recurrent / parallel.pipeline_parallel_size) or model.get_num_layers(parallel)
     return layers * sum(math.prod(shape) * dtype.itemsize for shape, dtype in states)
 
 

@@ -78,7 +78,9 @@ def _build_for_gpu(args: dict[str, Any], layout: Layout) -> Any:
 
 def _build(args: dict[str, Any]) -> Any:
     # vLLM picks its batch sizes by use, and has the largest for offline batches, which rollouts are.
-    return _engine_args(args).create_engine_config(UsageContext.LLM_CLASS)
+    return _engine_args(args).create_engine_config(
+        UsageContext.LLM_CLASS, headless=bool(args.get("node_rank"))
+    )
 
 
 def _engine_args(args: dict[str, Any]) -> AsyncEngineArgs:

@@ -15,6 +15,14 @@ from rollout.types import TrainerGpus
 NAMESPACE = "rollout"
 
 
+class Rendezvous(NamedTuple):
+    """Where the ranks of an engine on several nodes meet, and which of those nodes this is."""
+
+    host: str
+    port: int
+    node: int
+
+
 @dataclass(frozen=True)
 class Launch:
     """A config made concrete for one cluster, with the switches that no config file can reach."""
@@ -35,6 +43,7 @@ class Launch:
     """The size of the KV cache that an earlier engine measured."""
     trainer_hint: TrainerGpus | None = None
     """The node of the process that started the service, and its GPUs if it can see only some of that node's."""
+    rendezvous: Rendezvous | None = None
 
 
 @dataclass(frozen=True)

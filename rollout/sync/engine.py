@@ -30,8 +30,8 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-KeptCopy = Callable[[Committed], contextlib.AbstractAsyncContextManager[list[str]]]
-"""Gives paths on this node to a version's kept copy."""
+KeptCopy = Callable[[Committed], contextlib.AbstractAsyncContextManager[list[list[str]]]]
+"""Gives paths to a version's kept copy, on each of the engine's nodes."""
 
 _CATCH_UP_POLL_S = 0.002
 

@@ -158,7 +158,7 @@ class WeightLoader:
         await self._refuse_damaged(key, manifest)
         await self.load(key, version)
 
-    async def load_kept(self, paths: list[str], manifest: WeightManifest, version: int) -> None:
+    async def load_kept(self, paths: list[list[str]], manifest: WeightManifest, version: int) -> None:
         await self._all("load", WorkerSteps.begin_kept, paths, manifest.encode())
         await self._read()
         if manifest.format == FORMAT:  # the earlier format is checked as it is read

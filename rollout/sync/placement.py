@@ -32,15 +32,21 @@ def digest_of(sums: Sums) -> int:
 class Placement:
     """Holds a tensor for each of the rank's boxes, with the very bytes that were sent.
 
-    Those in `live` are views of the model's own parameters. The rest are its mirror, in host memory.
+    Those in `live` are views of the model's own parameters. The rest are its mirror, in host memory, which
+    `neighbours` ranks share.
     """
 
     def __init__(
-        self, shares: Shares, rank: int, device: torch.device, live: Mapping[str, Sequence[Tensor]]
+        self,
+        shares: Shares,
+        rank: int,
+        device: torch.device,
+        live: Mapping[str, Sequence[Tensor]],
+        neighbours: int = 1,
     ) -> None:
         self.shares, self.rank, self.device = shares, rank, device
         self.mirrored = [index for index, spec in enumerate(shares.specs) if spec.name not in live]
-        mirror = self._mirror()
+        mirror = self._mirror(neighbours)
         self.homes = [live[s.name] if s.name in live else mirror[i] for i, s in enumerate(shares.specs)]
         """By tensor, then by box."""
         self.blocks = [
@@ -131,11 +137,11 @@ class Placement:
         for error in filter(None, [future.exception() for future in futures]):
             raise error
 
-    def _mirror(self) -> dict[int, list[Tensor]]:
+    def _mirror(self, neighbours: int) -> dict[int, list[Tensor]]:
         specs, boxes = self.shares.specs, self.shares.boxes[self.rank]
         shapes = {index: [torch.Size(extent(box)) for box in boxes[index]] for index in self.mirrored}
         total = sum(padded(s.numel() * itemsize(specs[i].dtype)) for i, each in shapes.items() for s in each)
-        memory, start = staging.allocate_on_host(total, self.shares.ranks, self.device.type == "cuda"), 0
+        memory, start = staging.allocate_on_host(total, neighbours, self.device.type == "cuda"), 0
         mirror: dict[int, list[Tensor]] = {index: [] for index in shapes}
         for index, each in shapes.items():
             dtype = getattr(torch, specs[index].dtype)

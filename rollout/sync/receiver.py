@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import torch
 from vllm.config import set_current_vllm_config
-from vllm.distributed import get_world_group
+from vllm.distributed import get_pp_group, get_world_group
 from vllm.distributed.weight_transfer import WeightTransferEngineFactory
 from vllm.distributed.weight_transfer.base import (
     WeightTransferEngine,
@@ -78,10 +78,23 @@ class Receiver(WeightTransferEngine):
             self.plan.rehearse(self.model_config, device)
             if self.plan.spoiled:
                 self._reload_checkpoint()
-        shares = Shares.divide(specs, _from_all_ranks(self.plan.wanted()))
+        self.has_draft = get_pp_group().is_last_rank
+        """The earlier stages of a pipeline never do."""
+        wanted = {
+            n: boxes
+            for n, boxes in self.plan.wanted().items()
+            if self.has_draft or not n.startswith(DRAFT_PREFIX)
+        }
+        shares = Shares.divide(specs, _from_all_ranks(wanted))
         self.optional = frozenset(shares.index[name] for name in settings["optional"] if self._has_towers())
         """The tensors that a push may lack. vLLM wants them in every update, because it loaded them at start."""
-        placement = Placement(shares, rank, device, self.plan.live_for(shares.boxes[rank]))
+        placement = Placement(
+            shares,
+            rank,
+            device,
+            self.plan.live_for(shares.boxes[rank]),
+            self.parallel_config.local_world_size,
+        )
         self.staging = self._choose_staging(settings["mode"], settings["bucket_bytes"], shares, device)
         space = staging.Space.reserve(
             self.staging, staging.image_bytes(shares, rank), settings["bucket_bytes"], device
@@ -97,9 +110,10 @@ class Receiver(WeightTransferEngine):
         self.mirror_checkpoint()
         covered = frozenset(shares.index[spec.name] for spec in self.text_specs)
         self.read_back = ReadBack(model, self.plan, placement, covered)
-        self.routers = (
+        routers = (
             RouterReader.bind(vllm_config, model) if vllm_config.additional_config.get(ROUTING) else None
         )
+        self.routers = routers if all(_from_all_ranks(routers is not None)) else None
         """It is for the witness, which comes too late to make it."""
 
     def mirror_checkpoint(self) -> None:
@@ -133,7 +147,10 @@ class Receiver(WeightTransferEngine):
             room = int(min(free, budget - torch.cuda.memory_allocated(device))) - 2 * buffer_size(
                 bucket_bytes
             )
-        on_devices, on_hosts = zip(*_from_all_ranks((room, staging.host_room() // shares.ranks)), strict=True)
+        on_devices, on_hosts = zip(
+            *_from_all_ranks((room, staging.host_room() // self.parallel_config.local_world_size)),
+            strict=True,
+        )
         try:
             return staging.choose_staging(
                 mode, nbytes, None if room is None else min(on_devices), min(on_hosts)

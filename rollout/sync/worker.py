@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import os
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
@@ -190,12 +191,17 @@ class WorkerSteps:
     # A restore.
 
     def lend(self, key: str, host: str, bucket_bytes: int, timeout_s: float) -> dict[str, Any]:
+        if self.receiver.parallel_config.node_rank:  # `host` is the engine's first node
+            host = os.environ["VLLM_HOST_IP"]
         return lending.lend(self.placement, key, self.intake.name, host, bucket_bytes, timeout_s)
 
-    def begin_kept(self, paths: list[str], manifest: bytes) -> None:
+    def begin_kept(self, paths: list[list[str]], manifest: bytes) -> None:
+        """`paths` has those of each node."""
         self._open_update(False)
         self._not_original = self.receiver.optional
-        self._reading = load_kept(self.placement, paths, WeightManifest.decode(manifest))
+        self._reading = load_kept(
+            self.placement, paths[self.receiver.parallel_config.node_rank], WeightManifest.decode(manifest)
+        )
 
     def begin_checkpoint(self) -> None:
         self._open_update(False)
@@ -225,7 +231,7 @@ class WorkerSteps:
         self._load_mirrored([index for index in mirrored if index not in self._draft])
         self.receiver.plan.mark_loaded()
         self._close_update(False)
-        if draft := [index for index in mirrored if index in self._draft]:
+        if self.receiver.has_draft and (draft := [index for index in mirrored if index in self._draft]):
             if not self.worker.supports_draft_weight_updates():
                 raise SyncError("it has no draft model that can be updated", "check", self.intake.name)
             self._open_update(True)

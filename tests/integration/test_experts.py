@@ -22,7 +22,7 @@ SAMPLING = Sampling(n=2, max_tokens=48, ignore_eos=True, seed=3)
 
 
 def experts_rig(folder, **settings):
-    rig = Rig(tiny.save_model(folder, 0, "qwen3_moe", **SHAPE), name="experts", **settings)
+    rig = Rig(tiny.save_model(folder, 0, "qwen3_moe", **SHAPE), name=folder.name[-40:], **settings)
     rig.weights[0] = tiny.make_model(0, "qwen3_moe", **SHAPE)
     return rig
 

@@ -106,9 +106,12 @@ def acceptance(rig):
 
 @slow
 @pytest.mark.timeout(1200)
-@pytest.mark.parametrize(("kind", "ranks"), [("qwen3_5", 1), ("qwen3_next", 2)])
-def test_mtp_agrees_too_and_a_trainers_head_is_synced_and_restored(tmp_path, kind, ranks):
-    with mtp_rig(save_hybrid(tmp_path / "0", 0, kind), tensor_parallel=ranks, max_model_len=256) as rig:
+@pytest.mark.parametrize(
+    ("kind", "layout"),
+    [("qwen3_5", {}), ("qwen3_next", {"tensor_parallel": 2}), ("qwen3_5_text", {"pipeline_parallel": 2})],
+)
+def test_mtp_agrees_too_and_a_trainers_head_is_synced_and_restored(tmp_path, kind, layout):
+    with mtp_rig(save_hybrid(tmp_path / "0", 0, kind), **layout, max_model_len=256) as rig:
         first = acceptance(rig)
         exercise(rig, kind, 16, *prompts(1, 140))
         trainer = load_file(f"{save_hybrid(tmp_path / '3', 3, kind)}/model.safetensors")

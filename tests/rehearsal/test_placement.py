@@ -129,6 +129,28 @@ def four_nodes():
     cluster.kill([process for node in nodes.values() for process in members(node)])
 
 
+def engines_of_two_nodes():
+    cluster.start_private(num_cpus=0, num_gpus=0)
+    nodes = dict(add_node(num_cpus=13, num_gpus=8) for _ in range(5))
+
+    def held():
+        groups = [group for group in ray.util.placement_group_table().values() if group["state"] == "CREATED"]
+        return {group["name"].split("/", 2)[2]: group["bundles_to_node_id"][0] for group in groups}
+
+    with contextlib.closing(Fleet("h100-235b", trainer_gpus=8)) as fleet:
+        (trainers,), before = {node for node, _ in fleet.trainer()}, held()
+        assert len(before) == 4 and set(before.values()) == nodes.keys() - {trainers}
+        fleet.restart_controller()
+        fleet.replace_one()
+        assert len(held().keys() - before.keys()) == 2 and set(held().values()) == set(before.values())
+        with pytest.raises(ServiceError, match="56 GPUs needed"):
+            fleet.scale(3)
+    all_free()
+    with contextlib.closing(Fleet("h100-235b", trainer_gpus=0, tensor_parallel=4, engines=5)):
+        assert len({(name.split("/")[0], node) for name, node in held().items()}) == 10
+    cluster.kill([process for node in nodes.values() for process in members(node)])
+
+
 def one_joined_node():
     cluster.start_private(num_cpus=9, num_gpus=8)
 
@@ -181,7 +203,15 @@ def one_private_node():
             assert fleet.service.client().trainer_gpus() == [0, 1, 2, 3]
 
 
-@pytest.mark.parametrize("scenario", [four_nodes, one_joined_node, one_private_node])
+@pytest.mark.parametrize(
+    "scenario",
+    [
+        four_nodes,
+        pytest.param(engines_of_two_nodes, marks=pytest.mark.slow),
+        one_joined_node,
+        one_private_node,
+    ],
+)
 def test_engines_are_packed_and_keep_off_the_trainers_gpus(scenario):
     from tests.integration.test_operations import User
 

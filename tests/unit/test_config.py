@@ -27,6 +27,7 @@ LAYOUTS = {
     "h100-1": ([{"CPU": 16, "GPU": 1}], "cuda", {"GPU": 1, "CPU": 2}, "uni"),
     "h100-8": ([H100S], "cuda", {"GPU": 2, "CPU": 4}, "mp"),
     "h100-multinode": ([HEAD, *[H100S] * 4], "cuda", {"GPU": 4, "CPU": 6}, "mp"),
+    "h100-235b": ([HEAD, *[H100S] * 20], "cuda", {"GPU": 8, "CPU": 10}, "mp"),
 }
 
 
@@ -46,7 +47,9 @@ def test_a_shipped_config_fits_its_cluster_and_keeps_the_promises(name):
     assert placement.bundle(config, device, nodes) == bundle
     assert placement.shortfall(config, device, nodes, config.trainer_gpus) is None
     if device == "cuda":
-        assert config.engines * bundle["GPU"] + config.trainer_gpus == sum(n.get("GPU", 0) for n in nodes)
+        assert config.engines * config.nodes_per_engine * bundle["GPU"] + config.trainer_gpus == sum(
+            n.get("GPU", 0) for n in nodes
+        )
 
     args, env = vllm_args(launch(config, device)), engine_env(launch(config, device))
     assert args.items() >= config.engine_args.items()
@@ -80,6 +83,8 @@ def test_a_small_cluster_is_explained_as_needed_against_available():
     assert placement.shortfall(config, "cuda", [H100S], 2).endswith("8 available")
     split = [{"CPU": 8, "GPU": 6}] * 2
     assert "3 such places needed, 2 available" in placement.shortfall(config, "cuda", split, 0)
+    spread = ServiceConfig(model="m", tensor_parallel=4, pipeline_parallel=2, nodes_per_engine=2)
+    assert "on each of 2 nodes; 2 such places needed, 1" in placement.shortfall(spread, "cuda", [H100S], 0)
 
 
 @pytest.mark.parametrize(
@@ -97,6 +102,8 @@ def test_a_small_cluster_is_explained_as_needed_against_available():
         ({"engine_args": {"scheduler_cls": "x"}}, "'scheduler_cls' is refused"),
         ({"engine_args": {"load_format": "dummy"}}, "version 0"),
         ({"engine_args": {"tensor_parallel_size": 2}}, "set 'tensor_parallel' at the top level"),
+        ({"engine_args": {"pipeline_parallel_size": 2}}, "set 'pipeline_parallel' at the top level"),
+        ({"tensor_parallel": 4, "nodes_per_engine": 3}, "cannot be spread evenly"),
         ({"engine_args": {"additional_config": {"rollout_drills": True}}}, "rollout*"),
     ],
 )

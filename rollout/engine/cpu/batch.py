@@ -99,14 +99,18 @@ def post_update_cpu(
     sampled: Tensor,
     num_sampled: Tensor,
     num_rejected: Tensor,
-    starts: Tensor,
+    starts: Tensor | None,
     history: Tensor,
     total_len: Tensor,
 ) -> None:
-    """Record the step. A row in the middle of its prompt has sampled nothing."""
-    index, edges, lengths = slots.numpy(), starts.numpy(), total_len.numpy()
-    computed.numpy()[index] += edges[1 : len(index) + 1] - edges[: len(index)] - num_rejected.numpy()
-    emitted = num_sampled.numpy() > 0
+    """Record the step. A row in the middle of its prompt has sampled nothing.
+
+    An earlier stage of a pipeline learns the tokens late. It has counted its own, and a row that has gone is -1.
+    """
+    index, lengths = slots.numpy(), total_len.numpy()
+    if starts is not None:
+        computed.numpy()[index] += np.diff(starts.numpy()[: len(index) + 1]) - num_rejected.numpy()
+    emitted = (num_sampled.numpy() > 0) & (index >= 0)
     index, tokens = index[emitted], sampled.numpy()[emitted, 0]
     last_sampled.numpy()[index, 0] = tokens
     # Under async scheduling a request can run one step past the end of its context.

@@ -25,7 +25,6 @@ def check_config(config: Any) -> None:
             "a quantised KV cache": config.cache_config.cache_dtype != "auto",
             "LoRA adapters": config.lora_config,
             "KV transfer": config.kv_transfer_config,
-            "pipeline parallelism": parallel.pipeline_parallel_size > 1,
             "data parallelism": parallel.data_parallel_size > 1,
             "context parallelism": parallel.decode_context_parallel_size > 1
             or parallel.prefill_context_parallel_size > 1,

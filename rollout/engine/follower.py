@@ -1,0 +1,130 @@
+"""An engine's further nodes. Each has an actor that runs only vLLM's workers, which the first node's core drives.
+
+The engine lives and dies as a whole. If a follower or one of its workers ends, the first node kills its core. The
+controller then sees a failed engine, and removes the actors on all its nodes.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import dataclasses
+import functools
+import socket
+import time
+from collections.abc import AsyncIterator
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+import psutil
+import ray
+
+from rollout.common import processes
+from rollout.common.threads import spawn
+from rollout.engine import process
+from rollout.engine.crashes import logged_cause
+from rollout.errors import ServiceError, one_line
+from rollout.models import checkpoint
+from rollout.protocol.calls import call, cause_of
+from rollout.protocol.messages import NAMESPACE, Committed, Launch, Rendezvous
+from rollout.sync.store import local_copy
+
+
+def part_names(launch: Launch, engine_id: str) -> list[str]:
+    """The name of an engine's actor and placement group on each of its nodes."""
+    first = f"{launch.config.name}/{launch.service_id}/{engine_id}"
+    return [first, *(f"{first}/node-{node}" for node in range(1, launch.config.nodes_per_engine))]
+
+
+def kept_copy(
+    launch: Launch, committed: Committed, scratch: str
+) -> contextlib.AbstractAsyncContextManager[list[str]]:
+    controller = ray.get_actor(launch.config.name, NAMESPACE)
+    return local_copy(committed, controller, Path(scratch), launch.config.sync.timeout_s)
+
+
+class FollowerActor:
+    """Only the actor on its engine's first node calls it."""
+
+    def __init__(self, launch: Launch) -> None:
+        self._launch, self._scratch = launch, process.make_scratch()
+        self._kept, self._kept_lock = contextlib.AsyncExitStack(), asyncio.Lock()
+
+    async def prepare(self) -> str:
+        """Fetch the checkpoint, which may take longer than the ranks would wait to meet. Returns its fingerprint."""
+        process.set_environment(self._launch, self._scratch)
+        self._folders = process.locate_models(self._launch)
+        return checkpoint.fingerprint(self._folders[0])
+
+    async def follow(self, rendezvous: Rendezvous) -> str:
+        """Run this node's workers. Returns why they ended."""
+        from rollout.compat.vllm import forking_core, start_workers
+        from rollout.engine.setup import configure
+
+        launch = dataclasses.replace(self._launch, rendezvous=rendezvous)
+        try:
+            with forking_core() if launch.device == "cpu" else contextlib.nullcontext():
+                wait = start_workers(configure(launch, *self._folders).config)
+        except Exception as error:  # noqa: BLE001 - vLLM raises many kinds, and the user needs one line
+            return logged_cause() or one_line(error)
+        await asyncio.wrap_future(spawn("workers", wait))
+        return logged_cause() or "a worker died"
+
+    async def hold_kept(self, committed: Committed | None) -> list[str]:
+        """Give up the last kept copy, and return paths on this node to this one."""
+        async with self._kept_lock:
+            await self._kept.aclose()
+            if committed is None:
+                return []
+            return await self._kept.enter_async_context(kept_copy(self._launch, committed, self._scratch))
+
+
+class Followers:
+    """The first node's view of the others. An engine on one node has none."""
+
+    def __init__(self, launch: Launch, engine_id: str) -> None:
+        self._launch = launch
+        self._actors = [ray.get_actor(name, NAMESPACE) for name in part_names(launch, engine_id)[1:]]
+        self._prepared = [call(actor, FollowerActor.prepare).future() for actor in self._actors]
+        self.failure: str | None = None
+
+    def start(self, folder: Path) -> Launch:
+        """Start their workers, once they have the checkpoint in `folder`. Returns the launch for this node."""
+        if not self._actors:
+            return self._launch
+        own = checkpoint.fingerprint(folder)
+        for node, prepared in enumerate(self._prepared, 1):
+            if error := prepared.exception():
+                raise ServiceError(f"on its node {node}: {cause_of(error)}")
+            if prepared.result() != own:
+                raise ServiceError(
+                    f"its nodes 0 and {node} have different copies of {self._launch.config.model!r}"
+                )
+        with socket.create_server((ray.util.get_node_ip_address(), 0)) as probe:
+            first = Rendezvous(probe.getsockname()[0], probe.getsockname()[1], 0)
+        for node, actor in enumerate(self._actors, 1):
+            ended = call(actor, FollowerActor.follow, first._replace(node=node)).future()
+            spawn("follower", functools.partial(self._share_fate, node, ended))
+        return dataclasses.replace(self._launch, rendezvous=first)
+
+    @contextlib.asynccontextmanager
+    async def kept_copies(self, committed: Committed, scratch: str) -> AsyncIterator[list[list[str]]]:
+        """Paths to the kept copy on each node."""
+        theirs = [call(actor, FollowerActor.hold_kept, committed) for actor in self._actors]
+        try:
+            async with kept_copy(self._launch, committed, scratch) as own:
+                yield [own, *await asyncio.gather(*theirs)]
+        except ray.exceptions.RayTaskError as error:
+            raise error.cause from None
+        finally:
+            for actor in self._actors:
+                call(actor, FollowerActor.hold_kept, None)
+
+    def _share_fate(self, node: int, ended: Future[Any]) -> None:
+        """The core would wait for the lost ranks until a timeout. It may not have been started yet."""
+        cause = cause_of(error) if (error := ended.exception()) else ended.result()
+        self.failure = self.failure or f"on its node {node}: {cause}"
+        while True:
+            processes.kill(processes.family(psutil.Process())[1:])
+            time.sleep(0.5)

@@ -1,0 +1,49 @@
+"""Prepares an actor's process to start vLLM's, and finds the checkpoints on its node."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from pathlib import Path
+
+import ray
+
+from rollout.common.reaper import reap_on_exit
+from rollout.engine import support
+from rollout.engine.args import engine_env
+from rollout.models import checkpoint
+from rollout.protocol.messages import Launch
+
+
+def make_scratch() -> str:
+    """A folder that goes when this process does, as does every process that it starts from now on."""
+    scratch = tempfile.mkdtemp(prefix="rollout-engine-")
+    reap_on_exit(scratch, descendants=True)
+    return scratch
+
+
+def set_environment(launch: Launch, scratch: str) -> None:
+    """Call it before vLLM is imported."""
+    booked = ray.get_runtime_context().get_assigned_resources().get("CPU", 0)
+    if os.environ.get("OMP_NUM_THREADS") == f"{booked:g}":
+        # Ray set this. vLLM would take it for the user's choice, and leave that many threads spinning.
+        del os.environ["OMP_NUM_THREADS"]
+    os.environ.update(engine_env(launch), VLLM_RPC_BASE_PATH=scratch)
+    if launch.config.nodes_per_engine > 1:
+        os.environ["VLLM_HOST_IP"] = ray.util.get_node_ip_address()
+    # torch's compiled kernels are worth keeping for the next engine, and by default are in the temporary folder.
+    os.environ.setdefault(
+        "TORCHINDUCTOR_CACHE_DIR", str(Path(tempfile.gettempdir(), f"torchinductor_{os.getuid()}"))
+    )
+    os.environ["TMPDIR"] = tempfile.tempdir = scratch  # vLLM never removes its temporary files
+
+
+def locate_models(launch: Launch) -> tuple[Path, Path | None]:
+    """The policy's folder and the draft's. A model that no engine takes is refused before its download."""
+    config = launch.config
+    support.check_config_file(checkpoint.read_config(config))
+    folder, spec = checkpoint.locate_policy(config), config.speculative
+    if spec is None or spec.method == "ngram":
+        return folder, None
+    cache = config.engine_args.get("download_dir")
+    return folder, checkpoint.locate(spec.model, cache_dir=cache) if spec.model else folder

@@ -40,9 +40,11 @@ _OWN_KEY = {
     "pipeline_parallel_size": "pipeline_parallel",
     "nnodes": "nodes_per_engine",
     "data_parallel_size": "engines",
+    "quantization": "quantization",
     "device_ids": "device",
     **dict.fromkeys(["speculative_config", "spec_method", "spec_model", "spec_tokens"], "speculative"),
 }
+_MAY_BE_NULL = ("pipeline_parallel_size", "nnodes", "quantization")
 _DEFEATS = {
     "the ledger runs in the service's own scheduler": ["scheduler_cls"],
     "the service sets up its own workers and weight receiver": [
@@ -52,7 +54,7 @@ _DEFEATS = {
     "version 0 must be the checkpoint in `model`": ["model_weights", "hf_config_path"],
     "logprobs must be those of the policy under the request's own sampling": [
         *("logits_processors", "override_generation_config", "watermark_config", "masked_token_ids"),
-        *("quantization", "quantization_config", "reasoning_parser", "reasoning_config"),
+        *("quantization_config", "reasoning_parser", "reasoning_config"),
     ],
     "KV kept outside the engine would outlive a sync": ["kv_transfer_config", "kv_offloading_size"],
     "the checker replays xgrammar with its default settings": ["structured_outputs_config"],
@@ -197,6 +199,8 @@ class ServiceConfig(StrictModel):
     """`auto` is the checkpoint's on a GPU, and float32 on a CPU."""
     head_dtype: Literal["auto", "float32"] = "auto"
     """`float32` computes the logits in float32, as trainers do, whatever the model's dtype."""
+    quantization: Literal["auto", "fp8"] = "auto"
+    """`fp8` quantises the checkpoint and every sync. `auto` does so only for a checkpoint that is published in FP8."""
     max_model_len: int | None = Field(default=None, ge=2)
     trainer_gpus: int = Field(default=0, ge=0)
     """GPUs that no engine may take. `client.trainer_gpus()` says which they are."""
@@ -227,7 +231,7 @@ class ServiceConfig(StrictModel):
                 args[key] = _as_in_a_shell(value)
             elif isinstance(value, float) and value.is_integer() and value > 1:  # such as 2e9 bytes
                 args[key] = int(value)
-            if key in _OWN_KEY and (value or key not in ("pipeline_parallel_size", "nnodes")):
+            if key in _OWN_KEY and (value or key not in _MAY_BE_NULL):
                 raise ValueError(f"set {_OWN_KEY[key]!r} at the top level, not {key!r}")
             if key in _FIXED and value not in _FIXED[key][0]:
                 raise ValueError(f"{key}={value!r} is refused: {_FIXED[key][1]}")

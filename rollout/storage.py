@@ -64,6 +64,7 @@ _SCHEMA = pa.schema(
         ("strict_json", pa.bool_()),
         ("routed_experts", pa.large_binary()),
         ("rerouted", pa.list_(_REROUTING)),
+        ("quantization", pa.string()),
     ],
     metadata={_FORMAT_KEY: str(FORMAT_VERSION)},
 )
@@ -74,7 +75,16 @@ _ADDED_IN = {
 }
 """The format version that brought each column after those of version 1. An older file's trajectories get the
 field's default."""
-_NULLABLE = {"error", "seed", "ledger_index", "dtype", "sampler", "stop_string", "routed_experts"}
+_NULLABLE = {
+    "error",
+    "seed",
+    "ledger_index",
+    "dtype",
+    "sampler",
+    "stop_string",
+    "routed_experts",
+    "quantization",
+}
 
 
 class TrajectoryWriter:

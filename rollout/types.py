@@ -124,6 +124,8 @@ class Trajectory:
     the last sampled token. A row that predicted a sampled token is from the very pass that sampled it."""
     rerouted: list[Rerouting] = field(default_factory=list, compare=False, repr=False)
     """Where later tokens saw other rows than those, in order."""
+    quantization: str | None = None
+    """The engine's scheme, such as `fp8-128x128`, by which the checker quantises its reference."""
 
     def __post_init__(self) -> None:
         if not self.loss_mask:

@@ -1,5 +1,6 @@
 """Tiny random checkpoints of today's model families, with the tensor names and layouts that they are published in."""
 
+import copy
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -91,12 +92,15 @@ class Family:
     fused: bool = False
     """It is published as transformers holds it, although transformers knows an older layout too."""
 
-    def save(self, folder, seed):
-        """Every tensor is random, so none is the same under two seeds."""
+    def save(self, folder, seed, **changes):
+        """Every tensor is random, so none is the same under two seeds. `changes` are to sizes that it sets."""
+        settings = copy.deepcopy(self.settings)
+        text = settings.get("text_config", settings)
+        text |= {key: value for key, value in changes.items() if key in text}
         kind = getattr(transformers, self.architecture)
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seed)
-            model = kind(kind.config_class(**self.settings))
+            model = kind(kind.config_class(**settings))
             for tensor in model.state_dict().values():
                 tensor.add_(0.05 * torch.randn(tensor.shape))
         model.bfloat16().save_pretrained(folder, save_original_format=not self.fused)
@@ -104,7 +108,7 @@ class Family:
         tensors = {
             name: tensor.contiguous().clone() for name, tensor in self.publish(load_file(file)).items()
         }
-        assert {name: tuple(tensors[name].shape) for name in self.landmarks} == self.landmarks
+        assert changes or {name: tuple(tensors[name].shape) for name in self.landmarks} == self.landmarks
         save_file(tensors, file, {"format": "pt"})
         tiny.make_tokenizer().save_pretrained(folder)
         return Path(folder)

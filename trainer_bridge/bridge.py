@@ -14,11 +14,14 @@ from rollout.client.client import refuse_sync_under_own_pin, service_info
 from rollout.config import SyncConfig, SyncMode
 from rollout.errors import InputError
 from rollout.models import checkpoint
+from rollout.models.fp8 import Fp8
 from rollout.models.headers import read_tensors
 from rollout.models.layout import DRAFT_PREFIX, Layout, TensorSpec
 from rollout.sources import Transform, WeightSource
 from rollout.sources.mtp import held_head
+from rollout.sources.quantised import open_source, read_quantised
 from rollout.sources.rounding import MergeLossReporter
+from rollout.sources.snapshot import write_snapshot
 from rollout.sources.unwrap import Model
 from rollout.sources.weight import Named
 from rollout.sync.shares import Shares
@@ -26,7 +29,6 @@ from rollout.sync.supply import Supply
 from rollout.sync.trainer import SyncClient
 from rollout.types import SyncReport
 from trainer_bridge.ranks import Passes, Ranks
-from trainer_bridge.snapshot import write_snapshot
 from trainer_bridge.supplier import Supplier
 
 if TYPE_CHECKING:
@@ -83,17 +85,17 @@ class TrainerBridge:
         self._ranks.decide(attach)
         in_head = held_head(model, layout) if mtp_layout and transform is None else None
         rest = in_head and (lambda name: not in_head(name))
-        self._policy = WeightSource(model, layout, transform=transform, group=group, only=rest)
+        self._policy = open_source(model, layout, transform=transform, group=group, only=rest)
         self._sources = {"": self._policy}
         self._head: WeightSource | None = None
         """The trainer's MTP head. A snapshot holds it even if the engines do not use it."""
         uses_mtp = draft_layout == mtp_layout
         if draft is not None and draft_layout is not None:
-            self._sources[DRAFT_PREFIX] = WeightSource(draft, draft_layout, group=group)
+            self._sources[DRAFT_PREFIX] = open_source(draft, draft_layout, group=group)
             if uses_mtp:
                 self._head = self._sources[DRAFT_PREFIX]
         if in_head and mtp_layout and self._head is None:
-            self._head = WeightSource(model, mtp_layout, group=group, only=in_head)
+            self._head = open_source(model, mtp_layout, group=group, only=in_head)
             if uses_mtp:
                 self._sources[DRAFT_PREFIX] = self._head
         self._supplier = Supplier(self._sync_client.shares, self._sources, self._ranks)
@@ -190,7 +192,8 @@ class TrainerBridge:
 
 
 def _from_checkpoint(client: RolloutClient, specs: list[TensorSpec]) -> Named:
-    folder = checkpoint.locate_policy(service_info(client).launch.config)
+    folder = checkpoint.locate_policy(config := service_info(client).launch.config)
     if checkpoint.fingerprint(folder) != service_info(client).model.fingerprint:
         raise InputError(f"a snapshot needs {specs[0].name} from version 0, which {folder} no longer holds")
-    return read_tensors(str(folder), specs)
+    scheme, stored = service_info(client).model.layout.fp8, Fp8.of_config(checkpoint.read_config(config))
+    return read_tensors(str(folder), specs) if stored or not scheme else read_quantised(folder, specs, scheme)

@@ -8,8 +8,9 @@ import torch
 
 from rollout.client.client import RolloutClient, service_info
 from rollout.errors import InputError, ServiceError, SyncError, WeightsError
-from rollout.models.layout import FLOATS
 from rollout.sources import WeightSource
+from rollout.sources.quantised import open_source
+from rollout.sync.tensors import finite
 from rollout.types import SyncReport
 from trainer_bridge.bridge import TrainerBridge
 
@@ -27,7 +28,7 @@ def push_folder(client: RolloutClient, folder: Path, step: int | None, force: bo
         raise InputError(
             "a folder is sent from host memory, which sync.transport 'nccl' rules out; use 'auto'"
         )
-    source = WeightSource(folder, service.model.layout)
+    source = open_source(folder, service.model.layout)
     source.check()
     bridge: TrainerBridge
     try:
@@ -47,5 +48,5 @@ def push_folder(client: RolloutClient, folder: Path, step: int | None, force: bo
 def _check_values(source: WeightSource) -> None:
     """Read the whole folder, for the faults that its headers do not show. The pass itself checks a tied head."""
     for spec, (_, tensor) in zip(source.specs, source.tensors(), strict=True):
-        if spec.dtype in FLOATS and not tensor.to(getattr(torch, spec.dtype)).isfinite().all():
+        if not finite(tensor.to(getattr(torch, spec.dtype))):
             raise WeightsError(f"{spec.name} holds a NaN or an infinity as {spec.dtype}")

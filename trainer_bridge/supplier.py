@@ -51,6 +51,8 @@ class Supplier:
             self._survey()
             self._revisions = revisions
         if self._holdings is not None:
+            for source in sources:
+                source.confer(ranks.gather)
             return work(
                 Supply(ranks, self._specs, self._holdings, uuids, device, self._open_shards, views=True)
             )

@@ -18,7 +18,7 @@ from rollout.alignment.scorer import Scorer
 from rollout.alignment.separation import Separation
 from rollout.alignment.signs import fleet_signs
 from rollout.alignment.structure import Flaw
-from rollout.alignment.tolerance import is_coarse, noise_for
+from rollout.alignment.tolerance import is_coarse, noise_for, precision_of
 from rollout.alignment.whole_run import Stretch, judge_run, replay_fits
 from rollout.alignment.windows import WindowTest
 from rollout.alignment.work import Work
@@ -127,7 +127,7 @@ def _prepare_tests(works: list[Work], scorer: Scorer, report: AuditReport, false
             work.evidence["replayed"] *= 0
     by_dtype: defaultdict[str | None, list[Work]] = defaultdict(list)
     for work in filter(lambda work: work.coarse, works):
-        by_dtype[work.sample.dtype].append(work)
+        by_dtype[precision_of(work.sample)].append(work)
     for group in by_dtype.values():
         # Copies of a sample, as greedy decoding makes, would pass one unlucky token off as a common one.
         distinct = {(*work.sample.prompt_ids, *work.sample.token_ids): work for work in group}.values()

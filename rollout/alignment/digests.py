@@ -7,17 +7,19 @@ characters identify that layout, so it is picked from those of the checkpoints a
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from rollout.errors import RolloutError, one_line
+from rollout.errors import InputError, RolloutError, one_line
 from rollout.models import checkpoint
+from rollout.models.fp8 import Fp8
 from rollout.models.headers import config_layouts, read_layout, read_tensors
 from rollout.models.layout import Layout, TensorSpec
-from rollout.sources import WeightSource
+from rollout.sources.quantised import open_source
 from rollout.sync.checksum import Part, checksums
 from rollout.sync.geometry import blocks_of, whole
 from rollout.sync.manifest import TAG_LENGTH, WeightManifest, layout_tag
@@ -26,7 +28,10 @@ from rollout.sync.manifest import TAG_LENGTH, WeightManifest, layout_tag
 class GivenDigests:
     """`wanted` has the dtype of each layout tag, for each version. `names` are checkpoints that may have a layout."""
 
-    def __init__(self, wanted: Mapping[int, Mapping[str, str]], names: Iterable[str]) -> None:
+    def __init__(
+        self, wanted: Mapping[int, Mapping[str, str]], names: Iterable[str], scheme: Fp8 | None = None
+    ) -> None:
+        self._scheme = scheme
         self.found: dict[tuple[int, str], str] = {}
         """By version and layout tag."""
         self.obstacles: dict[int, str] = {}
@@ -46,6 +51,17 @@ class GivenDigests:
             except RolloutError as error:
                 self.obstacles[version] = getattr(error, "cause", None) or one_line(error)
 
+    def fp8_layout(self, model: Any) -> Layout | None:
+        """Which tensors the engines held in FP8: as the digests show, or else as the service would choose."""
+        if self._scheme is None:
+            return None
+        layouts = itertools.chain(self._layouts.values(), self._candidates(model, "bfloat16"))
+        if (found := next((layout for layout in layouts if layout.fp8), None)) is None:
+            raise InputError(
+                "cannot tell which tensors were in FP8: give a checkpoint folder for some version"
+            )
+        return found
+
     def _compute(self, source: Any, model: Any, tag: str, dtype: str) -> str:
         folder = checkpoint.find_local(source) if isinstance(source, str) else None
         if folder is not None and _tag(own := read_layout(str(folder), dtype)) == tag:
@@ -57,9 +73,13 @@ class GivenDigests:
                 raise RolloutError("the engine's checkpoint has other tensors than any that was given")
             self._layouts[tag] = layout
         layout = self._layouts[tag]
-        return _digest(layout, WeightSource(folder or source, layout).tensors())
+        return _digest(layout, open_source(folder or source, layout).tensors())
 
     def _candidates(self, model: Any, dtype: str) -> Iterator[Layout]:
+        for layout in self._at_hand(model, dtype):
+            yield layout.quantised(self._scheme) if self._scheme and not layout.fp8 else layout
+
+    def _at_hand(self, model: Any, dtype: str) -> Iterator[Layout]:
         folders: Iterable[Path | None] = map(checkpoint.find_local, [model.name_or_path, *self._names])
         for folder in filter(None, folders):
             with contextlib.suppress(RolloutError):

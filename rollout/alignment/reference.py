@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import json
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -16,6 +17,9 @@ from torch import Tensor, nn
 
 from rollout.alignment.served import as_served
 from rollout.errors import InputError, one_line
+from rollout.models import checkpoint
+from rollout.models.fp8 import Fp8
+from rollout.models.layout import Layout
 from rollout.models.pretrained import load_language_model
 from rollout.models.routers import replaying
 from rollout.models.wrappers import unwrap
@@ -114,11 +118,12 @@ def open_reference(
     dtype: str,
     served_as: str | None = None,
     on_open: Callable[[int, Any, Any], None] = lambda *_: None,
+    fp8_layout: Callable[[Any], Layout | None] = lambda _: None,
 ) -> Iterator[Reference]:
     """Load `source` for scoring. A caller's own model stays on its device, and is left as it was found.
 
-    It computes with its weights rounded to `served_as`. Before that, `on_open` gets the version, the checkpoint's
-    name or the caller's model, and the transformers model.
+    It computes with its weights rounded to `served_as`, and quantised as in `fp8_layout`. Before that, `on_open` gets
+    the version, the checkpoint's name or the caller's model, and the transformers model.
     """
     model: Any = source
     if callable(model) and not isinstance(model, nn.Module):
@@ -139,7 +144,11 @@ def open_reference(
             for module, _ in modes:
                 module.training = False
             on_open(version, given, model)
-            stack.enter_context(as_served(model, served_as, restore=not isinstance(given, str)))
+            folder = checkpoint.find_local(given) if isinstance(given, str) else None
+            if folder is None or not Fp8.of_config(json.loads((folder / "config.json").read_bytes())):
+                stack.enter_context(
+                    as_served(model, served_as, not isinstance(given, str), fp8_layout(model))
+                )
             yield reference
     finally:
         for module, training in modes:

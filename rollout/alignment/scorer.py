@@ -19,8 +19,10 @@ from rollout.alignment.grammar import BadGrammar, Grammars, pack, unpack
 from rollout.alignment.plan import Chain, Leg, seed_of, spans
 from rollout.alignment.reference import Reference, WeightSource, open_reference
 from rollout.alignment.stamps import wanted_digests
-from rollout.alignment.tolerance import noise_for, usual_noise
+from rollout.alignment.tolerance import noise_for, precision_of, usual_noise
 from rollout.common.seeded_noise import SAMPLERS
+from rollout.errors import InputError
+from rollout.models.fp8 import Fp8
 from rollout.types import Trajectory, Turn
 
 LOGIT_ELEMENTS = 1 << 24
@@ -52,7 +54,13 @@ class Scorer:
         self.versions = set(weights)
         self._weights, self._tolerance, self._device, self._dtype = weights, tolerance, device, dtype
         self.grammars = Grammars(tokenizer, _names(weights))
-        self.digests = GivenDigests(wanted_digests(samples), _names(weights))
+        schemes = {sample.quantization for sample in samples if sample.token_ids}
+        if len(schemes) > 1:
+            raise InputError(
+                f"audit the samples of each quantization apart: these have {sorted(map(str, schemes))}"
+            )
+        scheme = next((Fp8.parse(name) for name in schemes if name), None)
+        self.digests = GivenDigests(wanted_digests(samples), _names(weights), scheme)
         self.replays = True
         """Whether to replay the draws that can be."""
         dtypes = {sample.dtype for sample in samples if sample.token_ids}
@@ -65,11 +73,11 @@ class Scorer:
     def rule(self, reference: Reference, sample: Trajectory, turn: Turn) -> Rule:
         routed = reference.routed and not reference.replays(sample)
         self.routed |= routed
-        noise = noise_for(sample.dtype, reference.dtype, tolerance=self._tolerance, routed=routed)
+        noise = noise_for(precision_of(sample), reference.dtype, tolerance=self._tolerance, routed=routed)
         if self._tolerance is not None:
             return Rule.of(turn.sampling, noise, noise)
         replayable = self.replays and sample.sampler in SAMPLERS and seed_of(sample, turn) is not None
-        usual = usual_noise(sample.dtype, reference.dtype)
+        usual = usual_noise(precision_of(sample), reference.dtype)
         return Rule.of(turn.sampling, noise, usual, sample.sampler if replayable else None)
 
     def score(
@@ -88,7 +96,7 @@ class Scorer:
         total = len({leg.version for chain in chains for leg in chain.legs} & self.versions)
         while waiting:
             version = min((later for later in waiting if later > version), default=min(waiting))
-            options = self._device, self._dtype, self._served_as, self.digests.take
+            options = self._device, self._dtype, self._served_as, self.digests.take, self.digests.fp8_layout
             with open_reference(self._weights[version], version, *options) as reference:
                 self.parameters, self.on_gpu = reference.parameters, reference.device.type != "cpu"
                 self._visit(reference, waiting, caches, after)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from rollout.errors import InputError
+from rollout.types import Trajectory
 
 EXACT = 1e-4
 """An explanation whose misfit is below this accounts for the logprobs to within rounding."""
@@ -30,13 +31,21 @@ class Noise(NamedTuple):
 FLOAT32 = Noise(8e-4, 0.0, 1e-4)
 _FLOAT16 = Noise(0.08, 0.006, 2e-3)
 _BFLOAT16 = Noise(0.5, 0.04, 1e-2)
+_FP8 = Noise(2.0, 0.1, 4e-2)
+"""The reference has the same weights, but a GPU rounds activations to FP8 too."""
 _OTHER_EXPERT = 8.0
 _USUAL_SHARE = 8
 _BY_DTYPE = {
     **dict.fromkeys(("float64", "float32", "float", "fp32"), FLOAT32),
     **dict.fromkeys(("float16", "half", "fp16", "tf32"), _FLOAT16),
     **dict.fromkeys(("bfloat16", "bf16"), _BFLOAT16),
+    "fp8": _FP8,
 }
+
+
+def precision_of(sample: Trajectory) -> str | None:
+    """What its engine computed in."""
+    return "fp8" if sample.quantization and is_coarse(sample.dtype) else sample.dtype
 
 
 def noise_for(*dtypes: str | None, tolerance: float | None = None, routed: bool = False) -> Noise:

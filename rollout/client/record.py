@@ -58,6 +58,7 @@ class Record(abc.ABC):
             prompt_index=self._indices[0],
             sample_index=self._indices[1],
             dtype=model.dtype,
+            quantization=model.quantization,
             eos_token_ids=model.eos_token_ids,
             sampler=model.sampler,
             metadata=self.metadata | ({} if self._reward is None else {"reward": self._reward}),

@@ -185,6 +185,7 @@ class Sample:
             resumes=[resume for resume in self.resumes if resume.index < length],
             ledger_index=self.ledger_index,
             dtype=codec.model.dtype,
+            quantization=codec.model.quantization,
             eos_token_ids=codec.model.eos_token_ids,
             digests=self.digests,
             sampler=codec.model.sampler,

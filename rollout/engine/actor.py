@@ -88,12 +88,12 @@ class EngineActor:
     def build(self) -> tuple[Any, Any]:
         """The engine core and its weight loader. A missing or refused model is found before any slow step."""
         process.set_environment(self.launch, self._scratch)
-        folder, draft = process.locate_models(self.launch)
-        launch = self._followers.start(folder)
+        folders = process.locate_models(self.launch, self._scratch)
+        launch = self._followers.start(folders.given)
         from rollout.engine.core import VllmCore
         from rollout.sync.loader import WeightLoader
 
-        core = VllmCore(launch, folder, draft)
+        core = VllmCore(launch, folders)
         return core, WeightLoader(core.llm, self.id)
 
     # The data path.

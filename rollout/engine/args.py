@@ -62,6 +62,9 @@ def engine_env(launch: Launch) -> dict[str, str]:
             "1"  # or launching two communicators in one order would not be safe
         )
         env["TORCH_NCCL_NONBLOCKING_TIMEOUT"] = str(CONNECT_S)
+        env["VLLM_USE_DEEP_GEMM_E8M0"] = (
+            "0"  # or vLLM would quantise FP8 weights a second time, with other scales
+        )
         # Attention in float32 falls to a Triton kernel, which would otherwise round its products to TF32.
         return env | {cpu.RUNNER_VARIABLE: "", "TRITON_F32_DEFAULT": "ieee"}
     return env | cpu.engine_env(_cpu_runner(launch.config)) | {"OMP_NUM_THREADS": str(launch.threads)}

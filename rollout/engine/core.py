@@ -10,7 +10,6 @@ import contextlib
 import pickle
 from array import array
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, Concatenate
 
 from transformers import AutoTokenizer
@@ -21,6 +20,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from rollout.compat.vllm import EngineInternals, forking_core
 from rollout.engine.args import sampler_of
 from rollout.engine.crashes import exit_cause, logged_cause
+from rollout.engine.process import Folders
 from rollout.engine.setup import configure
 from rollout.errors import ConfigError, ServiceError
 from rollout.models import checkpoint
@@ -41,13 +41,15 @@ _FINISH = {FinishReason.STOP: "stop", FinishReason.LENGTH: "length", FinishReaso
 class VllmCore:
     """One running `AsyncLLM`. It takes requests, gives out tokens, pauses and resumes."""
 
-    def __init__(self, launch: Launch, folder: Path, draft_folder: Path | None) -> None:
-        setup = configure(launch, folder, draft_folder)
+    def __init__(self, launch: Launch, folders: Folders) -> None:
+        folder = folders.policy
+        setup = configure(launch, folder, folders.draft)
         with forking_core() if launch.device == "cpu" else contextlib.nullcontext():
             self.llm = AsyncLLM.from_vllm_config(
                 setup.config, disable_log_stats=setup.args["disable_log_stats"]
             )
         self._internals, self._folder = EngineInternals(self.llm), folder
+        self._fingerprint = checkpoint.fingerprint(folder)
         self._process = self._internals.core_process
         config = self.llm.vllm_config
         tokenizer = AutoTokenizer.from_pretrained(
@@ -72,7 +74,7 @@ class VllmCore:
             layout=setup.layout,
             draft_layout=setup.draft_layout,
             mtp_layout=read_mtp_layout(str(folder), setup.args["dtype"]),
-            fingerprint=checkpoint.fingerprint(folder),
+            fingerprint=checkpoint.fingerprint(folders.given),
             sampler=None if config.model_config.use_fp64_gumbel else sampler_of(launch),
             thinking_ids=tuple(tuple(ids or ()) for ids in markers),
         )
@@ -139,7 +141,7 @@ class VllmCore:
         return await self._internals.call_core(command.__name__, *args)
 
     def check_checkpoint(self) -> None:
-        if checkpoint.fingerprint(self._folder) != self.model.fingerprint:
+        if checkpoint.fingerprint(self._folder) != self._fingerprint:
             raise ServiceError(f"{self._folder} was overwritten, and no longer holds version 0")
 
     async def pause(self, clear_cache: bool) -> None:

@@ -54,8 +54,8 @@ class FollowerActor:
     async def prepare(self) -> str:
         """Fetch the checkpoint, which may take longer than the ranks would wait to meet. Returns its fingerprint."""
         process.set_environment(self._launch, self._scratch)
-        self._folders = process.locate_models(self._launch)
-        return checkpoint.fingerprint(self._folders[0])
+        self._folders = process.locate_models(self._launch, self._scratch)
+        return checkpoint.fingerprint(self._folders.given)
 
     async def follow(self, rendezvous: Rendezvous) -> str:
         """Run this node's workers. Returns why they ended."""
@@ -65,7 +65,7 @@ class FollowerActor:
         launch = dataclasses.replace(self._launch, rendezvous=rendezvous)
         try:
             with forking_core() if launch.device == "cpu" else contextlib.nullcontext():
-                wait = start_workers(configure(launch, *self._folders).config)
+                wait = start_workers(configure(launch, self._folders.policy, self._folders.draft).config)
         except Exception as error:  # noqa: BLE001 - vLLM raises many kinds, and the user needs one line
             return logged_cause() or one_line(error)
         await asyncio.wrap_future(spawn("workers", wait))

@@ -5,13 +5,15 @@ from __future__ import annotations
 import os
 import tempfile
 from pathlib import Path
+from typing import NamedTuple
 
 import ray
 
 from rollout.common.reaper import reap_on_exit
-from rollout.engine import support
+from rollout.engine import fp8_copy, support
 from rollout.engine.args import engine_env
 from rollout.models import checkpoint
+from rollout.models.fp8 import Fp8
 from rollout.protocol.messages import Launch
 
 
@@ -38,12 +40,24 @@ def set_environment(launch: Launch, scratch: str) -> None:
     os.environ["TMPDIR"] = tempfile.tempdir = scratch  # vLLM never removes its temporary files
 
 
-def locate_models(launch: Launch) -> tuple[Path, Path | None]:
-    """The policy's folder and the draft's. A model that no engine takes is refused before its download."""
+class Folders(NamedTuple):
+    """The checkpoints on this node."""
+
+    given: Path
+    """That of the config's `model`."""
+    policy: Path
+    """The same, or its FP8 copy."""
+    draft: Path | None
+
+
+def locate_models(launch: Launch, scratch: str) -> Folders:
+    """A model that no engine takes is refused before its download."""
     config = launch.config
-    support.check_config_file(checkpoint.read_config(config))
-    folder, spec = checkpoint.locate_policy(config), config.speculative
-    if spec is None or spec.method == "ngram":
-        return folder, None
+    support.check_config_file(declared := checkpoint.read_config(config))
+    given = policy = checkpoint.locate_policy(config)
+    if config.quantization == "fp8" and not Fp8.of_config(declared):
+        policy = fp8_copy.make(given, Path(scratch, "fp8"))
+    if (spec := config.speculative) is None or spec.method == "ngram":
+        return Folders(given, policy, None)
     cache = config.engine_args.get("download_dir")
-    return folder, checkpoint.locate(spec.model, cache_dir=cache) if spec.model else folder
+    return Folders(given, policy, checkpoint.locate(spec.model, cache_dir=cache) if spec.model else policy)

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rollout.errors import ConfigError
+from rollout.models.fp8 import SCALE, Fp8
 from rollout.models.layout import FLOATS, Layout
 
 
@@ -13,12 +14,14 @@ def check_config_file(config: Mapping[str, Any]) -> None:
     """Refuse what a checkpoint's `config.json` shows, before its weights are downloaded."""
     for section in (config, config.get("text_config") or {}):
         if scheme := section.get("quantization_config") or section.get("compression_config"):
+            if Fp8.of_config(config):
+                continue
             raise _quantised(scheme.get("quant_method") or scheme.get("quant_algo") or "quantization_config")
 
 
 def check_model(model: Any) -> None:
     """Refuse what vLLM's `ModelConfig` shows, which includes `hf_overrides` and files beside the config."""
-    if model.quantization:
+    if model.quantization and not Fp8.of_config(model.hf_config.to_dict()):
         raise _quantised(model.quantization)
     if ignores_windows(model.hf_text_config):
         raise ConfigError(
@@ -35,10 +38,14 @@ def check_model(model: Any) -> None:
 
 
 def check_layout(layout: Layout) -> None:
-    """Refuse quantised tensors that the config does not declare."""
+    """Refuse quantised tensors that are not as the config declares."""
+    names, shapes = layout.quantised_names, {spec.name: spec.shape for spec in layout.tensors}
     for spec in layout.tensors:
-        if spec.dtype.startswith("float") and spec.dtype not in FLOATS:
+        if spec.dtype.startswith("float") and spec.dtype not in FLOATS and spec.name not in names:
             raise _quantised(f"{spec.name} is {spec.dtype}")
+    for name in sorted(names):
+        if layout.fp8 and shapes[name + SCALE] != layout.fp8.grid(shapes[name]):
+            raise _quantised(f"{name} does not have one scale for each block")
 
 
 def ignores_windows(text_config: Any) -> bool:
@@ -49,6 +56,6 @@ def ignores_windows(text_config: Any) -> bool:
 
 def _quantised(scheme: str) -> ConfigError:
     return ConfigError(
-        f"this checkpoint is quantised ({scheme}), so a trainer's weights cannot be synced into it: "
-        "serve a bfloat16 copy of the model"
+        f"this checkpoint is quantised ({scheme}), and a trainer's weights can be synced only into FP8 in blocks: "
+        "serve a bfloat16 copy of the model, with `quantization: fp8` if you like"
     )

@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any
 from rollout.config import ServiceConfig
 from rollout.errors import InputError, RolloutError, one_line
 from rollout.models.checkpoint import weight_files
+from rollout.models.fp8 import DTYPE, SCALE, Fp8
 from rollout.models.layout import FLOATS, Layout, TensorSpec, spec_of
 from rollout.models.pretrained import as_saved, empty_models, outside_text_model
 
@@ -45,7 +46,7 @@ _UNUSED = re.compile(
     r"|layers\.\d+\.(embed_tokens|shared_head\.head)\.weight"  # an MTP layer runs on the policy's own
     r")$"
 )
-_ALWAYS_FP32 = re.compile(r"\.(e_score_correction_bias|expert_bias|A_log|dt_bias)$")
+_ALWAYS_FP32 = re.compile(r"\.(e_score_correction_bias|expert_bias|A_log|dt_bias|\w+_scale_inv)$")
 _MTP = re.compile(r"(^|\.)mtp(_[a-z_]+)?\.")
 _LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.")
 _EMBEDDING = re.compile(
@@ -58,8 +59,8 @@ _BASE_PREFIX = {"gpt2": "transformer.", "bloom": "transformer.", "opt": "model."
 _Stored = dict[str, tuple[TensorSpec, Path]]
 
 
-def read_layout(folder: str, dtype: str) -> Layout:
-    """The policy in a local checkpoint, for an engine that runs in `dtype`. MTP layers are left out."""
+def read_layout(folder: str, dtype: str | None) -> Layout:
+    """The policy in a local checkpoint, for an engine that runs in `dtype`, or as stored. MTP layers are left out."""
     with _reading(folder):
         config, stored = _read(Path(folder))
         policy = {name: entry for name, entry in stored.items() if not is_mtp(name, config)}
@@ -73,16 +74,16 @@ def config_layouts(config_json: str, dtype: str) -> Iterator[Layout]:
         yield _model_layout({spec.name: (spec, Path()) for spec in specs}, json.loads(config_json), dtype)
 
 
-def read_mtp_layout(folder: str, dtype: str) -> Layout | None:
+def read_mtp_layout(folder: str, dtype: str | None) -> Layout | None:
     """The MTP layers inside a policy's checkpoint, if it has any."""
     with _reading(folder):
         config, stored = _read(Path(folder))
         return _mtp_layout(stored, config, dtype)
 
 
-def _mtp_layout(stored: _Stored, config: dict[str, Any], dtype: str) -> Layout | None:
+def _mtp_layout(stored: _Stored, config: dict[str, Any], dtype: str | None) -> Layout | None:
     mtp = [spec for name, (spec, _) in stored.items() if is_mtp(name, config)]
-    return Layout(_as_sent(mtp, dtype)) if mtp else None
+    return Layout(_as_sent(mtp, dtype), fp8=Fp8.of_config(config)) if mtp else None
 
 
 def read_draft_layout(folder: str, dtype: str) -> Layout:
@@ -220,23 +221,24 @@ def is_mtp(name: str, config: dict[str, Any]) -> bool:
     return bool(_MTP.search(name))
 
 
-def _model_layout(stored: _Stored, config: dict[str, Any], dtype: str) -> Layout:
+def _model_layout(stored: _Stored, config: dict[str, Any], dtype: str | None) -> Layout:
     ties = _ties(stored, config, dtype)
     specs = [spec._replace(name=name) for name, (spec, _) in stored.items() if name not in ties]
     text, optional = json.dumps(config), frozenset[str]()
     if "text_config" in config or "vision_config" in config:
-        optional = outside_text_model(text, [spec.name for spec in specs])
-    return Layout(_as_sent(specs, dtype), ties, optional, text)
+        optional = outside_text_model(text, [spec.name for spec in specs if not spec.name.endswith(SCALE)])
+        optional |= {name + SCALE for name in optional} & stored.keys()
+    return Layout(_as_sent(specs, dtype), ties, optional, text, Fp8.of_config(config))
 
 
-def _ties(stored: _Stored, config: dict[str, Any], dtype: str) -> dict[str, str]:
+def _ties(stored: _Stored, config: dict[str, Any], dtype: str | None) -> dict[str, str]:
     head = min(filter(_HEAD.search, stored), key=len, default="lm_head.weight")
     embedding = _embedding(stored)
     if not _config_ties(config, stores_head=head in stored) or not embedding:
         return {}
     # Where safetensors hold a head that differs from the embedding, vLLM overrules the config.
     both = head in stored and stored[head][1].suffix == ".safetensors"
-    if both and not _same_values(stored[head], stored[embedding], dtype):
+    if both and not _same_values(stored[head], stored[embedding], dtype or "bfloat16"):
         return {}
     return {head: embedding}
 
@@ -271,13 +273,15 @@ def _same_values(one: tuple[TensorSpec, Path], other: tuple[TensorSpec, Path], d
         return all(torch.equal(left[span].to(cast), right[span].to(cast)) for span in spans)
 
 
-def _as_sent(specs: Iterable[TensorSpec], dtype: str) -> tuple[TensorSpec, ...]:
+def _as_sent(specs: Iterable[TensorSpec], dtype: str | None) -> tuple[TensorSpec, ...]:
+    specs = sorted(specs, key=lambda spec: _position(spec.name))
+    if dtype is None:
+        return tuple(specs)
     if dtype not in FLOATS:
         raise InputError(f"an engine's dtype is one of {', '.join(FLOATS)}, not {dtype!r}")
-    specs = sorted(specs, key=lambda spec: _position(spec.name))
     sizes: Counter[str] = Counter()
     for spec in specs:
-        sizes[spec.dtype] += math.prod(spec.shape)
+        sizes[spec.dtype] += 0 if spec.dtype == DTYPE or spec.name.endswith(SCALE) else math.prod(spec.shape)
     # An fp32 tensor in a checkpoint of a narrower dtype was kept so on purpose.
     mixed = max(sizes, key=sizes.__getitem__) != "float32"
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import json
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from rollout.errors import WeightsError
+from rollout.models.fp8 import DTYPE, SCALE, Fp8
 
 DRAFT_PREFIX = "draft::"
 """Marks a tensor of the draft model, which travels in the same push as the policy's."""
@@ -39,6 +41,41 @@ class Layout:
     """The names in `tensors` that text never passes through, such as a vision tower's. A push may lack them."""
     config: str | None = field(default=None, compare=False, repr=False)
     """The checkpoint's `config.json`, from which transformers can tell what it calls each tensor."""
+    fp8: Fp8 | None = None
+    """The scheme, if some of `tensors` are in FP8 and have their scales beside them."""
+
+    @property
+    def quantised_names(self) -> frozenset[str]:
+        names = {spec.name for spec in self.tensors} if self.fp8 else set()
+        return frozenset(name for name, _, dtype in self.tensors if dtype == DTYPE and name + SCALE in names)
+
+    def unquantised(self) -> Layout:
+        """What a trainer holds."""
+        names = self.quantised_names
+        scales = {name + SCALE for name in names}
+        tensors = (
+            s._replace(dtype="bfloat16") if s.name in names else s
+            for s in self.tensors
+            if s.name not in scales
+        )
+        config = self.config and json.dumps(without_quantization(json.loads(self.config)))
+        return Layout(tuple(tensors), self.ties, self.optional - scales, config)
+
+    def quantised(self, scheme: Fp8) -> Layout:
+        """With the text model's projections in FP8."""
+        names = scheme.choose({name: shape for name, shape, _ in self.tensors if name not in self.optional})
+        tensors, others = list[TensorSpec](), set[str]()
+        for spec in self.tensors:
+            if spec.name in names:
+                tensors += (
+                    spec._replace(dtype=DTYPE),
+                    TensorSpec(spec.name + SCALE, scheme.grid(spec.shape), "float32"),
+                )
+            else:
+                tensors.append(spec)
+                others |= {spec.name.removesuffix(".weight")} if len(spec.shape) > 1 else set()
+        config = json.loads(self.config or "{}") | {"quantization_config": scheme.to_config(others)}
+        return Layout(tuple(tensors), self.ties, self.optional, json.dumps(config), scheme)
 
     def lacking(self, offered: Sequence[TensorSpec]) -> list[TensorSpec]:
         """The optional tensors that `offered` leaves out. They keep the checkpoint's values."""
@@ -66,6 +103,14 @@ class Layout:
         }
         if found := [f"{kind} tensors: {_few(names)}" for kind, names in problems.items() if names]:
             raise WeightsError("; ".join(found))
+
+
+def without_quantization(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        key: without_quantization(value) if key == "text_config" and value else value
+        for key, value in config.items()
+        if key != "quantization_config"
+    }
 
 
 def _few(names: Sequence[str], most: int = 5) -> str:

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from rollout.errors import one_line
+from rollout.models.fp8 import Fp8
 
 log = logging.getLogger(__name__)
 
@@ -33,10 +34,15 @@ class Destination(NamedTuple):
 
 
 def load_language_model(name: str | os.PathLike[str], **options: Any) -> Any:
-    """`AutoModelForCausalLM.from_pretrained`, which also takes families that have no text-only class."""
-    from transformers import AutoConfig
+    """`AutoModelForCausalLM.from_pretrained`, which also takes families that have no text-only class.
+
+    An FP8 checkpoint is dequantised.
+    """
+    from transformers import AutoConfig, FineGrainedFP8Config
 
     config = AutoConfig.from_pretrained(name, trust_remote_code=options.get("trust_remote_code", False))
+    if Fp8.of_config(config.to_dict()):
+        options["quantization_config"] = FineGrainedFP8Config(dequantize=True)
     return _auto_classes(config)[0].from_pretrained(name, **options)
 
 

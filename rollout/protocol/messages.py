@@ -72,6 +72,10 @@ class ModelInfo:
     mtp_layout: Layout | None = None
     """The checkpoint's MTP layers, whether the engines speculate with them or not."""
 
+    @property
+    def quantization(self) -> str | None:
+        return str(self.layout.fp8) if self.layout.fp8 else None
+
 
 @dataclass(frozen=True)
 class EngineInfo:

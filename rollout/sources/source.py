@@ -132,6 +132,9 @@ class WeightSource:
             raise NoView("two tied weights are sharded in different ways")
         return list(boxes)
 
+    def confer(self, gather: Callable[[Callable[[], Any]], list[Any]]) -> None:
+        """Before each sync's `shards`, learn what is needed from the other ranks. `gather` runs a call on them all."""
+
     def shards(self) -> Iterator[tuple[str, Box, Tensor]]:
         """One pass over the boxes of `find_shards`, as views of this rank's own tensors. It does not communicate."""
         weights = self._weights()

@@ -58,7 +58,8 @@ class _Table(NamedTuple):
 
     columns: Tensor
     """For each piece, in words: where it starts and stops in the round, its width, its offset and row stride in
-    its storage, its first row and column in its tensor, and its need."""
+    its storage, its first row and column in its tensor, and its need. The ninth row is 1 if a word is two elements, and
+    the column is then in bytes."""
     runs: list[tuple[Tensor, int]]
     """Each storage's words, and how many pieces it has."""
 
@@ -86,6 +87,7 @@ class Patcher:
         rounds = zip(unpacker.schedule.rounds, unpacker.targets, strict=True)
         self._tables = [self._table(each.pieces, targets) for each, targets in rounds]
         self._large = unpacker.schedule.nbytes >= checksum.HOST_KERNEL_BYTES
+        self._has_bytes = any(table.columns[8].any() for table in self._tables)
         rects = [piece.rect for each in unpacker.schedule.rounds for piece in each.pieces]
         self._keys = max((max(rect.row + rect.rows, 4 * (rect.col + rect.cols)) for rect in rects), default=0)
 
@@ -105,7 +107,9 @@ class Patcher:
             return []
         changes = data.to(self._placement.device).view(torch.int16).view(-1, 3)
         table = self._tables[number]
-        resolve = self._resolve_on_host if self._large and changes.is_cpu else self._resolve
+        resolve = (
+            self._resolve_on_host if self._large and changes.is_cpu and not self._has_bytes else self._resolve
+        )
         offsets, values, counts = resolve(changes, table, sums)
         if sum(counts) != len(changes):
             raise Corrupt(_ASTRAY)
@@ -121,7 +125,7 @@ class Patcher:
         counts = stops - firsts
         ends, piece = counts.cumsum(0), torch.repeat_interleave(counts)
         order = torch.arange(len(piece), device=device) + (firsts - (ends - counts))[piece]
-        start, _, width, offset, stride, row, col, _ = columns[:, piece]
+        start, _, width, offset, stride, row, col, _, halved = columns[:, piece]
         within, values = positions[order] - start, changes[order, 2]
         rows, cols = within // width, within % width
         offsets = offset + rows * stride + cols
@@ -130,7 +134,12 @@ class Patcher:
         spots = zip(runs, offsets.split(by_run), strict=True)
         old = torch.cat([words[at.to(words.device)].to(device) for (words, _), at in spots])
         row_keys, col_keys = checksum.keys(self._keys, device)
-        moved = (values.long() - old) * col_keys[col + cols] * row_keys[row + rows]
+        moved = (values.long() - old) * col_keys[col + cols]
+        if self._has_bytes:
+            pairs = values.contiguous().view(torch.int8).long() - old.view(torch.int8)
+            keys = col_keys[(col + 2 * cols)[:, None] + torch.arange(2, device=device)]
+            moved = (pairs.view(-1, 2) * keys).sum(1).where(halved > 0, moved)
+        moved *= row_keys[row + rows]
         totals = torch.cat([ends.new_zeros(1), moved.cumsum(0)])
         sums.index_add_(0, columns[7].long(), totals[ends] - totals[ends - counts])
         return offsets, values, by_run
@@ -143,7 +152,7 @@ class Patcher:
         storages = np.repeat(_addresses(table.runs), [pieces for _, pieces in table.runs])
         found = offsets, values, (counts := np.zeros(len(storages), np.int64))
         if not host_kernels.resolve(
-            changes.numpy(), table.columns.numpy(), storages, keys, sums.numpy(), found
+            changes.numpy(), table.columns[:8].numpy(), storages, keys, sums.numpy(), found
         ):
             raise Corrupt(_ASTRAY)
         return torch.from_numpy(offsets), torch.from_numpy(values), _by_run(counts.tolist(), table)
@@ -163,14 +172,21 @@ class Patcher:
     def _table(self, pieces: Sequence[Piece], targets: Sequence[Tensor]) -> _Table:
         windows: defaultdict[tuple[torch.UntypedStorage, int], list[list[int]]] = defaultdict(list)
         for piece, target in zip(pieces, targets, strict=True):
-            scale, rect, start = target.element_size() // 2, piece.rect, piece.start // 2
-            window, offset = divmod(int(target.storage_offset()) * scale, _WINDOW)
-            stride = target.stride(0) * scale if rect.rows > 1 else 0
-            if not scale or offset + rect.rows * stride + rect.cols * scale >= 2**31:
+            size, rect, start = target.element_size(), piece.rect, piece.start // 2
+            spans = int(target.storage_offset()), target.stride(0) if rect.rows > 1 else 0, rect.cols
+            first, stride, width = (elements * size // 2 for elements in spans)
+            window, offset = divmod(first, _WINDOW)
+            if any(elements * size % 2 for elements in spans) or offset + rect.rows * stride + width >= 2**31:
                 raise Corrupt(f"{self._placement.shares.specs[piece.tensor].name} cannot take a delta")
-            place = [offset, stride, rect.row, rect.col * scale, piece.need - self._placement.first_need]
+            place = [
+                offset,
+                stride,
+                rect.row,
+                rect.col * max(size // 2, 1),
+                piece.need - self._placement.first_need,
+            ]
             windows[target.untyped_storage(), window].append(
-                [start, start + rect.size * scale, rect.cols * scale, *place]
+                [start, start + rect.rows * width, width, *place, size == 1]
             )
         runs = [
             (
@@ -179,5 +195,5 @@ class Patcher:
             )
             for (storage, window), rows in windows.items()
         ]
-        table = torch.tensor(list(itertools.chain(*windows.values())), dtype=torch.int32).view(-1, 8)
+        table = torch.tensor(list(itertools.chain(*windows.values())), dtype=torch.int32).view(-1, 9)
         return _Table(table.T.contiguous().to(self._placement.device), runs)

@@ -16,6 +16,7 @@ from vllm.distributed.weight_transfer.base import ParamMeta
 from vllm.model_executor.model_loader.reload import finish_reload, plan_loads, start_reload
 from vllm.model_executor.model_loader.reload.direct import mark_loaded, reloads_directly
 
+from rollout.models.fp8 import DTYPE, SCALE
 from rollout.models.layout import DRAFT_PREFIX, TensorSpec
 from rollout.sync.checksum import Part, checksums
 from rollout.sync.geometry import Box, blocks_of, extent, whole
@@ -86,6 +87,16 @@ class LoadPlan:
             name: list(dict(self._dests[name])) if name in self._dests else [whole(spec.shape)]
             for name, spec in self._specs.items()
         }
+
+    def misquantised(self) -> str | None:
+        """A tensor that is FP8 in the checkpoint or in the model, and not in both. vLLM would cast it silently."""
+        for name, dests in self._dests.items():
+            if any(
+                (dest.dtype == torch.float8_e4m3fn) != (self._specs[name].dtype == DTYPE) for _, dest in dests
+            ):
+                return name
+        unset = (n for n, p in self._model.named_parameters() if n.endswith(SCALE) and (p.float() < 0).any())
+        return next(unset, None)
 
     def unplanned(self) -> list[str]:
         return [name for name in self._specs if name not in self._dests]

@@ -47,6 +47,14 @@ class Outbox:
             torch.tensor([piece.need for piece in each.pieces]).to(device, torch.long)
             for each in schedule.rounds
         ]
+        narrow = [
+            (piece.rect, shares.needs[piece.need].rect)
+            for each in schedule.rounds
+            for piece in each.pieces
+            if itemsize(shares.specs[piece.tensor].dtype) < 2
+        ]
+        self._has_bytes = bool(narrow)
+        self._splits_words = any((rect.col | rect.cols) % 2 for rects in narrow for rect in rects)
         self.begin(iter(()))
 
     def begin(self, blocks: Iterator[Tensor], lasting: bool = False) -> None:
@@ -79,7 +87,7 @@ class Outbox:
 
         As soon as the changes are too many, it returns None. `round` then goes on with the same pass.
         """
-        if any(itemsize(self._shares.specs[tensor].dtype) < 2 for tensor in self.schedule.tensors):
+        if self._splits_words:
             return None
         found, left = [], int(self.schedule.nbytes // 2 * _MOST_CHANGED)
         most = min(left, int(self.schedule.largest // 2 * _MOST_CHANGED_IN_A_ROUND))
@@ -106,6 +114,7 @@ class Outbox:
     def _search(self, most: int) -> Generator[Tensor | None]:
         """Each round's changes, or None where they are more than `most`."""
         on_host = self._device.type == "cpu" and self.schedule.nbytes >= checksum.HOST_KERNEL_BYTES
+        on_host &= not self._has_bytes
         if on_host and self._lasting:
             yield from self._search_on_threads(most)
             return

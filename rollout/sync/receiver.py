@@ -78,6 +78,8 @@ class Receiver(WeightTransferEngine):
             self.plan.rehearse(self.model_config, device)
             if self.plan.spoiled:
                 self._reload_checkpoint()
+        if self.model_config.quantization and (name := self.plan.misquantised()):
+            self.refusal = f"vLLM's model and the checkpoint disagree on whether {name} is in FP8"
         self.has_draft = get_pp_group().is_last_rank
         """The earlier stages of a pipeline never do."""
         wanted = {

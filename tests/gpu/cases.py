@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from rollout.errors import WeightsError
+from rollout.models.fp8 import Fp8
 from rollout.models.layout import TensorSpec
 from rollout.sync import checksum, kept
 from rollout.sync.checksum import Part, checksums
@@ -241,6 +242,28 @@ class WireCases(OnDevice):
                 plain.send("unsharded, on the host", {name: tensor.cpu() for name, tensor in tensors.items()})
                 assert all(rank.holds(tensors) for rank in ranks), step
                 assert verified(ranks, plain.manifest) and trainer.manifest.digest == plain.manifest.digest
+
+    @pytest.mark.parametrize("ranks", [1, 2])
+    def test_fp8_is_quantised_alike_on_every_device_and_goes_as_a_delta(self, ranks):
+        weight = torch.randn(1024, 1280, generator=torch.Generator().manual_seed(0))
+        specs = [TensorSpec("w", (1024, 1280), "float8_e4m3fn"), TensorSpec("s", (8, 10), "float32")]
+        shares = split(specs, ranks)
+        with Rig() as rig:
+            trainer = rig.local(Trainer, shares, device=self.device, bucket=1 << 19)
+            engine = [
+                rig.local(Rank, shares, r, self.device, "host", "engine", 1 << 19) for r in range(ranks)
+            ]
+            rig.connect(trainer, engine)
+            for delta in (False, True):
+                weight.view(-1)[::97] *= -0.5
+                tensors = dict(zip("ws", Fp8().quantise(weight.to(self.device)), strict=True))
+                for ours, theirs in zip(tensors.values(), Fp8().quantise(weight), strict=True):
+                    assert ours.cpu().view(torch.uint8).equal(theirs.view(torch.uint8))
+                rig.push(trainer, engine, tensors, delta=delta)
+                assert trainer.was_delta == delta and all(rank.holds(tensors) for rank in engine)
+                fresh = rig.local(Trainer, split(specs, 1))
+                fresh.send("whole", {name: tensor.cpu() for name, tensor in tensors.items()})
+                assert verified(engine, fresh.manifest)
 
     @pytest.mark.parametrize("kind", ["direct", "staged", "delta"])
     @pytest.mark.parametrize("byte", [0, 4])  # of a change, its position and its value

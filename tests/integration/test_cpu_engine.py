@@ -263,7 +263,7 @@ def test_logit_bias_and_the_end_of_the_context(in_torch, tmp_path):
         ("mamba2", "Mamba2ForCausalLM", {}, "hybrid or Mamba layers"),
         ("deepseek_v3", "DeepseekV3ForCausalLM", {}, "(MLA)"),
         ("gpt_oss", "GptOssForCausalLM", {}, "attention sinks"),
-        ("llama", "LlamaForCausalLM", dict(quantization="fp8"), "quantisation (fp8"),
+        ("llama", "LlamaForCausalLM", dict(quantization="fp8_per_tensor"), "quantisation (fp8"),
         ("llama", "LlamaForCausalLM", dict(kv_cache_dtype="fp8"), "a quantised KV cache"),
         ("qwen3", "Qwen3ForCausalLM", dict(hf_overrides=WINDOWED), "a sliding window on only some"),
         ("llama", "LlamaForCausalLM", dict(enable_lora=True), "LoRA"),

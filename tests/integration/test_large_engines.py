@@ -25,7 +25,8 @@ PATIENT = {"sync": {"timeout_s": 120}, "recovery": {"stall_timeout_s": 300, "cli
 
 
 def workers(processes):
-    return [process for process in processes if process.name().startswith("VLLM::Worker")]
+    """A worker that is forked from an actor keeps Ray's title."""
+    return [p for p in processes if p.name().startswith("VLLM::Worker") or "Follower" in p.parent().name()]
 
 
 def test_a_pipeline_of_experts_syncs_and_is_replaced_when_its_first_stage_dies(ray_cluster, tmp_path):

@@ -33,6 +33,7 @@ def _facts(config):
     from vllm.platforms import current_platform
 
     scheduler, cache, graphs = config.scheduler_config, config.cache_config, config.compilation_config
+    parallel = config.parallel_config
     return {
         "platform": current_platform.device_type,
         "tokens": scheduler.max_num_batched_tokens,
@@ -50,6 +51,13 @@ def _facts(config):
         "prefill_graphs": graphs.prefill_cudagraph_capture_token_sizes,
         "passes": dict(vars(graphs.pass_config)),
         "executor": config.parallel_config.distributed_executor_backend,
+        "layout": {
+            "ranks": parallel.world_size,
+            "on_this_node": parallel.local_world_size,
+            "node": parallel.node_rank,
+            "port": parallel.master_port,
+            "experts": parallel.enable_expert_parallel,
+        },
         "dtype": config.model_config.dtype,
         "head_dtype": config.model_config.head_dtype,
     }
@@ -66,7 +74,13 @@ def settings_of_vllm_serve(config):
     from vllm.usage.usage_lib import UsageContext
 
     args = AsyncEngineArgs(
-        config.model, max_model_len=config.max_model_len, tensor_parallel_size=config.tensor_parallel
+        config.model,
+        max_model_len=config.max_model_len,
+        tensor_parallel_size=config.tensor_parallel,
+    )
+    args.pipeline_parallel_size, args.enable_expert_parallel = (
+        config.pipeline_parallel,
+        config.expert_parallel,
     )
     return _facts(args.create_engine_config(UsageContext.OPENAI_API_SERVER))
 
@@ -158,6 +172,9 @@ def update(config, pushed: str, expected: str):
         # A CUDA graph holds on to addresses. vLLM replaces only its host copies of scales.
         "moved": [n for n, t in ours.items() if t.data_ptr() != old[n][1] and not n.endswith("_scale_cpu")],
         "delta": was_delta,
+        "refusal": receiver.refusal,
+        "routers": receiver.routers is not None,
+        "fp8": [name for name, parameter in model.named_parameters() if parameter.element_size() == 1],
         "digest": digest,
         "unread": receiver.read_back.unread,
         "missed_flips": missed,

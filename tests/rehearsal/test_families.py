@@ -13,9 +13,12 @@ from safetensors.torch import load_file, save_file
 from rollout import ServiceConfig
 from rollout.alignment import audit
 from rollout.alignment.digests import GivenDigests
+from rollout.engine import fp8_copy
+from rollout.models.fp8 import Fp8
 from rollout.models.headers import read_layout
 from rollout.models.pretrained import load_language_model
 from rollout.sources import WeightSource
+from rollout.sources.quantised import open_source
 from rollout.sync.manifest import TAG_LENGTH
 from tests import trainers
 from tests.families import FAMILIES
@@ -38,7 +41,7 @@ def whole_model(name, folder):
 
 def synced(cuda, tmp_path, old, trainer, expected, deriving=None, **engine_args):
     config = ServiceConfig(model=old, max_model_len=512, sync={"bucket_mb": 0.2}, engine_args=engine_args)
-    source = WeightSource(trainer, cuda(on_cuda.layout_of, config))
+    source = open_source(trainer, cuda(on_cuda.layout_of, config))
     torch.save({name: tensor.clone() for name, tensor in source.tensors()}, tmp_path / "pushed")
     update = (on_cuda.update_deriving, deriving) if deriving else (on_cuda.update,)
     return cuda(*update, config, str(tmp_path / "pushed"), expected)
@@ -51,6 +54,7 @@ def test_an_update_equals_a_cold_load_of_the_new_weights(cuda, published, tmp_pa
     assert len(result["parameters"]) > 10
     assert (result["unlike_cold"], result["unchanged"], result["moved"]) == ([], [], [])
     assert result["delta"] and result["planned"] > 0.5
+    assert result["routers"] == ("experts" in str(FAMILIES[name].settings))
     # vLLM stores the exponential of this tensor, in another dtype.
     unread = (
         (["backbone.layers.0.mixer.A_log"], ["model.layers.0.mixer.A"]) if name == "Nemotron-H" else ([], [])
@@ -61,6 +65,28 @@ def test_an_update_equals_a_cold_load_of_the_new_weights(cuda, published, tmp_pa
         given.take(version, source, trainer)
     assert [given.of(v, result["digest"]) == result["digest"] for v in range(3)] == [True, True, False]
     assert result["runs_as_loaded"] == (name in {"Llama 3", "Qwen3", "Qwen3-VL", "Gemma 3 1B", "Gemma 3"})
+
+
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name != "gpt-oss"])
+def test_an_fp8_update_equals_a_cold_load_of_the_new_weights_quantised(cuda, tmp_path, name):
+    wide = dict.fromkeys(
+        ["moe_intermediate_size", "shared_expert_intermediate_size", "moe_shared_expert_intermediate_size"],
+        256,
+    )
+    for seed, age in enumerate(("old", "new")):
+        fp8_copy.write(FAMILIES[name].save(tmp_path / age, seed, **wide), tmp_path / f"{age}-fp8", Fp8())
+    trainer = whole_model(name, tmp_path / "new")
+    result = synced(cuda, tmp_path, tmp_path / "old-fp8", trainer, tmp_path / "new-fp8")
+    assert result["refusal"] is None and len(result["fp8"]) >= 6
+    assert (result["unlike_cold"], result["moved"]) == ([], [])
+    assert not [each for each in result["unchanged"] + result["missed_flips"] if "weight" in each]
+    assert result["delta"] and result["routers"] == any(
+        "experts.w" in each or "_experts.w" in each for each in result["fp8"]
+    )
+    for source in (str(tmp_path / "new"), str(tmp_path / "new-fp8"), trainer):
+        given = GivenDigests({0: {result["digest"][:TAG_LENGTH]: "bfloat16"}}, [], Fp8())
+        given.take(0, source, trainer)
+        assert given.of(0, result["digest"]) == result["digest"], given.obstacles
 
 
 @pytest.mark.parametrize("how", ["torch", "numpy"])

@@ -9,10 +9,11 @@ from pathlib import Path
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import Qwen3Config, Qwen3ForCausalLM
+from transformers import Qwen3ForCausalLM, Qwen3MoeForCausalLM
 
 from rollout import ConfigError, ServiceConfig
 from rollout.checks.matrix import Case, tight_config
+from rollout.protocol.messages import Rendezvous
 from tests import tiny
 from tests.families import FAMILIES
 from tests.rehearsal import on_cuda
@@ -24,6 +25,7 @@ SHAPES = {  # hidden and intermediate size, layers, heads, and whether the head 
     "Qwen/Qwen3-0.6B": (1024, 3072, 28, 16, True),
     "Qwen/Qwen3-8B": (4096, 12288, 36, 32, False),
     "Qwen/Qwen3-32B": (5120, 25600, 64, 64, False),
+    "Qwen/Qwen3-235B-A22B": (4096, 12288, 94, 64, False),
 }
 EXPECTED = {
     "h100-1": {
@@ -34,26 +36,30 @@ EXPECTED = {
     },
     "h100-8": {"executor": "mp", "utilization": 0.94, "extensible": True, "kv_bytes": None},
     "h100-multinode": {"executor": "mp", "utilization": 0.94, "extensible": True, "kv_bytes": None},
+    "h100-235b": {"executor": "mp", "utilization": 0.9, "extensible": True, "kv_bytes": None},
 }
 
 
 def hollow_checkpoint(folder, model):
     """The model at its real size. The weights are a hole in a sparse file, and take no disk."""
     hidden, intermediate, layers, heads, tied = SHAPES[model]
-    config = Qwen3Config(
-        architectures=["Qwen3ForCausalLM"],
+    experts = dict(num_experts=128, num_experts_per_tok=8, moe_intermediate_size=1536, head_dim=128)
+    kind, own = (Qwen3MoeForCausalLM, experts) if "A22B" in model else (Qwen3ForCausalLM, {})
+    config = kind.config_class(
+        architectures=[kind.__name__],
+        **own,
         hidden_size=hidden,
         intermediate_size=intermediate,
         num_hidden_layers=layers,
         num_attention_heads=heads,
-        num_key_value_heads=8,
+        num_key_value_heads=4 if own else 8,
         max_position_embeddings=40960,
         tie_word_embeddings=tied,
         dtype="bfloat16",
     )
     config.save_pretrained(folder)
     with torch.device("meta"):
-        tensors = dict(Qwen3ForCausalLM(config).named_parameters())
+        tensors = dict(kind(config).named_parameters())
     header, end = {}, 0
     for name, tensor in tensors.items():
         span = [end, end := end + 2 * math.prod(tensor.shape)]
@@ -156,6 +162,18 @@ def test_a_hybrid_model_gets_no_more_sequences_than_its_cache_has_states_for(cud
     assert cuda(on_cuda.settings, config.replace(engine_args={"max_num_seqs": 512}))["sequences"] == 512
 
 
+def test_the_235b_config_spans_two_nodes_and_splits_its_experts(cuda, shipped):
+    for node in (0, 1):
+        found = cuda(on_cuda.settings, shipped["h100-235b"], rendezvous=Rendezvous("127.0.0.1", 1234, node))
+        assert found["layout"] == {
+            "ranks": 16,
+            "on_this_node": 8,
+            "node": node,
+            "port": 1234,
+            "experts": True,
+        }
+
+
 def test_the_head_can_be_float32(cuda, plain):
     assert cuda(on_cuda.settings, plain)["head_dtype"] == torch.bfloat16
     found = cuda(on_cuda.settings, plain.replace(head_dtype="float32"))
@@ -176,8 +194,8 @@ def test_a_model_that_vllm_would_compute_wrongly_is_refused(cuda, tmp_path):
 
 
 @pytest.mark.parametrize("declared", [True, False])
-def test_an_fp8_checkpoint_is_refused(cuda, tmp_path, declared):
-    scheme = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+def test_an_fp8_checkpoint_without_scales_for_blocks_is_refused(cuda, tmp_path, declared):
+    scheme = {"quant_method": "fp8", "activation_scheme": "dynamic"}
     file = FAMILIES["Qwen3"].save(tmp_path, 0) / "model.safetensors"
     save_file({n: t.to(torch.float8_e4m3fn) if "proj" in n else t for n, t in load_file(file).items()}, file)
     overrides = {"hf_overrides": {"quantization_config": scheme}} if declared else {}

@@ -9,9 +9,8 @@ from transformers import AutoModelForCausalLM
 from rollout.errors import InputError, WeightsError
 from rollout.models.headers import read_layout
 from rollout.models.layout import TensorSpec
-from rollout.sources import WeightSource
+from rollout.sources import WeightSource, snapshot
 from tests.trainers import KINDS
-from trainer_bridge import snapshot
 from trainer_bridge.snapshot import write_snapshot
 
 SPECS = [TensorSpec("a", (2,), "float16"), TensorSpec("b", (2,), "float16")]

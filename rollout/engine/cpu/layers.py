@@ -12,6 +12,9 @@ from torch.nn import functional
 
 PIECE = 4096  # outputs computed at once, so that they are transposed while still in the CPU's cache
 FEW_ROWS = 16
+Projection = Callable[[Tensor, int], Tensor]
+"""Of some tokens, through one expert."""
+
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu": functional.gelu,
@@ -86,18 +89,37 @@ def cpu_fused_moe(
     activation: str,
     _isa: str,
 ) -> None:
+    def through(weights: Tensor, biases: Tensor | None) -> Projection:
+        return lambda x, expert: linear(x, weights[expert], None if biases is None else biases[expert])
+
+    projections = through(gate_up, gate_up_bias), through(down, down_bias)
+    mix_experts(out, x, *projections, None if already_weighted else shares, experts, activation)
+
+
+def mix_experts(
+    out: Tensor,
+    x: Tensor,
+    gate_up: Projection,
+    down: Projection,
+    shares: Tensor | None,
+    experts: Tensor,
+    activation: str,
+) -> None:
     """For each token, the sum of its `experts`' outputs, weighted by `shares`."""
     total = torch.zeros_like(x, dtype=torch.float32)
     for expert in experts.unique().tolist():
         if expert < 0:  # padding
             continue
         tokens, choice = torch.nonzero(experts == expert, as_tuple=True)
-        hidden = linear(x[tokens], gate_up[expert], None if gate_up_bias is None else gate_up_bias[expert])
-        gate, up = hidden.chunk(2, dim=-1)
-        hidden = ACTIVATIONS[activation](gate) * up
-        y = linear(hidden, down[expert], None if down_bias is None else down_bias[expert]).float()
-        total.index_add_(0, tokens, y if already_weighted else y * shares[tokens, choice, None])
+        gate, up = gate_up(x[tokens], expert).chunk(2, dim=-1)
+        y = down(ACTIVATIONS[activation](gate) * up, expert).float()
+        total.index_add_(0, tokens, y if shares is None else y * shares[tokens, choice, None])
     out.copy_(total)
+
+
+def own_experts(experts: Tensor, expert_map: Tensor | None) -> Tensor:
+    """Under expert parallelism a rank has its own numbers for its experts, and -1 for the others'."""
+    return experts if expert_map is None else expert_map[experts.long()].where(experts >= 0, -1)
 
 
 def _activation(function: Callable[[Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:

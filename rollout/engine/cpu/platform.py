@@ -47,7 +47,9 @@ class RolloutCpuPlatform(CpuPlatform):
 
     @classmethod
     def verify_quantization(cls, quant: str) -> None:
-        support.refuse({f"quantisation ({quant})": True})
+        support.refuse({f"quantisation ({quant})": quant != "fp8"})
+        dtypes = staticmethod(lambda: [torch.bfloat16, torch.float16, torch.float32])
+        replace({"vllm.model_executor.layers.quantization.fp8:Fp8Config.get_supported_act_dtypes": dtypes})
 
     @classmethod
     def import_kernels(cls) -> None:

@@ -44,7 +44,6 @@ def _model_features(model: Any, without_towers: bool) -> dict[str, Any]:
     gated_delta = text.model_type in _GATED_DELTA
     text_only = gated_delta and without_towers
     return {
-        f"quantisation ({model.quantization})": model.quantization,
         "hybrid or Mamba layers, other than Qwen's": not gated_delta
         and (model.is_hybrid or model.is_attention_free or model.has_inner_state),
         "multi-head latent attention (MLA)": model.is_deepseek_mla,

@@ -19,9 +19,7 @@ _apply_experts = CPUUnquantizedExperts.apply
 def _apply_own_experts(
     self: Any, *, topk_ids: torch.Tensor, expert_map: torch.Tensor | None, **rest: Any
 ) -> None:
-    """Under expert parallelism a rank has its own numbers for its experts, and -1 for the others'."""
-    own = topk_ids if expert_map is None else expert_map[topk_ids.long()].where(topk_ids >= 0, -1)
-    _apply_experts(self, topk_ids=own, expert_map=expert_map, **rest)
+    _apply_experts(self, topk_ids=layers.own_experts(topk_ids, expert_map), expert_map=expert_map, **rest)
 
 
 REPLACEMENTS = {
@@ -48,6 +46,10 @@ class RolloutCpuWorker(CPUWorker):
             from . import gated_delta
 
             replace(gated_delta.REPLACEMENTS)
+        if self.model_config.quantization:
+            from . import fp8
+
+            replace(fp8.REPLACEMENTS)
         set_num_threads = torch.set_num_threads
         super().init_device()
         torch.set_num_threads = set_num_threads  # vLLM disables it to protect a binding that we do not make

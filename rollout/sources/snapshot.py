@@ -1,0 +1,166 @@
+"""Writes weights as a checkpoint folder, which appears whole or not at all."""
+
+from __future__ import annotations
+
+import ctypes
+import json
+import math
+import os
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from rollout.errors import InputError, WeightsError, one_line
+from rollout.models.layout import FLOATS, TensorSpec
+from rollout.sync.manifest import nbytes_of
+from rollout.sync.tensors import finite, in_order
+
+MARKER = "rollout_snapshot.json"
+"""This file lists a snapshot's files. A folder that holds any other file is never replaced."""
+
+_FORMAT = 1
+_INDEX = "model.safetensors.index.json"
+_AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+def write_snapshot(
+    path: str | os.PathLike[str],
+    tensors: Iterator[tuple[str, torch.Tensor]],
+    specs: Sequence[TensorSpec],
+    files: Mapping[str, bytes],
+    *,
+    shard_bytes: int = 1 << 30,
+) -> None:
+    """`tensors` come in the order of `specs`. Host memory holds one shard at a time.
+
+    `path` must be new, an empty folder or an earlier snapshot. After an error it is as it was, and
+    `tensors` may not have been read to its end.
+    """
+    target = Path(path).expanduser().resolve()
+    draft = target.parent / f".{target.name}.{uuid.uuid4().hex[:8]}.partial"
+    try:
+        _check_replaceable(target)
+        contents = _small_files(files, specs)
+        draft.mkdir(parents=True)
+        contents[_INDEX] = _write_shards(draft, tensors, specs, shard_bytes)
+        for name, content in contents.items():
+            (draft / name).parent.mkdir(parents=True, exist_ok=True)
+            (draft / name).write_bytes(content)
+        (draft / MARKER).write_bytes(_json({"format": _FORMAT, "files": sorted(_files_in(draft))}))
+        for entry in [*draft.rglob("*"), draft]:
+            _flush(entry)
+        _check_replaceable(target)
+        _publish(draft, target)
+        _flush(target.parent)
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"cannot write a snapshot to {target}: {one_line(error)}") from error
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _files_in(folder: Path) -> set[str]:
+    entries = (entry for entry in folder.rglob("*") if entry.is_symlink() or not entry.is_dir())
+    return {entry.relative_to(folder).as_posix() for entry in entries}
+
+
+def _check_replaceable(target: Path) -> None:
+    if not target.exists() or (target.is_dir() and not any(target.iterdir())):
+        return
+    try:
+        ours = set(json.loads((target / MARKER).read_bytes())["files"])
+    except (OSError, ValueError, KeyError, TypeError):
+        raise InputError(f"{target} exists and is not a snapshot, so it is left alone") from None
+    if others := sorted(_files_in(target) - ours - {MARKER}):
+        raise InputError(f"{target} holds {others[0]}, which is no part of a snapshot, so it is left alone")
+
+
+def _small_files(files: Mapping[str, bytes], specs: Sequence[TensorSpec]) -> dict[str, bytes]:
+    for name in files:
+        if Path(name).is_absolute() or ".." in Path(name).parts or name.endswith(".safetensors"):
+            raise InputError(f"a snapshot cannot hold a file named {name!r}")
+    try:
+        config = dict(json.loads(files["config.json"]))
+    except (KeyError, ValueError, TypeError) as error:
+        raise InputError(f"a snapshot needs a valid config.json: {one_line(error)}") from error
+    floats = [spec for spec in specs if spec.dtype in FLOATS]
+    if floats:
+        dtype = config["dtype"] = max(floats, key=lambda spec: math.prod(spec.shape)).dtype
+        for section in [config, *(value for value in config.values() if isinstance(value, dict))]:
+            if section is config or "model_type" in section:
+                section.update({key: dtype for key in ("dtype", "torch_dtype") if key in section})
+    return {**files, "config.json": _json(config)}
+
+
+def _write_shards(
+    folder: Path, tensors: Iterator[tuple[str, torch.Tensor]], specs: Sequence[TensorSpec], shard_bytes: int
+) -> bytes:
+    """Returns the index of the shards."""
+    shards: list[list[TensorSpec]] = [[]]
+    filled = total = 0
+    for spec in specs:
+        nbytes = nbytes_of(spec)
+        if shards[-1] and filled + nbytes > shard_bytes:
+            shards.append([])
+            filled = 0
+        shards[-1].append(spec)
+        filled, total = filled + nbytes, total + nbytes
+    weight_map: dict[str, str] = {}
+    ordered = in_order(specs, tensors, "snapshot")
+    for number, shard in enumerate(shards, 1):
+        file = folder / f"model-{number:05d}-of-{len(shards):05d}.safetensors"
+        save_file(
+            {spec.name: _copy_as(spec, next(ordered)) for spec in shard}, file, metadata={"format": "pt"}
+        )
+        # safetensors writes files that only their owner can read.
+        file.chmod(folder.stat().st_mode & 0o666)
+        weight_map |= {spec.name: file.name for spec in shard}
+    next(ordered, None)  # raises if there is a tensor too many
+    return _json({"metadata": {"total_size": total}, "weight_map": weight_map})
+
+
+def _copy_as(spec: TensorSpec, tensor: torch.Tensor) -> torch.Tensor:
+    """Copy the tensor, because safetensors refuses strided tensors and those that share memory."""
+    copy = torch.empty(spec.shape, dtype=getattr(torch, spec.dtype), device="cpu").copy_(tensor)
+    if not finite(copy):
+        raise WeightsError(f"{spec.name} holds a NaN or an infinity as {spec.dtype}", phase="snapshot")
+    return copy
+
+
+def _publish(draft: Path, target: Path) -> None:
+    """Moves `draft` to `target`. An earlier snapshot ends up at `draft`."""
+    if not target.exists():
+        draft.rename(target)
+    elif not _exchange(draft, target):
+        # NFS and the like need two renames. A crash between them leaves both folders intact, beside `target`.
+        earlier = target.rename(draft.with_suffix(".earlier"))
+        try:
+            draft.rename(target)
+        except BaseException:
+            earlier.rename(target)
+            raise
+        earlier.rename(draft)
+
+
+def _exchange(one: Path, other: Path) -> bool:
+    """Swaps two folders in one step, where the system can."""
+    rename = getattr(ctypes.CDLL(None), "renameat2", None)
+    return (
+        rename is not None and rename(_AT_FDCWD, bytes(one), _AT_FDCWD, bytes(other), _RENAME_EXCHANGE) == 0
+    )
+
+
+def _flush(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _json(value: object) -> bytes:
+    return (json.dumps(value, indent=2) + "\n").encode()

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from rollout.engine.actor import EngineActor
+from rollout.protocol.messages import Digests
 
 _TIMEOUT_S = 600
 _SCRATCH_BYTES = 1 << 30
@@ -106,8 +107,8 @@ class RecipeEngine(EngineActor):
     async def skip_read_back(self, skip: bool) -> None:
         """To measure what it costs. The product has no such switch."""
 
-        async def nothing(_: Any) -> str:
-            return ""
+        async def nothing(_: Any) -> Digests:
+            return Digests("", "")
 
         await self.updater.await_read_back()
         for name in ("begin_read_back", "read_back"):

@@ -11,7 +11,7 @@ from rollout.engine.actor import EngineActor
 from rollout.models import checkpoint
 from rollout.models.layout import Layout
 from rollout.protocol.columns import TokenColumns
-from rollout.protocol.messages import EngineRequest, ModelInfo
+from rollout.protocol.messages import Digests, EngineRequest, ModelInfo
 from rollout.protocol.outputs import OutputBatch
 from scheduler_ext.protocol import make_receipt
 from scheduler_ext.seals import seal_output
@@ -87,8 +87,8 @@ class _Core:
     async def start(self) -> dict[str, Any]:
         return {"staging": "host", "uuids": [None], "shares": b"none"}
 
-    async def read_back(self, _: Any) -> str:
-        return "0" * 32
+    async def read_back(self, _: Any) -> Digests:
+        return Digests("0" * 32, "0" * 32)
 
     async def _nothing(self, *_: Any) -> None:
         """There is no model to pause and there are no weights to load."""

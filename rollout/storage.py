@@ -22,7 +22,7 @@ from rollout.common.plain import plain
 from rollout.common.token_set import TokenSet
 from rollout.errors import InputError, one_line
 from rollout.sampling import Sampling
-from rollout.types import Experts, Rerouting, Resume, Trajectory, Turn
+from rollout.types import Experts, Image, Rerouting, Resume, Trajectory, Turn
 
 FORMAT_VERSION = 3
 _FORMAT_KEY = b"rollout.trajectories.format"
@@ -33,6 +33,13 @@ _RESUME = pa.struct([("index", pa.int64()), ("cause", pa.string()), ("recomputed
 _TURN = pa.struct([("start", pa.int64()), ("end", pa.int64()), ("sampling", pa.string())])
 _DIGEST = pa.struct([("version", pa.int64()), ("digest", pa.string())])
 _REROUTING = pa.struct([("index", pa.int64()), ("start", pa.int64()), ("experts", pa.large_binary())])
+_IMAGE = pa.struct(
+    [
+        *((name, pa.int64()) for name in ("start", "length", "token_id")),
+        ("data", pa.large_binary()),
+        ("settings", pa.string()),
+    ]
+)
 _SCHEMA = pa.schema(
     [
         ("prompt_index", pa.int64()),
@@ -65,6 +72,7 @@ _SCHEMA = pa.schema(
         ("routed_experts", pa.large_binary()),
         ("rerouted", pa.list_(_REROUTING)),
         ("quantization", pa.string()),
+        ("images", pa.list_(_IMAGE)),
     ],
     metadata={_FORMAT_KEY: str(FORMAT_VERSION)},
 )
@@ -181,7 +189,8 @@ def load_trajectories(path: str | os.PathLike[str]) -> list[Trajectory]:
         try:
             parquet = pq.ParquetFile(file, page_checksum_verification=True)
             batches = parquet.iter_batches(_GROUP_ROWS, columns=_columns_of(path, parquet.schema_arrow))
-            return [_from_row(row) for batch in batches for row in batch.to_pylist()]
+            files: dict[bytes, bytes] = {}
+            return [_from_row(row, files) for batch in batches for row in batch.to_pylist()]
         except InputError:
             raise
         except (pa.ArrowException, OSError, TypeError, ValueError) as error:
@@ -218,12 +227,14 @@ def _to_row(trajectory: Trajectory) -> dict[str, Any]:
         None if trajectory.routed_experts is None else _dump_array(trajectory.routed_experts)
     )
     row["rerouted"] = [(index, start, _dump_array(experts)) for index, start, experts in trajectory.rerouted]
+    row["images"] = list(map(vars, trajectory.images))
     # An error may quote a bad prompt, and UTF-8 has no room for a lone surrogate.
     row["error"] = trajectory.error and trajectory.error.encode(errors="backslashreplace").decode()
     return row
 
 
-def _from_row(row: dict[str, Any]) -> Trajectory:
+def _from_row(row: dict[str, Any], files: dict[bytes, bytes]) -> Trajectory:
+    """`files` has the images so far, so that the samples of a prompt share theirs."""
     _refuse_nulls(row)
     row["sampling"] = _parse_sampling(row["sampling"])
     row["resumes"] = [Resume(**resume) for resume in row["resumes"]]
@@ -238,6 +249,9 @@ def _from_row(row: dict[str, Any]) -> Trajectory:
         row["routed_experts"] = _parse_array(row["routed_experts"])
     row["rerouted"] = [
         Rerouting(r["index"], r["start"], _parse_array(r["experts"])) for r in row.get("rerouted", ())
+    ]
+    row["images"] = [
+        Image(**i | {"data": files.setdefault(i["data"], i["data"])}) for i in row.get("images", ())
     ]
     return Trajectory(**row)
 

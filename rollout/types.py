@@ -4,13 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rollout.common.token_set import TokenSet
 from rollout.sampling import Sampling
+
+if TYPE_CHECKING:
+    import PIL.Image
 
 Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | Mapping[str, Any]
 """Text, chat messages or token ids, or a row that has one of them as its `prompt`."""
@@ -51,6 +54,40 @@ class Rerouting(NamedTuple):
     index: int  # type: ignore[assignment]
     start: int
     experts: Experts
+
+
+@dataclass(frozen=True)
+class Image:
+    """An image that a model saw. Its embeddings replace each `token_id` in `(prompt_ids + token_ids)[start:end]`."""
+
+    start: int
+    length: int
+    token_id: int
+    data: bytes = field(repr=False)
+    """The file, as it was given. A PIL image is kept as PNG."""
+    settings: str = field(repr=False)
+    """The image processor and its keywords, as JSON, so that a trainer gets the same pixels as the engine."""
+
+    @property
+    def end(self) -> int:
+        return self.start + self.length
+
+    def open(self) -> PIL.Image.Image:
+        """Upright and in RGB, as the processor was given it."""
+        from rollout.common.image_files import decode
+
+        return decode(self.data)
+
+
+def misplaced_image(images: Sequence[Image], ids: Sequence[int]) -> Image | None:
+    """The first image that overlaps an earlier one, or does not begin and end on its placeholder in `ids`."""
+    edge = 0
+    for image in images:
+        inside = edge <= image.start < image.end <= len(ids)
+        if not (inside and ids[image.start] == ids[image.end - 1] == image.token_id):
+            return image
+        edge = image.end
+    return None
 
 
 class _Text:
@@ -126,6 +163,8 @@ class Trajectory:
     """Where later tokens saw other rows than those, in order."""
     quantization: str | None = None
     """The engine's scheme, such as `fp8-128x128`, by which the checker quantises its reference."""
+    images: list[Image] = field(default_factory=list)
+    """Those of its prompt and of its observations, in order."""
 
     def __post_init__(self) -> None:
         if not self.loss_mask:

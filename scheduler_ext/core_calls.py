@@ -73,6 +73,11 @@ def install() -> None:
     def set_weight_version(core: Any, weight_version: str) -> None:
         if weight_version != core.get_weight_version() and hasattr(core.scheduler, "weights_changed"):
             core.scheduler.weights_changed()
+            if (
+                core.scheduler.max_num_encoder_input_tokens
+            ):  # a pause that keeps KV would keep these embeddings too
+                core.scheduler.reset_encoder_cache()
+                core.model_executor.reset_encoder_cache()
         stock_set_version(core, weight_version)
 
     def send_final(core: Any, *args: Any) -> None:

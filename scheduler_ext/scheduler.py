@@ -26,6 +26,7 @@ from scheduler_ext.frames import Frames
 from scheduler_ext.guards import GrammarGuards
 from scheduler_ext.ledger import Finding, Inputs, Ledger, Step
 from scheduler_ext.notes import Notes
+from scheduler_ext.pixels import SharedPixels
 from scheduler_ext.protocol import (
     CONSTRAINT_BUDGET,
     DRILLS,
@@ -118,7 +119,7 @@ class RolloutScheduler(Scheduler):
         self._counts = AcceptedCounts(cache.mamba_block_size if cache.enable_prefix_caching else None)
         self._frames = Frames()
         self._notes = Notes()
-        self._salt = CacheSalt()
+        self._salt, self._pixels = CacheSalt(), SharedPixels()
         self._grammars = GrammarGuards(
             self._count_repair,
             _setting(self.vllm_config, CONSTRAINT_BUDGET) or 0.1,
@@ -159,6 +160,7 @@ class RolloutScheduler(Scheduler):
     # A request's way in and out.
 
     def add_request(self, request: Request) -> None:
+        self._pixels.share(request)
         super().add_request(request)
         self._ledger.open(request.request_id, request._all_token_ids)
         self._priorities[request.priority] += 1

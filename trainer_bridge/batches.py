@@ -27,10 +27,18 @@ from torch import Tensor, nn
 
 from rollout.common.plain import plain
 from rollout.errors import InputError
+from rollout.models.image_inputs import (
+    image_mask,
+    pixel_inputs,
+    rotary_owner,
+    rotary_positions,
+    sparing_text,
+    tower_owner,
+)
 from rollout.models.routers import replaying
 from rollout.sampling import Sampling, bans_tokens, cuts_tail, is_plain, shifts_logits
 from rollout.sources.unwrap import is_fsdp2
-from rollout.types import ENVIRONMENT_VERSION, Trajectory, Turn
+from rollout.types import ENVIRONMENT_VERSION, Trajectory, Turn, misplaced_image
 
 _ROWS_PER_SOFTMAX = 1024
 _ATTENTION_LAYERS = frozenset({"full_attention", "sliding_attention", "chunked_attention"})
@@ -89,6 +97,10 @@ class Batch:
     """Where `token_logprobs(..., truncated=True)` can rebuild the distribution that was sampled from."""
     routed_experts: Tensor | None = None
     """If any trajectory has them: two more dimensions, for layers and experts. -1 where a position has none."""
+    image_inputs: dict[str, Tensor] | None = None
+    """If any trajectory has images: the model's keywords for all of them in order, such as `pixel_values`."""
+    image_mask: Tensor | None = None
+    """With those: true where an image's embedding replaces the token's."""
 
     def __post_init__(self) -> None:
         if self.untruncated_logprobs is None:  # it was put together by hand
@@ -98,6 +110,8 @@ class Batch:
         moved: dict[str, Any] = {
             name: t.to(device) for name, t in vars(self).items() if isinstance(t, Tensor)
         }
+        if self.image_inputs:
+            moved["image_inputs"] = {name: t.to(device) for name, t in self.image_inputs.items()}
         return replace(self, **moved)
 
 
@@ -199,7 +213,22 @@ def _extras(samples: list[Trajectory], loss_mask: Tensor, starts: Sequence[int])
     return {
         "kept": _kept(placed, loss_mask.shape) if any(sample.kept_ids for sample in samples) else None,
         "routed_experts": _routed_experts(placed, loss_mask.shape),
+        **_images(placed, loss_mask.shape),
     }
+
+
+def _images(placed: list[tuple[Trajectory, int]], shape: torch.Size) -> dict[str, Any]:
+    mask, images = torch.zeros(shape.numel(), dtype=torch.bool), []
+    for sample, start in placed:
+        ids = [*sample.prompt_ids, *sample.token_ids] if sample.images else []
+        if own := [image for image in sample.images if image.end <= len(ids)]:  # its tokens may have been cut
+            if stray := misplaced_image(own, ids):
+                raise InputError(
+                    f"a trajectory's ids have no image at position {stray.start}: was its prompt cut?"
+                )
+            mask[start : start + len(ids)] = image_mask(torch.tensor(ids), own)
+            images += own
+    return {"image_inputs": pixel_inputs(images), "image_mask": mask.view(shape)} if images else {}
 
 
 def _kept(placed: list[tuple[Trajectory, int]], shape: torch.Size) -> NDArray[np.object_]:
@@ -248,6 +277,27 @@ def _logits(model: nn.Module, batch: Batch, at: Tensor) -> Tensor:
     core = _core(model)
     if batch.cu_seqlens is not None:
         _check_packs(model, core or model, batch)
+    if batch.image_inputs is None or batch.image_mask is None:
+        return _logits_at(model, core, inputs, batch, at)
+    if (owner := tower_owner(model)) is None:
+        raise InputError(
+            "the batch has images, and the model no vision tower: use AutoModelForImageTextToText"
+        )
+    if rotary := rotary_owner(model):
+        positions = rotary_positions(rotary, batch.input_ids, batch.image_mask, batch.image_inputs)
+        if (
+            batch.cu_seqlens is not None
+        ):  # each sample starts at 0, and a first row of plain positions marks where
+            firsts = torch.arange(positions.shape[-1], device=positions.device) - batch.position_ids[0]
+            positions = torch.cat([batch.position_ids[None], positions - positions[:1, :, firsts]])
+        inputs["position_ids"] = positions
+    with sparing_text(owner, batch.input_ids, batch.image_mask) as ids:
+        return _logits_at(model, core, inputs | batch.image_inputs | {"input_ids": ids}, batch, at)
+
+
+def _logits_at(
+    model: nn.Module, core: nn.Module | None, inputs: dict[str, Any], batch: Batch, at: Tensor
+) -> Tensor:
     if core is None:
         return _run(model, inputs, batch)[at]
     if hasattr(inspect.getmodule(inspect.unwrap(core.forward)), "slice_logits_to_keep"):

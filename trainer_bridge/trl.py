@@ -130,7 +130,9 @@ class RolloutGRPOTrainer(GRPOTrainer):
         mode = "train" if self.model.training else "eval"
         prompt_ids, images, _ = self._tokenize_prompts(prompts)
         if images:
-            raise InputError("RolloutGRPOTrainer refuses prompts with images: the service takes only text")
+            raise InputError(
+                "RolloutGRPOTrainer refuses prompts with images: use the client and `padded_batch`"
+            )
         if self._synced_step != self.state.global_step:
             self._sync(mode)
 
@@ -168,7 +170,7 @@ class RolloutGRPOTrainer(GRPOTrainer):
 
     def _generate_single_turn(self, prompt_ids: list[list[int]], images: Any, *_: Any, **__: Any) -> Any:
         if images and any(images):
-            raise InputError("RolloutGRPOTrainer refuses a tool's images: the service takes only text")
+            raise InputError("RolloutGRPOTrainer refuses a tool's images: use an episode and `padded_batch`")
         assert self._tool_turns is not None, "first turns come from `rollout_func`"
         turns = self._tool_turns.sample(prompt_ids)
         ids = [[] if failed(turn) else list(turn.token_ids) for turn in turns]

@@ -64,16 +64,16 @@ class GivenDigests:
 
     def _compute(self, source: Any, model: Any, tag: str, dtype: str) -> str:
         folder = checkpoint.find_local(source) if isinstance(source, str) else None
-        if folder is not None and _tag(own := read_layout(str(folder), dtype)) == tag:
+        if folder is not None and (covered := _covered(own := read_layout(str(folder), dtype), tag)):
             self._layouts[tag] = own
-            return _digest(own, read_tensors(str(folder), _covered(own)))
+            return _digest(covered, read_tensors(str(folder), covered))
         if tag not in self._layouts:
-            layout = next((each for each in self._candidates(model, dtype) if _tag(each) == tag), None)
+            layout = next((each for each in self._candidates(model, dtype) if _covered(each, tag)), None)
             if layout is None:
                 raise RolloutError("the engine's checkpoint has other tensors than any that was given")
             self._layouts[tag] = layout
         layout = self._layouts[tag]
-        return _digest(layout, open_source(folder or source, layout).tensors())
+        return _digest(_covered(layout, tag), open_source(folder or source, layout).tensors())
 
     def _candidates(self, model: Any, dtype: str) -> Iterator[Layout]:
         for layout in self._at_hand(model, dtype):
@@ -87,20 +87,20 @@ class GivenDigests:
         yield from config_layouts(model.config.to_json_string(use_diff=False), dtype)
 
 
-def _covered(layout: Layout) -> list[TensorSpec]:
-    return [spec for spec in layout.tensors if spec.name not in layout.optional]
+def _covered(layout: Layout, tag: str) -> list[TensorSpec]:
+    """The tensors that `tag` names: those of the text model, or for a sample with images, all. Or else none."""
+    text = [spec for spec in layout.tensors if spec.name not in layout.optional]
+    return next((specs for specs in (text, list(layout.tensors)) if layout_tag(specs) == tag), [])
 
 
-def _tag(layout: Layout) -> str:
-    return layout_tag(_covered(layout))
-
-
-def _digest(layout: Layout, tensors: Iterable[tuple[str, torch.Tensor]]) -> str:
-    specs, sums = {spec.name: spec for spec in _covered(layout)}, {}
+def _digest(covered: list[TensorSpec], tensors: Iterable[tuple[str, torch.Tensor]]) -> str:
+    specs, sums = {spec.name: spec for spec in covered}, {}
     for name, tensor in tensors:
         if (spec := specs.get(name)) is not None:
             blocks = blocks_of(
                 tensor.to(getattr(torch, spec.dtype)).contiguous(), whole(spec.shape), spec.shape
             )
             sums[spec] = int(checksums([Part(block, 0, 0) for block in blocks]).sum()) % 2**64
+    if len(sums) < len(specs):
+        raise RolloutError("the given weights lack the engine's vision tower")
     return WeightManifest.of(sums).digest

@@ -6,7 +6,7 @@ import inspect
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -19,14 +19,25 @@ from rollout.alignment.served import as_served
 from rollout.errors import InputError, one_line
 from rollout.models import checkpoint
 from rollout.models.fp8 import Fp8
+from rollout.models.image_inputs import (
+    image_mask,
+    pixel_inputs,
+    rotary_owner,
+    rotary_positions,
+    sparing_text,
+    tower_owner,
+)
 from rollout.models.layout import Layout
 from rollout.models.pretrained import load_language_model
 from rollout.models.routers import replaying
 from rollout.models.wrappers import unwrap
-from rollout.types import Trajectory
+from rollout.types import Image, Trajectory
 
 WeightSource = nn.Module | str | Path | Callable[[], nn.Module]
 """A model, a checkpoint folder or hub id, or a function that loads a model."""
+
+_NEXT_POSITION = "rollout_next_position"
+"""Kept on a cache, for models in which an image takes fewer positions than tokens."""
 
 
 class Reference:
@@ -41,6 +52,7 @@ class Reference:
         # Accelerate wraps `forward` in autocast, which would only add noise.
         self._forward = getattr(model, "_original_forward", model)
         self._arguments = inspect.signature(type(model).forward).parameters
+        self._tower, self._rotary = tower_owner(model), rotary_owner(model)
         self._replayable: dict[tuple[int, ...], bool] = {}
         self._cache_name = next(
             (name for name in ("cache", "cache_params") if name in self._arguments), "past_key_values"
@@ -89,22 +101,44 @@ class Reference:
             * width
         )
 
-    def forward(self, ids: Tensor, columns: Tensor, seen: int, cache: Any, keep: bool) -> tuple[Tensor, Any]:
+    def forward(
+        self, ids: Tensor, columns: Tensor, seen: int, cache: Any, keep: bool, images: Sequence[Image] = ()
+    ) -> tuple[Tensor, Any]:
         """Return the logits at `columns` of `ids`, and the new cache if `keep` is true.
 
-        `ids` follow the `seen` tokens that `cache` holds.
+        `ids` follow the `seen` tokens that `cache` holds. With `images` they are one row, and those images
+        that lie wholly within it are encoded.
         """
         ids, columns = ids.to(self.device), columns.to(self.device)
         use_cache = keep or cache is not None
         options = {self._cache_name: cache, "use_cache": use_cache, "return_dict": True}
         if self._cache_name != "cache_params":
             options["attention_mask"] = ids.new_ones(len(ids), seen + ids.shape[1])
-        if "logits_to_keep" in self._arguments:
-            output = self._forward(input_ids=ids, logits_to_keep=columns if len(columns) else 1, **options)
-            logits = output.logits[:, : len(columns)]
-        else:
-            output = self._forward(input_ids=ids, **options)
-            logits = output.logits[:, columns.to(output.logits.device)]
+        inside = [image for image in images if seen <= image.start and image.end <= seen + ids.shape[1]]
+        with ExitStack() as stack:
+            if inside and self._tower is None:
+                raise InputError(
+                    f"version {self.version}: a sample has images, and the model no vision tower; "
+                    "give the whole model, or a `bridge.snapshot(path)`"
+                )
+            positions = torch.arange(ids.shape[1], device=self.device).expand(3, len(ids), -1)
+            if inside:
+                mask = image_mask(ids[0], inside, seen)[None]
+                options |= (pixels := {name: t.to(self.device) for name, t in pixel_inputs(inside).items()})
+                positions = rotary_positions(self._rotary, ids, mask, pixels) if self._rotary else positions
+                ids = stack.enter_context(sparing_text(self._tower, ids, mask))
+            if self._rotary:
+                options["position_ids"] = positions = positions + getattr(cache, _NEXT_POSITION, 0)
+            if "logits_to_keep" in self._arguments:
+                output = self._forward(
+                    input_ids=ids, logits_to_keep=columns if len(columns) else 1, **options
+                )
+                logits = output.logits[:, : len(columns)]
+            else:
+                output = self._forward(input_ids=ids, **options)
+                logits = output.logits[:, columns.to(output.logits.device)]
+        if keep and self._rotary:
+            setattr(getattr(output, self._cache_name), _NEXT_POSITION, int(positions.max()) + 1)
         if logits.numel() and logits.amax().isnan():
             raise InputError(f"the weights given for version {self.version} produce NaN logits")
         return logits, getattr(output, self._cache_name) if keep else None
@@ -119,6 +153,7 @@ def open_reference(
     served_as: str | None = None,
     on_open: Callable[[int, Any, Any], None] = lambda *_: None,
     fp8_layout: Callable[[Any], Layout | None] = lambda _: None,
+    towers: bool = False,
 ) -> Iterator[Reference]:
     """Load `source` for scoring. A caller's own model stays on its device, and is left as it was found.
 
@@ -130,7 +165,7 @@ def open_reference(
         model = model()
     given = os.fspath(model) if isinstance(model, os.PathLike) else model
     if isinstance(given, str):
-        model = _load(given, version, device, dtype)
+        model = _load(given, version, device, dtype, towers)
     model = unwrap(model)  # DDP's forward may wait for the other ranks
     _check_scorable(model, version)
     modes = [(module, module.training) for module in model.modules()]
@@ -178,7 +213,7 @@ def _check_scorable(model: Any, version: int) -> None:
         raise InputError(f"version {version}: the model is sharded; audit a `bridge.snapshot(path)` of it")
 
 
-def _load(name: str, version: int, device: str | None, dtype: str) -> nn.Module:
+def _load(name: str, version: int, device: str | None, dtype: str, towers: bool) -> nn.Module:
     from transformers.utils import logging
 
     if name.startswith((".", os.sep)) and not os.path.isdir(name):
@@ -186,7 +221,7 @@ def _load(name: str, version: int, device: str | None, dtype: str) -> nn.Module:
     had_bars = logging.is_progress_bar_enabled()
     logging.disable_progress_bar()
     try:
-        model, loading = load_language_model(name, dtype=dtype, output_loading_info=True)
+        model, loading = load_language_model(name, towers=towers, dtype=dtype, output_loading_info=True)
         model.to(device or _roomy_device(model))
     except Exception as error:
         raise InputError(f"version {version}: cannot load {name!r}: {one_line(error)}") from error

@@ -44,7 +44,9 @@ def compare(
     if len(samples) != len(controls):
         raise InputError(f"cannot compare {len(samples)} trajectories with a control run of {len(controls)}")
     for position, (sample, other) in enumerate(zip(samples, controls, strict=True)):
-        if list(sample.prompt_ids) != list(other.prompt_ids):
+        if list(sample.prompt_ids) != list(other.prompt_ids) or _prompt_images(sample) != _prompt_images(
+            other
+        ):
             raise InputError(f"trajectory {position} and its control have different prompts")
     report = _report(samples, {i: (0, other) for i, other in enumerate(controls)}, Counter(), tolerance)
     report.signs = fleet_signs(samples, controls)
@@ -90,11 +92,17 @@ def replay_tails(
     return _report(samples, pairs, unchecked, tolerance)
 
 
+def _prompt_images(sample: Trajectory) -> list[bytes]:
+    return [image.data for image in sample.images if image.start < len(sample.prompt_ids)]
+
+
 def _obstacle(sample: Trajectory) -> str | None:
     if len(set(sample.versions)) < 2:
         return "the sample crossed no swap"
     if sample.turns or min(sample.versions) < 0:
         return "an episode cannot be replayed as one request"
+    if sample.images:
+        return "a replay would not have their images"
     if sample.stale_kv:
         return "a replay would not have their stale KV"
     if sample.sampling.constraint:

@@ -40,6 +40,7 @@ def stages(sample: Trajectory, leg: Leg) -> list[Stage]:
         found.append(Stage(change.index, offset + change.index, end, keep))
         end = offset + change.index
         keep = min(keep, change.start, end)
+        keep = next((image.start for image in sample.images if image.start < keep < image.end), keep)
     found.append(Stage(leg.start, 0, end, keep))
     return found[::-1]
 

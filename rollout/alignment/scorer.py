@@ -61,6 +61,7 @@ class Scorer:
             )
         scheme = next((Fp8.parse(name) for name in schemes if name), None)
         self.digests = GivenDigests(wanted_digests(samples), _names(weights), scheme)
+        self._towers = any(sample.images for sample in samples)
         self.replays = True
         """Whether to replay the draws that can be."""
         dtypes = {sample.dtype for sample in samples if sample.token_ids}
@@ -97,7 +98,7 @@ class Scorer:
         while waiting:
             version = min((later for later in waiting if later > version), default=min(waiting))
             options = self._device, self._dtype, self._served_as, self.digests.take, self.digests.fp8_layout
-            with open_reference(self._weights[version], version, *options) as reference:
+            with open_reference(self._weights[version], version, *options, self._towers) as reference:
                 self.parameters, self.on_gpu = reference.parameters, reference.device.type != "cpu"
                 self._visit(reference, waiting, caches, after)
             done += 1
@@ -229,6 +230,8 @@ class _Pass:
             scored = slice(offset + leg.low, offset + leg.high)
             leg.expected, leg.bad = self.expected[row, scored], self.bad[row, scored]
             leg.evidence = self.evidence[row, scored]
+        self.images = rows[0][0].sample.images
+        """A sample that has any is alone in its batch."""
         self.rules = list(rules)
         self.routing = routing.Replay(reference, rows, self.width)
 
@@ -254,11 +257,13 @@ class _Pass:
             end = min(stop, start + most_columns)
             columns = np.flatnonzero(wanted[start:end])
             if len(columns) > most_logits:
-                end, columns = start + int(columns[most_logits]), columns[:most_logits]
+                end = start + int(columns[most_logits])
+            end = min(stop, next((image.end for image in self.images if image.start < end < image.end), end))
+            columns = np.flatnonzero(wanted[start:end])
             inputs = torch.from_numpy(self.ids[:, start:end])
             with self.routing.over(start, end):
                 logits, cache = self.reference.forward(
-                    inputs, torch.from_numpy(columns), start, cache, keep or end < stop
+                    inputs, torch.from_numpy(columns), start, cache, keep or end < stop, self.images
                 )
             self._judge(logits, columns + start)
             start = end
@@ -324,7 +329,8 @@ def _batches(rows: list[Row], reference: Reference) -> Iterator[list[Row]]:
     def length(row: Row) -> int:
         return len(row[0].sample.prompt_ids) + row[1].high
 
-    rows = sorted(rows, key=length, reverse=True)
+    yield from ([row] for row in rows if row[0].sample.images)
+    rows = sorted((row for row in rows if not row[0].sample.images), key=length, reverse=True)
     most_tokens = min(STEP_TOKENS, BATCH_KV_BYTES // reference.kv_bytes)
     most_rows = min(STEP_TOKENS // 16, LOGIT_ELEMENTS // (16 * reference.vocab))
     start = 0

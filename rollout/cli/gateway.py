@@ -41,6 +41,12 @@ def gateway(
     idle_timeout_s: Annotated[
         float | None, typer.Option(help="Until an unused session is dropped (3,600).")
     ] = None,
+    image_host: Annotated[
+        list[str] | None, typer.Option(metavar="HOST[:PORT]", help="Images may be fetched from it.")
+    ] = None,
+    image_folder: Annotated[
+        Path | None, typer.Option(help="Images may be read from it, as file:// URLs.")
+    ] = None,
     wait: Annotated[float, typer.Option(min=0, metavar="SECONDS", help="For the service to appear.")] = 0,
     name: Name = None,
     address: Address = None,
@@ -55,6 +61,8 @@ def gateway(
         "max_session_tokens": max_session_tokens,
         "max_body_bytes": max_body_bytes,
         "idle_timeout_s": idle_timeout_s,
+        "image_hosts": image_host,
+        "image_folder": image_folder,
         "api_key": (key := os.environ.get(KEY_VARIABLE)) and key.strip(),
         "chat_template_kwargs": chat_template and {"chat_template": _read_template(chat_template)},
     }

@@ -105,7 +105,8 @@ def generate(
         from rollout.client.client import RolloutClient
 
         client = RolloutClient.connect(locate(name, address).name)
-        job = client.submit(prompts, sampling, chat_template_kwargs=template, priority=priority)
+        with contextlib.chdir(file.expanduser().parent):  # the paths of its images start there
+            job = client.submit(prompts, sampling, chat_template_kwargs=template, priority=priority)
         with _cancel_on_signal(job) as signals:
             _show_progress(job)
             kept = [each for each in job.result() if not (signals and each.finish_reason == "aborted")]

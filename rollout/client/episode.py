@@ -15,8 +15,9 @@ from rollout.client.tree import Node, join
 from rollout.client.waiting import await_job, wait
 from rollout.common.plain import unwrap
 from rollout.errors import InputError
-from rollout.prompts.chat import Message, as_messages, is_chat, is_message, text_of
+from rollout.prompts.chat import Message, is_chat, is_message, text_of
 from rollout.prompts.history import History, HistoryRule
+from rollout.prompts.images import Encoded
 from rollout.prompts.rows import Options, split
 from rollout.prompts.turns import continuation
 from rollout.protocol.columns import TokenColumns
@@ -31,13 +32,13 @@ class _Observed:
     """What was observed since the last turn: messages, and then bare text or ids."""
 
     messages: list[Message] = field(default_factory=list)
-    ids: list[int] = field(default_factory=list)
+    tokens: Encoded = field(default_factory=lambda: Encoded([]))
     """Of both."""
     bare: list[int] = field(default_factory=list)
     history: list[Message] = field(default_factory=list)
     chat: list[Message] | None = None
     """These two are the episode's, once the messages are answered."""
-    prompt: list[int] | None = None
+    prompt: Encoded | None = None
     """Of the new segment, if the messages begin one."""
 
 
@@ -62,6 +63,7 @@ class Episode(Record):
         super().__init__(loop.service.codec, prompt_index, sample_index, metadata)
         self._loop, self._options, self._rule = loop, options, HistoryRule(self._codec, history)
         self._request = request = self._codec.prepare(prompt_index, prompt, sampling, 0, options)
+        self.metadata = dict(request.metadata)
         self._sampling = request.sampling.model_copy(update={"n": 1})
         """For a turn that is given none. A row may have its own."""
         self._template: Mapping[str, Any] = {} if request.error else options.for_row(metadata)
@@ -72,7 +74,7 @@ class Episode(Record):
         self._reply = ""
         """The text since then, but for the last turn's."""
         if request.error is None and is_chat(unwrap(chat)):
-            self._history = as_messages(chat)
+            self._history = self._codec.read_chat(chat, metadata)
             if self._template.get("continue_final_message"):  # it is part of the first reply
                 self._reply = text_of(self._history.pop())
             self._chat = self._history
@@ -80,7 +82,7 @@ class Episode(Record):
             raise InputError("history='template' needs a chat for a prompt")
         self._seed = random.SystemRandom().getrandbits(63) if seed is None else seed
         self._left = float("inf") if max_tokens is None else max_tokens
-        self._node, self._segments = Node.root(request.prompt_ids), list[Node]()
+        self._node, self._segments = Node.root(request.prompt_ids, request.images), list[Node]()
         """The last turn, and those that ended the earlier segments."""
         self._length = len(request.prompt_ids)
         self._observed = _Observed()
@@ -132,7 +134,7 @@ class Episode(Record):
         if isinstance(observation, Mapping) or is_message(observation):
             given = observation = [observation]
         if is_chat(observation):
-            self._observe_messages(as_messages(given))
+            self._observe_messages(self._codec.read_chat(given))
         elif isinstance(observation, str):
             self._observe_ids(self._codec.encode_text(observation, special_tokens=False))
         else:
@@ -151,7 +153,8 @@ class Episode(Record):
     def trajectories(self) -> list[Trajectory]:
         """One for each segment. Only `history="template"` makes more than one."""
         blank = self._blank()
-        last = join(self._node, blank, self._observed.ids)
+        last = join(self._node, blank, self._observed.tokens.ids)
+        last.images = list(self._node.context().then(self._observed.tokens).images)
         last.finish_reason, last.error = self._ending
         return [self._with_text(each) for each in (*(join(end, blank) for end in self._segments), last)]
 
@@ -165,18 +168,17 @@ class Episode(Record):
             raise InputError("messages must follow a generated turn, or other messages")
         # Messages observed in a row are one reply, with one opening of the next turn.
         messages, chat, prompt = [*self._observed.messages, *messages], None, None
-        ids, added = continuation(self._codec, self._history, self._node.reply, messages, self._template)
+        tokens, added = continuation(self._codec, self._history, self._node.reply, messages, self._template)
         if self._chat is not None and self._rule.watches:
             reply = self._reply + self._rule.decode(self._node.reply)
             chat = [*self._chat, {"role": "assistant", "content": reply}, *messages]
-            prompt = self._rule.rewritten(self._node.ids() + ids, chat, self._template)
-        self._accept(_Observed(messages, ids, [], [*self._history, *added], chat, prompt))
+            prompt = self._rule.rewritten(self._node.ids() + tokens.ids, chat, self._template)
+        self._accept(_Observed(messages, tokens, [], [*self._history, *added], chat, prompt))
 
     def _observe_ids(self, ids: list[int]) -> None:
-        seen = self._observed
-        self._accept(
-            replace(seen, ids=seen.ids + ids, bare=seen.bare + ids, prompt=seen.prompt and seen.prompt + ids)
-        )
+        seen, more = self._observed, Encoded(ids)
+        prompt = seen.prompt and seen.prompt.then(more)
+        self._accept(replace(seen, tokens=seen.tokens.then(more), bare=seen.bare + ids, prompt=prompt))
 
     def _accept(self, observed: _Observed) -> None:
         if self._room(observed) < 1:
@@ -185,11 +187,12 @@ class Episode(Record):
             self._observed = observed
 
     def _room(self, observed: _Observed) -> int:
-        context = len(observed.prompt) if observed.prompt else self._length + len(observed.ids)
-        return int(min(self._left - len(observed.ids), self._codec.model.max_model_len - context))
+        added = len(observed.tokens.ids)
+        context = len(observed.prompt.ids) if observed.prompt else self._length + added
+        return int(min(self._left - added, self._codec.model.max_model_len - context))
 
-    def _context(self) -> list[int]:
-        return self._observed.prompt or self._node.ids() + self._observed.ids
+    def _context(self) -> Encoded:
+        return self._observed.prompt or self._node.context().then(self._observed.tokens)
 
     def _begin(self, sampling: Sampling | None) -> Sampling:
         if self._running:
@@ -205,7 +208,9 @@ class Episode(Record):
         (index, sample), options = self._indices, Options(priority=self._options.priority)
         # A new segment samples at positions that an earlier one has used.
         seed = self._seed + len(self._segments) + bool(self._observed.prompt)
-        self._request = request = self._codec.prepare(index, self._context(), sampling, seed, options)
+        ids, images = self._context()
+        row = {"prompt_ids": ids, "images": images} if images else ids
+        self._request = request = self._codec.prepare(index, row, sampling, seed, options)
         request.max_tokens, request.first_sample = min(request.max_tokens, self.remaining), sample
         request.engine, request.min_version = self._node.engine, max(self._min_version, self._node.version)
         self._job = self._loop.submit([request])
@@ -222,9 +227,9 @@ class Episode(Record):
             self._reply += self._rule.decode([*parent.reply, *seen.bare])
         if seen.prompt:
             self._segments.append(parent)
-            parent = Node.root(seen.prompt)
-        self._node = parent.child([] if seen.prompt else seen.ids, turn, self._request.engine)
-        self._left -= len(seen.ids) + len(turn.token_ids)
+            parent = Node.root(*seen.prompt)
+        self._node = parent.child([] if seen.prompt else seen.tokens.ids, turn, self._request.engine)
+        self._left -= len(seen.tokens.ids) + len(turn.token_ids)
         self._length, self._observed = len(turn.prompt_ids) + len(turn.token_ids), _Observed()
         self._ended |= turn.finish_reason == "error"
         return turn
@@ -232,10 +237,12 @@ class Episode(Record):
     def _nothing(self, sampling: Sampling) -> Trajectory:
         if self._ending[0] != "error" or not self._ended:
             self._ending = "length", None
+        ids, images = self._context()
         return Trajectory(
-            self._context(),
+            ids,
             **TokenColumns.empty().to_fields(),
             finish_reason=self._ending[0],
             error=self._ending[1],
             sampling=sampling,
+            images=list(images),
         )

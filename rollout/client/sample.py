@@ -195,6 +195,7 @@ class Sample:
             stop_string=self.stop_string if reason == "stop" else None,
             thinking_ids=() if request.sampling.thinking_budget is None else codec.model.thinking_ids,
             strict_json=True,
+            images=list(request.images),
             **self._routing_fields(),
         )
 
@@ -215,4 +216,5 @@ def engine_request(samples: Mapping[int, Sample]) -> EngineRequest:
         first.min_version,
         request.priority,
         request.scored,
+        request.images,
     )

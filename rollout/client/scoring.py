@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,9 +11,10 @@ from rollout.client.waiting import finished, wait
 from rollout.common.plain import plain, unwrap
 from rollout.errors import InputError, ServiceError
 from rollout.prompts.codec import Codec, as_ids
+from rollout.prompts.images import Encoded
 from rollout.prompts.request import PromptRequest
 from rollout.sampling import Sampling
-from rollout.types import Trajectory
+from rollout.types import Image, Trajectory
 
 _MOST_ROUNDS = 8
 
@@ -61,11 +62,10 @@ def score(loop: ClientLoop, items: Any, top_logprobs: int, priority: int) -> lis
     raise _interrupted(requests[0])
 
 
-async def score_ids(loop: ClientLoop, ids: list[int], top_logprobs: int, priority: int) -> Score:
-    """`score` for one list of ids, from asyncio. It does not wait for room."""
-    if (
-        request := _request(loop.service.codec, 0, ids, Sampling(max_tokens=1, top_logprobs=top_logprobs))
-    ) is None:
+async def score_ids(loop: ClientLoop, prompt: Encoded, top_logprobs: int, priority: int) -> Score:
+    """`score` for one prompt, from asyncio. It does not wait for room."""
+    sampling = Sampling(max_tokens=1, top_logprobs=top_logprobs)
+    if (request := _request(loop.service.codec, 0, prompt.ids, sampling, prompt.images)) is None:
         return Score([])
     request.priority = priority
     for _ in range(_MOST_ROUNDS):
@@ -87,10 +87,13 @@ def _as_items(items: Any) -> list[Any]:
     return [batch] if batch and all(isinstance(item, int) for item in batch) else batch
 
 
-def _request(codec: Codec, index: int, item: Any, sampling: Sampling) -> PromptRequest | None:
+def _request(
+    codec: Codec, index: int, item: Any, sampling: Sampling, images: Sequence[Image] = ()
+) -> PromptRequest | None:
     """All but the last id are a prompt, and the last is forced on it. So an item may fill the whole context."""
     if isinstance(item, Trajectory):
         ids, count = as_ids([*item.prompt_ids, *item.token_ids]), len(item.token_ids)
+        images = [image for image in item.images if image.start < len(ids)]
         if count and not item.prompt_ids:
             raise InputError("the trajectory has no prompt")
     elif isinstance(item, list):
@@ -103,7 +106,9 @@ def _request(codec: Codec, index: int, item: Any, sampling: Sampling) -> PromptR
     if count < 1:
         return None
     forced = sampling.model_copy(update={"allowed_token_ids": (ids[-1],)})
-    return PromptRequest(index, ids[:-1], forced, 1, 0, scored=count - 1)
+    if images:
+        codec.images.check(ids[:-1], images)
+    return PromptRequest(index, ids[:-1], forced, 1, 0, scored=count - 1, images=images)
 
 
 def _score(request: PromptRequest, last: Trajectory) -> Score:

@@ -15,9 +15,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from rollout.common.token_set import TokenSet
+from rollout.prompts.images import Encoded
 from rollout.protocol.columns import NAMES, TokenColumns
 from rollout.protocol.routing import RoutingLog
-from rollout.types import Trajectory, Turn
+from rollout.types import Image, Trajectory, Turn
 
 
 @dataclass(slots=True, eq=False)
@@ -35,17 +36,20 @@ class Node:
     is_leaf: bool = True
     routed_from: int = 0
     """The turn's `routed_experts` begin at this position. Before it they are those that the path ends with."""
+    images: Sequence[Image] = ()
+    """All on its path."""
 
     @classmethod
-    def root(cls, prompt_ids: Sequence[int]) -> Node:
-        return cls(None, array("i", prompt_ids))
+    def root(cls, prompt_ids: Sequence[int], images: Sequence[Image] = ()) -> Node:
+        return cls(None, array("i", prompt_ids), images=images)
 
     def child(self, observed: Sequence[int], turn: Trajectory, engine: str | None) -> Node:
         stored = object.__new__(Trajectory)  # `replace` would decode its text
-        vars(stored).update(vars(turn), prompt_ids=[], text="")
+        vars(stored).update(vars(turn), prompt_ids=[], text="", images=[])
         for name in NAMES:  # the caller has the turn too, and may change it
             setattr(stored, name, copy.copy(getattr(turn, name)))
         node = Node(self, array("i", observed), stored, engine, max([self.version, *turn.versions[-1:]]))
+        node.images = tuple(turn.images)
         if (rows := turn.routed_experts) is not None:
             node.routed_from = int([*_routing(self.path()).changed(0, rows)[:1], len(rows)][0])
             stored.routed_experts, stored.rerouted = rows[node.routed_from :].copy(), list(turn.rerouted)
@@ -69,6 +73,9 @@ class Node:
             ids += node.observed
             ids += node.reply
         return ids
+
+    def context(self) -> Encoded:
+        return Encoded(self.ids(), self.images)
 
 
 def failed(turn: Trajectory) -> bool:
@@ -128,6 +135,7 @@ def join(leaf: Node, blank: Trajectory, tail: Sequence[int] = (), masked: Contai
         whole,
         **columns.to_fields(),
         prompt_ids=list(root.observed),
+        images=list(leaf.images),
         loss_mask=[],  # derived from the versions
         metadata=dict(blank.metadata),
         top_logprobs=_padded(whole.top_logprobs, len(columns), dict) if whole.top_logprobs else [],

@@ -62,14 +62,22 @@ class EngineInternals:
 
         self._llm.output_processor.process_outputs = process_outputs
 
+    def process_image(self, image: Any) -> Any:
+        """vLLM's input for a prompt that has this image and nothing else."""
+        renderer = self._llm.renderer
+        text = renderer.get_mm_processor().dummy_inputs.get_dummy_text({"image": 1})
+        ids = renderer.get_tokenizer().encode(text, add_special_tokens=False)
+        return renderer.process_for_engine(
+            {"prompt_token_ids": ids, "multi_modal_data": {"image": [image]}}, 0.0
+        )
+
     async def make_request(
-        self, prompt_ids: list[int], params: SamplingParams, constraint: Constraint | None, priority: int
+        self, prompt: Any, params: SamplingParams, constraint: Constraint | None, priority: int
     ) -> Any:
         """Return vLLM's checked `EngineCoreRequest`.
 
         The constraint is added after the check, which would run xgrammar in this process. It has had a trial.
         """
-        prompt = {"type": "token", "prompt_token_ids": prompt_ids}
         request = self._llm.input_processor.process_inputs(
             "", prompt, params, await self._llm.get_supported_tasks(), priority=priority
         )

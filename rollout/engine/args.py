@@ -77,21 +77,21 @@ def staging_request(launch: Launch) -> Literal["auto", "device", "host", "none"]
     return "none" if unwanted else sync.staging
 
 
-def vllm_args(launch: Launch, receiver: dict[str, Any] | None = None) -> dict[str, Any]:
+def vllm_args(launch: Launch, receiver: dict[str, Any] | None = None, images: bool = False) -> dict[str, Any]:
     """Keywords of `AsyncEngineArgs`: the device's defaults, then the user's, then what the promises need.
 
     The defaults that depend on the GPU and the model are in `rollout.engine.gpu`.
     """
     config, on_cpu = launch.config, launch.device == "cpu"
     args: dict[str, Any] = {"disable_log_stats": True}
-    args |= _text_only(config) | (_cpu_defaults(config) if on_cpu else {})
+    args |= ({} if images else _text_only(config)) | (_cpu_defaults(config) if on_cpu else {})
     extra = {FLAT_LOGPROBS: True} | (args.get("additional_config") or {})
     for layer in (config.engine_args, receiver or {}):
         args |= {key: value for key, value in layer.items() if value is not None or key not in args}
         extra |= layer.get("additional_config") or {}
     for key in [key for key, value in _OURS.items() if config.engine_args.get(key, value) != value]:
         log.warning("engine_args.%s is ignored: the service sets it to %r", key, _OURS[key])
-    args |= _measured_memory(launch)
+    args |= _measured_memory(launch) | (_for_images(launch) if images else {})
     extra[CONSTRAINT_BUDGET] = config.limits.constraint_ms_per_token / 1e3
     if config.routed_experts:
         extra[ROUTING] = True
@@ -140,8 +140,15 @@ def _cpu_defaults(config: ServiceConfig) -> dict[str, Any]:
 
 
 def _text_only(config: ServiceConfig) -> dict[str, Any]:
-    """The service takes only text, so a vision tower would only cost memory."""
+    """A tower that no request can reach would only cost memory."""
     return {} if "limit_mm_per_prompt" in config.engine_args else {"language_model_only": True}
+
+
+def _for_images(launch: Launch) -> dict[str, Any]:
+    """vLLM's cache of processed images has a half in each process, and a sync's pause would empty only one."""
+    limits = (launch.config.engine_args.get("limit_mm_per_prompt") or {}) | {"video": 0, "audio": 0}
+    args = {"limit_mm_per_prompt": limits, "mm_processor_cache_gb": 0}
+    return args | ({"skip_mm_profiling": True} if launch.device == "cpu" else {})
 
 
 def _measured_memory(launch: Launch) -> dict[str, Any]:

@@ -6,6 +6,7 @@ vLLM's per-request queues and detokeniser, whose merged deltas would blur versio
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import pickle
 from array import array
@@ -20,6 +21,7 @@ from vllm.v1.engine.async_llm import AsyncLLM
 from rollout.compat.vllm import EngineInternals, forking_core
 from rollout.engine.args import sampler_of
 from rollout.engine.crashes import exit_cause, logged_cause
+from rollout.engine.images import ImageInputs
 from rollout.engine.process import Folders
 from rollout.engine.setup import configure
 from rollout.errors import ConfigError, ServiceError
@@ -50,6 +52,7 @@ class VllmCore:
             )
         self._internals, self._folder = EngineInternals(self.llm), folder
         self._fingerprint = checkpoint.fingerprint(folder)
+        self._images = ImageInputs(self._internals.process_image)
         self._process = self._internals.core_process
         config = self.llm.vllm_config
         tokenizer = AutoTokenizer.from_pretrained(
@@ -77,6 +80,8 @@ class VllmCore:
             fingerprint=checkpoint.fingerprint(folders.given),
             sampler=None if config.model_config.use_fp64_gumbel else sampler_of(launch),
             thinking_ids=tuple(tuple(ids or ()) for ids in markers),
+            vision=None if isinstance(setup.vision, str) else setup.vision,
+            why_no_images=setup.vision if isinstance(setup.vision, str) else "",
         )
 
     def connect(self, deliver: Deliver) -> None:
@@ -125,7 +130,11 @@ class VllmCore:
     async def prepare(self, request: EngineRequest) -> Any:
         """Make vLLM's checked form of a request. It is made once, and copied for each sample."""
         params, constraint = _sampling_params(request), request.sampling.constraint
-        return await self._internals.make_request(request.prompt_ids, params, constraint, -request.priority)
+        if request.images:
+            prompt = await asyncio.to_thread(self._images.prompt, request.prompt_ids, request.images)
+        else:
+            prompt = {"type": "token", "prompt_token_ids": request.prompt_ids}
+        return await self._internals.make_request(prompt, params, constraint, -request.priority)
 
     async def add(self, prepared: Any, request_id: str, seed: int) -> None:
         await self._internals.add_copy(prepared, request_id, seed)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from rollout.engine.requests import RequestManager
+from rollout.protocol.messages import Digests
 
 
 class OutputGate:
@@ -27,7 +28,7 @@ class OutputGate:
             self.discard()
         self._held = []
 
-    def open(self, version: int, digest: str) -> None:
+    def open(self, version: int, digest: Digests) -> None:
         """The weights of `version` have passed, so deliver what they sampled."""
         self._manager.set_digest(version, digest)
         held, self._held = self._held or [], None

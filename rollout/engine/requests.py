@@ -15,7 +15,7 @@ from rollout.engine.sessions import EngineSample, Session
 from rollout.engine.stops import StopScanner
 from rollout.errors import one_line
 from rollout.protocol.columns import TokenColumns
-from rollout.protocol.messages import EngineRequest, SessionLost
+from rollout.protocol.messages import Digests, EngineRequest, SessionLost
 from rollout.protocol.outputs import Finish, Note
 
 
@@ -48,7 +48,7 @@ class RequestManager:
         self._serials = itertools.count()
         self._to_finish: list[str] = []
         self._work = asyncio.Event()
-        self._digests: dict[int, str] = {}
+        self._digests: dict[int, Digests] = {}
 
     def session(self, name: str) -> Session:
         if name not in self.sessions:
@@ -59,7 +59,9 @@ class RequestManager:
         """Queue a request, or hand it back if this engine is full, leaving, or behind the request's version."""
         refused = self.closed or request.min_version > version or self._is_full(request.priority)
         samples = [
-            EngineSample(f"{session.name}-{number}", session, number, request.priority)
+            EngineSample(
+                f"{session.name}-{number}", session, number, request.priority, has_images=bool(request.images)
+            )
             for number in request.seeds
         ]
         for sample in samples:
@@ -90,7 +92,7 @@ class RequestManager:
                 self._finish_soon(sample, {"finish": "moved"})
             self._close(sample, {"finish": "moved"})
 
-    def set_digest(self, version: int, digest: str) -> None:
+    def set_digest(self, version: int, digest: Digests) -> None:
         """The version before is remembered too, since its last outputs may still be on their way."""
         self._digests = dict([*self._digests.items()][-1:]) | {version: digest}
 
@@ -129,7 +131,8 @@ class RequestManager:
             sample.seal += sum(seals[:count])
             if (version := columns.versions[0]) != sample.version and version in self._digests:
                 sample.version, note = version, note or {}
-                note["digest"] = version, self._digests[version]
+                digests = self._digests[version]
+                note["digest"] = version, digests.with_towers if sample.has_images else digests.text
         if note is not None and final:
             # If it ended by itself just before our abort arrived, that ending stands, unless we cut it.
             if sample.ending and (note["finish"] == "aborted" or sample.ending.get("cut")):

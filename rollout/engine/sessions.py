@@ -29,6 +29,7 @@ class EngineSample:
     sample_id: int
     """The client's number for it."""
     priority: int = 0
+    has_images: bool = False
     scanner: StopScanner | None = None
     in_core: bool = False
     seal: int = 0

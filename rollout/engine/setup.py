@@ -18,6 +18,7 @@ from rollout.engine.args import staging_request, vllm_args
 from rollout.errors import ConfigError
 from rollout.models.headers import read_draft_layout, read_layout
 from rollout.models.layout import DRAFT_PREFIX, Layout
+from rollout.models.vision import Vision, find_vision
 from rollout.protocol.messages import Launch
 from rollout.sync import loader
 
@@ -31,11 +32,15 @@ class EngineSetup:
     config: Any
     layout: Layout
     draft_layout: Layout | None
+    vision: Vision | str
+    """Or else why it takes no images."""
 
 
 def configure(launch: Launch, folder: Path, draft_folder: Path | None = None) -> EngineSetup:
     """Raises `ConfigError` for unknown arguments, and for a model that the service does not take."""
-    args: dict[str, Any] = vllm_args(launch) | {"model": str(folder)}
+    vision = find_vision(folder, launch.config.engine_args)
+    images = isinstance(vision, Vision)
+    args: dict[str, Any] = vllm_args(launch, None, images) | {"model": str(folder)}
     known = [field.name for field in dataclasses.fields(AsyncEngineArgs)]
     if strangers := [unknown_key(key, known) for key in args if key not in known]:
         raise ConfigError(f"engine_args: {'; '.join(strangers)}")
@@ -48,8 +53,10 @@ def configure(launch: Launch, folder: Path, draft_folder: Path | None = None) ->
     draft_layout = read_draft_layout(str(draft_folder), dtype) if draft_folder else None
     drafts = [s._replace(name=DRAFT_PREFIX + s.name) for s in draft_layout.tensors] if draft_layout else []
     everything = dataclasses.replace(layout, tensors=(*layout.tensors, *drafts))
-    receiver = loader.engine_args(staging_request(launch), launch.config.sync.bucket_bytes, everything)
-    args = vllm_args(launch, receiver) | {"model": str(folder), "dtype": dtype}
+    receiver = loader.engine_args(
+        staging_request(launch), launch.config.sync.bucket_bytes, everything, images
+    )
+    args = vllm_args(launch, receiver, images) | {"model": str(folder), "dtype": dtype}
     tokenizer = cached_tokenizer_from_config(model_config=model)
     if not all(tokenizer.encode(text, add_special_tokens=False) for text in launch.config.thinking_markers):
         del args["reasoning_config"]  # only a request with a thinking budget needs them
@@ -59,7 +66,7 @@ def configure(launch: Launch, folder: Path, draft_folder: Path | None = None) ->
     config = _build_for_gpu(args, everything) if launch.device == "cuda" else _build(args)
     if config.scheduler_config.async_scheduling != launch.async_scheduling:
         raise ConfigError("vLLM turned async scheduling off for this model or these engine_args")
-    return EngineSetup(args, config, layout, draft_layout)
+    return EngineSetup(args, config, layout, draft_layout, vision)
 
 
 def _build_for_gpu(args: dict[str, Any], layout: Layout) -> Any:

@@ -85,6 +85,7 @@ def _row(trajectory: Trajectory) -> dict[str, Any]:
     row["kept_ids"] = list(map(list, trajectory.kept_ids))
     row["routed_experts"] = None if trajectory.routed_experts is None else trajectory.routed_experts.tolist()
     row["rerouted"] = [each._asdict() | {"experts": each.experts.tolist()} for each in trajectory.rerouted]
+    row["images"] = [vars(image) | {"settings": json.loads(image.settings)} for image in trajectory.images]
     return row | {"metadata": {str(key): as_json(value) for key, value in trajectory.metadata.items()}}
 
 

@@ -153,7 +153,7 @@ def _number(value: float) -> float:
 
 
 def _canonical(value: Any) -> bytes:
-    return json.dumps(value, sort_keys=True).encode()
+    return json.dumps(value, sort_keys=True, default=lambda picture: picture.digest).encode()
 
 
 def _hash(place: bytes, data: bytes) -> bytes:

@@ -27,6 +27,7 @@ from rollout.gateway.prompts import Placement
 from rollout.gateway.refusal import Refusal, refusal_of
 from rollout.gateway.renderer import PLACEMENT, Renderer
 from rollout.gateway.sampling import Thinking, count_logprobs, to_sampling
+from rollout.prompts.images import Encoded
 from rollout.prompts.request import PromptRequest
 from rollout.sampling import Sampling
 from rollout.types import Trajectory
@@ -56,7 +57,7 @@ class FleetEngine:
     ) -> AsyncIterator[RequestOutput]:
         call, placement = current.get(), prompt[PLACEMENT]
         try:
-            scores = await self._score(placement.ids, params.prompt_logprobs, -priority)
+            scores = await self._score(placement.prompt, params.prompt_logprobs, -priority)
             output = functools.partial(
                 RequestOutput, request_id, prompt.get("prompt"), placement.ids, scores, num_cached_tokens=0
             )
@@ -109,9 +110,9 @@ class FleetEngine:
         sampling = to_sampling(params, call.body, defaults, thinking)
         seed = random.SystemRandom().getrandbits(63) if sampling.seed is None else sampling.seed
         room = self._codec.model.max_model_len - len(placement.ids)
-        self._codec.check(
-            request := PromptRequest(0, placement.ids, sampling, min(sampling.max_tokens, room), seed)
-        )
+        request = PromptRequest(0, placement.ids, sampling, min(sampling.max_tokens, room), seed)
+        request.images = placement.prompt.images
+        self._codec.check(request)
         return request
 
     def _thinking(self, ids: list[int], hints: Mapping[str, Any]) -> Thinking | None:
@@ -127,12 +128,12 @@ class FleetEngine:
         end = markers.reasoning_end_str or self._loop.service.launch.config.thinking_markers[1]
         return Thinking(markers.reasoning_start_str if is_optional else None, end)
 
-    async def _score(self, ids: list[int], count: int | None, priority: int) -> list[Any] | None:
+    async def _score(self, prompt: Encoded, count: int | None, priority: int) -> list[Any] | None:
         if count is None:
             return None
-        if (score := await score_ids(self._loop, ids, count_logprobs(count), priority)).error:
+        if (score := await score_ids(self._loop, prompt, count_logprobs(count), priority)).error:
             raise Refusal(500, score.error)
-        return [None, *as_logprobs(ids[1:], score.logprobs, score.top_logprobs, count)]
+        return [None, *as_logprobs(prompt.ids[1:], score.logprobs, score.top_logprobs, count)]
 
 
 def _conclude(call: Call, choices: Choices, choice: int, turn: Trajectory) -> None:

@@ -167,7 +167,18 @@ def _blocks(body: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
         yield "system", "it has a block that is no text"
     for number, message in enumerate(body["messages"]):
         for block in message["content"] if isinstance(message["content"], list) else ():
+            if block["type"] == "image" and not block.get("source"):
+                yield f"messages.{number}.content", "an image has no source"
             inner = block.get("content") if block["type"] == "tool_result" else None
-            for kind in [each.get("type") for each in inner] if isinstance(inner, list) else ():
-                if kind not in ("text", "tool_reference"):
-                    yield f"messages.{number}.content", f"a tool's result has a block of type {kind!r:.80}"
+            for each in inner if isinstance(inner, list) else ():
+                kind, source = each.get("type"), each.get("source")
+                is_image = (
+                    kind == "image"
+                    and isinstance(source, Mapping)
+                    and (source.get("data") or source.get("url"))
+                )
+                if kind not in ("text", "tool_reference") and not is_image:
+                    yield (
+                        f"messages.{number}.content",
+                        f"a tool's result has a block of type {kind!r:.80} that cannot be read",
+                    )

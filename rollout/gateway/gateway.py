@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import ipaddress
+import os
 import random
 import resource
 import secrets
@@ -21,6 +22,7 @@ from rollout.errors import ConfigError, InputError, ServiceError
 from rollout.gateway.apis import Apis
 from rollout.gateway.app import App
 from rollout.gateway.handlers import Handlers
+from rollout.gateway.images import ImageAccess
 from rollout.gateway.registry import Registry
 from rollout.gateway.server import Server, listen
 from rollout.gateway.session import Session, SessionSpec
@@ -57,8 +59,13 @@ class Gateway:
         max_session_tokens: int = 1 << 22,
         max_body_bytes: int = 16 << 20,
         idle_timeout_s: float = 3600.0,
+        image_hosts: Sequence[str] = (),
+        image_folder: str | os.PathLike[str] | None = None,
     ) -> None:
-        """Port 0 is any free one. Without `api_key` it makes one up. `aliases` are more names for the model."""
+        """Port 0 is any free one. Without `api_key` it makes one up. `aliases` are more names for the model.
+
+        An image must be in its request, unless its URL leads to one of `image_hosts` or into `image_folder`.
+        """
         limits = {"max_sessions": max_sessions, "max_session_tokens": max_session_tokens}
         for name, limit in (
             limits | {"max_body_bytes": max_body_bytes, "idle_timeout_s": idle_timeout_s}
@@ -70,6 +77,7 @@ class Gateway:
         ):
             raise ConfigError("api_key must be ASCII with no white space, and not empty")
         check_history(history)
+        access = ImageAccess(image_hosts, image_folder)
         options, loop = Options.of(None, chat_template_kwargs, 0).template, client._loop
         self.model = loop.service.launch.config.model
         """The name to ask for."""
@@ -82,7 +90,7 @@ class Gateway:
         with contextlib.ExitStack() as stack:
             listener = stack.enter_context(listen(host, port))
             self.url = _url(*listener.getsockname()[:2])
-            handlers = Handlers(loop, names, options, tool_parser, reasoning_parser)
+            handlers = Handlers(loop, names, options, tool_parser, reasoning_parser, access)
             stack.callback(handlers.close)
             self.tool_parser, self.reasoning_parser = handlers.tool_parser, handlers.reasoning_parser
             self._registry = Registry(

@@ -27,6 +27,7 @@ from rollout.errors import ConfigError, one_line
 from rollout.gateway.call import current
 from rollout.gateway.engine import FleetEngine
 from rollout.gateway.fields import Abilities
+from rollout.gateway.images import ImageAccess
 from rollout.gateway.parsers import ParserChoice
 from rollout.gateway.renderer import Renderer
 
@@ -123,6 +124,7 @@ class Handlers:
         options: Mapping[str, Any],
         tool_parser: str | None,
         reasoning_parser: str | None,
+        access: ImageAccess,
     ) -> None:
         codec, self._folder = loop.service.codec, tempfile.TemporaryDirectory(prefix="rollout-gateway-")
         config = _model_config(loop, Path(self._folder.name), names[0])
@@ -131,7 +133,7 @@ class Handlers:
         choice = ParserChoice(codec, tokenizer, template, options)
         self.tool_parser = choice.tool_parser() if tool_parser == "auto" else tool_parser
         self.reasoning_parser = choice.reasoning_parser() if reasoning_parser == "auto" else reasoning_parser
-        self._renderer = Renderer(config, tokenizer, codec, template, options)
+        self._renderer = Renderer(config, tokenizer, codec, template, options, access)
         engine = FleetEngine(loop, self._renderer)
         self.models = OpenAIServingModels(engine, [BaseModelPath(name, names[0]) for name in names])
         shared = {

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from array import array
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,6 +19,7 @@ from rollout.gateway.prefixes import PrefixIndex
 from rollout.prompts.chat import Message, text_of
 from rollout.prompts.codec import Codec
 from rollout.prompts.history import History, HistoryRule
+from rollout.prompts.images import Encoded
 from rollout.prompts.turns import blanked, continuation, opening
 
 _CONTEXT_TOKENS = 4
@@ -29,7 +30,7 @@ _CONTEXT_TOKENS = 4
 class Placement:
     """A prompt, and where its replies go in a session's tree: below `parent`, after `observed`."""
 
-    ids: list[int]
+    prompt: Encoded
     parent: Node
     observed: list[int]
     why: str
@@ -43,19 +44,25 @@ class Placement:
     """A completion's prompt."""
 
     @classmethod
-    def fresh(cls, ids: list[int], why: str = "new_chat") -> Placement:
-        return cls(ids, Node.root(ids), [], why)
+    def fresh(cls, prompt: Encoded, why: str = "new_chat") -> Placement:
+        return cls(prompt, Node.root(*prompt), [], why)
+
+    @classmethod
+    def below(cls, node: Node, observed: Encoded, why: str) -> Placement:
+        return cls(node.context().then(observed), node, observed.ids, why)
+
+    @property
+    def ids(self) -> list[int]:
+        return self.prompt.ids
 
 
-def render_chat(codec: Codec, messages: Sequence[Message], options: Mapping[str, Any]) -> list[int]:
-    return codec.encode_text(codec.template.render(messages, options), special_tokens=False)
-
-
-def encode_prompt(codec: Codec, prompt: str | list[int], special_tokens: bool) -> list[int]:
+def encode_prompt(codec: Codec, prompt: str | list[int], special_tokens: bool) -> Encoded:
     if isinstance(prompt, str):
-        return codec.encode(prompt) if special_tokens else codec.encode_text(prompt, special_tokens=False)
+        return Encoded(
+            codec.encode(prompt) if special_tokens else codec.encode_text(prompt, special_tokens=False)
+        )
     codec.check_ids(prompt, "the prompt")
-    return prompt
+    return Encoded(prompt)
 
 
 class Prompts:
@@ -71,19 +78,21 @@ class Prompts:
         base = trail.base
         if continues and base and base.end == len(messages) and _ran_out(base.reply.node):
             node = base.reply.node
-            return Placement(node.ids(), node, [], "branch", base.reply.place, setting, [base.reply.message])
+            return Placement(
+                node.context(), node, [], "branch", base.reply.place, setting, [base.reply.message]
+            )
         if continues:
             trail, begun = self._chats.follow(messages[:-1], setting), messages[-1:]
         if trail.base is None:
-            placement = Placement.fresh(render_chat(self._codec, messages, options), trail.why)
+            placement = Placement.fresh(self._codec.encode_chat(messages, options), trail.why)
         elif (extended := self._extend(messages, options, trail.base, trail.why)) is None:
-            placement = Placement.fresh(render_chat(self._codec, messages, options), "template")
+            placement = Placement.fresh(self._codec.encode_chat(messages, options), "template")
         else:
             placement = extended
             if self._rule.watches:
                 chat = _as_sampled(messages, trail.known)
-                if ids := self._rule.rewritten(placement.ids, chat, options, continues):
-                    placement = Placement.fresh(ids, "template")
+                if prompt := self._rule.rewritten(placement.ids, chat, options, continues):
+                    placement = Placement.fresh(prompt, "template")
         placement.place, placement.setting, placement.begun = trail.place, setting, begun
         return placement
 
@@ -93,7 +102,7 @@ class Prompts:
         data = _bytes(prompt)
         found = (self._texts if isinstance(prompt, str) else self._ids).longest(data)
         if found and (observed := self._rest(prompt, data, *found)) is not None:
-            placement = Placement(found[0].ids() + observed, found[0], observed, "branch")
+            placement = Placement.below(found[0], Encoded(observed), "branch")
         else:
             placement = Placement.fresh(encode_prompt(self._codec, prompt, special_tokens), "new_prompt")
         placement.place, placement.given = xxhash.xxh3_128_digest(data), prompt
@@ -129,7 +138,7 @@ class Prompts:
         for past in (history, single):
             with contextlib.suppress(InputError):
                 observed, _ = continuation(self._codec, past, node.reply, rest, options, continues)
-                return Placement(node.ids() + observed, node, observed, why)
+                return Placement.below(node, observed, why)
         return None
 
     def _rest(self, prompt: str | list[int], data: bytes, node: Node, length: int) -> list[int] | None:

@@ -17,7 +17,8 @@ from vllm.renderers.hf import HfRenderer
 
 from rollout.errors import InputError
 from rollout.gateway.call import current
-from rollout.gateway.prompts import Placement, encode_prompt, render_chat
+from rollout.gateway.images import IMAGE_PARTS, ImageAccess
+from rollout.gateway.prompts import Placement, encode_prompt
 from rollout.gateway.refusal import Refusal
 from rollout.prompts.chat import Message
 from rollout.prompts.codec import Codec
@@ -32,30 +33,41 @@ class Renderer(HfRenderer):
     """`options` are the gateway's own keywords for the template, whose source is `template`."""
 
     def __init__(
-        self, model_config: Any, tokenizer: Any, codec: Codec, template: str, options: Mapping[str, Any]
+        self,
+        model_config: Any,
+        tokenizer: Any,
+        codec: Codec,
+        template: str,
+        options: Mapping[str, Any],
+        access: ImageAccess,
     ) -> None:
         parallel = SimpleNamespace(_api_process_rank=0)
         super().__init__(SimpleNamespace(model_config=model_config, parallel_config=parallel), tokenizer)
-        self._codec, self._template, self._options = codec, template, options
+        self._codec, self._template, self._options, self._access = codec, template, options, access
 
     def read(self, messages: Sequence[Any]) -> list[Message]:
-        """Plain messages from any API's. Media are refused first, since vLLM would fetch them."""
+        """Plain messages from any API's. vLLM is never shown media, since it would fetch them."""
         if all(map(_is_plain, messages)):
             return [{"role": each["role"], "content": each["content"]} for each in messages]
+        messages, with_images = list(messages), {}
         for number, message in enumerate(messages):
             if not isinstance(content := message.get("content"), str | None):
                 message["content"] = content = list(content)
-            for part in content if isinstance(content, list) else ():
-                if (kind := "text" if isinstance(part, str) else part.get("type")) not in _TEXT_PARTS:
-                    raise InputError(
-                        f"chat message {number} has a part of type {kind!r:.80}, and the service takes only text"
-                    )
+            parts = content if isinstance(content, list) else []
+            kinds = ["text" if isinstance(part, str) else part.get("type") for part in parts]
+            if any(kind in IMAGE_PARTS for kind in kinds) and message["role"] in ("user", "tool"):
+                with_images[number] = [self._read_part(part, number) for part in parts]
+                messages[number] = message | {"content": ""}
+            elif strangers := [kind for kind in kinds if kind not in _TEXT_PARTS]:
+                raise _unread(number, strangers[0])
             if not isinstance(message.get("reasoning"), str | None):
                 raise InputError(f"the reasoning of chat message {number} is no text")
             for name in ("audio", "function_call"):
                 if message.get(name):
                     raise InputError(f"chat message {number} has `{name}`, which is not supported")
         chat = parse_chat_messages(messages, self.model_config, "string")[0]
+        for number, parts in with_images.items():
+            chat[number]["content"] = parts
         if not re.search("[\"']developer[\"']", self._template) and any(
             m["role"] == "developer" for m in chat
         ):
@@ -64,6 +76,15 @@ class Renderer(HfRenderer):
             rest = [each for each in chat if each["role"] not in SYSTEM_ROLES]
             chat = [{"role": "system", "content": "\n\n".join(rules)}, *rest]
         return [{key: value for key, value in each.items() if value is not None} for each in chat]
+
+    def _read_part(self, part: Any, number: int) -> dict[str, Any]:
+        part = {"type": "text", "text": part} if isinstance(part, str) else part
+        if (kind := part.get("type")) not in IMAGE_PARTS:
+            if kind not in _TEXT_PARTS or not isinstance(part.get("text"), str):
+                raise _unread(number, kind)
+            return {"type": "text", "text": part["text"]}
+        what = f"the image of chat message {number}"
+        return {"type": "image", "image": self._codec.images.read(lambda: self._access.read(part), what)}
 
     async def render_chat_async(self, conversations: Sequence[Any], params: Any, *_: Any, **__: Any) -> Any:
         given = params.chat_template_kwargs.items()
@@ -78,9 +99,10 @@ class Renderer(HfRenderer):
                 raise InputError("there is no message")
             if session:
                 return session._place_chat(chat, options)
-            return Placement.fresh(render_chat(self._codec, chat, options))
+            return Placement.fresh(self._codec.encode_chat(chat, options))
 
-        return [chat], [await self._engine_input(place)]
+        may_have_images = bool(self._codec.model.vision) and not all(map(_is_plain, conversations[0]))
+        return [chat], [await self._engine_input(place, may_have_images)]
 
     async def render_cmpl_async(self, prompts: Sequence[Any], params: Any, **_: Any) -> list[Any]:
         session, inputs = current.get().session, []
@@ -99,10 +121,10 @@ class Renderer(HfRenderer):
                 each["prompt"] = self._codec.backend.decode(given, skip_special_tokens=False)
         return inputs
 
-    async def _engine_input(self, place: Callable[[], Placement]) -> dict[str, Any]:
-        """A large body is tokenised on a thread, so that other agents' tokens go on flowing."""
+    async def _engine_input(self, place: Callable[[], Placement], slow: bool = False) -> dict[str, Any]:
+        """A large body or an image is read on a thread, so that other agents' tokens go on flowing."""
         call = current.get()
-        placement = await asyncio.to_thread(place) if call.is_large else place()
+        placement = await asyncio.to_thread(place) if call.is_large or slow else place()
         count, most = len(placement.ids), self._codec.model.max_model_len
         if count >= most and not call.only_counts:
             # Agents look for these words, to know when to shorten their history.
@@ -113,6 +135,13 @@ class Renderer(HfRenderer):
                 code="context_length_exceeded",
             )
         return {"type": "token", "prompt_token_ids": placement.ids, PLACEMENT: placement}
+
+
+def _unread(number: int, kind: Any) -> InputError:
+    return InputError(
+        f"chat message {number} has a part of type {kind!r:.80}, and the service takes only text, "
+        "and images from a user or a tool"
+    )
 
 
 def _is_plain(message: Any) -> bool:

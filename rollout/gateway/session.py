@@ -22,6 +22,8 @@ from rollout.prompts.request import PromptRequest
 from rollout.sampling import Sampling, sample_seed
 from rollout.types import Trajectory
 
+_MOST_IMAGE_BYTES = 1 << 30
+
 
 @dataclass(frozen=True)
 class SessionSpec:
@@ -66,6 +68,7 @@ class Session(Record):
         self._lock, self._requests = threading.RLock(), itertools.count()
         self._jobs: set[Job] = set()
         self._engine: str | None = None
+        self._image_bytes = 0
         self._used_at = time.monotonic()
         self._closed: Refusal | None = None
 
@@ -118,6 +121,10 @@ class Session(Record):
         if self._tree.tokens >= self._spec.max_tokens:
             limit = f"the gateway's max_session_tokens is {self._spec.max_tokens:,}"
             raise Refusal(400, f"this session holds {self._tree.tokens:,} tokens, and {limit}")
+        if self._image_bytes >= _MOST_IMAGE_BYTES:
+            raise Refusal(
+                400, f"this session holds {_MOST_IMAGE_BYTES >> 30} GiB of images, which is the most"
+            )
         sampling, (index, sample), requests = request.sampling, self._indices, []
         first = (
             sample_seed(self._spec.seed, next(self._requests), 0) if sampling.seed is None else sampling.seed
@@ -127,7 +134,7 @@ class Session(Record):
             own = sampling.model_copy(update={"n": 1, "seed": seed})
             requests.append(each := PromptRequest(index, request.prompt_ids, own, request.max_tokens, seed))
             each.first_sample, each.priority = sample, request.priority or self._spec.priority
-            each.engine = placement.parent.engine or self._engine
+            each.engine, each.images = placement.parent.engine or self._engine, request.images
             each.min_version = max(self._min_version, placement.parent.version)
         return requests
 
@@ -150,6 +157,8 @@ class Session(Record):
             key = placement.place + placement.setting
             why = "choices" if not is_first else "retry" if key in self._answered else placement.why
             node = self._tree.add(placement.parent, placement.observed, turn, engine, why)
+            known = len(placement.parent.images) if placement.parent.turn else 0
+            self._image_bytes += is_first * sum(len(image.data) for image in turn.images[known:])
             self._answered.add(key)
             self._prompts.sampled(placement, node)
             self._engine = engine

@@ -33,17 +33,17 @@ class Destination(NamedTuple):
     """The source pattern of `converter` that it matches."""
 
 
-def load_language_model(name: str | os.PathLike[str], **options: Any) -> Any:
+def load_language_model(name: str | os.PathLike[str], *, towers: bool = False, **options: Any) -> Any:
     """`AutoModelForCausalLM.from_pretrained`, which also takes families that have no text-only class.
 
-    An FP8 checkpoint is dequantised.
+    With `towers` it loads a vision model whole. An FP8 checkpoint is dequantised.
     """
     from transformers import AutoConfig, FineGrainedFP8Config
 
     config = AutoConfig.from_pretrained(name, trust_remote_code=options.get("trust_remote_code", False))
     if Fp8.of_config(config.to_dict()):
         options["quantization_config"] = FineGrainedFP8Config(dequantize=True)
-    return _auto_classes(config)[0].from_pretrained(name, **options)
+    return _auto_classes(config)[-1 if towers else 0].from_pretrained(name, **options)
 
 
 def _auto_classes(config: Any) -> list[Any]:

@@ -17,6 +17,8 @@ _SHAREGPT_ROLES = {
     **dict.fromkeys(["observation", "function_response"], "tool"),
 }
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_IMAGE_PARTS = ("image", "image_url", "input_image")
+_IMAGE_KEYS = ("image", "image_url", "url", "path", "bytes")
 _MAY_BE_NULL = ("default", "const", "strict")
 
 
@@ -76,7 +78,13 @@ def as_settings(settings: Any, what: str) -> dict[str, Any]:
 
 def text_of(message: Message) -> str:
     content = message.get("content") or ""
-    return content if isinstance(content, str) else "".join(part["text"] for part in content)
+    return content if isinstance(content, str) else "".join(part.get("text", "") for part in content)
+
+
+def images_of(message: Message) -> list[Any]:
+    """What each of its image parts holds. That is None where the image is in a column of the row."""
+    content = message.get("content")
+    return [part["image"] for part in content if part["type"] == "image"] if isinstance(content, list) else []
 
 
 def name_of(tool: Any) -> str | None:
@@ -167,7 +175,7 @@ def _checked_call(call: dict[str, Any], where: str) -> dict[str, Any]:
     return outer | {"function": {"name": inner["name"], "arguments": arguments}}
 
 
-def _checked_content(content: Any, role: str, where: str) -> str | list[dict[str, str]]:
+def _checked_content(content: Any, role: str, where: str) -> str | list[dict[str, Any]]:
     """A tool's result that is no text is given as JSON, which is what templates that take one make of it."""
     parts = [content] if isinstance(content, dict) else content
     typed = isinstance(parts, list) and all(isinstance(part, dict) and "type" in part for part in parts)
@@ -178,14 +186,20 @@ def _checked_content(content: Any, role: str, where: str) -> str | list[dict[str
             raise InputError(f"{where}: its content is neither text nor JSON ({one_line(error)})") from None
     if not isinstance(parts, list):
         raise InputError(f"{where}: content must be text or a list of parts, not {type(content).__name__}")
-    parts = [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]
-    for part in parts:
-        kind = part.get("type", "text") if isinstance(part, dict) else type(part).__name__
-        if kind not in _TEXT_PARTS or not isinstance(part.get("text"), str):
-            raise InputError(
-                f"{where} has a part of type {kind!r} that is no text, and the service takes only text"
-            )
-    return [{"type": "text", "text": part["text"]} for part in parts] or ""
+    return [_checked_part(part, where) for part in parts] or ""
+
+
+def _checked_part(part: Any, where: str) -> dict[str, Any]:
+    part = {"text": part} if isinstance(part, str) else part
+    kind = part.get("type", "text") if isinstance(part, dict) else type(part).__name__
+    if kind in _IMAGE_PARTS:
+        source = next((part[key] for key in _IMAGE_KEYS if not is_missing(part.get(key))), None)
+        return {"type": "image", "image": source}
+    if kind not in _TEXT_PARTS or not isinstance(part.get("text"), str):
+        raise InputError(
+            f"{where} has a part of type {kind!r} that is no text, and the service takes only text and images"
+        )
+    return {"type": "text", "text": part["text"]}
 
 
 def _is_part(part: dict[str, Any]) -> bool:

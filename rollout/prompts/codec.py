@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 import operator
 import pickle
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -13,12 +14,17 @@ from tokenizers import Tokenizer
 
 from rollout.common.plain import KEYS, plain, unwrap
 from rollout.errors import InputError
-from rollout.prompts.chat import as_messages, as_tools, is_chat, name_of
+from rollout.prompts.chat import Message, as_messages, as_tools, is_chat, name_of
+from rollout.prompts.image_rows import image_column, with_images
+from rollout.prompts.images import Encoded, ImageCodec, is_path
 from rollout.prompts.request import PromptRequest
 from rollout.prompts.rows import Options, sampling_of, split
 from rollout.prompts.template import ChatTemplate
 from rollout.protocol.messages import ModelInfo
 from rollout.sampling import Sampling
+from rollout.types import Image
+
+log = logging.getLogger(__name__)
 
 _MOST_CHARS_A_TOKEN = 256
 """Text longer than this many characters for each token of context is refused without being tokenised."""
@@ -41,7 +47,8 @@ class Codec:
         self.backend = Tokenizer.from_str(model.tokenizer_json)
         self.backend.no_truncation()
         self.backend.no_padding()
-        self._text_wanted = False
+        self.images = ImageCodec(model)
+        self._text_wanted, self._warn = False, functools.cache(log.warning)
 
     @functools.cached_property
     def tokenizer(self) -> Any:
@@ -50,7 +57,7 @@ class Codec:
 
     @functools.cached_property
     def template(self) -> ChatTemplate:
-        return ChatTemplate(self.tokenizer)
+        return ChatTemplate(self.tokenizer, self.model.vision.chat_template if self.model.vision else None)
 
     @functools.cached_property
     def _opening(self) -> list[int]:
@@ -70,20 +77,54 @@ class Codec:
         try:
             request.sampling = sampling = sampling_of(metadata, sampling)
             request.seed = seed if sampling.seed is None else sampling.seed
-            request.prompt_ids = self.encode(prompt, options, metadata)
+            request.prompt_ids, request.images = self._encode_row(prompt, options, metadata)
             request.max_tokens = min(sampling.max_tokens, self.model.max_model_len - len(request.prompt_ids))
             self.check(request)
         except InputError as error:
             request.error = str(error)
+        if self.model.vision and (column := image_column(metadata)) and not all(map(is_path, column[1])):
+            del metadata[column[0]]  # the trajectory has them as `images`
         return request
+
+    def read_chat(self, given: Any, metadata: Mapping[str, Any] | None = None) -> list[Message]:
+        """Plain messages, with their own images and their row's, all read."""
+        messages, beside = as_messages(given), self._row_images(metadata or {})
+        return self.images.read_chat(with_images(messages, beside) if beside else messages)
+
+    def encode_chat(self, messages: Sequence[Message], options: Mapping[str, Any]) -> Encoded:
+        """`messages` come from `read_chat`."""
+        text = self.template.render(messages, options)  # the template writes any BOS
+        return self.images.place_chat(self.encode_text(text, special_tokens=False), messages)
+
+    def _encode_row(self, given: Any, options: Options, metadata: Mapping[str, Any]) -> Encoded:
+        if is_chat(unwrap(given)):
+            return self.encode_chat(self.read_chat(given, metadata), options.for_row(metadata))
+        ids, beside = self.encode(given, options, metadata), self._row_images(metadata)
+        if not beside or (not isinstance(given, str) and all(isinstance(each, Image) for each in beside)):
+            return Encoded(ids, list(map(self.images.adopt, beside)))
+        if self.images.vision.token_id not in ids:
+            raise InputError(
+                "images need a chat, and this prompt has no place for one: give it as a user's message"
+            )
+        return self.images.place(
+            ids, [self.images.read(each, f"image {i} of the row") for i, each in enumerate(beside)]
+        )
+
+    def _row_images(self, metadata: Mapping[str, Any]) -> list[Any]:
+        if (column := image_column(metadata)) is None:
+            return []
+        if self.model.vision is None and not isinstance(column[1][0], Image):
+            self._warn(
+                f"the column {column[0]!r} is only metadata. This model takes no images: {self.model.why_no_images}"
+            )
+            return []
+        return column[1]
 
     def encode(
         self, given: Any, options: Options = _NO_OPTIONS, metadata: Mapping[str, Any] | None = None
     ) -> list[int]:
-        if is_chat(prompt := unwrap(given)):
-            text = self.template.render(as_messages(given), options.for_row(metadata or {}))
-            return self.encode_text(text, special_tokens=False)  # the template writes any BOS
-        if isinstance(prompt := plain(prompt), str):
+        """Text or token ids."""
+        if isinstance(prompt := plain(given), str):
             tools = options.template.get("tools", ())
             with contextlib.suppress(InputError):  # beside text, a row's `tools` may be a label of the user's
                 tools = as_tools((metadata or {}).get("tools")) or tools
@@ -126,6 +167,8 @@ class Codec:
         if request.max_tokens < 1:
             raise InputError(self._too_long(f"{len(request.prompt_ids)} tokens"))
         self.check_ids(request.prompt_ids, "the prompt")
+        if request.images:
+            self.images.check(request.prompt_ids, request.images)
         self.check_ids(request.sampling.stop_token_ids, "stop_token_ids")
         allowed = request.sampling.allowed_token_ids
         self.check_ids(allowed or (), "allowed_token_ids")

@@ -12,6 +12,7 @@ from typing import Any, Literal, get_args
 from rollout.errors import InputError
 from rollout.prompts.chat import Message
 from rollout.prompts.codec import Codec
+from rollout.prompts.images import Encoded
 from rollout.prompts.turns import opening
 
 History = Literal["sampled", "template"]
@@ -38,22 +39,22 @@ class HistoryRule:
 
     def rewritten(
         self, kept: list[int], chat: list[Message], options: Mapping[str, Any], continues: bool = False
-    ) -> list[int] | None:
+    ) -> Encoded | None:
         """The prompt of a new segment, or None to go on with the `kept` ids. White space is no difference."""
         try:
             text = self._codec.template.render(chat, opening(options, continues))
             if (ours := self._letters(kept)) == "".join(text.split()):
                 return None
-            ids = self._codec.encode_text(text, special_tokens=False)
+            prompt = self._codec.images.place_chat(self._codec.encode_text(text, special_tokens=False), chat)
         except InputError as error:
             # Such as a template that wants an episode's calls parsed.
             if self._follows and chat[-1]["role"] != "tool":
                 raise InputError(f"history='template' cannot be followed: {error}") from None
             return None
-        if ours == self._letters(ids):  # the tokenizer normalises text
+        if ours == self._letters(prompt.ids):  # the tokenizer normalises text, and an image has many tokens
             return None
         if self._follows:
-            return ids
+            return prompt
         self.watches = False
         warnings.warn(
             "the chat template would rewrite this chat's earlier replies, and their sampled tokens are kept: "

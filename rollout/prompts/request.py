@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from rollout.sampling import Sampling
+from rollout.types import Image
 
 
 @dataclass(slots=True, eq=False)
@@ -29,3 +31,4 @@ class PromptRequest:
     scored: int = 0
     """As in an `EngineRequest`. The engine's answer is put in `scores`."""
     scores: tuple[list[float], list[dict[int, float]]] | None = None
+    images: Sequence[Image] = ()

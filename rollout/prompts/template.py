@@ -22,7 +22,7 @@ import xxhash
 from cachetools import LRUCache
 
 from rollout.errors import InputError, one_line
-from rollout.prompts.chat import Message, map_calls, name_of, text_of
+from rollout.prompts.chat import Message, images_of, map_calls, name_of, text_of
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +45,8 @@ class _Form(NamedTuple):
         return [map_calls(message | {"content": self._content(message)}, self._call) for message in messages]
 
     def _content(self, message: Message) -> Any:
+        if images_of(message):
+            return [{"type": "image"} if part["type"] == "image" else part for part in message["content"]]
         text = text_of(message)
         if self.null_content and not text and message.get("tool_calls"):
             return None
@@ -64,19 +66,24 @@ _FORMS = [_Form(*flags) for flags in itertools.product((False, True), repeat=3)]
 
 
 class ChatTemplate:
-    """The template of a transformers tokenizer. `options` are `apply_chat_template`'s keywords, with `tools`."""
+    """The template of a transformers tokenizer. `options` are `apply_chat_template`'s keywords, with `tools`.
 
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+    The template of a vision model's processor renders chats that have images, and all if the tokenizer has none.
+    """
+
+    def __init__(self, tokenizer: Any, for_images: str | None = None) -> None:
+        self._tokenizer, self._for_images = tokenizer, for_images
         self._forms, self._lock = LRUCache[bytes, _Form | str](4096), threading.Lock()
         self._warn = functools.cache(log.warning)
 
     @property
     def source(self) -> str:
-        return str(self._tokenizer.chat_template)
+        return str(self._tokenizer.chat_template or self._for_images)
 
     def render(self, messages: Sequence[Message], options: Mapping[str, Any]) -> str:
         """`messages` come from `as_messages`."""
+        if self._for_images and (not self._tokenizer.chat_template or any(map(images_of, messages))):
+            options = {"chat_template": self._for_images, **options}
         if not (self._tokenizer.chat_template or options.get("chat_template")):
             raise InputError("this model has no chat template; give text or token ids")
         for key in options:
@@ -100,7 +107,7 @@ class ChatTemplate:
 
     def _form_for(self, messages: Sequence[Message], options: Mapping[str, Any]) -> _Form:
         marked, markers = _marked(messages)
-        shape = [(m["role"], bool(m["content"]), len(m.get("tool_calls", ())), *m) for m in marked]
+        shape = [(m["role"], m["content"], len(m.get("tool_calls", ())), *m) for m in marked]
         settings = {k: [*map(name_of, v)] if k == "tools" and v else v for k, v in options.items()}
         key = xxhash.xxh3_128_digest(ascii((shape, settings)).encode())
         with self._lock:
@@ -140,7 +147,16 @@ def _marked(messages: Sequence[Message]) -> tuple[list[Message], dict[str, str]]
 
     for number, message in enumerate(messages):
         where = f"message {number} ({message['role']})"
-        message = message | {"content": mark(f"the content of {where}") if text_of(message) else ""}
+        if images_of(message):
+            content: Any = [
+                {"type": "image", "image": None}
+                if part["type"] == "image"
+                else part | {"text": mark(f"a text of {where}")}
+                for part in message["content"]
+            ]
+        else:
+            content = mark(f"the content of {where}") if text_of(message) else ""
+        message = message | {"content": content}
         what = f"a tool call of {where}"
         marked.append(map_calls(message, lambda call, what=what: call | {"arguments": {_KEY: mark(what)}}))  # type: ignore[misc]
     return marked, markers
@@ -158,7 +174,7 @@ def _faults(text: str, markers: Mapping[str, str], tools: Sequence[Any]) -> Iter
             yield f"renders {what} as a Python repr"
         elif text.endswith('\\"', 0, found[0]) and text.startswith(f'{marker}\\"', found[0]):
             yield f"encodes {what} twice"
-    if "{'type': 'text'" in text:
+    if "{'type': 'text'" in text or "{'type': 'image'" in text:
         yield "renders content as a Python repr"
     if missing := [name for name in map(name_of, tools) if name and name not in text]:
         yield f"leaves out the tool {missing[0]!r}: describe it in a message instead"

@@ -15,6 +15,7 @@ from typing import Any
 from rollout.errors import InputError
 from rollout.prompts.chat import Message, name_of, text_of
 from rollout.prompts.codec import Codec
+from rollout.prompts.images import Encoded
 
 _END = "zqreplyqz"
 _NAME = "zqnameqz"
@@ -29,7 +30,7 @@ def continuation(
     messages: list[Message],
     options: Mapping[str, Any],
     continues: bool = False,
-) -> tuple[list[int], list[Message]]:
+) -> tuple[Encoded, list[Message]]:
     """The ids that follow `reply`, to give `messages` and ask for another. Also what to add to the history.
 
     With `continues`, the last of the messages is the beginning of that next reply.
@@ -54,7 +55,7 @@ def continuation(
                 raise InputError(
                     f"this chat template shows which call a result answers: give the message its {field!r}"
                 )
-        return ids, [blanked(added[0]), *added[1:]]
+        return codec.images.place_chat(ids, messages), [blanked(added[0]), *added[1:]]
     raise errors[0]
 
 

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from rollout.config import ServiceConfig
 from rollout.errors import RolloutError, SyncError
 from rollout.models.layout import Layout
+from rollout.models.vision import Vision
 from rollout.sampling import Sampling
 from rollout.sync.manifest import WeightManifest
-from rollout.types import TrainerGpus
+from rollout.types import Image, TrainerGpus
 
 NAMESPACE = "rollout"
 
@@ -71,6 +73,8 @@ class ModelInfo:
     """Both as in a `Trajectory`."""
     mtp_layout: Layout | None = None
     """The checkpoint's MTP layers, whether the engines speculate with them or not."""
+    vision: Vision | None = None
+    why_no_images: str = "its service was started without them"
 
     @property
     def quantization(self) -> str | None:
@@ -103,6 +107,14 @@ class EngineRequest(NamedTuple):
     priority: int = 0
     scored: int = 0
     """How many of the prompt's last tokens to give the logprobs of."""
+    images: Sequence[Image] = ()
+
+
+class Digests(NamedTuple):
+    """Of the weights that an engine read back. A sample gets the one for the weights that it passed through."""
+
+    text: str
+    with_towers: str
 
 
 class SessionLost(RolloutError):

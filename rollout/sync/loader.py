@@ -13,6 +13,7 @@ from rollout.common.tasks import ignore_result
 from rollout.errors import SyncError, one_line
 from rollout.models.layout import Layout
 from rollout.protocol.calls import P, R
+from rollout.protocol.messages import Digests
 from rollout.sync.manifest import BACKEND, FORMAT, SETTINGS, WeightManifest
 from rollout.sync.shares import Corrupt, Shares, require_checksums
 from rollout.sync.worker import WorkerSteps
@@ -29,7 +30,10 @@ _ABORT_S = 60.0
 
 
 def engine_args(
-    staging: Literal["auto", "device", "host", "none"], bucket_bytes: int, layout: Layout
+    staging: Literal["auto", "device", "host", "none"],
+    bucket_bytes: int,
+    layout: Layout,
+    images: bool = False,
 ) -> dict[str, Any]:
     """The `AsyncEngineArgs` keywords that install the receiver, and tell it what it will be sent."""
     settings = {
@@ -37,6 +41,7 @@ def engine_args(
         "bucket_bytes": bucket_bytes,
         "specs": [list(spec) for spec in layout.tensors],
         "optional": sorted(layout.optional),
+        "images": images,
     }
     return {
         "worker_extension_cls": "rollout.sync.extension.WorkerExtension",
@@ -61,6 +66,7 @@ class WeightLoader:
         ranks = await self._all("start", WorkerSteps.describe, engine_id=self._id)
         self._shares = Shares.decode(ranks[0]["shares"])
         self._covered = [self._shares.specs[index] for index in ranks[0]["covered"]]
+        self._towers = [self._shares.specs[index] for index in ranks[0]["towers"]]
         return {
             "staging": ranks[0]["staging"],
             "uuids": [rank["uuid"] for rank in ranks],
@@ -127,20 +133,22 @@ class WeightLoader:
     async def begin_read_back(self, version: int) -> None:
         await self._all("verify", WorkerSteps.begin_read_back, version)
 
-    async def read_back(self, manifest: WeightManifest | None) -> str:
+    async def read_back(self, manifest: WeightManifest | None) -> Digests:
         """Wait for every rank's read-back, hold their checksums against `manifest`, and return their digest."""
         began, sums = time.monotonic(), list[bytes | None]([None])
         while None in sums:
             await asyncio.sleep(min(_POLL_S + (time.monotonic() - began) / 8, _WATCH_S))
             sums = await self._all("verify", WorkerSteps.read_back)
 
-        def digest() -> str:
-            found = self._shares.manifest(
-                np.frombuffer(b"".join(filter(None, sums)), np.int64), self._covered
-            )
+        def digest() -> Digests:
+            joined, towers = np.frombuffer(b"".join(filter(None, sums)), np.int64), self._towers
+            text = self._shares.manifest(joined, self._covered)
+            whole = self._shares.manifest(joined, self._covered + towers) if towers else text
             if manifest is not None and manifest.format == FORMAT:
-                require_checksums(found, manifest)
-            return found.digest
+                require_checksums(text, manifest)
+                if pushed := towers and list({*towers} & {*manifest.specs}):
+                    require_checksums(self._shares.manifest(joined, pushed), manifest)
+            return Digests(text.digest, whole.digest)
 
         return await asyncio.to_thread(digest)
 

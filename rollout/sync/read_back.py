@@ -2,7 +2,7 @@
 
 Most tensors are in the model just as they were sent, and their checksums are taken there. vLLM lays the others out
 anew for its kernels. Their checksums are taken in the mirror, and the model must then hold the same values in some
-order. It covers the policy's text model: a draft model cannot change what is sampled, and a tower is never run.
+order. It covers the policy, with its towers if it takes images. A draft model cannot change what is sampled.
 """
 
 from __future__ import annotations

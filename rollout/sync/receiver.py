@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from vllm.config import set_current_vllm_config
 from vllm.distributed import get_pp_group, get_world_group
@@ -31,7 +32,7 @@ from rollout.sync.manifest import BACKEND, SETTINGS
 from rollout.sync.placement import Placement
 from rollout.sync.read_back import ReadBack
 from rollout.sync.route import buffer_size
-from rollout.sync.shares import Shares
+from rollout.sync.shares import Shares, Sums
 from rollout.sync.tensors import NamedTensors
 from rollout.sync.transports.channel import indexed
 from rollout.sync.warm_up import warm_up
@@ -103,14 +104,13 @@ class Receiver(WeightTransferEngine):
         )
         self.intake = Intake(placement, space, f"rank {rank}")
         warm_up(placement)
-        skipped = set(settings["optional"]) | {
-            spec.name for spec in specs if spec.name.startswith(DRAFT_PREFIX)
-        }
-        self.text_specs = [spec for spec in specs if spec.name not in skipped]
-        """The policy's text model, which read-back and a trajectory's digests cover."""
-        self.checkpoint_sums = placement.expect(read_tensors(self.model_config.model, self.text_specs))
+        self.towers = self.optional if settings["images"] else frozenset()
+        skipped = set(() if self.towers else settings["optional"])
+        self._served = [s for s in specs if s.name not in skipped and not s.name.startswith(DRAFT_PREFIX)]
+        """The tensors that a sample can pass through, which read-back covers."""
+        self._checkpoint_sums = placement.expect(read_tensors(self.model_config.model, self._served))
         self.mirror_checkpoint()
-        covered = frozenset(shares.index[spec.name] for spec in self.text_specs)
+        covered = frozenset(shares.index[spec.name] for spec in self._served)
         self.read_back = ReadBack(model, self.plan, placement, covered)
         routers = (
             RouterReader.bind(vllm_config, model) if vllm_config.additional_config.get(ROUTING) else None
@@ -118,11 +118,22 @@ class Receiver(WeightTransferEngine):
         self.routers = routers if all(_from_all_ranks(routers is not None)) else None
         """It is for the witness, which comes too late to make it."""
 
+    def expected_sums(self, version: int) -> Sums | None:
+        """The checksums that the model must have. A tower that was not pushed has the checkpoint's."""
+        placement = self.intake.placement
+        if not version:
+            return self._checkpoint_sums
+        if placement.sums is None or not (original := self.towers - placement.pushed):
+            return placement.sums
+        return np.where(
+            [need.tensor in original for need in placement.needs], self._checkpoint_sums, placement.sums
+        )
+
     def mirror_checkpoint(self) -> None:
         """Put version 0 in the mirror, which vLLM's own loader does not pass through."""
         placement = self.intake.placement
         held = {placement.shares.specs[index] for index in placement.mirrored if placement.homes[index]}
-        specs = [spec for spec in self.text_specs if spec in held]
+        specs = [spec for spec in self._served if spec in held]
         placement.write_tensors(read_tensors(self.vllm_config.model_config.model, specs))
 
     def _reload_checkpoint(self) -> None:

@@ -84,7 +84,8 @@ class WorkerSteps:
             "uuid": device_uuid(receiver.device),
             "kv_cache_bytes": kv_bytes,
             "shares": b"" if self.worker.rank else self.placement.shares.encode(),
-            "covered": [] if self.worker.rank else sorted(receiver.read_back.tensors),
+            "covered": [] if self.worker.rank else sorted(receiver.read_back.tensors - receiver.towers),
+            "towers": [] if self.worker.rank else sorted(receiver.towers),
         }
 
     def arm(self, fault: str | None) -> bool:
@@ -170,7 +171,7 @@ class WorkerSteps:
     def begin_read_back(self, version: int) -> None:
         """It runs on a thread, so that the engine can decode meanwhile."""
         staging.drain(self.placement.device)
-        held, sums = self._witness.version, self.placement.sums if version else self.receiver.checkpoint_sums
+        held, sums = self._witness.version, self.receiver.expected_sums(version)
 
         def read() -> Sums:
             if held != version or sums is None:

@@ -89,7 +89,9 @@ def test_a_published_mixture_of_experts_takes_a_bfloat16_trainer(ray_cluster, tm
     fp8_copy.write(tmp_path / "plain", tmp_path / "model", scheme)
     layout = {} if scheme.powers_of_two else {"tensor_parallel": 2, "expert_parallel": True}
     with Rig(tmp_path / "model", name="fp8", **layout, **PATIENT) as rig:
-        trainer = tiny.make_model(1, "qwen3_moe", **EXPERTS).bfloat16().float()
+        trainer = tiny.make_model(1, "qwen3_moe", **EXPERTS)
+        for parameter in trainer.parameters():  # `bfloat16()` would round its rotary frequencies too
+            parameter.data = parameter.data.bfloat16().float()
         samples, report = across_a_sync_and_a_failover(rig, trainer)
         assert report.max_error < 1e-4
         assert all(t.quantization == str(scheme) and t.routed_experts is not None for t in samples)

@@ -98,7 +98,7 @@ def on_two_nodes(layout, root):
         assert max(rank["received"] for rank in ranks) < 0.55 * report.nbytes
 
         # Each of these is restored from the kept copy, which only the head can see.
-        outlive(rig, lambda: workers(members(further_node(rig)))[0].kill(), "on its node 1: Worker proc")
+        outlive(rig, lambda: workers(members(further_node(rig)))[0].kill(), "on its node 1: a worker died")
         outlive(rig, lose_node, "on its node 1")
 
         for path in (root / "head").rglob("*.weights"):

@@ -26,7 +26,7 @@ from rollout.controller.store import StateStore
 from rollout.engine.actor import EngineActor
 from rollout.engine.progress import StallTimer
 from rollout.models.layout import Layout, TensorSpec
-from rollout.protocol.messages import Delivery, EngineInfo, Launch, ModelInfo, SyncRequest
+from rollout.protocol.messages import Delivery, Digests, EngineInfo, Launch, ModelInfo, SyncRequest
 from rollout.sync import kept
 from rollout.sync.coordinator import Sync
 from rollout.sync.engine import EngineUpdater
@@ -122,7 +122,7 @@ class Core:
         await self._hook("read_back")
         if self.weights != (manifest.digest if manifest else ""):
             raise SyncError("w is not what was loaded", "verify", "rank 0")
-        return self.weights
+        return Digests(self.weights, self.weights)
 
     def close(self):
         self.held = set()

@@ -12,7 +12,7 @@ from rollout.engine.requests import RequestManager
 from rollout.engine.sessions import Session
 from rollout.engine.stops import StopScanner
 from rollout.protocol.columns import TokenColumns
-from rollout.protocol.messages import EngineRequest
+from rollout.protocol.messages import Digests, EngineRequest
 from tests import tiny
 
 TOKENIZER = tiny.make_tokenizer().backend_tokenizer
@@ -172,7 +172,7 @@ def test_the_gate_holds_tokens_until_their_version_has_a_digest():
             for token in (7, 8):
                 deliver(gate, "s-0", columns([token], version), None)
             assert manager.tokens == 2 * version
-            gate.open(version, f"digest {version}")
+            gate.open(version, Digests(f"digest {version}", "with towers"))
 
     assert [(s.columns, s.note, s.seal) for s in on_an_engine(script)] == [
         (columns([7, 8], 0), {"digest": (0, "digest 0")}, 15),
@@ -190,7 +190,7 @@ def test_held_tokens_that_are_never_cleared_go_nowhere_and_their_samples_go_back
         deliver(gate, "s-0", columns([7], 1), None)
         getattr(gate, verdict)()
         deliver(gate, "s-0", columns([8], 1), None)  # it was on its way from the core
-        gate.open(1, "digest")
+        gate.open(1, Digests("digest", "with towers"))
         await turn()
         assert core.finished == ["s-0"]
 

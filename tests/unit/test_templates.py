@@ -81,6 +81,7 @@ def codec_of(name):
     )
     model = SimpleNamespace(
         tokenizer_json=backend.to_str(),
+        vision=None,
         tokenizer_pickle=pickle.dumps(tokenizer),
         vocab_size=backend.get_vocab_size(),
         max_model_len=1 << 16,
@@ -125,7 +126,7 @@ def play(name, scene):
         own = own[: ends[-1] + 1]
     codec.model.eos_token_ids = (257, *(token for token in own[-1:] if token >= 256))
     said = ids_of(codec, "LAST") + own
-    ids, _ = continuation(codec, USER, said, observed, options)
+    (ids, _), _ = continuation(codec, USER, said, observed, options)
     # Some templates end the last reply in another way than an earlier one, and what was sampled must stay.
     if own != following[: len(own)]:
         kept = next(at for at, pair in enumerate(zip(own, following, strict=False)) if len({*pair}) > 1)
@@ -173,14 +174,14 @@ def test_each_end_of_a_turn_is_followed_by_the_next_turn(name, reply, following)
     codec = codec_of(name)
     said = ids_of(codec, reply)
     codec.model.eos_token_ids = (257, *(token for token in said[-1:] if token >= 256))
-    assert text_of(codec, continuation(codec, USER, said, AGAIN, {})[0]).startswith(following)
+    assert text_of(codec, continuation(codec, USER, said, AGAIN, {})[0].ids).startswith(following)
 
 
 def test_gpt_oss_takes_a_result_for_the_tool_that_the_reply_called():
     codec, result = codec_of("gptoss"), [{"role": "tool", "content": "Sunny"}]
     said = ids_of(codec, '<|channel|>commentary to=functions.clock json<|message|>{"city": "Oslo"}<|call|>')
     codec.model.eos_token_ids = (257, said[-1])
-    following = text_of(codec, continuation(codec, USER, said, result, {"tools": TOOLS})[0])
+    following = text_of(codec, continuation(codec, USER, said, result, {"tools": TOOLS})[0].ids)
     assert following.startswith(
         '<|start|>functions.clock to=assistant<|channel|>commentary<|message|>"Sunny"'
     )
@@ -191,7 +192,7 @@ def test_gpt_oss_takes_a_result_for_the_tool_that_the_reply_called():
 def test_a_tool_that_the_reply_only_mentions_is_not_taken_for_the_one_that_it_called():
     codec = codec_of("gemma4")
     said = ids_of(codec, "Not the clock. <|tool_call>call:weather{city:x}<tool_call|>")
-    ids, _ = continuation(codec, USER, said, [{"role": "tool", "content": "Sunny"}], {"tools": TOOLS})
+    (ids, _), _ = continuation(codec, USER, said, [{"role": "tool", "content": "Sunny"}], {"tools": TOOLS})
     assert "response:weather" in text_of(codec, ids)
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from rollout.engine.support import ignores_windows
 from rollout.errors import ServiceError
+from rollout.models import vision
 
 _GATED_DELTA = ("qwen3_next", "qwen3_next_mtp", "qwen3_5_text", "qwen3_5_moe_text", "qwen3_5_mtp")
 
@@ -32,17 +33,13 @@ def check_config(config: Any) -> None:
     )
     for model in (config.model_config, getattr(config.speculative_config, "draft_model_config", None)):
         if model is not None:
-            refuse(
-                _model_features(
-                    model, getattr(config.model_config.multimodal_config, "language_model_only", True)
-                )
-            )
+            refuse(_model_features(model))
 
 
-def _model_features(model: Any, without_towers: bool) -> dict[str, Any]:
+def _model_features(model: Any) -> dict[str, Any]:
     text = model.hf_text_config
     gated_delta = text.model_type in _GATED_DELTA
-    text_only = gated_delta and without_towers
+    tested = gated_delta or model.hf_config.model_type in vision.FAMILIES
     return {
         "hybrid or Mamba layers, other than Qwen's": not gated_delta
         and (model.is_hybrid or model.is_attention_free or model.has_inner_state),
@@ -53,7 +50,7 @@ def _model_features(model: Any, without_towers: bool) -> dict[str, Any]:
         "a sliding window on only some of Qwen3's layers": ignores_windows(text),
         "chunked attention": getattr(text, "attention_chunk_size", None),
         "dual chunk attention": getattr(text, "dual_chunk_attention_config", None),
-        "multimodal models": not text_only and (model.is_multimodal_model or model.uses_mrope),
+        "this family of multimodal models": not tested and (model.is_multimodal_model or model.uses_mrope),
         "encoder-decoder models": model.is_encoder_decoder,
         "diffusion models": model.is_diffusion,
         "pooling models": model.runner_type == "pooling",

@@ -10,7 +10,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from tests import tiny
+from rollout.models import vision
+from tests import tiny, vlms
 
 _TEXT = dict(
     vocab_size=tiny.VOCAB,
@@ -56,9 +57,9 @@ _GEMMA_VISION = dict(
 
 def _qwen_vl(text, sections, **rope):
     rope |= dict(rope_type="default", rope_theta=1e6, mrope_section=sections, mrope_interleaved=True)
-    vision = dict(_QWEN_VISION, deepstack_visual_indexes=[0] if "layer_types" not in text else [])
+    tower = dict(_QWEN_VISION, deepstack_visual_indexes=[0] if "layer_types" not in text else [])
     return dict(
-        text_config=_TEXT | text | {"rope_parameters": rope}, vision_config=vision, tie_word_embeddings=False
+        text_config=_TEXT | text | {"rope_parameters": rope}, vision_config=tower, tie_word_embeddings=False
     )
 
 
@@ -117,6 +118,17 @@ class Family:
     def has_vision(self):
         return "vision_config" in self.settings
 
+    @property
+    def takes_images(self):
+        return self._model_type in vision.FAMILIES
+
+    def add_processor(self, folder):
+        vlms.make_processor(self._model_type).save_pretrained(folder)
+
+    @property
+    def _model_type(self):
+        return getattr(transformers, self.architecture).config_class.model_type
+
 
 FAMILIES = {
     "Llama 3": Family("LlamaForCausalLM", _TEXT, {"model.layers.0.self_attn.k_proj.weight": (128, 128)}),
@@ -145,6 +157,16 @@ FAMILIES = {
         _with_mtp("mtp.fc.weight"),
         fused=True,
     ),
+    "Qwen2.5-VL": Family(
+        "Qwen2_5_VLForConditionalGeneration",
+        dict(
+            text_config=_TEXT
+            | dict(head_dim=32, rope_parameters=dict(rope_theta=1e6, mrope_section=[6, 5, 5])),
+            vision_config=_QWEN_VISION | dict(fullatt_block_indexes=[0]),
+            tie_word_embeddings=False,
+        ),
+        {"model.norm.weight": (128,), "visual.blocks.0.attn.qkv.weight": (192, 64)},
+    ),
     "Qwen3-VL": Family(
         "Qwen3VLForConditionalGeneration",
         _qwen_vl({}, [12, 10, 10]),
@@ -159,6 +181,18 @@ FAMILIES = {
         },
         _transposed_experts,
         fused=True,
+    ),
+    "SmolVLM": Family(
+        "Idefics3ForConditionalGeneration",
+        dict(
+            text_config=_TEXT | dict(model_type="llama"),
+            vision_config=_without(_GEMMA_VISION, "vision_use_head"),
+            pad_token_id=tiny.PAD,
+        ),
+        {
+            "model.text_model.norm.weight": (128,),
+            "model.connector.modality_projection.proj.weight": (128, 256),
+        },
     ),
     "Gemma 3 1B": Family(
         "Gemma3ForCausalLM", _TEXT | _TIED, {"model.layers.0.pre_feedforward_layernorm.weight": (128,)}

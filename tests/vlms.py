@@ -82,7 +82,7 @@ def _settings(kind):
         text |= hybrids._LAYERS
         rope |= dict(mrope_section=[2, 1, 1], partial_rotary_factor=0.25)
     if kind.endswith("moe"):
-        text |= hybrids._EXPERTS
+        text |= hybrids._EXPERTS | {"norm_topk_prob": True}
     marks = {name: number(token) for name, token in _QWEN_TOKENS.items()}
     return dict(text_config=text | {"rope_parameters": rope}, vision_config=vision, **marks)
 

@@ -150,11 +150,15 @@ class EngineActor:
 
     async def set_pause(self, pause: Pause) -> None:
         """After a pause, this returns once clients have the tokens that came before it."""
-        await self.updater.set_pause(pause)
-        if pause.paused:
-            await self.updater.await_read_back()
-            await self.refresh()
-            await await_delivery(list(self.manager.sessions.values()))
+        try:
+            await self.updater.set_pause(pause)
+            if pause.paused:
+                await self.updater.await_read_back()
+                await self.refresh()
+                await await_delivery(list(self.manager.sessions.values()))
+        except Exception:
+            self._raise_if_failed()  # vLLM says only that its core is dead
+            raise
 
     async def refresh(self) -> dict[str, Any]:
         """Ask the scheduler for its totals. The answer follows every output that came before it."""

@@ -317,7 +317,7 @@ def test_each_family_agrees_with_transformers(ray_cluster, tmp_path, kind, setti
         assert_exact(rig, [episode.trajectory()])
         samples = rig.client.generate(chats(), SAMPLING)
         assert_trainable(model, samples)
-        if "vl" in kind:
+        if kind.startswith("qwen3_vl"):  # the others would let samples see each other, and are refused
             assert_trainable(model, samples, packed_batch)
 
 

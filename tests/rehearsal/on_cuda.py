@@ -11,6 +11,7 @@ import torch
 
 from rollout.common.env import environment
 from rollout.engine.args import engine_env
+from rollout.models.headers import read_tensors
 from rollout.protocol.messages import Launch
 from rollout.sync.geometry import whole
 from rollout.sync.shares import Corrupt
@@ -32,8 +33,10 @@ def configure(config, **switches):
 def _facts(config):
     from vllm.platforms import current_platform
 
+    from scheduler_ext.witness import counts_drafts
+
     scheduler, cache, graphs = config.scheduler_config, config.cache_config, config.compilation_config
-    parallel = config.parallel_config
+    parallel, multimodal = config.parallel_config, config.model_config.multimodal_config
     return {
         "platform": current_platform.device_type,
         "tokens": scheduler.max_num_batched_tokens,
@@ -57,6 +60,12 @@ def _facts(config):
             "node": parallel.node_rank,
             "port": parallel.master_port,
             "experts": parallel.enable_expert_parallel,
+        },
+        "counts_drafts": counts_drafts(config),
+        "media": {
+            kind: multimodal.get_limit_per_prompt(kind)
+            for kind in ("image", "video")
+            if multimodal is not None
         },
         "dtype": config.model_config.dtype,
         "head_dtype": config.model_config.head_dtype,
@@ -83,6 +92,21 @@ def settings_of_vllm_serve(config):
         config.expert_parallel,
     )
     return _facts(args.create_engine_config(UsageContext.OPENAI_API_SERVER))
+
+
+def head_parameters(config):
+    """The parameters of vLLM's MTP class that the tensors which we send to it leave unloaded, and all of them."""
+    from vllm.config import set_current_vllm_config
+    from vllm.model_executor.model_loader.utils import initialize_model
+
+    setup = configure(config)
+    with loaded(config), set_current_vllm_config(setup.config), TensorsOnCpu():
+        head = initialize_model(
+            setup.config, "draft", model_config=setup.config.speculative_config.draft_model_config
+        )
+        done = head.load_weights(read_tensors(config.model, setup.draft_layout.tensors))
+    names = [name for name, _ in head.named_parameters()]
+    return [name for name in names if name not in done], names
 
 
 def layout_of(config):
@@ -120,7 +144,7 @@ def _missed_flips(steps, model):
         byte = parameter.data[(0,) * parameter.ndim].reshape(1).view(torch.uint8)[:1]
         byte ^= 1
         with contextlib.suppress(Corrupt):
-            steps.receiver.read_back.run(steps.placement.sums)
+            steps.receiver.read_back.run(steps.receiver.expected_sums(2))
             missed.append(name)
         byte ^= 1
     return missed
@@ -158,7 +182,10 @@ def update(config, pushed: str, expected: str):
         worker.init_weight_transfer_engine = lambda info: receiver.init_transfer_engine(Join(**info))
         _read_back(steps := WorkerSteps(worker), 0)
         was_delta = _push(steps, torch.load(pushed))
-        digest = steps.placement.shares.manifest(_read_back(steps, 2), receiver.text_specs).digest
+        shares = steps.placement.shares
+        digest = shares.manifest(
+            _read_back(steps, 2), [shares.specs[i] for i in receiver.read_back.tensors]
+        ).digest
         missed = _missed_flips(steps, model)
     with loaded(config.replace(model=os.fspath(expected))) as (_, cold):
         ours, theirs = _tensors(model), _tensors(cold)

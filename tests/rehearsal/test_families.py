@@ -64,7 +64,9 @@ def test_an_update_equals_a_cold_load_of_the_new_weights(cuda, published, tmp_pa
     for version, source in enumerate([str(new), trainer, str(old)]):
         given.take(version, source, trainer)
     assert [given.of(v, result["digest"]) == result["digest"] for v in range(3)] == [True, True, False]
-    assert result["runs_as_loaded"] == (name in {"Llama 3", "Qwen3", "Qwen3-VL", "Gemma 3 1B", "Gemma 3"})
+    assert result["runs_as_loaded"] == (
+        name in {"Llama 3", "Qwen3", "Qwen2.5-VL", "SmolVLM", "Qwen3-VL", "Gemma 3 1B", "Gemma 3"}
+    )
 
 
 @pytest.mark.parametrize("name", [name for name in FAMILIES if name != "gpt-oss"])
@@ -123,6 +125,34 @@ def test_a_vision_tower_that_the_engine_loaded_and_the_trainer_lacks_stays_as_it
     assert result["unchanged"] == [name for name in result["parameters"] if "visual" in name] != []
 
 
+@pytest.mark.parametrize("name", [name for name, family in FAMILIES.items() if family.takes_images])
+@pytest.mark.parametrize("pushed", [True, False])
+def test_with_images_on_the_tower_is_updated_and_read_back(cuda, published, tmp_path, name, pushed):
+    old, new = (shutil.copytree(published(name, seed), tmp_path / str(seed)) for seed in (0, 1))
+    tensors = load_file(new / "model.safetensors")
+    tower = read_layout(str(new), "bfloat16").optional
+    if not pushed:
+        tensors |= {
+            name: tensor for name, tensor in load_file(old / "model.safetensors").items() if name in tower
+        }
+        save_file(tensors, new / "model.safetensors")
+    for folder in (old, new):
+        FAMILIES[name].add_processor(folder)
+    result = synced(cuda, tmp_path, old, {n: t for n, t in tensors.items() if pushed or n not in tower}, new)
+    seeing = [each for each in result["parameters"] if re.search("visual|vision|connector", each)]
+    assert len(seeing) > 10 and result["unchanged"] == ([] if pushed else seeing)
+    assert (result["unlike_cold"], result["moved"], result["unread"], result["missed_flips"]) == (
+        [],
+        [],
+        [],
+        [],
+    )
+
+    given = GivenDigests({0: {result["digest"][:TAG_LENGTH]: "bfloat16"}}, [])
+    given.take(0, str(new), None)
+    assert given.of(0, result["digest"]) == result["digest"]
+
+
 def test_experts_that_start_at_zero_still_take_a_delta_in_the_layout_of_their_kernel(
     cuda, published, tmp_path
 ):
@@ -159,7 +189,9 @@ def test_the_bridge_gives_back_the_published_tensors(published, name, form):
 @EACH
 def test_only_what_text_never_passes_through_may_be_left_out(published, name):
     layout = read_layout(str(published(name, 0)), "bfloat16")
-    vision = {spec.name for spec in layout.tensors if re.search("visual|vision_tower|multi_modal", spec.name)}
+    vision = {
+        spec.name for spec in layout.tensors if re.search("visual|vision_|multi_modal|connector", spec.name)
+    }
     assert layout.optional == vision and bool(vision) == FAMILIES[name].has_vision
 
 

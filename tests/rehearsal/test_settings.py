@@ -14,7 +14,7 @@ from transformers import Qwen3ForCausalLM, Qwen3MoeForCausalLM
 from rollout import ConfigError, ServiceConfig
 from rollout.checks.matrix import Case, tight_config
 from rollout.protocol.messages import Rendezvous
-from tests import tiny
+from tests import hybrids, tiny, vlms
 from tests.families import FAMILIES
 from tests.rehearsal import on_cuda
 from tests.rehearsal.pretend import MEMORY
@@ -160,6 +160,31 @@ def test_a_hybrid_model_gets_no_more_sequences_than_its_cache_has_states_for(cud
     found = cuda(on_cuda.settings, config)
     assert 64 < found["sequences"] == found["graph_requests"] < 256
     assert cuda(on_cuda.settings, config.replace(engine_args={"max_num_seqs": 512}))["sequences"] == 512
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5", "qwen3_next"])
+def test_mtp_keeps_async_scheduling_and_graphs_and_gets_the_guard_on_counts(cuda, tmp_path, kind):
+    config = ServiceConfig(model=hybrids.save_hybrid(tmp_path, 0, kind), dtype="bfloat16")
+    assert not cuda(on_cuda.settings, config)["counts_drafts"]
+    found = cuda(on_cuda.settings, config := config.replace(speculative={"method": "mtp"}))
+    assert found["counts_drafts"] and found["async"] and found["prefix_caching"]
+    assert found["graph_tokens"] == 4 * found["sequences"]
+
+    # The head borrows these two from the policy.
+    unloaded, names = cuda(on_cuda.head_parameters, config)
+    assert len(names) > 10 and set(unloaded) <= {"model.embed_tokens.weight", "lm_head.weight"}
+
+
+def test_images_are_on_unless_the_tower_is_left_out(cuda, tmp_path):
+    config = ServiceConfig(model=vlms.save_vlm(tmp_path, 0, "qwen3_vl"))
+    found = cuda(on_cuda.settings, config)
+    assert (found["media"], found["async"], found["graphs"]) == (
+        {"image": 999, "video": 0},
+        True,
+        "FULL_AND_PIECEWISE",
+    )
+    without = config.replace(engine_args={"language_model_only": True})
+    assert cuda(on_cuda.settings, without)["media"] == {"image": 0, "video": 0}
 
 
 def test_the_235b_config_spans_two_nodes_and_splits_its_experts(cuda, shipped):

@@ -161,7 +161,11 @@ FAMILIES = {
         "Qwen2_5_VLForConditionalGeneration",
         dict(
             text_config=_TEXT
-            | dict(head_dim=32, rope_parameters=dict(rope_theta=1e6, mrope_section=[6, 5, 5])),
+            | dict(
+                head_dim=32,
+                num_key_value_heads=4,
+                rope_parameters=dict(rope_theta=1e6, mrope_section=[6, 5, 5]),
+            ),
             vision_config=_QWEN_VISION | dict(fullatt_block_indexes=[0]),
             tie_word_embeddings=False,
         ),

@@ -63,7 +63,8 @@ class LoadPlan:
         before = self._measure(views)
         for name, _ in itertools.chain(model.named_parameters(remove_duplicate=False), model.named_buffers()):
             mark_loaded(model, name)
-        with ReadWatch({address(view) for each in views.values() for view in each}) as watch:
+        watch = ReadWatch({address(view) for each in views.values() for view in each})
+        with torch.compiler.set_stance("force_eager"), watch:  # compiled code would show it fake tensors
             finish_reload(model, model_config, device)
 
         addresses = set(map(address, _tensors(model)))  # post-load processing may give a weight new memory

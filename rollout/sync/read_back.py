@@ -122,8 +122,10 @@ def _group_by_parameter(
         for writes in plan.writes.values()
         for write in writes
     }
+    # A quantised model has a scalar for each KV scale, even if its checkpoint has none.
+    has_scalars = any(not shares.specs[piece.tensor].shape for piece in rest.pieces)
     for name, parameter in model.named_parameters():
-        if id(parameter) not in planned:
+        if id(parameter) not in planned and (parameter.ndim or has_scalars):
             module, _, attribute = name.rpartition(".")
             rest.slots.append((model.get_submodule(module), attribute))
     # A loader that narrows a tensor can keep the checkpoint's values, and still round those of a later version.

@@ -72,9 +72,12 @@ def masters(seed, device="cpu", specs=SPECS):
 
 def nudged(tensors, seed, share=0.01):
     generator = torch.Generator().manual_seed(seed)
-    return {
-        n: t + (torch.rand(t.shape, generator=generator) < share).to(t.device) for n, t in tensors.items()
-    }
+
+    def nudge(tensor):
+        chosen = (torch.rand(tensor.shape, generator=generator) < share).to(tensor.device)
+        return tensor + chosen if tensor.element_size() > 1 else (tensor.float() * ~chosen).to(tensor.dtype)
+
+    return {name: nudge(tensor) for name, tensor in tensors.items()}
 
 
 def same_bits(one, other):

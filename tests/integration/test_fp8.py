@@ -19,13 +19,15 @@ from rollout.alignment import audit
 from rollout.engine import fp8_copy
 from rollout.models.fp8 import Fp8
 from rollout.models.pretrained import load_language_model
-from tests import tiny
+from tests import tiny, trainer_process, trainers
 from tests.integration.test_large_engines import PATIENT
 from tests.rig import Rig, prompts
 from trainer_bridge import TrainerBridge
 
 WIDE = dict(hidden_size=256, intermediate_size=256, head_dim=128, initializer_range=0.08)
 EXPERTS = WIDE | dict(moe_intermediate_size=128, num_experts=8, norm_topk_prob=True)
+CUT = WIDE | dict(intermediate_size=384)
+"""Two ranks get a block and a half each."""
 SAMPLING = Sampling(max_tokens=32, ignore_eos=True)
 
 
@@ -73,6 +75,29 @@ def test_a_checkpoint_and_each_sync_are_quantised(ray_cluster, tmp_path):
         for folder in (tmp_path / "model", tmp_path / "snapshot"):
             rig.assert_serves(rig.sync(folder).version)
         assert rig.client.status().digest == delta.digest
+
+
+def push_shards(client, group):
+    model = trainers.fsdp2(tiny.make_model(1, **CUT))
+    torch.distributed.tensor.DTensor.full_tensor = None
+    with TrainerBridge(client, model, group=group) as bridge:
+        return bridge.sync()
+
+
+@pytest.mark.slow
+def test_sharded_ranks_quantise_blocks_that_lie_across_them_as_one_trainer_does(ray_cluster, tmp_path):
+    with Rig(tiny.save_model(tmp_path / "model", **CUT), name="fp8", quantization="fp8", **PATIENT) as rig:
+        arguments = tmp_path / "rendezvous", push_shards
+        ranks = [trainer_process.start(trainer_process.as_rank, "fp8", rank, *arguments) for rank in (0, 1)]
+        try:
+            sharded, other = (pipe.recv() for _, pipe in ranks)
+        finally:
+            for process, _ in ranks:
+                process.join(60)
+                process.kill()
+        rig.weights[1] = tiny.make_model(1, **CUT)
+        rig.assert_serves(1)
+        assert sharded.digest == other.digest == rig.sync(rig.weights[1]).digest
 
 
 def test_a_model_with_nothing_to_quantise_is_refused(tmp_path):

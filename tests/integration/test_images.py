@@ -15,13 +15,15 @@ import PIL.ImageDraw
 import pytest
 import requests
 import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText
 
 from rollout import InputError, Sampling, load_trajectories, save_trajectories
 from rollout.alignment import audit
+from rollout.cli.generate import generate
 from rollout.gateway import Gateway
 from rollout.models import checkpoint, vision
-from tests import vlms
+from tests import hybrids, vlms
 from tests.integration.test_large_engines import PATIENT
 from tests.rig import Rig, _seeds
 from tests.vlms import as_file, chat, picture
@@ -262,6 +264,56 @@ def test_agents_send_images_in_each_api_and_their_sessions_stay_one_branch(rig):
         assert base64.b64decode(exported["trajectories"][0]["images"][1]["data"]) == as_file(picture(8))
 
 
+def test_a_tools_result_may_be_an_image_in_each_api(rig):
+    url = data_url(picture())
+    block = {
+        "type": "image",
+        "source": {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]},
+    }
+    output = [{"type": "input_text", "text": "See"}, {"type": "input_image", "image_url": url}]
+    bodies = {
+        "chat/completions": {"messages": [shown(url) | {"role": "tool", "tool_call_id": "1"}]},
+        "responses": {"input": [{"type": "function_call_output", "call_id": "1", "output": output}]},
+        "messages": {
+            "max_tokens": 4,
+            "messages": [
+                {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "1", "content": [block]}]}
+            ],
+        },
+    }
+    with Gateway(rig.client) as gateway, gateway.session(sampling=SHORT) as session:
+        for route, body in bodies.items():
+            headers = {"Authorization": f"Bearer {session.api_key}"}
+            reply = requests.post(
+                f"{session.base_url}/{route}",
+                json=body | {"model": gateway.model},
+                headers=headers,
+                timeout=60,
+            )
+            assert reply.ok, reply.text
+    assert [[image.data for image in t.images] for t in session.trajectories()] == [[as_file(picture())]] * 3
+    assert_exact(rig, session.trajectories())
+
+
+def test_a_stream_and_a_file_of_prompts_take_rows_with_images(rig, tmp_path):
+    picture().save(tmp_path / "a.png")
+    with rig.client.stream([{"prompt": chat("Why?"), "image": picture()}], SHORT) as stream:
+        ((streamed,),) = list(stream)
+    (tmp_path / "rows.csv").write_text("prompt,image\nWhy?,a.png\n")
+    generate(
+        tmp_path / "rows.csv",
+        tmp_path / "out.parquet",
+        chat=True,
+        max_tokens=4,
+        name="images",
+        address=rig.client._address,
+    )
+    (stored,) = load_trajectories(tmp_path / "out.parquet")
+    assert (stored.prompt_ids, stored.metadata) == (streamed.prompt_ids, {"image": "a.png"})
+    assert [t.images[0].open().tobytes() for t in (streamed, stored)] == [picture().tobytes()] * 2
+    assert_exact(rig, [streamed, stored])
+
+
 def test_the_gateway_fetches_and_reads_only_where_it_may(rig, host, tmp_path):
     name, folder, asked = host
     picture().save(tmp_path / "outside.png")
@@ -319,6 +371,23 @@ def test_each_family_agrees_with_transformers(ray_cluster, tmp_path, kind, setti
         assert_trainable(model, samples)
         if kind.startswith("qwen3_vl"):  # the others would let samples see each other, and are refused
             assert_trainable(model, samples, packed_batch)
+
+
+@pytest.mark.slow
+def test_mtp_and_a_bfloat16_engine_take_images(ray_cluster, tmp_path):
+    vlms.save_vlm(tmp_path, 0, "qwen3_5")
+    stored = {name: tensor.clone() for name, tensor in load_file(tmp_path / "model.safetensors").items()}
+    save_file(stored | hybrids.mtp_head(stored), tmp_path / "model.safetensors", {"format": "pt"})
+    settings = {
+        "speculative": {"method": "mtp", "num_speculative_tokens": 2},
+        "engine_args": {"max_num_seqs": 4},
+    }
+    with Rig(tmp_path, name="mtp-images", dtype="bfloat16", **settings, **PATIENT) as rig:
+        job = rig.hold(chats(), Sampling(max_tokens=16, ignore_eos=True), tokens=2)
+        rig.sync(fresh("qwen3_5"))
+        rig.client.resume()
+        assert rig.assert_sound(job.result()).stamps == {0: "digests", 1: "digests"}
+        assert rig.total("drafts_proposed")
 
 
 @pytest.mark.slow

@@ -86,6 +86,7 @@ def settings_of_vllm_serve(config):
         config.model,
         max_model_len=config.max_model_len,
         tensor_parallel_size=config.tensor_parallel,
+        nnodes=config.nodes_per_engine,
     )
     args.pipeline_parallel_size, args.enable_expert_parallel = (
         config.pipeline_parallel,
@@ -102,7 +103,7 @@ def head_parameters(config):
     setup = configure(config)
     with loaded(config), set_current_vllm_config(setup.config), TensorsOnCpu():
         head = initialize_model(
-            setup.config, "draft", model_config=setup.config.speculative_config.draft_model_config
+            setup.config, prefix="draft", model_config=setup.config.speculative_config.draft_model_config
         )
         done = head.load_weights(read_tensors(config.model, setup.draft_layout.tensors))
     names = [name for name, _ in head.named_parameters()]
@@ -120,7 +121,8 @@ def loaded(config):
 
     vllm_config = configure(config).config
     vllm_config.load_config.device, vllm_config.load_config.use_tqdm_on_load = "cpu", False
-    with set_current_vllm_config(vllm_config), TensorsOnCpu():
+    variables = environment(engine_env(Launch(config, "rehearsal", "cuda", 1, True)))
+    with variables, set_current_vllm_config(vllm_config), TensorsOnCpu():
         yield vllm_config, get_model(vllm_config=vllm_config)
 
 

@@ -1,6 +1,7 @@
 """Makes this process look to vLLM like a node of eight H100s, on which every tensor lands on the CPU.
 
-Only the driver is pretended. The platform, configs, model classes and loaders are vLLM's own for CUDA.
+Only the driver is pretended, and two FP8 kernels that run at a load. The platform, configs, model classes and
+loaders are vLLM's own for CUDA.
 """
 
 import ctypes
@@ -16,6 +17,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from rollout.errors import RolloutError
+from rollout.models.fp8 import Fp8
 
 NAME, MEMORY, CAPABILITY, MULTIPROCESSORS = "NVIDIA H100 80GB HBM3", 81_559 << 20, (9, 0), 132
 _NO_DEVICE = 100
@@ -47,6 +49,13 @@ def install(scratch):
     # vLLM would inspect each architecture in a fresh interpreter, which has no pretend driver.
     mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda inspect: inspect()).start()
     _be_the_only_rank()
+    kernels = "vllm.model_executor.kernels.linear.scaled_mm.flashinfer"
+    mock.patch(f"{kernels}._dynamic_flashinfer_deepgemm_blockscale_gemm_op", _fp8_product).start()
+
+
+def _fp8_product(x, values, scales, *_):
+    """After each load, MLA dequantises a weight by multiplying the identity with it."""
+    return (x.float() @ Fp8().dequantise(values, scales).T).to(x.dtype)
 
 
 def call(function, *args, **kwargs):
@@ -145,6 +154,11 @@ class TensorsOnCpu(TorchFunctionMode):
         kwargs = dict(kwargs or {})
         if "device" in kwargs:
             kwargs["device"] = "cpu" if isinstance(kwargs["device"], int) else moved(kwargs["device"])
+        if str(function) == "deep_gemm.transform_sf_into_required_layout":
+            # On an H100, DeepGEMM only checks a weight's float32 scales for blocks of 128 by 128, and returns them.
+            scales = args[0] if args else kwargs["sf"]
+            assert scales.dtype == torch.float32 and scales.is_contiguous()
+            return scales
         if function is torch.Tensor.to:
             args = tuple(map(moved, args))
         return function(*args, **kwargs)

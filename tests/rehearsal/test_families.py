@@ -138,7 +138,8 @@ def test_with_images_on_the_tower_is_updated_and_read_back(cuda, published, tmp_
         save_file(tensors, new / "model.safetensors")
     for folder in (old, new):
         FAMILIES[name].add_processor(folder)
-    result = synced(cuda, tmp_path, old, {n: t for n, t in tensors.items() if pushed or n not in tower}, new)
+    trainer = {n: t for n, t in tensors.items() if (pushed or n not in tower) and not n.startswith("mtp.")}
+    result = synced(cuda, tmp_path, old, trainer, new)
     seeing = [each for each in result["parameters"] if re.search("visual|vision|connector", each)]
     assert len(seeing) > 10 and result["unchanged"] == ([] if pushed else seeing)
     assert (result["unlike_cold"], result["moved"], result["unread"], result["missed_flips"]) == (

@@ -36,7 +36,7 @@ EXPECTED = {
     },
     "h100-8": {"executor": "mp", "utilization": 0.94, "extensible": True, "kv_bytes": None},
     "h100-multinode": {"executor": "mp", "utilization": 0.94, "extensible": True, "kv_bytes": None},
-    "h100-235b": {"executor": "mp", "utilization": 0.9, "extensible": True, "kv_bytes": None},
+    "h100-235b": {"executor": "mp", "utilization": 0.94, "extensible": True, "kv_bytes": None},
 }
 
 

@@ -66,6 +66,7 @@ class Rig:
             for s in connection.samples.values()
         ]
         while min(len(sample.columns) for sample in samples if sample.job is job) < tokens:
+            assert not job.done(), [sample.error for sample in job.result()]
             self.step()
         assert not job.done()
         return job

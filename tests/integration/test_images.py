@@ -17,10 +17,11 @@ import requests
 import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText
+from typer.testing import CliRunner
 
 from rollout import InputError, Sampling, load_trajectories, save_trajectories
 from rollout.alignment import audit
-from rollout.cli.generate import generate
+from rollout.cli import build
 from rollout.gateway import Gateway
 from rollout.models import checkpoint, vision
 from tests import hybrids, vlms
@@ -300,14 +301,9 @@ def test_a_stream_and_a_file_of_prompts_take_rows_with_images(rig, tmp_path):
     with rig.client.stream([{"prompt": chat("Why?"), "image": picture()}], SHORT) as stream:
         ((streamed,),) = list(stream)
     (tmp_path / "rows.csv").write_text("prompt,image\nWhy?,a.png\n")
-    generate(
-        tmp_path / "rows.csv",
-        tmp_path / "out.parquet",
-        chat=True,
-        max_tokens=4,
-        name="images",
-        address=rig.client._address,
-    )
+    files = [str(tmp_path / "rows.csv"), "-o", str(tmp_path / "out.parquet")]
+    options = ["--chat", "--max-tokens", "4", "--name", "images", "--address", rig.client._address]
+    assert CliRunner().invoke(build(), ["generate", *files, *options]).exit_code == 0
     (stored,) = load_trajectories(tmp_path / "out.parquet")
     assert (stored.prompt_ids, stored.metadata) == (streamed.prompt_ids, {"image": "a.png"})
     assert [t.images[0].open().tobytes() for t in (streamed, stored)] == [picture().tobytes()] * 2

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 from triton.runtime import interpreter
+from vllm.model_executor.models.qwen3_vl import pos_embed_interpolate_native
 from vllm.triton_utils.dispatcher import KernelOverride
 from vllm.v1.worker.gpu.sample import logprob
 
@@ -38,6 +39,8 @@ REPLACEMENTS = {
     "triton.runtime.interpreter:interpreter_builder.options": replace(
         _builder.options, sanitize_overflow=False
     ),
+    # The interpreter has no arithmetic in bfloat16.
+    "vllm.model_executor.models.qwen3_vl.triton_pos_embed_interpolate": pos_embed_interpolate_native,
     # The interpreter cannot run this kernel.
     "vllm.v1.sample.ops.topk_topp_sampler.apply_top_k_top_p_triton": sampling.top_k_top_p,
     "vllm.v1.worker.gpu.sample.logprob.compute_token_logprobs": sampling.token_logprobs,

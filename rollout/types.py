@@ -177,6 +177,19 @@ class Trajectory:
         vars(self).update(vars(Trajectory([], [], [], [])) | state)  # an earlier release pickled fewer fields
 
 
+def images_in(sample: Trajectory) -> tuple[list[Image], Image | None]:
+    """The images that a sample still holds whole if its last tokens were cut, and the first that has lost its place."""
+    ids = [*sample.prompt_ids, *sample.token_ids] if sample.images else []
+    whole = [image for image in sample.images if image.end <= len(ids)]
+    if (stray := misplaced_image(whole, ids)) or len(whole) == len(sample.images):
+        return whole, stray
+    cut, offset = next(image for image in sample.images if image.end > len(ids)), len(sample.prompt_ids)
+    given = [True] * offset + [version == ENVIRONMENT_VERSION for version in sample.versions]
+    before = slice(whole[-1].end if whole else 0, cut.start)
+    moved = cut.start < offset or (cut.token_id, True) in zip(ids[before], given[before], strict=False)
+    return whole, cut if moved else None
+
+
 EngineState = Literal["starting", "restoring", "serving", "draining"]
 
 

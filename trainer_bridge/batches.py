@@ -38,7 +38,7 @@ from rollout.models.image_inputs import (
 from rollout.models.routers import replaying
 from rollout.sampling import Sampling, bans_tokens, cuts_tail, is_plain, shifts_logits
 from rollout.sources.unwrap import is_fsdp2
-from rollout.types import ENVIRONMENT_VERSION, Trajectory, Turn, misplaced_image
+from rollout.types import ENVIRONMENT_VERSION, Trajectory, Turn, images_in
 
 _ROWS_PER_SOFTMAX = 1024
 _ATTENTION_LAYERS = frozenset({"full_attention", "sliding_attention", "chunked_attention"})
@@ -131,7 +131,7 @@ def padded_batch(
             for index, row in enumerate(rows)
         ]
         columns[name] = torch.stack(padded)
-    extras = _extras(samples, columns["loss_mask"], range(0, width * len(rows), width))
+    extras = _extras(samples, columns["loss_mask"], range(0, width * len(rows), width), lengths.tolist())
     return Batch(**columns, **extras, attention_mask=(torch.arange(width) < lengths[:, None]).long())
 
 
@@ -140,7 +140,7 @@ def packed_batch(trajectories: Iterable[Trajectory], *, pad_id: int = 0, keep_ab
     rows = _rows(samples := list(trajectories), pad_id, keep_aborted)
     lengths = torch.tensor([0, *(len(row["input_ids"]) for row in rows)])
     columns: dict[str, Any] = {name: torch.cat([row[name] for row in rows])[None] for name in rows[0]}
-    extras = _extras(samples, columns["loss_mask"], lengths.cumsum(0)[:-1].tolist())
+    extras = _extras(samples, columns["loss_mask"], lengths.cumsum(0)[:-1].tolist(), lengths[1:].tolist())
     return Batch(**columns, **extras, cu_seqlens=lengths.cumsum(0, dtype=torch.int32))
 
 
@@ -204,7 +204,9 @@ def _dropped(kept: NDArray[np.object_], scores: Tensor) -> Tensor:
     return (bits & 1 == 0).flatten(1)[:, :vocab]
 
 
-def _extras(samples: list[Trajectory], loss_mask: Tensor, starts: Sequence[int]) -> dict[str, Any]:
+def _extras(
+    samples: list[Trajectory], loss_mask: Tensor, starts: Sequence[int], lengths: Sequence[int]
+) -> dict[str, Any]:
     """The fields that only some samples have. `starts` are the samples' places in the flattened batch."""
     sampled, ends = loss_mask.flatten().numpy(), [*starts[1:], loss_mask.numel()]
     placed = [
@@ -213,20 +215,23 @@ def _extras(samples: list[Trajectory], loss_mask: Tensor, starts: Sequence[int])
     return {
         "kept": _kept(placed, loss_mask.shape) if any(sample.kept_ids for sample in samples) else None,
         "routed_experts": _routed_experts(placed, loss_mask.shape),
-        **_images(placed, loss_mask.shape),
+        **_images(zip(samples, starts, lengths, strict=True), loss_mask.shape),
     }
 
 
-def _images(placed: list[tuple[Trajectory, int]], shape: torch.Size) -> dict[str, Any]:
+def _images(rows: Iterable[tuple[Trajectory, int, int]], shape: torch.Size) -> dict[str, Any]:
+    """Each row has its start and length. A masked sample keeps its images, so that it can keep a rank in step."""
     mask, images = torch.zeros(shape.numel(), dtype=torch.bool), []
-    for sample, start in placed:
-        ids = [*sample.prompt_ids, *sample.token_ids] if sample.images else []
-        if own := [image for image in sample.images if image.end <= len(ids)]:  # its tokens may have been cut
-            if stray := misplaced_image(own, ids):
+    for sample, start, length in rows:
+        if sample.images and length > 1:
+            own, stray = images_in(sample)
+            if stray:
                 raise InputError(
                     f"a trajectory's ids have no image at position {stray.start}: was its prompt cut?"
                 )
-            mask[start : start + len(ids)] = image_mask(torch.tensor(ids), own)
+            mask[start : start + length] = image_mask(
+                torch.tensor([*sample.prompt_ids, *sample.token_ids]), own
+            )
             images += own
     return {"image_inputs": pixel_inputs(images), "image_mask": mask.view(shape)} if images else {}
 
@@ -285,9 +290,8 @@ def _logits(model: nn.Module, batch: Batch, at: Tensor) -> Tensor:
         )
     if rotary := rotary_owner(model):
         positions = rotary_positions(rotary, batch.input_ids, batch.image_mask, batch.image_inputs)
-        if (
-            batch.cu_seqlens is not None
-        ):  # each sample starts at 0, and a first row of plain positions marks where
+        if batch.cu_seqlens is not None:
+            # Each sample starts at 0, and a first row of plain positions marks where.
             firsts = torch.arange(positions.shape[-1], device=positions.device) - batch.position_ids[0]
             positions = torch.cat([batch.position_ids[None], positions - positions[:1, :, firsts]])
         inputs["position_ids"] = positions

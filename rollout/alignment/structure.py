@@ -8,7 +8,7 @@ from numbers import Integral, Real
 from typing import NamedTuple
 
 from rollout.alignment.plan import spans
-from rollout.types import ENVIRONMENT_VERSION, Trajectory, misplaced_image
+from rollout.types import ENVIRONMENT_VERSION, Trajectory, images_in
 
 
 class Flaw(NamedTuple):
@@ -51,8 +51,7 @@ def _unreadable(sample: Trajectory) -> Iterator[Flaw]:
         else:
             continue
         break
-    ids = [*sample.prompt_ids, *sample.token_ids] if sample.images and sample.token_ids else []
-    if stray := misplaced_image([image for image in sample.images if image.end <= len(ids)], ids):
+    if sample.token_ids and (stray := images_in(sample)[1]):
         at = max(stray.start - len(sample.prompt_ids), 0)
         yield Flaw(at, "bad_token", f"its ids have no image at positions {stray.start} to {stray.end}")
     if sample.turns:

@@ -18,6 +18,8 @@ from rollout.checks.probe import Probe
 from rollout.config import ServiceConfig
 from rollout.controller import placement
 from rollout.errors import RolloutError, SyncError, one_line
+from rollout.models import checkpoint
+from rollout.models.fp8 import Fp8
 from rollout.models.headers import count_parameters
 from rollout.sync.transports import choose_transport
 
@@ -119,11 +121,12 @@ class _Exam:
             raise nodes.Unchecked("sync.keep is off")
         try:
             parameters = count_parameters(config)
+            in_fp8 = config.quantization == "fp8" or Fp8.of_config(checkpoint.read_config(config))
         except RolloutError as error:
             raise nodes.Unchecked(f"the model's size is unknown: {error}") from None
         wide = config.dtype == "float32" or (config.dtype == "auto" and self._device == "cpu")
         head = next(_place(node) for node in self._nodes if cluster.HEAD in node["Resources"])
-        return nodes.kept_copy(self._surveys[head], parameters * (4 if wide else 2))
+        return nodes.kept_copy(self._surveys[head], parameters * (1 if in_fp8 else 4 if wide else 2))
 
     def nccl_settings(self) -> str:
         if self._config.sync.transport == "gloo":

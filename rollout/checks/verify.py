@@ -137,7 +137,13 @@ class _Runner:
         growth.subtract(before)
         if case.fault in LOAD_FAULTS:
             growth["faults_fired"] += sum(self._on_engines(EngineActor.drill_load, None))
-        weights = {v: functools.partial(self._model, v) for v in range(first, client.version + 1)}
+        weights: dict[int, Any] = {
+            v: functools.partial(self._model, v) for v in range(first, client.version + 1)
+        }
+        if not first and service_info(client).model.quantization:
+            weights[0] = (
+                self._folder
+            )  # a published one's bits need not come back from its dequantised weights
         comparable = not (case.grammar or case.preemption or case.fault)
         control = self._control if comparable else None
         report = audit(samples, weights, tokenizer=self.tokenizer, control=control)

@@ -208,9 +208,7 @@ class Episode(Record):
         (index, sample), options = self._indices, Options(priority=self._options.priority)
         # A new segment samples at positions that an earlier one has used.
         seed = self._seed + len(self._segments) + bool(self._observed.prompt)
-        ids, images = self._context()
-        row = {"prompt_ids": ids, "images": images} if images else ids
-        self._request = request = self._codec.prepare(index, row, sampling, seed, options)
+        self._request = request = self._codec.prepare(index, self._context(), sampling, seed, options)
         request.max_tokens, request.first_sample = min(request.max_tokens, self.remaining), sample
         request.engine, request.min_version = self._node.engine, max(self._min_version, self._node.version)
         self._job = self._loop.submit([request])

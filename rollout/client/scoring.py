@@ -11,10 +11,10 @@ from rollout.client.waiting import finished, wait
 from rollout.common.plain import plain, unwrap
 from rollout.errors import InputError, ServiceError
 from rollout.prompts.codec import Codec, as_ids
-from rollout.prompts.images import Encoded
+from rollout.prompts.images import LEAST_TOKENS, Encoded
 from rollout.prompts.request import PromptRequest
 from rollout.sampling import Sampling
-from rollout.types import Image, Trajectory
+from rollout.types import Image, Trajectory, images_in
 
 _MOST_ROUNDS = 8
 
@@ -93,11 +93,15 @@ def _request(
     """All but the last id are a prompt, and the last is forced on it. So an item may fill the whole context."""
     if isinstance(item, Trajectory):
         ids, count = as_ids([*item.prompt_ids, *item.token_ids]), len(item.token_ids)
-        images = [image for image in item.images if image.start < len(ids)]
+        images, stray = images_in(item)
+        if stray:
+            raise InputError(f"the trajectory's ids have no image at position {stray.start}")
         if count and not item.prompt_ids:
             raise InputError("the trajectory has no prompt")
     elif isinstance(item, list):
         ids, count = as_ids(item), len(item) - 1
+        if not images:
+            codec.images.refuse_placeholders(ids, LEAST_TOKENS)
     else:
         raise InputError(f"an item to score is a trajectory or a list of ids, not {type(item).__name__}")
     codec.check_ids(ids, "the item")

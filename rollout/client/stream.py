@@ -23,6 +23,7 @@ from rollout.client.record import Record
 from rollout.common.plain import plain
 from rollout.controller.actor import Controller
 from rollout.errors import InputError, ServiceError
+from rollout.prompts.image_rows import fingerprint
 from rollout.prompts.rows import Options, items_of, split
 from rollout.sampling import Sampling
 from rollout.types import ENVIRONMENT_VERSION, Trajectory
@@ -288,7 +289,11 @@ class Stream:
                 )
             if position in pending:
                 again[position] = item, 0
-        if saved.read and saved.last_hash not in (_hash(item), _hash(item, as_given=True)):
+        if saved.read and saved.last_hash not in (
+            _hash(item),
+            _hash(item, False, False),
+            _hash(item, True, False),
+        ):
             raise InputError(
                 f"prompt {saved.read - 1} differs from the saved stream's; "
                 "give the same prompts in the same order, from the beginning"
@@ -322,10 +327,11 @@ class Stream:
 _END = object()
 
 
-def _hash(item: Any, as_given: bool = False) -> str:
-    """The first release hashed a prompt `as_given`, with the containers inside it."""
-    prompt = split(item)[0]
+def _hash(item: Any, as_given: bool = False, images: bool = True) -> str:
+    """The first release hashed a prompt `as_given`, with the containers inside it, and without its row's images."""
+    prompt, row = split(item)
     prompt = plain(prompt) if not as_given else prompt.tolist() if hasattr(prompt, "tolist") else prompt
     if not isinstance(prompt, str | list):  # an agent's task may be any object
         return xxhash.xxh3_64_hexdigest(re.sub(" at 0x[0-9a-f]+", "", ascii(prompt)).encode())
-    return xxhash.xxh3_64_hexdigest(ascii(prompt).encode())
+    text = re.sub(r"<PIL\.[^<>]* at 0x\w+>", "", ascii(prompt)) + (fingerprint(prompt, row) if images else "")
+    return xxhash.xxh3_64_hexdigest(text.encode())

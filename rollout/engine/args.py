@@ -29,6 +29,7 @@ _OURS = {
     "scheduling_policy": "priority",  # among equals it is first come, first served
 }
 """The first release passed these on, so another value gets a warning, and is not refused."""
+_NORMALISING = {"do_normalize", "do_rescale", "image_mean", "image_std", "rescale_factor"}
 _MARKERS = ("reasoning_start_str", "reasoning_end_str")
 _SHARED_UTILIZATION = 0.7
 """An engine that is given at most this much of its GPU is taken to share it, as vLLM's own advice does."""
@@ -148,6 +149,9 @@ def _for_images(launch: Launch) -> dict[str, Any]:
     """vLLM's cache of processed images has a half in each process, and a sync's pause would empty only one."""
     limits = (launch.config.engine_args.get("limit_mm_per_prompt") or {}) | {"video": 0, "audio": 0}
     args = {"limit_mm_per_prompt": limits, "mm_processor_cache_gb": 0}
+    given = launch.config.engine_args.get("mm_processor_kwargs") or {}
+    if _NORMALISING & {*given, *given.get("images_kwargs", ())}:
+        args["mm_device_do_normalize"] = False  # which would use the checkpoint's values
     return args | ({"skip_mm_profiling": True} if launch.device == "cpu" else {})
 
 

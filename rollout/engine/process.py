@@ -56,7 +56,7 @@ def locate_models(launch: Launch, scratch: str) -> Folders:
     support.check_config_file(declared := checkpoint.read_config(config))
     given = policy = checkpoint.locate_policy(config)
     if config.quantization == "fp8" and not Fp8.of_config(declared):
-        policy = fp8_copy.make(given, Path(scratch, "fp8"))
+        policy = fp8_copy.make(given, Path(scratch, "fp8"), config.tensor_parallel)
     if (spec := config.speculative) is None or spec.method == "ngram":
         return Folders(given, policy, None)
     cache = config.engine_args.get("download_dir")

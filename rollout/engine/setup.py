@@ -63,6 +63,9 @@ def configure(launch: Launch, folder: Path, draft_folder: Path | None = None) ->
     if draft_folder and "model" in args["speculative_config"]:
         args["speculative_config"]["model"] = str(draft_folder)
 
+    if layout.fp8 and launch.config.expert_parallel and launch.device == "cuda":
+        # vLLM's own choice raises the least scales in place, so the model would not hold what was sent.
+        args.setdefault("moe_backend", "triton")
     config = _build_for_gpu(args, everything) if launch.device == "cuda" else _build(args)
     if config.scheduler_config.async_scheduling != launch.async_scheduling:
         raise ConfigError("vLLM turned async scheduling off for this model or these engine_args")

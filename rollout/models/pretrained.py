@@ -13,6 +13,7 @@ import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest import mock
 
 from rollout.errors import one_line
 from rollout.models.fp8 import Fp8
@@ -41,9 +42,18 @@ def load_language_model(name: str | os.PathLike[str], *, towers: bool = False, *
     from transformers import AutoConfig, FineGrainedFP8Config
 
     config = AutoConfig.from_pretrained(name, trust_remote_code=options.get("trust_remote_code", False))
-    if Fp8.of_config(config.to_dict()):
-        options["quantization_config"] = FineGrainedFP8Config(dequantize=True)
-    return _auto_classes(config)[-1 if towers else 0].from_pretrained(name, **options)
+    auto = _auto_classes(config)[-1 if towers else 0]
+    if (scheme := Fp8.of_config(config.to_dict())) is None:
+        return auto.from_pretrained(name, **options)
+
+    def dequantise(_: Any, values: Any, scales: Any, output_dtype: Any = None) -> Any:
+        """transformers infers the blocks from the shapes, which goes wrong where the last block is partial."""
+        return scheme.dequantise(values, scales).to(output_dtype or scales.dtype)
+
+    with mock.patch("transformers.integrations.finegrained_fp8.Fp8Dequantize._dequantize_one", dequantise):
+        return auto.from_pretrained(
+            name, quantization_config=FineGrainedFP8Config(dequantize=True), **options
+        )
 
 
 def _auto_classes(config: Any) -> list[Any]:

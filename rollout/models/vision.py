@@ -50,11 +50,11 @@ def find_vision(folder: Path, engine_args: Mapping[str, Any]) -> Vision | str:
         return f"its processor cannot be loaded ({one_line(error):.200})"
     given = engine_args.get("mm_processor_kwargs") or {}
     keywords = {key: value for key, value in given.items() if key in images.valid_kwargs.__annotations__}
-    settings = {
-        "class": type(images).__name__,
-        "config": json.loads(images.to_json_string()),
-        "keywords": keywords | given.get("images_kwargs", {}),
-    }
+    keywords |= given.get("images_kwargs", {})
+    own = json.loads(images.to_json_string())
+    if isinstance(size := keywords.get("size"), dict) and size.keys() <= own["size"].keys():
+        keywords["size"] = own["size"] | size  # as vLLM completes it
+    settings = {"class": type(images).__name__, "config": own, "keywords": keywords}
     return Vision(processor.image_token_id, json.dumps(settings), most, processor.chat_template)
 
 

@@ -18,7 +18,7 @@ _SHAREGPT_ROLES = {
 }
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _IMAGE_PARTS = ("image", "image_url", "input_image")
-_IMAGE_KEYS = ("image", "image_url", "url", "path", "bytes")
+IMAGE_KEYS = ("bytes", "image", "image_url", "path", "url")
 _MAY_BE_NULL = ("default", "const", "strict")
 
 
@@ -146,6 +146,10 @@ def _checked(message: Any, number: int) -> Message:
     message = {key: value for key, value in message.items() if value is not None or key == "content"}
     if "function_call" in message and "tool_calls" not in message:  # OpenAI's earlier form
         message["tool_calls"] = [{"type": "function", "function": message.pop("function_call")}]
+    if isinstance(images := message.get("images"), list) and images:  # Ollama's form
+        text = message.get("content") or []
+        parts = [{"type": "image", "image": image} for image in message.pop("images")]
+        message["content"] = parts + (text if isinstance(text, list) else [text])
     content, calls = message.get("content"), message.get("tool_calls")
     if content is None and "tool_calls" not in message:
         raise InputError(f"{where} has no 'content'")
@@ -179,7 +183,8 @@ def _checked_content(content: Any, role: str, where: str) -> str | list[dict[str
     """A tool's result that is no text is given as JSON, which is what templates that take one make of it."""
     parts = [content] if isinstance(content, dict) else content
     typed = isinstance(parts, list) and all(isinstance(part, dict) and "type" in part for part in parts)
-    if role in ("tool", "ipython") and not (typed and parts and all(_is_part(part) for part in parts)):
+    shows = isinstance(parts, list) and any(map(_holds_image, parts))
+    if role in ("tool", "ipython") and not (shows or (typed and parts and all(map(_is_part, parts)))):
         try:
             return json.dumps(content, ensure_ascii=False)
         except (TypeError, ValueError) as error:
@@ -193,13 +198,17 @@ def _checked_part(part: Any, where: str) -> dict[str, Any]:
     part = {"text": part} if isinstance(part, str) else part
     kind = part.get("type", "text") if isinstance(part, dict) else type(part).__name__
     if kind in _IMAGE_PARTS:
-        source = next((part[key] for key in _IMAGE_KEYS if not is_missing(part.get(key))), None)
+        source = next((part[key] for key in IMAGE_KEYS if not is_missing(part.get(key))), None)
         return {"type": "image", "image": source}
     if kind not in _TEXT_PARTS or not isinstance(part.get("text"), str):
         raise InputError(
             f"{where} has a part of type {kind!r} that is no text, and the service takes only text and images"
         )
     return {"type": "text", "text": part["text"]}
+
+
+def _holds_image(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") in _IMAGE_PARTS and any(map(part.get, IMAGE_KEYS))
 
 
 def _is_part(part: dict[str, Any]) -> bool:

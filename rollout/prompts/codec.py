@@ -15,8 +15,8 @@ from tokenizers import Tokenizer
 from rollout.common.plain import KEYS, plain, unwrap
 from rollout.errors import InputError
 from rollout.prompts.chat import Message, as_messages, as_tools, is_chat, name_of
-from rollout.prompts.image_rows import image_column, with_images
-from rollout.prompts.images import Encoded, ImageCodec, is_path
+from rollout.prompts.image_rows import has_places, image_column, with_images
+from rollout.prompts.images import LEAST_TOKENS, Encoded, ImageCodec, is_path
 from rollout.prompts.request import PromptRequest
 from rollout.prompts.rows import Options, sampling_of, split
 from rollout.prompts.template import ChatTemplate
@@ -88,7 +88,8 @@ class Codec:
 
     def read_chat(self, given: Any, metadata: Mapping[str, Any] | None = None) -> list[Message]:
         """Plain messages, with their own images and their row's, all read."""
-        messages, beside = as_messages(given), self._row_images(metadata or {})
+        messages = as_messages(given)
+        beside = self._row_images(metadata, has_places(messages)) if metadata else []
         return self.images.read_chat(with_images(messages, beside) if beside else messages)
 
     def encode_chat(self, messages: Sequence[Message], options: Mapping[str, Any]) -> Encoded:
@@ -97,10 +98,18 @@ class Codec:
         return self.images.place_chat(self.encode_text(text, special_tokens=False), messages)
 
     def _encode_row(self, given: Any, options: Options, metadata: Mapping[str, Any]) -> Encoded:
+        if isinstance(given, Encoded):  # an episode's context
+            return given
         if is_chat(unwrap(given)):
-            return self.encode_chat(self.read_chat(given, metadata), options.for_row(metadata))
+            prompt = self.encode_chat(self.read_chat(given, metadata), options.for_row(metadata))
+            if not prompt.images:
+                self.images.refuse_placeholders(prompt.ids, 1)
+            return prompt
         ids, beside = self.encode(given, options, metadata), self._row_images(metadata)
-        if not beside or (not isinstance(given, str) and all(isinstance(each, Image) for each in beside)):
+        if not beside:
+            self.images.refuse_placeholders(ids, 1 if isinstance(given, str) else LEAST_TOKENS)
+            return Encoded(ids)
+        if not isinstance(given, str) and all(isinstance(each, Image) for each in beside):
             return Encoded(ids, list(map(self.images.adopt, beside)))
         if self.images.vision.token_id not in ids:
             raise InputError(
@@ -110,8 +119,8 @@ class Codec:
             ids, [self.images.read(each, f"image {i} of the row") for i, each in enumerate(beside)]
         )
 
-    def _row_images(self, metadata: Mapping[str, Any]) -> list[Any]:
-        if (column := image_column(metadata)) is None:
+    def _row_images(self, metadata: Mapping[str, Any], expected: bool = False) -> list[Any]:
+        if (column := image_column(metadata, expected)) is None:
             return []
         if self.model.vision is None and not isinstance(column[1][0], Image):
             self._warn(

@@ -10,6 +10,7 @@ import tempfile
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -20,9 +21,12 @@ from cachetools import LRUCache, cachedmethod
 from rollout.common import image_files
 from rollout.errors import InputError, one_line
 from rollout.models.vision import Vision, load_processor
-from rollout.prompts.chat import Message, images_of
+from rollout.prompts.chat import IMAGE_KEYS, Message, images_of
 from rollout.protocol.messages import ModelInfo
 from rollout.types import Image, misplaced_image
+
+LEAST_TOKENS = 4
+"""Of an image. Fewer placeholders among given ids may have been sampled."""
 
 
 class Encoded(NamedTuple):
@@ -119,6 +123,16 @@ class ImageCodec:
             taken = end
         return Encoded(out + ids[taken:], images)
 
+    def refuse_placeholders(self, ids: Sequence[int], run: int) -> None:
+        """For a prompt without images. `run` placeholders in a row would be embedded as text, with no error."""
+        if self._model.vision is None or (token := self._model.vision.token_id) not in ids:
+            return
+        if any(key == token and len(list(group)) >= run for key, group in groupby(ids)):
+            raise InputError(
+                f"the prompt has the placeholder {self._processor.image_token} and no image: "
+                "give a row with `images`, or a trajectory"
+            )
+
     def adopt(self, image: Image) -> Image:
         """An image that has its place already, perhaps from another service, as this service will prepare it."""
         return (
@@ -185,10 +199,10 @@ def read_file(path: Path) -> bytes:
 
 
 def _bytes_of(source: Any) -> bytes:
-    if isinstance(source, Mapping):  # as `datasets` stores one
-        source = next(filter(None, map(source.get, ("bytes", "image", "path", "url"))), None)
-    if isinstance(source, bytes):
-        return source
+    while isinstance(source, Mapping):  # as `datasets` stores one, or as a message's part
+        source = next(filter(None, map(source.get, IMAGE_KEYS)), None)
+    if isinstance(source, bytes | bytearray | memoryview):
+        return bytes(source)
     if isinstance(source, Image):
         return source.data
     if isinstance(source, PIL.Image.Image):

@@ -3,6 +3,7 @@
 import dataclasses
 import os
 import signal
+from pathlib import Path
 
 import pytest
 import torch
@@ -105,6 +106,12 @@ def test_a_model_with_nothing_to_quantise_is_refused(tmp_path):
         ConfigError, match="none of its layers has projections that blocks of 128 by 128 fill"
     ):
         fp8_copy.make(tiny.save_model(tmp_path / "model"), tmp_path / "copy")
+
+
+def test_tensor_parallelism_that_would_cut_a_block_is_refused_before_the_copy(tmp_path):
+    with pytest.raises(ConfigError, match=r"must divide the 3 blocks across .*down_proj\.weight, and is 2"):
+        fp8_copy.write(Path(tiny.save_model(tmp_path / "model", **CUT)), tmp_path / "copy", Fp8(), 2)
+    assert not (tmp_path / "copy").exists()
 
 
 @pytest.mark.slow

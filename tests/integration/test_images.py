@@ -34,6 +34,10 @@ pytestmark = pytest.mark.xdist_group("images")
 
 SAMPLING = Sampling(max_tokens=24, ignore_eos=True)
 SHORT = Sampling(max_tokens=6, ignore_eos=True)
+OWN_PIXELS = {
+    "max_num_seqs": 8,
+    "mm_processor_kwargs": {"size": {"longest_edge": 1024}, "image_std": [0.3] * 3},
+}
 CHUNKS = {"max_num_seqs": 16, "max_num_batched_tokens": 16, "kv_cache_memory_bytes": 1 << 26}
 """Fewer tokens in a step than an image has."""
 
@@ -346,7 +350,10 @@ def test_the_gateway_fetches_and_reads_only_where_it_may(rig, host, tmp_path):
 @pytest.mark.parametrize(
     ("kind", "settings"),
     [(kind, {}) for kind in vision.FAMILIES if kind != "idefics3"]
-    + [("qwen3_vl", {"tensor_parallel": 2}), ("qwen3_vl", {"pipeline_parallel": 2})],
+    + [
+        ("qwen3_vl", {"tensor_parallel": 2, "engine_args": OWN_PIXELS}),
+        ("qwen3_vl", {"pipeline_parallel": 2}),
+    ],
     ids=str,
 )
 def test_each_family_agrees_with_transformers(ray_cluster, tmp_path, kind, settings):

@@ -61,6 +61,7 @@ def _facts(config):
             "port": parallel.master_port,
             "experts": parallel.enable_expert_parallel,
         },
+        "moe_backend": config.kernel_config.moe_backend,
         "counts_drafts": counts_drafts(config),
         "media": {
             kind: multimodal.get_limit_per_prompt(kind)

@@ -91,6 +91,16 @@ def test_an_fp8_update_equals_a_cold_load_of_the_new_weights_quantised(cuda, tmp
         assert given.of(0, result["digest"]) == result["digest"], given.obstacles
 
 
+def test_a_weight_whose_last_block_is_partial_loads_for_the_checker(published, tmp_path):
+    fp8_copy.write(published("DeepSeek V3", 0), tmp_path / "fp8", Fp8())
+    name, stored = "model.layers.0.self_attn.kv_a_proj_with_mqa.weight", {}
+    for file in (tmp_path / "fp8").glob("*.safetensors"):
+        stored |= load_file(file)
+    loaded = load_language_model(tmp_path / "fp8", dtype=torch.float32).state_dict()[name]
+    assert len(loaded) == 576
+    assert loaded.equal(stored[name].float() * stored[f"{name}_scale_inv"].repeat_interleave(128, 0)[:576])
+
+
 @pytest.mark.parametrize("how", ["torch", "numpy"])
 def test_what_a_layer_derives_from_a_weight_that_stays_in_place_is_derived_again(
     cuda, published, tmp_path, how

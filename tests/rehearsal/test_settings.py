@@ -13,6 +13,8 @@ from transformers import Qwen3ForCausalLM, Qwen3MoeForCausalLM
 
 from rollout import ConfigError, ServiceConfig
 from rollout.checks.matrix import Case, tight_config
+from rollout.engine import fp8_copy
+from rollout.models.fp8 import Fp8
 from rollout.protocol.messages import Rendezvous
 from tests import hybrids, tiny, vlms
 from tests.families import FAMILIES
@@ -173,6 +175,15 @@ def test_mtp_keeps_async_scheduling_and_graphs_and_gets_the_guard_on_counts(cuda
     # The head borrows these two from the policy.
     unloaded, names = cuda(on_cuda.head_parameters, config)
     assert len(names) > 10 and set(unloaded) <= {"model.embed_tokens.weight", "lm_head.weight"}
+
+
+def test_fp8_experts_in_parallel_get_a_kernel_that_keeps_their_scales(cuda, tmp_path):
+    fp8_copy.write(
+        FAMILIES["Qwen3 MoE"].save(tmp_path / "plain", 0, moe_intermediate_size=256), tmp_path / "fp8", Fp8()
+    )
+    config = ServiceConfig(model=tmp_path / "fp8", tensor_parallel=2)
+    assert cuda(on_cuda.settings, config)["moe_backend"] == "auto"
+    assert cuda(on_cuda.settings, config.replace(expert_parallel=True))["moe_backend"] == "triton"
 
 
 def test_images_are_on_unless_the_tower_is_left_out(cuda, tmp_path):

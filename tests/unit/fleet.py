@@ -158,7 +158,7 @@ class Core:
         await self._load_checked("borrow", offer, manifest)
 
     async def load_kept(self, paths, manifest, _):
-        data = Path(paths[0]).read_bytes()[kept.DATA_START :]  # noqa: ASYNC240
+        data = Path(paths[0][0]).read_bytes()[kept.DATA_START :]  # noqa: ASYNC240
         await self._load_checked("load_kept", data.decode(), manifest)
 
     async def load_checkpoint(self):
@@ -169,7 +169,7 @@ class Core:
 async def kept_copy(committed):
     if not Path(committed.paths[0]).exists():  # noqa: ASYNC240
         raise SyncError("it is gone", "verify", "sync.keep_dir")
-    yield committed.paths
+    yield [committed.paths]
 
 
 class Engine(EngineActor):

@@ -34,7 +34,9 @@ def sample(tiny_folder):
 
     def make(stamps, count=4, weights=MASTERS):
         engines = {version: copy.deepcopy(weights[version]).bfloat16() for version in set(stamps)}
-        digests = {v: _digest(layout, WeightSource(each, layout).tensors()) for v, each in engines.items()}
+        digests = {
+            v: _digest(layout.tensors, WeightSource(each, layout).tensors()) for v, each in engines.items()
+        }
         return [replace(each, digests=digests) for each in generate(engines, stamps, prompts(count))]
 
     return make

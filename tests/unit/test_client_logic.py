@@ -161,7 +161,7 @@ class Silent:
 def play(script, count=5, n=1):
     async def main():
         model = SimpleNamespace(
-            max_num_seqs=8, block_size=16, dtype="float32", eos_token_ids=(), sampler=None
+            quantization=None, max_num_seqs=8, block_size=16, dtype="float32", eos_token_ids=(), sampler=None
         )
         dispatcher = Dispatcher(SimpleNamespace(model=model, text=lambda *_: ""), 2, lambda: None)
         job = Job(count * n, None)

@@ -18,8 +18,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rollout import ConfigError, InputError, Sampling
+from rollout import ConfigError, InputError, Sampling, Trajectory
 from rollout.alignment.reference import load_tokenizer
+from rollout.client import stream
 from rollout.common import image_files
 from rollout.gateway.images import ImageAccess
 from rollout.models import checkpoint
@@ -29,6 +30,7 @@ from rollout.prompts.rows import as_batch
 from scheduler_ext.pixels import SharedPixels
 from tests import tiny, vlms
 from tests.vlms import as_file, chat, picture
+from trainer_bridge import padded_batch, token_logprobs
 
 
 def codec_of(folder, **engine_args):
@@ -128,6 +130,66 @@ def test_every_way_to_give_an_image_gives_the_same_prompt(codec, tmp_path):
         pa.Table.from_pylist([{"prompt": chat(None, "Why?"), "images": [{"bytes": data, "path": None}]}])
     )
     assert [seen(codec, item) for item in items] == [seen(codec, items[0])] * len(items)
+
+
+def test_images_are_found_in_less_usual_places(codec, tmp_path):
+    (bare := tmp_path / "ab12").write_bytes(data := as_file(picture()))
+    url = f"data:image/png;base64,{base64.b64encode(data).decode()}"
+    items = [
+        {"prompt": chat("Why?"), "images": [source]}
+        for source in (
+            bytearray(data),
+            {"bytes": None, "path": str(bare)},
+            {"type": "image_url", "image_url": {"url": url}},
+        )
+    ]
+    items += [
+        {"prompt": chat("<image>Why?"), "image": str(bare)},
+        [{"role": "user", "content": "Why?", "images": [data]}],
+    ]
+    assert [seen(codec, item) for item in items] == [seen(codec, chat(data, "Why?"))] * len(items)
+
+    example = {"prompt": chat(picture(1), "is a cat. <image> is"), "images": [data]}
+    assert seen(codec, example) == seen(codec, chat(picture(1), "is a cat. ", data, " is"))
+    assert len(seen(codec, [{"role": "tool", "content": ["Shot:", {"type": "image", "image": url}]}])[1]) == 1
+
+
+def test_placeholders_without_their_images_are_refused(codec):
+    ids = prepare(codec, chat(picture(), "?")).prompt_ids
+    for item in (ids, "<image>?", {"prompt": chat("<image>?"), "image_path": "a.png"}):
+        assert "<image> and no image" in prepare(codec, item).error
+    assert prepare(codec, [5, codec.model.vision.token_id, 6]).error is None  # a model may have sampled it
+
+
+def sample_of(request):
+    return Trajectory(request.prompt_ids, [5, 6], [-1.0] * 2, [0] * 2, images=list(request.images))
+
+
+def test_a_prompt_that_is_cut_anywhere_before_its_images_end_is_refused_in_a_batch(codec):
+    sample = sample_of(prepare(codec, chat("A long question, and then", picture())))
+    for cut in range(1, sample.images[0].end):
+        with pytest.raises(InputError, match="was its prompt cut"):
+            padded_batch([dataclasses.replace(sample, prompt_ids=sample.prompt_ids[cut:])])
+
+
+def test_a_masked_sample_takes_a_rank_through_the_tower_and_changes_no_logprob(codec):
+    text, model = sample_of(prepare(codec, chat("?"))), vlms.make_vlm()
+    masked = dataclasses.replace(sample_of(prepare(codec, chat(picture()))), loss_mask=[0, 0])
+    logprobs = token_logprobs(model, padded_batch([text, masked]))
+    logprobs.sum().backward()
+    assert all(parameter.grad is not None for parameter in model.parameters())
+    assert logprobs.sum().item() == pytest.approx(
+        token_logprobs(model, padded_batch([text])).sum().item(), abs=1e-5
+    )
+
+
+def test_a_streams_state_knows_rows_by_their_images():
+    for row in (
+        lambda seed: chat(picture(seed), "?"),
+        lambda seed: {"prompt": chat("?"), "image": picture(seed)},
+    ):
+        first, same, other = row(0), row(0), row(1)
+        assert stream._hash(first) == stream._hash(same) != stream._hash(other)
 
 
 def test_an_image_is_seen_as_a_viewer_shows_it():

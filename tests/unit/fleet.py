@@ -24,6 +24,7 @@ from rollout.controller.recovery import recover
 from rollout.controller.state import FleetState
 from rollout.controller.store import StateStore
 from rollout.engine.actor import EngineActor
+from rollout.engine.follower import Followers
 from rollout.engine.progress import StallTimer
 from rollout.models.layout import Layout, TensorSpec
 from rollout.protocol.messages import Delivery, Digests, EngineInfo, Launch, ModelInfo, SyncRequest
@@ -176,6 +177,7 @@ class Engine(EngineActor):
     async def _start(self):
         self.core, self._timer = Core(), StallTimer()
         self.manager = SimpleNamespace(samples={}, sessions={}, tokens=0, end=lambda *_: None)
+        self._followers = Followers(self.launch, self.id)
         self.updater = EngineUpdater(self.core, self.core, self.core, kept_copy, self.id, 30)
         return EngineInfo(0, None, "node", "host", [None]), MODEL
 

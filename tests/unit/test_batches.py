@@ -46,6 +46,9 @@ def test_the_packed_layout():
     assert [name for name, t in vars(moved).items() if t is None or not t.is_meta] == [
         "attention_mask",
         "kept",
+        "routed_experts",
+        "image_inputs",
+        "image_mask",
     ]
 
 

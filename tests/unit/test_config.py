@@ -61,6 +61,7 @@ def test_a_shipped_config_fits_its_cluster_and_keeps_the_promises(name):
     assert args["scheduler_cls"].endswith("RolloutAsyncScheduler")
     assert args["additional_config"] == {
         "rollout_flat_logprobs": True,
+        "rollout_routing": True,
         "rollout_constraint_seconds_per_token": 0.1,
     }
     assert env["VLLM_NO_USAGE_STATS"] == "1"

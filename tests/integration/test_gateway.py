@@ -527,7 +527,7 @@ BASES = {
         ("chat/completions", {"temperature": 9}, "temperature"),
         ("chat/completions", {"n": 129}, "`n`"),
         ("chat/completions", {"logit_bias": {"999": 1}}, "logit_bias"),
-        ("chat/completions", {"messages": IMAGE}, "image_url"),
+        ("chat/completions", {"messages": IMAGE}, "takes no images"),
         ("chat/completions", {"messages": []}, "messages"),
         (
             "chat/completions",

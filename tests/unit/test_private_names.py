@@ -46,6 +46,15 @@ USES = [
     ("rollout/sync/worker.py", "vllm/v1/worker/gpu/model_runner.py", "self.extensible_kv_cache = "),
     ("rollout/models/pretrained.py", "transformers/models/auto/auto_factory.py", "def _get_model_class("),
     ("rollout/models/pretrained.py", "transformers/core_model_loading.py", "def apply_renamings("),
+    ("rollout/models/pretrained.py", "transformers/integrations/finegrained_fp8.py", "def _dequantize_one("),
+    (CORE, "vllm/renderers/base.py", "def process_for_engine("),
+    (CORE, "vllm/multimodal/processing/dummy_inputs.py", "def get_dummy_text("),
+    (CORE, "vllm/v1/executor/multiproc_executor.py", "def start_worker_monitor("),
+    (
+        "scheduler_ext/core_calls.py",
+        "vllm/v1/core/sched/scheduler.py",
+        "self.max_num_encoder_input_tokens = ",
+    ),
     ("trainer_bridge/trl.py", "transformers/training_args.py", "return self._n_gpu"),
 ]
 

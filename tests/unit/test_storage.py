@@ -3,6 +3,7 @@ import math
 import subprocess
 import sys
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -12,7 +13,7 @@ from rollout.common.token_set import TokenSet
 from rollout.errors import InputError
 from rollout.sampling import Sampling
 from rollout.storage import TrajectoryWriter, load_trajectories, save_trajectories
-from rollout.types import Resume, Trajectory, Turn
+from rollout.types import Image, Rerouting, Resume, Trajectory, Turn
 
 PLAIN = Trajectory([], [], [], [])
 FULL = Trajectory(
@@ -43,6 +44,10 @@ FULL = Trajectory(
     stop_string="a",
     thinking_ids=((1,), (2, 3)),
     strict_json=True,
+    routed_experts=np.arange(16, dtype=np.uint8).reshape(4, 2, 2),
+    rerouted=[Rerouting(2, 1, np.full((1, 2, 2), 300, np.uint16))],
+    quantization="fp8-128x128",
+    images=[Image(0, 2, 1, b"\x89PNG\0", '{"class": "A"}')],
 )
 
 
@@ -53,13 +58,24 @@ def path(tmp_path):
 
 def test_every_field_comes_back_exactly(path):
     for field in dataclasses.fields(Trajectory):
-        assert getattr(FULL, field.name) != getattr(PLAIN, field.name), f"FULL must set {field.name}"
+        assert repr(getattr(FULL, field.name)) != repr(getattr(PLAIN, field.name)), (
+            f"FULL must set {field.name}"
+        )
     save_trajectories(path, [FULL, PLAIN])
     loaded = load_trajectories(path)
     assert loaded == [FULL, PLAIN]
     assert repr(loaded) == repr([FULL, PLAIN])  # types too, and a schema's key order, which a grammar follows
+    assert repr((loaded[0].routed_experts, loaded[0].rerouted)) == repr((FULL.routed_experts, FULL.rerouted))
     save_trajectories(path, [])
     assert load_trajectories(path) == []
+
+
+def test_a_file_of_format_2_loads_without_the_later_fields(path):
+    save_trajectories(path, [FULL])
+    restamp(path, "2", drop=["routed_experts", "rerouted", "quantization", "images"])
+    (loaded,) = load_trajectories(path)
+    assert loaded == dataclasses.replace(FULL, quantization=None, images=[])
+    assert (loaded.routed_experts, loaded.rerouted) == (None, [])
 
 
 def test_damaged_trajectories_can_be_saved_for_the_checker(path):
@@ -113,7 +129,7 @@ def flip_a_bit(path):
         (lambda path: path.write_bytes(path.read_bytes()[:-20]), "truncated or damaged"),
         (flip_a_bit, "truncated or damaged"),
         (lambda path: pq.write_table(pa.table({"prompt": ["hi"]}), path), "not one of trajectories"),
-        (lambda path: restamp(path, "3"), "format version 3.*upgrade"),
+        (lambda path: restamp(path, "4"), "format version 4.*upgrade"),
         (lambda path: restamp(path, "1", drop=["versions"]), "no column 'versions'"),
     ],
 )

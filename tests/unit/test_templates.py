@@ -82,6 +82,7 @@ def codec_of(name):
     model = SimpleNamespace(
         tokenizer_json=backend.to_str(),
         vision=None,
+        why_no_images="it has no tower",
         tokenizer_pickle=pickle.dumps(tokenizer),
         vocab_size=backend.get_vocab_size(),
         max_model_len=1 << 16,
@@ -228,7 +229,11 @@ def test_arguments_as_json_text_give_the_same_prompt():
             [{"role": "narrator", "content": "Once"}, *USER],
             "leaves out the content of message 0 (narrator)",
         ),
-        ("qwen3", [{"role": "user", "content": [{"type": "image", "url": "a.png"}]}], "part of type 'image'"),
+        (
+            "qwen3",
+            [{"role": "user", "content": [{"type": "image", "url": "a.png"}]}],
+            "takes no images: it has no tower",
+        ),
         ("qwen3", {"prompt": USER, "tools": [{"function": "f"}]}, "tool 0 must be a JSON schema"),
         ("qwen3", {"prompt": USER, "chat_template_kwargs": {1: 2}}, "with names for keys"),
         ("qwen3", [{"role": "assistant", "tool_calls": [{"name": "f", "args": {"a": 1j}}]}], "are not JSON"),

@@ -17,7 +17,7 @@ from rollout.errors import InputError
 from rollout.prompts.chat import IMAGE_KEYS, Message, images_of, text_of
 from rollout.types import Image
 
-_COLUMNS = ("images", "image")
+_COLUMNS = ("images", "image", "Images", "Image", "IMAGES", "IMAGE")
 _MARKER = "<image>"
 _FILE_NAME = re.compile(r"\.(png|jpe?g|jfif|webp|gif|bmp|tiff?|avif|heic|svg)(\?\S*)?\s*$", re.IGNORECASE)
 

@@ -145,6 +145,7 @@ def test_images_are_found_in_less_usual_places(codec, tmp_path):
     ]
     items += [
         {"prompt": chat("<image>Why?"), "image": str(bare)},
+        {"prompt": chat("Why?"), "Image": data},
         [{"role": "user", "content": "Why?", "images": [data]}],
     ]
     assert [seen(codec, item) for item in items] == [seen(codec, chat(data, "Why?"))] * len(items)

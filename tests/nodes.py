@@ -1,6 +1,9 @@
 """More Ray nodes on this machine, for a cluster that `cluster.start_private` began."""
 
 import contextlib
+import os
+import sys
+from pathlib import Path
 
 import psutil
 import ray
@@ -33,3 +36,15 @@ def add_node(folder=".", **resources):
 
 def members(node):
     return [process for root in node for process in cluster.family(root)]
+
+
+def run_under_a_head(scenario):
+    """The main function of a test's own process. `scenario` gets its argument and its folder."""
+    os.mkdir("head")
+    with contextlib.chdir("head"):
+        cluster.start_private(num_cpus=0, _system_config={"health_check_period_ms": 500})
+    try:
+        scenario(sys.argv[1], Path.cwd())
+    finally:
+        cluster.stop_private()
+    print("every check passed")

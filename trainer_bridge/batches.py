@@ -11,14 +11,10 @@ describes the token at that same position. For the prompt `[7, 8]` and the sampl
 
 from __future__ import annotations
 
-import inspect
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
-from enum import IntEnum
 from typing import Any
-from weakref import WeakSet
 
 import numpy as np
 import torch
@@ -30,89 +26,14 @@ from rollout.errors import InputError
 from rollout.models.image_inputs import (
     image_mask,
     pixel_inputs,
-    rotary_owner,
-    rotary_positions,
-    sparing_text,
-    tower_owner,
 )
 from rollout.models.routers import replaying
 from rollout.sampling import Sampling, bans_tokens, cuts_tail, is_plain, shifts_logits
-from rollout.sources.unwrap import is_fsdp2
 from rollout.types import ENVIRONMENT_VERSION, Trajectory, Turn, images_in
+from trainer_bridge.batch import Batch, Inexact
+from trainer_bridge.forward import check_packs, logits_of
 
 _ROWS_PER_SOFTMAX = 1024
-_ATTENTION_LAYERS = frozenset({"full_attention", "sliding_attention", "chunked_attention"})
-# How far the logits of two packed copies of one sequence may differ, as a share of their spread.
-_MOST_ROUNDING = 0.02
-_KNOWN_TO_PACK: WeakSet[nn.Module] = WeakSet()
-
-
-class Inexact(IntEnum):
-    """Why a softmax at the sample's temperature cannot reproduce a token's behaviour logprob."""
-
-    TOP_K_OR_TOP_P = 1
-    """Or min-p."""
-    GRAMMAR = 2
-    STALE_KV = 3
-    BANS = 4
-    """`min_tokens`, `allowed_token_ids` or `thinking_budget`."""
-    PENALTIES = 5
-    """Or `logit_bias`."""
-
-
-@dataclass(frozen=True)
-class Batch:
-    """Trajectories as tensors. Row `i` of a padded batch, or sequence `i` of a packed one, is trajectory `i`.
-
-    A failed sample keeps its place, as one masked padding token.
-
-    Example:
-        batch = padded_batch(trajectories).to(model.device)
-        ratio = (token_logprobs(model, batch) - batch.untruncated_logprobs).exp()[batch.loss_mask]
-    """
-
-    input_ids: Tensor
-    position_ids: Tensor
-    loss_mask: Tensor
-    """True on sampled tokens. False on prompts, padding, failed samples and what an environment wrote."""
-    logprobs: Tensor
-    """The engine's logprobs. Masked positions hold 0, which stands for no value."""
-    versions: Tensor
-    """-1 on masked positions."""
-    temperatures: Tensor
-    """1 on greedy samples, whose logprobs are reported at that temperature."""
-    inexact: Tensor
-    """An `Inexact`, or 0 where `token_logprobs` reproduces `logprobs` under the same weights."""
-    trajectory_index: Tensor
-    """`advantages[batch.trajectory_index]` spreads a value for each trajectory over its tokens."""
-    attention_mask: Tensor | None = None
-    """Padded batches only."""
-    cu_seqlens: Tensor | None = None
-    """Packed batches only: trajectory `i` spans `cu_seqlens[i]:cu_seqlens[i + 1]`."""
-    untruncated_logprobs: Tensor = None  # type: ignore[assignment]
-    """What `token_logprobs` reproduces. NaN where a truncated sample was stored without them."""
-    kept: NDArray[np.object_] | None = None
-    """If any trajectory has `kept_ids`: each token's set, or None. It has the same shape, and stays on the host."""
-    replayable: Tensor | None = None
-    """Where `token_logprobs(..., truncated=True)` can rebuild the distribution that was sampled from."""
-    routed_experts: Tensor | None = None
-    """If any trajectory has them: two more dimensions, for layers and experts. -1 where a position has none."""
-    image_inputs: dict[str, Tensor] | None = None
-    """If any trajectory has images: the model's keywords for all of them in order, such as `pixel_values`."""
-    image_mask: Tensor | None = None
-    """With those: true where an image's embedding replaces the token's."""
-
-    def __post_init__(self) -> None:
-        if self.untruncated_logprobs is None:  # it was put together by hand
-            object.__setattr__(self, "untruncated_logprobs", self.logprobs.where(self.inexact == 0, math.nan))
-
-    def to(self, device: torch.device | str) -> Batch:
-        moved: dict[str, Any] = {
-            name: t.to(device) for name, t in vars(self).items() if isinstance(t, Tensor)
-        }
-        if self.image_inputs:
-            moved["image_inputs"] = {name: t.to(device) for name, t in self.image_inputs.items()}
-        return replace(self, **moved)
 
 
 def padded_batch(
@@ -156,7 +77,7 @@ def token_logprobs(model: nn.Module, batch: Batch, *, truncated: bool = False) -
         raise InputError(
             "truncated logprobs need samples from Sampling(return_kept_ids=True), with no penalty or logit_bias"
         )
-    logits = _logits(model, batch, wanted.roll(-1, dims=1))
+    logits = logits_of(model, batch, wanted.roll(-1, dims=1))
     kept = batch.kept[wanted.cpu().numpy()] if truncated and batch.kept is not None else None
     columns, losses = (logits, batch.temperatures[wanted], batch.input_ids[wanted]), list[Tensor]()
     for some, temperatures, ids in zip(*(x.split(_ROWS_PER_SOFTMAX) for x in columns), strict=True):
@@ -180,7 +101,7 @@ def replay_routing(model: nn.Module, batch: Batch) -> Iterator[None]:
             loss_of(token_logprobs(model, batch)).backward()
     """
     if batch.cu_seqlens is not None:
-        _check_packs(model, _core(model) or model, batch)  # its trial pass is not of this batch
+        check_packs(model, batch)  # its trial pass is not of this batch
     if batch.routed_experts is None and batch.loss_mask.any():
         raise InputError(
             "the batch has no routed_experts: they need a mixture of experts, and that config key on"
@@ -256,93 +177,6 @@ def _routed_experts(placed: list[tuple[Trajectory, int]], shape: torch.Size) -> 
         rows = rows[: len(sample.prompt_ids) + len(sample.token_ids)]  # its tokens may have been cut
         experts[start : start + len(rows)] = rows
     return torch.from_numpy(experts).unflatten(0, shape)
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Turn off dropout and gradients, and restore each submodule's mode afterwards."""
-    modes: list[tuple[Any, bool]] = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for module, training in modes:
-            module.training = training
-            if is_fsdp2(module):
-                # With no backward pass to free them, gathered weights would outlive the optimizer's step.
-                module.reshard()
-
-
-def _logits(model: nn.Module, batch: Batch, at: Tensor) -> Tensor:
-    """The logits at the true positions of `at`, one row each."""
-    inputs: dict[str, Any] = {"input_ids": batch.input_ids, "position_ids": batch.position_ids}
-    # transformers keeps packed sequences apart only when it has neither a cache nor a mask.
-    inputs |= {"attention_mask": batch.attention_mask, "use_cache": False}
-    core = _core(model)
-    if batch.cu_seqlens is not None:
-        _check_packs(model, core or model, batch)
-    if batch.image_inputs is None or batch.image_mask is None:
-        return _logits_at(model, core, inputs, batch, at)
-    if (owner := tower_owner(model)) is None:
-        raise InputError(
-            "the batch has images, and the model no vision tower: use AutoModelForImageTextToText"
-        )
-    if rotary := rotary_owner(model):
-        positions = rotary_positions(rotary, batch.input_ids, batch.image_mask, batch.image_inputs)
-        if batch.cu_seqlens is not None:
-            # Each sample starts at 0, and a first row of plain positions marks where.
-            firsts = torch.arange(positions.shape[-1], device=positions.device) - batch.position_ids[0]
-            positions = torch.cat([batch.position_ids[None], positions - positions[:1, :, firsts]])
-        inputs["position_ids"] = positions
-    with sparing_text(owner, batch.input_ids, batch.image_mask) as ids:
-        return _logits_at(model, core, inputs | batch.image_inputs | {"input_ids": ids}, batch, at)
-
-
-def _logits_at(
-    model: nn.Module, core: nn.Module | None, inputs: dict[str, Any], batch: Batch, at: Tensor
-) -> Tensor:
-    if core is None:
-        return _run(model, inputs, batch)[at]
-    if hasattr(inspect.getmodule(inspect.unwrap(core.forward)), "slice_logits_to_keep"):
-        return _run(model, inputs | {"logits_to_keep": at}, batch)
-    # Other models take only a list of positions, the same for every row.
-    columns = at.any(0).nonzero()[:, 0]
-    return _run(model, inputs | {"logits_to_keep": columns}, batch)[at[:, columns]]
-
-
-def _core(model: nn.Module) -> nn.Module | None:
-    return next((module for module in model.modules() if "logits_to_keep" in _arguments(module)), None)
-
-
-def _run(model: nn.Module, inputs: dict[str, Any], batch: Batch) -> Tensor:
-    output = model(**inputs)
-    return getattr(output, "logits", output).to(batch.input_ids.device)
-
-
-def _arguments(module: nn.Module) -> Iterable[str]:
-    return inspect.signature(type(module).forward).parameters
-
-
-def _check_packs(model: nn.Module, core: nn.Module, batch: Batch) -> None:
-    """Test once that the model keeps packed samples apart. Some silently ignore a restart of `position_ids`."""
-    if model in _KNOWN_TO_PACK:
-        return
-    config = getattr(core, "config", None)
-    text = config.get_text_config() if config is not None and hasattr(config, "get_text_config") else None
-    leaks = bool(set(getattr(text, "layer_types", None) or ()) - _ATTENTION_LAYERS)
-    leaks |= (
-        text is not None and "logits_to_keep" in _arguments(core) and "position_ids" not in _arguments(core)
-    )
-    if not leaks:
-        positions = torch.arange(4, device=batch.input_ids.device).repeat(2)[None]
-        inputs = {"input_ids": positions + 4, "position_ids": positions, "attention_mask": None}
-        with evaluating(model):
-            first, second = _run(model, inputs | {"use_cache": False}, batch)[0].float().chunk(2)
-        leaks = bool((first - second).abs().mean() > _MOST_ROUNDING * first.std(dim=-1).mean())
-    if leaks:
-        raise InputError(f"{type(core).__name__} would let packed samples see each other: use padded_batch")
-    _KNOWN_TO_PACK.add(model)
 
 
 _FILLERS = {

@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import nn
 
-from trainer_bridge.batches import Batch, Inexact, evaluating, token_logprobs
+from trainer_bridge.batches import Batch, Inexact, token_logprobs
+from trainer_bridge.forward import evaluating
 
 
 @dataclass(frozen=True)

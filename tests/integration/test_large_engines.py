@@ -1,9 +1,7 @@
 """Engines with pipeline stages, and engines whose ranks are on two Ray nodes of this machine."""
 
 import contextlib
-import os
 import sys
-from pathlib import Path
 
 import psutil
 import pytest
@@ -17,7 +15,7 @@ from tests import tiny
 from tests.integration.test_experts import SAMPLING, across_a_sync, assert_true_routing, experts_rig
 from tests.integration.test_operations import User
 from tests.integration.test_two_nodes import KEEP_DIR, start_in
-from tests.nodes import members
+from tests.nodes import members, run_under_a_head
 from tests.rig import Rig, fresh_model, prompts
 from tests.waiting import until
 
@@ -110,11 +108,4 @@ def on_two_nodes(layout, root):
 
 
 if __name__ == "__main__":
-    os.mkdir("head")
-    with contextlib.chdir("head"):
-        cluster.start_private(num_cpus=0, _system_config={"health_check_period_ms": 500})
-    try:
-        on_two_nodes(sys.argv[1], Path.cwd())
-    finally:
-        cluster.stop_private()
-    print("every check passed")
+    run_under_a_head(on_two_nodes)

@@ -4,7 +4,6 @@ The head offers no CPU, as under KubeRay, so the only engine is surely on the no
 """
 
 import contextlib
-import os
 import sys
 from pathlib import Path
 
@@ -12,7 +11,7 @@ import pytest
 
 from rollout import Sampling, cluster
 from tests.integration.test_operations import User, metric
-from tests.nodes import add_node, members
+from tests.nodes import add_node, members, run_under_a_head
 from tests.waiting import until
 
 # Each process finds this under its own working folder, as each machine would under its own disk.
@@ -75,11 +74,4 @@ def lose_a_node(model, root):
 
 
 if __name__ == "__main__":
-    os.mkdir("head")
-    with contextlib.chdir("head"):
-        cluster.start_private(num_cpus=0, _system_config={"health_check_period_ms": 500})
-    try:
-        lose_a_node(sys.argv[1], Path.cwd())
-    finally:
-        cluster.stop_private()
-    print("every check passed")
+    run_under_a_head(lose_a_node)

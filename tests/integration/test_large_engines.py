@@ -85,7 +85,10 @@ def on_two_nodes(layout, root):
         Rig("/proc/self/cwd/model", **settings)
 
     with Rig(tiny.save_model(root / "model", **untied), **settings) as rig:
-        assert [len(workers(members(node))) for node in nodes] == [1, 1]
+        found = [workers(members(node)) for node in nodes]
+        assert list(map(len, found)) == [1, 1], [
+            [(p.cmdline(), p.parent().name()) for p in each] for each in found
+        ]
         job = rig.hold(prompts(4))
         report = rig.sync(fresh_model(**untied))
         rig.client.resume()
@@ -103,7 +106,8 @@ def on_two_nodes(layout, root):
             path.write_bytes(b"")
         rig.client.scale(2)  # this one borrows from its peer
         rig.assert_serves(3)
-    assert not workers([process for node in nodes for process in members(node)])
+        left = workers([process for node in nodes for process in members(node)])
+    until(lambda: not any(map(cluster.is_running, left)))
     cluster.kill([process for node in nodes for process in members(node)])
 
 

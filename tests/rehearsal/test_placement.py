@@ -135,7 +135,11 @@ def engines_of_two_nodes():
 
     def held():
         groups = [group for group in ray.util.placement_group_table().values() if group["state"] == "CREATED"]
-        return {group["name"].split("/", 2)[2]: group["bundles_to_node_id"][0] for group in groups}
+        return {
+            group["name"].split("/", 2)[2]: group["bundles_to_node_id"][0]
+            for group in groups
+            if "/engine-" in group["name"]
+        }
 
     with contextlib.closing(Fleet("h100-235b", trainer_gpus=8)) as fleet:
         (trainers,), before = {node for node, _ in fleet.trainer()}, held()

@@ -44,6 +44,7 @@ def test_a_pipeline_of_experts_syncs_and_is_replaced_when_its_first_stage_dies(r
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
+@pytest.mark.xdist_group("two-node engines")  # their ranks spin while they wait, so two at once would crawl
 @pytest.mark.parametrize("layout", ["tensor_parallel", "pipeline_parallel"])
 def test_an_engine_on_two_nodes(layout):
     with contextlib.closing(User()) as user:  # this process's own Ray is the session's cluster

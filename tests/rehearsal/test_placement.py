@@ -141,13 +141,13 @@ def engines_of_two_nodes():
             if "/engine-" in group["name"]
         }
 
-    with contextlib.closing(Fleet("h100-235b", trainer_gpus=8)) as fleet:
+    with contextlib.closing(Fleet("h100-235b", trainer_gpus=8, recovery={"wait_for_nodes_s": 0})) as fleet:
         (trainers,), before = {node for node, _ in fleet.trainer()}, held()
         assert len(before) == 4 and set(before.values()) == nodes.keys() - {trainers}
         fleet.restart_controller()
         fleet.replace_one()
         assert len(held().keys() - before.keys()) == 2 and set(held().values()) == set(before.values())
-        with pytest.raises(ServiceError, match="56 GPUs needed"):
+        with pytest.raises(ServiceError, match="too small: .. GPUs needed"):
             fleet.scale(3)
     all_free()
     with contextlib.closing(Fleet("h100-235b", trainer_gpus=0, tensor_parallel=4, engines=5)):

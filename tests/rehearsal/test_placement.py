@@ -147,7 +147,7 @@ def engines_of_two_nodes():
         fleet.restart_controller()
         fleet.replace_one()
         assert len(held().keys() - before.keys()) == 2 and set(held().values()) == set(before.values())
-        with pytest.raises(ServiceError, match="too small: .. GPUs needed"):
+        with pytest.raises(ServiceError, match=r"too small: \d+ GPUs needed"):
             fleet.scale(3)
     all_free()
     with contextlib.closing(Fleet("h100-235b", trainer_gpus=0, tensor_parallel=4, engines=5)):

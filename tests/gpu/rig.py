@@ -99,10 +99,13 @@ class Rank:
         self.rank, self.shares, self.bucket, device = rank, shares, bucket, indexed(torch.device(device))
 
         def home(box, dtype):
+            margin = 2 if dtype.startswith("float8") else 1  # a delta needs whole 16-bit words
             wider = torch.zeros(
-                [size + 2 for size in extent(box)], dtype=getattr(torch, dtype), device=device
+                [size + 2 * margin for size in extent(box)], dtype=getattr(torch, dtype), device=device
             )
-            return wider[(slice(1, -1),) * len(box)] if len(box) < 3 else wider.new_zeros(extent(box))
+            return (
+                wider[(slice(margin, -margin),) * len(box)] if len(box) < 3 else wider.new_zeros(extent(box))
+            )
 
         live = {
             name: [home(box, dtype) for box in boxes]
@@ -346,7 +349,7 @@ class Rig:
     def push(self, trainer, ranks, tensors, direct=False, delta=False):
         key = f"push-{next(self._keys)}"
         receipts = [self.start(rank.receive, key, direct) for rank in ranks]
-        assert trainer.send(key, tensors, direct, delta) == {}
+        assert (failures := trainer.send(key, tensors, direct, delta)) == {}, failures
         for rank, receipt in zip(ranks, receipts, strict=True):
             receipt.result(PATIENCE_S)
             rank.load(key)

@@ -23,10 +23,13 @@ PATIENT = {"sync": {"timeout_s": 120}, "recovery": {"stall_timeout_s": 300, "cli
 
 
 def workers(processes):
-    """A worker that is forked from an actor keeps Ray's title."""
-    return [p for p in processes if p.name().startswith("VLLM::Worker") or "Follower" in p.parent().name()]
+    """They are the last in a line of forks from an actor. Whether one has vLLM's title or still Ray's varies."""
+    titles = ("ray::", "VLLM::")
+    forked = [p for p in processes if p.name().startswith(titles) and p.parent().name().startswith(titles)]
+    return [p for p in forked if not any(child in forked for child in p.children())]
 
 
+@pytest.mark.slow
 def test_a_pipeline_of_experts_syncs_and_is_replaced_when_its_first_stage_dies(ray_cluster, tmp_path):
     with experts_rig(tmp_path, pipeline_parallel=2, **PATIENT) as rig:
         cut = SAMPLING.model_copy(update={"top_p": 0.9, "top_logprobs": 2})

@@ -62,6 +62,7 @@ def test_tensor_parallel_bf16_engines_take_fp32_masters(tmp_path):
         rig.client.status()
 
 
+@pytest.mark.slow
 def test_a_lone_moe_engine_is_healed_and_replaced_until_the_cap(tmp_path):
     with Rig(tiny.save_model(tmp_path, kind="qwen3_moe"), name="moe", recovery={"max_restarts": 1}) as rig:
         break_a_direct_push(rig, fresh_model("qwen3_moe"))

@@ -27,6 +27,10 @@ from tests.rehearsal import on_cuda
 EACH = pytest.mark.parametrize("name", FAMILIES)
 
 
+def slow_but(quick, names):
+    return [pytest.param(name, marks=() if name in quick else pytest.mark.slow) for name in names]
+
+
 @pytest.fixture(scope="module")
 def published(tmp_path_factory):
     return functools.cache(lambda name, seed: FAMILIES[name].save(tmp_path_factory.mktemp("family"), seed))
@@ -69,7 +73,9 @@ def test_an_update_equals_a_cold_load_of_the_new_weights(cuda, published, tmp_pa
     )
 
 
-@pytest.mark.parametrize("name", [name for name in FAMILIES if name != "gpt-oss"])
+@pytest.mark.parametrize(
+    "name", slow_but(["Qwen3 MoE", "Qwen3.5"], [name for name in FAMILIES if name != "gpt-oss"])
+)
 def test_an_fp8_update_equals_a_cold_load_of_the_new_weights_quantised(cuda, tmp_path, name):
     wide = dict.fromkeys(
         ["moe_intermediate_size", "shared_expert_intermediate_size", "moe_shared_expert_intermediate_size"],
@@ -135,7 +141,9 @@ def test_a_vision_tower_that_the_engine_loaded_and_the_trainer_lacks_stays_as_it
     assert result["unchanged"] == [name for name in result["parameters"] if "visual" in name] != []
 
 
-@pytest.mark.parametrize("name", [name for name, family in FAMILIES.items() if family.takes_images])
+@pytest.mark.parametrize(
+    "name", slow_but(["Qwen3-VL"], [name for name, family in FAMILIES.items() if family.takes_images])
+)
 @pytest.mark.parametrize("pushed", [True, False])
 def test_with_images_on_the_tower_is_updated_and_read_back(cuda, published, tmp_path, name, pushed):
     old, new = (shutil.copytree(published(name, seed), tmp_path / str(seed)) for seed in (0, 1))

@@ -212,7 +212,7 @@ def one_private_node():
     [
         four_nodes,
         pytest.param(engines_of_two_nodes, marks=pytest.mark.slow),
-        one_joined_node,
+        pytest.param(one_joined_node, marks=pytest.mark.slow),
         one_private_node,
     ],
 )

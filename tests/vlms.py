@@ -6,6 +6,7 @@ import numpy as np
 import PIL.Image
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 from tests import hybrids, tiny
 
@@ -82,7 +83,8 @@ def _settings(kind):
         text |= hybrids._LAYERS
         rope |= dict(mrope_section=[2, 1, 1], partial_rotary_factor=0.25)
     if kind.endswith("moe"):
-        text |= hybrids._EXPERTS | {"norm_topk_prob": True}
+        text |= dict(num_experts=4, num_experts_per_tok=2, moe_intermediate_size=48, norm_topk_prob=True)
+        text |= hybrids._EXPERTS if kind == "qwen3_5_moe" else {}
     marks = {name: number(token) for name, token in _QWEN_TOKENS.items()}
     return dict(text_config=text | {"rope_parameters": rope}, vision_config=vision, **marks)
 
@@ -101,6 +103,13 @@ def make_vlm(seed=0, kind="idefics3"):
 def save_vlm(folder, seed=0, kind="idefics3"):
     make_vlm(seed, kind).save_pretrained(folder)
     make_processor(kind).save_pretrained(folder)
+    if kind == "qwen3_vl_moe":  # it is published with its experts transposed
+        stored = load_file(file := f"{folder}/model.safetensors")
+        save_file(
+            {n: (t.mT if ".experts." in n else t).clone().contiguous() for n, t in stored.items()},
+            file,
+            {"format": "pt"},
+        )
     return str(folder)
 
 

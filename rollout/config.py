@@ -250,6 +250,9 @@ class ServiceConfig(StrictModel):
                 f"an engine's {self.ranks} rank(s), which is tensor_parallel times pipeline_parallel, "
                 f"cannot be spread evenly over nodes_per_engine={self.nodes_per_engine}"
             )
+        if self.speculative and self.speculative.method != "ngram" and self.pipeline_parallel > 1:
+            # The last stage's head has its own copy of the embeddings, which a sync does not bring.
+            raise ValueError("a draft model or head cannot be synced with pipeline_parallel above 1")
         if self.speculative and self.cpu_runner == "torch":
             raise ValueError("speculation needs cpu_runner 'triton' or 'auto'")
         overrides = self.engine_args.get("hf_overrides") or {}

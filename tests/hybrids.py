@@ -29,12 +29,10 @@ KINDS = ("qwen3_5_text", "qwen3_5", "qwen3_next")
 
 
 def make_hybrid(seed=0, kind="qwen3_5_text"):
-    """`qwen3_5` is the published shape, with a vision tower. `deep` has a layer of each kind for each of two stages."""
+    """`qwen3_5` is the published shape, with a vision tower."""
     if kind == "qwen3_5":
         return _with_tower(make_hybrid(seed))
-    deep = dict(num_hidden_layers=4, layer_types=2 * _LAYERS["layer_types"])
-    more = {"qwen3_5_text": {}, "deep": deep}.get(kind, _EXPERTS)
-    model = tiny.make_model(seed, "qwen3_5_text" if kind == "deep" else kind, **_LAYERS | more)
+    model = tiny.make_model(seed, kind, **_LAYERS | ({} if kind == "qwen3_5_text" else _EXPERTS))
     with torch.no_grad():
         model.model.layers[0].linear_attn.A_log.fill_(-3.0)  # or a wrong state would be forgotten at once
         model.model.embed_tokens.weight.mul_(30)  # so that the last token often decides the next

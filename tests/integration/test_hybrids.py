@@ -108,7 +108,7 @@ def acceptance(rig):
 @pytest.mark.timeout(1200)
 @pytest.mark.parametrize(
     ("kind", "layout"),
-    [("qwen3_5", {}), ("qwen3_next", {"tensor_parallel": 2}), ("deep", {"pipeline_parallel": 2})],
+    [("qwen3_5", {}), ("qwen3_next", {"tensor_parallel": 2})],
 )
 def test_mtp_agrees_too_and_a_trainers_head_is_synced_and_restored(tmp_path, kind, layout):
     with mtp_rig(save_hybrid(tmp_path / "0", 0, kind), **layout, max_model_len=256) as rig:

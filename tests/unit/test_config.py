@@ -217,3 +217,8 @@ def test_a_quantised_checkpoint_is_refused_by_its_config_alone(tmp_path, scheme,
     (tmp_path / "config.json").write_text(json.dumps({"text_config": values} if nested else values))
     with pytest.raises(ConfigError, match=rf"quantised \({scheme}\)"):
         support.check_config_file(checkpoint.read_config(ServiceConfig(model=tmp_path)))
+
+
+def test_a_head_is_refused_in_a_pipeline():
+    with pytest.raises(ConfigError, match="cannot be synced with pipeline_parallel"):
+        ServiceConfig(model="m", pipeline_parallel=2, speculative={"method": "mtp"})

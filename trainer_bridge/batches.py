@@ -129,14 +129,12 @@ def _extras(
     samples: list[Trajectory], loss_mask: Tensor, starts: Sequence[int], lengths: Sequence[int]
 ) -> dict[str, Any]:
     """The fields that only some samples have. `starts` are the samples' places in the flattened batch."""
-    sampled, ends = loss_mask.flatten().numpy(), [*starts[1:], loss_mask.numel()]
-    placed = [
-        (s, start) for s, start, end in zip(samples, starts, ends, strict=True) if sampled[start:end].any()
-    ]
+    sampled, rows = loss_mask.flatten().numpy(), list(zip(samples, starts, lengths, strict=True))
+    placed = [(sample, start) for sample, start, length in rows if sampled[start : start + length].any()]
     return {
         "kept": _kept(placed, loss_mask.shape) if any(sample.kept_ids for sample in samples) else None,
         "routed_experts": _routed_experts(placed, loss_mask.shape),
-        **_images(zip(samples, starts, lengths, strict=True), loss_mask.shape),
+        **_images(rows, loss_mask.shape),
     }
 
 

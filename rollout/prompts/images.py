@@ -79,8 +79,6 @@ class ImageCodec:
 
     def read(self, source: Any, what: str) -> Picture:
         """`source` may be a call that gives the bytes. It is made only if the model takes images."""
-        if isinstance(source, Picture):
-            return source
         settings = self.vision.settings
         try:
             data = source() if callable(source) else _bytes_of(source)

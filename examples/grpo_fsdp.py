@@ -7,6 +7,7 @@ The first rank runs the loop, and alone talks to the service. The others repeat 
 its learner, so updates, syncs and checkpoints are collective.
 """
 
+import argparse
 import os
 import sys
 from collections.abc import Callable
@@ -54,8 +55,8 @@ def shard(model: Any) -> Any:
     return fully_shard(model, mesh=mesh)
 
 
-def main() -> None:
-    args = parse(None, __doc__)
+def run(args: argparse.Namespace, loop: Callable[..., object], **settings: Any) -> None:
+    """`loop(args, client, learner)` runs on the first rank. `settings` change the service's config."""
     if "LOCAL_RANK" not in os.environ:
         raise InputError("start this script with torchrun")
     if args.groups * args.group_size < int(os.environ["WORLD_SIZE"]):
@@ -65,11 +66,11 @@ def main() -> None:
     # The other ranks wait in a collective while the engines start, which can take long.
     dist.init_process_group("nccl" if DEVICE == "cuda" else "gloo", timeout=timedelta(hours=1))
 
-    with open_client(args, POLICY) if dist.get_rank() == 0 else nullcontext() as client:
+    with open_client(args, POLICY, **settings) if dist.get_rank() == 0 else nullcontext() as client:
         model = shard(load_policy(share(client and client.status().model)))
         with closing(Learner(client, model, args.lr, dist.group.WORLD)) as learner:
             if client:
-                train(args, client, cast(Learner, Leader(learner)))
+                loop(args, client, cast(Learner, Leader(learner)))
                 share(None)
             else:
                 while call := share():
@@ -79,6 +80,6 @@ def main() -> None:
 
 if __name__ == "__main__":
     try:
-        main()
+        run(parse(None, __doc__), train)
     except RolloutError as error:
         sys.exit(f"error: {error}")

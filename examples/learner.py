@@ -24,18 +24,32 @@ def load_policy(name: str) -> Any:
     return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
 
 
+def advantages_of(rewards: list[float]) -> list[float]:
+    """Each reward of one group, against the group's mean and spread."""
+    values = torch.tensor(rewards)
+    return ((values - values.mean()) / (values.std() + 1e-4)).tolist()
+
+
 class Learner:
     """Trains the policy and syncs it to the service.
 
     With `group`, the model is sharded over it, and every rank makes each call with the same arguments.
+    With `adapter`, it is a PEFT model, whose LoRA alone is synced under that name.
     """
 
     def __init__(
-        self, client: RolloutClient | None, model: Any, lr: float, group: dist.ProcessGroup | None = None
+        self,
+        client: RolloutClient | None,
+        model: Any,
+        lr: float,
+        group: dist.ProcessGroup | None = None,
+        adapter: str | None = None,
     ) -> None:
         self.model = model
-        self.optimizer = torch.optim.AdamW(model.parameters(), lr, weight_decay=0.0, fused=True)
-        self.bridge = TrainerBridge(client, model, group=group)
+        self.optimizer = torch.optim.AdamW(
+            [p for p in model.parameters() if p.requires_grad], lr, weight_decay=0.0, fused=True
+        )
+        self.bridge = TrainerBridge(client, model, group=group, adapter=adapter)
         self.rank, self.ranks = (group.rank(), group.size()) if group else (0, 1)
 
     def update(
@@ -75,6 +89,12 @@ class Learner:
             "min_ratio": ratio.min().item(),
             "max_ratio": ratio.max().item(),
         }
+
+    def free_memory(self) -> None:
+        """Give back what the last step's activations took, for colocated engines."""
+        torch.cuda.empty_cache()
+        if self.ranks > 1:
+            dist.barrier()
 
     def sync(self, step: int) -> SyncReport:
         return self.bridge.sync(step)

@@ -4,6 +4,7 @@ import argparse
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -23,7 +24,8 @@ def make_parser(description: str | None) -> argparse.ArgumentParser:
 
 
 @contextmanager
-def open_client(args: argparse.Namespace, default_model: str) -> Iterator[RolloutClient]:
+def open_client(args: argparse.Namespace, default_model: str, **needs: Any) -> Iterator[RolloutClient]:
+    """`needs` are settings that the example cannot do without. A config that has its own keeps them."""
     if args.connect:
         if args.dtype:
             raise ConfigError("--dtype cannot change a running service: leave it out, or --connect")
@@ -38,6 +40,7 @@ def open_client(args: argparse.Namespace, default_model: str) -> Iterator[Rollou
         config = ServiceConfig(
             model=default_model, max_model_len=1024, cpu_threads=threads, engine_args=shares
         )
+    config = config.replace(**{key: value for key, value in needs.items() if not getattr(config, key)})
     if args.dtype:
         config = config.replace(dtype=args.dtype)
     print(f"Starting {config.engines} engine(s) on {config.model}", flush=True)

@@ -1,6 +1,7 @@
 """The task of grpo.py, trained by TRL's GRPOTrainer on the service. It needs the `trl` extra.
 
 python examples/trl_grpo.py
+python examples/trl_grpo.py --lora 8 --lr 1e-3 --colocate
 torchrun --nproc-per-node 2 examples/trl_grpo.py --connect rollout    # after `rollout up CONFIG`
 """
 
@@ -24,6 +25,8 @@ def main(argv: list[str] | None = None) -> RolloutGRPOTrainer:
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--lr", type=float, default=3e-5)
     parser.add_argument("--out", default="runs/trl")
+    parser.add_argument("--lora", type=int, metavar="RANK", help="train an adapter, and push it alone")
+    parser.add_argument("--colocate", action="store_true", help="take turns with the engines on their GPUs")
     args = parser.parse_args(argv)
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and not args.connect:
         parser.error("several ranks share one service: start it with `rollout up`, and pass --connect")
@@ -47,9 +50,16 @@ def main(argv: list[str] | None = None) -> RolloutGRPOTrainer:
         report_to="none",
     )
     task = TASKS[args.task]()
-    with open_client(args, POLICY) as client:
+    needs: dict[str, Any] = {"colocate": args.colocate}
+    lora: dict[str, Any] = {}
+    if args.lora:
+        from peft import LoraConfig
+
+        needs["lora"] = {"max_rank": args.lora}
+        lora = {"peft_config": LoraConfig(r=args.lora, target_modules="all-linear"), "adapter": args.task}
+    with open_client(args, POLICY, **needs) as client:
         dataset = Dataset.from_list(task.prompts)
-        trainer = RolloutGRPOTrainer(client.status().model, reward, config, dataset, client=client)
+        trainer = RolloutGRPOTrainer(client.status().model, reward, config, dataset, client=client, **lora)
         trainer.train()
     return trainer
 

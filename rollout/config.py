@@ -45,12 +45,14 @@ _OWN_KEY = {
     **dict.fromkeys(["speculative_config", "spec_method", "spec_model", "spec_tokens"], "speculative"),
 }
 _MAY_BE_NULL = ("pipeline_parallel_size", "nnodes", "quantization")
+_LORA_TUNING = ("lora_target_modules", "specialize_active_lora", "lora_split_k_reduction")
 _DEFEATS = {
     "the ledger runs in the service's own scheduler": ["scheduler_cls"],
     "the service sets up its own workers and weight receiver": [
         *("worker_cls", "worker_extension_cls", "weight_transfer_config", "distributed_executor_backend"),
-        *("runner", "convert", "enable_lora", "enable_eplb"),
+        *("runner", "convert", "enable_eplb"),
     ],
+    "adapters are set up by `lora` at the top level": ["enable_lora"],
     "version 0 must be the checkpoint in `model`": ["model_weights", "hf_config_path"],
     "logprobs must be those of the policy under the request's own sampling": [
         *("logits_processors", "override_generation_config", "watermark_config", "masked_token_ids"),
@@ -83,7 +85,7 @@ class SyncConfig(StrictModel):
     """Commit a staged sync engine by engine, so that the fleet never stops as a whole."""
     delta: bool = True
     """Send only what changed since the last sync, when that is little. It is lossless."""
-    transport: Literal["auto", "nccl", "gloo"] = "auto"
+    transport: Literal["auto", "nccl", "ipc", "shm", "gloo"] = "auto"
     bucket_mb: float = Field(default=64, gt=0, le=16_384)
     timeout_s: float = Field(default=120, gt=0)
     """The longest that a step of a sync may go without progress."""
@@ -134,6 +136,18 @@ class SpeculativeConfig(StrictModel):
         if self.prompt_lookup_min > self.prompt_lookup_max:
             raise ValueError("prompt_lookup_min is above prompt_lookup_max")
         return self
+
+
+class LoraConfig(StrictModel):
+    """The `lora` section, which lets trainers push adapters.
+
+    Example:
+        ServiceConfig(model="./policy", lora={"max_rank": 32})
+    """
+
+    max_rank: int = Field(default=16, ge=1, le=512)
+    max_adapters: int = Field(default=4, ge=1, le=256)
+    """How many an engine runs at once. The service may have more, which then take turns."""
 
 
 class RecoveryConfig(StrictModel):
@@ -204,6 +218,8 @@ class ServiceConfig(StrictModel):
     max_model_len: int | None = Field(default=None, ge=2)
     trainer_gpus: int = Field(default=0, ge=0)
     """GPUs that no engine may take. `client.trainer_gpus()` says which they are."""
+    colocate: bool = False
+    """Engines and trainer take turns on the same GPUs, with `client.sleep()` and `client.wake()`."""
     cpu_runner: Literal["auto", "torch", "triton"] = "auto"
     """`triton` is vLLM's GPU runner, interpreted, which `auto` picks for speculation."""
     cpu_threads: int | None = Field(default=None, ge=1)
@@ -214,6 +230,7 @@ class ServiceConfig(StrictModel):
     """A mixture of experts puts its routing on each trajectory."""
     sync: SyncConfig = SyncConfig()
     speculative: SpeculativeConfig | None = None
+    lora: LoraConfig | None = None
     recovery: RecoveryConfig = RecoveryConfig()
     limits: LimitsConfig = LimitsConfig()
     engine_args: dict[str, Any] = Field(default_factory=dict)
@@ -253,6 +270,13 @@ class ServiceConfig(StrictModel):
         if self.speculative and self.speculative.method != "ngram" and self.pipeline_parallel > 1:
             # The last stage's head has its own copy of the embeddings, which a sync does not bring.
             raise ValueError("a draft model or head cannot be synced with pipeline_parallel above 1")
+        if self.colocate and self.trainer_gpus:
+            raise ValueError("with colocate the trainer has the engines' GPUs, so leave trainer_gpus out")
+        for key, value in self.engine_args.items() if self.lora else ():
+            if "lora" in key and value and key not in _LORA_TUNING:
+                raise ValueError(
+                    f"engine_args.{key} is refused: adapters are set up by `lora` at the top level"
+                )
         if self.speculative and self.cpu_runner == "torch":
             raise ValueError("speculation needs cpu_runner 'triton' or 'auto'")
         overrides = self.engine_args.get("hf_overrides") or {}

@@ -31,11 +31,12 @@ class Sampling(StrictModel):
     unsupported: ClassVar[Mapping[str, str]] = {
         "logprobs": "each token's is always returned, and `top_logprobs` gives more",
         "thinking_token_budget": "use `thinking_budget`",
+        "lora_request": "use `adapter`",
         "include_stop_str_in_output": "`token_ids` always has the stop",
         **dict.fromkeys(["structured_outputs", "guided_decoding"], "use `json_schema`, `regex` and the like"),
         **dict.fromkeys(["prompt_logprobs", "prompt_logprob_token_ids", "prompt_logprob_start"], "use `client.score`"),
         **dict.fromkeys(["skip_special_tokens", "spaces_between_special_tokens", "detokenize"], "decode `token_ids`"),
-        **dict.fromkeys(["adapter", "bad_words", "best_of", "extra_args", "flat_logprobs", "logits_processors"], ""),
+        **dict.fromkeys(["bad_words", "best_of", "extra_args", "flat_logprobs", "logits_processors"], ""),
         **dict.fromkeys(["logprob_token_ids", "output_kind", "output_text_buffer_length", "skip_clone"], ""),
         **dict.fromkeys(["repetition_detection", "routed_experts_prompt_start", "skip_reading_prefix_cache"], ""),
         **dict.fromkeys(["stream_interval", "trace_decode_token_ids", "truncate_prompt_tokens", "watermarking"], ""),
@@ -83,6 +84,8 @@ class Sampling(StrictModel):
     """How many of the likeliest tokens to return for each sampled one."""
     return_kept_ids: bool = False
     """Return the tokens that each draw was among, so that a trainer can replay the truncation."""
+    adapter: str | None = Field(default=None, min_length=1, max_length=256)
+    """The name that a bridge has pushed a LoRA adapter under. None is the base model."""
 
     @model_validator(mode="before")
     @classmethod

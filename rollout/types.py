@@ -170,6 +170,11 @@ class Trajectory:
         if not self.loss_mask:
             self.loss_mask = [int(version != ENVIRONMENT_VERSION) for version in self.versions]
 
+    @property
+    def adapter(self) -> str | None:
+        """The one that it was sampled with. None is the base model."""
+        return self.sampling.adapter
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"text": self.text}
 
@@ -241,7 +246,7 @@ class ServiceStatus:
     paused: bool = False
     """A user's pause is in place."""
     digest: str | None = None
-    """Of the committed weights. None for version 0."""
+    """Of the base's committed weights. None while they are the checkpoint's."""
     target_engines: int = 0
     restarts: int = 0
     controller_pid: int | None = None
@@ -251,6 +256,9 @@ class ServiceStatus:
     """What the trainer gave as `step` in the sync that made this version."""
     kept: bool = True
     """This version would outlive the loss of every engine: its kept copy is written, or it is the checkpoint."""
+    adapters: Mapping[str, int] = field(default_factory=dict)
+    """The version of each adapter's last push."""
+    asleep: bool = False
 
 
 @dataclass(frozen=True)
@@ -259,7 +267,7 @@ class SyncReport:
 
     version: int
     mode: Literal["direct", "staged"]
-    transport: Literal["nccl", "gloo"]
+    transport: Literal["nccl", "ipc", "shm", "gloo", "ray"]
     paused_s: float
     """The longest that any engine stood still. Recomputing KV afterwards is not part of it."""
     total_s: float
@@ -281,3 +289,5 @@ class SyncReport:
     """
     sent_bytes: int = 0
     """What one engine was sent. For a delta it is far less than `nbytes`, the size of the weights."""
+    adapter: str | None = None
+    """The adapter that was pushed, if it was one. `nbytes` is then its size."""

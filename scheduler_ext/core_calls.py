@@ -5,11 +5,12 @@ vLLM is imported only when one of them runs, so that any process can name them.
 
 from __future__ import annotations
 
+import time
 from collections import defaultdict
 from functools import cache
 from typing import Any
 
-from scheduler_ext.protocol import DRILLS
+from scheduler_ext.protocol import ADAPTER_STEPS, DRILLS
 
 
 def rollout_finish(core: Any, request_ids: list[str]) -> None:
@@ -26,6 +27,27 @@ def rollout_finish(core: Any, request_ids: list[str]) -> None:
 
 def rollout_stats(core: Any) -> dict[str, float]:
     return core.scheduler.rollout_stats()
+
+
+def rollout_switch_adapter(
+    core: Any, name: str, key: str, version: int, digest: str, clear_cache: bool
+) -> tuple[float, int] | None:
+    """Puts a staged adapter into effect from the next step on, in the workers and the scheduler alike.
+
+    Returns the seconds that this took and the tokens to recompute, or None if some worker has not staged it.
+    """
+    if not all(
+        reply.get("value") for reply in core.collective_rpc(ADAPTER_STEPS, args=("is_staged", (key,)))
+    ):
+        return None
+    began = time.perf_counter()  # the call before this one waited for the steps in flight
+    core.collective_rpc(ADAPTER_STEPS, args=("switch", (key, version)))
+    recomputed = core.scheduler.adapter_changed(name, version, digest, clear_cache)
+    return time.perf_counter() - began, recomputed
+
+
+def rollout_adapter_recomputing(core: Any, name: str) -> bool:
+    return core.scheduler.adapter_recomputing(name)
 
 
 def rollout_arm(core: Any, fault: str | None, victims: int = 1) -> None:
@@ -65,7 +87,8 @@ def install() -> None:
     """Runs in the engine core's process. An engine there with another scheduler behaves as before."""
     from vllm.v1.engine.core import EngineCore, EngineCoreProc
 
-    for call in (rollout_finish, rollout_stats, rollout_arm, rollout_victims, rollout_preempt):
+    drills = rollout_arm, rollout_victims, rollout_preempt
+    for call in (rollout_finish, rollout_stats, rollout_switch_adapter, rollout_adapter_recomputing, *drills):
         setattr(EngineCore, call.__name__, call)
     stock_set_version = EngineCore.set_weight_version
     stock_send_final = EngineCoreProc._send_finish_outputs_to_client

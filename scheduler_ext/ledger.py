@@ -20,6 +20,7 @@ from scheduler_ext.seals import seal_prompt, seal_tokens
 
 _CLOSED = [-1]  # stands in for a request that ended while its frame was in flight
 _LAST = itemgetter(-1)
+_UNSTAMPED = -1
 
 
 class Finding(NamedTuple):
@@ -40,6 +41,8 @@ class Inputs(NamedTuple):
     starts: NDArray[np.integer[Any]]
     counts: NDArray[np.integer[Any]] | None = None
     """For a hybrid model under speculation: each row's accepted count, before its state was moved and after."""
+    adapters: NDArray[np.integer[Any]] | None = None
+    """On an engine that takes adapters: the version of each row's, or 0."""
 
 
 class Step(NamedTuple):
@@ -82,21 +85,20 @@ class Ledger:
         self._accounts: dict[str, _Account] = {}
         self._prefilling: dict[str, int] = {}
         """The position that each request's next input must have, until it has sampled."""
-        self._version: int | None = None
+        self._stamps = np.full(1, _UNSTAMPED)
+        """By slot, the version of the last token."""
 
     def open(self, request_id: str, context: list[int]) -> None:
         """Start tracking a request. `context` holds its prompt, and must be the list that the scheduler appends to."""
         if not self._free:
             self._free = list(range(size := len(self._contexts), 2 * size))
-            self._contexts, self._lengths, self._lasts = (
-                np.tile(each, 2) for each in (self._contexts, self._lengths, self._lasts)
+            self._contexts, self._lengths, self._lasts, self._stamps = (
+                np.tile(each, 2) for each in (self._contexts, self._lengths, self._lasts, self._stamps)
             )
             self._contexts[size:] = None
         self._slots[request_id] = slot = self._free.pop()
         self._contexts[slot], self._lengths[slot], self._lasts[slot] = context, len(context), context[-1]
-        self._accounts[request_id] = _Account(
-            slot, len(context), [] if self._version is None else [(0, self._version)]
-        )
+        self._accounts[request_id], self._stamps[slot] = _Account(slot, len(context), []), _UNSTAMPED
 
     def close(self, request_id: str) -> None:
         del self._slots[request_id]
@@ -135,12 +137,16 @@ class Ledger:
         self, step: Step, inputs: Inputs, discarded: Container[str]
     ) -> tuple[list[tuple[str, Finding]], NDArray[np.int64]]:
         """A finding for each request that was fed anything but its context, and a seal for each sampled token."""
-        if (version := int(inputs.version)) != self._version:
-            self._note_version(version)
+        stamps: Any = int(inputs.version)
+        if inputs.adapters is not None and stamps >= 0:
+            stamps = np.maximum(inputs.adapters, stamps)
+        if len(changed := np.flatnonzero(self._stamps[step.slots] != stamps)):
+            self._note_stamps(step, changed, np.broadcast_to(stamps, len(step.slots)), discarded)
+        stamps = stamps if np.isscalar(stamps) else np.repeat(stamps, step.sizes)
         positions = np.repeat(step.lengths + step.sizes - step.ends, step.sizes) + np.arange(
             len(step.sampled)
         )
-        seals, findings = seal_tokens(positions, step.sampled, version), []
+        seals, findings = seal_tokens(positions, step.sampled, stamps), []
         for row in self._unusual_rows(step, inputs):
             request_id, context = step.request_ids[row], self._contexts[step.slots[row]]
             if context is _CLOSED or request_id in discarded:
@@ -179,14 +185,12 @@ class Ledger:
             position = min(start + agreed, len(context)) - self._accounts[request_id].prompt_tokens
             yield request_id, Finding(_describe(position, sampled[agreed:], added[agreed:]), position)
 
-    def _note_version(self, version: int) -> None:
-        self._version = version
-        for request_id, slot in self._slots.items():
-            account = self._accounts[request_id]
-            done = len(self._contexts[slot]) - account.prompt_tokens
-            if account.versions and account.versions[-1][0] == done:
-                account.versions.pop()
-            account.versions.append((done, version))
+    def _note_stamps(self, step: Step, rows: Any, stamps: Any, discarded: Container[str]) -> None:
+        for row in rows[(step.sizes[rows] > 0) & (step.slots[rows] > 0)].tolist():
+            if (request_id := step.request_ids[row]) not in discarded:
+                account = self._accounts[request_id]
+                account.versions.append((int(step.lengths[row]) - account.prompt_tokens, int(stamps[row])))
+                self._stamps[account.slot] = stamps[row]
 
     def _unusual_rows(self, step: Step, inputs: Inputs) -> list[int]:
         """All rows but those that were fed their last token alone, in its place, and sampled one more."""

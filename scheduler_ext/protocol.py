@@ -4,6 +4,7 @@ Notes ride in `EngineCoreOutput.kv_transfer_params`, so they arrive in order wit
 
     {"resume": ["pause", True]}     first tokens after a pause or a preemption; True if KV was recomputed
     {"stale_kv": True}              first tokens that attended to KV from older weights
+    {"adapter": [3, "c0ffee"]}      first tokens under a version of the request's adapter, with its digest
     {"receipt": {"tokens": b"...", "error": None, "index": None, "versions": [[0, 3]]}}     on every final output
     {"logprobs": [-0.7]}            with `FLAT_LOGPROBS`, on every output that has tokens
     {"untruncated": [-0.9], "top_logprobs": [[[7]], [[-0.9]]], "kept": [b"..."]}     as `WANTED` asks, with a witness
@@ -22,6 +23,7 @@ from typing import Literal, TypedDict
 RESUME = "resume"
 STALE_KV = "stale_kv"
 RECEIPT = "receipt"
+ADAPTER = "adapter"
 LOGPROBS = "logprobs"
 SEALS = "seals"
 """The step's request ids, where each one's seals start, and the seal of each sampled token. Both are int64."""
@@ -55,6 +57,9 @@ need. Unlike `num_gpu_blocks_override`, that leaves the workers' cache as it is 
 
 CONSTRAINT_BUDGET = "rollout_constraint_seconds_per_token"
 """Key of vLLM's `additional_config`. It is the time budget of each constraint, and 0.1 if left out."""
+
+ADAPTER_STEPS = "rollout_adapters"
+"""The workers' method for adapters. It takes a step's name and its arguments, and returns a `value` or an `error`."""
 
 GAUGES = ("running", "waiting", "kv_usage", "recomputing")
 """The entries of `rollout_stats` that are levels. All the others are totals."""

@@ -23,6 +23,7 @@ class Testimony(NamedTuple):
     positions: Tensor
     counts: Tensor
     experts: Tensor
+    adapters: Tensor
 
     def after(self, earlier: Testimony) -> Testimony:
         """Where two stages disagree, the result is a value that the ledger never accepts."""
@@ -32,6 +33,7 @@ class Testimony(NamedTuple):
             self.positions.where(self.positions == earlier.positions, -1),
             self.counts.where(self.counts == earlier.counts, -1),
             self.experts.maximum(earlier.experts),  # each has -1 for the other's layers
+            self.adapters.where(self.adapters == earlier.adapters, NO_VERSION),
         )
 
 

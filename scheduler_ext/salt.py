@@ -29,9 +29,11 @@ class CacheSalt:
             self._retired += 1
             self._suffix = f"{_MARK}{self._retired}"
 
-    def admit(self, request: Any) -> None:
+    def admit(self, request: Any, adapter_version: int = 0) -> None:
+        """vLLM tells adapters apart by name alone, so their versions go into the salt too."""
         self._empty = False
         salt = (request.cache_salt or "").partition(_MARK)[0] + self._suffix
+        salt += f"{_MARK}@{adapter_version}" if adapter_version else ""
         if salt != (request.cache_salt or ""):
             request.cache_salt = salt or None
             request.block_hashes.clear()

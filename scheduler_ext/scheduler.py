@@ -21,6 +21,7 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.request import Request, RequestStatus
 
 from scheduler_ext import core_calls, flat, nonfinite, priority, schemas
+from scheduler_ext.adapters import AdapterVersions, Versions
 from scheduler_ext.counts import AcceptedCounts
 from scheduler_ext.frames import Frames
 from scheduler_ext.guards import GrammarGuards
@@ -117,7 +118,7 @@ class RolloutScheduler(Scheduler):
         self._ledger = Ledger()
         cache = self.vllm_config.cache_config
         self._counts = AcceptedCounts(cache.mamba_block_size if cache.enable_prefix_caching else None)
-        self._frames = Frames()
+        self._frames, self._adapters = Frames(), AdapterVersions()
         self._notes = Notes()
         self._salt, self._pixels = CacheSalt(), SharedPixels()
         self._grammars = GrammarGuards(
@@ -150,6 +151,29 @@ class RolloutScheduler(Scheduler):
         for request in self.running:
             self._notes.kept_old_kv(request.request_id, self._frames.next_step)
 
+    def adapter_changed(self, name: str, version: int, digest: str, clear_cache: bool) -> int:
+        """The workers have a new version for every later step. Returns the tokens that will be computed again."""
+        adapters, step = self._adapters, self._frames.next_step
+        adapters.switch(name, version, digest)
+        ours = [each for each in self.requests.values() if adapters.names.get(each.request_id) == name]
+        for request in ours:
+            if request.status in (RequestStatus.RUNNING, RequestStatus.PREEMPTED):
+                self._notes.interrupted(request.request_id, step, "pause", recomputed=False)
+        running = [
+            r for r in ours if r.status == RequestStatus.RUNNING and r.request_id not in adapters.outdated
+        ]
+        if not clear_cache:
+            for request in running:
+                self._notes.kept_old_kv(request.request_id, step)
+            return 0
+        adapters.outdated.update(request.request_id for request in running)
+        self._recomputation.begin([request.request_id for request in running])
+        self.totals.recomputed_tokens += (tokens := cached_tokens(running, self.hash_block_size))
+        return tokens
+
+    def adapter_recomputing(self, name: str) -> bool:
+        return name in map(self._adapters.names.get, self._recomputation.pending)
+
     def attach_receipt(self, output: EngineCoreOutput) -> None:
         """Puts the receipt on a final output. One that reports an error ends as an error."""
         receipt = self._receipt(output)
@@ -161,6 +185,8 @@ class RolloutScheduler(Scheduler):
 
     def add_request(self, request: Request) -> None:
         self._pixels.share(request)
+        if request.lora_request is not None:
+            self._adapters.names[request.request_id] = request.lora_request.lora_name
         super().add_request(request)
         self._ledger.open(request.request_id, request._all_token_ids)
         self._priorities[request.priority] += 1
@@ -172,7 +198,7 @@ class RolloutScheduler(Scheduler):
         return super()._handle_blocked_waiting_request(request)
 
     def _get_local_prefix_cache_hit(self, request: Request, *args: Any, **kwargs: Any) -> Any:
-        self._salt.admit(request)
+        self._salt.admit(request, self._adapters.version_for(request.request_id))
         return super()._get_local_prefix_cache_hit(request, *args, **kwargs)
 
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
@@ -241,12 +267,21 @@ class RolloutScheduler(Scheduler):
             return
         free = self.max_num_active_reqs - len(self.running), cache.block_pool.get_num_free_blocks()
         for request_id in priority.victims(waiting, list(map(claim, self.running)), *free):
-            self.running.remove(victim := self.requests[request_id])
-            self._preempt_request(victim, time.monotonic(), drop_stale_output=True)
+            self._preempt_now(self.requests[request_id])
+
+    def _preempt_now(self, request: Request) -> None:
+        self.running.remove(request)
+        self._preempt_request(request, time.monotonic(), drop_stale_output=True)
 
     # A step.
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
+        while (
+            self._adapters.outdated
+        ):  # not at the push itself, when a step may be scheduled and not yet sampled
+            request = self.requests.get(self._adapters.outdated.pop())
+            if request is not None and request.status == RequestStatus.RUNNING:
+                self._preempt_now(request)
         if len(self._priorities) > 1 and self.running and self.pause_state == PauseState.UNPAUSED:
             self._make_way()
         return super().schedule(*args, **kwargs)
@@ -255,6 +290,7 @@ class RolloutScheduler(Scheduler):
         super()._update_after_schedule(scheduler_output)
         scheduled = scheduler_output.num_scheduled_tokens
         self._frames.launch(scheduled)
+        self._adapters.launch()
         self.totals.steps += bool(scheduled)
         for new in scheduler_output.scheduled_new_reqs:
             _count_resumed_tokens(new)
@@ -298,7 +334,7 @@ class RolloutScheduler(Scheduler):
         self._forget_ended()
         for request_id in self._frames.oldest.stale & self.requests.keys():
             self._guard_stale_count(self.requests[request_id])
-        flight = self._frames.land()
+        flight, adapters = self._frames.land(), self._adapters.land()
         self.totals.frames_discarded += len(flight.discarded)
 
         scores, overflowed = model_runner_output.logprobs, []
@@ -316,7 +352,7 @@ class RolloutScheduler(Scheduler):
         if self._routing and scheduler_output.kv_cache_block_copies:
             self._routing.copy_blocks(scheduler_output.kv_cache_block_copies)
         if isinstance(model_runner_output, WitnessedOutput) and (inputs := model_runner_output.inputs):
-            seals = self._check_inputs(scheduler_output, step, inputs, flight.discarded)
+            seals = self._check_inputs(scheduler_output, step, inputs, flight.discarded, adapters)
             details = model_runner_output.details
             if model_runner_output.routing is not None:
                 self._note_routing(scheduler_output, *model_runner_output.routing)
@@ -328,6 +364,8 @@ class RolloutScheduler(Scheduler):
                 self._record_overflow(self.requests[request_id])
         if self._routing and inputs:
             self._routing.attach((out for batch in batches.values() for out in batch.outputs), step, inputs)
+        for batch in batches.values() if self._adapters.names else ():
+            self._adapters.annotate(batch.outputs, adapters)
         if self._findings:
             self._end_failed(batches)
         if self._ended or self._notes.pending:
@@ -343,18 +381,30 @@ class RolloutScheduler(Scheduler):
         return batches
 
     def _check_inputs(
-        self, scheduler_output: SchedulerOutput, step: Step, inputs: Inputs, discarded: set[str]
+        self,
+        scheduler_output: SchedulerOutput,
+        step: Step,
+        inputs: Inputs,
+        discarded: set[str],
+        adapters: Versions,
     ) -> list[Any]:
         """Returns the step's `SEALS` note."""
         for new in scheduler_output.scheduled_new_reqs:
             self._ledger.admitted(new.req_id, new.num_computed_tokens)
             self._counts.forget(new.req_id)
         findings, seals = self._ledger.check_inputs(step, inputs, discarded)
+        causes: list[tuple[str, str]] = []
         if inputs.counts is not None:
-            skipped = discarded | (set(step.request_ids) - self.requests.keys())
-            for request_id, cause in self._counts.check(step, inputs, skipped):
-                done = self.requests[request_id].num_output_tokens
-                findings.append((request_id, Finding(f"ledger: before token {done}, {cause}", done)))
+            causes += self._counts.check(
+                step, inputs, discarded | (set(step.request_ids) - self.requests.keys())
+            )
+        if inputs.adapters is not None:
+            causes += self._adapters.mismatches(
+                adapters, step.request_ids, inputs.adapters.tolist(), self.requests
+            )
+        for request_id, cause in causes:
+            done = self.requests[request_id].num_output_tokens
+            findings.append((request_id, Finding(f"ledger: before token {done}, {cause}", done)))
         for request_id, finding in findings:
             self._record(request_id, finding)
         return [step.request_ids, (step.ends - step.sizes).tobytes(), seals.tobytes()]
@@ -436,6 +486,7 @@ class RolloutScheduler(Scheduler):
             request_id, _ = self._ended.popitem()
             self._ledger.forget(request_id)
             self._notes.forget(request_id)
+            self._adapters.forget(request_id)
             if self._routing:
                 self._routing.forget(request_id)
             self._findings.pop(request_id, None)

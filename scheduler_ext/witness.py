@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -73,8 +74,16 @@ class Witness:
     def __init__(self) -> None:
         self.version = 0
 
-    def watch(self, runner: Any, routers: RouterReader | None = None) -> None:
-        """Add the `Inputs` and the `Details` to each output of vLLM's model runner."""
+    def watch(
+        self,
+        runner: Any,
+        routers: RouterReader | None = None,
+        adapters: Callable[[torch.Tensor], torch.Tensor] | None = None,
+    ) -> None:
+        """Add the `Inputs` and the `Details` to each output of vLLM's model runner.
+
+        `adapters` gives the version of the adapter that each of some tokens of the step went through.
+        """
         sample_tokens, reader = runner.sample_tokens, DetailReader(runner) if runner.is_last_pp_rank else None
         counts = _CountReader(runner.model_state) if counts_drafts(runner.vllm_config) else None
         group = whole_context_group(runner.kv_cache_config) if routers else None
@@ -91,14 +100,20 @@ class Witness:
                 batch.positions[: batch.num_tokens],
                 counts.take(batch) if counts else nothing,
                 routers.take(batch.num_tokens) if routers and group is not None else nothing,
+                adapters(batch.query_start_loc[: batch.num_reqs]) if adapters else nothing,
             )
             seen = relay.pass_on(seen) if relay else seen
             if reader is None:
                 return sample_tokens(*args, **kwargs)
             starts = batch.query_start_loc[: batch.num_reqs + 1]
+            token_ids, positions, starts = _to_host(seen.token_ids, seen.positions, starts)
             inputs = Inputs(
                 _to_host(seen.version)[0] if relay else self.version,
-                *_to_host(seen.token_ids, seen.positions, starts, *([seen.counts] if counts else [])),
+                token_ids,
+                positions,
+                starts,
+                _to_host(seen.counts)[0] if counts else None,
+                _to_host(seen.adapters)[0] if adapters else None,
             )
             routing = None
             if group is not None:

@@ -50,9 +50,28 @@ def agent_rig(ray_cluster, tmp_path_factory):
         yield rig
 
 
+@pytest.fixture(scope="session")
+def lora_rig(ray_cluster, tiny_folder):
+    from tests.rig import Rig
+
+    with Rig(
+        tiny_folder, name="lora", engines=2, colocate=True, lora={"max_rank": 6, "max_adapters": 2}
+    ) as rig:
+        yield rig
+
+
+@pytest.fixture
+def small_team(lora_rig):
+    """Two colocated engines with two slots for adapters. Earlier tests have pushed both adapters and the base."""
+    yield from lora_rig.for_one_test()
+    lora_rig.client.wake()
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Under xdist, tests that share a service or the pretend H100 go to one worker, and the rest by module."""
     for item in items:
-        shared = [name for name in ("shared_rig", "agent_rig", "cuda") if name in item.fixturenames]
+        shared = [
+            name for name in ("shared_rig", "agent_rig", "lora_rig", "cuda") if name in item.fixturenames
+        ]
         item.add_marker(pytest.mark.xdist_group(shared[0] if shared else item.path.stem))

@@ -1,5 +1,6 @@
 """A running service, with a record of which weights each version has, so that any sample can be audited."""
 
+import copy
 import itertools
 
 import ray
@@ -9,6 +10,7 @@ from rollout.alignment import audit
 from rollout.client.client import service_info
 from rollout.controller.actor import Controller
 from rollout.engine.actor import EngineActor
+from rollout.models.pretrained import load_language_model
 from tests import tiny
 from tests.waiting import until
 from trainer_bridge import TrainerBridge
@@ -38,7 +40,7 @@ class Rig:
         ).replace(**settings)
         self.service = RolloutService._start(self.config, drills=True, engine_class=engine_class)
         self.client = self.service.client()
-        self.weights = {0: folder}
+        self.weights, self.base = {0: folder}, folder
         self.tokenizer = tiny.make_tokenizer()
 
     def __enter__(self):
@@ -52,7 +54,20 @@ class Rig:
         model = fresh_model() if model is None else model
         with TrainerBridge(self.client, model, transform=transform, draft=draft) as bridge:
             report = bridge.sync(**options)
-        self.weights[report.version] = model if reference is None else reference
+        self.weights[report.version] = self.base = model if reference is None else reference
+        return report
+
+    def adapter(self, **settings):
+        """A PEFT model on the served base, whose adapter no engine has seen."""
+        base = load_language_model(self.base) if isinstance(self.base, str) else copy.deepcopy(self.base)
+        return tiny.with_lora(base, next(_seeds), **settings)
+
+    def push(self, name, model=None, **options):
+        """Push an adapter through a new bridge."""
+        model = self.adapter() if model is None else model
+        with TrainerBridge(self.client, model, adapter=name) as bridge:
+            report = bridge.sync(**options)
+        self.weights[report.version] = model
         return report
 
     def hold(self, batch, sampling=LONG, tokens=3):

@@ -62,3 +62,13 @@ def save_model(folder, seed=0, kind="llama", **overrides):
     make_model(seed, kind, **overrides).save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     return str(Path(folder))
+
+
+def with_lora(model, seed=0, **settings):
+    """Both factors are random, so the adapter changes every logprob."""
+    import peft
+
+    defaults = {"r": 4, "lora_alpha": 6, "target_modules": "all-linear", "init_lora_weights": False}
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        return peft.get_peft_model(model, peft.LoraConfig(**defaults | settings)).eval()

@@ -28,6 +28,7 @@ from rollout.sync.shares import Shares
 from rollout.sync.supply import Supply
 from rollout.sync.trainer import SyncClient
 from rollout.types import SyncReport
+from trainer_bridge.adapter import AdapterSender
 from trainer_bridge.ranks import Passes, Ranks
 from trainer_bridge.supplier import Supplier
 
@@ -43,6 +44,9 @@ class TrainerBridge:
 
     `model` and `draft` are each a Module, a mapping of name to tensor or a checkpoint folder, read at every sync.
     An MTP head among the tensors of a Module or a mapping needs no `draft`.
+
+    With `adapter`, `model` is a PEFT model or its folder, and only its LoRA is pushed, under that name. The bridge
+    then fences out only the earlier ones of that adapter.
     With `group`, construction, `sync` and `snapshot` are collective, and every rank returns or raises alike.
     Only the group's first rank talks to the service, so the others may pass None for `client`.
     """
@@ -57,6 +61,7 @@ class TrainerBridge:
         group: dist.ProcessGroup | None = None,
         transform: Transform | None = None,
         draft: Model | None = None,
+        adapter: str | None = None,
     ) -> None:
         self._client, self._ranks, self._grouped = client, Ranks(group), group is not None
         self._lock = threading.Lock()
@@ -66,6 +71,10 @@ class TrainerBridge:
             if client is None:
                 raise InputError("the first rank needs a client")
             service = service_info(client)
+            if adapter is not None and (transform is not None or draft is not None):
+                raise InputError(
+                    "an adapter is pushed alone, so `adapter` cannot go with `transform` or `draft`"
+                )
             if draft is not None and service.model.draft_layout is None:
                 raise InputError("`draft` was given, but the service has no draft model")
             return (
@@ -81,6 +90,12 @@ class TrainerBridge:
             self._sync_client.attach(service_info(client).controller, self._fences_live_trainer)
 
         self._defaults, layout, draft_layout, mtp_layout, shares = self._ranks.decide(describe)
+        self._adapter: AdapterSender | None = None
+        if adapter is not None:
+            self._adapter = AdapterSender(
+                client, model, adapter, self._ranks, group, self._fences_live_trainer
+            )
+            return
         self._sync_client = SyncClient(Shares.decode(shares), self._defaults)
         self._ranks.decide(attach)
         in_head = held_head(model, layout) if mtp_layout and transform is None else None
@@ -135,6 +150,8 @@ class TrainerBridge:
 
         with self._lock:
             self._ranks.gather(check)
+            if self._adapter:
+                return self._adapter.push(options.clear_cache, step, began)
             return self._supplier.run(push)
 
     def snapshot(self, path: str | os.PathLike[str]) -> None:
@@ -142,8 +159,12 @@ class TrainerBridge:
 
         It loads in transformers, serves as a service's `model`, and is what `audit` needs for a version.
         Parts that the trainer lacks, such as a vision tower or an MTP head that the engines use,
-        are copied from the service's checkpoint.
+        are copied from the service's checkpoint. With `adapter` it is the adapter alone, as PEFT saves one.
         """
+        if self._adapter:
+            with self._lock:
+                self._ranks.gather(self._check)
+                return self._adapter.snapshot(path)
 
         saved = [self._policy] if self._head is None else [self._policy, self._head]
 
@@ -169,12 +190,13 @@ class TrainerBridge:
         with self._lock:
             self._ranks.gather(check)
             self._ranks.lead(write, tensors, any(source.sharded for source in saved))
+        return None
 
     def close(self) -> None:
         """Wait until the kept copy is written, and leave the process groups. The service goes on."""
         with self._lock:
             self._closed = True
-            self._sync_client.close()
+            (self._adapter or self._sync_client).close()
 
     def __enter__(self) -> Self:
         return self
@@ -185,6 +207,8 @@ class TrainerBridge:
     def _check(self) -> None:
         if self._closed:
             raise InputError("this bridge is closed")
+        if self._adapter:
+            return
         for source in self._sources.values():
             source.check()
         if self._supplier.sharded and not self._grouped and dist.get_world_size() > 1:

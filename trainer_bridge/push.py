@@ -9,9 +9,11 @@ import torch
 from rollout.client.client import RolloutClient, service_info
 from rollout.errors import InputError, ServiceError, SyncError, WeightsError
 from rollout.sources import WeightSource
+from rollout.sources.lora import LoraFolder
 from rollout.sources.quantised import open_source
 from rollout.sync.tensors import finite
 from rollout.types import SyncReport
+from trainer_bridge.adapter import adapter_packer
 from trainer_bridge.bridge import TrainerBridge
 
 
@@ -21,26 +23,33 @@ class _DeferentialBridge(TrainerBridge):
     _fences_live_trainer = False
 
 
-def push_folder(client: RolloutClient, folder: Path, step: int | None, force: bool) -> SyncReport:
+def push_folder(
+    client: RolloutClient, folder: Path, step: int | None, force: bool, adapter: str | None = None
+) -> SyncReport:
     """Making a bridge is what fences a trainer out, so everything that could refuse the folder comes first."""
     service = service_info(client)
-    if service.launch.config.sync.transport == "nccl":
+    source = None
+    if adapter is not None:
+        adapter_packer(client).pack(LoraFolder(folder).read())
+    elif (transport := service.launch.config.sync.transport) in ("nccl", "ipc"):
         raise InputError(
-            "a folder is sent from host memory, which sync.transport 'nccl' rules out; use 'auto'"
+            f"a folder is sent from host memory, which sync.transport {transport!r} rules out; use 'auto'"
         )
-    source = open_source(folder, service.model.layout)
-    source.check()
+    else:
+        source = open_source(folder, service.model.layout)
+        source.check()
     bridge: TrainerBridge
     try:
-        bridge = _DeferentialBridge(client, folder)
+        bridge = _DeferentialBridge(client, folder, adapter=adapter)
     except SyncError as refusal:
         if not force:
             raise ServiceError(
                 f"a live trainer ({refusal.peer}) has a bridge to {service.controller.name!r}, and a push would "
                 "fence it out, so that its syncs fail; stop it first, or give --force"
             ) from None
-        _check_values(source)
-        bridge = TrainerBridge(client, folder)
+        if source is not None:
+            _check_values(source)
+        bridge = TrainerBridge(client, folder, adapter=adapter)
     with bridge:
         return bridge.sync(step)
 

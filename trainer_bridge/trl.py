@@ -19,9 +19,11 @@ from rollout.client.tree import failed
 from rollout.controller.actor import Controller
 from rollout.errors import ConfigError, InputError, RolloutError, ServiceError
 from rollout.sampling import Sampling, sample_seed
+from rollout.sources.lora import has_lora
 from rollout.sync.transports.channel import device_uuid
 from rollout.types import Trajectory
 from trainer_bridge.bridge import TrainerBridge
+from trainer_bridge.ranks import Ranks
 from trainer_bridge.tool_turns import ToolTurns
 
 if TYPE_CHECKING:
@@ -48,6 +50,7 @@ class RolloutGRPOTrainer(GRPOTrainer):
 
     It takes `GRPOTrainer`'s arguments, and `client`. With several processes, each passes its own client.
     The `vllm_importance_sampling_*` settings of `GRPOConfig` apply, although `use_vllm` stays off.
+    With `adapter`, a PEFT model's LoRA is pushed alone under that name. A colocated service sleeps while it trains.
 
     Example:
         trainer = RolloutGRPOTrainer(model, reward, config, dataset, client=RolloutClient.connect("rollout"))
@@ -56,14 +59,15 @@ class RolloutGRPOTrainer(GRPOTrainer):
 
     use_vllm: bool
 
-    def __init__(self, *args: Any, client: RolloutClient, **kwargs: Any) -> None:
+    def __init__(self, *args: Any, client: RolloutClient, adapter: str | None = None, **kwargs: Any) -> None:
         if not hasattr(client, "generate"):
             raise InputError(f"client must be a RolloutClient on every rank, not {type(client).__name__}")
         given = inspect.signature(GRPOTrainer.__init__).bind(self, *args, **kwargs).arguments
-        if refused := list(_refusals(given)):
+        if refused := list(_refusals(given, adapter)):
             raise ConfigError("RolloutGRPOTrainer refuses " + "; ".join(refused))
         del given["self"]
-        if torch.cuda.is_available() and client.status().trainer_gpus:
+        self._colocated = service_info(client).launch.config.colocate
+        if torch.cuda.is_available() and not self._colocated and client.status().trainer_gpus:
             given["args"] = _off_the_engines(client, given.get("args") or _default_config(given["model"]))
         super().__init__(**given)
         self.client = client
@@ -83,6 +87,7 @@ class RolloutGRPOTrainer(GRPOTrainer):
             repetition_penalty=self.args.repetition_penalty or 1.0,
             regex=self.args.vllm_structured_outputs_regex,
             stop_token_ids=tuple(token for token in self.eos_token_ids if token is not None),
+            adapter=adapter,
         )
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
@@ -108,17 +113,54 @@ class RolloutGRPOTrainer(GRPOTrainer):
         Between runs the weights can change while the step does not, as when a checkpoint is loaded.
         """
         self._synced_step = None
+        self._set_asleep(True)
         try:
             yield
         finally:
             bridge, self._bridge, self._synced_step = self._bridge, None, None
             if bridge is not None:
                 bridge.close()
+            if self._colocated:
+                self._leave_awake()
 
-    def _sync(self, mode: str) -> None:
+    def _generate(self, *args: Any, **kwargs: Any) -> Any:
+        """All of a step's sampling, with the turns of its tools."""
+        if self._colocated:
+            torch.cuda.empty_cache()
+            self._sync_if_due()
+        self._set_asleep(False)
+        sampled = super()._generate(*args, **kwargs)
+        self._set_asleep(True)
+        return sampled
+
+    def _set_asleep(self, asleep: bool) -> None:
+        """Once every rank has finished with the memory that is to change hands."""
+        if self._colocated:
+            ranks = Ranks(self._group)
+            ranks.gather(lambda: None if asleep else torch.cuda.empty_cache())
+            ranks.decide(self.client.sleep if asleep else self.client.wake)
+
+    def _leave_awake(self) -> None:
+        """At a run's end, which may be one rank's error. So no rank waits for another."""
+        torch.cuda.empty_cache()
+        try:
+            if self.accelerator.is_main_process:
+                self.client.wake()
+        except ServiceError as error:
+            warnings.warn(f"the service is still asleep: {error}", stacklevel=1)
+
+    @property
+    def _group(self) -> dist.ProcessGroup | None:
+        return dist.group.WORLD if self.accelerator.num_processes > 1 else None
+
+    def _sync_if_due(self) -> None:
+        if self._synced_step == self.state.global_step:
+            return
         if self._bridge is None:  # only now has Accelerate wrapped or sharded the model
-            group = dist.group.WORLD if self.accelerator.num_processes > 1 else None
-            self._bridge = TrainerBridge(self.client, self.model, group=group)
+            self._bridge = TrainerBridge(
+                self.client, self.model, group=self._group, adapter=self._sampling.adapter
+            )
+        mode = "train" if self.model.training else "eval"
         report = self._bridge.sync(self.state.global_step)
         self._synced_step = self.state.global_step
         self._rounds.clear()
@@ -133,8 +175,7 @@ class RolloutGRPOTrainer(GRPOTrainer):
             raise InputError(
                 "RolloutGRPOTrainer refuses prompts with images: use the client and `padded_batch`"
             )
-        if self._synced_step != self.state.global_step:
-            self._sync(mode)
+        self._sync_if_due()
 
         self._rounds[mode] += 1
         seed = sample_seed(self.args.seed, self.state.global_step, self._rounds[mode])
@@ -241,12 +282,14 @@ def _row(sample: Trajectory, filler: int) -> dict[str, list[Any]]:
     }
 
 
-def _refusals(given: Mapping[str, Any]) -> Iterator[str]:
+def _refusals(given: Mapping[str, Any], adapter: str | None = None) -> Iterator[str]:
     """Each setting that would be ignored or would bias the loss, with the reason."""
     if given.get("rollout_func"):
         yield "`rollout_func`: the service does the generating"
-    if given.get("quantization_config"):
-        yield "`quantization_config`: quantised weights cannot be synced"
+    if given.get("quantization_config") and adapter is None:
+        yield "`quantization_config` without `adapter`: quantised weights cannot be synced"
+    if adapter is not None and not given.get("peft_config") and not has_lora(given["model"]):
+        yield "`adapter` without `peft_config` or a PEFT model"
     if (config := given.get("args")) is None:
         return
     for name in ("use_vllm", "use_transformers_continuous_batching"):

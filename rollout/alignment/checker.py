@@ -45,6 +45,7 @@ def audit(
 
     Args:
         weights: For each version a model, a checkpoint folder or hub id, or a function that loads a model.
+            For an adapter's push it is the PEFT model, or the adapter's folder.
         tokenizer: A tokenizer or its name, for grammars. By default the checkpoint's.
         control: A comparable run, whose output lengths and finish reasons these must resemble.
         tolerance: In nats at temperature 1: one bound for each token, in place of the dtype's and of the tests.
@@ -159,7 +160,7 @@ def _findings(position: int, work: Work, case: Case | None, scorer: Scorer) -> l
         flaw = None if np.isnan(work.errors[wrong[0]]) else Flaw(wrong[0], "bad_logprob", wrong[1])
     if flaw is None and not sample.stale_kv:  # or else other weights may have routed its context
         flaw = routing.foreign(work.legs, work.coarse)
-    stamp = stamps.wrong_digest(sample, work.length, scorer.digests)
+    stamp = stamps.wrong_digest(sample, work.length, scorer.digests[sample.adapter])
     # A token that was lost or doubled moves the later stamps away from their resumes, and is the better finding.
     if stamp is None and (flaw is None or flaw.kind == "falling_version"):
         stamp = stamps.misplaced_change(sample, work.length)
@@ -201,7 +202,8 @@ def _weigh_stamps(works: list[Work], scorer: Scorer, separation: Separation, rep
     report.inconclusive += [
         doubt for pair, doubt in separation.doubts().items() if unproven.intersection(pair)
     ]
-    for version, obstacle in scorer.digests.obstacles.items():
+    obstacles = {each for digests in scorer.digests.values() for each in digests.obstacles.items()}
+    for version, obstacle in sorted(obstacles):
         lines = report.inconclusive if report.stamps.get(version) == "nothing" else report.caveats
         lines.append(
             f"the digest of the weights given for version {version} could not be computed: {obstacle}"

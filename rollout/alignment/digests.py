@@ -14,11 +14,14 @@ from typing import Any
 
 import torch
 
-from rollout.errors import InputError, RolloutError, one_line
+from rollout.adapters import packed
+from rollout.adapters.packer import Packer
+from rollout.errors import InputError, RolloutError, WeightsError, one_line
 from rollout.models import checkpoint
 from rollout.models.fp8 import Fp8
 from rollout.models.headers import config_layouts, read_layout, read_tensors
 from rollout.models.layout import Layout, TensorSpec
+from rollout.sources.lora import Lora
 from rollout.sources.quantised import open_source
 from rollout.sync.checksum import Part, checksums
 from rollout.sync.geometry import blocks_of, whole
@@ -38,6 +41,7 @@ class GivenDigests:
         """Why a version's digest could not be computed."""
         self._wanted, self._names = dict(wanted), list(dict.fromkeys(names))
         self._layouts: dict[str, Layout] = {}
+        self._dtypes = {tag: dtype for layouts in wanted.values() for tag, dtype in layouts.items()}
 
     def of(self, version: int, claimed: str) -> str | None:
         """The digest of the version's given weights, in the layout of the digest `claimed`."""
@@ -50,6 +54,31 @@ class GivenDigests:
                 self.found[version, tag] = self._compute(source, model, tag, dtype)
             except RolloutError as error:
                 self.obstacles[version] = getattr(error, "cause", None) or one_line(error)
+
+    def of_adapter(self, lora: Lora, claimed: str) -> str:
+        """An adapter's part of a digest, in the layout of the digest `claimed`, whose base has been taken."""
+        tag = claimed[:TAG_LENGTH]
+        return packed.digest_of(Packer(self._layouts[tag], self._dtypes[tag]).pack(lora))
+
+    def add_adapter(self, version: int, lora: Lora | None) -> None:
+        """Complete the digests that were taken of a version's base."""
+        for (number, tag), base in list(self.found.items()):
+            if number != version or packed.split_digest(base)[1]:
+                continue
+            if lora is None:
+                return self.give_up(
+                    version, "they have no adapter: give the PEFT model, or the adapter's folder"
+                )
+            try:
+                self.found[version, tag] = packed.join_digests(base, self.of_adapter(lora, tag))
+            except WeightsError as error:
+                return self.give_up(version, error.cause)
+        return None
+
+    def give_up(self, version: int, obstacle: str) -> None:
+        for key in [key for key in self.found if key[0] == version]:
+            del self.found[key]
+            self.obstacles[version] = obstacle
 
     def fp8_layout(self, model: Any) -> Layout | None:
         """Which tensors the engines held in FP8: as the digests show, or else as the service would choose."""

@@ -34,7 +34,7 @@ from rollout.models.wrappers import unwrap
 from rollout.types import Image, Trajectory
 
 WeightSource = nn.Module | str | Path | Callable[[], nn.Module]
-"""A model, a checkpoint folder or hub id, or a function that loads a model."""
+"""A model, a checkpoint folder or hub id, an adapter's folder, or a function that loads a model."""
 
 _NEXT_POSITION = "rollout_next_position"
 """Kept on a cache, for models in which an image takes fewer positions than tokens."""
@@ -144,6 +144,11 @@ class Reference:
         return logits, getattr(output, self._cache_name) if keep else None
 
 
+def loaded(source: WeightSource) -> Any:
+    """A model or a name, for a source that may be a function."""
+    return source() if callable(source) and not isinstance(source, nn.Module) else source
+
+
 @contextmanager
 def open_reference(
     source: WeightSource,
@@ -160,9 +165,7 @@ def open_reference(
     It computes with its weights rounded to `served_as`, and quantised as in `fp8_layout`. Before that, `on_open` gets
     the version, the checkpoint's name or the caller's model, and the transformers model.
     """
-    model: Any = source
-    if callable(model) and not isinstance(model, nn.Module):
-        model = model()
+    model = loaded(source)
     given = os.fspath(model) if isinstance(model, os.PathLike) else model
     if isinstance(given, str):
         model = _load(given, version, device, dtype, towers)

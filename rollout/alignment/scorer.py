@@ -6,6 +6,7 @@ import copy
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ import numpy as np
 import torch
 
 from rollout.alignment import details, evidence, routing, shaping
+from rollout.alignment.adapters import AdapterWeights
 from rollout.alignment.digests import GivenDigests
 from rollout.alignment.distribution import Rule, judge
 from rollout.alignment.grammar import BadGrammar, Grammars, pack, unpack
@@ -52,7 +54,7 @@ class Scorer:
     ) -> None:
         """`samples` say in which dtype the weights were served, and which digests to compute."""
         self.versions = set(weights)
-        self._weights, self._tolerance, self._device, self._dtype = weights, tolerance, device, dtype
+        self._tolerance, self._device, self._dtype = tolerance, device, dtype
         self.grammars = Grammars(tokenizer, _names(weights))
         schemes = {sample.quantization for sample in samples if sample.token_ids}
         if len(schemes) > 1:
@@ -60,16 +62,27 @@ class Scorer:
                 f"audit the samples of each quantization apart: these have {sorted(map(str, schemes))}"
             )
         scheme = next((Fp8.parse(name) for name in schemes if name), None)
-        self.digests = GivenDigests(wanted_digests(samples), _names(weights), scheme)
         self._towers = any(sample.images for sample in samples)
         self.replays = True
         """Whether to replay the draws that can be."""
         dtypes = {sample.dtype for sample in samples if sample.token_ids}
         self._served_as = dtypes.pop() if len(dtypes) == 1 else None
+        self._models: dict[str | None, AdapterWeights] = {}
+        """By adapter. A push of the base gives one version to the weights of them all."""
+        for adapter in {None, *(sample.adapter for sample in samples)}:
+            own = [sample for sample in samples if sample.adapter == adapter]
+            claims = {version: digest for sample in own for version, digest in sample.digests.items()}
+            digests = GivenDigests(wanted_digests(own), _names(weights), scheme)
+            self._models[adapter] = AdapterWeights(weights, adapter, claims, digests, self._served_as)
         self.routed = False
         """Some sample of a mixture of experts was scored without its routing."""
         self.parameters, self.on_gpu = 1, False
         """The size and place of the model last opened. Diagnosis uses them to limit its work."""
+
+    @property
+    def digests(self) -> dict[str | None, GivenDigests]:
+        """By adapter."""
+        return {adapter: model.digests for adapter, model in self._models.items()}
 
     def rule(self, reference: Reference, sample: Trajectory, turn: Turn) -> Rule:
         routed = reference.routed and not reference.replays(sample)
@@ -88,22 +101,44 @@ class Scorer:
         progress: Callable[[int, int], None] | None = None,
     ) -> None:
         """Fills in each leg, up to the first whose weights are missing. `after` gets each final cache."""
+        total = len(
+            {
+                (c.sample.adapter, leg.version)
+                for c in chains
+                for leg in c.legs
+                if leg.version in self.versions
+            }
+        )
+        done = 0
+        for adapter in dict.fromkeys(chain.sample.adapter for chain in chains):
+            for left in self._sweep(
+                self._models[adapter], [c for c in chains if c.sample.adapter == adapter], after
+            ):
+                done += 1
+                if progress:
+                    progress(done, max(total, done + left))
+
+    def _sweep(
+        self, model: AdapterWeights, chains: Sequence[Chain], after: AfterChain | None
+    ) -> Iterator[int]:
+        """Scores one adapter's chains. After each version it yields how many are still waiting."""
         waiting: dict[int, list[tuple[Chain, int]]] = defaultdict(list)
         for chain in chains:
             if chain.legs[0].version in self.versions:
                 waiting[chain.legs[0].version].append((chain, 0))
         caches: dict[Chain, tuple[Any, int]] = {}
-        version, done = -1, 0
-        total = len({leg.version for chain in chains for leg in chain.legs} & self.versions)
+        options = self._device, self._dtype, self._served_as, model.digests.take, model.digests.fp8_layout
+        version = -1
+
+        def opener(source: WeightSource) -> AbstractContextManager[Reference]:
+            return open_reference(source, version, *options, self._towers)
+
         while waiting:
             version = min((later for later in waiting if later > version), default=min(waiting))
-            options = self._device, self._dtype, self._served_as, self.digests.take, self.digests.fp8_layout
-            with open_reference(self._weights[version], version, *options, self._towers) as reference:
+            with model.open(version, opener) as reference:
                 self.parameters, self.on_gpu = reference.parameters, reference.device.type != "cpu"
                 self._visit(reference, waiting, caches, after)
-            done += 1
-            if progress:
-                progress(done, max(total, done + len(waiting)))
+            yield len(waiting)
 
     def _visit(
         self,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import pairwise
 
@@ -95,7 +95,9 @@ def under_neighbours(
 
 
 def backing(
-    samples: Sequence[tuple[Trajectory, set[int], set[int]]], given: GivenDigests, separation: Separation
+    samples: Sequence[tuple[Trajectory, set[int], set[int]]],
+    given: Mapping[str | None, GivenDigests],
+    separation: Separation,
 ) -> dict[int, Backing]:
     """What backs each version's stamps. Each sample comes with its versions, and those rescored in full precision."""
     found: dict[int, Backing] = {}
@@ -106,7 +108,7 @@ def backing(
             # A stamp that its own trajectory's digests contradict is a finding, and so has been checked.
             claimed = sample.digests.get(version)
             backed: Backing = "nothing"
-            if sample.digests and (claimed is None or given.of(version, claimed)):
+            if sample.digests and (claimed is None or given[sample.adapter].of(version, claimed)):
                 backed = "digests"
             elif version not in doubted and (version in precise or version in told_apart):
                 backed = "rescoring"

@@ -129,8 +129,8 @@ class _Exam:
         return nodes.kept_copy(self._surveys[head], parameters * (1 if in_fp8 else 4 if wide else 2))
 
     def nccl_settings(self) -> str:
-        if self._config.sync.transport == "gloo":
-            raise nodes.Unchecked("sync.transport is gloo")
+        if self._config.sync.transport not in ("auto", "nccl"):
+            raise nodes.Unchecked(f"sync.transport is {self._config.sync.transport}")
         ends = self._gpu_surveys or self._surveys
         # A process on a node without GPUs, such as KubeRay's head, takes no part in a sync.
         trains_here = any(
@@ -172,7 +172,9 @@ class _Exam:
 
     def transport(self) -> str:
         trainer, *engines = (probe["uuid"] for probe in self._found)
-        self.kind = choose_transport(self._config.sync.transport, [trainer], engines)
+        together = len({probe["machine"] for probe in self._found}) == 1
+        shared = [trainer] if self._config.colocate else []  # so NCCL is not what a sync will use
+        self.kind = choose_transport(self._config.sync.transport, [trainer], [*engines, *shared], together)
         began = time.perf_counter()
         self._connect(range(1, len(self.probes)))
         return f"{self.kind}: {len(self.probes)} ranks joined in {time.perf_counter() - began:.1f} s"

@@ -12,6 +12,7 @@ from typing import Any
 import ray
 import torch
 
+from rollout import cluster
 from rollout.common.env import LOOPBACK_SOCKETS
 from rollout.errors import SyncError
 from rollout.models.layout import TensorSpec
@@ -53,7 +54,8 @@ class Probe:
         if self._device.type == "cuda":
             free, total = torch.cuda.mem_get_info(self._device)
             name = f"{torch.cuda.get_device_name(self._device)} ({free >> 30} of {total >> 30} GiB free)"
-        return {"name": name, "uuid": device_uuid(self._device), "node": ray.util.get_node_ip_address()}
+        place = {"node": ray.util.get_node_ip_address(), "machine": cluster.memory_domain()}
+        return {"name": name, "uuid": device_uuid(self._device)} | place
 
     def _random(self) -> torch.Tensor:
         return torch.randn(self._shares.specs[0].shape, dtype=torch.bfloat16, device=self._device)

@@ -57,6 +57,7 @@ def generate(
     grammar: Annotated[Path | None, typer.Option(help="A file with an EBNF grammar to follow.")] = None,
     regex: Annotated[str | None, typer.Option(help="A pattern to follow.")] = None,
     choice: Annotated[list[str] | None, typer.Option(help="An allowed answer. Repeat it for each.")] = None,
+    adapter: Annotated[str | None, typer.Option(help="A LoRA adapter that the service has.")] = None,
     name: Name = None,
     address: Address = None,
 ) -> None:
@@ -87,6 +88,7 @@ def generate(
         grammar=_read(grammar),
         regex=regex,
         choice=choice or None,
+        adapter=adapter,
     )
     output = _choose_output(file, output, [json_schema, grammar])
     with TrajectoryWriter(output) as writer:

@@ -212,8 +212,9 @@ def render(now: "ServiceStatus", places: dict[str, Any]) -> Any:
     step = "" if now.step is None else f" (step {now.step})"
     serving = sum(engine.state == "serving" for engine in now.engines)
     lines = [
-        f"{now.name}: {now.model}, version {now.version}{step}{', paused' if now.paused else ''}",
+        f"{now.name}: {now.model}, version {now.version}{step}{', paused' * now.paused}{', asleep' * now.asleep}",
         f"{serving} of {now.target_engines} engine(s) serving, {now.restarts} restart(s)",
+        *(f"Adapter {adapter}: version {version}" for adapter, version in now.adapters.items()),
         *(f"Trainer's GPUs on {each.node}: {','.join(each.ids)}" for each in now.trainer_gpus),
         *([f"Last failure: {now.last_failure}"] if now.last_failure else []),
     ]

@@ -19,6 +19,10 @@ def push(
     ] = False,
     name: Name = None,
     address: Address = None,
+    adapter: Annotated[
+        str | None,
+        typer.Option(help="FOLDER is a PEFT adapter, to be served beside the base under this name."),
+    ] = None,
 ) -> None:
     """Make a checkpoint folder the next version. Running requests carry on under it."""
     from rollout.client.client import RolloutClient
@@ -27,7 +31,7 @@ def push(
     controller = locate(name, address)
     try:
         with busy(f"Pushing {folder}"):
-            report = push_folder(RolloutClient.connect(controller.name), folder, step, force)
+            report = push_folder(RolloutClient.connect(controller.name), folder, step, force, adapter)
     except WeightsError as error:
         raise InputError(f"cannot push {folder}: {error.cause}") from None
     label = "" if step is None else f" (step {step})"

@@ -122,9 +122,16 @@ class RolloutClient:
             self._submit, prompts, sampling, Options.of(tools, chat_template_kwargs, priority)
         )
 
-    def score(self, items: Iterable[Any], *, top_logprobs: int = 0, priority: int = 0) -> list[scoring.Score]:
-        """The served model's logprobs for each trajectory or list of ids. A bad item comes back with an `error`."""
-        return scoring.score(self._loop, items, top_logprobs, Options.of(None, None, priority).priority)
+    def score(
+        self, items: Iterable[Any], *, top_logprobs: int = 0, priority: int = 0, adapter: str | None = None
+    ) -> list[scoring.Score]:
+        """The logprobs of each trajectory or list of ids, under `adapter` or else the base, whatever sampled it.
+
+        A bad item comes back with an `error`.
+        """
+        return scoring.score(
+            self._loop, items, top_logprobs, Options.of(None, None, priority).priority, adapter
+        )
 
     def pin_version(self) -> contextlib.AbstractContextManager[int]:
         """Until the `with` block ends or this process dies, a sync waits, and engines go on. It gives the version."""
@@ -201,18 +208,33 @@ class RolloutClient:
     def resume(self) -> None:
         self._controller.call(Controller.set_paused, False)
 
+    def sleep(self) -> None:
+        """Stop generating, for every client, keep the requests, and free the engines' memory for the trainer.
+
+        A sync works meanwhile, and takes the weights' part of the memory back. Another `sleep` frees that again.
+        """
+        self._controller.call(Controller.set_asleep, True)
+
+    def wake(self) -> None:
+        """Take the memory back, and carry the same requests on.
+
+        If there is too little, it raises a `ServiceError`, and the engines sleep on with every request.
+        """
+        self._controller.call(Controller.set_asleep, False)
+
     def status(self) -> ServiceStatus:
         return self._controller.call(Controller.status)
 
     @property
     def version(self) -> int:
-        """The committed weight version."""
+        """The version of the last push, whether of the base or of an adapter."""
         return self._controller.call(Controller.version)
 
     def trainer_gpus(self) -> list[int]:
         """This process's CUDA device indices for the GPUs that the config's `trainer_gpus` keeps from the engines.
 
-        The list is empty if it can see none of them. For example, `model.to(client.trainer_gpus()[0])`.
+        With `colocate` they are the engines' own. The list is empty if it can see none of them.
+        For example, `model.to(client.trainer_gpus()[0])`.
         """
         ids, visible = self._controller.trainer_gpus_here(), cluster.visible_gpus()
         if visible is None:

@@ -56,10 +56,10 @@ class EngineConnection:
         self._tasks.spawn(self._send())
         self._tasks.spawn(self._receive())
 
-    def add(self, samples: list[Sample]) -> None:
+    def add(self, samples: list[Sample], stamp: int) -> None:
         numbered = {next(self._ids): sample for sample in samples}
         self.samples |= numbered
-        self._requests.append(engine_request(numbered))
+        self._requests.append(engine_request(numbered, stamp))
         self._unconfirmed += len(samples)
         self._to_send.set()
 

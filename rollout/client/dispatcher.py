@@ -23,7 +23,7 @@ from rollout.client.suspects import Suspects, is_proven
 from rollout.errors import ServiceError, one_line
 from rollout.prompts.codec import Codec
 from rollout.protocol.calls import cause_of
-from rollout.protocol.messages import FleetView, SessionLost
+from rollout.protocol.messages import FleetView, SessionLost, Versions
 from rollout.protocol.outputs import Note, OutputBatch
 from rollout.types import FinishReason
 
@@ -41,7 +41,7 @@ class Dispatcher:
     """Routes waiting samples to engines, collects their tokens, and moves them when an engine fails."""
 
     def __init__(self, codec: Codec, max_failovers: int, on_finish: Callable[[], None]) -> None:
-        self.view = FleetView((0, 0), 0, {})
+        self.view = FleetView((0, 0), Versions(), {})
         self.connections: dict[str, EngineConnection] = {}
         self.backlog = 0
         """How many samples are on no engine."""
@@ -71,7 +71,7 @@ class Dispatcher:
 
     def forget_fleet(self) -> None:
         """Drop a view that is too old to route by."""
-        self.view = FleetView((0, 0), 0, {})
+        self.view = FleetView((0, 0), Versions(), {})
 
     def cancel(self, jobs: Set[Job]) -> None:
         for job in jobs:
@@ -105,6 +105,8 @@ class Dispatcher:
             return
         if self.view.fatal:
             return self._finish_waiting(lambda _: True, "error", self.view.fatal)
+        for adapter, why in self.view.lost_adapters.items():
+            self._finish_waiting(lambda sample: sample.request.sampling.adapter == adapter, "error", why)  # noqa: B023
         now, engines = time.monotonic(), self.view.engines
         ready = [e for e, route in engines.items() if route.open and self._resting.get(e, 0) <= now]
         self._gate.start_trials([engines[engine].handle for engine in ready])
@@ -119,7 +121,7 @@ class Dispatcher:
         """Whether the engine must get no other sample, since a suspect is on probation there or is about to be."""
         if engine in self._suspects.on_probation:
             return True
-        if (suspect := self._suspects.next_for(self.view.engines[engine].version)) is None:
+        if (suspect := self._suspects.next_for(self.view.engines[engine])) is None:
             return False
         connection = self.connections.get(engine)
         if connection is None or all(map(is_proven, connection.samples.values())):
@@ -131,11 +133,14 @@ class Dispatcher:
         engines, waiting = self.view.engines, self._waiting[priority]
         loads = routing.Loads({engine: self._load(engine, priority) for engine in ready})
         oldest = min(engines[engine].version for engine in ready)
+        everywhere = frozenset.intersection(*(engines[engine].adapters for engine in ready))
         held = []
         while waiting:
             group = waiting[0]
             request, floor = group[0].request, group[0].min_version
-            fit = loads if floor <= oldest else loads.among(e for e in ready if engines[e].version >= floor)
+            adapter = request.sampling.adapter
+            anywhere = floor <= oldest and (adapter is None or adapter in everywhere)
+            fit = loads if anywhere else loads.among(e for e in ready if engines[e].serves(adapter, floor))
             # It waits for a commit to reach an engine, or for a sibling's probation, and holds up nobody.
             if not fit.of or self._suspects.include(request):
                 held.append(waiting.popleft())
@@ -168,7 +173,7 @@ class Dispatcher:
         if engine not in self.connections:
             handle = self.view.engines[engine].handle
             self.connections[engine] = EngineConnection(engine, handle, self._on_outputs, self._on_failure)
-        self.connections[engine].add(samples)
+        self.connections[engine].add(samples, self.view.versions.stamp(samples[0].request.sampling.adapter))
         samples[0].request.engine = engine
         self.backlog -= len(samples)
 

@@ -201,8 +201,17 @@ class Episode(Record):
             raise InputError("this episode's run has ended")
         if sampling is not None and sampling.n != 1:
             raise InputError(f"an episode is one sample, so n must be 1, not {sampling.n}")
+        last = self._node.turn
+        adapter = last.adapter if last else self._sampling.adapter
+        if sampling is not None and "adapter" in sampling.model_fields_set:
+            if last and sampling.adapter != adapter:
+                raise InputError(
+                    f"an episode is one sample of one model: its adapter is {adapter!r}, not {sampling.adapter!r}"
+                )
+        elif (sampling := sampling or self._sampling).adapter != adapter:
+            sampling = sampling.model_copy(update={"adapter": adapter})
         self._running = True
-        return sampling or self._sampling
+        return sampling
 
     def _submit(self, sampling: Sampling) -> Job:
         (index, sample), options = self._indices, Options(priority=self._options.priority)

@@ -12,7 +12,7 @@ import threading
 import time
 import uuid
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import ray
@@ -80,6 +80,7 @@ class ClientLoop:
         self.pins: dict[str, int] = {}
         """The thread that holds each of this process's pins."""
         self.min_version = 0
+        self._adapters: Collection[str] = ()
         self._room = threading.Condition()
         self._pending = 0
         self._arrived: list[list[Sample]] = []
@@ -96,10 +97,34 @@ class ClientLoop:
             limit = f"limits.max_pending is {self._limits.max_pending}"
             raise InputError(f"the job is too large: it has {size} samples, and {limit}; submit it in parts")
 
+    def adapters(self, wanted: Collection[str] | None = None) -> Collection[str]:
+        """The names that have been pushed. None ever goes, so it asks only if one of `wanted` is new."""
+        if self.service.launch.config.lora and (
+            wanted is None or any(n not in self._adapters for n in wanted)
+        ):
+            self._adapters = self._controller.call(Controller.versions).adapters.keys()
+        return self._adapters
+
+    def _refuse_unknown_adapters(self, requests: Sequence[PromptRequest]) -> None:
+        wanted = {name for request in requests if (name := request.sampling.adapter) is not None}
+        known = self.adapters(wanted)
+        if self.service.launch.config.lora is None:
+            cause = "the service takes none: set `lora` in its config"
+        else:
+            cause = (
+                f"the service has {', '.join(map(repr, known)):.200}"
+                if known
+                else "no bridge has pushed one yet"
+            )
+        for request in requests if wanted.difference(known) else ():
+            if (name := request.sampling.adapter) is not None and name not in known:
+                request.error = request.error or f"there is no adapter {name!r}: {cause}"
+
     def submit(self, requests: Sequence[PromptRequest], *, wait: bool = True) -> Job:
         """Without `wait`, it raises `NoRoom` at once if too many samples are unfinished."""
         job = Job(sum(request.sampling.n for request in requests), self._cancel, self._soon)
         self.check_size(len(job))
+        self._refuse_unknown_adapters(requests)
         groups, slots = [], itertools.count()
         for request in requests:
             request.min_version = max(request.min_version, self.min_version)

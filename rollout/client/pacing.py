@@ -33,11 +33,6 @@ class Pacer:
         self._verdicts: deque[bool] = deque([True, True], maxlen=_VERDICTS)
 
     @property
-    def version(self) -> int:
-        """The last that it observed."""
-        return self._version or 0
-
-    @property
     def share(self) -> float:
         """Of recent groups, how many the filter kept."""
         return max(sum(self._verdicts), 1) / len(self._verdicts)

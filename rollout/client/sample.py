@@ -200,8 +200,11 @@ class Sample:
         )
 
 
-def engine_request(samples: Mapping[int, Sample]) -> EngineRequest:
-    """The message for samples of one prompt, by their ids. A sample that has tokens must be the only one."""
+def engine_request(samples: Mapping[int, Sample], stamp: int) -> EngineRequest:
+    """The message for samples of one prompt, by their ids. A sample that has tokens must be the only one.
+
+    `stamp` is the last version that changed their own weights, which is all that an engine knows of.
+    """
     first = next(iter(samples.values()))
     request, done = first.request, len(first.columns)
     first.base, first.seal = done, 0
@@ -213,7 +216,7 @@ def engine_request(samples: Mapping[int, Sample]) -> EngineRequest:
         request.max_tokens - done,
         seeds,
         done,
-        first.min_version,
+        min(first.min_version, stamp),
         request.priority,
         request.scored,
         request.images,

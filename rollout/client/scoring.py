@@ -38,8 +38,8 @@ class Score:
     """Why it has no logprobs, if it could not be scored."""
 
 
-def score(loop: ClientLoop, items: Any, top_logprobs: int, priority: int) -> list[Score]:
-    sampling, batch = Sampling(max_tokens=1, top_logprobs=top_logprobs), _as_items(items)
+def score(loop: ClientLoop, items: Any, top_logprobs: int, priority: int, adapter: str | None) -> list[Score]:
+    sampling, batch = Sampling(max_tokens=1, top_logprobs=top_logprobs, adapter=adapter), _as_items(items)
     scores: dict[int, Score] = {}
     requests = []
     for index, item in enumerate(batch):
@@ -62,9 +62,11 @@ def score(loop: ClientLoop, items: Any, top_logprobs: int, priority: int) -> lis
     raise _interrupted(requests[0])
 
 
-async def score_ids(loop: ClientLoop, prompt: Encoded, top_logprobs: int, priority: int) -> Score:
+async def score_ids(
+    loop: ClientLoop, prompt: Encoded, top_logprobs: int, priority: int, adapter: str | None
+) -> Score:
     """`score` for one prompt, from asyncio. It does not wait for room."""
-    sampling = Sampling(max_tokens=1, top_logprobs=top_logprobs)
+    sampling = Sampling(max_tokens=1, top_logprobs=top_logprobs, adapter=adapter)
     if (request := _request(loop.service.codec, 0, prompt.ids, sampling, prompt.images)) is None:
         return Score([])
     request.priority = priority

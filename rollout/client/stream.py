@@ -16,6 +16,7 @@ import msgspec
 import xxhash
 
 from rollout.client.agents import AgentJob, Agents, Run, task_labels
+from rollout.client.ages import Ages
 from rollout.client.job import Job
 from rollout.client.loop import ClientLoop
 from rollout.client.pacing import Pacer
@@ -41,7 +42,7 @@ class Group(list[Trajectory]):
     metadata: dict[str, Any]
     """The other keys of a `{"prompt": ...}` item."""
     staleness: int
-    """The service's version when it was handed out, less that of its oldest token."""
+    """How many pushes had changed its weights, between its oldest token and when it was handed out."""
     runs: Sequence[Run] = ()
     """Of a stream that has an agent."""
 
@@ -54,20 +55,22 @@ class _PendingGroup:
     job: Job | AgentJob
     admitted: int
     drops: int
+    adapter: str | None
     kept: Group | None = None
     """Set once it is finished, and the filter has kept it."""
 
     @functools.cached_property
-    def oldest(self) -> int | None:
-        """The version of its oldest token. Only for a finished group."""
-        firsts = (next(filter(ENVIRONMENT_VERSION.__ne__, each.versions), None) for each in self.job.result())
-        return min((first for first in firsts if first is not None), default=None)
+    def oldest(self) -> set[tuple[str | None, int]]:
+        """The adapter of each sample, with the version at which its first token's weights were still the latest."""
+        firsts = (
+            (t.adapter, next(filter(ENVIRONMENT_VERSION.__ne__, t.versions), None)) for t in self.job.result()
+        )
+        return {(adapter, max(first, self.admitted)) for adapter, first in firsts if first is not None}
 
-    def born(self, version: int) -> int:
-        """The version of its oldest token or, while it runs, the least that this can be."""
-        if not self.job.done():
-            return self.admitted
-        return version if self.oldest is None else self.oldest
+    def age(self, ages: Ages) -> int:
+        """That of its oldest token or, while it runs, the most that this can be."""
+        starts = self.oldest if self.job.done() else [(self.adapter, self.admitted)]
+        return max((ages.age(*start) for start in starts), default=0)
 
 
 class _SavedState(msgspec.Struct):
@@ -134,7 +137,7 @@ class Stream:
         self._next: asyncio.Future[tuple[int, int] | None] | None = None
         self._lock = threading.RLock()
         self._service = service = loop.service
-        self._pacer = Pacer(max_staleness, batch_size)
+        self._pacer, self._ages = Pacer(max_staleness, batch_size), Ages()
         fleet = (
             2
             * service.controller.call(Controller.status).target_engines
@@ -184,23 +187,30 @@ class Stream:
                 self._judge_finished()
                 # Ages are read before the version, so that no group looks younger than it is.
                 done = {position for position, pending in self._pending.items() if pending.kept is not None}
-                pacer.observe(version := self._service.controller.call(Controller.version))
-                born = {position: pending.born(version) for position, pending in self._pending.items()}
+                pacer.observe(clock := self._read_clock())
+                born = {
+                    position: clock - pending.age(self._ages) for position, pending in self._pending.items()
+                }
                 for position in [position for position in done if pacer.too_old(born[position])]:
                     done.remove(position)
                     del born[position]
                     self._drop(position)
-                self._admit(version, waiting=True)
+                self._admit(waiting=True)
                 if not self._pending:
                     break
                 oldest = min(done, key=lambda position: (born[position], position), default=None)
                 if oldest is not None and pacer.may_take(born[oldest], [born[p] for p in born.keys() - done]):
-                    self._admit(
-                        version, waiting=False, leaving=1
-                    )  # now, so that a source that raises loses no group
-                    return oldest, max(version - born[oldest], 0)
+                    self._admit(waiting=False, leaving=1)  # now, so that a source that raises loses no group
+                    return oldest, clock - born[oldest]
             self._wake.wait()  # every job ends, if only in an error, so this has the client's liveness check
         return None
+
+    def _read_clock(self) -> int:
+        since = self._ages.now.latest if self._ages.now else None
+        now = self._service.controller.call(Controller.versions, since)
+        admitted = (pending.admitted for pending in self._pending.values())
+        self._ages.observe(now, min(admitted, default=since or 0))
+        return self._ages.clock
 
     def _judge_finished(self) -> None:
         """If `keep` raises, the group stays, and is judged again at the next call."""
@@ -211,7 +221,7 @@ class Stream:
             group.prompt_index, group.metadata = position, split(pending.item)[1]
             if isinstance(pending.job, AgentJob):
                 group.runs, group.metadata = pending.job.runs, task_labels(pending.item)
-            group.staleness = max(self._pacer.version - pending.born(self._pacer.version), 0)
+            group.staleness = pending.age(self._ages)
             self._pacer.judged(kept := self._keep is None or bool(self._keep(group)))
             if kept:
                 pending.kept, self._filtered_in_a_row = group, 0
@@ -238,28 +248,32 @@ class Stream:
                 "can finish; raise max_staleness or sync less often"
             )
 
-    def _admit(self, version: int, *, waiting: bool, leaving: int = 0) -> None:
+    def _admit(self, *, waiting: bool, leaving: int = 0) -> None:
+        assert self._ages.now is not None
+        version = self._ages.now.latest
         ready = sum(pending.kept is not None for pending in self._pending.values()) - leaving
-        places = self._pacer.places(version, waiting=waiting, taking=leaving)
+        places = self._pacer.places(self._ages.clock, waiting=waiting, taking=leaving)
         allowed = min(
             ready + self._pacer.room(places, ready), self._most, self._most_kept / self._pacer.share
         )
         while len(self._pending) - leaving < allowed and (self._again or self._read_one()):
             position = min(self._again)
             item, drops = self._again[position]
-            job = self._start(position, item, version)
-            self._pending[position] = _PendingGroup(item, job, version, drops)
+            job, adapter = self._start(position, item, version)
+            self._pending[position] = _PendingGroup(item, job, version, drops, adapter)
             del self._again[position]
             job._when_done(self._wake.set)
 
-    def _start(self, position: int, item: Any, version: int) -> Job | AgentJob:
+    def _start(self, position: int, item: Any, version: int) -> tuple[Job | AgentJob, str | None]:
+        """Also returns the adapter that it is expected to use."""
         if self._agents:
-            return self._agents.start(position, item, self._sampling, self._seed, self._options, version)
+            job = self._agents.start(position, item, self._sampling, self._seed, self._options, version)
+            return job, self._sampling.adapter
         request = self._service.codec.prepare(position, item, self._sampling, self._seed, self._options)
         if isinstance(item, Record) or callable(item):
             request.error = "a stream's items are prompts: give the function that runs an episode as `agent=`"
         request.min_version = version
-        return self._loop.submit([request])
+        return self._loop.submit([request]), request.sampling.adapter
 
     def _read_one(self) -> bool:
         for item in self._source:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable
 
 from rollout.client.sample import Sample
 from rollout.prompts.request import PromptRequest
+from rollout.protocol.messages import Route
 
 PROBATION_TOKENS = 4
 
@@ -41,10 +42,11 @@ class Suspects:
         """Whether a sample of this prompt is under suspicion."""
         return request in self._by_request
 
-    def next_for(self, version: int) -> Sample | None:
-        """A suspect that an engine at `version` could take. One of a prompt is on probation at a time."""
+    def next_for(self, route: Route) -> Sample | None:
+        """A suspect that an engine could take. One of a prompt is on probation at a time."""
         busy = [sample.request for sample in self.on_probation.values()]
-        return next((s for s in self._waiting if s.min_version <= version and s.request not in busy), None)
+        fit = (s for s in self._waiting if route.serves(s.request.sampling.adapter, s.min_version))
+        return next((s for s in fit if s.request not in busy), None)
 
     def begin_probation(self, engine: str, sample: Sample) -> None:
         self._waiting.remove(sample)

@@ -3,7 +3,15 @@
 from rollout.cluster.actors import await_gone, remove_groups, services
 from rollout.cluster.connection import acquire, address, endpoints, reachable, release, started_by_hand
 from rollout.cluster.gpus import gpu_numbers, hidden_count, hidden_gpus, visible_gpus
-from rollout.cluster.nodes import HEAD, available, is_loopback, live_nodes, resources, this_node
+from rollout.cluster.nodes import (
+    HEAD,
+    available,
+    is_loopback,
+    live_nodes,
+    memory_domain,
+    resources,
+    this_node,
+)
 from rollout.cluster.private import private_folder, start_private, stop_private
 from rollout.cluster.registry import forget, known, recall, records, remember
 from rollout.common.processes import await_exit, family, is_running, kill
@@ -26,6 +34,7 @@ __all__ = [
     "kill",
     "known",
     "live_nodes",
+    "memory_domain",
     "private_folder",
     "reachable",
     "recall",

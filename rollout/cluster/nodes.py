@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ipaddress
+import os
 from typing import Any
 
 import ray
@@ -30,6 +31,11 @@ def available() -> dict[str, dict[str, float]]:
 def this_node() -> str:
     """Return the id of the node that this process is on."""
     return ray.get_runtime_context().get_node_id()
+
+
+def memory_domain() -> str:
+    """Return a name that is the same for processes which can share memory, and pass it over a Unix socket."""
+    return f"{this_node()}/{os.geteuid()}/{os.stat('/proc/self/ns/net').st_ino}"
 
 
 def is_loopback() -> bool:

@@ -72,14 +72,19 @@ class EngineInternals:
         )
 
     async def make_request(
-        self, prompt: Any, params: SamplingParams, constraint: Constraint | None, priority: int
+        self,
+        prompt: Any,
+        params: SamplingParams,
+        constraint: Constraint | None,
+        priority: int,
+        lora: Any = None,
     ) -> Any:
         """Return vLLM's checked `EngineCoreRequest`.
 
         The constraint is added after the check, which would run xgrammar in this process. It has had a trial.
         """
         request = self._llm.input_processor.process_inputs(
-            "", prompt, params, await self._llm.get_supported_tasks(), priority=priority
+            "", prompt, params, await self._llm.get_supported_tasks(), priority=priority, lora_request=lora
         )
         if constraint is not None:
             request.sampling_params.structured_outputs = structured = _structured_outputs(constraint)

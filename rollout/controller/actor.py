@@ -32,6 +32,8 @@ from rollout.engine.actor import EngineActor
 from rollout.errors import ServiceError, SyncError
 from rollout.protocol.calls import call
 from rollout.protocol.messages import (
+    AdapterOutcome,
+    AdapterRequest,
     Delivery,
     FleetView,
     Health,
@@ -41,6 +43,7 @@ from rollout.protocol.messages import (
     SyncOutcome,
     SyncPlan,
     SyncRequest,
+    Versions,
     kept_paths,
 )
 from rollout.sync.coordinator import Sync
@@ -90,7 +93,7 @@ class Controller:
         if state.members or stored:
             log.warning(
                 "the controller has restarted, at version %d with %d engines",
-                state.committed.version,
+                state.version,
                 len(state.members),
             )
         else:
@@ -153,18 +156,31 @@ class Controller:
         self._metrics.client(client, backlog, counts or {})
         if seen == (state.incarnation, fleet.revision):
             await fleet.next_change(WATCH_S)
-        engines = {m.id: Route(fleet.handles[m.id], m.version, m.state == "serving") for m in fleet.started()}
+        engines = {
+            m.id: Route(
+                fleet.handles[m.id], state.version_of(m), m.state == "serving", fleet.adapters.served_by(m)
+            )
+            for m in fleet.started()
+        }
         return FleetView(
             (state.incarnation, fleet.revision),
-            state.committed.version,
+            state.versions,
             engines,
             self._fatal(fleet),
             state.restarts,
             state.last_failure,
+            fleet.adapters.lost,
         )
 
     async def version(self) -> int:
-        return (await self._fleet()).state.committed.version
+        return (await self._fleet()).state.version
+
+    async def versions(self, since: int | None = None) -> Versions:
+        """With the adapters' pushes after version `since`, if that is given."""
+        state = (await self._fleet()).state
+        if since is None or since == state.version:
+            return state.versions
+        return state.versions._replace(pushes=[push for push in state.adapter_pushes if push[0] > since])
 
     async def status(self) -> ServiceStatus:
         state = (fleet := await self._fleet()).state
@@ -176,7 +192,7 @@ class Controller:
                 EngineStatus(
                     id=member.id,
                     state=member.state,
-                    version=member.version,
+                    version=state.version_of(member),
                     pid=info.pid if info else None,
                     active_requests=health.active,
                     core_pid=info.core_pid if info else None,
@@ -188,7 +204,7 @@ class Controller:
         return ServiceStatus(
             name=self._launch.config.name,
             model=self._launch.config.model,
-            version=state.committed.version,
+            version=state.version,
             engines=engines,
             paused=state.pause.paused,
             digest=state.committed.manifest.digest if state.committed.manifest else None,
@@ -197,8 +213,10 @@ class Controller:
             controller_pid=os.getpid(),
             last_failure=state.last_failure,
             trainer_gpus=fleet.launcher.placer.reservation.describe(),
-            step=state.committed.step,
+            step=state.step,
             kept=not state.committed.version or not fleet.restorer.kept_copy_fault(),
+            adapters=state.versions.adapters,
+            asleep=bool(state.pause.sleep),
         )
 
     async def trainer_gpus(self) -> list[TrainerGpus]:
@@ -207,7 +225,7 @@ class Controller:
 
     async def reserved_gpus(self) -> GpusByNode:
         """For the cluster's other services, whose engines keep off them too."""
-        return (await self._fleet()).launcher.placer.reservation.gpus
+        return (await self._fleet()).launcher.placer.reservation.with_shared
 
     async def engine_gpus(self) -> set[str]:
         """The UUIDs of the GPUs that the engines are on."""
@@ -227,16 +245,26 @@ class Controller:
         fleet = await self._fleet()
         await fleet.set_paused(paused)
 
+    async def set_asleep(self, asleep: bool) -> None:
+        config = self._launch.config
+        if self._launch.device == "cuda" and not (
+            config.colocate or config.engine_args.get("enable_sleep_mode")
+        ):
+            if asleep:
+                raise ServiceError("GPU engines can sleep only if they were started with `colocate: true`")
+            return
+        await (await self._fleet()).set_asleep(asleep)
+
     async def pin(self, pin: str) -> int | None:
         """The version, now pinned. None if a sync comes first: then ask again."""
         fleet = await self._fleet()
         await asyncio.shield(self._adopted)
-        syncing = self._sync is not None and not self._sync.ended
+        syncing = bool(fleet.adapters.pushing) or (self._sync is not None and not self._sync.ended)
         if not self._pins.take(pin, time.monotonic(), syncing):
             await fleet.next_change(_PIN_POLL_S)
             return None
         self._store_pins(fleet)
-        return fleet.state.committed.version
+        return fleet.state.version
 
     async def renew_pin(self, pin: str) -> None:
         await self._fleet()
@@ -247,7 +275,7 @@ class Controller:
         fleet = await self._fleet()
         self._pins.release(pin)
         self._store_pins(fleet)
-        return fleet.state.committed.version
+        return fleet.state.version
 
     def _store_pins(self, fleet: Supervisor) -> None:
         if fleet.state.pins != (held := self._pins.held(time.monotonic())):
@@ -256,6 +284,8 @@ class Controller:
 
     async def scale(self, engines: int) -> None:
         fleet, config = await self._fleet(), self._launch.config.replace(engines=engines)
+        if engines > fleet.state.target and fleet.waits_for_wake:
+            raise ServiceError("a new engine needs memory that the trainer has now: wake the service first")
         if engines > fleet.state.target and not config.recovery.wait_for_nodes_s:
             nodes = cluster.resources()
             if cause := placement.shortfall(config, self._launch.device, nodes, config.trainer_gpus):
@@ -307,9 +337,7 @@ class Controller:
         fleet = await self._fleet()
         fleet.state.bridge = fleet.state.bridge or bridge  # after a lost state, the first to call is the one
         if fleet.state.bridge != bridge:
-            raise SyncError(
-                "a newer bridge has taken over, and fenced this one out", "check", "the other bridge"
-            )
+            raise _fenced_out()
         return fleet
 
     async def begin(self, bridge: str, request: SyncRequest) -> SyncPlan | None:
@@ -317,9 +345,7 @@ class Controller:
         await self._fleet_for(bridge)
         await asyncio.shield(self._adopted)
         fleet = await self._fleet_for(bridge)
-        admitted = self._pins.admit_sync(time.monotonic())
-        self._store_pins(fleet)
-        if not admitted:
+        if not self._admit_sync(fleet):
             await fleet.next_change(_PIN_POLL_S)
             return None
         if self._sync:
@@ -327,6 +353,11 @@ class Controller:
         self._sync = sync = Sync(fleet, request)
         fleet.tasks.spawn(self._counted(sync))
         return await asyncio.shield(sync.plan)
+
+    def _admit_sync(self, fleet: Supervisor) -> bool:
+        admitted = self._pins.admit_sync(time.monotonic())
+        self._store_pins(fleet)
+        return admitted
 
     async def join(self, bridge: str, key: str, invitations: dict[str, dict[str, Any]]) -> None:
         (await self._running(bridge, key)).join(invitations)
@@ -381,6 +412,49 @@ class Controller:
 
     async def record_sync(self, paused_s: float, phases: dict[str, float]) -> None:
         self._metrics.sync(paused_s, phases)
+
+    # For the bridges of adapters.
+
+    async def attach_adapter(self, name: str, bridge: str, trainer: TrainerProcess, force: bool) -> None:
+        """As `attach`, but it fences out only the earlier bridges of that adapter."""
+        fleet = await self._fleet()
+        earlier, process = fleet.state.adapter_bridges.get(name, ("", None))
+        if earlier != bridge and not force:
+            refuse_if_alive(process)
+        fleet.state.adapter_bridges[name] = bridge, trainer
+        fleet.changed()
+
+    async def detach_adapter(self, name: str, bridge: str) -> None:
+        if (fleet := await self._fleet()).state.adapter_bridges.get(name, ("",))[0] == bridge:
+            fleet.state.adapter_bridges[name] = bridge, None
+            fleet.changed()
+
+    async def push_adapter(
+        self, bridge: str, request: AdapterRequest, data: list[Any]
+    ) -> AdapterOutcome | None:
+        """`data` has the object of its bytes. None while the version is pinned: then ask again."""
+        fleet = await self._fleet()
+
+        def fence() -> None:
+            if fleet.state.adapter_bridges.setdefault(request.name, (bridge, None))[0] != bridge:
+                raise _fenced_out()
+
+        await asyncio.shield(self._adopted)
+        fence()
+        if not self._admit_sync(fleet):
+            await fleet.next_change(_PIN_POLL_S)
+            return None
+        try:
+            pushed = await fleet.adapters.push(request, data[0], fence)
+        except SyncError:
+            self._metrics.count("sync_failures")
+            raise
+        self._metrics.sync(pushed.outcome.paused_s, pushed.outcome.phases)
+        return pushed
+
+
+def _fenced_out() -> SyncError:
+    return SyncError("a newer bridge has taken over, and fenced this one out", "check", "the other bridge")
 
 
 def _log_to_stderr() -> None:

@@ -13,7 +13,7 @@ from typing import Any, Self
 
 import ray
 from ray.util.placement_group import placement_group, placement_group_table, remove_placement_group
-from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
 from rollout import cluster
 from rollout.errors import ServiceError
@@ -23,6 +23,8 @@ GRANT_S = 5.0
 REPORT_S = 2.0
 """How long Ray may take to report resources as free again."""
 _WORKER_S = 120.0
+SEES_EVERY_GPU = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
+"""A runtime environment in which Ray hides no GPU from a process that has asked for none."""
 
 
 def request(name: str, need: Mapping[str, float], nodes: str | None) -> Any:
@@ -49,7 +51,24 @@ async def gpu_ids(group: Any) -> tuple[str, ...]:
     """Only a task inside a group can tell which GPUs it has, so the group must be idle."""
     # The task never touches CUDA, so its worker can be used again.
     task = ray.remote(num_cpus=0, num_gpus=group.bundle_specs[0]["GPU"], max_calls=0)(_assigned_gpus)
-    reply = task.options(scheduling_strategy=PlacementGroupSchedulingStrategy(group, 0)).remote()
+    return await _result(
+        task.options(scheduling_strategy=PlacementGroupSchedulingStrategy(group, 0)).remote()
+    )
+
+
+def _visible_gpus(count: int) -> dict[str, str]:
+    ids = (cluster.visible_gpus() or list(map(str, range(count))))[:count]
+    return dict(zip(cluster.gpu_numbers(ids), ids, strict=True))
+
+
+async def gpus_of_node(node: str, count: int) -> dict[str, str]:
+    """The id of each GPU that Ray has there, free or not, by its number and in Ray's order."""
+    there = NodeAffinitySchedulingStrategy(node, soft=False)
+    task = ray.remote(num_cpus=0, runtime_env=SEES_EVERY_GPU, scheduling_strategy=there)(_visible_gpus)
+    return await _result(task.remote(count))
+
+
+async def _result(reply: Any) -> Any:
     try:
         return await asyncio.wait_for(reply, _WORKER_S)
     except TimeoutError:

@@ -14,7 +14,9 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from rollout.controller.groups import SEES_EVERY_GPU
 from rollout.controller.placer import Placer
+from rollout.controller.sharing import SharingPlacer
 from rollout.controller.state import FleetState
 from rollout.controller.store import StateStore
 from rollout.engine.actor import EngineActor
@@ -30,7 +32,8 @@ class EngineLauncher:
     def __init__(self, launch: Launch, state: FleetState, store: StateStore) -> None:
         self._launch, self._state = launch, state
         self._prefix = f"{launch.config.name}/{launch.service_id}/"
-        self.placer = Placer(launch, store, self._prefix, self._unplaced)
+        shares = launch.config.colocate and launch.device == "cuda"
+        self.placer = (SharingPlacer if shares else Placer)(launch, store, self._prefix, self._unplaced)
         self.placer.growing = not state.was_ready
 
     def find(self, engine_id: str) -> Any:
@@ -59,23 +62,28 @@ class EngineLauncher:
         patience = recovery.start_timeout_s if state.was_ready and state.restarts else first_wait
         self.kill(engine_id)  # an earlier controller may have got halfway
         first, *others = await self.placer.place(names, patience)
-        launch = dataclasses.replace(self._launch, kv_cache_bytes=state.kv_cache_bytes)
         for name, group in zip(names[1:], others, strict=True):
-            self._actor(FollowerActor, name, group).remote(launch)
-        return self._actor(launch.engine_class or EngineActor, names[0], first).remote(launch, engine_id)
+            self._actor(FollowerActor, name, group)
+        return self._actor(self._launch.engine_class or EngineActor, names[0], first, engine_id)
 
-    def _actor(self, kind: type, name: str, group: Any) -> Any:
-        (need,) = group.bundle_specs
-        return ray.remote(kind).options(
-            name=name,
-            namespace=NAMESPACE,
-            lifetime="detached",
-            get_if_exists=True,
-            num_cpus=need["CPU"],
-            num_gpus=need.get("GPU", 0),
-            max_concurrency=10_000,  # two calls for each client, however many its requests
-            enable_task_events=False,  # or Ray's GCS would keep a record of every poll
-            scheduling_strategy=PlacementGroupSchedulingStrategy(group, 0),
+    def _actor(self, kind: type, name: str, group: Any, *args: Any) -> Any:
+        (need,), gpu_ids = group.bundle_specs, self.placer.gpu_ids(name)
+        launch = dataclasses.replace(self._launch, kv_cache_bytes=self._state.kv_cache_bytes, gpu_ids=gpu_ids)
+        return (
+            ray.remote(kind)
+            .options(
+                name=name,
+                namespace=NAMESPACE,
+                lifetime="detached",
+                get_if_exists=True,
+                num_cpus=need["CPU"],
+                num_gpus=need.get("GPU", 0),
+                max_concurrency=10_000,  # two calls for each client, however many its requests
+                enable_task_events=False,  # or Ray's GCS would keep a record of every poll
+                scheduling_strategy=PlacementGroupSchedulingStrategy(group, 0),
+                runtime_env=SEES_EVERY_GPU if gpu_ids else None,
+            )
+            .remote(launch, *args)
         )
 
     def kill(self, engine_id: str) -> None:

@@ -91,7 +91,7 @@ class Metrics:
             self._gauges["sync_paused_seconds"].set(self._last_sync[0])
             for phase, seconds in self._last_sync[1].items():
                 self._gauges["sync_phase_seconds"].set(seconds, {"phase": phase})
-        self._gauges["version"].set(state.committed.version)
+        self._gauges["version"].set(state.version)
         self._gauges["serving_engines"].set(sum(m.state == "serving" for m in state.members.values()))
         self._gauges["restarts"].set(state.restarts)
         self._gauges["client_queue_depth"].set(sum(backlog for _, backlog in self._backlogs.values()))
@@ -112,7 +112,7 @@ class Metrics:
                 "active_requests": health.active,
                 "kv_usage": stats.get("kv_usage", 0),
                 "draft_acceptance": stats.get("drafts_accepted", 0) / (stats.get("drafts_proposed") or 1),
-                "engine_version": state.members[engine].version,
+                "engine_version": state.version_of(state.members[engine]),
             }
             for name, value in values.items():
                 self._gauges[name].set(value, {"engine": engine})

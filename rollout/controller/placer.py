@@ -48,6 +48,10 @@ class Placer:
             await self.reservation.update(self._spare, self._unplaced())
             return self.reservation.hand_out()
 
+    def gpu_ids(self, name: str) -> tuple[str, ...]:
+        """The GPUs of a group that has been placed, unless Ray gives them to its actor."""
+        return ()
+
     async def place(self, names: Sequence[str], patience_s: float) -> list[Any]:
         """Ready, detached groups with these names, on different nodes. Raises `ServiceError` if no room comes."""
         for name in names:

@@ -16,7 +16,7 @@ from rollout.controller.launcher import EngineLauncher
 from rollout.controller.state import FleetState, Member
 from rollout.engine.actor import EngineActor
 from rollout.protocol.calls import call
-from rollout.protocol.messages import Committed, Pause, Turn
+from rollout.protocol.messages import Holdings
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +36,7 @@ async def recover(state: FleetState, launcher: EngineLauncher, timeout_s: float)
                 member.state = "draining"
         state.launched, state.target = max(unknown) + 1, sum(placed.values()) or state.target
 
-    async def ask(member: Member) -> tuple[Committed, Pause, Turn] | None:
+    async def ask(member: Member) -> Holdings | None:
         try:
             if (handle := launcher.find(member.id)) is not None:
                 return await wait_awake(call(handle, EngineActor.holdings), timeout_s)
@@ -44,10 +44,15 @@ async def recover(state: FleetState, launcher: EngineLauncher, timeout_s: float)
             pass  # the supervisor will find it dead or frozen
         return None
 
-    for committed, pause, turn in filter(None, await asyncio.gather(*map(ask, state.members.values()))):
+    for committed, pause, turn, adapters in filter(
+        None, await asyncio.gather(*map(ask, state.members.values()))
+    ):
         if committed.version > state.committed.version:
             log.warning("an engine holds version %d, which the stored state lacked", committed.version)
             state.commit(committed)
-        state.was_ready |= bool(unknown or committed.version)  # so an engine that dies now is replaced
+        for push in adapters:
+            if push.version > state.versions.adapters.get(push.name, 0):
+                state.commit_adapter(push)
+        state.was_ready |= bool(unknown or state.version)  # so an engine that dies now is replaced
         state.pause = max(state.pause, pause)
         state.incarnation = max(state.incarnation, turn.incarnation + 1)

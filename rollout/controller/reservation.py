@@ -53,11 +53,17 @@ class Reservation:
         self._size = placement.ranks_on_a_node(launch.config)
         self._stored = store.load("trainer", _Stored) or _Stored(launch.config.trainer_gpus)
         self._of_others: dict[str, GpusByNode] = {}
+        self.shared: GpusByNode = {}
+        """Those of colocated engines, which are the trainer's too."""
 
     @property
     def gpus(self) -> GpusByNode:
         """Those that Ray knows of."""
         return self._stored.gpus
+
+    @property
+    def with_shared(self) -> GpusByNode:
+        return {**self.gpus, **self.shared}
 
     def describe(self) -> list[TrainerGpus]:
         """With those that a private cluster hides from Ray."""
@@ -65,7 +71,7 @@ class Reservation:
         return [
             TrainerGpus(node["NodeManagerAddress"], node["NodeID"], ids)
             for node in (cluster.live_nodes() if self._launch.device == "cuda" else ())
-            if (ids := hidden.get(node["NodeID"], ()) + self.gpus.get(node["NodeID"], ()))
+            if (ids := hidden.get(node["NodeID"], ()) + self.with_shared.get(node["NodeID"], ()))
         ]
 
     def hand_out(self) -> list[TrainerGpus]:

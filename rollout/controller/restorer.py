@@ -10,48 +10,23 @@ import contextlib
 import logging
 import time
 from collections.abc import Awaitable, Callable, Iterable
-from typing import Protocol
 
-from rollout.common.tasks import BackgroundTasks, wait_awake
-from rollout.controller.state import FleetState, Member
+from rollout.common.tasks import wait_awake
+from rollout.controller.fleet import Fleet
+from rollout.controller.state import Member
 from rollout.errors import ServiceError, SyncError, one_line
-from rollout.protocol.calls import Method, P, R
-from rollout.protocol.messages import Committed, Launch, Turn
+from rollout.protocol.messages import Committed
 from rollout.sync.engine import EngineUpdater
 from rollout.sync.manifest import FORMAT
-from rollout.sync.store import WeightStore
 
 log = logging.getLogger(__name__)
-
-
-class Fleet(Protocol):
-    """What a restore needs of the supervisor."""
-
-    launch: Launch
-    state: FleetState
-    store: WeightStore
-    tasks: BackgroundTasks
-    weights_lock: asyncio.Lock
-    linked: dict[str, str]
-
-    @property
-    def ping_s(self) -> float: ...
-    def started(self) -> list[Member]: ...
-    def next_turn(self) -> Turn: ...
-    def changed(self) -> None: ...
-    def lose(self, member: Member, cause: str) -> None: ...
-    async def next_change(self, timeout: float) -> None: ...
-    async def until_reached(self, attempt: Callable[[], Awaitable[R]]) -> R: ...
-    async def update(
-        self, member: Member, step: Method[EngineUpdater, P, R], *args: P.args, **kwargs: P.kwargs
-    ) -> R: ...
 
 
 class Restorer:
     """Has a task for each engine that it was given, until that engine is whole or gone."""
 
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
+    def __init__(self, fleet: Fleet, bring_adapters: Callable[[Member], Awaitable[None]]) -> None:
+        self._fleet, self._bring_adapters = fleet, bring_adapters
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._settled: dict[str, asyncio.Event] = {}
         """For each engine in its care: set once it serves the committed version, or nothing."""
@@ -112,11 +87,15 @@ class Restorer:
             asked = set[str]()
             while not (
                 whole
+                or (
+                    fleet.state.pause.sleep and await self._from_kept(member, target)
+                )  # a peer would have to wake
                 or await self._from_peers(member, target, asked)
                 or await self._from_kept(member, target)
             ):
                 self._leave_waiting(member, target)
                 await fleet.next_change(fleet.ping_s)
+            await self._bring_adapters(member)
         except Exception as error:  # noqa: BLE001 - an engine that cannot be restored goes, whatever the cause
             fleet.lose(member, one_line(error))
         else:

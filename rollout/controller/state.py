@@ -10,10 +10,11 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from rollout.protocol.messages import Committed, EngineInfo, Pause, SyncOutcome
+from rollout.protocol.messages import AdapterVersion, Committed, EngineInfo, Pause, SyncOutcome, Versions
 from rollout.types import EngineState
 
 _RESTART_WINDOW_S = 3600.0
+_REMEMBERED_PUSHES = 1024
 
 
 @dataclass
@@ -80,6 +81,30 @@ class FleetState:
     """The size of the first engine's KV cache, on each of its ranks."""
     pins: tuple[str, ...] = ()
     """The `pin_version` blocks that are open."""
+    adapters: dict[str, AdapterVersion] = field(default_factory=dict)
+    adapter_pushes: list[tuple[int, str]] = field(default_factory=list)
+    """The version and the name of the latest, by which streams count staleness."""
+    adapter_bridges: dict[str, tuple[str, TrainerProcess | None]] = field(default_factory=dict)
+    """For each adapter, what `bridge` and `trainer` are for the base."""
+
+    @property
+    def versions(self) -> Versions:
+        return Versions(self.committed.version, {name: push.version for name, push in self.adapters.items()})
+
+    @property
+    def version(self) -> int:
+        """That of the last push, whether of the base or of an adapter."""
+        return self.versions.latest
+
+    @property
+    def step(self) -> int | None:
+        """The trainer's label for that push."""
+        pushes: list[Committed | AdapterVersion] = [self.committed, *self.adapters.values()]
+        return max(pushes, key=lambda push: push.version).step
+
+    def version_of(self, member: Member) -> int:
+        """The latest version at which the base was the one that an engine has."""
+        return self.version if member.version == self.committed.version else member.version
 
     def staying(self) -> list[Member]:
         return [member for member in self.members.values() if member.state != "draining"]
@@ -158,6 +183,11 @@ class FleetState:
             raise ValueError(f"version {committed.version} does not follow {self.committed.version}")
         self.committed, self.outcome = committed, SyncOutcome(kept=committed.paths)
 
+    def commit_adapter(self, push: AdapterVersion) -> None:
+        """Like `commit`, it changes no container in place, so that it can be tried on a shallow copy."""
+        self.adapters = self.adapters | {push.name: push}
+        self.adapter_pushes = [*self.adapter_pushes, (push.version, push.name)][-_REMEMBERED_PUSHES:]
+
     @property
     def ready(self) -> bool:
         return [member.state for member in self.members.values()] == ["serving"] * self.target
@@ -174,7 +204,11 @@ class FleetState:
         if not staying and self.owed >= self.target and self._capped(now):
             cap = f"the cap of {self.max_restarts} restarts an hour is reached"
             return f"no engine is left, and {cap}; the last failure was {self.last_failure}"
-        if self.unserved_since is not None and now - self.unserved_since > self.outage_timeout_s:
+        if (
+            self.unserved_since is not None
+            and not self.pause.sleep
+            and now - self.unserved_since > self.outage_timeout_s
+        ):
             outage = f"no engine has served for {self.outage_timeout_s:g} s"
             return f"{outage}; the last failure was {self.last_failure}"
         if staying and len(self.overdue(now, hold_timeout_s)) >= len(staying):

@@ -17,6 +17,7 @@ from typing import Any
 
 import ray
 
+from rollout.adapters.coordinator import AdapterCoordinator
 from rollout.common.tasks import BackgroundTasks, first_of, ignore_result, wait_awake
 from rollout.controller.launcher import EngineLauncher
 from rollout.controller.restorer import Restorer
@@ -25,7 +26,7 @@ from rollout.controller.store import StateStore
 from rollout.engine.actor import EngineActor
 from rollout.errors import ServiceError, one_line
 from rollout.protocol.calls import Method, P, R, call, cause_of
-from rollout.protocol.messages import Committed, Health, Launch, ModelInfo, Pause, Turn
+from rollout.protocol.messages import Committed, Health, Launch, ModelInfo, NoMemory, Pause, Turn
 from rollout.sync.engine import EngineUpdater
 from rollout.sync.store import WeightStore
 
@@ -54,7 +55,8 @@ class Supervisor:
         self.health: dict[str, Health] = {}
         self.weights_lock = asyncio.Lock()
         """Held by a sync. No restore begins, and no engine is retired, meanwhile."""
-        self.store, self.restorer = WeightStore(store.folder), Restorer(self)
+        self.store, self.adapters = WeightStore(store.folder), AdapterCoordinator(self)
+        self.restorer = Restorer(self, self.adapters.bring)
         self.store.reopen(state.committed)
         self.linked: dict[str, str] = {}
         """The engines whose group with the bridge is known to work, and each group's transport."""
@@ -83,9 +85,9 @@ class Supervisor:
             self._store.save("state", self.state)
         except Exception:
             log.exception("cannot store the controller's state")
-        self._announce()
+        self.announce()
 
-    def _announce(self) -> None:
+    def announce(self) -> None:
         self.revision += 1
         self._changed.set()
         self._changed = asyncio.Event()
@@ -95,12 +97,14 @@ class Supervisor:
             await asyncio.wait_for(self._changed.wait(), timeout)
 
     def commit(self, committed: Committed) -> None:
-        """Make `committed` the fleet's version. If that cannot be stored, raise and change nothing."""
-        decided = copy.copy(self.state)
-        decided.commit(committed)
+        self.decide(lambda state: state.commit(committed))
+        self.announce()
+
+    def decide(self, change: Callable[[FleetState], None]) -> None:
+        """Store a change of the version, and then make it. If it cannot be stored, raise and change nothing."""
+        change(decided := copy.copy(self.state))
         self._store.save("state", decided)
-        self.state.commit(committed)
-        self._announce()
+        change(self.state)
 
     # Calls to engines.
 
@@ -166,7 +170,7 @@ class Supervisor:
         """Correct an engine that is not as it should be, whatever call was lost, or came late or out of order."""
         if health.pause != self.state.pause:
             if health.pause > self.state.pause:  # it would ignore ours
-                self.state.pause = Pause(health.pause.serial + 1, self.state.pause.paused)
+                self.state.pause = self.state.pause._replace(serial=health.pause.serial + 1)
                 self.changed()
             self.tasks.spawn(self._send_pause(member))
         if member.state == "serving" and health.version != self.state.committed.version:
@@ -175,19 +179,46 @@ class Supervisor:
             if health.read_back_error:
                 self.state.last_failure = f"{member.id}: {cause}"
             self.restorer.add(member, torn=True)
+        self.adapters.seen(member, health.adapters)
 
     async def set_paused(self, paused: bool) -> None:
-        self.state.pause = Pause(self.state.pause.serial + 1, paused)
-        self.changed()
-        await asyncio.gather(*map(self._send_pause, self.started()))
+        await self._tell_all(self.state.pause.then(paused=paused))
 
-    async def _send_pause(self, member: Member) -> None:
+    async def set_asleep(self, asleep: bool) -> None:
+        """It waits for a sync to end. If an engine finds no memory to wake in, all sleep on, and it raises."""
+        async with self.weights_lock:
+            if self.state.pause.sleep and self.state.unserved_since is not None:
+                self.state.unserved_since = time.time()  # a replacement may have waited for this
+            if asleep:
+                self.linked.clear()
+            if failure := await self._tell_all(self.state.pause.then(asleep=asleep)):
+                raise failure
+        self.top_up()
+
+    @property
+    def waits_for_wake(self) -> bool:
+        """An engine that started now would take memory that the trainer counts on."""
+        return bool(self.state.pause.sleep) and self.launch.config.colocate and self.launch.device == "cuda"
+
+    async def _tell_all(self, pause: Pause) -> NoMemory | None:
+        self.state.pause = pause
+        self.changed()
+        return next(filter(None, await asyncio.gather(*map(self._send_pause, self.started()))), None)
+
+    async def _send_pause(self, member: Member) -> NoMemory | None:
         try:
             await self.call(member, EngineActor.set_pause, self.state.pause)
         except Unreachable:
             pass  # it is sent again after the next ping
+        except NoMemory as error:
+            if not self.state.pause.sleep:
+                self.state.last_failure = str(error)
+                self.linked.clear()
+                await self._tell_all(self.state.pause.then(asleep=True))
+            return error
         except Exception as error:  # noqa: BLE001 - an engine that cannot be paused goes, whatever the cause
             self.lose(member, one_line(error))
+        return None
 
     # An engine's life.
 
@@ -216,7 +247,7 @@ class Supervisor:
     def top_up(self) -> None:
         """Start the engines that the fleet is short of."""
         restarts = self.state.restarts
-        while member := self.state.launch(time.time()):
+        while not self.waits_for_wake and (member := self.state.launch(time.time())):
             if restarts < (restarts := self.state.restarts):
                 log.warning(
                     "restart %d: %s starts, after the loss of %s",
@@ -263,7 +294,7 @@ class Supervisor:
         told = Pause()
         while told != self.state.pause:  # it must know of a pause before a sync or a restore lets it run
             told = self.state.pause
-            await wait_awake(call(handle, EngineActor.set_pause, told), self._recovery.stall_timeout_s)
+            await wait_awake(call(handle, EngineActor.set_pause, told), self._recovery.start_timeout_s)
         self.handles[member.id], member.info = handle, info
         self.state.kv_cache_bytes = self.state.kv_cache_bytes or info.kv_cache_bytes
         if member.state == "starting":
@@ -288,6 +319,7 @@ class Supervisor:
         self.health.pop(member.id, None)
         self.linked.pop(member.id, None)
         self.restorer.discard(member)
+        self.adapters.forget(member)
         self.state.lose(member, cause, time.time())
         self.changed()
         if (watcher := self._watchers.pop(member.id, None)) and watcher is not asyncio.current_task():

@@ -14,6 +14,8 @@ from typing import Any
 import ray
 from tokenizers import Tokenizer
 
+from rollout import cluster
+from rollout.adapters.engine import EngineAdapters
 from rollout.common.tasks import BackgroundTasks
 from rollout.engine import process
 from rollout.engine.constraints import ConstraintChecker
@@ -27,14 +29,15 @@ from rollout.errors import RolloutError, ServiceError, one_line
 from rollout.protocol.calls import R
 from rollout.protocol.constraints import Constraint
 from rollout.protocol.messages import (
-    Committed,
+    AdapterVersion,
+    CommitResult,
     EngineInfo,
     EngineRequest,
     Health,
+    Holdings,
     Launch,
     ModelInfo,
     Pause,
-    Turn,
 )
 from rollout.protocol.outputs import OutputBatch
 from rollout.sync.engine import EngineUpdater
@@ -68,22 +71,28 @@ class EngineActor:
         except Exception as error:  # noqa: BLE001 - vLLM raises many kinds, and the user needs one line
             cause = logged_cause() if "root cause" in str(error) else None
             raise ServiceError(self._followers.failure or cause or one_line(error)) from None
-        model = dataclasses.replace(self.core.model, shares=found.pop("shares"))
-        self.manager = RequestManager(
-            self.core, Tokenizer.from_str(model.tokenizer_json), _QUEUE_FACTOR * model.max_num_seqs
+        model = dataclasses.replace(
+            self.core.model, shares=found.pop("shares"), adaptable=found.pop("adaptable", ())
         )
-        config = self.launch.config
+        config, tokenizer = self.launch.config, Tokenizer.from_str(model.tokenizer_json)
+        slots = config.lora.max_adapters if config.lora else 0
+        self.manager = RequestManager(self.core, tokenizer, _QUEUE_FACTOR * model.max_num_seqs, slots)
+        files = functools.partial(self._followers.files, scratch=self._scratch)
+        self.adapters = EngineAdapters(self.core, files, self.manager.withdraw, self.id)
         # A pause waits for the step in progress, and a long prefill is not a dead core.
         patience = max(config.sync.timeout_s, config.recovery.stall_timeout_s)
         gate = OutputGate(self.manager)
         kept_copy = functools.partial(self._followers.kept_copies, scratch=self._scratch)
-        self.updater = EngineUpdater(self.core, self._loader, gate, kept_copy, self.id, patience)
+        self.updater = EngineUpdater(
+            self.core, self._loader, gate, self.adapters, kept_copy, self.id, patience
+        )
         await self.core.set_version(0)
         self.core.connect(gate.deliver)
         for job in (self.manager.run(), self._watch(), self._keep_time()):
             self._tasks.spawn(job)
         node = ray.util.get_node_ip_address()
-        return EngineInfo(os.getpid(), self.core.pid, node, **found), model
+        machine = cluster.memory_domain() if config.nodes_per_engine == 1 else ""
+        return EngineInfo(os.getpid(), self.core.pid, node, **found, machine=machine), model
 
     def build(self) -> tuple[Any, Any]:
         """The engine core and its weight loader. A missing or refused model is found before any slow step."""
@@ -105,9 +114,18 @@ class EngineActor:
             self.manager.sessions.setdefault(name, Session(name))
         session = self.manager.session(name)
         for request in requests:
-            self.manager.accept(session, request, self.updater.version)
+            self.manager.accept(session, request, self._stamp(request.sampling.adapter))
         self.manager.end((session.samples[i] for i in cancels if i in session.samples), "aborted")
         return len(self.manager.samples)
+
+    def _stamp(self, adapter: str | None) -> int:
+        if adapter is None:
+            return self.updater.version
+        return (
+            max(self.updater.version, self.adapters.held[adapter].version)
+            if adapter in self.adapters.held
+            else -1
+        )
 
     async def poll(self, name: str, interval_s: float, low: int) -> OutputBatch:
         segments = await self.manager.session(name).take(interval_s, low)
@@ -138,21 +156,30 @@ class EngineActor:
             "read_back_failures": updater.read_back_failures,
         }
         version, active = updater.version if updater.weights_valid else None, len(self.manager.samples)
+        adapters = {name: push.version for name, push in self.adapters.held.items()}
         return Health(
-            active, timer.stalled_s, self._failure(), stats, version, updater.pause, updater.read_back_error
+            active,
+            timer.stalled_s,
+            self._failure(),
+            stats,
+            version,
+            updater.pause,
+            updater.read_back_error,
+            adapters,
         )
 
-    async def holdings(self) -> tuple[Committed, Pause, Turn] | None:
-        """The version, the pause and the turn that it was last given, or None if it has not started."""
+    async def holdings(self) -> Holdings | None:
+        """None if it has not started."""
         if not hasattr(self, "updater"):
             return None
-        return self.updater.committed, self.updater.pause, self.updater.turn
+        updater = self.updater
+        return Holdings(updater.committed, updater.pause, updater.turn, list(self.adapters.held.values()))
 
     async def set_pause(self, pause: Pause) -> None:
         """After a pause, this returns once clients have the tokens that came before it."""
         try:
             await self.updater.set_pause(pause)
-            if pause.paused:
+            if pause.paused or pause.sleep:
                 await self.updater.await_read_back()
                 await self.refresh()
                 await await_delivery(list(self.manager.sessions.values()))
@@ -192,6 +219,23 @@ class EngineActor:
     ) -> R:
         """Run a step of a sync, which is one of `EngineUpdater`'s methods."""
         return await step(self.updater, *args, **kwargs)
+
+    async def stage_adapter(self, name: str, key: str, digest: str, data: list[Any], catch_up: bool) -> None:
+        """`data` has the object of its bytes. If Ray itself fetched that, its loss would look like this actor's."""
+        await self.adapters.stage(name, key, digest, data[0])
+        if catch_up:
+            await self.adapters.catch_up(name, lambda: self.updater.running)
+
+    async def commit_adapter(
+        self, push: AdapterVersion, clear_cache: bool
+    ) -> tuple[CommitResult, tuple[int, str]]:
+        """Also returns the base's version and digest."""
+        result = await self.adapters.commit(push, clear_cache)
+        await self.updater.await_read_back()
+        return result, (self.updater.version, self.manager.text_digest(self.updater.version))
+
+    async def export_adapter(self, name: str) -> bytes:
+        return await self.adapters.export(name)
 
     async def _watch(self) -> None:
         try:

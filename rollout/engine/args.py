@@ -33,6 +33,10 @@ _NORMALISING = {"do_normalize", "do_rescale", "image_mean", "image_std", "rescal
 _MARKERS = ("reasoning_start_str", "reasoning_end_str")
 _SHARED_UTILIZATION = 0.7
 """An engine that is given at most this much of its GPU is taken to share it, as vLLM's own advice does."""
+_COLOCATED_UTILIZATION = 0.6
+"""The rest is for what a colocated trainer keeps on the GPU while the engines are awake."""
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
+"""Those that vLLM has slots for."""
 
 
 def _cpu_runner(config: ServiceConfig) -> Literal["torch", "triton"]:
@@ -58,6 +62,10 @@ def engine_env(launch: Launch) -> dict[str, str]:
     env["VLLM_HOST_IP"] = "127.0.0.1"  # unless the engine has several nodes
     if launch.loopback:
         env |= LOOPBACK_SOCKETS
+    if launch.config.lora:  # vLLM's default would be layer by layer, which our unwrapping makes needless
+        env["VLLM_RELOAD_MODE"] = "direct"
+    if launch.gpu_ids:
+        env["CUDA_VISIBLE_DEVICES"] = ",".join(launch.gpu_ids)
     if launch.device == "cuda":
         env["NCCL_LAUNCH_ORDER_IMPLICIT"] = (
             "1"  # or launching two communicators in one order would not be safe
@@ -72,9 +80,10 @@ def engine_env(launch: Launch) -> dict[str, str]:
 
 
 def staging_request(launch: Launch) -> Literal["auto", "device", "host", "none"]:
-    """A service set up for direct syncs does not spend a GPU's memory on staging unless told to."""
+    """A colocated service, or one for direct syncs, spends no GPU memory on staging unless told to."""
     sync = launch.config.sync
-    unwanted = sync.staging == "auto" and sync.mode == "direct" and launch.device == "cuda"
+    direct = sync.mode == "direct" or (launch.config.colocate and sync.mode == "auto" and not sync.rolling)
+    unwanted = sync.staging == "auto" and direct and launch.device == "cuda"
     return "none" if unwanted else sync.staging
 
 
@@ -86,6 +95,8 @@ def vllm_args(launch: Launch, receiver: dict[str, Any] | None = None, images: bo
     config, on_cpu = launch.config, launch.device == "cpu"
     args: dict[str, Any] = {"disable_log_stats": True}
     args |= ({} if images else _text_only(config)) | (_cpu_defaults(config) if on_cpu else {})
+    if config.colocate and not on_cpu and not config.engine_args.get("kv_cache_memory_bytes"):
+        args["gpu_memory_utilization"] = _COLOCATED_UTILIZATION
     extra = {FLAT_LOGPROBS: True} | (args.get("additional_config") or {})
     for layer in (config.engine_args, receiver or {}):
         args |= {key: value for key, value in layer.items() if value is not None or key not in args}
@@ -104,6 +115,11 @@ def vllm_args(launch: Launch, receiver: dict[str, Any] | None = None, images: bo
         args["hf_overrides"] = (args.get("hf_overrides") or {}) | {"head_dtype": config.head_dtype}
     if config.expert_parallel:
         args["enable_expert_parallel"] = True
+    if config.colocate and not on_cpu:
+        args["enable_sleep_mode"] = True
+    if config.lora:
+        rank = next(rank for rank in _LORA_RANKS if rank >= config.lora.max_rank)
+        args |= {"enable_lora": True, "max_lora_rank": rank, "max_loras": config.lora.max_adapters}
     if launch.rendezvous:
         args["master_addr"], args["master_port"], args["node_rank"] = launch.rendezvous
     if not launch.async_scheduling:
@@ -158,7 +174,8 @@ def _for_images(launch: Launch) -> dict[str, Any]:
 def _measured_memory(launch: Launch) -> dict[str, Any]:
     """For a later engine on a shared GPU. vLLM's memory profile fails if a neighbour frees memory meanwhile."""
     given = launch.config.engine_args
-    shared = launch.device == "cuda" and (given.get("gpu_memory_utilization") or 1) <= _SHARED_UTILIZATION
+    small = (given.get("gpu_memory_utilization") or 1) <= _SHARED_UTILIZATION
+    shared = launch.device == "cuda" and (small or launch.config.colocate)
     chosen = given.get("kv_cache_memory_bytes") or given.get("enable_extensible_kv_cache")
     if not shared or chosen or not launch.kv_cache_bytes:
         return {}

@@ -15,6 +15,7 @@ from typing import Any, Concatenate
 
 from transformers import AutoTokenizer
 from vllm import SamplingParams
+from vllm.lora.request import LoRARequest
 from vllm.v1.engine import FinishReason
 from vllm.v1.engine.async_llm import AsyncLLM
 
@@ -54,6 +55,7 @@ class VllmCore:
         self._fingerprint = checkpoint.fingerprint(folder)
         self._images = ImageInputs(self._internals.process_image)
         self._process = self._internals.core_process
+        self._loras: dict[str, LoRARequest] = {}
         config = self.llm.vllm_config
         tokenizer = AutoTokenizer.from_pretrained(
             folder, trust_remote_code=setup.args.get("trust_remote_code", False)
@@ -134,7 +136,12 @@ class VllmCore:
             prompt = await asyncio.to_thread(self._images.prompt, request.prompt_ids, request.images)
         else:
             prompt = {"type": "token", "prompt_token_ids": request.prompt_ids}
-        return await self._internals.make_request(prompt, params, constraint, -request.priority)
+        if (adapter := request.sampling.adapter) is not None and adapter not in self._loras:
+            self._loras[adapter] = LoRARequest(
+                adapter, len(self._loras) + 1, "memory"
+            )  # the path is never read
+        lora = None if adapter is None else self._loras[adapter]
+        return await self._internals.make_request(prompt, params, constraint, -request.priority, lora)
 
     async def add(self, prepared: Any, request_id: str, seed: int) -> None:
         await self._internals.add_copy(prepared, request_id, seed)

@@ -10,7 +10,9 @@ import asyncio
 import contextlib
 import dataclasses
 import functools
+import os
 import socket
+import tempfile
 import time
 from collections.abc import AsyncIterator
 from concurrent.futures import Future
@@ -42,6 +44,17 @@ def kept_copy(
 ) -> contextlib.AbstractAsyncContextManager[list[str]]:
     controller = ray.get_actor(launch.config.name, NAMESPACE)
     return local_copy(committed, controller, Path(scratch), launch.config.sync.timeout_s)
+
+
+async def write_object(data: ray.ObjectRef, scratch: str) -> str:
+    """The path of a new file that has an object's bytes."""
+
+    def write(content: Any) -> str:
+        with tempfile.NamedTemporaryFile(dir=scratch, delete=False) as file:
+            file.write(content)
+        return file.name
+
+    return await asyncio.to_thread(write, await data)
 
 
 class FollowerActor:
@@ -78,6 +91,12 @@ class FollowerActor:
             if committed is None:
                 return []
             return await self._kept.enter_async_context(kept_copy(self._launch, committed, self._scratch))
+
+    async def write_file(self, data: list[ray.ObjectRef]) -> str:
+        return await write_object(data[0], self._scratch)
+
+    async def remove_file(self, path: str) -> None:
+        os.unlink(path)
 
 
 class Followers:
@@ -120,6 +139,18 @@ class Followers:
         finally:
             for actor in self._actors:
                 call(actor, FollowerActor.hold_kept, None)
+
+    @contextlib.asynccontextmanager
+    async def files(self, data: ray.ObjectRef, scratch: str) -> AsyncIterator[list[str]]:
+        """A file with an object's bytes on each node, for the workers to map."""
+        theirs = [call(actor, FollowerActor.write_file, [data]) for actor in self._actors]
+        paths = await asyncio.gather(write_object(data, scratch), *theirs)
+        try:
+            yield paths
+        finally:
+            os.unlink(paths[0])
+            for actor, path in zip(self._actors, paths[1:], strict=True):
+                call(actor, FollowerActor.remove_file, path)
 
     def _share_fate(self, node: int, ended: Future[Any]) -> None:
         """The core would wait for the lost ranks until a timeout. It may not have been started yet."""

@@ -11,12 +11,17 @@ from typing import Any, Protocol
 
 from tokenizers import Tokenizer
 
+from rollout.adapters.packed import join_digests
+from rollout.adapters.queue import AdapterQueue
 from rollout.engine.sessions import EngineSample, Session
 from rollout.engine.stops import StopScanner
 from rollout.errors import one_line
 from rollout.protocol.columns import TokenColumns
 from rollout.protocol.messages import Digests, EngineRequest, SessionLost
 from rollout.protocol.outputs import Finish, Note
+
+_Arrival = tuple[int, int, EngineRequest, list[EngineSample]]
+"""It sorts by priority, and then by its serial number."""
 
 
 class Core(Protocol):
@@ -37,14 +42,15 @@ class Core(Protocol):
 class RequestManager:
     """Passes clients' requests to the engine core, and the core's outputs to each client's session."""
 
-    def __init__(self, core: Core, tokenizer: Tokenizer, capacity: int) -> None:
+    def __init__(self, core: Core, tokenizer: Tokenizer, capacity: int, adapter_slots: int = 0) -> None:
         self.sessions: dict[str, Session] = {}
         self.samples: dict[str, EngineSample] = {}
         """Every unfinished sample, by its request id."""
         self.tokens = 0
         self.closed = False
         self._core, self._tokenizer, self._capacity = core, tokenizer, capacity
-        self._arrivals: list[tuple[int, int, EngineRequest, list[EngineSample]]] = []
+        self._arrivals: list[_Arrival] = []
+        self._adapter_queue = AdapterQueue[_Arrival](adapter_slots)
         self._serials = itertools.count()
         self._to_finish: list[str] = []
         self._work = asyncio.Event()
@@ -56,20 +62,29 @@ class RequestManager:
         return self.sessions[name]
 
     def accept(self, session: Session, request: EngineRequest, version: int) -> None:
-        """Queue a request, or hand it back if this engine is full, leaving, or behind the request's version."""
+        """Queue a request, or hand it back if this engine is full, leaving, or behind the request's version.
+
+        `version` is the stamp that its tokens would get now, or -1 if the engine lacks its adapter.
+        """
+        adapter, has_images = request.sampling.adapter, bool(request.images)
         refused = self.closed or request.min_version > version or self._is_full(request.priority)
         samples = [
-            EngineSample(
-                f"{session.name}-{number}", session, number, request.priority, has_images=bool(request.images)
-            )
+            EngineSample(f"{session.name}-{number}", session, number, request.priority, has_images, adapter)
             for number in request.seeds
         ]
         for sample in samples:
             self.samples[sample.request_id] = session.samples[sample.sample_id] = sample
+        arrival = -request.priority, next(self._serials), request, samples
         if refused:
             self.end(samples, "moved")
+        elif adapter is None:
+            self._queue([arrival])
         else:
-            heapq.heappush(self._arrivals, (-request.priority, next(self._serials), request, samples))
+            self._queue(self._adapter_queue.add(adapter, arrival, [sample.request_id for sample in samples]))
+
+    def _queue(self, arrivals: Iterable[_Arrival]) -> None:
+        for arrival in arrivals:
+            heapq.heappush(self._arrivals, arrival)
             self._work.set()
 
     def _is_full(self, priority: int) -> bool:
@@ -85,9 +100,9 @@ class RequestManager:
             elif sample.ending is None:
                 self._finish_soon(sample, {"finish": finish})
 
-    def withdraw(self) -> None:
-        """Hand every sample back at once. Whatever the core still gives out for them is dropped."""
-        for sample in list(self.samples.values()):
+    def withdraw(self, adapter: str | None = None) -> None:
+        """Hand back every sample, or an adapter's, at once. Whatever the core still gives out for them is dropped."""
+        for sample in [each for each in self.samples.values() if adapter in (None, each.adapter)]:
             if sample.in_core:
                 self._finish_soon(sample, {"finish": "moved"})
             self._close(sample, {"finish": "moved"})
@@ -95,6 +110,10 @@ class RequestManager:
     def set_digest(self, version: int, digest: Digests) -> None:
         """The version before is remembered too, since its last outputs may still be on their way."""
         self._digests = dict([*self._digests.items()][-1:]) | {version: digest}
+
+    def text_digest(self, version: int) -> str:
+        """Of a base that has been read back, or else empty."""
+        return self._digests[version].text if version in self._digests else ""
 
     def expire(self, silent_s: float) -> None:
         """Cancel the samples of clients that have stopped polling."""
@@ -112,6 +131,8 @@ class RequestManager:
         """Take one output of the core, with a seal for each token. The note of a sample's last output has `finish`."""
         if (sample := self.samples.get(request_id)) is None:
             return
+        if note is not None and "adapter" in note:
+            sample.adapter_version = note.pop("adapter")
         final = note is not None and "finish" in note
         if sample.scanner is not None:
             if sample.ending and sample.ending.get("cut"):  # only the receipt is still wanted
@@ -129,16 +150,23 @@ class RequestManager:
         if count := len(columns.token_ids):
             self.tokens += count
             sample.seal += sum(seals[:count])
-            if (version := columns.versions[0]) != sample.version and version in self._digests:
+            if (version := sample.adapter_version[0]) > (base := columns.versions[0]):
+                columns.versions = [version] * count
+            else:
+                version = base
+            if version != sample.version and base in self._digests:
                 sample.version, note = version, note or {}
-                digests = self._digests[version]
-                note["digest"] = version, digests.with_towers if sample.has_images else digests.text
+                note["digest"] = version, self._digest_for(sample, base)
         if note is not None and final:
             # If it ended by itself just before our abort arrived, that ending stands, unless we cut it.
             if sample.ending and (note["finish"] == "aborted" or sample.ending.get("cut")):
                 note.update(sample.ending)
             self._forget(sample)
         sample.session.append(sample, columns, note)
+
+    def _digest_for(self, sample: EngineSample, base: int) -> str:
+        digest = self._digests[base].with_towers if sample.has_images else self._digests[base].text
+        return digest if sample.adapter is None else join_digests(digest, sample.adapter_version[1])
 
     async def run(self) -> None:
         """Pass arrivals and aborts to the core, in order. Control calls can run between two requests."""
@@ -192,3 +220,5 @@ class RequestManager:
 
     def _forget(self, sample: EngineSample) -> None:
         del self.samples[sample.request_id], sample.session.samples[sample.sample_id]
+        if sample.adapter is not None:
+            self._queue(self._adapter_queue.remove(sample.adapter, sample.request_id))

@@ -30,6 +30,9 @@ class EngineSample:
     """The client's number for it."""
     priority: int = 0
     has_images: bool = False
+    adapter: str | None = None
+    adapter_version: tuple[int, str] = (0, "")
+    """The version and the digest that its adapter had at its last token."""
     scanner: StopScanner | None = None
     in_core: bool = False
     seal: int = 0

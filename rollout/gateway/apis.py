@@ -54,6 +54,7 @@ class Apis:
         }
 
     async def models(self) -> str:
+        await self.handlers.find_adapters()
         return (await self.handlers.models.show_available_models()).model_dump_json()
 
     async def answer(self, route: str, call: Call) -> str | AsyncIterator[str]:
@@ -61,7 +62,8 @@ class Apis:
         api = self.routes[route]
         call.only_counts = api.request is AnthropicCountTokensRequest
         try:
-            reply = await api.handle(self._read(api, call))
+            await self._check_model((request := self._read(api, call)).model)
+            reply = await api.handle(request)
             if isinstance(reply, ErrorResponse):
                 raise _from_vllm(reply)
             if isinstance(reply, pydantic.BaseModel):
@@ -96,11 +98,18 @@ class Apis:
         for name in fields.LENGTHS:  # a reply is cut to the room that is left
             if (vars(request).get(name) or 0) > most:
                 setattr(request, name, most)
-        if request.model and not self.handlers.models.is_base_model(request.model):
-            served = ", ".join(each.name for each in self.handlers.models.base_model_paths)
-            cause = f"the model {request.model!r:.80} is not served: ask for {served}, or give the gateway `aliases`"
-            raise Refusal(404, cause, "model", "model_not_found")
         return request
+
+    async def _check_model(self, name: str | None) -> None:
+        models = self.handlers.models
+        if name and not models.is_base_model(name) and name not in models.lora_requests:
+            await self.handlers.find_adapters()
+            if name not in models.lora_requests:
+                served = ", ".join([*(each.name for each in models.base_model_paths), *models.lora_requests])
+                cause = (
+                    f"the model {name!r:.80} is not served: ask for {served}, or give the gateway `aliases`"
+                )
+                raise Refusal(404, cause, "model", "model_not_found")
 
 
 def _prepare_responses(call: Call) -> None:

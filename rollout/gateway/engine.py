@@ -57,7 +57,10 @@ class FleetEngine:
     ) -> AsyncIterator[RequestOutput]:
         call, placement = current.get(), prompt[PLACEMENT]
         try:
-            scores = await self._score(placement.prompt, params.prompt_logprobs, -priority)
+            defaults = call.session._spec.sampling if call.session else _NEUTRAL
+            if lora := hints.get("lora_request"):
+                defaults = defaults.model_copy(update={"adapter": lora.lora_name})
+            scores = await self._score(placement.prompt, params.prompt_logprobs, -priority, defaults.adapter)
             output = functools.partial(
                 RequestOutput, request_id, prompt.get("prompt"), placement.ids, scores, num_cached_tokens=0
             )
@@ -67,7 +70,7 @@ class FleetEngine:
                     [CompletionOutput(i, "", [], None, [], None, "length") for i in range(params.n)], True
                 )
                 return
-            request = self._request(call, placement, params, hints)
+            request = self._request(call, placement, params, defaults, hints)
             request.priority = -priority  # in vLLM's API the lowest goes first
             call.choices.append(choices := Choices(self._loop, call.session, placement, request))
             tokenizer, left = self.renderer.tokenizer, params.n
@@ -103,9 +106,8 @@ class FleetEngine:
             self._streams -= count
 
     def _request(
-        self, call: Call, placement: Placement, params: Any, hints: Mapping[str, Any]
+        self, call: Call, placement: Placement, params: Any, defaults: Sampling, hints: Mapping[str, Any]
     ) -> PromptRequest:
-        defaults = call.session._spec.sampling if call.session else _NEUTRAL
         thinking = params.structured_outputs and self._thinking(placement.ids, hints)
         sampling = to_sampling(params, call.body, defaults, thinking)
         seed = random.SystemRandom().getrandbits(63) if sampling.seed is None else sampling.seed
@@ -128,10 +130,12 @@ class FleetEngine:
         end = markers.reasoning_end_str or self._loop.service.launch.config.thinking_markers[1]
         return Thinking(markers.reasoning_start_str if is_optional else None, end)
 
-    async def _score(self, prompt: Encoded, count: int | None, priority: int) -> list[Any] | None:
+    async def _score(
+        self, prompt: Encoded, count: int | None, priority: int, adapter: str | None
+    ) -> list[Any] | None:
         if count is None:
             return None
-        if (score := await score_ids(self._loop, prompt, count_logprobs(count), priority)).error:
+        if (score := await score_ids(self._loop, prompt, count_logprobs(count), priority, adapter)).error:
             raise Refusal(500, score.error)
         return [None, *as_logprobs(prompt.ids[1:], score.logprobs, score.top_logprobs, count)]
 

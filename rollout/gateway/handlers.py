@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import tempfile
 from collections import defaultdict
@@ -18,6 +19,7 @@ from vllm.entrypoints.openai.models.protocol import BaseModelPath
 from vllm.entrypoints.openai.models.serving import OpenAIServingModels
 from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
 from vllm.entrypoints.openai.responses.utils import construct_chat_messages_with_tool_call
+from vllm.lora.request import LoRARequest
 from vllm.renderers.online_renderer import OnlineRenderer
 from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.tool_parsers.tool_strict_level import ToolStrictLevel
@@ -134,7 +136,7 @@ class Handlers:
         self.tool_parser = choice.tool_parser() if tool_parser == "auto" else tool_parser
         self.reasoning_parser = choice.reasoning_parser() if reasoning_parser == "auto" else reasoning_parser
         self._renderer = Renderer(config, tokenizer, codec, template, options, access)
-        engine = FleetEngine(loop, self._renderer)
+        self._loop, engine = loop, FleetEngine(loop, self._renderer)
         self.models = OpenAIServingModels(engine, [BaseModelPath(name, names[0]) for name in names])
         shared = {
             "request_logger": None,
@@ -161,6 +163,13 @@ class Handlers:
         self.completions = OpenAIServingCompletion(
             engine, self.models, online_renderer=online, request_logger=None
         )
+
+    async def find_adapters(self) -> None:
+        """Make each of the service's adapters a model that can be asked for."""
+        known = self.models.lora_requests
+        for name in await asyncio.to_thread(self._loop.adapters):
+            if name not in known and not self.models.is_base_model(name):
+                known[name] = LoRARequest(name, len(known) + 1, name)
 
     def close(self) -> None:
         self._renderer.shutdown()

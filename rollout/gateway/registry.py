@@ -27,7 +27,8 @@ class Registry:
 
     def open(self, spec: SessionSpec) -> Session:
         name = secrets.token_hex(12)
-        session = Session(self._codec, spec, name, self._url, self._key_of(name), self._model, self._forget)
+        model = spec.sampling.adapter or self._model
+        session = Session(self._codec, spec, name, self._url, self._key_of(name), model, self._forget)
         with self._lock:
             if self._shut:
                 raise Refusal(*self._shut.args)

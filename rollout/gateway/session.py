@@ -126,6 +126,9 @@ class Session(Record):
                 400, f"this session holds {_MOST_IMAGE_BYTES >> 30} GiB of images, which is the most"
             )
         sampling, (index, sample), requests = request.sampling, self._indices, []
+        if placement.parent.turn and placement.parent.turn.adapter != sampling.adapter:
+            # A trajectory is of one model, so what another one said is only a part of its prompt.
+            placement.parent, placement.observed, placement.why = Node.root(*placement.prompt), [], "model"
         first = (
             sample_seed(self._spec.seed, next(self._requests), 0) if sampling.seed is None else sampling.seed
         )

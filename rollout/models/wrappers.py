@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import re
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
@@ -32,3 +34,26 @@ def unwrap(model: Any) -> Any:
 def unwrapped_name(name: str) -> str:
     """Remove the parts that wrappers add to a tensor's name, such as `module.` and `_orig_mod.`."""
     return _OUTER_WRAPPERS.sub("", _INNER_WRAPPER.sub("", name))
+
+
+class BaseLayers:
+    """The places in a model at which PEFT or vLLM has put a LoRA layer around one of its own."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._places = [
+            (parent._modules, name, child)
+            for parent in model.modules()
+            for name, child in parent._modules.items()
+            if child is not None and "base_layer" in child._modules
+        ]
+
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[None]:
+        """For a while, the model has the modules and names that it had without them."""
+        for modules, name, layer in reversed(self._places):  # they may be nested
+            modules[name] = layer._modules["base_layer"]
+        try:
+            yield
+        finally:
+            for modules, name, layer in self._places:
+                modules[name] = layer

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from rollout.config import ServiceConfig
-from rollout.errors import RolloutError, SyncError
+from rollout.errors import RolloutError, ServiceError, SyncError
 from rollout.models.layout import Layout
 from rollout.models.vision import Vision
 from rollout.sampling import Sampling
 from rollout.sync.manifest import WeightManifest
+from rollout.sync.transports import Transport
 from rollout.types import Image, TrainerGpus
 
 NAMESPACE = "rollout"
@@ -46,6 +47,8 @@ class Launch:
     trainer_hint: TrainerGpus | None = None
     """The node of the process that started the service, and its GPUs if it can see only some of that node's."""
     rendezvous: Rendezvous | None = None
+    gpu_ids: tuple[str, ...] = ()
+    """For a colocated engine, which Ray gives no GPU: those that it is to use on this node."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,8 @@ class ModelInfo:
     """The checkpoint's MTP layers, whether the engines speculate with them or not."""
     vision: Vision | None = None
     why_no_images: str = "its service was started without them"
+    adaptable: tuple[str, ...] = ()
+    """The checkpoint's layers that an adapter may have factors for."""
 
     @property
     def quantization(self) -> str | None:
@@ -92,6 +97,8 @@ class EngineInfo:
     uuids: list[str | None]
     """The GPU of each rank."""
     kv_cache_bytes: int | None = None
+    machine: str = ""
+    """As `memory_domain` names it. It is empty for an engine on several nodes."""
 
 
 class EngineRequest(NamedTuple):
@@ -126,6 +133,17 @@ class Pause(NamedTuple):
 
     serial: int = 0
     paused: bool = False
+    sleep: int = 0
+    """The serial of the `sleep` call that is in force, or 0. Each call frees whatever the engines have taken since."""
+
+    def then(self, *, paused: bool | None = None, asleep: bool | None = None) -> Pause:
+        """The next request, which changes only what is given."""
+        sleep = self.sleep if asleep is None else asleep * (self.serial + 1)
+        return Pause(self.serial + 1, self.paused if paused is None else paused, sleep)
+
+
+class NoMemory(ServiceError):
+    """A sleeping engine could not get its memory back. It is unharmed, and sleeps on."""
 
 
 class Turn(NamedTuple):
@@ -148,6 +166,8 @@ class Health:
     pause: Pause = field(default_factory=Pause)
     read_back_error: str | None = None
     """Why its weights are not valid, if they failed read-back."""
+    adapters: Mapping[str, int] = field(default_factory=dict)
+    """The version of each that it holds."""
 
 
 class Route(NamedTuple):
@@ -155,8 +175,31 @@ class Route(NamedTuple):
 
     handle: Any
     version: int
+    """It has the base as it was at this version."""
     open: bool
     """It takes new requests."""
+    adapters: frozenset[str] = frozenset()
+    """Those whose committed version it has."""
+
+    def serves(self, adapter: str | None, min_version: int) -> bool:
+        return min_version <= self.version and (adapter is None or adapter in self.adapters)
+
+
+class Versions(NamedTuple):
+    """What is committed. The base's pushes and the adapters' take their versions from one counter."""
+
+    base: int = 0
+    adapters: Mapping[str, int] = {}
+    pushes: Sequence[tuple[int, str]] = ()
+    """The version and the name of each adapter's push that was asked for, as far as they are remembered."""
+
+    @property
+    def latest(self) -> int:
+        return max([self.base, *self.adapters.values()])
+
+    def stamp(self, adapter: str | None) -> int:
+        """That of a token which is sampled now."""
+        return self.base if adapter is None else max(self.base, self.adapters.get(adapter, 0))
 
 
 @dataclass(frozen=True)
@@ -164,12 +207,14 @@ class FleetView:
     """The fleet, as clients need it for routing."""
 
     revision: tuple[int, int]
-    version: int
+    versions: Versions
     engines: dict[str, Route]
     fatal: str | None = None
     """Why no request can be served, now or by waiting."""
     restarts: int = 0
     last_failure: str | None = None
+    lost_adapters: Mapping[str, str] = field(default_factory=dict)
+    """Why no engine can be given each of these."""
 
 
 @dataclass(frozen=True)
@@ -186,10 +231,29 @@ class Committed:
     """The trainer's label for it."""
     parts: int = 0
     """The kept copy's number of files. It is 0 in format 1, whose one file is `path`."""
+    adapters: dict[str, int] = field(default_factory=dict)
+    """The version that each adapter had when this was committed."""
 
     @property
     def paths(self) -> list[str]:
         return [] if self.path is None else kept_paths(self.path, self.parts) or [self.path]
+
+
+@dataclass(frozen=True)
+class AdapterVersion:
+    """An adapter's committed push."""
+
+    name: str
+    version: int
+    key: str
+    digest: str
+    base: int
+    """The version that the base had when this was committed."""
+    step: int | None = None
+
+    def fits(self, base: Committed) -> bool:
+        """Whether the two were, or are, the committed ones at the same time."""
+        return base.version >= self.base and self.version >= base.adapters.get(self.name, 0)
 
 
 def kept_paths(stem: str, parts: int) -> list[str]:
@@ -209,6 +273,19 @@ class SyncRequest:
     links: dict[str, str]
     """The engines that the bridge still has a group with, and each group's transport."""
     step: int | None = None
+    machines: Sequence[str] = ()
+    """Of the senders, as `memory_domain` names them."""
+
+
+@dataclass(frozen=True)
+class AdapterRequest:
+    """A bridge's request to push an adapter, whose packed bytes have `digest`."""
+
+    name: str
+    key: str
+    digest: str
+    clear_cache: bool
+    step: int | None = None
 
 
 @dataclass(frozen=True)
@@ -217,7 +294,7 @@ class SyncPlan:
 
     version: int
     mode: Literal["direct", "staged"]
-    transport: Literal["nccl", "gloo"]
+    transport: Transport
     engines: list[str]
     unlinked: list[str]
     """Those of them that need a new group."""
@@ -257,3 +334,20 @@ class SyncOutcome:
     recomputed_tokens: int = 0
     kept: list[str] = field(default_factory=list)
     """The files that the senders are to write."""
+
+
+class AdapterOutcome(NamedTuple):
+    """The controller's answer to an `AdapterRequest`. The digest is that of the base with the adapter on it."""
+
+    version: int
+    digest: str
+    outcome: SyncOutcome
+
+
+class Holdings(NamedTuple):
+    """What an engine was last given. A controller that has lost its state learns it again from this."""
+
+    committed: Committed
+    pause: Pause
+    turn: Turn
+    adapters: Sequence[AdapterVersion] = ()

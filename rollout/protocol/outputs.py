@@ -21,6 +21,8 @@ class Note(TypedDict, total=False):
     stale_kv: bool
     receipt: Receipt | None
     """Absent if the engine core did not end the request, and None if it ended it without one."""
+    adapter: tuple[int, str]
+    """For the actor alone, on the first tokens under a version of an adapter: that version and its digest."""
     digest: tuple[int, str]
     """On a sample's first tokens of a version: that version, and the digest that the engine read back."""
     top_logprobs: tuple[list[list[int]], list[list[float]]]

@@ -37,7 +37,7 @@ _ONE_EXPERT = re.compile(r"(.*experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 _ALL_EXPERTS = re.compile(r"(.*experts)\.(gate_up|down)_proj")
 
 
-def _key(name: str) -> str:
+def common_key(name: str) -> str:
     """What the spellings of one tensor's name have in common."""
     key = ".".join(_SYNONYMS.get(part, part) for part in name.split(".") if part not in _CONTAINERS)
     for stored, in_memory in _GRANITE.items():
@@ -58,7 +58,7 @@ class Names:
         self._order = {name: 2 * index for index, name in enumerate(self._shapes)}
         self._order |= {alias: self._order[name] + 1 for alias, name in layout.ties.items()}
         self._conversions = conversions(layout)
-        keys = {name: _key(name) for name in self._order}
+        keys = {name: common_key(name) for name in self._order}
         counts = Counter(keys.values())
         self._by_key = {key: name for name, key in keys.items() if counts[key] == 1}
 
@@ -74,7 +74,7 @@ class Names:
             return name
         if (conversion := self._conversions.get(name)) and conversion.revert is None:
             return conversion.stored[0]
-        return self._by_key.get(_key(name))
+        return self._by_key.get(common_key(name))
 
     def position(self, name: str) -> int:
         """Sorts a trainer's tensors as the layout does, with a tied name right after the one it shares."""
@@ -106,8 +106,8 @@ class Names:
                 each = len(parts) // len(tensor)
                 matrices = (matrix for expert in tensor for matrix in expert.tensor_split(each))
                 yield from zip(parts, matrices, strict=True)
-            elif (stack := self._stack_of(name)) and _key(name) not in waiting[stack]:
-                waiting[stack][_key(name)] = name, tensor
+            elif (stack := self._stack_of(name)) and common_key(name) not in waiting[stack]:
+                waiting[stack][common_key(name)] = name, tensor
                 if (whole := self._stacked(stack, waiting[stack])) is not None:
                     del waiting[stack]
                     yield stack, whole
@@ -120,19 +120,19 @@ class Names:
 
     def _split_of(self, name: str, experts: int) -> list[str]:
         """The layout's names for the matrices of a fused tensor, if it has them one by one."""
-        fused = _ALL_EXPERTS.fullmatch(_key(name))
+        fused = _ALL_EXPERTS.fullmatch(common_key(name))
         if fused is None or _parts(fused, 1)[0] not in self._by_key:
             return []
         return [self._by_key.get(key, key) for key in _parts(fused, experts)]
 
     def _stack_of(self, name: str) -> str | None:
         """The layout's fused tensor that one expert's matrix belongs in."""
-        if (one := _ONE_EXPERT.fullmatch(_key(name))) is None:
+        if (one := _ONE_EXPERT.fullmatch(common_key(name))) is None:
             return None
         return self._by_key.get(f"{one[1]}.{'down' if one[3] == 'down' else 'gate_up'}_proj")
 
     def _stacked(self, stack: str, held: dict[str, tuple[str, Tensor]]) -> Tensor | None:
-        fused, experts = _ALL_EXPERTS.fullmatch(_key(stack)), self._shapes[stack][0]
+        fused, experts = _ALL_EXPERTS.fullmatch(common_key(stack)), self._shapes[stack][0]
         assert fused is not None
         if len(held) != experts * len(fused[2].split("_")):
             return None

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import json
 import math
 import os
+import re
 import shutil
 import uuid
 from collections.abc import Iterator, Mapping, Sequence
@@ -17,6 +19,7 @@ from safetensors.torch import save_file
 
 from rollout.errors import InputError, WeightsError, one_line
 from rollout.models.layout import FLOATS, TensorSpec
+from rollout.sources.lora import CONFIG_FILE, WEIGHTS_FILE, Lora
 from rollout.sync.manifest import nbytes_of
 from rollout.sync.tensors import finite, in_order
 
@@ -41,16 +44,45 @@ def write_snapshot(
     `path` must be new, an empty folder or an earlier snapshot. After an error it is as it was, and
     `tensors` may not have been read to its end.
     """
-    target = Path(path).expanduser().resolve()
-    draft = target.parent / f".{target.name}.{uuid.uuid4().hex[:8]}.partial"
-    try:
-        _check_replaceable(target)
+    with _snapshot_folder(path) as draft:
         contents = _small_files(files, specs)
-        draft.mkdir(parents=True)
         contents[_INDEX] = _write_shards(draft, tensors, specs, shard_bytes)
         for name, content in contents.items():
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
             (draft / name).write_bytes(content)
+
+
+def write_adapter(path: str | os.PathLike[str], lora: Lora, dtype: str, base: str) -> None:
+    """A snapshot that PEFT loads, with the factors as an engine gets them. Their scaling is in them, and so is 1."""
+    ranks = {re.escape(name): len(down) for name, (down, _, _) in lora.items()}
+    most = max(ranks.values())
+    others = {pattern: rank for pattern, rank in ranks.items() if rank != most}
+    config = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base, "r": most}
+    config |= {
+        "lora_alpha": most,
+        "rank_pattern": others,
+        "alpha_pattern": others,
+        "target_modules": list(lora),
+    }
+    tensors = {}
+    for name, (down, up, scale) in lora.items():
+        for kind, factor in (("A", down.detach()), ("B", up.detach().float() * scale)):
+            spec = TensorSpec(f"base_model.model.{name}.lora_{kind}.weight", tuple(factor.shape), dtype)
+            tensors[spec.name] = _copy_as(spec, factor)
+    with _snapshot_folder(path) as draft:
+        _save(tensors, draft / WEIGHTS_FILE)
+        (draft / CONFIG_FILE).write_bytes(_json(config))
+
+
+@contextlib.contextmanager
+def _snapshot_folder(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """A new folder, which takes the place of `path` if the block ends well."""
+    target = Path(path).expanduser().resolve()
+    draft = target.parent / f".{target.name}.{uuid.uuid4().hex[:8]}.partial"
+    try:
+        _check_replaceable(target)
+        draft.mkdir(parents=True)
+        yield draft
         (draft / MARKER).write_bytes(_json({"format": _FORMAT, "files": sorted(_files_in(draft))}))
         for entry in [*draft.rglob("*"), draft]:
             _flush(entry)
@@ -113,14 +145,15 @@ def _write_shards(
     ordered = in_order(specs, tensors, "snapshot")
     for number, shard in enumerate(shards, 1):
         file = folder / f"model-{number:05d}-of-{len(shards):05d}.safetensors"
-        save_file(
-            {spec.name: _copy_as(spec, next(ordered)) for spec in shard}, file, metadata={"format": "pt"}
-        )
-        # safetensors writes files that only their owner can read.
-        file.chmod(folder.stat().st_mode & 0o666)
+        _save({spec.name: _copy_as(spec, next(ordered)) for spec in shard}, file)
         weight_map |= {spec.name: file.name for spec in shard}
     next(ordered, None)  # raises if there is a tensor too many
     return _json({"metadata": {"total_size": total}, "weight_map": weight_map})
+
+
+def _save(tensors: dict[str, torch.Tensor], file: Path) -> None:
+    save_file(tensors, file, metadata={"format": "pt"})
+    file.chmod(file.parent.stat().st_mode & 0o666)  # safetensors writes files that only their owner can read
 
 
 def _copy_as(spec: TensorSpec, tensor: torch.Tensor) -> torch.Tensor:

@@ -51,7 +51,7 @@ def list_weights(model: Model | CheckpointFolder) -> list[Weight]:
         raise WeightsError("the model has no tensors")
     for weight in weights:
         for piece in weight.pieces:
-            _check_readable(weight.name, piece)
+            check_readable(weight.name, piece)
     named = ((weight, unwrapped_name(weight.name)) for weight in weights)
     return [weight if weight.name == name else replace(weight, name=name) for weight, name in named]
 
@@ -102,7 +102,7 @@ def _walk(module: nn.Module, prefix: str) -> Iterator[Weight]:
                 yield from _walk(child, f"{prefix}{name}.")
 
 
-def _check_readable(name: str, value: object) -> None:
+def check_readable(name: str, value: object) -> None:
     if "_flat_param" in name or "_fsdp_wrapped_module" in name or type(value).__name__ == "ShardedTensor":
         raise WeightsError(f"{name}: {_FSDP1}")
     if not isinstance(value, Tensor):

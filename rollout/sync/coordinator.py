@@ -135,6 +135,8 @@ class Sync:
 
     async def _gather(self) -> Committed:
         await self._fleet.ping_all()
+        if self._fleet.state.pause.sleep:
+            await self._take_weights()
         self.plan.set_result(self._make_plan())
         waiting = self._sound() if self.request.clear_cache else []
         # An engine that fails here has no part of this sync to undo, and is dealt with by the next step.
@@ -154,17 +156,33 @@ class Sync:
         self._raise_if_all_failed()
         return self._describe(delivery)
 
+    async def _take_weights(self) -> None:
+        """Sleeping engines need their weights' memory back. If one gets none, all sleep on as they were."""
+        fleet = self._fleet
+        self._members = {member.id: member for member in fleet.started() if member.state != "draining"}
+        taking = (fleet.update(m, EngineUpdater.take_weights, self._turn) for m in self._members.values())
+        for engine, error in zip(
+            self._members, await asyncio.gather(*taking, return_exceptions=True), strict=True
+        ):
+            if isinstance(error, SyncError) and engine in fleet.state.members:
+                raise error
+
     def _make_plan(self) -> SyncPlan:
         fleet, request, committed = self._fleet, self.request, self._fleet.state.committed
         members = [member for member in fleet.started() if member.state != "draining"]
-        mode = choose_mode(request.mode, request.rolling, members)
+        asleep = bool(fleet.state.pause.sleep)  # so there is no staging space, and no decoding to go on with
+        mode = "direct" if asleep else choose_mode(request.mode, request.rolling, members)
+        machines = {*(request.machines or [""]), *(member.info.machine for member in members if member.info)}
+        together = len(machines) == 1 and "" not in machines
         uuids = [uuid for member in members for uuid in member.uuids]
         transport = (
-            choose_transport(self._settings.transport, request.trainer_uuids, uuids) if members else "gloo"
+            choose_transport(self._settings.transport, request.trainer_uuids, uuids, together)
+            if members
+            else "gloo"
         )
         self._members = {member.id: member for member in members}
         return SyncPlan(
-            version=committed.version + 1,
+            version=fleet.state.version + 1,
             mode=mode,
             transport=transport,
             engines=list(self._members),
@@ -172,7 +190,7 @@ class Sync:
                 e for e in self._members if not transport == fleet.linked.get(e) == request.links.get(e)
             ],
             base=committed.key if all(map(fleet.state.is_whole, members)) else None,
-            cramped=any(map(_is_cramped, members)),
+            cramped=asleep or any(map(_is_cramped, members)),
         )
 
     async def _await_delivery(self) -> Delivery:
@@ -215,8 +233,9 @@ class Sync:
         except SyncError as error:
             log.warning("%s. Until the next sync, only the engines hold this version", error.cause)
         assert delivery.manifest is not None
+        adapters = dict(self._fleet.state.versions.adapters)
         return Committed(
-            self.plan.result().version, request.key, delivery.manifest, path, request.step, parts
+            self.plan.result().version, request.key, delivery.manifest, path, request.step, parts, adapters
         )
 
     async def _roll_back(self, error: Exception) -> None:
@@ -240,7 +259,7 @@ class Sync:
         )
 
     def _fail(self, error: SyncError) -> None:
-        log.warning("rollback to version %d: %s", self._fleet.state.committed.version, error)
+        log.warning("rollback to version %d: %s", self._fleet.state.version, error)
         if not (answer := self.outcome if self.plan.done() else self.plan).done():
             answer.set_exception(error)
             ignore_result(answer)  # the bridge may be gone

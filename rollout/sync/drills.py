@@ -1,6 +1,6 @@
-"""Spoils a load in the model's own parameters, so that read-back can be seen to catch it.
+"""Spoils a load in the model's own parameters, so that read-back can be seen to catch it, or fails a wake.
 
-Each fault is made just after vLLM has finished an update, so it strikes every kind of push and restore alike.
+Each load's fault is made just after vLLM has finished an update, so it strikes every kind of push and restore alike.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ if TYPE_CHECKING:  # the command line lists the faults, and starts without torch
     from torch import Tensor
 
 LOAD_FAULTS = ("load-does-nothing", "load-skips-tensor", "load-skips-rank", "bit-flip")
+NO_MEMORY = "no-memory"
 
 
 class LoadDrill:
@@ -47,3 +48,21 @@ class LoadDrill:
                 now[name].copy_(self._before[name])
         self.fired = True
         self.disarm()
+
+
+class WakeDrill:
+    """Until it is disarmed, the last rank gets its weights' memory back, and then runs out as a GPU would."""
+
+    def __init__(self, worker: Any) -> None:
+        self.fired = False
+        self._worker, self._wake_up = worker, worker.wake_up
+        if worker.rank == worker.vllm_config.parallel_config.world_size - 1:
+            worker.wake_up = self._run_out
+
+    def disarm(self) -> None:
+        self._worker.wake_up = self._wake_up
+
+    def _run_out(self, tags: list[str]) -> None:
+        self._wake_up(tags)
+        self.fired = True
+        raise RuntimeError("CUDA Error: out of memory")

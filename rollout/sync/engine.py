@@ -5,6 +5,9 @@ version. `weights_valid` is cleared before the first byte of a load and set afte
 cancellation or stray resume in between can let a token out. It then resumes behind a closed gate, and its tokens
 are delivered once the weights have been read back. So that costs the pause nothing.
 
+A sleeping engine is paused, and has given its memory up. It takes the weights' part back for a load, and keeps that
+after a sync, since a wake is likely to follow.
+
 Ray does not keep the order of calls, so each step says whose turn it belongs to. A step of a later turn ends
 those of earlier ones, and a step of an earlier turn is refused.
 """
@@ -16,13 +19,14 @@ import contextlib
 import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from rollout.common.tasks import wait_awake
 from rollout.errors import RolloutError, SyncError, one_line
-from rollout.protocol.messages import CommitResult, Committed, Pause, Turn
+from rollout.protocol.messages import CommitResult, Committed, NoMemory, Pause, Turn
 
 if TYPE_CHECKING:
+    from rollout.adapters.engine import EngineAdapters
     from rollout.engine.core import VllmCore
     from rollout.engine.gate import OutputGate
     from rollout.sync.loader import WeightLoader
@@ -44,6 +48,7 @@ class EngineUpdater:
         core: VllmCore,
         loader: WeightLoader,
         gate: OutputGate,
+        adapters: EngineAdapters,
         kept_copy: KeptCopy,
         engine_id: str,
         timeout_s: float,
@@ -60,7 +65,12 @@ class EngineUpdater:
         """Why the weights that it last loaded failed read-back, if they did."""
         self._core, self._loader, self._gate, self._kept_copy = core, loader, gate, kept_copy
         self._reading_back: asyncio.Task[None] | None = None
-        self._id, self._timeout_s = engine_id, timeout_s
+        self._adapters, self._id, self._timeout_s = adapters, engine_id, timeout_s
+        self._memory: Literal["none", "weights", "all"] = "all"
+        self._slept = 0
+        """The `sleep` of the last pause that it freed its memory for."""
+        self._away = False
+        """The weights have been off the device since their last read-back."""
         self._loaded: str | None = ""
         """The key of the push that the model holds: empty for the checkpoint, None for a mixture."""
         self._staging: asyncio.Task[Any] | None = None
@@ -78,11 +88,19 @@ class EngineUpdater:
 
     @property
     def running(self) -> bool:
-        return self.weights_valid and not self.pause.paused
+        return self.weights_valid and not (self.pause.paused or self.pause.sleep) and self._memory == "all"
 
     async def set_pause(self, pause: Pause) -> None:
-        """Pause or resume for a user, unless a later request has already arrived."""
+        """Pause, resume, sleep or wake for a user, unless a later request has already arrived."""
         self.pause = max(self.pause, pause)
+        if self.pause.sleep != self._slept:
+            async with self._step_lock:
+                self.busy = True
+                try:
+                    if self.pause.sleep != self._slept:
+                        await (self._sleep() if self.pause.sleep else self._wake())
+                finally:
+                    self.busy = False
         await self._apply_pause()
 
     async def await_read_back(self) -> None:
@@ -104,6 +122,11 @@ class EngineUpdater:
                 waited = True
                 await asyncio.sleep(_CATCH_UP_POLL_S)
         return waited
+
+    async def take_weights(self, turn: Turn) -> None:
+        """While asleep: get the memory for a direct push."""
+        async with self._step(turn, "check"):
+            await self._take_weights()
 
     async def join(self, turn: Turn, invitation: dict[str, Any]) -> None:
         async with self._step(turn, "join"):
@@ -161,6 +184,10 @@ class EngineUpdater:
         """Offer the weights to another engine, and go on serving. Returns what `borrow` needs."""
         if not self.weights_valid or self.version != version:
             raise SyncError(f"it does not hold version {version}", "restore", self._id)
+        if self.pause.sleep:
+            async with self._step_lock:
+                await self._take_weights()
+                return await self._loader.lend(key, host, bucket_bytes, timeout_s)
         return await self._loader.lend(key, host, bucket_bytes, timeout_s)
 
     async def borrow(self, turn: Turn, target: Committed, key: str, offer: Any) -> None:
@@ -193,6 +220,31 @@ class EngineUpdater:
         if not self.weights_valid:  # the source was sound, so the fault is in this engine
             raise SyncError(self.read_back_error or self._core.death(), "load", self._id)
 
+    async def _sleep(self) -> None:
+        self._slept = self.pause.sleep
+        await self.await_read_back()
+        if self._memory != "none":
+            async with self._pause_lock:
+                self._memory, self._away = "none", True
+                await self._within_deadline(self._core.pause(True))
+            await self._loader.free_memory()
+
+    async def _take_weights(self) -> None:
+        if self._memory == "none":
+            await self._loader.take_memory(False)
+            self._memory = "weights"
+
+    async def _wake(self) -> None:
+        await self.await_read_back()
+        try:
+            await self._loader.take_memory(True)
+        except NoMemory:
+            self._memory, self._away = "none", True
+            raise
+        if self._away and self.weights_valid:
+            await self._release(self.committed)  # which reads the weights back
+        self._memory, self._slept = "all", 0
+
     async def _load(self, key: str | None, clear_cache: bool, load: Callable[[], Awaitable[None]]) -> None:
         await self._hold(clear_cache)
         self._loaded = None
@@ -201,6 +253,7 @@ class EngineUpdater:
 
     async def _hold(self, clear_cache: bool) -> None:
         await self.await_read_back()
+        await self._take_weights()
         self.weights_valid = False
         async with self._pause_lock:
             # This is needed under a user's pause too, since that pause cleared nothing.
@@ -210,10 +263,12 @@ class EngineUpdater:
 
     async def _release(self, target: Committed) -> CommitResult:
         core, version = self._core, target.version
+        await self._adapters.rebase(target)
         calls = asyncio.gather(core.set_version(version), core.stats(), self._loader.begin_read_back(version))
         _, stats, _ = await self._within_deadline(calls)
-        recomputed = stats["recomputed_tokens"] - self._recomputed_total
-        self._recomputed_total, self._recomputing = stats["recomputed_tokens"], bool(stats["recomputing"])
+        total = stats["recomputed_tokens"] - self._adapters.recomputed_tokens
+        recomputed, self._recomputed_total = total - self._recomputed_total, total
+        self._recomputing, self._away = bool(stats["recomputing"]), False
         self._gate.close()
         self.committed, self.weights_valid, self.read_back_error = target, True, None
         self._reading_back = asyncio.create_task(self._read_back(target))
@@ -243,9 +298,7 @@ class EngineUpdater:
     async def _apply_pause(self) -> None:
         async with self._pause_lock:
             if self.weights_valid:
-                await self._within_deadline(
-                    self._core.pause(False) if self.pause.paused else self._core.resume()
-                )
+                await self._within_deadline(self._core.resume() if self.running else self._core.pause(False))
 
     async def _within_deadline(self, call: Awaitable[T]) -> T:
         # vLLM's client fails on the reply to a cancelled call, so the call itself is left to finish.
@@ -271,6 +324,8 @@ class EngineUpdater:
             self._step_task, self.busy = asyncio.current_task(), True
             try:
                 yield
+                if phase == "restore" and self.pause.sleep:
+                    await self._sleep()
             except SyncError:
                 raise
             except asyncio.CancelledError:

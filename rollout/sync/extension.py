@@ -6,7 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import rollout.sync.receiver  # noqa: F401 - registers the weight-transfer engine
+from rollout.compat.lora import leave_experts_alone
 from rollout.sync.worker import WorkerSteps
+
+leave_experts_alone()
 
 
 class WorkerExtension:
@@ -20,3 +23,7 @@ class WorkerExtension:
         if not hasattr(self, "rollout_steps"):
             self.rollout_steps = WorkerSteps(self)
         return self.rollout_steps.run(step, phase, args, kwargs)
+
+    def rollout_adapters(self, step: str, args: Sequence[Any]) -> dict[str, Any]:
+        assert self.rollout_steps.adapters is not None
+        return self.rollout_steps.adapters.run(step, args)

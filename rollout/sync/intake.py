@@ -79,6 +79,10 @@ class Intake:
             self.member = self._push = None
         return quiet
 
+    def use(self, space: staging.Space) -> None:
+        """Work in other memory from now on. What was prepared holds views of the old, and goes with it."""
+        self.space, self._prepared = space, None
+
     def admit(self, key: str) -> None:
         """Let the direct push `key` write to the placement."""
         with self._lock:

@@ -54,5 +54,5 @@ def lend(
             sender.drop([_BORROWER])
             hub.close()
 
-    spawn("lend", send)
+    placement.loans = [loan for loan in placement.loans if not loan.done()] + [spawn("lend", send)]
     return invitation

@@ -13,7 +13,7 @@ from rollout.common.tasks import ignore_result
 from rollout.errors import SyncError, one_line
 from rollout.models.layout import Layout
 from rollout.protocol.calls import P, R
-from rollout.protocol.messages import Digests
+from rollout.protocol.messages import Digests, NoMemory
 from rollout.sync.manifest import BACKEND, FORMAT, SETTINGS, WeightManifest
 from rollout.sync.shares import Corrupt, Shares, require_checksums
 from rollout.sync.worker import WorkerSteps
@@ -72,6 +72,7 @@ class WeightLoader:
             "uuids": [rank["uuid"] for rank in ranks],
             "kv_cache_bytes": min(rank["kv_cache_bytes"] for rank in ranks),
             "shares": ranks[0]["shares"],
+            "adaptable": tuple(dict.fromkeys(name for rank in ranks for name in rank["adaptable"])),
         }
 
     # A push.
@@ -151,6 +152,24 @@ class WeightLoader:
             return Digests(text.digest, whole.digest)
 
         return await asyncio.to_thread(digest)
+
+    # Sleep.
+
+    async def free_memory(self) -> None:
+        """Give up the group, the KV cache, the weights' place on the device, and the space for syncs."""
+        await self.leave()
+        await self._until("sleep", WorkerSteps.unread)
+        await self._all("sleep", WorkerSteps.free_memory)
+
+    async def take_memory(self, everything: bool) -> None:
+        """Take back the weights and the buffers, or everything. After `NoMemory` all is free again."""
+        try:
+            await self._all("load", WorkerSteps.take_memory, everything)
+        except SyncError as error:
+            if error.phase != "wake":
+                raise
+            await self.free_memory()
+            raise NoMemory(f"{error.peer} {error.cause}") from None
 
     # A restore.
 

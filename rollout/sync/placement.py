@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -62,6 +62,8 @@ class Placement:
         """The checksums of the blocks, while they hold a whole push. Those of tensors that it lacked are 0."""
         self.pushed: frozenset[int] = frozenset()
         """The tensors of that push."""
+        self.loans: list[Future[None]] = []
+        """The threads that read it for other engines."""
         # A paused engine leaves the other cores idle.
         single = device.type == "cpu" and torch.get_num_threads() == 1
         self._threads = copy_threads() if single else 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -25,6 +26,7 @@ from vllm.model_executor.models.utils import StageMissingLayer
 from rollout.errors import ConfigError
 from rollout.models.headers import read_tensors
 from rollout.models.layout import DRAFT_PREFIX, TensorSpec
+from rollout.models.wrappers import BaseLayers
 from rollout.sync import staging
 from rollout.sync.intake import Intake
 from rollout.sync.load_plan import LoadPlan
@@ -65,6 +67,12 @@ class Receiver(WeightTransferEngine):
 
     def __init__(self, config: Any, vllm_config: Any, device: torch.device, model: torch.nn.Module) -> None:
         super().__init__(config, vllm_config, device, model)
+        self.base_layers = BaseLayers(model)
+        """Loads see the model without its LoRA layers, which change the parameters' names."""
+        with self.base_layers.alone():
+            self._prepare(vllm_config, device, model)
+
+    def _prepare(self, vllm_config: Any, device: torch.device, model: torch.nn.Module) -> None:
         settings, device, rank = (
             vllm_config.additional_config[SETTINGS],
             indexed(device),
@@ -99,10 +107,14 @@ class Receiver(WeightTransferEngine):
             self.parallel_config.local_world_size,
         )
         self.staging = self._choose_staging(settings["mode"], settings["bucket_bytes"], shares, device)
-        space = staging.Space.reserve(
-            self.staging, staging.image_bytes(shares, rank), settings["bucket_bytes"], device
+        self.reserve_space = functools.partial(
+            staging.Space.reserve,
+            self.staging,
+            staging.image_bytes(shares, rank),
+            settings["bucket_bytes"],
+            device,
         )
-        self.intake = Intake(placement, space, f"rank {rank}")
+        self.intake = Intake(placement, self.reserve_space(), f"rank {rank}")
         warm_up(placement)
         self.towers = self.optional if settings["images"] else frozenset()
         skipped = set(() if self.towers else settings["optional"])

@@ -117,9 +117,18 @@ class Space:
     image: Tensor | None
 
     @classmethod
-    def reserve(cls, where: Staging, nbytes: int, bucket_bytes: int, device: torch.device) -> Space:
-        size, image = min(buffer_size(bucket_bytes), nbytes), None
-        if where != "none":
+    def reserve(
+        cls,
+        where: Staging,
+        nbytes: int,
+        bucket_bytes: int,
+        device: torch.device,
+        staged: bool = True,
+        image: Tensor | None = None,
+    ) -> Space:
+        """It makes an image only if `staged`, and if it is given none."""
+        size = min(buffer_size(bucket_bytes), nbytes)
+        if where != "none" and staged and image is None:
             image = allocate(nbytes, device if where == "device" else HOST).zero_()  # takes the pages now
             if image.device != device:
                 pin(image)

@@ -18,6 +18,7 @@ from typing import Any
 import ray
 import torch.distributed as dist
 
+from rollout import cluster
 from rollout.config import SyncConfig
 from rollout.controller.actor import Controller
 from rollout.controller.handle import ControllerHandle
@@ -105,6 +106,7 @@ class SyncClient:
         self._disconnect()
         address, self._situation = team.decide(host), situation
         team.gather(plan)
+        self._machines = team.gather(cluster.memory_domain)
 
     def _attempt(self, supply: Supply, options: SyncConfig, step: int | None, began: float) -> SyncReport:
         team, shipper, sender = supply.team, self._shipper, self._sender
@@ -175,7 +177,9 @@ class SyncClient:
             engine: link.channel.transport for engine, link in self._sender.links.items()
         }
         flags = options.mode, options.clear_cache, options.rolling
-        plan = self._steering.begin(SyncRequest(key, *flags, supply.uuids, links, _integer(step)))
+        plan = self._steering.begin(
+            SyncRequest(key, *flags, supply.uuids, links, as_label(step), self._machines)
+        )
         return key, plan, self._writer is not None and self._writer.running
 
     def _make_way(self, supply: Supply, direct: bool, writing: bool) -> None:
@@ -265,7 +269,7 @@ class SyncClient:
         self._phases[phase], self._since = self._phases.get(phase, 0) + now - self._since, now
 
 
-def _integer(step: Any) -> int | None:
+def as_label(step: Any) -> int | None:
     """`step` only labels a sync, so one that is no integer is left out of the status, and is not an error."""
     try:
         number = operator.index(step)

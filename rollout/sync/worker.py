@@ -16,14 +16,16 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from rollout.adapters.slots import AdapterSlots
 from rollout.common.threads import spawn
 from rollout.errors import ConfigError, SyncError, one_line
 from rollout.models.headers import read_tensors
 from rollout.models.layout import DRAFT_PREFIX
 from rollout.sync import lending, staging
-from rollout.sync.drills import LoadDrill
+from rollout.sync.drills import NO_MEMORY, LoadDrill, WakeDrill
 from rollout.sync.kept_reader import load_kept
 from rollout.sync.manifest import WeightManifest
+from rollout.sync.memory import Memory
 from rollout.sync.shares import Corrupt, Sums
 from rollout.sync.tensors import NamedTensors
 from rollout.sync.transports.channel import device_uuid
@@ -52,12 +54,15 @@ class WorkerSteps:
         self._reading: Iterator[None] = iter(())
         self._updating = self._draft_pushed = self._draft_torn = False
         self._witness = Witness()
-        self._drill: LoadDrill | None = None
+        self._drill: LoadDrill | WakeDrill | None = None
         self._reading_back: Future[Sums] | None = None
+        self.adapters = AdapterSlots(worker.model_runner) if worker.vllm_config.lora_config else None
+        self._memory = Memory(worker, self.intake, self.receiver.reserve_space)
 
     def run(self, step: str, phase: str, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         try:
-            return {"value": getattr(self, step)(*args, **kwargs)}
+            with self.receiver.base_layers.alone():
+                return {"value": getattr(self, step)(*args, **kwargs)}
         except SyncError as error:
             failure = error
         except Exception as error:  # noqa: BLE001 - returned to the loader, which raises it
@@ -74,7 +79,7 @@ class WorkerSteps:
         if receiver.refusal:
             raise ConfigError(receiver.refusal)
         runner = self.worker.model_runner
-        self._witness.watch(runner, receiver.routers)
+        self._witness.watch(runner, receiver.routers, self.adapters.versions_at if self.adapters else None)
         if (extensible := getattr(runner, "extensible_kv_cache", None)) is not None:
             kv_bytes = extensible.physical_bytes
         else:  # each tensor states the size of the one allocation that holds them all
@@ -86,13 +91,17 @@ class WorkerSteps:
             "shares": b"" if self.worker.rank else self.placement.shares.encode(),
             "covered": [] if self.worker.rank else sorted(receiver.read_back.tensors - receiver.towers),
             "towers": [] if self.worker.rank else sorted(receiver.towers),
+            "adaptable": self.adapters.adaptable(self.placement.shares.specs) if self.adapters else [],
         }
 
     def arm(self, fault: str | None) -> bool:
         """Arm a drill, or disarm. Returns whether the last one had fired."""
         if (last := self._drill) is not None:
             last.disarm()
-        self._drill = None if fault is None else LoadDrill(self.worker, fault)
+        if fault == NO_MEMORY:
+            self._drill = WakeDrill(self.worker)
+        else:
+            self._drill = None if fault is None else LoadDrill(self.worker, fault)
         return last is not None and last.fired
 
     # The group.
@@ -188,6 +197,23 @@ class WorkerSteps:
         if self._reading_back.exception():
             self.placement.sums, self._witness.version = None, NO_VERSION  # no base for a delta or a loan
         return self._reading_back.result().tobytes()
+
+    # Sleep.
+
+    def unread(self) -> bool:
+        """Whether no thread is reading the weights, for a read-back or for a peer."""
+        return all(each.done() for each in filter(None, [self._reading_back, *self.placement.loans]))
+
+    def free_memory(self) -> None:
+        if self.adapters:
+            self.adapters.on_device = False
+            self.adapters.forget_slots()
+        self._memory.free()
+
+    def take_memory(self, everything: bool) -> None:
+        self._memory.take(everything)
+        if self.adapters:
+            self.adapters.on_device = True
 
     # A restore.
 

@@ -200,7 +200,7 @@ def test_a_sync_reports_the_tokens_that_the_engines_then_recompute(rig, caplog):
     assert report.recomputed_tokens == rig.total("prefill_tokens") - before - len(job)
     assert rig.client.status().step == 12
     (line,) = caplog.messages
-    assert line.startswith(f"sync to version {report.version} (step 12): staged over gloo")
+    assert line.startswith(f"sync to version {report.version} (step 12): staged over shm")
 
 
 @pytest.mark.slow

@@ -17,6 +17,7 @@ from unittest import mock
 import ray
 
 from rollout import ServiceConfig, SyncError
+from rollout.adapters.engine import EngineAdapters
 from rollout.common.tasks import ignore_result
 from rollout.compat import ray as ray_compat
 from rollout.controller import supervisor
@@ -178,7 +179,8 @@ class Engine(EngineActor):
         self.core, self._timer = Core(), StallTimer()
         self.manager = SimpleNamespace(samples={}, sessions={}, tokens=0, end=lambda *_: None)
         self._followers = Followers(self.launch, self.id)
-        self.updater = EngineUpdater(self.core, self.core, self.core, kept_copy, self.id, 30)
+        self.adapters = EngineAdapters(self.core, None, lambda _: None, self.id)
+        self.updater = EngineUpdater(self.core, self.core, self.core, self.adapters, kept_copy, self.id, 30)
         return EngineInfo(0, None, "node", "host", [None]), MODEL
 
 

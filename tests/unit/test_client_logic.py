@@ -16,7 +16,7 @@ from rollout.client.routing import Loads, route
 from rollout.client.sample import Sample
 from rollout.prompts.request import PromptRequest
 from rollout.protocol.columns import TokenColumns
-from rollout.protocol.messages import FleetView, Route
+from rollout.protocol.messages import FleetView, Route, Versions
 from rollout.protocol.outputs import OutputBatch, Segment
 from scheduler_ext.protocol import make_receipt
 from scheduler_ext.seals import seal_output
@@ -174,7 +174,9 @@ def play(script, count=5, n=1):
 
 
 def fleet(**versions):
-    return FleetView((1, 1), 0, {name: Route(Silent(), version, True) for name, version in versions.items()})
+    return FleetView(
+        (1, 1), Versions(), {name: Route(Silent(), version, True) for name, version in versions.items()}
+    )
 
 
 def advance(dispatcher, engine, tokens, version=0, finish=False):

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 
 from rollout import SyncError
+from rollout.adapters.engine import EngineAdapters
 from rollout.protocol.messages import Committed, Pause, Turn
 from rollout.sync.engine import EngineUpdater
 from tests.unit.fleet import Core, kept_copy, manifest, until
@@ -21,7 +22,9 @@ def on_an_engine(script):
 
     async def main():
         core = Core()
-        updater = EngineUpdater(core, core, core, kept_copy, "engine-0", 30)
+        updater = EngineUpdater(
+            core, core, core, EngineAdapters(core, None, None, ""), kept_copy, "engine-0", 30
+        )
         await updater.borrow(FIRST, version(1), "loan", manifest(1).digest)
         await script(updater, core)
         assert core.ran <= {(number, manifest(number).digest) for number in (1, 2)}
@@ -144,7 +147,9 @@ def test_version_0_is_read_back_too_and_loaded_again_if_it_fails():
     async def main():
         core = Core()
         core.weights, core.paused = "spoiled", True
-        updater = EngineUpdater(core, core, core, kept_copy, "engine-0", 30)
+        updater = EngineUpdater(
+            core, core, core, EngineAdapters(core, None, None, ""), kept_copy, "engine-0", 30
+        )
         assert await updater.restore(FIRST, Committed())
         assert (updater.read_back_failures, core.ran) == (1, {(0, "")})
 

@@ -46,6 +46,10 @@ class RolloutCpuPlatform(CpuPlatform):
         return "rollout.engine.cpu.backend.TorchAttentionBackend"
 
     @classmethod
+    def get_punica_wrapper(cls) -> str:
+        return "rollout.engine.cpu.lora.TorchPunica"
+
+    @classmethod
     def verify_quantization(cls, quant: str) -> None:
         support.refuse({f"quantisation ({quant})": quant != "fp8"})
         dtypes = staticmethod(lambda: [torch.bfloat16, torch.float16, torch.float32])

@@ -24,7 +24,6 @@ def check_config(config: Any) -> None:
     refuse(
         {
             "a quantised KV cache": config.cache_config.cache_dtype != "auto",
-            "LoRA adapters": config.lora_config,
             "KV transfer": config.kv_transfer_config,
             "data parallelism": parallel.data_parallel_size > 1,
             "context parallelism": parallel.decode_context_parallel_size > 1

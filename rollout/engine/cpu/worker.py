@@ -11,6 +11,7 @@ from vllm.v1.worker.cpu_worker import CPUWorker
 
 from . import launches, layers, sampling, startup
 from .patching import replace
+from .sleep import Sleep
 from .support import refuse
 
 _apply_experts = CPUUnquantizedExperts.apply
@@ -37,6 +38,7 @@ class RolloutCpuWorker(CPUWorker):
     """vLLM's CPU worker, with our functions patched in where vLLM has no extension point."""
 
     def init_device(self) -> None:
+        self._sleep = Sleep()
         replace(REPLACEMENTS | launches.REPLACEMENTS)
         if not current_platform.uses_standalone_cpu_model_runner():
             from . import interpreter
@@ -60,6 +62,16 @@ class RolloutCpuWorker(CPUWorker):
         experts = [m.moe_config for m in self.get_model().modules() if hasattr(m, "moe_config")]
         names = {config.activation.value for config in experts}
         refuse({f"the expert activation '{name}'": name not in layers.ACTIVATIONS for name in names})
+
+    def sleep(self, level: int = 1) -> None:
+        models = filter(None, [self.get_model(), self.get_draft_model()])
+        self._sleep.begin((p for model in models for p in model.parameters()), self.model_runner.kv_caches)
+
+    def wake_up(self, tags: list[str] | None = None) -> None:
+        if tags is None or "weights" in tags:
+            self._sleep.restore_weights()
+        if tags is None or "kv_cache" in tags:
+            self._sleep.restore_caches()
 
     def determine_available_memory(self) -> int:
         """Cap the KV cache at what a full batch of the longest requests can fill, since each start zeroes it."""

@@ -7,28 +7,46 @@ from typing import Literal
 
 from rollout.errors import SENDER, SyncError
 
-Transport = Literal["nccl", "gloo"]
+Transport = Literal["nccl", "ipc", "shm", "gloo"]
+"""Fastest first. `ipc` is CUDA IPC, and `shm` is its twin in host memory."""
 
 CONNECT_S = 30
 """The longest that an engine waits for an NCCL communicator to be made."""
 
 
 def choose_transport(
-    requested: str, trainer_uuids: Sequence[str | None], engine_uuids: Sequence[str | None]
+    requested: str,
+    trainer_uuids: Sequence[str | None],
+    engine_uuids: Sequence[str | None],
+    together: bool = False,
 ) -> Transport:
-    """NCCL needs every rank on a GPU of its own. Two ranks on one GPU can hang it."""
+    """`together` says that all ranks can share memory."""
+    on_host = None
     if None in trainer_uuids:
-        obstacle = "the trainer's weights are not on a GPU"
+        on_host = "the trainer's weights are not on a GPU"
     elif None in engine_uuids:
-        obstacle = "an engine is not on a GPU"
-    elif shared := [uuid for uuid in trainer_uuids if uuid in engine_uuids]:
-        obstacle = f"the trainer shares GPU {shared[0]} with an engine"
-    elif len(set(trainer_uuids)) < len(trainer_uuids):
-        obstacle = "two ranks of the trainer share a GPU"
-    elif len(set(engine_uuids)) < len(engine_uuids):
-        obstacle = "two engines share a GPU"
-    else:
-        return "gloo" if requested == "gloo" else "nccl"
-    if requested == "nccl":
-        raise SyncError(f"transport 'nccl' is impossible: {obstacle}; use 'auto' or 'gloo'", "join", SENDER)
-    return "gloo"
+        on_host = "an engine is not on a GPU"
+    apart = (
+        None if together else "the trainer and the engines are not all one user's processes on one Ray node"
+    )
+    obstacles: dict[Transport, str | None] = {
+        "nccl": on_host or _shared_gpu(trainer_uuids, engine_uuids),
+        "ipc": on_host or apart,
+        "shm": apart,
+        "gloo": None,
+    }
+    for transport, obstacle in obstacles.items():
+        if requested == transport and obstacle:
+            raise SyncError(
+                f"transport {requested!r} is impossible: {obstacle}; use 'auto' or 'gloo'", "join", SENDER
+            )
+    return next(name for name, obstacle in obstacles.items() if not obstacle and requested in ("auto", name))
+
+
+def _shared_gpu(trainer_uuids: Sequence[str | None], engine_uuids: Sequence[str | None]) -> str | None:
+    """NCCL needs every rank on a GPU of its own. Two ranks on one GPU can hang it."""
+    if shared := [uuid for uuid in trainer_uuids if uuid in engine_uuids]:
+        return f"the trainer shares GPU {shared[0]} with an engine"
+    if len(set(trainer_uuids)) < len(trainer_uuids):
+        return "two ranks of the trainer share a GPU"
+    return "two engines share a GPU" if len(set(engine_uuids)) < len(engine_uuids) else None

@@ -1,4 +1,4 @@
-"""A standalone `torch.distributed` group in which ranks exchange bytes, and which any thread can abort."""
+"""A standalone group in which ranks exchange bytes, and which any thread can abort."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ from torch import Tensor
 from rollout.common.env import environment
 from rollout.common.threads import spawn
 from rollout.sync.transports import Transport
+from rollout.sync.transports.shared import SharedGroup
+from rollout.sync.transports.windows import CudaWindow, HostWindow, Window
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +58,7 @@ def backstop(timeout_s: float) -> timedelta:
 
 
 class Channel:
-    """One rank's handle on an NCCL or gloo group, whose first `senders` ranks send to the others."""
+    """One rank's handle on a group of any transport, whose first `senders` ranks send to the others."""
 
     def __init__(
         self, transport: Transport, rank: int, senders: int, size: int, device: torch.device, timeout_s: float
@@ -82,9 +84,11 @@ class Channel:
         store = dist.PrefixStore("group", store)
         with self._calling:
             self._raise_if_closed()
-            self._group = self._nccl(store) if self.transport == "nccl" else self._gloo(store, address)
             if self.transport == "nccl":
+                self._group = self._nccl(store)
                 self._group.eager_connect_single_device(self.device)
+            else:
+                self._group = self._gloo(store, address) if self.transport == "gloo" else self._shared(store)
             work = self.exchange(data, [_WARM_UP_BYTES] * peers)  # NCCL connects two ranks at their first use
         self.wait(work)
         self._opened = True
@@ -108,6 +112,12 @@ class Channel:
         options._devices = [gloo.create_device(**where, lazy_init=False)]
         options._timeout = self._timeout
         return gloo(store, self.rank, self.size, options)
+
+    def _shared(self, store: dist.Store) -> SharedGroup:
+        kind: type[Window] = CudaWindow if self.transport == "ipc" else HostWindow
+        return SharedGroup(
+            store, self.rank, self.senders, self.size, kind, self.device, self._timeout.total_seconds()
+        )
 
     def exchange(self, data: Tensor, sizes: Sequence[int]) -> dist.Work:
         """Post one round. `data` has a segment of `sizes[i]` bytes for each rank of the other side.
@@ -168,7 +178,7 @@ class Channel:
             self.quiet.set()
 
     def _abort(self, group: Any) -> None:
-        if self.transport == "nccl":
+        if self.transport != "gloo":
             group.abort()
             return
         # Gloo's abort() does nothing, but a receive that times out closes every connection. Left open,

@@ -1,0 +1,65 @@
+"""GRPO on a LoRA adapter, which is pushed alone. The base serves beside it, as the reference of a KL term.
+
+python examples/lora.py
+python examples/lora.py --connect rollout --adapter mine    # several trainers can share a service that has `lora`
+"""
+
+import itertools
+import statistics
+import sys
+from contextlib import closing
+
+import torch
+from learner import Learner, advantages_of, load_policy
+from peft import LoraConfig, get_peft_model
+from serving import make_parser, open_client
+from tasks import POLICY, TASKS
+
+from rollout import RolloutError, Sampling
+
+
+def main(argv: list[str] | None = None) -> list[float]:
+    parser = make_parser(__doc__)
+    parser.add_argument("--adapter", default="policy", help="its name in the service")
+    parser.add_argument("--rank", type=int, default=8)
+    parser.add_argument("--task", choices=TASKS, default="sentiment")
+    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--groups", type=int, default=4, help="prompts in a step")
+    parser.add_argument("--group-size", type=int, default=8)
+    parser.add_argument("--max-tokens", type=int, default=16)
+    parser.add_argument("--lr", type=float, default=1e-3)
+    parser.add_argument("--kl", type=float, default=0.01, help="the weight of the KL term")
+    parser.add_argument("--out", default="runs/lora", help="where the adapter is saved")
+    args = parser.parse_args(argv)
+    task, curve = TASKS[args.task](), []
+    sampling = Sampling(n=args.group_size, max_tokens=args.max_tokens, seed=0, adapter=args.adapter)
+    with open_client(args, POLICY, lora={"max_rank": args.rank}) as client:
+        device = f"cuda:{[*client.trainer_gpus(), 0][0]}" if torch.cuda.is_available() else "cpu"
+        lora = LoraConfig(r=args.rank, lora_alpha=2 * args.rank, target_modules="all-linear")
+        model = get_peft_model(load_policy(client.status().model), lora).to(device)
+        with closing(Learner(client, model, args.lr, adapter=args.adapter)) as learner:
+            learner.sync(0)  # the service learns the name from its first push
+            with client.stream(itertools.cycle(task.prompts), sampling, batch_size=args.groups) as stream:
+                for step in range(1, args.steps + 1):
+                    groups = list(itertools.islice(stream, args.groups))
+                    rewards = [task.rewards(group) for group in groups]
+                    samples = [sample for group in groups for sample in group]
+                    advantages = [advantage for group in rewards for advantage in advantages_of(group)]
+                    reference = [score.logprobs for score in client.score(samples)]  # the base's
+                    kl = learner.update(samples, advantages, reference, args.kl)["kl"]
+                    report = learner.sync(step)
+                    curve.append(statistics.fmean(itertools.chain(*rewards)))
+                    print(
+                        f"step {step}: reward {curve[-1]:.3f}, KL {kl:.3f}, "
+                        f"{report.sent_bytes / 1e6:.2f} MB synced in {report.total_s:.3f} s",
+                        flush=True,
+                    )
+            learner.export(args.out)
+    return curve
+
+
+if __name__ == "__main__":
+    try:
+        main()
+    except RolloutError as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,90 @@
+"""An engine's side of an adapter's push. It never pauses the engine.
+
+A token's stamp is the later of its base's version and its adapter's. That names one set of weights only if every
+engine has the same pairs. So an engine serves an adapter only on a base that it was ever committed beside.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import ray
+
+from rollout.errors import SyncError
+from rollout.protocol.messages import AdapterVersion, CommitResult, Committed
+from scheduler_ext import core_calls
+from scheduler_ext.protocol import ADAPTER_STEPS
+
+if TYPE_CHECKING:
+    from rollout.engine.core import VllmCore
+
+OnEachNode = Callable[[ray.ObjectRef], contextlib.AbstractAsyncContextManager[list[str]]]
+"""Gives a file with an object's bytes on each of the engine's nodes."""
+_CATCH_UP_POLL_S = 0.002
+
+
+class EngineAdapters:
+    """`withdraw` hands an adapter's requests back to their clients."""
+
+    def __init__(
+        self, core: VllmCore, files: OnEachNode, withdraw: Callable[[str], None], engine_id: str
+    ) -> None:
+        self.held: dict[str, AdapterVersion] = {}
+        self.recomputed_tokens = 0
+        self._core, self._files, self._withdraw, self._id = core, files, withdraw, engine_id
+        self._base, self._lock = Committed(), asyncio.Lock()
+        self._recomputing: set[str] = set()
+        """Those whose last push cleared running requests' KV, which they may not have back yet."""
+
+    async def stage(self, name: str, key: str, digest: str, data: ray.ObjectRef) -> None:
+        """Have every rank verify an adapter and find its place in the model. Nothing that runs is changed."""
+        async with self._files(data) as paths:
+            await self._on_ranks("verify", "stage", name, key, digest, paths)
+
+    async def catch_up(self, name: str, running: Callable[[], bool]) -> None:
+        """Wait until each request that the adapter's last push interrupted gets a token."""
+        while name in self._recomputing and running():
+            if await self._core.call(core_calls.rollout_adapter_recomputing, name):
+                await asyncio.sleep(_CATCH_UP_POLL_S)
+            else:
+                self._recomputing.discard(name)
+
+    async def commit(self, push: AdapterVersion, clear_cache: bool) -> CommitResult:
+        """Switch to what was staged, between two steps."""
+        async with self._lock:
+            if push.name in self.held and self.held[push.name].version >= push.version:
+                return CommitResult(0.0, 0)
+            if not push.fits(self._base):
+                raise SyncError(f"it serves version {self._base.version} of the base", "commit", self._id)
+            result = await self._core.call(
+                core_calls.rollout_switch_adapter, push.name, push.key, push.version, push.digest, clear_cache
+            )
+            if result is None:
+                raise SyncError("it no longer holds the pushed adapter", "commit", self._id)
+            self.held[push.name], (paused_s, recomputed) = push, result
+            self.recomputed_tokens += recomputed
+            if recomputed:
+                self._recomputing.add(push.name)
+            return CommitResult(paused_s, recomputed)
+
+    async def rebase(self, base: Committed) -> None:
+        """Call it before the engine resumes on `base`. An adapter that missed an earlier push is given up."""
+        async with self._lock:
+            self._base = base
+            for name in [name for name, push in self.held.items() if not push.fits(base)]:
+                del self.held[name]
+                self._withdraw(name)
+
+    async def export(self, name: str) -> bytes:
+        return b"".join(await self._on_ranks("restore", "export", name))
+
+    async def _on_ranks(self, phase: str, step: str, *args: Any) -> list[Any]:
+        """Run one of `AdapterSlots`' methods. vLLM expects to deliver every reply, so the call is never cancelled."""
+        replies = await asyncio.shield(self._core.llm.collective_rpc(ADAPTER_STEPS, args=(step, args)))
+        for rank, reply in enumerate(replies):
+            if "error" in reply:
+                raise SyncError(reply["error"], phase, f"{self._id} rank {rank}")
+        return [reply["value"] for reply in replies]

@@ -1,0 +1,115 @@
+"""The weights of a sample that had an adapter: a base as it was served, with the adapter's factors beside it."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from rollout.adapters.packed import split_digest
+from rollout.alignment.digests import GivenDigests
+from rollout.alignment.reference import Reference, WeightSource, loaded
+from rollout.errors import InputError, WeightsError
+from rollout.models.layout import FLOATS
+from rollout.models.wrappers import BaseLayers, unwrapped_name
+from rollout.sources.lora import Lora, LoraFolder, LoraModel, has_lora, is_adapter_folder
+from rollout.sources.names import common_key
+
+Opener = Callable[[WeightSource], contextlib.AbstractContextManager[Reference]]
+
+
+class AdapterWeights:
+    """Opens the versions of one adapter's samples, or with `adapter` None those of the base's.
+
+    `claims` has the digest that the samples carry for each version.
+    """
+
+    def __init__(
+        self,
+        weights: Mapping[int, WeightSource],
+        adapter: str | None,
+        claims: Mapping[int, str],
+        digests: GivenDigests,
+        served_as: str | None,
+    ) -> None:
+        self.digests = digests
+        self._weights, self._adapter, self._claims = weights, adapter, claims
+        self._dtype = getattr(torch, served_as if served_as and served_as in FLOATS else "float32")
+
+    @contextlib.contextmanager
+    def open(self, version: int, opener: Opener) -> Iterator[Reference]:
+        source = loaded(self._weights[version])
+        with contextlib.ExitStack() as stack:
+            if (lora := self._lora_in(source, version)) is not None:
+                source = (
+                    source if isinstance(source, nn.Module) else self._base_of(LoraFolder(source), version)
+                )
+                if isinstance(source, nn.Module):
+                    stack.enter_context(BaseLayers(source).alone())
+            reference = stack.enter_context(opener(source))
+            del source  # the reference alone decides how long a loaded model lives
+            if self._adapter is not None:
+                lora = lora or self._earlier(version)
+                self.digests.add_adapter(version, lora)
+            elif lora:
+                self.digests.give_up(version, "it is an adapter alone, and the engines had merged weights")
+            for module, factors in _on_modules(reference, lora or {}):
+                stack.enter_context(module.register_forward_hook(self._adding(*factors, module)))
+            yield reference
+
+    def _lora_in(self, source: Any, version: int) -> Lora | None:
+        try:
+            if is_adapter_folder(source):
+                return LoraFolder(source).read()
+            if self._adapter is not None and has_lora(source):
+                return LoraModel(source, self._adapter, trained_alone=False).read()
+        except WeightsError as error:
+            raise InputError(f"version {version}: {error.cause}") from None
+        return None
+
+    def _before(self, version: int) -> Iterator[tuple[int, Any]]:
+        for earlier in sorted((each for each in self._weights if each < version), reverse=True):
+            yield earlier, loaded(self._weights[earlier])
+
+    def _base_of(self, folder: LoraFolder, version: int) -> WeightSource:
+        """The latest whole model before an adapter's folder, or else the one that the folder names."""
+        whole = (source for _, source in self._before(version) if not is_adapter_folder(source))
+        if (base := next(whole, None) or folder.config().get("base_model_name_or_path")) is None:
+            raise InputError(f"version {version} is an adapter alone: give its base too, as version 0")
+        return base
+
+    def _earlier(self, version: int) -> Lora | None:
+        """If `version` pushed the base, the adapter is that of an earlier one. If not, it was given merged."""
+        base, adapter = split_digest(claimed := self._claims.get(version, ""))
+        if not adapter or split_digest(self.digests.of(version, claimed) or "")[0] != base:
+            return None
+        for earlier, source in self._before(version):
+            with contextlib.suppress(InputError, WeightsError):
+                if (lora := self._lora_in(source, earlier)) and self.digests.of_adapter(
+                    lora, claimed
+                ) == adapter:
+                    return lora
+        return None
+
+    def _adding(self, down: Tensor, up: Tensor, scale: float, module: nn.Module) -> Callable[..., Tensor]:
+        """A hook that adds the adapter's part to a layer's output, with the factors rounded as they were sent."""
+        device = next(module.parameters()).device
+        down, up = (
+            each.detach().to(self._dtype).to(device, torch.float32) for each in (down, up.float() * scale)
+        )
+        return lambda _, inputs, output: (output + inputs[0].float() @ down.T @ up.T).to(output.dtype)
+
+
+def _on_modules(reference: Reference, lora: Lora) -> Iterator[tuple[nn.Module, tuple[Tensor, Tensor, float]]]:
+    modules = {
+        common_key(unwrapped_name(f"{name}.weight")): each for name, each in reference.model.named_modules()
+    }
+    for name, factors in lora.items():
+        if (module := modules.get(common_key(f"{name}.weight"))) is None:
+            raise InputError(
+                f"version {reference.version}: the adapter has a layer {name}, and its base does not"
+            )
+        yield module, factors

@@ -1,0 +1,196 @@
+"""A group of ranks on one machine, which exchange bytes through shared memory. `Channel` uses it as it does torch's.
+
+A sender copies a round into a window and tells each receiver, over a Unix socket, where its part is. The receiver
+copies that out and answers. Only a receiver writes to its own memory, so a frozen sender that wakes can spoil nothing.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import os
+import secrets
+import socket
+import struct
+import threading
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from rollout.sync.transports.windows import Window
+
+_ROUND = struct.Struct("<4Q")
+"""The window's number and size, and the offset and size of a receiver's part. The window's handle follows."""
+_CREDENTIALS = struct.Struct("3i")
+_MESSAGE_BYTES = 256
+_LEAST_WINDOW = 1 << 16
+_IN_FLIGHT = 2
+"""A sender waits for a round before it posts the next but one."""
+
+
+class Exchange:
+    """A posted round. `advance(block)` does what it can of it, and says whether it has ended."""
+
+    def __init__(self, advance: Callable[[bool], bool]) -> None:
+        self._advance, self._done = advance, False
+
+    def is_completed(self) -> bool:
+        self._done = self._done or self._advance(False)
+        return self._done
+
+    def wait(self) -> None:
+        self._done = self._done or self._advance(True)
+
+
+class SharedGroup:
+    """Making one blocks until every rank does. Every failure is a `RuntimeError`, as torch's are."""
+
+    def __init__(
+        self,
+        store: dist.Store,
+        rank: int,
+        senders: int,
+        size: int,
+        kind: type[Window],
+        device: torch.device,
+        timeout_s: float,
+    ) -> None:
+        self._sends, self._senders, self._kind, self._device = rank < senders, senders, kind, device
+        self._peers: list[socket.socket] = []
+        self._windows: dict[tuple[int, int], Window] = {}
+        """By sender and number. None is closed before the group is, since a peer may have it mapped."""
+        self._turns = [0] * _IN_FLIGHT
+        self._posted, self._answers = 0, [0] * (size - senders)
+        self._copying, self._aborted = threading.Lock(), False
+        with _as_runtime_error():
+            if self._sends:
+                self._accept(store, rank, size - senders, timeout_s)
+            else:
+                self._connect(store, rank - senders, timeout_s)
+
+    def alltoall_base(
+        self, target: Tensor, source: Tensor, ins: Sequence[int], outs: Sequence[int]
+    ) -> Exchange:
+        if not self._sends:
+            return Exchange(lambda block: block and self._receive(target, ins[: self._senders]))
+        self._send(source, outs[self._senders :])
+        posted = self._posted
+        return Exchange(lambda block: self._hear(posted, block))
+
+    def abort(self) -> None:
+        """From any thread. Afterwards nothing is copied."""
+        for peer in self._peers:
+            with contextlib.suppress(OSError):
+                peer.shutdown(socket.SHUT_RDWR)
+        with self._copying:
+            self._aborted = True
+            while self._windows:
+                self._windows.popitem()[1].close()
+
+    def __del__(self) -> None:
+        for (
+            peer
+        ) in self._peers:  # not in `abort`, when another thread may still be about to use the descriptor
+            peer.close()
+
+    def _accept(self, store: dist.Store, rank: int, receivers: int, timeout_s: float) -> None:
+        peers: dict[int, socket.socket] = {}
+        with _socket(timeout_s) as listener:
+            listener.bind(f"\0{(name := f'rollout-{secrets.token_hex(16)}')}")
+            listener.listen(receivers)
+            store.set(f"socket/{rank}", name)
+            while len(peers) < receivers:
+                peer = listener.accept()[0]
+                credentials = peer.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size)
+                if _CREDENTIALS.unpack(credentials)[1] != os.geteuid():  # any user can reach such a socket
+                    peer.close()
+                    continue
+                _set_timeout(peer, timeout_s)
+                peers[int(_unless_closed(peer.recv(_MESSAGE_BYTES)))] = peer
+        self._peers = [peers[receiver] for receiver in range(receivers)]
+
+    def _connect(self, store: dist.Store, receiver: int, timeout_s: float) -> None:
+        for sender in range(self._senders):
+            self._peers.append(peer := _socket(timeout_s))
+            peer.connect(b"\0" + store.get(f"socket/{sender}"))
+            peer.send(str(receiver).encode())
+
+    def _send(self, data: Tensor, sizes: Sequence[int]) -> None:
+        turn = self._posted % _IN_FLIGHT
+        with self._unless_aborted():
+            window = self._windows.get((0, self._turns[turn]))
+            if is_new := window is None or window.nbytes < len(data):
+                self._turns[turn] = len(self._windows) + 1
+                nbytes = max(len(data), _LEAST_WINDOW, 2 * window.nbytes if window else 0)
+                window = self._windows[0, self._turns[turn]] = self._kind.create(nbytes, self._device)
+            assert window is not None
+            window.write(data)
+            for peer, offset, size in zip(
+                self._peers, itertools.accumulate(sizes, initial=0), sizes, strict=False
+            ):
+                message = _ROUND.pack(self._turns[turn], window.nbytes, offset, size) + window.handle
+                socket.send_fds(peer, [message], window.descriptors if is_new else [])
+        self._posted += 1
+
+    def _hear(self, rounds: int, block: bool) -> bool:
+        """Whether every receiver has answered that many rounds."""
+        with _as_runtime_error():
+            for receiver, peer in enumerate(self._peers):
+                while self._answers[receiver] < rounds:
+                    try:
+                        _unless_closed(peer.recv(1, 0 if block else socket.MSG_DONTWAIT))
+                    except BlockingIOError:
+                        if block:
+                            raise TimeoutError("a receiver did not answer") from None
+                        return False
+                    self._answers[receiver] += 1
+        return True
+
+    def _receive(self, data: Tensor, sizes: Sequence[int]) -> bool:
+        for sender, (peer, part) in enumerate(zip(self._peers, data.split(list(sizes)), strict=True)):
+            with _as_runtime_error():
+                message, descriptors, *_ = socket.recv_fds(peer, _MESSAGE_BYTES, 1)
+                number, nbytes, offset, size = _ROUND.unpack_from(_unless_closed(message))
+            if size != len(part):
+                raise RuntimeError(f"a sender has {size} bytes for this rank, which expects {len(part)}")
+            with self._unless_aborted():
+                if (sender, number) not in self._windows:
+                    handle = message[_ROUND.size :]
+                    self._windows[sender, number] = self._kind.open(nbytes, self._device, handle, descriptors)
+                self._windows[sender, number].read(offset, part)
+                peer.send(b".")
+        return True
+
+    @contextlib.contextmanager
+    def _unless_aborted(self) -> Iterator[None]:
+        with self._copying, _as_runtime_error():
+            if self._aborted:
+                raise RuntimeError("the group is closed")
+            yield
+
+
+def _socket(timeout_s: float) -> socket.socket:
+    made = socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET)
+    _set_timeout(made, timeout_s)
+    return made
+
+
+def _set_timeout(connection: socket.socket, timeout_s: float) -> None:
+    """In the kernel. Under Python's own timeout a call could not be told not to wait."""
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, struct.pack("2l", int(timeout_s), 0))
+
+
+def _unless_closed(message: bytes) -> bytes:
+    if not message:
+        raise ConnectionError("a peer closed the connection")
+    return message
+
+
+@contextlib.contextmanager
+def _as_runtime_error() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise RuntimeError(f"shared memory: {error.strerror or error}") from None

@@ -1,0 +1,133 @@
+"""The trainer's side of an adapter's push, for a `TrainerBridge` that has `adapter=`."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import itertools
+import logging
+import os
+import time
+import uuid
+from typing import TYPE_CHECKING
+
+import ray
+import torch.distributed as dist
+
+from rollout.adapters.packed import digest_of
+from rollout.adapters.packer import Packer
+from rollout.client.client import service_info
+from rollout.controller.actor import Controller
+from rollout.controller.trainers import this_process
+from rollout.errors import InputError, RolloutError
+from rollout.protocol.messages import AdapterRequest
+from rollout.sampling import Sampling
+from rollout.sources.lockstep import Lockstep, widest_mesh
+from rollout.sources.lora import Factors, Lora, open_lora
+from rollout.sources.snapshot import write_adapter
+from rollout.sync.trainer import as_label
+from rollout.types import SyncReport
+from trainer_bridge.ranks import Ranks
+
+if TYPE_CHECKING:
+    from rollout.client.client import RolloutClient
+
+log = logging.getLogger("rollout.bridge")
+
+
+class AdapterSender:
+    """Its methods are collective. The ranks gather the factors, and the first one sends them."""
+
+    def __init__(
+        self,
+        client: RolloutClient | None,
+        model: object,
+        name: str,
+        ranks: Ranks,
+        group: dist.ProcessGroup | None,
+        force: bool,
+    ) -> None:
+        self._name, self._ranks, self._group = name, ranks, group
+        self._id, self._count = uuid.uuid4().hex[:12], itertools.count()
+        self._source = open_lora(model, name)
+
+        def attach() -> None:
+            assert client is not None
+            if not isinstance(name, str) or Sampling(adapter=name).adapter != name:
+                raise InputError(f"`adapter` must be a name, not {name!r:.80}")
+            self._service = service_info(client)
+            self._packer = adapter_packer(client)
+            self._service.controller.call(Controller.attach_adapter, name, self._id, this_process(), force)
+
+        ranks.decide(attach)
+
+    def push(self, clear_cache: bool, step: int | None, began: float) -> SyncReport:
+        lora = self._gather()
+
+        def send() -> SyncReport:
+            controller, nbytes = self._service.controller, self._packer.check(lora).nbytes
+            data = self._packer.pack(lora)
+            key = f"{self._id}-{next(self._count)}"
+            request = AdapterRequest(self._name, key, digest_of(data), clear_cache, as_label(step))
+            stored, sealed = ray.put(data), time.perf_counter()
+            while (pushed := controller.call(Controller.push_adapter, self._id, request, [stored])) is None:
+                pass  # the version is pinned
+            outcome, total_s = pushed.outcome, time.perf_counter() - began
+            log.info(
+                "sync of adapter %r to version %d (step %s) in %.3f s, %d tokens to recompute",
+                *(self._name, pushed.version, step, total_s, outcome.recomputed_tokens),
+            )
+            return SyncReport(
+                version=pushed.version,
+                mode="staged",
+                transport="ray",
+                paused_s=outcome.paused_s,
+                total_s=total_s,
+                nbytes=nbytes,
+                digest=pushed.digest,
+                phases={"seal": sealed - began} | outcome.phases,
+                clear_cache=clear_cache,
+                step=step,
+                lost_engines=tuple(outcome.lost_engines),
+                recomputed_tokens=outcome.recomputed_tokens,
+                sent_bytes=len(data),
+                adapter=self._name,
+            )
+
+        return self._ranks.decide(send)
+
+    def snapshot(self, path: str | os.PathLike[str]) -> None:
+        lora = self._gather()
+
+        def write() -> None:
+            self._packer.check(lora)
+            write_adapter(path, lora, self._service.model.dtype, self._service.launch.config.model)
+
+        self._ranks.decide(write)
+
+    def close(self) -> None:
+        """A controller that is slow or gone is not waited for."""
+        if self._ranks.rank == 0:
+            with contextlib.suppress(RolloutError):
+                detached = self._service.controller.start(Controller.detach_adapter, self._name, self._id)
+                concurrent.futures.wait([detached], timeout=2)
+
+    def _gather(self) -> Lora:
+        lora: Lora = {}
+        self._ranks.gather(lambda: lora.update(self._source.read()))
+        factors = [factor for down, up, _ in lora.values() for factor in (down, up)]
+        if (mesh := widest_mesh(factors)) is None:
+            return lora
+        if self._group is None and dist.get_world_size() > 1:
+            raise InputError("the model is sharded: pass `group=` and call the bridge on every rank")
+        whole = iter(Lockstep(mesh, self._group).gather(factors))
+        return {name: Factors(next(whole), next(whole), each.scale) for name, each in lora.items()}
+
+
+def adapter_packer(client: RolloutClient) -> Packer:
+    """One that refuses what the service's engines could not serve."""
+    service = service_info(client)
+    if (lora := service.launch.config.lora) is None:
+        raise InputError("`adapter` was given, but the service takes no adapters: set `lora` in its config")
+    model = service.model
+    return Packer(model.layout, model.dtype, lora.max_rank, frozenset(model.adaptable))

@@ -17,6 +17,8 @@ from typing import Any
 import torch
 
 from benchmarks import (
+    adapters,
+    colocation,
     filtering,
     gateway,
     gateway_scale,
@@ -52,10 +54,15 @@ def suite(
             cluster.stop_private()
 
     return {
-        "throughput": lambda: throughput.run(real, turns, *((256, 256) if given else (32, 32)), 0.97, True),
-        "throughput_two_layers": lambda: throughput.run(toy, turns, 256, 96, 0.85, False),
+        "throughput": lambda: throughput.run(real, rounds, *((256, 256) if given else (32, 32)), 0.97, True),
+        "throughput_two_layers": lambda: throughput.run(toy, rounds, 256, 96, 0.85, False),
         "sync": lambda: sync.run(given or small.replace(dtype="bfloat16"), rounds, syncs),
         "sync_float32": lambda: {} if given else sync.run(small, rounds, syncs),
+        "adapters": lambda: adapters.run(
+            given or small.replace(dtype="bfloat16"), rounds, *((256, 256) if given else ())
+        ),
+        "adapters_float32": lambda: {} if given else adapters.run(small, rounds, 32, 16),
+        "colocation": lambda: colocation.run(small.replace(dtype="bfloat16"), rounds),
         "shards": shards.run,
         "plans": plans.run,
         "long_tail": lambda: long_tail.run(given or pair, rounds, 256 if given else 24),

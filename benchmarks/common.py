@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import random
 import statistics
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -66,6 +66,13 @@ def random_prompts(count: int, length: int, seed: int | None = None) -> list[lis
     """Unseeded by default, so that no round finds an earlier one's prompts in the prefix cache."""
     rng = random.Random(seed)
     return [[rng.randrange(10, 250) for _ in range(length)] for _ in range(count)]
+
+
+def change(weights: Iterable[torch.Tensor], share: float = 1) -> None:
+    """Move that share of the elements, chosen at random, to a neighbouring value."""
+    for weight in weights:
+        bits = weight.data.view({2: torch.int16, 4: torch.int32}[weight.element_size()])
+        bits ^= 1 if share == 1 else torch.rand(bits.shape, device=bits.device) < share
 
 
 def trainer_model(client: RolloutClient) -> torch.nn.Module:

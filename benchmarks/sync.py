@@ -11,10 +11,9 @@ from typing import Any
 
 import psutil
 import ray
-import torch
 
 from benchmarks import recipe
-from benchmarks.common import interleave, judged, random_prompts, ratio, spread, trainer_model, until
+from benchmarks.common import change, interleave, judged, random_prompts, ratio, spread, trainer_model, until
 from benchmarks.recipe import Broadcaster, RecipeEngine, scratch
 from rollout import Job, RolloutService, Sampling, ServiceConfig
 from rollout.client.client import service_info
@@ -34,10 +33,12 @@ class _Bench:
         self.engines, self.model = service.config.engines, trainer_model(client)
         self.bridge = TrainerBridge(client, self.model)
         first = self.bridge.sync()
+        self.transport = first.transport
         self.nbytes, self.bucket_bytes = first.nbytes, service.config.sync.bucket_bytes
         self.device = next(self.model.parameters()).device
         self._hub, ranks = Hub(ray.util.get_node_ip_address(), 600), service.config.ranks
-        group, size = (list(self._hub.address), first.transport), 1 + self.engines * ranks
+        usual = "nccl" if first.transport == "nccl" else "gloo"
+        group, size = (list(self._hub.address), usual), 1 + self.engines * ranks
         routes = self.controller.call(Controller.watch, None).engines.values()
         joins = [
             call(r.handle, RecipeEngine.join_baseline, *group, 1 + i * ranks, size)
@@ -45,13 +46,6 @@ class _Bench:
         ]
         self.baseline = Broadcaster(*group, 0, size, self.device)
         ray.get(joins)
-
-    def change(self, share: float) -> None:
-        """Move that share of the elements, chosen at random, to a neighbouring value. Then let the service rest."""
-        for weight in self.model.parameters():
-            bits = weight.data.view({2: torch.int16, 4: torch.int32}[weight.element_size()])
-            bits ^= 1 if share == 1 else torch.rand(bits.shape, device=bits.device) < share
-        until(lambda: self.client.status().kept)
 
     @contextlib.contextmanager
     def under_load(self) -> Iterator[dict[str, float]]:
@@ -98,7 +92,8 @@ class _Bench:
                 job.result()
 
     def ours(self, mode: Any, clear_cache: bool, share: float = 1, loaded: bool = True) -> dict[str, float]:
-        self.change(share)
+        change(self.model.parameters(), share)
+        until(lambda: self.client.status().kept)
         with self.under_load() if loaded else contextlib.nullcontext({}) as result:
             report = self.bridge.sync(mode=mode, clear_cache=clear_cache, rolling=False)
         until(lambda: self.client.status().kept)  # or its writing would slow the next rival
@@ -178,6 +173,7 @@ class _Bench:
         kept_kv = [f"{mode}, clear_cache=False" for mode in ("staged", "direct")]
         result = {
             "bytes": self.nbytes,
+            "transport": self.transport,
             "seconds": {
                 name: {key: spread([r[key] for r in rs]) for key in rs[0]} for name, rs in runs.items()
             },

@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import os
 import time
 import uuid
+from collections.abc import Callable
 from typing import Any
 
+import psutil
 import ray
 
 from benchmarks.common import interleave, random_prompts, ratio, spread
-from rollout import RolloutService, Sampling, ServiceConfig
+from benchmarks.slices import Rival, in_slices
+from rollout import RolloutService, Sampling, ServiceConfig, cluster
 from rollout.client.client import service_info
 from rollout.common.reaper import reap_on_exit
+from rollout.controller.groups import SEES_EVERY_GPU
 from rollout.engine.args import engine_env, vllm_args
 from rollout.models import checkpoint
 from rollout.protocol.messages import Launch
@@ -27,7 +32,7 @@ class Bare:
     It is as lean as vLLM allows: one output for each request, flat logprobs and no detokenising.
     """
 
-    async def start(self, launch: Launch) -> None:
+    async def start(self, launch: Launch, dtype: str) -> int:
         reap_on_exit("", descendants=True)
         os.environ.update(engine_env(launch))
         import torch
@@ -37,11 +42,12 @@ class Bare:
 
         if launch.device == "cpu":
             torch.set_num_threads(launch.threads)
-        self.folder, self.model = str(checkpoint.locate_policy(launch.config)), None
-        args = AsyncEngineArgs(**vllm_args(launch) | {"scheduler_cls": None, "model": self.folder})
+        folder = str(checkpoint.locate_policy(launch.config))
+        args = AsyncEngineArgs(**vllm_args(launch) | {"scheduler_cls": None, "model": folder, "dtype": dtype})
         self.llm = AsyncLLM.from_engine_args(args, usage_context=UsageContext.LLM_CLASS)
+        return os.getpid()
 
-    async def vllm(self, prompts: list[list[int]], length: int) -> float:
+    async def generate(self, prompts: list[list[int]], length: int) -> int:
         from vllm import SamplingParams
         from vllm.sampling_params import RequestOutputKind
 
@@ -56,19 +62,26 @@ class Bare:
                 ]
             )
 
-        began = time.perf_counter()
-        return sum(await asyncio.gather(*(one(*pair) for pair in enumerate(prompts)))) / (
-            time.perf_counter() - began
-        )
+        return sum(await asyncio.gather(*(one(*pair) for pair in enumerate(prompts))))
 
-    async def transformers(self, prompts: list[list[int]], length: int) -> float:
+
+class Transformers:
+    """`generate`, with neutral sampling and the engine's dtype and threads."""
+
+    def start(self, launch: Launch, dtype: str) -> int:
         import torch
         from transformers import AutoModelForCausalLM
 
-        self.model = self.model or AutoModelForCausalLM.from_pretrained(
-            self.folder, dtype=self.llm.model_config.dtype
+        torch.set_num_threads(launch.threads)
+        self.model: Any = AutoModelForCausalLM.from_pretrained(
+            checkpoint.locate_policy(launch.config), dtype=dtype
         )
-        ids, began = torch.tensor(prompts), time.perf_counter()
+        return os.getpid()
+
+    def generate(self, prompts: list[list[int]], length: int) -> int:
+        import torch
+
+        ids = torch.tensor(prompts)
         neutral = {
             "do_sample": True,
             "temperature": 1.0,
@@ -78,14 +91,22 @@ class Bare:
             "pad_token_id": 0,
         }
         out = self.model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=length, **neutral)
-        return (out.numel() - ids.numel()) / (time.perf_counter() - began)
+        return out.numel() - ids.numel()
+
+
+def _rate(work: Callable[[], int]) -> float:
+    began = time.perf_counter()
+    return work() / (time.perf_counter() - began)
 
 
 def run(
     config: ServiceConfig, rounds: int, batch: int, length: int, target: float, plugin: bool
 ) -> dict[str, Any]:
-    """One engine each, taking turns. With `plugin`, a CPU engine is also held against transformers."""
-    config = config.replace(engines=1, trainer_gpus=0)
+    """One engine each. On a CPU they run in alternating slices, and on a GPU batch by batch.
+
+    With `plugin`, a CPU engine is also held against transformers.
+    """
+    config = config.replace(engines=1, trainer_gpus=0, colocate=False)
     if "gpu_memory_utilization" in config.engine_args or config.device == "cuda":
         config = config.replace(engine_args={"gpu_memory_utilization": 0.4})  # they may share one GPU
     with RolloutService.start(config) as service:
@@ -95,23 +116,35 @@ def run(
         if launch.device == "cuda" and ray.available_resources().get("GPU", 0) >= config.ranks:
             options["num_gpus"] = config.ranks
         elif launch.device == "cuda":
-            options["runtime_env"] = {"env_vars": {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}}
-        bare = ray.remote(Bare).options(**options).remote()
-        ray.get(bare.start.remote(launch))
-
-        def ours(count: int = batch) -> float:
-            prompts, began = random_prompts(count, _PROMPT_TOKENS), time.perf_counter()
-            samples = client.generate(prompts, Sampling(max_tokens=length, ignore_eos=True))
-            return sum(len(sample.token_ids) for sample in samples) / (time.perf_counter() - began)
-
-        def theirs(method: Any) -> Any:
-            return lambda: ray.get(method.remote(random_prompts(batch, _PROMPT_TOKENS), length))
-
-        rivals = {"service": ours, "bare": theirs(bare.vllm)}
+            options["runtime_env"] = SEES_EVERY_GPU
+        kinds: dict[str, type] = {"bare": Bare}
         if plugin and launch.device == "cpu":
-            rivals["transformers"] = theirs(bare.transformers)
-        rates = interleave(rivals, rounds)
-        ray.kill(bare)
+            kinds["transformers"] = Transformers
+        actors = {name: ray.remote(kind).options(**options).remote() for name, kind in kinds.items()}
+        dtype = service_info(client).model.dtype
+        pids = ray.get([actor.start.remote(launch, dtype) for actor in actors.values()])
+
+        def ours() -> int:
+            samples = client.generate(
+                random_prompts(batch, _PROMPT_TOKENS), Sampling(max_tokens=length, ignore_eos=True)
+            )
+            return sum(len(sample.token_ids) for sample in samples)
+
+        def theirs(actor: Any) -> int:
+            return ray.get(actor.generate.remote(random_prompts(batch, _PROMPT_TOKENS), length))
+
+        works: dict[str, Callable[[], int]] = {
+            name: functools.partial(theirs, each) for name, each in actors.items()
+        }
+        works["service"] = ours
+        if launch.device == "cpu" and len(cluster.live_nodes()) == 1:
+            roots = map(psutil.Process, [*pids, client.status().engines[0].pid])
+            families = zip(works.items(), map(cluster.family, roots), strict=True)
+            rates = in_slices({name: Rival(work, processes) for (name, work), processes in families}, rounds)
+        else:
+            rates = interleave({name: functools.partial(_rate, work) for name, work in works.items()}, rounds)
+        for actor in actors.values():
+            ray.kill(actor)
     result = {"batch": batch, "tokens_each": length, "threads": launch.threads}
     result |= {"tokens_per_s": {name: spread(values) for name, values in rates.items()}}
     result["service_over_bare"] = ratio(rates["service"], rates["bare"], at_least=target)

@@ -1,5 +1,5 @@
 # One H100, shared by the trainer and one engine. Not run on a GPU.
-# NCCL refuses two ranks on one GPU, so weights travel over gloo.
+# NCCL refuses two ranks on one GPU, so weights travel by CUDA IPC.
 model: Qwen/Qwen3-0.6B
 engines: 1
 device: cuda

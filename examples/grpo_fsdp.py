@@ -8,6 +8,7 @@ its learner, so updates, syncs and checkpoints are collective.
 """
 
 import argparse
+import functools
 import os
 import sys
 from collections.abc import Callable
@@ -27,10 +28,16 @@ from torch.distributed.fsdp import fully_shard
 from rollout import InputError, RolloutError
 
 
+@functools.cache
+def host_group() -> Any:
+    """A rank that waited in NCCL would keep its GPU busy, which a colocated engine needs."""
+    return dist.new_group(backend="gloo", timeout=timedelta(hours=1))
+
+
 def share(value: Any = None) -> Any:
     """The first rank's value, on every rank."""
     box = [value]
-    dist.broadcast_object_list(box)
+    dist.broadcast_object_list(box, group=host_group())
     return box[0]
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import concurrent.futures
 import contextlib
 import itertools
 import logging
@@ -14,6 +13,7 @@ from typing import TYPE_CHECKING
 import ray
 import torch.distributed as dist
 
+from rollout.adapters import parcel
 from rollout.adapters.packed import digest_of
 from rollout.adapters.packer import Packer
 from rollout.client.client import service_info
@@ -58,6 +58,8 @@ class AdapterSender:
             self._service = service_info(client)
             self._packer = adapter_packer(client)
             self._service.controller.call(Controller.attach_adapter, name, self._id, this_process(), force)
+            with parcel.shared(probe := self._id.encode()) as path:
+                self._shares_memory = self._service.controller.call(Controller.can_read, path, probe)
 
         ranks.decide(attach)
 
@@ -69,9 +71,12 @@ class AdapterSender:
             data = self._packer.pack(lora)
             key = f"{self._id}-{next(self._count)}"
             request = AdapterRequest(self._name, key, digest_of(data), clear_cache, as_label(step))
-            stored, sealed = ray.put(data), time.perf_counter()
-            while (pushed := controller.call(Controller.push_adapter, self._id, request, [stored])) is None:
-                pass  # the version is pinned
+            with (
+                parcel.shared(data) if self._shares_memory else contextlib.nullcontext(ray.put(data)) as given
+            ):
+                sealed = time.perf_counter()
+                while (pushed := controller.call(Controller.push_adapter, self._id, request, given)) is None:
+                    pass  # the version is pinned
             outcome, total_s = pushed.outcome, time.perf_counter() - began
             log.info(
                 "sync of adapter %r to version %d (step %s) in %.3f s, %d tokens to recompute",
@@ -80,7 +85,7 @@ class AdapterSender:
             return SyncReport(
                 version=pushed.version,
                 mode="staged",
-                transport="ray",
+                transport="shm" if self._shares_memory else "ray",
                 paused_s=outcome.paused_s,
                 total_s=total_s,
                 nbytes=nbytes,
@@ -106,11 +111,10 @@ class AdapterSender:
         self._ranks.decide(write)
 
     def close(self) -> None:
-        """A controller that is slow or gone is not waited for."""
+        """Wait for the kept copy. A controller that is gone is not waited for."""
         if self._ranks.rank == 0:
             with contextlib.suppress(RolloutError):
-                detached = self._service.controller.start(Controller.detach_adapter, self._name, self._id)
-                concurrent.futures.wait([detached], timeout=2)
+                self._service.controller.call(Controller.detach_adapter, self._name, self._id)
 
     def _gather(self) -> Lora:
         lora: Lora = {}

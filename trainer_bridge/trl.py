@@ -140,6 +140,11 @@ class RolloutGRPOTrainer(GRPOTrainer):
             ranks.gather(lambda: None if asleep else torch.cuda.empty_cache())
             ranks.decide(self.client.sleep if asleep else self.client.wake)
 
+    def _wait_for_all(self) -> None:
+        """On the host. A rank that waited in NCCL would keep its GPU busy, while its engine serves the others."""
+        if self._colocated:
+            Ranks(self._group).gather(lambda: None)
+
     def _leave_awake(self) -> None:
         """At a run's end, which may be one rank's error. So no rank waits for another."""
         torch.cuda.empty_cache()
@@ -186,6 +191,7 @@ class RolloutGRPOTrainer(GRPOTrainer):
             [self._sampling.model_copy(update={"n": n, "seed": seed}) for _, n in runs],
         )
 
+        self._wait_for_all()
         rows = [_row(sample, self._sampling.stop_token_ids[0]) for sample in samples]
         columns = {key: [row[key] for row in rows] for key in rows[0]}
         if self.tools:  # TRL makes the mask then
@@ -202,6 +208,7 @@ class RolloutGRPOTrainer(GRPOTrainer):
         finally:
             self._tool_turns = None
         self.last_trajectories = turns.joined(completion_ids, masks)
+        self._wait_for_all()
         self._report_failed()
         masks = [
             [0] * len(mask) if failed(each) else mask

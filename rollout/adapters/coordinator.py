@@ -16,9 +16,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import ray
 
 from rollout.adapters.packed import join_digests, require_digest
+from rollout.adapters.parcel import Bytes, Parcel
 from rollout.controller.fleet import Fleet
 from rollout.controller.state import Member
 from rollout.engine.actor import EngineActor
@@ -27,19 +27,24 @@ from rollout.protocol.messages import AdapterOutcome, AdapterRequest, AdapterVer
 from rollout.sync.shares import Corrupt
 
 log = logging.getLogger(__name__)
+_REPLY_S = 0.005
+"""A thread that began to write sooner would hold up the answer to the trainer."""
 
 
 class AdapterCoordinator:
     """Knows which adapters each engine holds. Their kept copies are files beside the base's."""
 
-    def __init__(self, fleet: Fleet) -> None:
+    def __init__(self, fleet: Fleet, held: Mapping[str, dict[str, int]]) -> None:
+        """`held` is what the engines of an earlier controller hold."""
         self.pushing = 0
         self.lost: dict[str, str] = {}
         """Why no engine can be given an adapter, until its next push."""
         self._fleet = fleet
-        self._held: dict[str, dict[str, int]] = {}
+        self._held = dict(held)
         self._bringing: dict[str, asyncio.Task[None]] = {}
         """Both are by engine."""
+        self._writing: dict[str, asyncio.Task[None]] = {}
+        """The write of each adapter's latest kept copy."""
         self._base_digest = (0, "")
 
     def served_by(self, member: Member) -> frozenset[str]:
@@ -47,83 +52,128 @@ class AdapterCoordinator:
         held, committed = self._held.get(member.id, {}), self._fleet.state.adapters
         return frozenset(name for name, push in committed.items() if held.get(name) == push.version)
 
+    def kept(self) -> bool:
+        """Whether every adapter has its kept copy."""
+        adapters = self._fleet.state.adapters.values()
+        return all(self._path(push.key).exists() for push in adapters)
+
+    async def written(self, name: str) -> None:
+        if name in self._writing:
+            await asyncio.shield(self._writing[name])
+
     # A push.
 
-    async def push(
-        self, request: AdapterRequest, data: ray.ObjectRef, fence: Callable[[], None]
-    ) -> AdapterOutcome:
+    async def push(self, request: AdapterRequest, data: Bytes, fence: Callable[[], None]) -> AdapterOutcome:
         """`fence` raises if another bridge has taken the adapter over. It is safe to repeat."""
-        fleet, outcome = self._fleet, SyncOutcome()
         self.pushing += 1
         try:
-            if (push := fleet.state.adapters.get(request.name)) is None or push.key != request.key:
-                push = await self._run(request, data, fence, outcome)
-            elif members := self._whole():  # an earlier controller died after the point of no return
-                await asyncio.gather(*map(self.bring, members))
+            with contextlib.closing(Parcel(data)) as parcel:
+                push = await self._run(request, parcel, fence, outcome := SyncOutcome())
         finally:
             self.pushing -= 1
-            kept = fleet.state.adapters.get(request.name)
-            if kept is None or kept.key != request.key:
-                self._remove(request.key)
         version, digest = self._base_digest
         return AdapterOutcome(
             push.version, join_digests(digest if version == push.base else "", push.digest), outcome
         )
 
     async def _run(
-        self, request: AdapterRequest, data: ray.ObjectRef, fence: Callable[[], None], outcome: SyncOutcome
+        self, request: AdapterRequest, parcel: Parcel, fence: Callable[[], None], outcome: SyncOutcome
     ) -> AdapterVersion:
-        fleet, began, members = self._fleet, time.perf_counter(), self._whole()
-        stage = request.name, request.key, request.digest, [data], request.clear_cache
-        kept, *failures = await asyncio.gather(
-            self._keep(request, data),
-            *(fleet.call(member, EngineActor.stage_adapter, *stage) for member in members),
-            return_exceptions=True,
-        )
-        failed = {
-            m.id: error
-            for m, error in zip(members, failures, strict=True)
-            if isinstance(error, BaseException)
-        }
-        if len(failed) == len(members):
-            _refuse_unverified(kept, [(e, error) for e, error in failed.items() if e in fleet.state.members])
-        elif isinstance(kept, Exception):
-            log.warning("adapter %r has no kept copy: %s", request.name, one_line(kept))
-        outcome.phases["transfer"] = time.perf_counter() - began
+        fleet, began, failed = self._fleet, time.perf_counter(), dict[str, SyncError]()
+        content = parcel.content
+
+        async def stage(member: Member, catch_up: bool) -> None:
+            try:
+                await self._stage(member, request, parcel, catch_up)
+            except Exception as error:  # noqa: BLE001 - it is this engine's alone, whatever it is
+                failed[member.id] = (
+                    error
+                    if isinstance(error, SyncError)
+                    else SyncError(one_line(error), "transfer", member.id)
+                )
+
+        members = self._whole()
+        await asyncio.gather(*(stage(member, request.clear_cache) for member in members))
         async with fleet.weights_lock:
-            fence()
-            state, replaced = fleet.state, fleet.state.adapters.get(request.name)
-            push = AdapterVersion(
-                request.name,
-                state.version + 1,
-                request.key,
-                request.digest,
-                state.committed.version,
-                request.step,
-            )
-            fleet.decide(lambda state: state.commit_adapter(push))  # the point of no return
-            self.lost.pop(push.name, None)
-            sound = [member for member in members if member.id not in failed]
+            late = [
+                member for member in self._whole() if member not in members
+            ]  # they were in a sync of the base
+            await asyncio.gather(*(stage(member, False) for member in late))
+            if not (sound := [member for member in members + late if member.id not in failed]):
+                for engine in failed.keys() & fleet.state.members.keys():
+                    raise failed[engine]
+                if fault := await asyncio.to_thread(self._write, request, content):
+                    raise SyncError(f"no engine is up, and {fault}", "transfer", "the fleet")
+            outcome.phases["transfer"] = time.perf_counter() - began
+            push, replaced = self._decide(request, fence)
             await asyncio.gather(
                 *(self._commit(member, push, request.clear_cache, outcome) for member in sound)
             )
             fleet.announce()
         outcome.lost_engines += failed
         outcome.phases["commit"] = time.perf_counter() - began - outcome.phases["transfer"]
-        if replaced is not None:
-            self._remove(replaced.key)
+        self._writing[push.name] = fleet.tasks.spawn(
+            self._keep(request, content, replaced, self._writing.get(push.name))
+        )
         return push
 
-    async def _keep(self, request: AdapterRequest, data: ray.ObjectRef) -> bool:
-        def write(content: Any) -> None:
-            require_digest(content, request.digest)
-            path = self._path(request.key)
-            path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-            path.write_bytes(content)
+    def _decide(
+        self, request: AdapterRequest, fence: Callable[[], None]
+    ) -> tuple[AdapterVersion, AdapterVersion | None]:
+        """The point of no return. Also returns the version that it replaces."""
+        fence()
+        state, last = self._fleet.state, self._fleet.state.adapters.get(request.name)
+        if last is not None and last.key == request.key:  # an earlier controller got this far
+            push, last = last, None
+        else:
+            versions = state.version + 1, request.key, request.digest, state.committed.version
+            push = AdapterVersion(request.name, *versions, request.step)
+            self._fleet.decide(lambda state: state.commit_adapter(push))
+        self.lost.pop(push.name, None)
+        return push, last
 
-        if keep := self._fleet.launch.config.sync.keep:
-            await asyncio.to_thread(write, await data)
-        return keep
+    async def _stage(
+        self, member: Member, push: AdapterRequest | AdapterVersion, parcel: Parcel, catch_up: bool
+    ) -> None:
+        data = await parcel.for_machine(member.info.machine if member.info else "")
+        await self._fleet.call(
+            member, EngineActor.stage_adapter, push.name, push.key, push.digest, data, catch_up
+        )
+
+    async def _keep(
+        self,
+        request: AdapterRequest,
+        content: Any,
+        replaced: AdapterVersion | None,
+        before: asyncio.Task[None] | None,
+    ) -> None:
+        """After the push has returned, write its kept copy and remove the one before."""
+        await asyncio.sleep(_REPLY_S)
+        if before is not None:
+            await before
+        if (
+            fault := await asyncio.to_thread(self._write, request, content)
+        ) and self._fleet.launch.config.sync.keep:
+            log.warning("only the engines hold adapter %r: %s", request.name, fault)
+        with contextlib.suppress(OSError):
+            if replaced is not None:
+                await asyncio.to_thread(self._path(replaced.key).unlink)
+
+    def _write(self, request: AdapterRequest, content: Any) -> str | None:
+        """Returns why there is no kept copy, if there is none."""
+        if not self._fleet.launch.config.sync.keep:
+            return "sync.keep is off"
+        path = self._path(request.key)
+        try:
+            if not path.exists():
+                require_digest(content, request.digest)
+                path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                (draft := path.with_suffix(".new")).write_bytes(content)
+                draft.replace(path)
+        except (OSError, Corrupt) as error:
+            path.with_suffix(".new").unlink(missing_ok=True)
+            return f"the kept copy cannot be written: {one_line(error)}"
+        return None
 
     async def _commit(
         self, member: Member, push: AdapterVersion, clear_cache: bool, outcome: SyncOutcome
@@ -170,51 +220,56 @@ class AdapterCoordinator:
     async def _bring(self, member: Member) -> None:
         fleet = self._fleet
         for push in self._lacking(member):
-            if (data := await self._fetch(push)) is None:
+            if (parcel := await self._fetch(push)) is None or push not in self._lacking(member):
                 continue
             try:
-                await fleet.call(
-                    member, EngineActor.stage_adapter, push.name, push.key, push.digest, [data], False
-                )
-            except SyncError as error:  # the bytes were sound, so the fault is in this engine
-                return fleet.lose(member, f"it cannot load adapter {push.name!r}: {error.cause}")
+                await self._stage(member, push, parcel, False)
+            except SyncError as error:
+                if self._holders(push):  # the bytes were sound, so the fault is in this engine
+                    return fleet.lose(member, f"it cannot load adapter {push.name!r}: {error.cause}")
+                self._give_up(push, f"{member.id} cannot load it ({error.cause})")
+                continue
             except RolloutError:
                 return None
             await self._commit(member, push, True, SyncOutcome())
             fleet.announce()
         return None
 
-    async def _fetch(self, push: AdapterVersion) -> ray.ObjectRef | None:
+    async def _fetch(self, push: AdapterVersion) -> Parcel | None:
         """From the kept copy, which holds no engine up, or else from a peer."""
         fleet = self._fleet
 
-        def put(content: bytes) -> ray.ObjectRef:
+        def checked(content: bytes) -> Parcel:
             require_digest(content, push.digest)
-            return ray.put(np.frombuffer(content, np.uint8))
+            return Parcel(np.frombuffer(content, np.uint8))
 
+        await self.written(push.name)
         try:
-            return await asyncio.to_thread(lambda: put(self._path(push.key).read_bytes()))
+            return await asyncio.to_thread(lambda: checked(self._path(push.key).read_bytes()))
         except (OSError, Corrupt) as error:
             kept = getattr(error, "strerror", None) or str(error)
-        holders = [peer for peer in fleet.started() if push.name in self.served_by(peer)]
-        for peer in holders:
+        for peer in self._holders(push):
             with contextlib.suppress(RolloutError):
                 return await asyncio.to_thread(
-                    put, await fleet.call(peer, EngineActor.export_adapter, push.name)
+                    checked, await fleet.call(peer, EngineActor.export_adapter, push.name)
                 )
-        if not holders and fleet.state.adapters[push.name] == push:
-            fleet.state.last_failure = self.lost[push.name] = (
-                f"no engine holds version {push.version}, of adapter {push.name!r}, and "
-                + (
-                    f"its kept copy cannot be read ({kept})"
-                    if fleet.launch.config.sync.keep
-                    else "sync.keep is off"
-                )
-                + ": push it again"
-            )
-            log.error("%s", self.lost[push.name])
-            fleet.changed()
+        if not self._holders(push):
+            keep = fleet.launch.config.sync.keep
+            self._give_up(push, f"its kept copy cannot be read ({kept})" if keep else "sync.keep is off")
         return None
+
+    def _give_up(self, push: AdapterVersion, why: str) -> None:
+        state = self._fleet.state
+        if state.adapters[push.name] == push:
+            cause = (
+                f"no engine holds version {push.version}, of adapter {push.name!r}, and {why}: push it again"
+            )
+            state.last_failure = self.lost[push.name] = cause
+            log.error("%s", cause)
+            self._fleet.changed()
+
+    def _holders(self, push: AdapterVersion) -> list[Member]:
+        return [member for member in self._fleet.started() if push.name in self.served_by(member)]
 
     def _lacking(self, member: Member) -> list[AdapterVersion]:
         served = self.served_by(member)
@@ -227,20 +282,3 @@ class AdapterCoordinator:
 
     def _path(self, key: str) -> Path:
         return self._fleet.store.folder / f"{key}.adapter"
-
-    def _remove(self, key: str) -> None:
-        """Freeing a large file takes long, so a thread does it."""
-        self._fleet.tasks.spawn(asyncio.to_thread(self._path(key).unlink, missing_ok=True))
-
-
-def _refuse_unverified(kept: object, refusals: list[tuple[str, BaseException]]) -> None:
-    """No engine has verified the push. It stands only if none that lives has refused it, and it is kept."""
-    for engine, error in refusals:
-        raise error if isinstance(error, SyncError) else SyncError(one_line(error), "transfer", engine)
-    if kept is not True:
-        why = (
-            f"the kept copy cannot be written: {one_line(kept)}"
-            if isinstance(kept, Exception)
-            else "sync.keep is off"
-        )
-        raise SyncError(f"no engine is up, and {why}", "transfer", "the fleet")

@@ -11,8 +11,6 @@ import contextlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-import ray
-
 from rollout.errors import SyncError
 from rollout.protocol.messages import AdapterVersion, CommitResult, Committed
 from scheduler_ext import core_calls
@@ -21,8 +19,8 @@ from scheduler_ext.protocol import ADAPTER_STEPS
 if TYPE_CHECKING:
     from rollout.engine.core import VllmCore
 
-OnEachNode = Callable[[ray.ObjectRef], contextlib.AbstractAsyncContextManager[list[str]]]
-"""Gives a file with an object's bytes on each of the engine's nodes."""
+OnEachNode = Callable[[Any], contextlib.AbstractAsyncContextManager[list[str]]]
+"""Gives a file with some bytes on each of the engine's nodes."""
 _CATCH_UP_POLL_S = 0.002
 
 
@@ -39,7 +37,7 @@ class EngineAdapters:
         self._recomputing: set[str] = set()
         """Those whose last push cleared running requests' KV, which they may not have back yet."""
 
-    async def stage(self, name: str, key: str, digest: str, data: ray.ObjectRef) -> None:
+    async def stage(self, name: str, key: str, digest: str, data: Any) -> None:
         """Have every rank verify an adapter and find its place in the model. Nothing that runs is changed."""
         async with self._files(data) as paths:
             await self._on_ranks("verify", "stage", name, key, digest, paths)

@@ -77,7 +77,7 @@ class Packer:
         name = weight.removesuffix(_WEIGHT)
         if weight not in self._shapes or (self._adaptable is not None and name not in self._adaptable):
             raise WeightsError(
-                f"engines cannot adapt {module}, as they adapt only the text model's dense linear layers: "
+                f"engines cannot adapt {module} of this model: "
                 f"leave it out of target_modules, or {MERGE_INSTEAD}"
             )
         if len(down) != 2 or up[1:] != down[:1] or sorted((up[0], down[1])) != sorted(self._shapes[weight]):

@@ -18,7 +18,7 @@ from torch import Tensor
 from rollout.adapters import packed
 from rollout.adapters.copy_plan import CopyPlan
 from rollout.compat.lora import LoraLayers
-from rollout.errors import one_line
+from rollout.errors import WeightsError, one_line
 from rollout.models.layout import TensorSpec
 from rollout.sync.shares import Corrupt
 
@@ -39,17 +39,16 @@ class AdapterSlots:
     """`stage` has no effect on what runs. `switch` comes between the same two steps on every rank."""
 
     def __init__(self, runner: Any) -> None:
-        self.on_device = True
-        """False while the engine sleeps without its weights."""
         self._layers, self._device = LoraLayers(runner), runner.device
         self._node = runner.parallel_config.node_rank
+        self._dtype = str(runner.model_config.dtype).removeprefix("torch.")
         self._staged: dict[str, _Adapter] = {}
         self._held: dict[str, _Adapter] = {}
         self._slots: list[_Adapter | None] = [None] * self._layers.slots
         self._names: dict[str, int] = {}
         """The slot of each adapter that has one, with the least recently used first."""
         self._written: list[CopyPlan | None] = [None] * self._layers.slots
-        self._versions = self._in_step = self._slot_versions()
+        self._versions = self._slot_versions()
         self._layers.before_each_step(self._activate)
 
     def run(self, step: str, args: Sequence[Any]) -> dict[str, Any]:
@@ -60,11 +59,19 @@ class AdapterSlots:
             return {"error": one_line(error)}
 
     def adaptable(self, specs: Iterable[TensorSpec]) -> list[str]:
-        """The checkpoint's layers for which this rank has slots."""
-        names = (
-            s.name.removesuffix(".weight") for s in specs if len(s.shape) == 2 and s.name.endswith(".weight")
-        )
-        return [name for name in names if self._layers.find(name)]
+        """The checkpoint's layers that this rank can adapt."""
+        found = []
+        for name, shape, _ in specs:
+            if (
+                len(shape) == 2
+                and name.endswith(".weight")
+                and self._layers.find(layer := name.removesuffix(".weight"))
+            ):
+                header = packed.Header(self._dtype, (packed.Layer(layer, 1, shape[1], shape[0]),))
+                with contextlib.suppress(WeightsError, ValueError, RuntimeError):
+                    CopyPlan(header.encode(), self._layers)
+                    found.append(layer)
+        return found
 
     def stage(self, name: str, key: str, digest: str, paths: Sequence[str]) -> None:
         """`paths` has a file on each node."""
@@ -83,15 +90,12 @@ class AdapterSlots:
         return key in self._staged
 
     def switch(self, key: str, version: int) -> None:
-        """Run every later step with what was staged. If its load fails here, it is tried again when it is needed."""
+        """Run every later step with what was staged."""
         adapter, keys = self._staged[key], list(self._staged)
         for earlier in keys[: keys.index(key) + 1]:
             if self._staged[earlier].name == adapter.name:
                 del self._staged[earlier]
         adapter.version, self._held[adapter.name] = version, adapter
-        if adapter.name in self._names and self.on_device:
-            with contextlib.suppress(Corrupt):
-                self._load(self._names[adapter.name], adapter)
 
     def export(self, name: str) -> bytes:
         return bytes(self._held[name].data) if self._layers.is_first_rank else b""
@@ -102,7 +106,7 @@ class AdapterSlots:
 
     def versions_at(self, positions: Tensor) -> Tensor:
         """For the witness: the version in the slot that the kernels used for each of these tokens, or 0 for none."""
-        return self._in_step[self._layers.slot_of_each_token()[positions]]
+        return self._versions[self._layers.slot_of_each_token()[positions]]
 
     def _activate(self, wanted: dict[str, int]) -> None:
         """Give a slot to each adapter of the coming step. `wanted` has vLLM's number for each."""
@@ -116,7 +120,6 @@ class AdapterSlots:
                 self._layers.assign(self._names[name], number)
             if self._slots[self._names[name]] is not self._held[name]:
                 self._load(self._names[name], self._held[name])
-        self._in_step = self._versions
 
     def _load(self, slot: int, adapter: _Adapter) -> None:
         self._slots[slot] = None

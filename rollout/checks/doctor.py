@@ -50,9 +50,9 @@ def examine(config: ServiceConfig | None, address: str | None, timeout_s: float)
             else:
                 yield (check := _check(step.__name__, step))
                 broken = check.name if check.result == "fail" else None
-        if exam.kind == "gloo":
+        if exam.kind not in (None, "nccl"):
             yield Check(
-                "NCCL", "not checked", "weights travel over gloo here; NCCL needs a GPU for each rank"
+                "NCCL", "not checked", f"weights travel over {exam.kind} here; NCCL needs a GPU for each rank"
             )
     finally:
         for probe in exam.probes:

@@ -70,7 +70,10 @@ def verify(
     cluster.acquire(address, trainer_gpus=config.trainer_gpus)
     try:
         device = placement.resolve_device(config, cluster.resources())
-        if config.sync.transport == "nccl":  # `auto` is NCCL too wherever this process has a GPU to push from
+        if config.sync.transport in (
+            "nccl",
+            "ipc",
+        ):  # `auto` is NCCL too wherever this process has a GPU to push from
             config = config.replace(sync={"transport": "auto"})
         cases, skipped = plan(config, device, quick, fault)
         matrix = Matrix([], skipped)
@@ -108,7 +111,9 @@ def verify(
                         runner.run(case, (crowd if case.preemption else samples) * config.engines)
                     )
                 transports |= runner.transports
-        if "nccl" not in transports:
+        if config.colocate and device == "cuda":
+            skipped.append("CUDA IPC: the weights were pushed from host memory; `rollout doctor` tests it")
+        elif "nccl" not in transports:
             lack = "there is no GPU" if device == "cpu" else "none of trainer_gpus is on this process's node"
             skipped.append("NCCL: no weights went over it" + ("" if on_gpu else f", since {lack}"))
         return matrix
@@ -120,7 +125,8 @@ class _Runner:
     """Runs cases on one service. Version n is the checkpoint with noise seeded by n, made when needed."""
 
     def __init__(self, client: RolloutClient, push: Push, max_tokens: int) -> None:
-        gpus = client.trainer_gpus() if torch.cuda.is_available() else []
+        self._colocated = service_info(client).launch.config.colocate
+        gpus = client.trainer_gpus() if torch.cuda.is_available() and not self._colocated else []
         self.device = f"cuda:{gpus[0]}" if gpus else "cpu"
         """The device that pushes and rescores. It is never an engine's GPU."""
         self.tokenizer = service_info(client).codec.tokenizer
@@ -174,9 +180,13 @@ class _Runner:
                 self._on_engines(EngineActor.drill, core_calls.rollout_arm, case.fault)
             if provoked_by == "preempt":
                 self._on_engines(EngineActor.drill, core_calls.rollout_preempt, 4)
+            if sleeps := self._colocated and case.clear_cache and not case.fault:
+                client.sleep()
             if case.clear_cache is not None:
                 report = self._push(client, self._model(client.version + 1), clear_cache=case.clear_cache)
                 self.transports.add(report.transport)
+            if sleeps:
+                client.wake()
             held = time.perf_counter() - held
             client.resume()
         return job.result(), time.perf_counter() - began - held

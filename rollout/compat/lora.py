@@ -35,7 +35,9 @@ class LoraLayers:
         self._mapper = mapper and mapper.get_rename_mapper()
         self._kernels = next(iter(self._manager.punica_wrapper_mapping.values()))
         self._members = {
-            name: self._manager.packed_modules.get(name, [name]) for name in self._manager.modules
+            name: self._manager.packed_modules.get(name, [name])
+            for name, module in self._manager.modules.items()
+            if not getattr(module, "is_mla_kv_b_proj", False)  # a prefill would run its base alone
         }
         self._places = {m: (name, i) for name, each in self._members.items() for i, m in enumerate(each)}
 
@@ -47,7 +49,8 @@ class LoraLayers:
 
     def set_first_slot(self, module: str, factors: Mapping[int, tuple[Tensor, Tensor]]) -> None:
         """`factors` are by the places that `find` gives."""
-        pairs = [factors.get(place, (None, None)) for place in range(len(self._members[module]))]
+        # One layer may fill two places, as a key that is also the value does.
+        pairs = [factors.get(self._places[member][1], (None, None)) for member in self._members[module]]
         arguments = map(list, zip(*pairs, strict=True)) if len(pairs) > 1 else pairs[0]
         self._manager.modules[module].set_lora(0, *arguments)
 

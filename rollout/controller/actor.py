@@ -18,6 +18,7 @@ import ray
 from ray.util.placement_group import placement_group_table, remove_placement_group
 
 from rollout import cluster
+from rollout.adapters import parcel
 from rollout.controller import placement
 from rollout.controller.launcher import EngineLauncher
 from rollout.controller.metrics import Metrics
@@ -89,7 +90,7 @@ class Controller:
         state = stored or FleetState(launch.config.engines, recovery.max_restarts, recovery.start_timeout_s)
         state.incarnation += 1
         launcher = EngineLauncher(launch, state, self._store)
-        await recover(state, launcher, CONFIRM_S if stored else recovery.stall_timeout_s)
+        adapters = await recover(state, launcher, CONFIRM_S if stored else recovery.stall_timeout_s)
         if state.members or stored:
             log.warning(
                 "the controller has restarted, at version %d with %d engines",
@@ -104,7 +105,7 @@ class Controller:
                     f"cannot use {self._folder.parent} as sync.keep_dir: {error.strerror}"
                 ) from None
         self._metrics.adopt(state.members)
-        fleet = Supervisor(launch, state, self._store, launcher)
+        fleet = Supervisor(launch, state, self._store, launcher, adapters)
         self._pins = Pins(recovery.client_timeout_s, state.pins, time.monotonic())
         self._adopted = fleet.adopt()
         fleet.tasks.spawn(self._tend(fleet))
@@ -214,7 +215,7 @@ class Controller:
             last_failure=state.last_failure,
             trainer_gpus=fleet.launcher.placer.reservation.describe(),
             step=state.step,
-            kept=not state.committed.version or not fleet.restorer.kept_copy_fault(),
+            kept=fleet.adapters.kept() and not (state.committed.version and fleet.restorer.kept_copy_fault()),
             adapters=state.versions.adapters,
             asleep=bool(state.pause.sleep),
         )
@@ -284,7 +285,7 @@ class Controller:
 
     async def scale(self, engines: int) -> None:
         fleet, config = await self._fleet(), self._launch.config.replace(engines=engines)
-        if engines > fleet.state.target and fleet.waits_for_wake:
+        if fleet.waits_for_wake and engines > len(fleet.state.staying()):
             raise ServiceError("a new engine needs memory that the trainer has now: wake the service first")
         if engines > fleet.state.target and not config.recovery.wait_for_nodes_s:
             nodes = cluster.resources()
@@ -424,15 +425,19 @@ class Controller:
         fleet.state.adapter_bridges[name] = bridge, trainer
         fleet.changed()
 
+    async def can_read(self, path: str, expected: bytes) -> bool:
+        return parcel.can_read(path, expected)
+
     async def detach_adapter(self, name: str, bridge: str) -> None:
         if (fleet := await self._fleet()).state.adapter_bridges.get(name, ("",))[0] == bridge:
             fleet.state.adapter_bridges[name] = bridge, None
             fleet.changed()
+        await fleet.adapters.written(name)
 
     async def push_adapter(
-        self, bridge: str, request: AdapterRequest, data: list[Any]
+        self, bridge: str, request: AdapterRequest, data: parcel.Bytes
     ) -> AdapterOutcome | None:
-        """`data` has the object of its bytes. None while the version is pinned: then ask again."""
+        """`data` is its packed bytes. None while the version is pinned: then ask again."""
         fleet = await self._fleet()
 
         def fence() -> None:
@@ -445,7 +450,7 @@ class Controller:
             await fleet.next_change(_PIN_POLL_S)
             return None
         try:
-            pushed = await fleet.adapters.push(request, data[0], fence)
+            pushed = await fleet.adapters.push(request, data, fence)
         except SyncError:
             self._metrics.count("sync_failures")
             raise

@@ -24,8 +24,11 @@ CONFIRM_S = 2.0
 """How long the engines get to answer if the stored state was found, and they only confirm it."""
 
 
-async def recover(state: FleetState, launcher: EngineLauncher, timeout_s: float) -> None:
-    """Add to `state` the engines that it does not know of, and any later version or pause that they hold."""
+async def recover(state: FleetState, launcher: EngineLauncher, timeout_s: float) -> dict[str, dict[str, int]]:
+    """Add to `state` the engines that it does not know of, and any later version or pause that they hold.
+
+    Returns the version of each adapter that each engine holds.
+    """
     placed = launcher.placed()
     if unknown := {number: alive for number, alive in placed.items() if number >= state.launched}:
         log.warning("the stored state is lost or out of date; recovering it from the engines")
@@ -44,9 +47,9 @@ async def recover(state: FleetState, launcher: EngineLauncher, timeout_s: float)
             pass  # the supervisor will find it dead or frozen
         return None
 
-    for committed, pause, turn, adapters in filter(
-        None, await asyncio.gather(*map(ask, state.members.values()))
-    ):
+    answers = zip(list(state.members), await asyncio.gather(*map(ask, state.members.values())), strict=True)
+    holdings = {engine: answer for engine, answer in answers if answer is not None}
+    for committed, pause, turn, adapters in holdings.values():
         if committed.version > state.committed.version:
             log.warning("an engine holds version %d, which the stored state lacked", committed.version)
             state.commit(committed)
@@ -56,3 +59,4 @@ async def recover(state: FleetState, launcher: EngineLauncher, timeout_s: float)
         state.was_ready |= bool(unknown or state.version)  # so an engine that dies now is replaced
         state.pause = max(state.pause, pause)
         state.incarnation = max(state.incarnation, turn.incarnation + 1)
+    return {engine: {push.name: push.version for push in each.adapters} for engine, each in holdings.items()}

@@ -85,15 +85,11 @@ class Restorer:
                 fleet.changed()
             self._settled[member.id].set()
             asked = set[str]()
-            while not (
-                whole
-                or (
-                    fleet.state.pause.sleep and await self._from_kept(member, target)
-                )  # a peer would have to wake
-                or await self._from_peers(member, target, asked)
-                or await self._from_kept(member, target)
-            ):
-                self._leave_waiting(member, target)
+            while not whole:
+                if not fleet.waits_for_wake:  # or else a sync, too, may bring the weights
+                    if whole := await self._from_elsewhere(member, target, asked):
+                        break
+                    self._leave_waiting(member, target)
                 await fleet.next_change(fleet.ping_s)
             await self._bring_adapters(member)
         except Exception as error:  # noqa: BLE001 - an engine that cannot be restored goes, whatever the cause
@@ -102,6 +98,13 @@ class Restorer:
             self.discard(member)
             fleet.state.restored(member, True, time.time())
             fleet.changed()
+
+    async def _from_elsewhere(self, member: Member, target: Committed, asked: set[str]) -> bool:
+        if self._fleet.state.pause.sleep and await self._from_kept(
+            member, target
+        ):  # a peer would have to wake
+            return True
+        return await self._from_peers(member, target, asked) or await self._from_kept(member, target)
 
     async def _from_peers(self, member: Member, target: Committed, asked: set[str]) -> bool:
         fleet, sync = self._fleet, self._fleet.launch.config.sync

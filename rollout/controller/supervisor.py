@@ -12,7 +12,7 @@ import dataclasses
 import itertools
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 import ray
@@ -46,8 +46,14 @@ class Supervisor:
     """Owns the `FleetState`, and makes every call from the controller to an engine."""
 
     def __init__(
-        self, launch: Launch, state: FleetState, store: StateStore, launcher: EngineLauncher
+        self,
+        launch: Launch,
+        state: FleetState,
+        store: StateStore,
+        launcher: EngineLauncher,
+        adapters: Mapping[str, dict[str, int]],
     ) -> None:
+        """`adapters` is what `recover` returns."""
         self.launch, self.state, self.launcher = launch, state, launcher
         self.model = store.load("model", ModelInfo)
         self.handles: dict[str, Any] = {}
@@ -55,12 +61,13 @@ class Supervisor:
         self.health: dict[str, Health] = {}
         self.weights_lock = asyncio.Lock()
         """Held by a sync. No restore begins, and no engine is retired, meanwhile."""
-        self.store, self.adapters = WeightStore(store.folder), AdapterCoordinator(self)
+        self.store, self.adapters = WeightStore(store.folder), AdapterCoordinator(self, adapters)
         self.restorer = Restorer(self, self.adapters.bring)
         self.store.reopen(state.committed)
         self.linked: dict[str, str] = {}
         """The engines whose group with the bridge is known to work, and each group's transport."""
         self._turns = itertools.count(1)
+        self._shares_gpus, self._changing_hands = launch.config.colocate and launch.device == "cuda", 0
         self.revision = 0
         self.tasks = BackgroundTasks()
         self._store, self._recovery = store, launch.config.recovery
@@ -186,35 +193,50 @@ class Supervisor:
 
     async def set_asleep(self, asleep: bool) -> None:
         """It waits for a sync to end. If an engine finds no memory to wake in, all sleep on, and it raises."""
-        async with self.weights_lock:
-            if self.state.pause.sleep and self.state.unserved_since is not None:
-                self.state.unserved_since = time.time()  # a replacement may have waited for this
-            if asleep:
-                self.linked.clear()
-            if failure := await self._tell_all(self.state.pause.then(asleep=asleep)):
-                raise failure
+        self._changing_hands += 1
+        try:
+            while asleep and self._shares_gpus and any(m.info is None for m in self.state.members.values()):
+                await self.next_change(
+                    self.ping_s
+                )  # an engine that is starting will take its memory, then sleep
+            async with self.weights_lock:
+                if self.state.pause.sleep and self.state.unserved_since is not None:
+                    self.state.unserved_since = time.time()  # a replacement may have waited for this
+                if asleep:
+                    self.linked.clear()
+                if failure := await self._tell_all(self.state.pause.then(asleep=asleep), surely=True):
+                    raise failure
+        finally:
+            self._changing_hands -= 1
         self.top_up()
 
     @property
     def waits_for_wake(self) -> bool:
-        """An engine that started now would take memory that the trainer counts on."""
-        return bool(self.state.pause.sleep) and self.launch.config.colocate and self.launch.device == "cuda"
+        """An engine that started or was restored now would take memory that the trainer counts on."""
+        return self._shares_gpus and bool(self.state.pause.sleep or self._changing_hands)
 
-    async def _tell_all(self, pause: Pause) -> NoMemory | None:
+    async def _tell_all(self, pause: Pause, surely: bool = False) -> NoMemory | None:
         self.state.pause = pause
         self.changed()
-        return next(filter(None, await asyncio.gather(*map(self._send_pause, self.started()))), None)
+        return next(
+            filter(None, await asyncio.gather(*(self._send_pause(m, surely) for m in self.started()))), None
+        )
 
-    async def _send_pause(self, member: Member) -> NoMemory | None:
+    async def _send_pause(self, member: Member, surely: bool = False) -> NoMemory | None:
+        """With `surely` it waits for an engine that cannot be reached, until that answers or is dropped."""
+
+        def send() -> Awaitable[None]:
+            return self.call(member, EngineActor.set_pause, self.state.pause)
+
         try:
-            await self.call(member, EngineActor.set_pause, self.state.pause)
+            await (self.until_reached(send) if surely else send())
         except Unreachable:
             pass  # it is sent again after the next ping
         except NoMemory as error:
             if not self.state.pause.sleep:
                 self.state.last_failure = str(error)
                 self.linked.clear()
-                await self._tell_all(self.state.pause.then(asleep=True))
+                await self._tell_all(self.state.pause.then(asleep=True), surely)
             return error
         except Exception as error:  # noqa: BLE001 - an engine that cannot be paused goes, whatever the cause
             self.lose(member, one_line(error))

@@ -220,9 +220,8 @@ class EngineActor:
         """Run a step of a sync, which is one of `EngineUpdater`'s methods."""
         return await step(self.updater, *args, **kwargs)
 
-    async def stage_adapter(self, name: str, key: str, digest: str, data: list[Any], catch_up: bool) -> None:
-        """`data` has the object of its bytes. If Ray itself fetched that, its loss would look like this actor's."""
-        await self.adapters.stage(name, key, digest, data[0])
+    async def stage_adapter(self, name: str, key: str, digest: str, data: Any, catch_up: bool) -> None:
+        await self.adapters.stage(name, key, digest, data)
         if catch_up:
             await self.adapters.catch_up(name, lambda: self.updater.running)
 

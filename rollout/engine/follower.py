@@ -46,15 +46,10 @@ def kept_copy(
     return local_copy(committed, controller, Path(scratch), launch.config.sync.timeout_s)
 
 
-async def write_object(data: ray.ObjectRef, scratch: str) -> str:
-    """The path of a new file that has an object's bytes."""
-
-    def write(content: Any) -> str:
-        with tempfile.NamedTemporaryFile(dir=scratch, delete=False) as file:
-            file.write(content)
-        return file.name
-
-    return await asyncio.to_thread(write, await data)
+def _write_file(data: Any, scratch: str) -> str:
+    with tempfile.NamedTemporaryFile(dir=scratch, delete=False) as file:
+        file.write(data)
+    return file.name
 
 
 class FollowerActor:
@@ -92,8 +87,8 @@ class FollowerActor:
                 return []
             return await self._kept.enter_async_context(kept_copy(self._launch, committed, self._scratch))
 
-    async def write_file(self, data: list[ray.ObjectRef]) -> str:
-        return await write_object(data[0], self._scratch)
+    async def write_file(self, data: Any) -> str:
+        return await asyncio.to_thread(_write_file, data, self._scratch)
 
     async def remove_file(self, path: str) -> None:
         os.unlink(path)
@@ -141,10 +136,13 @@ class Followers:
                 call(actor, FollowerActor.hold_kept, None)
 
     @contextlib.asynccontextmanager
-    async def files(self, data: ray.ObjectRef, scratch: str) -> AsyncIterator[list[str]]:
-        """A file with an object's bytes on each node, for the workers to map."""
-        theirs = [call(actor, FollowerActor.write_file, [data]) for actor in self._actors]
-        paths = await asyncio.gather(write_object(data, scratch), *theirs)
+    async def files(self, data: Any, scratch: str) -> AsyncIterator[list[str]]:
+        """A file with these bytes on each node, for the workers to map. They may be one already."""
+        if isinstance(data, str):
+            yield [data]
+            return
+        theirs = [call(actor, FollowerActor.write_file, data) for actor in self._actors]
+        paths = await asyncio.gather(asyncio.to_thread(_write_file, data, scratch), *theirs)
         try:
             yield paths
         finally:

@@ -48,6 +48,10 @@ def configure(launch: Launch, folder: Path, draft_folder: Path | None = None) ->
     support.check_model(model)
 
     dtype = str(model.dtype).removeprefix("torch.")
+    if launch.config.lora and launch.device == "cuda" and dtype == "float32":
+        raise ConfigError(
+            "vLLM's LoRA kernels for GPUs take only bfloat16 and float16: set `dtype` to one of them"
+        )
     layout = read_layout(str(folder), dtype)
     support.check_layout(layout)
     draft_layout = read_draft_layout(str(draft_folder), dtype) if draft_folder else None

@@ -302,6 +302,7 @@ class SyncPlan:
     """The key of the push that all of them hold, if there is one."""
     cramped: bool
     """Some have no staging space."""
+    asleep: bool = False
 
 
 @dataclass(frozen=True)

@@ -32,7 +32,7 @@ _UNSERVED = {
     "use_bdlora": "block-diagonal LoRA",
     "arrow_config": "Arrow routing",
 }
-_CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+_CHANGES_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "astra")
 
 
 class Factors(NamedTuple):

@@ -191,6 +191,7 @@ class Sync:
             ],
             base=committed.key if all(map(fleet.state.is_whole, members)) else None,
             cramped=asleep or any(map(_is_cramped, members)),
+            asleep=asleep,
         )
 
     async def _await_delivery(self) -> Delivery:

@@ -184,7 +184,7 @@ class EngineUpdater:
         """Offer the weights to another engine, and go on serving. Returns what `borrow` needs."""
         if not self.weights_valid or self.version != version:
             raise SyncError(f"it does not hold version {version}", "restore", self._id)
-        if self.pause.sleep:
+        if self.pause.sleep or self._memory != "all":
             async with self._step_lock:
                 await self._take_weights()
                 return await self._loader.lend(key, host, bucket_bytes, timeout_s)
@@ -223,11 +223,12 @@ class EngineUpdater:
     async def _sleep(self) -> None:
         self._slept = self.pause.sleep
         await self.await_read_back()
-        if self._memory != "none":
-            async with self._pause_lock:
-                self._memory, self._away = "none", True
-                await self._within_deadline(self._core.pause(True))
-            await self._loader.free_memory()
+        async with (
+            self._pause_lock
+        ):  # also if it seems to hold nothing, since a cancelled step may have taken some
+            self._memory, self._away = "none", True
+            await self._within_deadline(self._core.pause(True))
+        await self._loader.free_memory()
 
     async def _take_weights(self) -> None:
         if self._memory == "none":
@@ -241,11 +242,13 @@ class EngineUpdater:
         except NoMemory:
             self._memory, self._away = "none", True
             raise
+        self._memory = "weights"
         if self._away and self.weights_valid:
             await self._release(self.committed)  # which reads the weights back
         self._memory, self._slept = "all", 0
 
     async def _load(self, key: str | None, clear_cache: bool, load: Callable[[], Awaitable[None]]) -> None:
+        await self._take_weights()
         await self._hold(clear_cache)
         self._loaded = None
         await load()
@@ -253,7 +256,6 @@ class EngineUpdater:
 
     async def _hold(self, clear_cache: bool) -> None:
         await self.await_read_back()
-        await self._take_weights()
         self.weights_valid = False
         async with self._pause_lock:
             # This is needed under a user's pause too, since that pause cleared nothing.
@@ -263,6 +265,7 @@ class EngineUpdater:
 
     async def _release(self, target: Committed) -> CommitResult:
         core, version = self._core, target.version
+        await self._take_weights()
         await self._adapters.rebase(target)
         calls = asyncio.gather(core.set_version(version), core.stats(), self._loader.begin_read_back(version))
         _, stats, _ = await self._within_deadline(calls)

@@ -35,6 +35,11 @@ class Memory:
         self._intake.use(staging.Space((nothing, nothing), image))
         if not self._asleep:
             self._asleep = True
+            with (
+                torch.inference_mode()
+            ):  # or the empty step that follows a cancel would write these to freed memory
+                for _ in range(self._worker.parallel_config.pipeline_parallel_size):
+                    self._worker.model_runner.update_pp_decode_requests()
             try:
                 self._worker.sleep(_KEEP_WEIGHTS_ON_THE_HOST)
             except (

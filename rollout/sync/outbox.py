@@ -39,8 +39,9 @@ class Outbox:
         self._holdings, self._device = holdings, device
         self._buffers = [staging.allocate(schedule.largest, device) for _ in range(2)]
         neighbours = min(len(route.senders), torch.cuda.device_count() or len(route.senders))
+        on_gpu = device.type == "cuda"  # or else rounds are sent from the shadow itself
         self.shadow = (
-            staging.allocate_on_host(schedule.nbytes, neighbours, device.type == "cuda") if shadowed else None
+            staging.allocate_on_host(schedule.nbytes, neighbours, on_gpu, not on_gpu) if shadowed else None
         )
         self._views = RoundViews([each.pieces for each in schedule.rounds], shares.specs)
         self._needs = [

@@ -29,6 +29,7 @@ Staging = Literal["device", "host", "none"]
 _DEVICE_SHARE = 1 / 3
 """The most that `auto` takes of the GPU memory that would otherwise hold the KV cache."""
 _HOST_SHARE = 1 / 2
+_descriptors: dict[int, int] = {}
 
 
 def choose_staging(requested: str, nbytes: int, device_room: int | None, host_room: int) -> Staging:
@@ -77,9 +78,11 @@ def allocate(nbytes: int, device: torch.device) -> Tensor:
     return torch.frombuffer(pages, dtype=torch.uint8)
 
 
-def allocate_on_host(nbytes: int, sharers: int = 1, pinned: bool = False) -> Tensor:
+def allocate_on_host(nbytes: int, sharers: int = 1, pinned: bool = False, shared: bool = False) -> Tensor:
     """Like `allocate`, but in a temporary file if `sharers` processes that each took as much would crowd the host."""
     if nbytes * sharers <= host_room() * _HOST_SHARE or not nbytes:
+        if shared and nbytes:
+            return allocate_shared(nbytes)
         return pin(allocate(nbytes, HOST)) if pinned else allocate(nbytes, HOST)
     log.warning("%.1f GiB of weights do not fit in host memory, and go to a temporary file", nbytes / 2**30)
     with tempfile.TemporaryFile() as file:
@@ -87,6 +90,23 @@ def allocate_on_host(nbytes: int, sharers: int = 1, pinned: bool = False) -> Ten
             file.fileno(), 0, nbytes
         )  # a write to a page that the disk lacks kills the process
         return torch.frombuffer(mmap.mmap(file.fileno(), nbytes), dtype=torch.uint8)
+
+
+def allocate_shared(nbytes: int) -> Tensor:
+    """Zeroed host bytes that another process can map, from their `descriptor_of`.
+
+    They are a file with no name, which needs no room in `/dev/shm`, and goes with its last process however that ends.
+    """
+    os.ftruncate(descriptor := os.memfd_create("rollout-weights"), nbytes)
+    data = torch.frombuffer(pages := mmap.mmap(descriptor, nbytes), dtype=torch.uint8)
+    _descriptors[address := data.data_ptr()] = descriptor
+    weakref.finalize(pages, lambda: os.close(_descriptors.pop(address)))
+    return data
+
+
+def descriptor_of(data: Tensor) -> int | None:
+    """Of the memory that it is a view of, if that is from `allocate_shared`."""
+    return _descriptors.get(data.untyped_storage().data_ptr()) if data.is_cpu else None
 
 
 def pin(data: Tensor) -> Tensor:

@@ -145,6 +145,10 @@ class SyncClient:
             if self._steering is not None:
                 self._steering.abandon(error)
             raise
+        if (
+            plan.asleep
+        ):  # the next sleep would end the groups anyway, and their buffers are in the engines' way
+            sender.drop(sender.links)
         assert sums is not None
         shipper.base = Base(key, sums) if shipper.outbox.shadow is not None else None
         if plan.engines:

@@ -206,14 +206,11 @@ class WorkerSteps:
 
     def free_memory(self) -> None:
         if self.adapters:
-            self.adapters.on_device = False
             self.adapters.forget_slots()
         self._memory.free()
 
     def take_memory(self, everything: bool) -> None:
         self._memory.take(everything)
-        if self.adapters:
-            self.adapters.on_device = True
 
     # A restore.
 

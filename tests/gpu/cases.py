@@ -3,13 +3,14 @@
 import itertools
 import os
 import random
+import signal
 from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
 
-from rollout.errors import WeightsError
+from rollout.errors import SyncError, WeightsError
 from rollout.models.fp8 import Fp8
 from rollout.models.layout import TensorSpec
 from rollout.sync import checksum, kept
@@ -142,7 +143,7 @@ class ChecksumCases(OnDevice):
 
 class WireCases(OnDevice):
     transport: str
-    """That of the one-rank group. Two ranks always use gloo, since they share the one GPU."""
+    """That of the one-rank group. Two ranks never use NCCL, since they share the one GPU."""
 
     def test_a_one_rank_group_exchanges_and_aborts(self, monkeypatch):
         monkeypatch.delenv("TORCH_NCCL_BLOCKING_WAIT", raising=False)
@@ -342,3 +343,36 @@ class WireCases(OnDevice):
                 with pytest.raises(Corrupt, match=cause):
                     rank.load_kept(paths, trainer.manifest)
                     verified([rank], trainer.manifest)
+
+
+class SharedMemoryCases(OnDevice):
+    transport: str
+
+    @pytest.mark.parametrize("direct", [True, False])
+    def test_sharded_senders_reach_ranks_in_other_processes(self, direct):
+        shares, layout = split(SPECS, 2), random_layout(random.Random(0), SPECS, 3)
+        boxes = [[(i, box) for i, spec in enumerate(SPECS) for box in held[spec.name]] for held in layout]
+        with Rig() as rig:
+            trainer = rig.local(Trainer, shares, device=self.device, boxes=boxes, transport=self.transport)
+            ranks = [rig.remote(Rank, shares, rank, self.device) for rank in (0, 1)]
+            for seed in (1, 2):  # the second group follows one that was aborted
+                rig.connect(trainer, ranks)
+                rig.push(trainer, ranks, seed, direct)
+                rig.push(trainer, ranks, tensors := nudged(masters(seed), seed), delta=True)
+                assert trainer.was_delta and all(rank.holds(tensors) for rank in ranks)
+
+    @pytest.mark.parametrize(("blow", "timeout_s"), [(signal.SIGKILL, PATIENCE_S), (signal.SIGSTOP, 5)])
+    def test_a_rank_outlives_a_sender_whose_memory_it_has_mapped(self, blow, timeout_s):
+        shares = split(SPECS, 1)
+        with Rig() as rig:
+            rank = rig.local(Rank, shares, 0, self.device)
+            first, second = (
+                rig.remote(Trainer, shares, timeout_s, self.device, transport=self.transport) for _ in "12"
+            )
+            rig.connect(first, [rank])
+            rig.start(first.send, "key", 1, midway=blow)
+            with pytest.raises(SyncError, match="at the trainer"):
+                rank.receive("key", False)
+            rig.connect(second, [rank])
+            rig.push(second, [rank], 2)
+            assert rank.holds(2)

@@ -8,6 +8,7 @@ import os
 import ray
 
 from rollout import Sampling
+from rollout import ServiceError as ServiceError
 from rollout.engine.actor import EngineActor
 from tests import tiny, trainers
 from tests.rig import Rig, prompts
@@ -68,6 +69,19 @@ def sync_in_every_mode(rig, device, transport):
         assert (report.version, report.mode, report.transport) == (version, mode, transport)
         assert all(set(sample.versions) == {version - 1, version} for sample in job.result())
         rig.assert_sound(job.result())
+
+
+def sleep_with_an_adapter(rig, device, transport):
+    first = rig.push("a", rig.adapter().to(device)).version
+    job = rig.hold(prompts(4), [SAMPLING, SAMPLING.model_copy(update={"adapter": "a"})] * 2)
+    rig.client.sleep()
+    trainer = trainers.plain(first, dtype="bfloat16", **trainers.UNTIED)
+    assert rig.sync(trainer.model.to(device), trainer.reference).transport == transport
+    rig.push("a", rig.adapter().to(device))
+    rig.client.wake()
+    rig.client.resume()
+    assert [sample.versions[-1] for sample in job.result()] == [first + 1, first + 2] * 2
+    rig.assert_sound(job.result())
 
 
 def lose_an_engine(rig):

@@ -328,11 +328,16 @@ class Remote:
 class Rig:
     """Makes ends, runs their calls side by side, and leaves nothing behind."""
 
+    transport = "gloo"
+    """For a trainer that is given none."""
+
     def __init__(self):
         self.ends, self.pool, self._keys = [], ThreadPoolExecutor(16), itertools.count()
         self.start = self.pool.submit
 
     def local(self, kind, *args, **kwargs):
+        if Trainer in (kind, *args[:1]):
+            kwargs.setdefault("transport", self.transport)
         self.ends.append(kind(*args, **kwargs))
         return self.ends[-1]
 

@@ -34,7 +34,7 @@ def test_an_engine_shares_its_gpu_with_a_trainer_that_keeps_working(life, tmp_pa
             done.wait(0.5)
 
     with life.start(tmp_path, device="cuda", engine_args=memory) as rig:
-        life.sync_in_every_mode(rig, "cuda", "gloo")
+        life.sync_in_every_mode(rig, "cuda", "ipc")
         (trainer := threading.Thread(target=train)).start()
         try:
             life.lose_an_engine(rig)
@@ -63,3 +63,20 @@ def test_engines_on_their_own_gpus_sync_over_nccl(life, tmp_path, layout):
         life.sync_in_every_mode(rig, f"cuda:{gpu}", "nccl")
         life.lose_an_engine(rig)
         life.sync_in_every_mode(rig, f"cuda:{gpu}", "nccl")
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_colocated_engines_give_their_memory_up_and_serve_adapters(life, tmp_path, ranks):
+    if torch.cuda.device_count() < ranks:
+        pytest.skip(f"needs {ranks} GPUs")
+    with life.start(tmp_path, device="cuda", colocate=True, lora={}, tensor_parallel=ranks) as rig:
+        free, total = torch.cuda.mem_get_info(0)
+        rig.client.sleep()
+        assert torch.cuda.mem_get_info(0)[0] - free > 0.4 * total
+        trainers = torch.empty(int(0.7 * total), dtype=torch.uint8, device="cuda")
+        with pytest.raises(life.ServiceError, match="found no memory"):
+            rig.client.wake()
+        del trainers
+        torch.cuda.empty_cache()
+        rig.client.wake()
+        life.sleep_with_an_adapter(rig, "cuda", "ipc")

@@ -19,11 +19,20 @@ class TestWire(cases.WireCases):
     device, transport = "cuda", "nccl"
 
 
+class TestIpc(cases.SharedMemoryCases):
+    device, transport = "cuda", "ipc"
+
+
+class TestHostMemory(cases.SharedMemoryCases):
+    device, transport = "cuda", "shm"
+
+
 def test_a_shared_gpu_is_recognised():
     one, same = device_uuid(torch.device("cuda")), device_uuid(torch.device("cuda", 0))
     assert one
     assert one == same
     assert choose_transport("auto", [one], [same]) == "gloo"
+    assert choose_transport("auto", [one], [same], together=True) == "ipc"
 
 
 def test_host_staging_and_the_shadow_are_pinned():

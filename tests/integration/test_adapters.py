@@ -20,7 +20,7 @@ from rollout.cli import build
 from rollout.client.client import service_info
 from rollout.gateway import Gateway
 from rollout.types import Resume
-from tests import tiny
+from tests import hybrids, tiny, trainer_process, trainers
 from tests.rig import LONG, Rig, fresh_model, prompts
 from tests.waiting import until
 from trainer_bridge import TrainerBridge
@@ -259,7 +259,7 @@ def test_the_audit_takes_folders_and_merged_copies_and_finds_the_wrong_adapter(s
         bridge.snapshot(tmp_path / "snapshot")
     rig.weights[version := report.version] = model
     model.save_pretrained(tmp_path / "saved")
-    save_trajectories(rig.client.generate(prompts(3), short("a")), tmp_path / "samples.parquet")
+    save_trajectories(tmp_path / "samples.parquet", rig.client.generate(prompts(3), short("a")))
     samples = load_trajectories(tmp_path / "samples.parquet")
     for folder in ("snapshot", "saved"):
         found = audit(samples, base | {version: tmp_path / folder})
@@ -304,12 +304,48 @@ def test_the_gateway_serves_each_adapter_as_a_model(small_team):
     rig.assert_sound([first, second])
 
 
+def push_sharded(client, group):
+    with TrainerBridge(
+        client, trainers.fsdp2(tiny.with_lora(tiny.make_model(), r=3)), group=group, adapter="a"
+    ) as bridge:
+        return bridge.sync()
+
+
+@pytest.mark.slow
+def test_two_fsdp2_ranks_push_the_adapter_of_one_trainer(small_team, tmp_path):
+    ranks = [
+        trainer_process.start(trainer_process.as_rank, "lora", r, tmp_path / "meet", push_sharded)
+        for r in (0, 1)
+    ]
+    try:
+        first, second = (pipe.recv() for _, pipe in ranks)
+    finally:
+        for process, _ in ranks:
+            process.join(60)
+            process.kill()
+    assert (
+        first == second
+        and first.digest == small_team.push("a", tiny.with_lora(tiny.make_model(), r=3)).digest
+    )
+
+
+def test_a_trainer_on_another_node_pushes_through_ray(small_team):
+    rig, model = small_team, small_team.adapter()
+    with TrainerBridge(rig.client, model, adapter="a") as bridge:
+        near = bridge.sync()
+        bridge._adapter._shares_memory = False
+        far = bridge.sync()
+    assert (near.transport, far.transport, far.digest) == ("shm", "ray", near.digest)
+    rig.weights[far.version] = model
+    rig.assert_sound(rig.client.generate(prompts(4), short("a")))
+
+
 def test_a_new_engine_and_a_new_controller_get_every_adapter_back(small_team):
     rig = small_team
     for name in "abc":
         rig.push(name)
     status = rig.client.status()
-    until(lambda: len(kept_files(rig)) == len(status.adapters))
+    assert status.kept and len(kept_files(rig)) == len(status.adapters)
     damaged = max(kept_files(rig), key=os.path.getmtime)  # so that one comes from the peer
     damaged.write_bytes(damaged.read_bytes()[:-1] + b"?")
     job = rig.hold(prompts(4), [using("a"), using("c")] * 2)
@@ -349,6 +385,9 @@ LAYOUTS = {
     "tensor-parallel": ("llama", {"tensor_parallel": 2, "dtype": "bfloat16"}, "all-linear"),
     "pipeline": ("llama", {"pipeline_parallel": 2}, "all-linear"),
     "experts": ("qwen3_moe", {}, ATTENTION),
+    "hybrid": ("qwen3_5_text", {}, "all-linear"),
+    "hybrid-experts": ("qwen3_next", {}, [*ATTENTION, "in_proj_qkvz", "in_proj_ba", "out_proj"]),
+    "fp8": ("llama", {"quantization": "fp8"}, "all-linear"),
     "speculation": ("llama", {"speculative": {"method": "ngram"}}, "all-linear"),
 }
 
@@ -356,15 +395,16 @@ LAYOUTS = {
 @pytest.mark.slow
 @pytest.mark.parametrize(("kind", "settings", "targets"), LAYOUTS.values(), ids=LAYOUTS)
 def test_adapters_and_sleep_on_other_layouts(ray_cluster, tmp_path, kind, settings, targets):
-    with Rig(
-        tiny.save_model(tmp_path, 0, kind), name="lora-layout", lora={}, colocate=True, **settings
-    ) as rig:
+    make = hybrids.make_hybrid if kind in hybrids.KINDS else tiny.make_model
+    make(0, kind).save_pretrained(tmp_path)
+    tiny.make_tokenizer().save_pretrained(tmp_path)
+    with Rig(str(tmp_path), name="lora-layout", lora={}, colocate=True, **settings) as rig:
         rig.push("a", rig.adapter(target_modules=targets))
         job = rig.hold([[5, 6, 7] * 4] * 2, [using(name, max_tokens=24) for name in ("a", None)])
         rig.push("a", rig.adapter(target_modules=targets))
         rig.step()
         rig.client.sleep()
-        rig.sync(fresh_model(kind))
+        rig.sync(make(1, kind))
         rig.client.wake()
         rig.client.resume()
         samples = job.result()

@@ -15,6 +15,7 @@ import torch
 from safetensors.torch import load_file
 
 from rollout import InputError, RolloutError, Sampling
+from rollout.models.pretrained import load_language_model
 from tests.rig import Rig, fresh_model, prompts
 from tests.tiny import save_model
 
@@ -208,3 +209,51 @@ def test_the_openai_agent_is_trained_through_the_gateway(example, service, monke
     log = grpo.main(["--connect", "shared", "--steps", "8", "--lr", "5e-3", "--eval-samples", "64"])
     assert log["after"] > log["before"] + 0.2 and service.client.status().digest != before
     assert (log["forks"], log["audit"]["findings"]) == ({}, 0) and log["audit"]["tokens"] > 3000
+
+
+def test_the_colocated_example_carries_samples_through_its_sleeps(example, small_team):
+    small_team.sync(tiny_checkpoint := load_language_model(small_team.config.model))
+    arguments = [
+        "--connect",
+        "lora",
+        "--task",
+        "letters",
+        "--steps",
+        "4",
+        "--groups",
+        "2",
+        "--group-size",
+        "4",
+    ]
+    try:
+        samples = example("colocated").main([*arguments, "--max-tokens", "200", "--lr", "5e-3"])
+    finally:
+        small_team.sync(tiny_checkpoint)
+    assert len(samples) == 32 and not any(sample.error for sample in samples)
+    assert any(len(set(sample.versions)) > 1 for sample in samples) and not small_team.client.status().asleep
+
+
+def test_the_lora_example_learns(example, small_team, tmp_path):
+    small_team.sync(load_language_model(small_team.config.model))
+    arguments = ["--connect", "lora", "--task", "letters", "--rank", "4", "--lr", "2e-2", "--max-tokens", "8"]
+    curve = example("lora").main([*arguments, "--out", str(tmp_path / "adapter")])
+    assert sum(curve[-3:]) > sum(curve[:3]) + 0.3 and (tmp_path / "adapter/adapter_config.json").exists()
+
+
+@pytest.mark.slow
+def test_the_colocated_example_runs_on_two_ranks(small_team):
+    try:
+        torchrun(
+            EXAMPLES / "colocated.py",
+            "--connect",
+            "lora",
+            "--task",
+            "letters",
+            "--steps",
+            "2",
+            "--groups",
+            "2",
+        )
+        assert small_team.client.status().step == 2
+    finally:
+        small_team.sync()

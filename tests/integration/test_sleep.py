@@ -102,7 +102,7 @@ def test_kv_that_is_kept_through_a_sleep_fails_the_audit(small_team):
     job = rig.hold(prompts(4, 40))
     on_updaters(rig, sleep_without_clearing)
     rig.client.resume()
-    assert len({finding.position for finding in audit(job.result(), rig.weights).findings}) == 4
+    assert len({finding.trajectory for finding in audit(job.result(), rig.weights).findings}) == 4
     rig.client.sleep()
 
 
@@ -114,7 +114,7 @@ def test_an_engine_that_runs_while_asleep_gives_no_token(small_team):
     job = sleep_inside(rig)
     tokens = job.num_tokens
     on_updaters(rig, run_asleep)
-    assert all("not finite" in sample.error for sample in job.result()) and job.num_tokens == tokens
+    assert all("NaN or infinite" in sample.error for sample in job.result()) and job.num_tokens == tokens
     rig.client.sleep()
     rig.client.wake()
     rig.sync()

@@ -96,6 +96,31 @@ def test_it_syncs_first_and_whenever_the_step_changes(service, tmp_path):
     assert_on_policy(service, trainer.rounds)
 
 
+def test_it_pushes_an_adapter_alone_and_trains_while_the_engines_sleep(small_team, tmp_path):
+    from peft import LoraConfig
+    from transformers import TrainerCallback
+
+    class Watch(TrainerCallback):
+        def on_pre_optimizer_step(self, *_, **__):
+            asleep.append(rig.client.status().asleep)
+
+    def lora():
+        return LoraConfig(r=4, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")
+
+    rig, asleep = small_team, []
+    with pytest.raises(ConfigError, match="`adapter` without `peft_config`"):
+        make_trainer(rig.client, tmp_path, trainer={"adapter": "trl"})
+    settings = {"peft_config": lora(), "adapter": "trl", "callbacks": [Watch()]}
+    trainer = make_trainer(rig.client, tmp_path, model=rig.adapter().unload(), trainer=settings)
+    trainer.train()
+    status = rig.client.status()
+    assert asleep == [True, True] and not status.asleep and status.adapters["trl"] == versions(trainer)[-1]
+    assert {sample.adapter for samples, _ in trainer.rounds for sample in samples} == {"trl"}
+    assert_on_policy(
+        rig, trainer.rounds, lambda: rig.adapter(r=4, lora_alpha=8, target_modules=["q_proj", "v_proj"])
+    )
+
+
 def test_chat_prompts_and_lora(service, tmp_path):
     from peft import LoraConfig, get_peft_model
 

@@ -21,9 +21,10 @@ MODES = pytest.mark.parametrize("direct", [True, False], ids=["direct", "staged"
 ONE, TWO = split(SPECS, 1), split(SPECS, 2)
 
 
-@pytest.fixture
-def rig():
+@pytest.fixture(params=["gloo", pytest.param("shm", marks=pytest.mark.slow)])
+def rig(request):
     with Rig() as rig:
+        rig.transport = request.param
         yield rig
 
 
@@ -43,6 +44,14 @@ def recovers(rig, rank, direct):
 
 class TestWire(cases.WireCases):
     device, transport = "cpu", "gloo"
+
+
+class TestSharedMemory(cases.SharedMemoryCases):
+    device, transport = "cpu", "shm"
+
+    @pytest.fixture(autouse=True)
+    def kernels(self):
+        """These cases do not depend on them, so they run once."""
 
 
 @MODES

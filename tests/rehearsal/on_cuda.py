@@ -9,7 +9,10 @@ from unittest import mock
 import numpy as np
 import torch
 
+from rollout.adapters import packed
+from rollout.adapters.packer import factors_in
 from rollout.common.env import environment
+from rollout.compat.lora import leave_experts_alone
 from rollout.engine.args import engine_env
 from rollout.models.headers import read_tensors
 from rollout.protocol.messages import Launch
@@ -70,6 +73,8 @@ def _facts(config):
         },
         "dtype": config.model_config.dtype,
         "head_dtype": config.model_config.head_dtype,
+        "sleeps": config.model_config.enable_sleep_mode,
+        "slots": config.lora_config and (config.lora_config.max_loras, config.lora_config.max_lora_rank),
     }
 
 
@@ -120,6 +125,7 @@ def loaded(config):
     from vllm.config import set_current_vllm_config
     from vllm.model_executor.model_loader import get_model
 
+    leave_experts_alone()
     vllm_config = configure(config).config
     vllm_config.load_config.device, vllm_config.load_config.use_tqdm_on_load = "cpu", False
     variables = environment(engine_env(Launch(config, "rehearsal", "cuda", 1, True)))
@@ -170,35 +176,83 @@ def _push(steps, tensors):
     return trainer.was_delta
 
 
+def _with_lora(vllm_config, model):
+    """What `AdapterSlots` needs of a runner, around vLLM's own LoRA layers."""
+    from vllm.lora.worker_manager import LRUCacheWorkerLoRAManager
+
+    manager = LRUCacheWorkerLoRAManager(vllm_config, torch.device("cpu"), model.embedding_modules)
+    manager.create_lora_manager(model, vllm_config)
+    configs = {"parallel_config": vllm_config.parallel_config, "model_config": vllm_config.model_config}
+    return SimpleNamespace(lora_manager=manager, device=torch.device("cpu"), **configs)
+
+
+def _load_adapter(slots, specs, folder):
+    """An adapter on every layer that may have one. Our load must fill a slot just as vLLM's own loader does."""
+    from vllm.lora.request import _TensorLoRARequest
+
+    names, shapes = slots.adaptable(specs), {spec.name: spec.shape for spec in specs}
+    layers = [packed.Layer(name, 2, *shapes[f"{name}.weight"][::-1]) for name in sorted(names)]
+    header = packed.Header("bfloat16", tuple(layers))
+    values = torch.randn(header.nbytes // 2).bfloat16()
+    (path := folder / "adapter").write_bytes(
+        data := header.encode() + values.view(torch.uint8).numpy().tobytes()
+    )
+    slots.stage("a", "key", packed.digest_of(data), [str(path)])
+    slots.switch("key", 1)
+    slots._activate({"a": 7})
+    keys = [f"base_model.model.{layer.name}.lora_{kind}.weight" for layer in layers for kind in "AB"]
+    tensors = dict(zip(keys, factors_in(values, header), strict=True))
+    config = {"r": 2, "lora_alpha": 2, "target_modules": names}
+    manager = slots._layers._outer
+    manager.add_adapter(_TensorLoRARequest("b", 8, "memory", _lora_tensors=tensors, _peft_config=config))
+    for name, module in manager._adapter_manager.modules.items():
+        for stack in (*module.lora_a_stacked, *module.lora_b_stacked):
+            assert stack[0].equal(stack[1]), name
+    return names
+
+
 def update(config, pushed: str, expected: str):
     """Load the service's model cold, push the tensors in a file, and hold it against a cold load of `expected`."""
     from rollout.sync.receiver import Join, Receiver
     from rollout.sync.worker import WorkerSteps
 
-    with loaded(config) as (vllm_config, model):
+    with contextlib.ExitStack() as stack, loaded(config) as (vllm_config, model):
         old = {name: (tensor.clone(), tensor.data_ptr()) for name, tensor in _tensors(model).items()}
+        runner = _with_lora(vllm_config, model) if config.lora else None
         receiver = Receiver(vllm_config.weight_transfer_config, vllm_config, torch.device("cpu"), model)
         # vLLM's worker needs a device. These are the calls that it passes on to the receiver.
         calls = ("start_weight_update", "update_weights", "finish_weight_update")
-        worker = SimpleNamespace(rank=0, vllm_config=vllm_config, weight_transfer_engine=receiver)
+        worker = SimpleNamespace(
+            rank=0, vllm_config=vllm_config, weight_transfer_engine=receiver, model_runner=runner
+        )
         vars(worker).update({call: getattr(receiver, call) for call in calls})
         worker.init_weight_transfer_engine = lambda info: receiver.init_transfer_engine(Join(**info))
-        _read_back(steps := WorkerSteps(worker), 0)
+        steps = WorkerSteps(worker)
+        adaptable = steps.adapters and _load_adapter(
+            steps.adapters, steps.placement.shares.specs, Path(pushed).parent
+        )
+        stack.enter_context(receiver.base_layers.alone())  # as `WorkerSteps.run` does
+        _read_back(steps, 0)
         was_delta = _push(steps, torch.load(pushed))
         shares = steps.placement.shares
         digest = shares.manifest(
             _read_back(steps, 2), [shares.specs[i] for i in receiver.read_back.tensors]
         ).digest
-        missed = _missed_flips(steps, model)
+        missed, ours, parameters = (
+            _missed_flips(steps, model),
+            _tensors(model),
+            dict(model.named_parameters()),
+        )
     with loaded(config.replace(model=os.fspath(expected))) as (_, cold):
-        ours, theirs = _tensors(model), _tensors(cold)
+        theirs = _tensors(cold)
     return {
         "class": type(model).__name__,
-        "parameters": [name for name, _ in model.named_parameters()],
+        "parameters": list(parameters),
+        "adaptable": adaptable,
         "unlike_cold": [
             n for n in ours | theirs if n not in ours or n not in theirs or not ours[n].equal(theirs[n])
         ],
-        "unchanged": [name for name, parameter in model.named_parameters() if parameter.equal(old[name][0])],
+        "unchanged": [name for name, parameter in parameters.items() if parameter.equal(old[name][0])],
         # A CUDA graph holds on to addresses. vLLM replaces only its host copies of scales.
         "moved": [n for n, t in ours.items() if t.data_ptr() != old[n][1] and not n.endswith("_scale_cpu")],
         "delta": was_delta,

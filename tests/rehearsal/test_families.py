@@ -43,8 +43,10 @@ def whole_model(name, folder):
     return model
 
 
-def synced(cuda, tmp_path, old, trainer, expected, deriving=None, **engine_args):
-    config = ServiceConfig(model=old, max_model_len=512, sync={"bucket_mb": 0.2}, engine_args=engine_args)
+def synced(cuda, tmp_path, old, trainer, expected, deriving=None, lora=None, **engine_args):
+    config = ServiceConfig(
+        model=old, lora=lora, max_model_len=512, sync={"bucket_mb": 0.2}, engine_args=engine_args
+    )
     source = open_source(trainer, cuda(on_cuda.layout_of, config))
     torch.save({name: tensor.clone() for name, tensor in source.tensors()}, tmp_path / "pushed")
     update = (on_cuda.update_deriving, deriving) if deriving else (on_cuda.update,)
@@ -226,3 +228,16 @@ def test_the_manual_lists_exactly_these_families():
     page = (Path(__file__).parents[2] / "docs/models.md").read_text()
     rows = re.findall(r"^\| ([^|]+) \| `(\w+)` \|", page, re.MULTILINE)
     assert dict(rows) == {name: family.architecture for name, family in FAMILIES.items()}
+
+
+@pytest.mark.parametrize("name", slow_but(["Qwen3", "Qwen3-Next"], FAMILIES))
+def test_with_lora_layers_an_adapter_fills_its_slot_and_the_base_still_updates(
+    cuda, published, tmp_path, name
+):
+    old, new = published(name, 0), published(name, 1)
+    result = synced(cuda, tmp_path, old, whole_model(name, new), new, lora={})
+    assert (result["unlike_cold"], result["unchanged"], result["moved"]) == ([], [], []) and result["delta"]
+    kinds = {layer.rpartition(".")[2] for layer in result["adaptable"]}
+    assert kinds >= {"q_proj", "v_proj", "o_proj"} or kinds >= {"q_b_proj", "o_proj"} or "qkv_proj" in kinds
+    assert not kinds & {"lm_head", "embed_tokens", "kv_b_proj"}
+    assert not [layer for layer in result["adaptable"] if re.search(r"\.experts\.|vis", layer)]

@@ -21,6 +21,7 @@ from rollout import RolloutService, ServiceConfig, ServiceError, cluster
 from rollout.cli import build
 from rollout.common.env import environment
 from rollout.controller.actor import Controller
+from rollout.engine.args import engine_env
 from rollout.models.layout import Layout
 from rollout.protocol.messages import EngineInfo, Health, ModelInfo
 from tests.nodes import add_node, members
@@ -39,7 +40,12 @@ class Placeholder:
 
     async def where(self):
         cpus = ray.get_runtime_context().get_assigned_resources()["CPU"]
-        return cluster.this_node(), os.environ["CUDA_VISIBLE_DEVICES"], cpus, self.launch.kv_cache_bytes
+        return (
+            cluster.this_node(),
+            (os.environ | engine_env(self.launch))["CUDA_VISIBLE_DEVICES"],
+            cpus,
+            self.launch.kv_cache_bytes,
+        )
 
     async def health(self):
         return Health()
@@ -207,6 +213,37 @@ def one_private_node():
             assert fleet.service.client().trainer_gpus() == [0, 1, 2, 3]
 
 
+def colocated():
+    with environment({"CUDA_VISIBLE_DEVICES": "8,9,10,11,12,13,14,15"}):
+        cluster.start_private(num_cpus=40, num_gpus=8)
+    with (
+        taken(4),
+        contextlib.closing(Fleet("h100-8-colocated", engines=2)) as fleet,
+    ):  # the trainer came first
+        first = fleet.gpus()
+        assert sorted(int(gpu) for _, gpu in first) == [8, 9, 10, 11] and fleet.trainer() == first
+        with contextlib.closing(Fleet("h100-8", name="other", engines=1, trainer_gpus=0)) as other:
+            assert not other.gpus() & first
+            fleet.restart_controller()
+            fleet.replace_one()
+            assert fleet.gpus() == first
+            fleet.scale(3)
+            assert len(fleet.gpus()) == 6 and not other.gpus() & fleet.gpus()
+
+        # A replacement would take memory that the trainer is using, so it waits for the wake.
+        before, held = fleet.call(Controller.status), fleet.gpus()
+        fleet.call(Controller.set_asleep, True)
+        os.kill(before.engines[0].pid, signal.SIGKILL)
+        until(lambda: len(fleet.call(Controller.status).engines) == 2)
+        with pytest.raises(ServiceError, match="wake the service first"):
+            fleet.scale(3)
+        assert fleet.call(Controller.status).restarts == before.restarts
+        fleet.call(Controller.set_asleep, False)
+        fleet.call(Controller.set_asleep, True)  # waits for the engine that is starting
+        assert fleet.gpus() == held
+    all_free()
+
+
 @pytest.mark.parametrize(
     "scenario",
     [
@@ -214,6 +251,7 @@ def one_private_node():
         pytest.param(engines_of_two_nodes, marks=pytest.mark.slow),
         pytest.param(one_joined_node, marks=pytest.mark.slow),
         one_private_node,
+        pytest.param(colocated, marks=pytest.mark.slow),
     ],
 )
 def test_engines_are_packed_and_keep_off_the_trainers_gpus(scenario):

@@ -37,6 +37,7 @@ EXPECTED = {
         "kv_bytes": 24 * GIB,
     },
     "h100-8": {"executor": "mp", "utilization": 0.94, "extensible": True, "kv_bytes": None},
+    "h100-8-colocated": {"executor": "mp", "utilization": 0.6, "kv_bytes": None, "sleeps": True},
     "h100-multinode": {"executor": "mp", "utilization": 0.94, "extensible": True, "kv_bytes": None},
     "h100-235b": {"executor": "mp", "utilization": 0.94, "extensible": True, "kv_bytes": None},
 }
@@ -237,3 +238,10 @@ def test_an_fp8_checkpoint_without_scales_for_blocks_is_refused(cuda, tmp_path, 
     overrides = {"hf_overrides": {"quantization_config": scheme}} if declared else {}
     with pytest.raises(ConfigError, match=r"quantised \(fp8\)" if declared else "is float8_e4m3fn"):
         cuda(on_cuda.settings, ServiceConfig(model=tmp_path, engine_args=overrides))
+
+
+def test_adapters_get_slots_of_a_rank_that_vllm_has_and_need_a_16_bit_dtype(cuda, plain):
+    found = cuda(on_cuda.settings, plain.replace(lora={"max_rank": 20, "max_adapters": 3}, colocate=True))
+    assert (found["slots"], found["utilization"], found["graph_requests"]) == ((3, 32), 0.6, 1024)
+    with pytest.raises(ConfigError, match="only bfloat16 and float16"):
+        cuda(on_cuda.settings, plain.replace(lora={}, dtype="float32"))

@@ -19,4 +19,5 @@ def test_an_engine_with_a_spawned_core_syncs_fails_and_is_replaced(ray_cluster, 
         (engine,) = rig.client.status().engines
         assert address_space(engine.core_pid) != address_space(engine.pid)
         engine_cases.sync_in_every_mode(rig, "cpu", "gloo")
+        engine_cases.sleep_with_an_adapter(rig, "cpu", "gloo")
         engine_cases.lose_an_engine(rig)

@@ -275,8 +275,8 @@ class Fleet:
         store = StateStore(self.folder)
         state = store.load("state", FleetState) or FleetState(self.launch.config.engines, 99)
         state.incarnation += 1
-        await recover(state, self, 30)
-        self.supervisor = supervisor.Supervisor(self.launch, state, store, self)
+        adapters = await recover(state, self, 30)
+        self.supervisor = supervisor.Supervisor(self.launch, state, store, self, adapters)
         await self.supervisor.adopt()
 
     async def kill_controller(self):

@@ -175,7 +175,9 @@ def play(script, count=5, n=1):
 
 def fleet(**versions):
     return FleetView(
-        (1, 1), Versions(), {name: Route(Silent(), version, True) for name, version in versions.items()}
+        (1, 1),
+        Versions(max(versions.values(), default=0)),
+        {name: Route(Silent(), version, True) for name, version in versions.items()},
     )
 
 

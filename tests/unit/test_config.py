@@ -26,6 +26,7 @@ LAYOUTS = {
     "cpu": ([{"CPU": 2}], "cpu", {"CPU": 0.25}, "uni"),
     "h100-1": ([{"CPU": 16, "GPU": 1}], "cuda", {"GPU": 1, "CPU": 2}, "uni"),
     "h100-8": ([H100S], "cuda", {"GPU": 2, "CPU": 4}, "mp"),
+    "h100-8-colocated": ([H100S], "cuda", {"GPU": 2, "CPU": 4}, "mp"),
     "h100-multinode": ([HEAD, *[H100S] * 4], "cuda", {"GPU": 4, "CPU": 6}, "mp"),
     "h100-235b": ([HEAD, *[H100S] * 20], "cuda", {"GPU": 8, "CPU": 10}, "mp"),
 }
@@ -177,7 +178,7 @@ def test_imports_stay_light(statement, absent):
 
 def test_scaling_leaves_the_trainers_gpus_free(monkeypatch):
     config = ServiceConfig.load(CONFIGS / "h100-8.yaml")
-    fleet = SimpleNamespace(state=SimpleNamespace(target=config.engines))
+    fleet = SimpleNamespace(state=SimpleNamespace(target=config.engines), waits_for_wake=False)
     monkeypatch.setattr(cluster, "resources", lambda: [H100S])
     with pytest.raises(ServiceError, match=r"10 GPUs needed .* and 4 trainer GPU"):
         asyncio.run(

@@ -11,7 +11,20 @@ import pytest
 
 CORE = "rollout/compat/vllm.py"
 CRASHES = "rollout/engine/crashes.py"
+LORA, MEMORY = "rollout/compat/lora.py", "rollout/sync/memory.py"
 USES = [
+    (LORA, "vllm/lora/utils.py", "for lora_cls in _all_lora_classes:"),
+    (LORA, "vllm/model_executor/layers/fused_moe/layer.py", "is_lora_enabled="),
+    (LORA, "vllm/lora/worker_manager.py", "self._apply_adapters(requests)"),
+    (LORA, "vllm/lora/worker_manager.py", "self._adapter_manager = "),
+    (LORA, "vllm/lora/model_manager.py", "self.lora_index_to_id,"),
+    (LORA, "vllm/lora/model_manager.py", "self.packed_modules["),
+    (LORA, "vllm/model_executor/models/utils.py", "def _map_name("),
+    (LORA, "vllm/model_executor/layers/attention/mla_attention.py", "is_mla_kv_b_proj = True"),
+    (LORA, "vllm/lora/punica_wrapper/punica_gpu.py", "prepare_tensors(self.token_lora_indices)"),
+    (MEMORY, "vllm/v1/worker/gpu_worker.py", "Memory usage increased after sleeping."),
+    (MEMORY, "vllm/v1/worker/extensible_kv_cache.py", "num_blocks = self.num_committed_blocks"),
+    (MEMORY, "vllm/v1/worker/gpu/model_runner.py", "def update_pp_decode_requests("),
     (CORE, "vllm/v1/engine/async_llm.py", "output_processor.process_outputs("),
     (CORE, "vllm/v1/engine/async_llm.py", "weight_version=outputs.weight_version"),
     (CORE, "vllm/v1/engine/async_llm.py", "self.engine_core.pause_generation_async("),

@@ -97,3 +97,20 @@ def test_the_rank_that_holds_up_the_others_is_blamed(a, b, blamed):
     monitor.update([PeerReport(1), PeerReport(1)], now=0)
     monitor.update([a, b], now=10)
     assert monitor.blame(goal=9, now=10) == blamed
+
+
+@pytest.mark.parametrize(
+    ("trainer", "engines", "chosen"),
+    [
+        (["a"], ["b"], "nccl"),
+        (["a", "b"], ["a", "b"], "ipc"),
+        ([None], ["a"], "shm"),
+        ([None], [None], "shm"),
+    ],
+)
+def test_ranks_on_one_machine_share_memory_where_nccl_cannot_run(trainer, engines, chosen):
+    assert choose_transport("auto", trainer, engines, together=True) == chosen
+    assert [choose_transport(asked, trainer, engines, True) for asked in ("shm", "gloo")] == ["shm", "gloo"]
+    for asked in ("ipc", "shm"):
+        with pytest.raises(SyncError, match=f"transport '{asked}' is impossible"):
+            choose_transport(asked, trainer, engines, together=False)

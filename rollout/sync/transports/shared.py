@@ -1,7 +1,8 @@
 """A group of ranks on one machine, which exchange bytes through shared memory. `Channel` uses it as it does torch's.
 
-A sender copies a round into a window and tells each receiver, over a Unix socket, where its part is. The receiver
-copies that out and answers. Only a receiver writes to its own memory, so a frozen sender that wakes can spoil nothing.
+A sender puts a round in a window, unless it lies in one already, and tells each receiver over a Unix socket where its
+part is. The receiver copies that out and answers. Only a receiver writes to its own memory, so a frozen sender that
+wakes can spoil nothing.
 """
 
 from __future__ import annotations
@@ -62,6 +63,8 @@ class SharedGroup:
         self._windows: dict[tuple[int, int], Window] = {}
         """By sender and number. None is closed before the group is, since a peer may have it mapped."""
         self._turns = [0] * _IN_FLIGHT
+        self._in_place: dict[int, int] = {}
+        """The windows that rounds are copied into, in turn, and by address those that are the sender's own memory."""
         self._posted, self._answers = 0, [0] * (size - senders)
         self._copying, self._aborted = threading.Lock(), False
         with _as_runtime_error():
@@ -118,21 +121,30 @@ class SharedGroup:
             peer.send(str(receiver).encode())
 
     def _send(self, data: Tensor, sizes: Sequence[int]) -> None:
-        turn = self._posted % _IN_FLIGHT
         with self._unless_aborted():
-            window = self._windows.get((0, self._turns[turn]))
-            if is_new := window is None or window.nbytes < len(data):
-                self._turns[turn] = len(self._windows) + 1
-                nbytes = max(len(data), _LEAST_WINDOW, 2 * window.nbytes if window else 0)
-                window = self._windows[0, self._turns[turn]] = self._kind.create(nbytes, self._device)
-            assert window is not None
-            window.write(data)
-            for peer, offset, size in zip(
-                self._peers, itertools.accumulate(sizes, initial=0), sizes, strict=False
-            ):
-                message = _ROUND.pack(self._turns[turn], window.nbytes, offset, size) + window.handle
-                socket.send_fds(peer, [message], window.descriptors if is_new else [])
+            known = len(self._windows)
+            number, start = self._place(data)
+            window, offsets = self._windows[0, number], itertools.accumulate(sizes, initial=start)
+            for peer, offset, size in zip(self._peers, offsets, sizes, strict=False):
+                message = _ROUND.pack(number, window.nbytes, offset, size) + window.handle
+                socket.send_fds(peer, [message], window.descriptors if number > known else [])
         self._posted += 1
+
+    def _place(self, data: Tensor) -> tuple[int, int]:
+        """The number of a window that now has the data, and its offset there."""
+        memory, turn, new = data.untyped_storage(), self._posted % _IN_FLIGHT, len(self._windows) + 1
+        if memory.data_ptr() not in self._in_place and (around := self._kind.around(data)):
+            self._in_place[memory.data_ptr()], self._windows[0, new] = new, around
+        if memory.data_ptr() in self._in_place:
+            return self._in_place[memory.data_ptr()], int(data.storage_offset())
+        window = self._windows.get((0, self._turns[turn]))
+        if window is None or window.nbytes < len(data):
+            # On a GPU a round is part of a buffer that fits them all, and memory is too dear to double.
+            enough = 2 * window.nbytes if window and data.is_cpu else 0 if data.is_cpu else memory.nbytes()
+            window = self._kind.create(max(len(data), enough, _LEAST_WINDOW), self._device)
+            self._turns[turn], self._windows[0, new] = new, window
+        window.write(data)
+        return self._turns[turn], 0
 
     def _hear(self, rounds: int, block: bool) -> bool:
         """Whether every receiver has answered that many rounds."""
@@ -150,17 +162,21 @@ class SharedGroup:
 
     def _receive(self, data: Tensor, sizes: Sequence[int]) -> bool:
         for sender, (peer, part) in enumerate(zip(self._peers, data.split(list(sizes)), strict=True)):
-            with _as_runtime_error():
+            with _as_runtime_error(), contextlib.ExitStack() as stack:
                 message, descriptors, *_ = socket.recv_fds(peer, _MESSAGE_BYTES, 1)
+                for descriptor in descriptors:
+                    stack.callback(os.close, descriptor)
                 number, nbytes, offset, size = _ROUND.unpack_from(_unless_closed(message))
-            if size != len(part):
-                raise RuntimeError(f"a sender has {size} bytes for this rank, which expects {len(part)}")
-            with self._unless_aborted():
-                if (sender, number) not in self._windows:
-                    handle = message[_ROUND.size :]
-                    self._windows[sender, number] = self._kind.open(nbytes, self._device, handle, descriptors)
-                self._windows[sender, number].read(offset, part)
-                peer.send(b".")
+                if size != len(part):
+                    raise RuntimeError(f"a sender has {size} bytes for this rank, which expects {len(part)}")
+                with self._unless_aborted():
+                    if (sender, number) not in self._windows:
+                        handle = message[_ROUND.size :]
+                        self._windows[sender, number] = self._kind.open(
+                            nbytes, self._device, handle, descriptors
+                        )
+                    self._windows[sender, number].read(offset, part)
+                    peer.send(b".")
         return True
 
     @contextlib.contextmanager

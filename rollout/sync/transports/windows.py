@@ -8,7 +8,6 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import mmap
-import os
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol, Self
 
@@ -33,6 +32,10 @@ class Window(Protocol):
     @classmethod
     def open(cls, nbytes: int, device: torch.device, handle: bytes, descriptors: Sequence[int]) -> Self: ...
 
+    @classmethod
+    def around(cls, data: Tensor) -> Self | None:
+        """A window on the memory that `data` lies in, if that can be shared as it is."""
+
     def write(self, data: Tensor) -> None: ...
 
     def read(self, offset: int, data: Tensor) -> None: ...
@@ -41,24 +44,28 @@ class Window(Protocol):
 
 
 class HostWindow:
-    """A file that has no name, so it needs no room in `/dev/shm`, and goes with its last process however that ends."""
+    """Host memory. Its descriptor belongs to its tensor."""
 
     handle = b""
     descriptors: Sequence[int]
 
-    def __init__(self, nbytes: int, descriptor: int) -> None:
-        self.nbytes, self.descriptors = nbytes, [descriptor]
-        pages = mmap.mmap(descriptor, nbytes, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE)
-        self._bytes = torch.frombuffer(pages, dtype=torch.uint8)
+    def __init__(self, data: Tensor) -> None:
+        self.nbytes, self._bytes = len(data), data
+        self.descriptors = [] if (descriptor := staging.descriptor_of(data)) is None else [descriptor]
 
     @classmethod
     def create(cls, nbytes: int, device: torch.device) -> Self:
-        os.ftruncate(descriptor := os.memfd_create("rollout-weights"), nbytes)
-        return cls(nbytes, descriptor)
+        return cls(staging.allocate_shared(nbytes))
 
     @classmethod
     def open(cls, nbytes: int, device: torch.device, handle: bytes, descriptors: Sequence[int]) -> Self:
-        return cls(nbytes, descriptors[0])
+        return cls(torch.frombuffer(mmap.mmap(descriptors[0], nbytes), dtype=torch.uint8))
+
+    @classmethod
+    def around(cls, data: Tensor) -> Self | None:
+        if staging.descriptor_of(data) is None:
+            return None
+        return cls(torch.empty(0, dtype=torch.uint8, device="cpu").set_(data.untyped_storage()))
 
     def write(self, data: Tensor) -> None:
         self._bytes[: len(data)].copy_(data)
@@ -68,7 +75,6 @@ class HostWindow:
 
     def close(self) -> None:
         del self._bytes
-        os.close(self.descriptors[0])
 
 
 class CudaWindow:
@@ -98,6 +104,10 @@ class CudaWindow:
             opened = cuda.cudaIpcOpenMemHandle(theirs, cuda.cudaIpcMemLazyEnablePeerAccess)
         what = "CUDA IPC, for which sync.transport 'shm' can stand in,"
         return cls(nbytes, device, _checked(what, opened), handle, owned=False)
+
+    @classmethod
+    def around(cls, data: Tensor) -> Self | None:
+        return None
 
     def write(self, data: Tensor) -> None:
         self._copy(self._address, data.data_ptr(), len(data))

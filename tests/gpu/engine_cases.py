@@ -8,7 +8,6 @@ import os
 import ray
 
 from rollout import Sampling
-from rollout import ServiceError as ServiceError
 from rollout.engine.actor import EngineActor
 from tests import tiny, trainers
 from tests.rig import Rig, prompts

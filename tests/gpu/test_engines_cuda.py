@@ -67,6 +67,8 @@ def test_engines_on_their_own_gpus_sync_over_nccl(life, tmp_path, layout):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_colocated_engines_give_their_memory_up_and_serve_adapters(life, tmp_path, ranks):
+    from rollout import ServiceError
+
     if torch.cuda.device_count() < ranks:
         pytest.skip(f"needs {ranks} GPUs")
     with life.start(tmp_path, device="cuda", colocate=True, lora={}, tensor_parallel=ranks) as rig:
@@ -74,7 +76,7 @@ def test_colocated_engines_give_their_memory_up_and_serve_adapters(life, tmp_pat
         rig.client.sleep()
         assert torch.cuda.mem_get_info(0)[0] - free > 0.4 * total
         trainers = torch.empty(int(0.7 * total), dtype=torch.uint8, device="cuda")
-        with pytest.raises(life.ServiceError, match="found no memory"):
+        with pytest.raises(ServiceError, match="found no memory"):
             rig.client.wake()
         del trainers
         torch.cuda.empty_cache()

@@ -191,6 +191,7 @@ def test_the_ledger_seals_each_row_with_the_later_of_its_two_versions():
     ledger = Ledger()
     for name in "xyz":
         ledger.open(name, [4])
+        ledger.admitted(name, 0)
     inputs = Inputs(3, np.full(3, 4), np.zeros(3, int), np.arange(4), None, np.array([0, 2, 5]))
     findings, seals = ledger.check_inputs(ledger.begin(list("xyz"), [[9]] * 3), inputs, set())
     assert not findings and seals.tolist() == [seal_output([4], [9], [stamp]) for stamp in (3, 3, 5)]

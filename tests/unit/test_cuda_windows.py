@@ -30,7 +30,8 @@ class Runtime:
         return getattr(runtime, name)
 
     def cudaMalloc(self, nbytes):
-        self.memory[address := ctypes.addressof(memory := ctypes.create_string_buffer(nbytes))] = memory
+        memory = ctypes.create_string_buffer(nbytes)
+        self.memory[address := ctypes.addressof(memory)] = memory
         self.owned.add(address)
         return OK, address
 

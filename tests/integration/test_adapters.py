@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import copy
+import functools
 import itertools
 import os
 import signal
@@ -396,6 +397,10 @@ LAYOUTS = {
 @pytest.mark.parametrize(("kind", "settings", "targets"), LAYOUTS.values(), ids=LAYOUTS)
 def test_adapters_and_sleep_on_other_layouts(ray_cluster, tmp_path, kind, settings, targets):
     make = hybrids.make_hybrid if kind in hybrids.KINDS else tiny.make_model
+    if "quantization" in settings:  # wide enough for its blocks
+        make = functools.partial(
+            make, hidden_size=256, intermediate_size=256, head_dim=128, initializer_range=0.08
+        )
     make(0, kind).save_pretrained(tmp_path)
     tiny.make_tokenizer().save_pretrained(tmp_path)
     with Rig(str(tmp_path), name="lora-layout", lora={}, colocate=True, **settings) as rig:

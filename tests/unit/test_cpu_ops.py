@@ -70,9 +70,12 @@ def test_the_entry_point_loads_neither_torch_nor_vllm():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
 
 
+@pytest.mark.parametrize("compiled", [False, True])
 @quick
 @given(steps, st.sampled_from([None, 1, 6]), st.sampled_from([1, 500, 1 << 19]), st.booleans())
-def test_attention_matches_dense_attention_whatever_else_is_in_the_cache(step, window, budget, bfloat16):
+def test_attention_matches_dense_attention_whatever_else_is_in_the_cache(
+    compiled, step, window, budget, bfloat16
+):
     dtype, tolerance = (torch.bfloat16, 0.05) if bfloat16 else (torch.float32, 1e-5)
     cache = torch.full((43, 2, 4, 16), math.nan, dtype=dtype)
     table = (torch.randperm(42) + 1).view(6, 7).int()
@@ -94,7 +97,9 @@ def test_attention_matches_dense_attention_whatever_else_is_in_the_cache(step, w
         groups = attention.plan(
             cache, edges([n for _, n in step]), ints([sum(s) for s in step]), table, window
         )
-    attention.attend(query, cache, groups, 0.3, out)
+        patch.setattr(attention, "COMPILED_FROM", 8 if compiled else 9)
+        patch.setattr(torch, "get_num_threads", lambda: 1)
+        attention.attend(query, cache, groups, 0.3, out)
     torch.testing.assert_close(out.float(), torch.stack(expected), atol=tolerance, rtol=0)
 
 
@@ -249,12 +254,14 @@ def test_linear(rows, outputs):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("rows", [1, 3, 4, 9, 16, 17, 70])
-def test_a_large_linear_layer_sums_in_float32_and_keeps_nan_to_its_row(rows, dtype, monkeypatch):
+@pytest.mark.parametrize("outputs", [4099, 4104])
+@pytest.mark.parametrize("rows", [1, 3, 4, 9, 16, 17, 32, 33, 64, 70])
+def test_a_large_linear_layer_sums_in_float32_and_keeps_nan_to_its_row(rows, outputs, dtype, monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
     monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
     monkeypatch.setattr(layers, "_multiplies_bfloat16", lambda: False)
     torch.manual_seed(rows)
-    x, weight, bias = (torch.randn(shape).to(dtype) for shape in [(1, rows, 37), (4099, 37), (4099,)])
+    x, weight, bias = (torch.randn(shape).to(dtype) for shape in [(1, rows, 37), (outputs, 37), (outputs,)])
     x[0, 1:2, 5] = torch.nan
     exact = x.double() @ weight.double().T + bias.double()
     torch.testing.assert_close(layers.linear(x, weight, bias), exact.to(dtype), equal_nan=True)

@@ -17,6 +17,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 # A group gathers about this many numbers, so that they are still in the CPU's cache when they are read.
 GROUP_NUMBERS = 1 << 19
+# Smaller heads belong to toy models, which would spend more time on compiling than it saves.
+COMPILED_FROM = 64
 
 
 @dataclass(frozen=True)
@@ -82,11 +84,28 @@ def _similar(counts: np.ndarray, spans: np.ndarray, budget: int) -> Iterator[np.
 def attend(query: Tensor, cache: Tensor, groups: list[Group], scale: float, out: Tensor) -> None:
     """Fill `out`, which like `query` is `[tokens, heads, head_size]`."""
     pairs = cache.view(-1, cache.shape[3])
+    compiled = (
+        query.shape[2] >= COMPILED_FROM and cache.dtype != torch.float16 and torch.get_num_threads() == 1
+    )
     for group in groups:
         requests, _, count, context = group.mask.shape
         q = query.index_select(0, group.tokens).view(requests, count, *query.shape[1:])
+        if compiled and count == 1:
+            out.index_copy_(0, group.tokens, _decode(q, cache, group, scale).to(out.dtype))
+            continue
         kv = pairs.index_select(0, group.pairs).view(requests, cache.shape[1], context, -1)
         out.index_copy_(0, group.tokens, _attend(q, kv, group.mask, scale).reshape(-1, *out.shape[1:]))
+
+
+def _decode(q: Tensor, cache: Tensor, group: Group, scale: float) -> Tensor:
+    from . import decoding
+
+    requests, _, heads, head_size = q.shape
+    wide = q.float().numpy().reshape(requests, cache.shape[1], -1, head_size)
+    rows = cache.view(torch.uint16 if cache.dtype == torch.bfloat16 else cache.dtype).numpy()
+    pairs, mask = group.pairs.numpy().reshape(*wide.shape[:2], -1), group.mask.numpy().reshape(requests, -1)
+    decoding.attend(wide, rows.reshape(-1, cache.shape[3]), pairs, mask, scale, out := np.empty_like(wide))
+    return torch.from_numpy(out.reshape(requests, heads, head_size))
 
 
 def _attend(q: Tensor, kv: Tensor, mask: Tensor, scale: float) -> Tensor:

@@ -27,7 +27,7 @@ def product(x: Tensor, weight: Tensor) -> Tensor:
 
 
 @intrinsic
-def _widen(_: Any, value: Any) -> Any:
+def widen(_: Any, value: Any) -> Any:
     """A float32 as it is, or the one whose upper half is these 16 bits."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -48,7 +48,7 @@ def _product(x: Any, weight: Any, out: Any) -> None:
             r1, r2, r3 = min(r0 + 1, last), min(r0 + 2, last), min(r0 + 3, last)
             a0 = a1 = a2 = a3 = b0 = b1 = b2 = b3 = np.float32(0)
             for col in range(x.shape[1]):
-                a, b = _widen(weight[upper, col]), _widen(weight[lower, col])
+                a, b = widen(weight[upper, col]), widen(weight[lower, col])
                 x0, x1, x2, x3 = x[r0, col], x[r1, col], x[r2, col], x[r3, col]
                 a0, a1, a2, a3 = a0 + a * x0, a1 + a * x1, a2 + a * x2, a3 + a * x3
                 b0, b1, b2, b3 = b0 + b * x0, b1 + b * x1, b2 + b * x2, b3 + b * x3

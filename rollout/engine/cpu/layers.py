@@ -45,6 +45,13 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, any_strides: b
         )
     if not 8 <= rows <= 64 or x.dtype != torch.float32:
         return functional.linear(x, weight, bias)
+    if alone and torch.backends.cpu.get_cpu_capability() == "AVX512":
+        from . import tiles
+
+        if not len(weight) % tiles.HEIGHT:
+            tiled = np.empty((rows, len(weight)), np.float32)
+            tiles.product(x.reshape(rows, -1).contiguous().numpy(), weight.detach().numpy(), tiled)
+            return _finished(torch.from_numpy(tiled), x, bias)
     # NumPy transposes in half the time that torch takes.
     columns = torch.from_numpy(np.ascontiguousarray(x.reshape(rows, -1).numpy().T))
     if any_strides:

@@ -54,7 +54,9 @@ def suite(
             cluster.stop_private()
 
     return {
-        "throughput": lambda: throughput.run(real, rounds, *((256, 256) if given else (32, 32)), 0.97, True),
+        "throughput": lambda: throughput.run(
+            real, rounds, *((256, 256) if given else (32, 32)), 0.97, True, 1 if given else 3
+        ),
         "throughput_two_layers": lambda: throughput.run(toy, rounds, 256, 96, 0.85, False),
         "sync": lambda: sync.run(given or small.replace(dtype="bfloat16"), rounds, syncs),
         "sync_float32": lambda: {} if given else sync.run(small, rounds, syncs),

@@ -99,13 +99,10 @@ def _rate(work: Callable[[], int]) -> float:
     return work() / (time.perf_counter() - began)
 
 
-def run(
-    config: ServiceConfig, rounds: int, batch: int, length: int, target: float, plugin: bool
-) -> dict[str, Any]:
-    """One engine each. On a CPU they run in alternating slices, and on a GPU batch by batch.
-
-    With `plugin`, a CPU engine is also held against transformers.
-    """
+def _rates(
+    config: ServiceConfig, rounds: int, batch: int, length: int, plugin: bool
+) -> dict[str, list[float]]:
+    """One engine each, newly started. On a CPU they run in alternating slices, and on a GPU batch by batch."""
     config = config.replace(engines=1, trainer_gpus=0, colocate=False)
     if "gpu_memory_utilization" in config.engine_args or config.device == "cuda":
         config = config.replace(engine_args={"gpu_memory_utilization": 0.4})  # they may share one GPU
@@ -145,7 +142,19 @@ def run(
             rates = interleave({name: functools.partial(_rate, work) for name, work in works.items()}, rounds)
         for actor in actors.values():
             ray.kill(actor)
-    result = {"batch": batch, "tokens_each": length, "threads": launch.threads}
+    return rates
+
+
+def run(
+    config: ServiceConfig, rounds: int, batch: int, length: int, target: float, plugin: bool, starts: int = 1
+) -> dict[str, Any]:
+    """With `plugin`, a CPU engine is also held against transformers.
+
+    A process can be a few percent quicker than its twin for all its life, so the rounds may span several `starts`.
+    """
+    runs = [_rates(config, -(-rounds // starts), batch, length, plugin) for _ in range(starts)]
+    rates = {name: [rate for each in runs for rate in each[name]] for name in runs[0]}
+    result = {"batch": batch, "tokens_each": length, "starts": starts}
     result |= {"tokens_per_s": {name: spread(values) for name, values in rates.items()}}
     result["service_over_bare"] = ratio(rates["service"], rates["bare"], at_least=target)
     if "transformers" in rates:

@@ -92,7 +92,7 @@ def lose_an_engine(rig):
     assert [len(sample.token_ids) for sample in samples] == [SAMPLING.max_tokens] * 4
     assert any(resume.cause == "failover" for sample in samples for resume in sample.resumes)
     rig.assert_sound(samples)
-    rig.assert_serves(rig.client.version)
+    rig.assert_serves(samples[0].versions[0])
     assert (
         f"its engine core died: torch.OutOfMemoryError: {OUT_OF_MEMORY}" in rig.client.status().last_failure
     )

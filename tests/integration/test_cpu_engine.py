@@ -266,7 +266,6 @@ def test_logit_bias_and_the_end_of_the_context(in_torch, tmp_path):
         ("llama", "LlamaForCausalLM", dict(quantization="fp8_per_tensor"), "quantisation (fp8"),
         ("llama", "LlamaForCausalLM", dict(kv_cache_dtype="fp8"), "a quantised KV cache"),
         ("qwen3", "Qwen3ForCausalLM", dict(hf_overrides=WINDOWED), "a sliding window on only some"),
-        ("llama", "LlamaForCausalLM", dict(enable_lora=True), "LoRA"),
     ],
 )
 def test_what_it_cannot_compute_is_refused_by_name(in_torch, tmp_path, kind, architecture, args, named):

@@ -341,6 +341,7 @@ def test_a_trainer_on_another_node_pushes_through_ray(small_team):
     rig.assert_sound(rig.client.generate(prompts(4), short("a")))
 
 
+@pytest.mark.slow
 def test_a_new_engine_and_a_new_controller_get_every_adapter_back(small_team):
     rig = small_team
     for name in "abc":

@@ -121,6 +121,7 @@ def test_an_engine_that_runs_while_asleep_gives_no_token(small_team):
     rig.assert_serves(rig.client.version)
 
 
+@pytest.mark.slow
 def test_a_sleeping_engine_is_not_stalled_and_is_replaced_if_it_dies(small_team):
     rig, client = small_team, small_team.client
     rig.sync()

@@ -23,7 +23,7 @@ COMPILED_FROM = 64
 
 @dataclass(frozen=True)
 class Group:
-    """Requests with the same number of new tokens, padded to the longest context among them."""
+    """Requests with the same number of new tokens, padded to the longest context among them. All are contiguous."""
 
     tokens: Tensor  # [requests * new tokens]: their places in the step
     pairs: Tensor  # [requests * kv_heads * context]: places in the cache's first three dimensions, flattened
@@ -32,12 +32,25 @@ class Group:
 
 def write(cache: Tensor, key: Tensor, value: Tensor, places: Tensor) -> None:
     """Store each token's key and value. A negative place marks padding."""
+    if _suit_kernels(cache, key, value):
+        from . import decoding
+
+        return decoding.write(cache, key, value, places)
     where = places.numpy()
     pairs = torch.cat((key, value), dim=-1)[: len(where)]
     if where.min(initial=0) < 0:
         pairs, where = pairs[places >= 0], where[where >= 0]
     block, offset = np.divmod(where, cache.shape[2])
     _bits(cache)[block, :, offset] = _bits(pairs)
+
+
+def _suit_kernels(cache: Tensor, *others: Tensor) -> bool:
+    return (
+        cache.shape[3] >= 2 * COMPILED_FROM
+        and cache.is_contiguous()
+        and torch.get_num_threads() == 1
+        and all(each.dtype == cache.dtype != torch.float16 for each in others)
+    )
 
 
 def _bits(tensor: Tensor) -> np.ndarray:
@@ -66,7 +79,8 @@ def plan(cache: Tensor, starts: Tensor, lengths: Tensor, table: Tensor, window: 
         first_head = blocks[rows[:, None], block].astype(np.int64) * (heads * block_size) + offset
         pairs = first_head[:, None] + np.arange(heads)[:, None] * block_size
         tokens = edges[rows, None] + new
-        groups.append(Group(*map(torch.from_numpy, (tokens.ravel(), pairs.ravel(), mask))))
+        arrays = tokens.astype(np.int64).ravel(), pairs.astype(np.int64).ravel(), np.ascontiguousarray(mask)
+        groups.append(Group(*map(torch.from_numpy, arrays)))
     return groups
 
 
@@ -83,29 +97,21 @@ def _similar(counts: np.ndarray, spans: np.ndarray, budget: int) -> Iterator[np.
 
 def attend(query: Tensor, cache: Tensor, groups: list[Group], scale: float, out: Tensor) -> None:
     """Fill `out`, which like `query` is `[tokens, heads, head_size]`."""
-    pairs = cache.view(-1, cache.shape[3])
-    compiled = (
-        query.shape[2] >= COMPILED_FROM and cache.dtype != torch.float16 and torch.get_num_threads() == 1
-    )
+    compiled = _suit_kernels(cache, query, out) and out.is_contiguous()
     for group in groups:
         requests, _, count, context = group.mask.shape
-        q = query.index_select(0, group.tokens).view(requests, count, *query.shape[1:])
         if compiled and count == 1:
-            out.index_copy_(0, group.tokens, _decode(q, cache, group, scale).to(out.dtype))
+            from . import decoding
+
+            decoding.attend(query, cache, group.tokens, group.pairs, group.mask, scale, out)
             continue
-        kv = pairs.index_select(0, group.pairs).view(requests, cache.shape[1], context, -1)
+        q = query.index_select(0, group.tokens).view(requests, count, *query.shape[1:])
+        kv = (
+            cache.view(-1, cache.shape[3])
+            .index_select(0, group.pairs)
+            .view(requests, cache.shape[1], context, -1)
+        )
         out.index_copy_(0, group.tokens, _attend(q, kv, group.mask, scale).reshape(-1, *out.shape[1:]))
-
-
-def _decode(q: Tensor, cache: Tensor, group: Group, scale: float) -> Tensor:
-    from . import decoding
-
-    requests, _, heads, head_size = q.shape
-    wide = q.float().numpy().reshape(requests, cache.shape[1], -1, head_size)
-    rows = cache.view(torch.uint16 if cache.dtype == torch.bfloat16 else cache.dtype).numpy()
-    pairs, mask = group.pairs.numpy().reshape(*wide.shape[:2], -1), group.mask.numpy().reshape(requests, -1)
-    decoding.attend(wide, rows.reshape(-1, cache.shape[3]), pairs, mask, scale, out := np.empty_like(wide))
-    return torch.from_numpy(out.reshape(requests, heads, head_size))
 
 
 def _attend(q: Tensor, kv: Tensor, mask: Tensor, scale: float) -> Tensor:

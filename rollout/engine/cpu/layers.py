@@ -1,9 +1,10 @@
-"""Linear and mixture-of-experts layers. They keep no packed copy, so a weight reload repacks nothing."""
+"""Linear, norm and mixture-of-experts layers. They keep no packed copy, so a weight reload repacks nothing."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache, partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from torch.nn import functional
 
 PIECE = 4096  # outputs computed at once, so that they are transposed while still in the CPU's cache
 FEW_ROWS = 16
+WIDE = 512  # narrower layers belong to toy models, which would spend more time on compiling than it saves
 Projection = Callable[[Tensor, int], Tensor]
 """Of some tokens, through one expert."""
 
@@ -33,11 +35,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, any_strides: b
     if weight.numel() < 1 << 17 or not rows:
         return functional.linear(x, weight, bias)
     emulated = x.dtype == torch.bfloat16 and not _multiplies_bfloat16()
-    alone = torch.get_num_threads() == 1 and weight.is_contiguous()
+    alone = _suit_kernels(x, weight, bias)
     if alone and rows <= FEW_ROWS and (emulated or x.dtype == torch.float32):
         from . import few_rows
 
-        return _finished(few_rows.product(x.reshape(rows, -1), weight), x, bias)
+        return few_rows.product(x, weight, bias)
     if emulated:  # torch's fallback is eight times slower than float32
         wide = x.reshape(rows, -1).float()
         return _finished(
@@ -45,13 +47,12 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, any_strides: b
         )
     if not 8 <= rows <= 64 or x.dtype != torch.float32:
         return functional.linear(x, weight, bias)
-    if alone and torch.backends.cpu.get_cpu_capability() == "AVX512":
+    if alone:
         from . import tiles
 
-        if not len(weight) % tiles.HEIGHT:
-            tiled = np.empty((rows, len(weight)), np.float32)
-            tiles.product(x.reshape(rows, -1).contiguous().numpy(), weight.detach().numpy(), tiled)
-            return _finished(torch.from_numpy(tiled), x, bias)
+        shape = tiles.SHAPES.get(torch.backends.cpu.get_cpu_capability())
+        if shape and not len(weight) % shape[0]:
+            return _finished(tiles.product(x.reshape(rows, -1), weight, *shape), x, bias)
     # NumPy transposes in half the time that torch takes.
     columns = torch.from_numpy(np.ascontiguousarray(x.reshape(rows, -1).numpy().T))
     if any_strides:
@@ -62,6 +63,30 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, any_strides: b
             piece = torch.mm(weight[start : start + PIECE], columns)
             out.numpy()[:, start : start + PIECE] = piece.numpy().T
     return _finished(out, x, bias)
+
+
+def _suit_kernels(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
+    """The compiled kernels use one thread, and check nothing of what they are given by address."""
+    return (
+        torch.get_num_threads() == 1
+        and x.dtype == weight.dtype != torch.float16
+        and x.shape[-1] == weight.shape[-1]
+        and weight.is_contiguous()
+        and (
+            bias is None
+            or (bias.dtype == x.dtype and bias.shape == weight.shape[:1] and bias.is_contiguous())
+        )
+    )
+
+
+def rms_norm(stock: Callable[..., Any], layer: Any, x: Tensor, residual: Tensor | None = None) -> Any:
+    """For vLLM's `RMSNorm`, whose own method is `stock`."""
+    plain = residual is None and layer.pass_weight and layer.variance_size_override is None
+    if not (plain and layer.hidden_size >= WIDE and _suit_kernels(x, weight := layer.weight)):
+        return stock(layer, x, residual)
+    from . import norm
+
+    return norm.rms_norm(x, weight, layer.variance_epsilon)
 
 
 def _finished(product: Tensor, x: Tensor, bias: Tensor | None) -> Tensor:

@@ -67,8 +67,7 @@ class AdapterSender:
         lora = self._gather()
 
         def send() -> SyncReport:
-            controller, nbytes = self._service.controller, self._packer.check(lora).nbytes
-            data = self._packer.pack(lora)
+            controller, data = self._service.controller, self._packer.pack(lora)
             key = f"{self._id}-{next(self._count)}"
             request = AdapterRequest(self._name, key, digest_of(data), clear_cache, as_label(step))
             with (
@@ -88,7 +87,7 @@ class AdapterSender:
                 transport="shm" if self._shares_memory else "ray",
                 paused_s=outcome.paused_s,
                 total_s=total_s,
-                nbytes=nbytes,
+                nbytes=self._packer.nbytes,
                 digest=pushed.digest,
                 phases={"seal": sealed - began} | outcome.phases,
                 clear_cache=clear_cache,

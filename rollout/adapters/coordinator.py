@@ -3,6 +3,8 @@
 As in a sync of the base, storing the version is the point of no return. Pushes of different adapters are staged side
 by side, and commit in turn. An engine that lacks an adapter's committed version gets none of its new requests, and
 goes on serving the others.
+
+A small push in shared memory is verified here, and an engine that has taken those layers before gets it in one call.
 """
 
 from __future__ import annotations
@@ -17,9 +19,9 @@ from typing import Any
 
 import numpy as np
 
-from rollout.adapters.packed import join_digests, require_digest
+from rollout.adapters.packed import digest_of, head_of, join_digests, require_digest
 from rollout.adapters.parcel import Bytes, Parcel
-from rollout.controller.fleet import Fleet
+from rollout.controller.fleet import REPLY_S, Fleet
 from rollout.controller.state import Member
 from rollout.engine.actor import EngineActor
 from rollout.errors import RolloutError, SyncError, one_line
@@ -27,8 +29,8 @@ from rollout.protocol.messages import AdapterOutcome, AdapterRequest, AdapterVer
 from rollout.sync.shares import Corrupt
 
 log = logging.getLogger(__name__)
-_REPLY_S = 0.005
-"""A thread that began to write sooner would hold up the answer to the trainer."""
+_SMALL_BYTES = 1 << 25
+"""Hashing this much holds up the controller, and other pushes, for a few milliseconds."""
 
 
 class AdapterCoordinator:
@@ -42,7 +44,8 @@ class AdapterCoordinator:
         self._fleet = fleet
         self._held = dict(held)
         self._bringing: dict[str, asyncio.Task[None]] = {}
-        """Both are by engine."""
+        self._proven: dict[str, dict[str, bytes]] = {}
+        """The header of each adapter's last push, if that left nothing to recompute. All three are by engine."""
         self._writing: dict[str, asyncio.Task[None]] = {}
         """The write of each adapter's latest kept copy."""
         self._base_digest = (0, "")
@@ -93,7 +96,8 @@ class AdapterCoordinator:
                 )
 
         members = self._whole()
-        await asyncio.gather(*(stage(member, request.clear_cache) for member in members))
+        paths = self._routine(request, parcel, members)
+        await asyncio.gather(*(stage(m, request.clear_cache) for m in members if m.id not in paths))
         async with fleet.weights_lock:
             late = [
                 member for member in self._whole() if member not in members
@@ -107,7 +111,7 @@ class AdapterCoordinator:
             outcome.phases["transfer"] = time.perf_counter() - began
             push, replaced = self._decide(request, fence)
             await asyncio.gather(
-                *(self._commit(member, push, request.clear_cache, outcome) for member in sound)
+                *(self._commit(m, push, parcel, request.clear_cache, outcome, paths.get(m.id)) for m in sound)
             )
             fleet.announce()
         outcome.lost_engines += failed
@@ -116,6 +120,16 @@ class AdapterCoordinator:
             self._keep(request, content, replaced, self._writing.get(push.name))
         )
         return push
+
+    def _routine(self, request: AdapterRequest, parcel: Parcel, members: list[Member]) -> dict[str, str]:
+        """The engines that need no staging, each with its path to the bytes. The kept copy mends one that fails."""
+        if len(parcel.content) > _SMALL_BYTES or not self._fleet.launch.config.sync.keep:
+            return {}
+        paths = {m.id: path for m in members if m.info and (path := parcel.path_on(m.info.machine))}
+        if not paths or digest_of(parcel.content) != request.digest:  # staging then says what is wrong
+            return {}
+        head = head_of(parcel.content)
+        return {e: path for e, path in paths.items() if self._proven.get(e, {}).get(request.name) == head}
 
     def _decide(
         self, request: AdapterRequest, fence: Callable[[], None]
@@ -148,7 +162,7 @@ class AdapterCoordinator:
         before: asyncio.Task[None] | None,
     ) -> None:
         """After the push has returned, write its kept copy and remove the one before."""
-        await asyncio.sleep(_REPLY_S)
+        await asyncio.sleep(REPLY_S)
         if before is not None:
             await before
         if (
@@ -176,11 +190,18 @@ class AdapterCoordinator:
         return None
 
     async def _commit(
-        self, member: Member, push: AdapterVersion, clear_cache: bool, outcome: SyncOutcome
+        self,
+        member: Member,
+        push: AdapterVersion,
+        parcel: Parcel,
+        clear_cache: bool,
+        outcome: SyncOutcome,
+        path: str | None = None,
     ) -> None:
+        self._proven.get(member.id, {}).pop(push.name, None)
         try:
             result, self._base_digest = await self._fleet.call(
-                member, EngineActor.commit_adapter, push, clear_cache
+                member, EngineActor.commit_adapter, push, clear_cache, path
             )
         except Exception as error:  # noqa: BLE001 - whatever the cause, the next ping has the adapter brought to it
             log.warning(
@@ -189,6 +210,8 @@ class AdapterCoordinator:
             outcome.lost_engines.append(member.id)
         else:
             self._held.setdefault(member.id, {})[push.name] = push.version
+            if not result.recomputed_tokens:
+                self._proven.setdefault(member.id, {})[push.name] = head_of(parcel.content)
             outcome.paused_s = max(outcome.paused_s, result.paused_s)
             outcome.recomputed_tokens += result.recomputed_tokens
 
@@ -206,6 +229,7 @@ class AdapterCoordinator:
     def forget(self, member: Member) -> None:
         self._held.pop(member.id, None)
         self._bringing.pop(member.id, None)
+        self._proven.pop(member.id, None)
 
     async def bring(self, member: Member) -> None:
         """Give an engine that has the committed base every adapter that it lacks, and that is still to be had."""
@@ -231,7 +255,7 @@ class AdapterCoordinator:
                 continue
             except RolloutError:
                 return None
-            await self._commit(member, push, True, SyncOutcome())
+            await self._commit(member, push, parcel, True, SyncOutcome())
             fleet.announce()
         return None
 

@@ -39,6 +39,11 @@ class Packer:
         self._dtype, self._max_rank, self._adaptable = dtype, max_rank, adaptable
         self._outline: list[tuple[str, torch.Size, torch.Size]] = []
 
+    @property
+    def nbytes(self) -> int:
+        """Of the factors that it last packed."""
+        return self._values.nbytes
+
     def check(self, lora: Lora) -> Header:
         """Raises a `WeightsError` for what an engine would refuse or leave out. It reads no values."""
         outline = [(name, down.shape, up.shape) for name, (down, up, _) in lora.items()]

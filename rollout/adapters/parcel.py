@@ -60,11 +60,15 @@ class Parcel:
             else np.frombuffer(mmap.mmap(self._descriptor, 0, access=mmap.ACCESS_COPY), np.uint8)
         )
 
+    def path_on(self, machine: str) -> str | None:
+        """Where an engine there can map the bytes, if it can."""
+        if self._descriptor is None or machine != cluster.memory_domain():
+            return None
+        return _path_of(self._descriptor)
+
     async def for_machine(self, machine: str) -> Any:
         """What to pass to an engine there. Ray replaces its own object by the bytes."""
-        if self._descriptor is not None and machine == cluster.memory_domain():
-            return _path_of(self._descriptor)
-        return await asyncio.shield(self._stored)
+        return self.path_on(machine) or await asyncio.shield(self._stored)
 
     def close(self) -> None:
         if self._descriptor is not None:

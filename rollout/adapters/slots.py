@@ -18,7 +18,7 @@ from torch import Tensor
 from rollout.adapters import packed
 from rollout.adapters.copy_plan import CopyPlan
 from rollout.compat.lora import LoraLayers
-from rollout.errors import WeightsError, one_line
+from rollout.errors import RolloutError, WeightsError, one_line
 from rollout.models.layout import TensorSpec
 from rollout.sync.shares import Corrupt
 
@@ -86,8 +86,9 @@ class AdapterSlots:
         values = torch.frombuffer(data, dtype=plan.dtype, offset=len(head))
         self._staged[key] = _Adapter(name, digest, data, values, plan)
 
-    def is_staged(self, key: str) -> bool:
-        return key in self._staged
+    def require_staged(self, key: str) -> None:
+        if key not in self._staged:
+            raise RolloutError("it no longer holds the pushed adapter")
 
     def switch(self, key: str, version: int) -> None:
         """Run every later step with what was staged."""

@@ -341,6 +341,36 @@ def test_a_trainer_on_another_node_pushes_through_ray(small_team):
     rig.assert_sound(rig.client.generate(prompts(4), short("a")))
 
 
+def test_a_repeated_push_skips_staging_and_is_still_refused_if_damaged(small_team, monkeypatch):
+    rig = small_team
+    rig.push("a")
+    version = rig.push("a").version
+    with monkeypatch.context() as patch, pytest.raises(SyncError, match="does not match its checksum"):
+        patch.setattr("trainer_bridge.adapter.digest_of", lambda _: "0" * 32)
+        rig.push("a")
+    assert rig.client.status().adapters["a"] == version
+    samples = rig.client.generate(prompts(4), short("a"))
+    assert {sample.versions[0] for sample in samples} == {version}
+    rig.assert_sound(samples)
+
+
+@pytest.mark.slow
+def test_a_repeated_push_that_its_only_engine_dies_in_is_served_from_the_kept_copy(ray_cluster, tiny_folder):
+    with (
+        Rig(tiny_folder, name="unstaged-adapter", lora={}) as rig,
+        concurrent.futures.ThreadPoolExecutor() as pool,
+    ):
+        first, engine = rig.push("a"), rig.client.status().engines[0]
+        os.kill(engine.core_pid, signal.SIGSTOP)
+        pushing = pool.submit(rig.push, "a")
+        until(lambda: rig.client.version > first.version)  # which a push that had to stage could not reach
+        os.kill(engine.core_pid, signal.SIGKILL)
+        assert (second := pushing.result()).lost_engines == (engine.id,)
+        samples = rig.client.generate(prompts(2), short("a"))
+        assert samples[0].versions[0] == second.version
+        rig.assert_sound(samples)
+
+
 @pytest.mark.slow
 def test_a_new_engine_and_a_new_controller_get_every_adapter_back(small_team):
     rig = small_team

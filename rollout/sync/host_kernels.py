@@ -6,7 +6,7 @@ Numba compiles each of these at its first use. They release the GIL.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -130,6 +130,28 @@ def _mix64(
 @numba.njit(nogil=True, inline="always")
 def _words(address: int, count: int) -> Any:
     return numba.carray(vectors.as_pointer(address), count, np.int16)
+
+
+def copy(sources: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
+    """Copy contiguous tensors of whole words. An ordinary copy reads its target into the cache before it writes it."""
+    jobs = [
+        (each.data_ptr(), to.data_ptr(), to.nbytes // 2) for each, to in zip(sources, targets, strict=True)
+    ]
+    _copy_each(np.array(jobs, np.int64).reshape(-1, 3))
+
+
+@numba.njit(nogil=True)
+def _copy_each(jobs: Any) -> None:
+    for source, target, count in jobs:
+        words, copy, first = _words(source, count), _words(target, count), min(-target // 2 % LANES, count)
+        last = count - (count - first) % LANES
+        for at in range(first):
+            copy[at] = words[at]
+        for at in range(first, last, LANES):
+            vectors.stream_block(source + 2 * at, target + 2 * at)
+        for at in range(last, count):
+            copy[at] = words[at]
+    vectors.fence()
 
 
 @numba.njit(nogil=True)

@@ -26,6 +26,11 @@ def _prefetch(builder: Any, pointer: Any) -> None:
     builder.call(prefetch, [address, flag(0), flag(2), flag(1)])  # to read, into the second-level data cache
 
 
+def _store_past_the_cache(builder: Any, block: Any, pointer: Any) -> None:
+    store = builder.store(block, pointer, align=2 * LANES)
+    store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
+
+
 def _paired_products(builder: Any, left: Any, right: Any) -> Any:
     """Multiply 32-bit lanes in 64 bits, and add neighbours. A CPU does that with no shuffle to widen them."""
     half, pairs = _PAIRS([32] * _PAIRS.count), [builder.bitcast(each, _PAIRS) for each in (left, right)]
@@ -74,8 +79,7 @@ def _row_pass(mode: int) -> Any:
             if mode == COPY:
                 builder.store(words, block(copy_at, i16), align=2)
             elif mode == STREAM:
-                store = builder.store(words, block(copy_at, i16), align=2 * LANES)
-                store.set_metadata("nontemporal", builder.module.add_metadata([ir.IntType(32)(1)]))
+                _store_past_the_cache(builder, words, block(copy_at, i16))
             elif mode == COMPARE:
                 builder.store(
                     where("!=", words, builder.load(block(copy_at, i16), align=2)), block(differs_at, bits)
@@ -94,6 +98,21 @@ def _row_pass(mode: int) -> Any:
 
 
 read_row, copy_row, stream_row, compare_row = map(_row_pass, (READ, COPY, STREAM, COMPARE))
+
+
+@intrinsic
+def stream_block(_: Any, source: Any, target: Any) -> Any:
+    """Copies `LANES` words from one address to an aligned one, past the cache."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        words, copy = (
+            builder.inttoptr(arg, ir.VectorType(ir.IntType(16), LANES).as_pointer()) for arg in args
+        )
+        _prefetch(builder, builder.gep(words, [ir.IntType(64)(_BLOCKS_AHEAD)]))
+        _store_past_the_cache(builder, builder.load(words, align=2), copy)
+        return context.get_dummy_value()
+
+    return types.none(types.int64, types.int64), generate
 
 
 @intrinsic

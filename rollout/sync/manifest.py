@@ -79,4 +79,9 @@ class WeightManifest:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle is slow on the many specs of a mixture of experts, and a commit passes them on twice."""
-        return WeightManifest.decode, (self.encode(),)
+        return _unpickle, (self.encode(),)
+
+
+def _unpickle(data: bytes) -> WeightManifest:
+    """Ray would pickle a class method by value, which takes a search through every loaded module."""
+    return WeightManifest.decode(data)

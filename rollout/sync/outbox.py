@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -141,16 +142,21 @@ class Outbox:
             number, future, seen = running.popleft()
             return self._record(number, future.result(), seen)
 
+        def prepare(number: int) -> tuple[Callable[[], packing.Packed], list[Tensor]]:
+            kept, sources = self._memory(number)[0], list(self._sources(number, []))
+            assert kept is not None
+            return partial(
+                packing.pack_on_host, sources, self._views.parts(number, kept), kept, most
+            ), sources
+
+        search, sources = prepare(0)
+        yield self._record(0, search(), sources)
         with ThreadPoolExecutor(threads, "rollout-search") as pool:
             try:
-                for number in range(len(self.schedule.rounds)):
-                    kept, sources = self._memory(number)[0], list(self._sources(number, []))
-                    assert kept is not None
-                    parts = self._views.parts(number, kept)
-                    running.append(
-                        (number, pool.submit(packing.pack_on_host, sources, parts, kept, most), sources)
-                    )
-                    if not number or len(running) > 2 * threads:
+                for number in range(1, len(self.schedule.rounds)):
+                    search, sources = prepare(number)
+                    running.append((number, pool.submit(search), sources))
+                    if len(running) > 2 * threads:
                         yield finish()
                 while running:
                     yield finish()

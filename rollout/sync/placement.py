@@ -14,7 +14,7 @@ from torch import Tensor
 
 from rollout.common.threads import copy_threads
 from rollout.sync import staging
-from rollout.sync.checksum import Part, checksums
+from rollout.sync.checksum import Part, checksums, suit_host_kernels
 from rollout.sync.geometry import Box, blocks_of, extent, slices
 from rollout.sync.manifest import itemsize
 from rollout.sync.route import Piece, Schedule, padded
@@ -176,5 +176,19 @@ class Unpacker:
             sums.index_add_(0, self._needs[number], checksums(parts))
 
     def write(self, number: int, data: Tensor) -> None:
-        if parts := self._views.parts(number, data):
-            torch._foreach_copy_(self.targets[number], [part.data for part in parts], non_blocking=True)
+        parts, targets = self._views.parts(number, data), self.targets[number]
+        sources = [part.data for part in parts]
+        if suit_host_kernels(parts) and all(map(_is_plain_twin, targets, sources)):
+            from rollout.sync import host_kernels
+
+            host_kernels.copy(sources, targets)
+        elif parts:
+            torch._foreach_copy_(targets, sources, non_blocking=True)
+
+
+def _is_plain_twin(target: Tensor, source: Tensor) -> bool:
+    return (
+        target.is_cpu
+        and target.is_contiguous()
+        and (target.dtype, target.shape) == (source.dtype, source.shape)
+    )

@@ -37,6 +37,9 @@ from rollout.types import SyncReport
 
 log = logging.getLogger(__name__)
 
+_YIELD_BYTES_PER_S, _MOST_YIELD_S = 2e9, 0.15
+"""The kept copy waits about as long as a read-back and a first step take. On a shared host it would slow both."""
+
 
 class SyncClient:
     """Runs a bridge's syncs on one rank. On the first, `attach` fences out the service's earlier bridge."""
@@ -236,7 +239,8 @@ class SyncClient:
         mailboxes = dist.PrefixStore(
             f"kept/{key}", sender.store if sender.senders == 1 else sender.store.clone()
         )
-        self._writer = KeptWriter(paths, sender.rank, writes(), mailboxes, upload, self._defaults.timeout_s)
+        timeout_s, delay_s = self._defaults.timeout_s, min(len(shadow) / _YIELD_BYTES_PER_S, _MOST_YIELD_S)
+        self._writer = KeptWriter(paths, sender.rank, writes(), mailboxes, upload, timeout_s, delay_s)
 
     def _keep_now(self, supply: Supply, key: str) -> None:
         """With no engine to hold the weights, the commit waits for the kept copy."""

@@ -41,5 +41,8 @@ def warm_up(placement: Placement) -> None:
         cargo.accept(0, cargo.memory(0))
         cargo.finish()
     if device.type == "cpu" and shares.nbytes(placement.rank) >= checksum.HOST_KERNEL_BYTES:
+        from rollout.sync import host_kernels
+
         checksum.checksums([checksum.Part(torch.zeros(1024, checksum.HOST_KERNEL_BYTES // 4096), 0, 0)])
         Patcher.compile()
+        host_kernels.copy([], [])

@@ -36,6 +36,8 @@ if TYPE_CHECKING:
 
 _SLICE_S = 0.1
 _BATCH_BYTES = 1 << 30
+_HEAD_START_S = 0.015
+"""On a CPU the first step outlasts a read-back, and the two at once would hold up the answer to the trainer."""
 
 
 class WorkerSteps:
@@ -183,6 +185,8 @@ class WorkerSteps:
         held, sums = self._witness.version, self.receiver.expected_sums(version)
 
         def read() -> Sums:
+            if self.placement.device.type == "cpu":
+                time.sleep(_HEAD_START_S)
             if held != version or sums is None:
                 raise Corrupt(f"it has not loaded version {version}")
             return self.receiver.read_back.run(sums)

@@ -23,6 +23,8 @@ Check = Callable[[], Mapping[str, SyncError]]
 """Called often. It may raise, and returns the engines that are known to have failed."""
 
 _LONGEST_NAP_S = 0.002
+_HOST_NAP_S = 0.001
+"""A CPU sender that looked more often would take time from the receiver that it waits for."""
 
 
 class Sender:
@@ -42,6 +44,7 @@ class Sender:
         """By engine."""
         self._timeout_s, self._name = timeout_s, name
         self._refreshed_at = 0.0
+        self._shortest_nap_s = _HOST_NAP_S if device.type == "cpu" else 0.0
         try:
             self.store, self._address = call_hub(hub, timeout_s)
         except (OSError, RuntimeError) as error:
@@ -128,7 +131,7 @@ class Sender:
                 self._refresh(waiting, check)
             if all(link.failure or ready(link) for link in waiting):
                 return
-            time.sleep(min(_LONGEST_NAP_S, (now - began) / 8))
+            time.sleep(min(_LONGEST_NAP_S, max((now - began) / 8, self._shortest_nap_s)))
 
     def _refresh(self, awaited: Sequence[Link], check: Check) -> None:
         for engine, failure in check().items():

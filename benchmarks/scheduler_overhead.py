@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import dataclasses
 import gc
+import operator
 import os
 import statistics
 import tempfile
@@ -139,16 +140,24 @@ def _measure(rounds: int) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
         engine = _engine(folder)
     core = engine.engine_core.engine_core
-    stock, ours = _Load(AsyncScheduler, core), _Load(RolloutAsyncScheduler, core)
+    loads = stock, ours, served = [
+        _Load(kind, core) for kind in (AsyncScheduler, *[RolloutAsyncScheduler] * 2)
+    ]
+    cache = ours.scheduler.kv_cache_manager
+    del cache.allocate_slots, cache.cache_blocks  # or the calls that it skips would hide the ledger's cost
     gc.freeze()  # as the engine core does once it has its scheduler
-    seconds: dict[_Load, list[float]] = {stock: [], ours: []}
+    seconds: dict[_Load, list[float]] = {load: [] for load in loads}
     for load in seconds:
         load.turn(20)
     for index in range(rounds):
-        for load in (stock, ours) if index % 2 else (ours, stock):
+        for load in loads[index % 3 :] + loads[: index % 3]:
             seconds[load].append(load.turn(STEPS_A_TURN))
     stats = ours.scheduler.rollout_stats()
-    if stock.tokens != ours.tokens or stats["ledger_findings"] or stats["running"] < 0.98 * RUNNING:
+    if (
+        len({load.tokens for load in loads}) > 1
+        or stats["ledger_findings"]
+        or stats["running"] < 0.98 * RUNNING
+    ):
         raise RuntimeError(f"the runs are not comparable: {stock.tokens} and {ours.tokens} tokens, {stats}")
 
     added = [b / a - 1 for a, b in zip(seconds[stock], seconds[ours], strict=True)]
@@ -160,6 +169,9 @@ def _measure(rounds: int) -> dict[str, Any]:
         "stock_ms_per_step": 1000 * statistics.median(seconds[stock]) / STEPS_A_TURN,
         "ours_ms_per_step": 1000 * statistics.median(seconds[ours]) / STEPS_A_TURN,
         "overhead": {"median": median, "quartiles": [low, high], "at_most": TARGET, "met": median <= TARGET},
+        "as_served_over_stock": statistics.quantiles(
+            map(operator.truediv, seconds[served], seconds[stock]), n=4
+        ),
         "overhead_of_totals": sum(seconds[ours]) / sum(seconds[stock]) - 1,
     }
 

@@ -9,6 +9,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import numpy as np
+
+from scheduler_ext.ledger import Step
 from scheduler_ext.protocol import LOGPROBS
 
 
@@ -26,6 +29,14 @@ def attach(outputs: Iterable[Any], request_ids: Sequence[str], scores: Any) -> N
             if scored[start:end] == tokens:
                 note = {LOGPROBS: logprobs[start:end]}
                 output.kv_transfer_params = note | other if (other := output.kv_transfer_params) else note
+
+
+def beside_seals(step: Step, scores: Any) -> bytes:
+    """A float32 for each token that the step sampled, or NaN where the worker scored another token."""
+    starts = np.array(scores.cu_num_generated_tokens or range(len(step.sizes)))[: len(step.sizes)]
+    rows = np.repeat(starts + step.sizes - step.ends, step.sizes) + np.arange(len(step.sampled))
+    is_own = scores.logprob_token_ids[rows, 0] == step.sampled
+    return np.where(is_own, scores.logprobs[rows, 0], np.nan).astype(np.float32).tobytes()
 
 
 def attach_details(outputs: Iterable[Any], details: Any) -> None:

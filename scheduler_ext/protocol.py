@@ -6,7 +6,7 @@ Notes ride in `EngineCoreOutput.kv_transfer_params`, so they arrive in order wit
     {"stale_kv": True}              first tokens that attended to KV from older weights
     {"adapter": [3, "c0ffee"]}      first tokens under a version of the request's adapter, with its digest
     {"receipt": {"tokens": b"...", "error": None, "index": None, "versions": [[0, 3]]}}     on every final output
-    {"logprobs": [-0.7]}            with `FLAT_LOGPROBS`, on every output that has tokens
+    {"logprobs": [-0.7]}            with `FLAT_LOGPROBS` and no witness, on every output that has tokens
     {"untruncated": [-0.9], "top_logprobs": [[[7]], [[-0.9]]], "kept": [b"..."]}     as `WANTED` asks, with a witness
     {"routed": [12, b"..."]}        with `ROUTING`, the experts of the positions from 12 on that sampled these tokens
     {"routing_shape": [48, 8, "|u1"]}     with a context's `routed`, which starts at 0: a row's layers, k and dtype
@@ -26,7 +26,8 @@ RECEIPT = "receipt"
 ADAPTER = "adapter"
 LOGPROBS = "logprobs"
 SEALS = "seals"
-"""The step's request ids, where each one's seals start, and the seal of each sampled token. Both are int64."""
+"""The step's request ids, where each one's seals start, and the seal of each sampled token. Both are int64.
+With `FLAT_LOGPROBS` those tokens' logprobs follow, as float32."""
 
 UNTRUNCATED = "untruncated"
 TOP_LOGPROBS = "top_logprobs"

@@ -20,7 +20,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.request import Request, RequestStatus
 
-from scheduler_ext import core_calls, flat, nonfinite, priority, schemas
+from scheduler_ext import allocation, core_calls, flat, nonfinite, priority, schemas
 from scheduler_ext.adapters import AdapterVersions, Versions
 from scheduler_ext.counts import AcceptedCounts
 from scheduler_ext.frames import Frames
@@ -134,6 +134,7 @@ class RolloutScheduler(Scheduler):
         self._prefill_left: dict[str, int] = {}
         self._ended: dict[str, Request] = {}  # since the last step, and still owed a receipt
         self._priorities = Counter[int]()
+        allocation.skip_idle_calls(self.kv_cache_manager)
         core_calls.install()
         schemas.install()
 
@@ -371,7 +372,9 @@ class RolloutScheduler(Scheduler):
         if self._ended or self._notes.pending:
             self._annotate(batches, flight.number)
             self._forget_ended()
-        for batch in batches.values() if scores is not None else ():
+        if scores is not None and seals is not None:
+            seals.append(flat.beside_seals(step, scores))
+        for batch in batches.values() if scores is not None and seals is None else ():
             flat.attach(batch.outputs, model_runner_output.req_ids, scores)
         for batch in batches.values() if details is not None else ():
             flat.attach_details(batch.outputs, details)

@@ -34,7 +34,7 @@ from rollout.protocol.messages import EngineRequest, Launch, ModelInfo
 from rollout.protocol.outputs import Note
 from rollout.sampling import is_plain
 from scheduler_ext import core_calls
-from scheduler_ext.protocol import LOGPROBS, RECEIPT, RESUMED_TOKENS, SEALS, UNTRUNCATED, WANTED
+from scheduler_ext.protocol import RECEIPT, RESUMED_TOKENS, SEALS, UNTRUNCATED, WANTED
 
 Deliver = Callable[[str, TokenColumns, Note | None, Sequence[int]], None]
 
@@ -46,8 +46,8 @@ class VllmCore:
 
     def __init__(self, launch: Launch, folders: Folders) -> None:
         folder = folders.policy
-        setup = configure(launch, folder, folders.draft)
         with forking_core() if launch.device == "cpu" else contextlib.nullcontext():
+            setup = configure(launch, folder, folders.draft)
             self.llm = AsyncLLM.from_vllm_config(
                 setup.config, disable_log_stats=setup.args["disable_log_stats"]
             )
@@ -88,17 +88,19 @@ class VllmCore:
 
     def connect(self, deliver: Deliver) -> None:
         """Send every output to `deliver`."""
-        starts, seals = dict[str, int](), array("q")
+        starts, seals, scores = dict[str, int](), list[int](), list[float]()
 
         def receive(outputs: list[Any], weight_version: str) -> None:
-            """vLLM passes a large step on in several calls, and the seals come with the first."""
-            nonlocal starts, seals
+            """vLLM passes a large step on in several calls, and the seals and logprobs come with the first."""
+            nonlocal starts, seals, scores
             version = int(weight_version)
             if outputs and (table := (outputs[0].kv_transfer_params or {}).pop(SEALS, None)):
-                starts, seals = dict(zip(table[0], array("q", table[1]), strict=True)), array("q", table[2])
+                starts = dict(zip(table[0], array("q", table[1]), strict=True))
+                seals, scores = array("q", table[2]).tolist(), array("f", b"".join(table[3:])).tolist()
             for output in outputs:
                 tokens, note = output.new_token_ids, output.kv_transfer_params
-                if not note or (logprobs := note.pop(LOGPROBS, None)) is None:
+                span = slice(start := starts.get(output.request_id, len(seals)), start + len(tokens))
+                if len(logprobs := scores[span]) < len(tokens):
                     # The client turns a NaN into an error that names the position.
                     logprobs = [float("nan")] * len(tokens)
                 if not note or (untruncated := note.pop(UNTRUNCATED, None)) is None:
@@ -111,8 +113,7 @@ class VllmCore:
                     if note["finish"] == "error" and output.error is not None:
                         note["error"] = str(output.error)
                 columns = TokenColumns(tokens, logprobs, [version] * len(tokens), untruncated)
-                start = starts.get(output.request_id, len(seals))
-                deliver(output.request_id, columns, note or None, seals[start : start + len(tokens)])
+                deliver(output.request_id, columns, note or None, seals[span])
 
         self._internals.take_outputs(receive)
 

@@ -46,7 +46,7 @@ class FleetEngine:
     def __init__(self, loop: ClientLoop, renderer: Renderer) -> None:
         self.renderer, self.model_config = renderer, renderer.model_config
         self.parser: Any = None
-        self._streams = 0
+        self._streams, self._seeds = 0, random.Random()
         self._loop, self._codec = loop, loop.service.codec
 
     def check_admission(self, n: int) -> None:
@@ -110,7 +110,7 @@ class FleetEngine:
     ) -> PromptRequest:
         thinking = params.structured_outputs and self._thinking(placement.ids, hints)
         sampling = to_sampling(params, call.body, defaults, thinking)
-        seed = random.SystemRandom().getrandbits(63) if sampling.seed is None else sampling.seed
+        seed = self._seeds.getrandbits(63) if sampling.seed is None else sampling.seed
         room = self._codec.model.max_model_len - len(placement.ids)
         request = PromptRequest(0, placement.ids, sampling, min(sampling.max_tokens, room), seed)
         request.images = placement.prompt.images

@@ -17,6 +17,7 @@ from rollout.prompts.codec import Codec
 from rollout.protocol.columns import NAMES, TokenColumns
 from rollout.protocol.outputs import OutputBatch, Segment
 from scheduler_ext import flat, nonfinite
+from scheduler_ext.ledger import Ledger
 from tests import tiny
 
 quick = settings(derandomize=True, max_examples=150, deadline=None)
@@ -50,6 +51,20 @@ def test_a_speculative_frame_that_stopped_early_keeps_its_first_logprobs():
     outputs = [output("a", [1, 2]), output("b", [4, 5])]
     flat.attach(outputs, ["a", "b"], scores([1, 2, 3, 4, 5], [0, 3, 5]))
     assert [each.kv_transfer_params["logprobs"] for each in outputs] == [[-0.25, -0.5], [-1.0, -1.25]]
+
+
+@pytest.mark.parametrize(
+    ("frames", "scored", "starts", "expected"),
+    [
+        ([[1], [], [3]], [1, 2, 3], None, [-0.25, -0.75]),
+        ([[1, 2], [], [5, 6]], [1, 2, 3, 4, 5, 6], [0, 3, 4, 6], [-0.25, -0.5, -1.25, -1.5]),
+        ([[2], [2], []], [1, 2, 3], None, [np.nan, -0.5]),
+        ([], [1, 2, 3], None, []),
+    ],
+)
+def test_logprobs_beside_the_seals_are_those_of_the_sampled_tokens(frames, scored, starts, expected):
+    table = flat.beside_seals(Ledger().begin(["a", "b", "c"], frames), scores(scored, starts))
+    np.testing.assert_array_equal(np.frombuffer(table, np.float32), expected)
 
 
 def test_the_logprob_of_another_token_is_not_passed_on():

@@ -22,7 +22,7 @@ from rollout.protocol.constraints import Constraint
 
 
 def forking_core() -> contextlib.AbstractContextManager[Any]:
-    """Make vLLM fork the engine core, as it does outside Ray.
+    """Make vLLM fork the engine core, as it does outside Ray. Enter it before the config is made.
 
     In an actor it would spawn, for the sake of Ray workers that we never use, and import everything a second
     time, which is half of a CPU engine's start.

@@ -38,9 +38,6 @@ def engine_env(runner: Runner) -> dict[str, str]:
         "TRITON_INTERPRET": "1" if runner == "triton" else "0",
         # vLLM would pin every engine to the same cores, and override OMP_NUM_THREADS.
         "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-        # glibc would hand each step's logits back to the system, and the page faults cost up to 5% of a step.
-        "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
-        "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
     }
 
 

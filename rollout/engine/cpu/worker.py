@@ -62,6 +62,7 @@ class RolloutCpuWorker(CPUWorker):
         super().init_device()
         torch.set_num_threads = set_num_threads  # vLLM disables it to protect a binding that we do not make
         startup.end()
+        startup.keep_scratch_memory()
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)

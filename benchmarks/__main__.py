@@ -44,7 +44,7 @@ def suite(
     toy = small.replace(model=tiny, device=given.device if given else "cpu")
     pair = toy.replace(engines=2, engine_args={"max_num_seqs": 16})
     real = given or small
-    turns = rounds if given else 3 * rounds  # a shared CPU's speed drifts by more than these targets allow
+    starts = 1 if given else 3  # on a CPU, one process can be a few percent quicker than its twin
 
     def with_many_cpus() -> dict[str, Any]:
         cluster.start_private(num_cpus=17)
@@ -55,7 +55,7 @@ def suite(
 
     return {
         "throughput": lambda: throughput.run(
-            real, rounds, *((256, 256) if given else (32, 32)), 0.97, True, 1 if given else 3
+            real, rounds, *((256, 256) if given else (32, 32)), 0.97, True, starts
         ),
         "throughput_two_layers": lambda: throughput.run(toy, rounds, 256, 96, 0.85, False),
         "sync": lambda: sync.run(given or small.replace(dtype="bfloat16"), rounds, syncs),
@@ -70,7 +70,7 @@ def suite(
         "long_tail": lambda: long_tail.run(given or pair, rounds, 256 if given else 24),
         "filtering": lambda: filtering.run(toy.replace(engine_args={"max_num_seqs": 32}), rounds),
         "synthetic_fleet": with_many_cpus,
-        "gateway": lambda: gateway.run(given or toy, turns),
+        "gateway": lambda: gateway.run(given or toy, rounds, starts),
         "gateway_sessions": lambda: gateway_scale.run(rounds),
         "gcs": lambda: gcs.run(toy),
         "scheduler": scheduler_overhead.run,

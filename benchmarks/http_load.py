@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import json
+import os
 import resource
 import time
 from typing import Any
@@ -13,6 +14,9 @@ import aiohttp
 
 class Load:
     """A Ray actor. An agent is its base URL, its key and its first messages."""
+
+    async def pid(self) -> int:
+        return os.getpid()
 
     async def play(
         self,

@@ -5,17 +5,15 @@ from __future__ import annotations
 import asyncio
 import functools
 import os
-import time
 import uuid
 from collections.abc import Callable
 from typing import Any
 
-import psutil
 import ray
 
-from benchmarks.common import interleave, random_prompts, ratio, spread
-from benchmarks.slices import Rival, in_slices
-from rollout import RolloutService, Sampling, ServiceConfig, cluster
+from benchmarks.common import random_prompts, ratio, spread
+from benchmarks.slices import Rival, race
+from rollout import RolloutService, Sampling, ServiceConfig
 from rollout.client.client import service_info
 from rollout.common.reaper import reap_on_exit
 from rollout.controller.groups import SEES_EVERY_GPU
@@ -94,11 +92,6 @@ class Transformers:
         return out.numel() - ids.numel()
 
 
-def _rate(work: Callable[[], int]) -> float:
-    began = time.perf_counter()
-    return work() / (time.perf_counter() - began)
-
-
 def _rates(
     config: ServiceConfig, rounds: int, batch: int, length: int, plugin: bool
 ) -> dict[str, list[float]]:
@@ -134,12 +127,8 @@ def _rates(
             name: functools.partial(theirs, each) for name, each in actors.items()
         }
         works["service"] = ours
-        if launch.device == "cpu" and len(cluster.live_nodes()) == 1:
-            roots = map(psutil.Process, [*pids, client.status().engines[0].pid])
-            families = zip(works.items(), map(cluster.family, roots), strict=True)
-            rates = in_slices({name: Rival(work, processes) for (name, work), processes in families}, rounds)
-        else:
-            rates = interleave({name: functools.partial(_rate, work) for name, work in works.items()}, rounds)
+        sides = zip(works.items(), [*pids, client.status().engines[0].pid], strict=True)
+        rates = race({name: Rival(work, [pid]) for (name, work), pid in sides}, rounds, launch.device)
         for actor in actors.values():
             ray.kill(actor)
     return rates

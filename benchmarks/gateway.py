@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import operator
 import os
 import secrets
 import signal
@@ -12,6 +11,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -19,9 +19,9 @@ from typing import Any
 import ray
 import requests
 
-from benchmarks.common import judged, ratio, spread, until
+from benchmarks.common import ratio, spread, until
 from benchmarks.http_load import Load
-from benchmarks.slices import Rival, race
+from benchmarks.slices import Rival, can_slice, race
 from rollout import RolloutClient, RolloutService, Sampling, ServiceConfig, ServiceError
 from rollout.client.client import service_info
 from rollout.engine.args import engine_env, vllm_args
@@ -29,6 +29,12 @@ from rollout.models import checkpoint
 from rollout.protocol.messages import Launch
 
 _STREAM = {"stream": True, "stream_options": {"include_usage": True}}
+_FOR_TRAINING = {"logprobs": True, "return_token_ids": True}
+_TARGETS = {
+    "gateway_over_client": {"at_least": 0.9},
+    "gateway_over_vllm_serve": {"at_least": 1.0},
+    "streamed_over_vllm_serve": {"at_least": 1.0},
+}
 
 
 def _chats(count: int) -> list[list[dict[str, str]]]:
@@ -99,69 +105,71 @@ class Ours:
         return sum(sum(sample.loss_mask) for session in sessions for sample in session.trajectories())
 
 
-def _rates(config: ServiceConfig, rounds: int, batch: int, length: int) -> dict[str, dict[str, list[float]]]:
-    """One engine each, newly started. For each match, the tokens/s of both sides, round by round."""
-    request, key = {"max_completion_tokens": length, "ignore_eos": True}, secrets.token_hex(8)
-    with (
-        RolloutService.start(config) as service,
-        _vllm_serve(service_info(client := service.client()).launch, key) as (url, server),
-    ):
-        actors = front, *loads = [
-            ray.remote(kind).options(num_cpus=0).remote() for kind in (Ours, Load, Load)
-        ]
-        pids = ray.get([front.start.remote(client), *(load.pid.remote() for load in loads)])
-        our_pids, their_pids = [client.status().engines[0].pid, *pids[:2]], [server, pids[2]]
+class _Service:
+    """Its rivals: the Python client, and agents that go through the gateway."""
 
-        def gateway(extra: dict[str, Any]) -> Rival:
-            return Rival(lambda: ray.get(front.served.remote(loads[0], batch, request | extra)), our_pids)
+    def __init__(self, stack: contextlib.ExitStack, config: ServiceConfig, batch: int, length: int) -> None:
+        self.client = stack.enter_context(RolloutService.start(config)).client()
+        self._front, self._load = _actor(stack, Ours), _actor(stack, Load)
+        self._batch, self._length = batch, length
+        starts = [self._front.start.remote(self.client), self._load.pid.remote()]
+        self._pids = [self.client.status().engines[0].pid, *ray.get(starts)]
+
+    def direct(self) -> Rival:
+        return Rival(lambda: ray.get(self._front.direct.remote(self._batch, self._length)), self._pids)
+
+    def gateway(self, request: dict[str, Any]) -> Rival:
+        return Rival(lambda: ray.get(self._front.served.remote(self._load, self._batch, request)), self._pids)
+
+
+def _actor(stack: contextlib.ExitStack, kind: type) -> Any:
+    stack.callback(ray.kill, actor := ray.remote(kind).options(num_cpus=0).remote())
+    return actor
+
+
+def _rates(
+    config: ServiceConfig, rounds: int, batch: int, length: int
+) -> Iterator[tuple[str, dict[str, list[float]]]]:
+    """On newly started engines, each match's tokens/s for `ours` and `theirs`, round by round."""
+    request, key = {"max_completion_tokens": length, "ignore_eos": True}, secrets.token_hex(8)
+    with contextlib.ExitStack() as stack:
+        one = other = _Service(stack, config, batch, length)
+        launch, load = service_info(one.client).launch, _actor(stack, Load)
+        if can_slice(launch.device):  # both sides then have a batch under way, so each needs an engine
+            other = _Service(stack, config.replace(name=f"{config.name}-twin"), batch, length)
+        url, server = stack.enter_context(_vllm_serve(launch, key))
 
         def serve(extra: dict[str, Any]) -> Rival:
             def work() -> int:
                 agents = [(url, key, chat) for chat in _chats(batch)]
-                return ray.get(loads[1].play.remote(agents, request | extra))[0]
+                return ray.get(load.play.remote(agents, request | extra))[0]
 
-            return Rival(work, their_pids)
+            return Rival(work, [server, ray.get(load.pid.remote())])
 
-        matches = {
-            "client": (Rival(lambda: ray.get(front.direct.remote(batch, length)), our_pids), serve({})),
-            "gateway": (gateway({}), serve({})),
-            "streamed": (gateway(_STREAM), serve(_STREAM)),
-            "with_logprobs": (gateway({}), serve({"logprobs": True, "return_token_ids": True})),
-        }
-        rates = {
-            name: race({"ours": ours, "theirs": theirs}, rounds, service_info(client).launch.device)
-            for name, (ours, theirs) in matches.items()
-        }
-        for actor in actors:
-            ray.kill(actor)
-    return rates
+        for name, ours, theirs in (
+            ("gateway_over_client", one.gateway(request), other.direct()),
+            ("gateway_over_client", other.gateway(request), one.direct()),
+            ("gateway_over_vllm_serve", one.gateway(request), serve({})),
+            ("gateway_over_vllm_serve", other.gateway(request), serve({})),
+            ("streamed_over_vllm_serve", one.gateway(request | _STREAM), serve(_STREAM)),
+            ("gateway_over_vllm_serve_with_logprobs", other.gateway(request), serve(_FOR_TRAINING)),
+        ):
+            yield name, race({"ours": ours, "theirs": theirs}, rounds, launch.device)
 
 
 def run(
     config: ServiceConfig, rounds: int, starts: int = 1, batch: int = 256, length: int = 96
 ) -> dict[str, Any]:
-    """The client and the gateway share an engine, so they are compared by how each does against `vllm serve`."""
     config = config.replace(engines=1, trainer_gpus=0)
     if "gpu_memory_utilization" in config.engine_args or config.device == "cuda":
         config = config.replace(engine_args={"gpu_memory_utilization": 0.4})  # they may share one GPU
-    runs = [_rates(config, -(-rounds // starts), batch, length) for _ in range(starts)]
-
-    def rates(match: str, side: str) -> list[float]:
-        return [rate for each in runs for rate in each[match][side]]
-
-    def over(match: str) -> list[float]:
-        return list(map(operator.truediv, rates(match, "ours"), rates(match, "theirs")))
-
-    return {
-        "batch": batch,
-        "tokens_each": length,
-        "starts": starts,
-        "tokens_per_s": {
-            name: {side: spread(rates(name, side)) for side in sides} for name, sides in runs[0].items()
-        },
-        "gateway_over_client": ratio(over("gateway"), over("client"), at_least=0.9),
-        "client_over_vllm_serve": spread(over("client")),
-        "gateway_over_vllm_serve": judged(spread(over("gateway")), at_least=1),
-        "streamed_over_vllm_serve": judged(spread(over("streamed")), at_least=1),
-        "gateway_over_vllm_serve_with_logprobs": spread(over("with_logprobs")),
-    }
+    ours, theirs = defaultdict[str, list[float]](list), defaultdict[str, list[float]](list)
+    for _ in range(starts):
+        for name, rates in _rates(config, -(-rounds // starts), batch, length):
+            ours[name] += rates["ours"]
+            theirs[name] += rates["theirs"]
+    result = {"batch": batch, "tokens_each": length, "starts": starts}
+    rivals = {"rivals_tokens_per_s": {name: spread(rates) for name, rates in theirs.items()}}
+    return (
+        result | rivals | {name: ratio(ours[name], theirs[name], **_TARGETS.get(name, {})) for name in ours}
+    )

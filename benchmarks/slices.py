@@ -24,9 +24,14 @@ class Rival(NamedTuple):
     pids: Sequence[int]
 
 
+def can_slice(device: str) -> bool:
+    """Only processes on this machine's CPUs can be stopped between slices."""
+    return device == "cpu" and len(cluster.live_nodes()) == 1
+
+
 def race(rivals: Mapping[str, Rival], rounds: int, device: str) -> dict[str, list[float]]:
-    """Tokens/s in each round: in slices on this machine's CPUs, and otherwise batch by batch."""
-    if device == "cpu" and len(cluster.live_nodes()) == 1:
+    """Tokens/s in each round: in slices where that can be done, and otherwise batch by batch."""
+    if can_slice(device):
         return in_slices(rivals, rounds)
     return interleave({name: functools.partial(_rate, rival.work) for name, rival in rivals.items()}, rounds)
 

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import dataclasses
 import functools
+import gc
 import os
 from collections.abc import Awaitable, Callable
 from pathlib import Path
@@ -90,6 +91,7 @@ class EngineActor:
         self.core.connect(gate.deliver)
         for job in (self.manager.run(), self._watch(), self._keep_time()):
             self._tasks.spawn(job)
+        gc.freeze()  # or each full collection would walk vLLM's modules, and hold up every token meanwhile
         node = ray.util.get_node_ip_address()
         machine = cluster.memory_domain() if config.nodes_per_engine == 1 else ""
         return EngineInfo(os.getpid(), self.core.pid, node, **found, machine=machine), model

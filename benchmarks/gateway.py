@@ -28,6 +28,7 @@ from rollout.engine.args import engine_env, vllm_args
 from rollout.models import checkpoint
 from rollout.protocol.messages import Launch
 
+_GROUP = 32
 _STREAM = {"stream": True, "stream_options": {"include_usage": True}}
 _FOR_TRAINING = {"logprobs": True, "return_token_ids": True}
 _TARGETS = {
@@ -39,6 +40,10 @@ _TARGETS = {
 
 def _chats(count: int) -> list[list[dict[str, str]]]:
     return [[{"role": "user", "content": secrets.token_hex(8)}] for _ in range(count)]
+
+
+def _groups(count: int) -> Iterator[list[list[dict[str, str]]]]:
+    return (_chats(min(_GROUP, count - start)) for start in range(0, count, _GROUP))
 
 
 @contextlib.contextmanager
@@ -94,15 +99,18 @@ class Ours:
         return sum(len(sample.token_ids) for sample in samples if sample.text is not None)  # text, too
 
     def served(self, load: Any, batch: int, request: dict[str, Any]) -> int:
-        """Each request has a session of its own, which is opened and exported here."""
-        sessions = [self._gateway.session() for _ in range(batch)]
-        agents = [
-            (each.base_url, each.api_key, chat) for each, chat in zip(sessions, _chats(batch), strict=True)
-        ]
-        ray.get(load.play.remote(agents, request))
-        for session in sessions:
-            session.close()
-        return sum(sum(sample.loss_mask) for session in sessions for sample in session.trajectories())
+        """As in a training loop, a group's sessions are opened as it starts, and exported as soon as it ends."""
+        playing, tokens = {}, 0
+        for chats in _groups(batch):
+            sessions = [self._gateway.session() for _ in chats]
+            agents = [(each.base_url, each.api_key, chat) for each, chat in zip(sessions, chats, strict=True)]
+            playing[load.play.remote(agents, request)] = sessions
+        while playing:
+            ray.get(ended := ray.wait(list(playing))[0][0])
+            for session in playing.pop(ended):
+                session.close()
+                tokens += sum(sum(sample.loss_mask) for sample in session.trajectories())
+        return tokens
 
 
 class _Service:
@@ -141,8 +149,10 @@ def _rates(
 
         def serve(extra: dict[str, Any]) -> Rival:
             def work() -> int:
-                agents = [(url, key, chat) for chat in _chats(batch)]
-                return ray.get(load.play.remote(agents, request | extra))[0]
+                groups = ([(url, key, chat) for chat in chats] for chats in _groups(batch))
+                return sum(
+                    n for n, _ in ray.get([load.play.remote(each, request | extra) for each in groups])
+                )
 
             return Rival(work, [server, ray.get(load.pid.remote())])
 

@@ -24,6 +24,17 @@ def start(target, *args):
     return process, ours
 
 
+def on_two_ranks(name, rendezvous, work):
+    """What each rank of a trainer reports, once both have ended."""
+    ranks = [start(as_rank, name, rank, rendezvous, work) for rank in (0, 1)]
+    try:
+        return [pipe.recv() for _, pipe in ranks]
+    finally:
+        for process, _ in ranks:
+            process.join(60)
+            process.kill()
+
+
 def _run(target, pipe, address, environment, *args):
     os.environ.update(environment)
     torch.set_num_threads(1)

@@ -314,16 +314,7 @@ def push_sharded(client, group):
 
 @pytest.mark.slow
 def test_two_fsdp2_ranks_push_the_adapter_of_one_trainer(small_team, tmp_path):
-    ranks = [
-        trainer_process.start(trainer_process.as_rank, "lora", r, tmp_path / "meet", push_sharded)
-        for r in (0, 1)
-    ]
-    try:
-        first, second = (pipe.recv() for _, pipe in ranks)
-    finally:
-        for process, _ in ranks:
-            process.join(60)
-            process.kill()
+    first, second = trainer_process.on_two_ranks("lora", tmp_path / "meet", push_sharded)
     assert (
         first == second
         and first.digest == small_team.push("a", tiny.with_lora(tiny.make_model(), r=3)).digest

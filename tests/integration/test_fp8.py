@@ -89,14 +89,7 @@ def push_shards(client, group):
 @pytest.mark.slow
 def test_sharded_ranks_quantise_blocks_that_lie_across_them_as_one_trainer_does(ray_cluster, tmp_path):
     with Rig(tiny.save_model(tmp_path / "model", **CUT), name="fp8", quantization="fp8", **PATIENT) as rig:
-        arguments = tmp_path / "rendezvous", push_shards
-        ranks = [trainer_process.start(trainer_process.as_rank, "fp8", rank, *arguments) for rank in (0, 1)]
-        try:
-            sharded, other = (pipe.recv() for _, pipe in ranks)
-        finally:
-            for process, _ in ranks:
-                process.join(60)
-                process.kill()
+        sharded, other = trainer_process.on_two_ranks("fp8", tmp_path / "rendezvous", push_shards)
         rig.weights[1] = tiny.make_model(1, **CUT)
         rig.assert_serves(1)
         assert sharded.digest == other.digest == rig.sync(rig.weights[1]).digest

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from rollout.errors import SENDER, SyncError
 
@@ -29,17 +29,16 @@ def choose_transport(
     apart = (
         None if together else "the trainer and the engines are not all one user's processes on one Ray node"
     )
-    obstacles: dict[Transport, str | None] = {
+    obstacles: dict[Any, str | None] = {
         "nccl": on_host or _shared_gpu(trainer_uuids, engine_uuids),
         "ipc": on_host or apart,
         "shm": apart,
         "gloo": None,
     }
-    for transport, obstacle in obstacles.items():
-        if requested == transport and obstacle:
-            raise SyncError(
-                f"transport {requested!r} is impossible: {obstacle}; use 'auto' or 'gloo'", "join", SENDER
-            )
+    if obstacle := obstacles.get(requested):
+        raise SyncError(
+            f"transport {requested!r} is impossible: {obstacle}; use 'auto' or 'gloo'", "join", SENDER
+        )
     return next(name for name, obstacle in obstacles.items() if not obstacle and requested in ("auto", name))
 
 

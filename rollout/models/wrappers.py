@@ -31,7 +31,6 @@ def unwrap(model: Any) -> Any:
 
 
 @functools.lru_cache(1 << 16)
-@functools.lru_cache(1 << 16)
 def unwrapped_name(name: str) -> str:
     """Remove the parts that wrappers add to a tensor's name, such as `module.` and `_orig_mod.`."""
     return _OUTER_WRAPPERS.sub("", _INNER_WRAPPER.sub("", name))

@@ -175,7 +175,7 @@ class RolloutGRPOTrainer(GRPOTrainer):
     def _roll_out(self, prompts: list[Any]) -> dict[str, Any]:
         """TRL has already repeated each prompt, and wants one completion for each repeat."""
         mode = "train" if self.model.training else "eval"
-        prompt_ids, images, _ = self._tokenize_prompts(prompts)
+        prompt_ids, images, *_ = self._tokenize_prompts(prompts)  # TRL 1.20 gives a third value
         if images:
             raise InputError(
                 "RolloutGRPOTrainer refuses prompts with images: use the client and `padded_batch`"

@@ -106,13 +106,15 @@ def test_a_digest_of_another_layout_is_no_pass(sample):
 def test_a_live_model_is_scored_as_it_was_served_and_left_as_it_was(sample, monkeypatch, copy_bytes):
     monkeypatch.setattr(served, "COPY_BYTES", copy_bytes)
     live = trainers.with_lora(copy.deepcopy(master(0)), 1)
-    rounded = copy.deepcopy(live).merge_and_unload().bfloat16().float()
+    rounded = copy.deepcopy(live).merge_and_unload()
+    for weight in rounded.parameters():  # an engine keeps the rotary frequencies in float32
+        weight.data = weight.data.bfloat16().float()
     before = {name: (weight.data_ptr(), weight.clone()) for name, weight in live.named_parameters()}
     samples = sample([0] * 8, weights={0: rounded})
 
     report = audit(samples, {0: live})
     assert report.ok and report.stamps == {0: "digests"}, report.summary()
-    assert report.mean_error == pytest.approx(audit(samples, {0: rounded}).mean_error, rel=1e-3)
+    assert report.mean_error == pytest.approx(audit(samples, {0: rounded}).mean_error, rel=1e-5)
     for name, weight in live.named_parameters():
         assert weight.data_ptr() == before[name][0] and weight.equal(before[name][1])
     assert not any("forward" in vars(layer) or layer._forward_hooks for layer in live.modules())

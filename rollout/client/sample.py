@@ -173,7 +173,7 @@ class Sample:
         return Trajectory(
             prompt_ids=list(request.prompt_ids),
             **self.columns.to_fields(),
-            text=codec.text(self.columns.token_ids, request.sampling, reason == "stop"),
+            text=codec.text(self.columns.token_ids, request.sampling, reason == "stop", request.needs_text),
             finish_reason=reason,
             error=error,
             prompt_index=request.index,

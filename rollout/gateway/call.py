@@ -26,6 +26,8 @@ class Choices:
         self, loop: ClientLoop, session: Session | None, placement: Placement, request: PromptRequest
     ) -> None:
         self.requests = session._requests_for(placement, request) if session else [request]
+        for each in self.requests:
+            each.needs_text = False
         self.job: Job = loop.submit(self.requests, wait=False)
         self._session, self._placement = session, placement
         self._nodes: dict[int, Node | None] = {}

@@ -31,6 +31,7 @@ from rollout.prompts.rows import Options
 from rollout.sampling import Sampling
 
 _HEALTH_S = 1.0
+_NEUTRAL = Sampling()
 
 
 class Gateway:
@@ -122,7 +123,7 @@ class Gateway:
                 raise InputError(f"{name} must be an integer from 0 to 2**63 - 1, not {index!r:.80}")
         if not isinstance(labels := unwrap({} if metadata is None else metadata), Mapping):
             raise InputError(f"metadata must be a mapping, not {type(metadata).__name__}")
-        if not isinstance(sampling := sampling or Sampling(), Sampling):
+        if not isinstance(sampling := sampling or _NEUTRAL, Sampling):
             raise InputError(f"sampling must be a Sampling, not {type(sampling).__name__}")
         seed = random.SystemRandom().getrandbits(63) if sampling.seed is None else sampling.seed
         priority, history = Options.of(None, None, priority).priority, history or self._history

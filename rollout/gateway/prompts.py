@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import threading
 from array import array
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -71,8 +71,12 @@ class Prompts:
     def __init__(self, codec: Codec, history: History | None) -> None:
         self._codec, self._rule = codec, HistoryRule(codec, history)
         self._chats, self._texts, self._ids = ChatIndex(), PrefixIndex(), PrefixIndex()
+        self._unindexed: list[Callable[[], None]] = []
+        """Chat turns wait here for the next chat, so no reply is held up, and a session's last is never indexed."""
 
     def place_chat(self, messages: list[Message], options: Mapping[str, Any]) -> Placement:
+        while self._unindexed:
+            self._unindexed.pop(0)()
         continues, setting = bool(options.get("continue_final_message")), _setting(self._codec, options)
         trail, begun = self._chats.follow(messages, setting), list[Message]()
         base = trail.base
@@ -112,7 +116,8 @@ class Prompts:
         """Remember a turn, however it ended."""
         given, reply = placement.given, node.reply
         if given is None:
-            self._chats.sampled(placement.place, self._raw_text(placement, node))
+            place, begun = placement.place, placement.begun
+            self._unindexed.append(lambda: self._chats.sampled(place, self._raw_text(begun, node)))
         elif node.turn and not failed(node.turn):
             self._ids.add(_bytes(placement.ids + reply), node)
             if isinstance(given, str):
@@ -120,8 +125,11 @@ class Prompts:
 
     def said(self, placement: Placement, node: Node, messages: list[Message]) -> None:
         """Remember what the agent was given for a turn of a chat."""
-        message = merged([*placement.begun, *messages])
-        self._chats.add(node, placement.place, placement.setting, message, self._raw_text(placement, node))
+        place, setting, begun = placement.place, placement.setting, placement.begun  # and not its many ids
+        message = merged([*begun, *messages])
+        self._unindexed.append(
+            lambda: self._chats.add(node, place, setting, message, self._raw_text(begun, node))
+        )
 
     def _extend(
         self, messages: list[Message], options: Mapping[str, Any], base: Known, why: str
@@ -154,8 +162,8 @@ class Prompts:
             len(decode(before, skip_special_tokens=False)) :
         ]
 
-    def _raw_text(self, placement: Placement, node: Node) -> str:
-        return "".join(map(text_of, placement.begun)) + self._rule.decode(node.reply)
+    def _raw_text(self, begun: list[Message], node: Node) -> str:
+        return "".join(map(text_of, begun)) + self._rule.decode(node.reply)
 
 
 @cached(LRUCache(1024), lambda codec, options: (codec, _digest(opening(options))), threading.Lock())

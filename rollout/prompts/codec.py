@@ -200,13 +200,15 @@ class Codec:
     def _too_long(self, size: str) -> str:
         return f"the prompt is too long: {size} leave no room in max_model_len {self.model.max_model_len}"
 
-    def text(self, tokens: Sequence[int], sampling: Sampling, stopped: bool) -> str | Callable[[], str]:
+    def text(
+        self, tokens: Sequence[int], sampling: Sampling, stopped: bool, needed: bool = True
+    ) -> str | Callable[[], str]:
         """A sample's text, or a call that makes it.
 
         Decoding costs more than all else that the client does for a token, so it waits until a text is read.
         From then on each is made as its sample ends, while the engines are still at work on the others.
         """
-        if self._text_wanted:
+        if needed and self._text_wanted:
             return self._decode(tokens, sampling, stopped)
         return functools.partial(self._decode, tokens, sampling, stopped)
 

@@ -32,3 +32,5 @@ class PromptRequest:
     """As in an `EngineRequest`. The engine's answer is put in `scores`."""
     scores: tuple[list[float], list[dict[int, float]]] | None = None
     images: Sequence[Image] = ()
+    needs_text: bool = True
+    """False if its caller decodes the tokens itself."""

@@ -130,6 +130,7 @@ def test_text_is_decoded_only_once_some_text_has_been_read(codec):
     first.token_ids.clear()
     assert first.text == "the end"
     assert vars(finished(codec, "again"))["text"] == "again"
+    assert callable(codec.text(first.token_ids, Sampling(), True, needed=False))
 
 
 @pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, dataclasses.replace])

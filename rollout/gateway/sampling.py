@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import json
+import threading
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from cachetools import LRUCache, cached
 from vllm.parser.abstract_parser import structured_outputs_to_format
 
 from rollout.gateway.fields import LENGTHS, STOPS
@@ -32,7 +34,7 @@ def to_sampling(
 
     With `thinking`, a constraint holds only from its end, as it does in vLLM's own server.
     """
-    values = defaults.model_dump(exclude_unset=True, exclude={"n", "seed"})
+    values = {name: getattr(defaults, name) for name in defaults.model_fields_set - {"n", "seed"}}
     for name in _SAME:
         value = getattr(params, name)
         if body.get(name) is not None or (value or None) != (getattr(_NEUTRAL, name) or None):
@@ -49,6 +51,12 @@ def to_sampling(
         values["top_logprobs"] = max(count_logprobs(params.logprobs), defaults.top_logprobs)
     if constraint := _constraint(params.structured_outputs, thinking):
         values = {name: value for name, value in values.items() if name not in CONSTRAINTS} | constraint
+    return _validated(values)
+
+
+@cached(LRUCache(16), ascii, threading.Lock())
+def _validated(values: Mapping[str, Any]) -> Sampling:
+    """A run's agents send the same few settings, and the same grammar for their tools, in every request."""
     return Sampling(**values)
 
 

@@ -187,7 +187,7 @@ def open_lora(model: object, name: str) -> LoraModel | LoraFolder:
 
 def _check_config(config: Mapping[str, Any]) -> None:
     if (method := getattr(kind := config.get("peft_type"), "value", kind)) != "LORA":
-        raise WeightsError(f"only LoRA can be served as an adapter, and this is {method}")
+        raise WeightsError(f"only LoRA can be served as an adapter: its peft_type is {method!r}, not 'LORA'")
     for key, feature in _UNSERVED.items():
         if config.get(key):
             raise _unserved(feature)

@@ -97,7 +97,7 @@ REFUSED = {
     "LoRA on the embedding": lambda: adapted(target_modules=["embed_tokens", "q_proj"]),
     "trained biases": lambda: adapted(bias="all"),
     "changes the base": lambda: adapted(init_lora_weights="pissa"),
-    "this is IA3": lambda: peft.get_peft_model(tiny.make_model(), peft.IA3Config()),
+    "its peft_type is 'IA3'": lambda: peft.get_peft_model(tiny.make_model(), peft.IA3Config()),
     "model.norm.weight is trained too": unfrozen,
     "layers.1.mlp.up_proj holds NaN or infinity as float16": spoiled,
     "has rank 9": lambda: adapted(r=9),

@@ -158,7 +158,7 @@ def test_two_fsdp_ranks_carry_on_a_run_as_one_process_does(example, service, tmp
 def test_a_student_moves_towards_the_teacher_that_a_second_service_is(example, service, tmp_path):
     options = ["--connect", "shared", "--teacher", "teacher", "--lr", "3e-3", "--out", str(tmp_path)]
     with Rig(save_model(tmp_path / "teacher", seed=5), name="teacher"):
-        curve = example("distill").main([*options, "--steps", "24", "--max-tokens", "4"])
+        curve = example("distill").main([*options, "--steps", "48", "--batch", "64", "--max-tokens", "4"])
     assert sum(curve[-4:]) < 0.7 * sum(curve[:4]) and (tmp_path / "curve.png").exists()
 
 

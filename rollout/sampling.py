@@ -133,6 +133,7 @@ class Sampling(StrictModel):
         return None
 
 
+NEUTRAL = Sampling()
 _DEFAULTS = {name: field.default for name, field in Sampling.model_fields.items()}
 
 

@@ -21,10 +21,8 @@ from rollout.prompts.images import Encoded
 from rollout.prompts.rows import Options, split
 from rollout.prompts.turns import continuation
 from rollout.protocol.columns import TokenColumns
-from rollout.sampling import Sampling
+from rollout.sampling import NEUTRAL, Sampling
 from rollout.types import FinishReason, Prompt, Trajectory
-
-_NEUTRAL = Sampling()
 
 
 @dataclass(frozen=True)
@@ -54,7 +52,7 @@ class Episode(Record):
         sample_index: int,
         options: Options,
         history: History | None = None,
-        sampling: Sampling = _NEUTRAL,
+        sampling: Sampling = NEUTRAL,
         seed: int | None = None,
     ) -> None:
         if max_tokens is not None and max_tokens < 1:

@@ -29,10 +29,9 @@ from rollout.gateway.renderer import PLACEMENT, Renderer
 from rollout.gateway.sampling import Thinking, count_logprobs, to_sampling
 from rollout.prompts.images import Encoded
 from rollout.prompts.request import PromptRequest
-from rollout.sampling import Sampling
+from rollout.sampling import NEUTRAL, Sampling
 from rollout.types import Trajectory
 
-_NEUTRAL = Sampling()
 _EVENTS_A_SECOND = 2000
 """Over all streams. An event costs about the same whatever its size, so many streams get fewer and fuller ones."""
 _SHORTEST_GAP_S, _LONGEST_GAP_S = 0.02, 0.15
@@ -57,7 +56,7 @@ class FleetEngine:
     ) -> AsyncIterator[RequestOutput]:
         call, placement = current.get(), prompt[PLACEMENT]
         try:
-            defaults = call.session._spec.sampling if call.session else _NEUTRAL
+            defaults = call.session._spec.sampling if call.session else NEUTRAL
             if lora := hints.get("lora_request"):
                 defaults = defaults.model_copy(update={"adapter": lora.lora_name})
             scores = await self._score(placement.prompt, params.prompt_logprobs, -priority, defaults.adapter)

@@ -28,10 +28,9 @@ from rollout.gateway.server import Server, listen
 from rollout.gateway.session import Session, SessionSpec
 from rollout.prompts.history import History, check_history
 from rollout.prompts.rows import Options
-from rollout.sampling import Sampling
+from rollout.sampling import NEUTRAL, Sampling
 
 _HEALTH_S = 1.0
-_NEUTRAL = Sampling()
 
 
 class Gateway:
@@ -123,7 +122,7 @@ class Gateway:
                 raise InputError(f"{name} must be an integer from 0 to 2**63 - 1, not {index!r:.80}")
         if not isinstance(labels := unwrap({} if metadata is None else metadata), Mapping):
             raise InputError(f"metadata must be a mapping, not {type(metadata).__name__}")
-        if not isinstance(sampling := sampling or _NEUTRAL, Sampling):
+        if not isinstance(sampling := sampling or NEUTRAL, Sampling):
             raise InputError(f"sampling must be a Sampling, not {type(sampling).__name__}")
         seed = random.SystemRandom().getrandbits(63) if sampling.seed is None else sampling.seed
         priority, history = Options.of(None, None, priority).priority, history or self._history

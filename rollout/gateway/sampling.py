@@ -12,11 +12,10 @@ from vllm.parser.abstract_parser import structured_outputs_to_format
 
 from rollout.gateway.fields import LENGTHS, STOPS
 from rollout.gateway.refusal import Refusal
-from rollout.sampling import CONSTRAINTS, MAX_TOP_LOGPROBS, Sampling
+from rollout.sampling import CONSTRAINTS, MAX_TOP_LOGPROBS, NEUTRAL, Sampling
 
 _SAME = """n min_tokens temperature top_p top_k min_p repetition_penalty presence_penalty frequency_penalty logit_bias
     allowed_token_ids seed stop stop_token_ids ignore_eos""".split()  # noqa: SIM905
-_NEUTRAL = Sampling()
 _CALL = "<tool_call>"
 
 
@@ -37,7 +36,7 @@ def to_sampling(
     values = {name: getattr(defaults, name) for name in defaults.model_fields_set - {"n", "seed"}}
     for name in _SAME:
         value = getattr(params, name)
-        if body.get(name) is not None or (value or None) != (getattr(_NEUTRAL, name) or None):
+        if body.get(name) is not None or (value or None) != (getattr(NEUTRAL, name) or None):
             values[name] = value
     if stops := next(filter(None, map(body.get, STOPS)), None):
         values["stop"] = [*(stops if isinstance(stops, list) else [stops]), *params.stop]

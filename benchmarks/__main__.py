@@ -30,6 +30,7 @@ from benchmarks import (
     sync,
     synthetic,
     throughput,
+    wire,
 )
 from benchmarks.common import targets
 from rollout import RolloutError, ServiceConfig, cluster
@@ -67,6 +68,7 @@ def suite(
         "colocation": lambda: colocation.run(small.replace(dtype="bfloat16"), rounds),
         "shards": shards.run,
         "plans": plans.run,
+        "wire": wire.run,
         "long_tail": lambda: long_tail.run(given or pair, rounds, 256 if given else 24),
         "filtering": lambda: filtering.run(toy.replace(engine_args={"max_num_seqs": 32}), rounds),
         "synthetic_fleet": with_many_cpus,

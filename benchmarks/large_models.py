@@ -92,8 +92,8 @@ def laid_out_anew(folder: str, ranks: int) -> list[str]:
     return [spec.name for spec in specs if spec.name not in plan.live]
 
 
-def trainer_rank(folder: str, shares: Shares, rank: int, ranks: int) -> tuple[list[Holding], float]:
-    """What the rank holds under FSDP2, and the seconds that the bridge takes to find it."""
+def trainer_rank(folder: str, shares: Shares, rank: int, ranks: int) -> tuple[list[Holding], float, float]:
+    """What the rank holds under FSDP2, and the bridge's seconds to find that, and to read it in each sync."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     dist.init_process_group("fake", rank=rank, world_size=ranks, store=FakeStore())
@@ -106,7 +106,10 @@ def trainer_rank(folder: str, shares: Shares, rank: int, ranks: int) -> tuple[li
         held = [
             Holding(index, rect) for index, box in boxes for rect in rects_of(box, shares.specs[index].shape)
         ]
-        return held, time.perf_counter() - began
+        found = time.perf_counter()
+        source.check()
+        list(source.shards())
+        return held, found - began, time.perf_counter() - found
     finally:
         dist.destroy_process_group()
         _clear_sharding_prop_cache()  # or the next rank's tensors would get this one's mesh

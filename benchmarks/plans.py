@@ -67,7 +67,7 @@ def plan(root: Path, settings: dict[str, Any], cuda: Executor) -> dict[str, Any]
     asked = [cuda.submit(pretend.call, large_models.engine_rank, folder, r, ranks) for r in range(ranks)]
     wanted, unplanned, engine_s = zip(*(each.result() for each in asked), strict=True)
     shares = Shares.divide(read_layout(folder, "bfloat16").tensors, wanted)
-    holdings, survey_s = zip(
+    holdings, survey_s, _ = zip(
         *(large_models.trainer_rank(folder, shares, rank, senders) for rank in range(senders)), strict=True
     )
     began = time.perf_counter()

@@ -1,0 +1,398 @@
+"""A stand-in for CUDA: streams on the virtual clock, and tensors that have a shape and an address but no values.
+
+Each torch call on such a tensor is charged by its kind and by the bytes that it moves. Where the product asks
+for a value, the answer is that of healthy weights, of which `Cuda.changed` have changed.
+"""
+
+from __future__ import annotations
+
+import bisect
+import contextlib
+import functools
+import itertools
+import weakref
+from collections import Counter, deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from benchmarks.wire.clock import Clock, Event
+from benchmarks.wire.rates import Rates
+
+GPU, HOST = torch.device("cuda", 0), torch.device("cpu")
+
+
+@dataclass(slots=True)
+class Op:
+    """An entry of a stream. It begins once it is first, the host has launched it, and `after` has happened."""
+
+    launched_at: float
+    seconds: float = 0.0
+    after: Event | None = None
+    run: Callable[[Callable[[], None]], None] | None = None
+    """For an op that takes more than a known time. It calls its argument when it ends."""
+    then: Event | None = None
+    launches: int = 1
+
+
+class Stream:
+    """`torch.cuda.Stream`."""
+
+    def __init__(self, cuda: Cuda, gpu: Gpu) -> None:
+        self._clock, self._rates, self._gpu = cuda.clock, cuda.rates, gpu
+        self._ops: deque[Op] = deque()
+        self._queued = 0
+        self.cuda_stream = self
+        gpu.streams.append(self)
+
+    def add(self, op: Op) -> None:
+        while self._queued >= self._rates.launch_queue:
+            self._clock.sleep(0.001)
+            op.launched_at = self._clock.now
+        self._queued += 1
+        last = self._ops[-1] if len(self._ops) > 1 else None
+        if last and not (last.run or last.then or op.run or op.after):  # one entry is quicker to simulate
+            last.launched_at = max(last.launched_at, op.launched_at - last.seconds)
+            last.seconds, last.then, last.launches = last.seconds + op.seconds, op.then, last.launches + 1
+            return
+        self._ops.append(op)
+        if len(self._ops) == 1:
+            self._begin()
+
+    def record_event(self) -> Any:
+        event = Event(self._clock)
+        self.add(Op(self._clock.spend(self._rates.view_s), then=event))
+        return SimpleNamespace(query=event.is_set, synchronize=event.wait, event=event)
+
+    def wait_event(self, recorded: Any) -> None:
+        self.add(Op(self._clock.spend(self._rates.view_s), after=recorded.event))
+
+    def wait_stream(self, other: Stream) -> None:
+        self.wait_event(other.record_event())
+
+    def synchronize(self) -> None:
+        self.record_event().synchronize()
+
+    def _begin(self) -> None:
+        op, clock = self._ops[0], self._clock
+        if op.after and not op.after.happened:
+            op.after.then(self._begin)
+        elif op.run:
+            clock.at(op.launched_at, lambda: op.run(self._end))
+        else:
+            clock.at(max(op.launched_at, clock.now) + op.seconds, self._end)
+
+    def _end(self) -> None:
+        op = self._ops.popleft()
+        self._queued -= op.launches
+        if self._ops:
+            self._begin()
+        if op.then:
+            op.then.set()
+
+
+class Gpu:
+    """One device, with its network adapter."""
+
+    def __init__(self, cuda: Cuda) -> None:
+        self.streams: list[Stream] = []
+        self.stream = Stream(cuda, self)
+        self.counts: Counter[str] = Counter()
+        self.network_free_at = 0.0
+        self.last_nccl_began: Event | None = None
+        self.taken_s = 0.0
+        """The time that kernels have taken from decoding."""
+        self.held_multiprocessors, self._held_since = 0, 0.0
+        self._cuda = cuda
+
+    def hold(self, multiprocessors: int) -> None:
+        """NCCL's kernels keep some for as long as they run or wait. A negative number gives them back."""
+        now, rest = self._cuda.clock.now, self._cuda.rates.multiprocessors - self.held_multiprocessors
+        self.taken_s += (now - self._held_since) * self.held_multiprocessors / max(rest, 1)
+        self.held_multiprocessors, self._held_since = self.held_multiprocessors + multiprocessors, now
+
+    def synchronize(self) -> None:
+        for stream in self.streams:
+            stream.synchronize()
+
+
+@dataclass(slots=True)
+class Memory:
+    """One allocation."""
+
+    device: torch.device
+    address: int
+
+
+class Hollow(Tensor):
+    """A tensor with no values, on the GPU or on the host."""
+
+    memory: Memory
+    cuda_standin: Cuda
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return cls.cuda_standin.call(func, args, kwargs or {})
+
+
+_PROPERTIES = {
+    "device": lambda tensor: tensor.memory.device,
+    "is_cpu": lambda tensor: tensor.memory.device == HOST,
+    "is_cuda": lambda tensor: tensor.memory.device == GPU,
+    "is_meta": lambda tensor: False,
+    "data_ptr": lambda tensor: tensor.memory.address + tensor.storage_offset() * tensor.element_size(),
+}
+_FACTS = {
+    *("shape", "dtype", "ndim", "nbytes", "size", "stride", "numel", "element_size", "storage_offset", "dim"),
+    *("__len__", "is_contiguous", "is_floating_point", "is_neg", "untyped_storage", "__hash__", "__repr__"),
+}
+_VIEWS = {"view", "as_strided", "detach", "data", "T", "split", "unbind", "flatten", "reshape", "contiguous"}
+_MAKERS = {"new_empty", "new_zeros"}
+
+
+class Cuda:
+    """Every simulated process calls this one object, which finds the caller's GPU and stream by its thread."""
+
+    def __init__(self, clock: Clock, rates: Rates) -> None:
+        self.clock, self.rates = clock, rates
+        self.changed = 1.0
+        """The share of the words that differ between any two tensors that are compared."""
+        self._addresses = itertools.count(1 << 48, 1 << 38)
+        self._pinned: list[int] = []
+        self._results: dict[Any, Any] = {}
+        self._storages: weakref.WeakKeyDictionary[Any, Memory] = weakref.WeakKeyDictionary()
+
+    @property
+    def gpu(self) -> Gpu:
+        return self.clock.thread.process.gpu
+
+    @property
+    def stream(self) -> Stream:
+        return self.clock.thread.stream or self.gpu.stream
+
+    def empty(self, shape: Any, dtype: torch.dtype, device: torch.device = GPU) -> Tensor:
+        return _wrap(torch.empty(shape, dtype=dtype, device="meta"), Memory(device, next(self._addresses)))
+
+    def is_pinned(self, address: int) -> bool:
+        index = bisect.bisect(self._pinned, address)
+        return index > 0 and address - self._pinned[index - 1] < 1 << 38
+
+    def launch(self, seconds: float, host_s: float | None = None, computes: bool = True) -> None:
+        """Queue a kernel, or a copy that leaves the multiprocessors free."""
+        seconds = max(seconds, self.rates.kernel_s)
+        self.gpu.counts["launches"] += 1
+        self.gpu.taken_s += seconds * computes
+        self.stream.add(Op(self.clock.spend(host_s or self.rates.launch_s), seconds))
+
+    def on_host(self, nbytes: float) -> None:
+        self.gpu.counts["host_pass_bytes"] += int(nbytes)
+        self.clock.spend(nbytes / self.rates.host_memory)
+
+    def copy(self, target: Tensor, source: Tensor, non_blocking: bool = False) -> None:
+        on_gpu = [_device_of(each) == GPU for each in (target, source)]
+        if all(on_gpu):
+            self.launch((target.nbytes + source.nbytes) / self.rates.memory)
+        elif not any(on_gpu):
+            self.on_host(target.nbytes)
+        else:
+            host = target if on_gpu[1] else source
+            kind = (
+                "pinned" if isinstance(host, Hollow) and self.is_pinned(host.memory.address) else "pageable"
+            )
+            self.gpu.counts[f"{kind}_bytes"] += host.nbytes
+            self.launch(host.nbytes / getattr(self.rates, kind), computes=False)
+            if kind == "pageable" or not non_blocking:
+                self.stream.synchronize()
+
+    # torch's calls.
+
+    def call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
+        if name in _FACTS or name in _PROPERTIES:
+            with torch._C.DisableTorchFunctionSubclass():
+                result = _PROPERTIES[name](args[0]) if name in _PROPERTIES else func(*args, **kwargs)
+            if name == "untyped_storage":
+                result.__dict__["memory"] = args[0].memory
+            return result
+        if special := getattr(self, f"_on_{name.strip('_')}", None):
+            return special(*args, **kwargs)
+        inputs = list(_tensors([args, list(kwargs.values())]))
+        memory = next(each.memory for each in inputs if isinstance(each, Hollow))
+        if name in _VIEWS or (name == "__getitem__" and len(inputs) == 1):
+            self.clock.spend(self.rates.view_s)
+            with torch._C.DisableTorchFunctionSubclass():
+                return _wrap(func(*args, **kwargs), memory)
+        return self._compute(name, func, args, kwargs, inputs, memory.device)
+
+    def _compute(
+        self, name: str, func: Any, args: Any, kwargs: Any, inputs: list[Tensor], device: torch.device
+    ) -> Any:
+        in_place = name.endswith("_") and (name.startswith(("__i", "__set")) or not name.endswith("__"))
+        with self.clock.unmetered(), torch._C.DisableTorchFunctionSubclass():
+            key = func, _outline([args, list(kwargs.values())])
+            if key not in self._results and not in_place:  # torch works out most shapes in Python, slowly
+                self._results[key] = func(*_on_meta(args), **kwargs)
+            result = args[0] if in_place else _wrap(self._results[key], Memory(device, next(self._addresses)))
+            read = inputs[1:] if name in ("__getitem__", "scatter_", "index_add_") else inputs
+            nbytes = sum(
+                each.nbytes for each in itertools.chain(read, () if in_place else _tensors([result]))
+            )
+            scattered = inputs[1].numel() if name in ("__getitem__", "scatter_") else 0
+        if device == HOST:
+            self.on_host(nbytes)
+        elif name != "new_empty":
+            self.launch(nbytes / self.rates.memory + scattered / self.rates.scattered_words)
+        return result
+
+    def _on_copy(self, target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+        self.copy(target, source, non_blocking)
+        return target
+
+    def _on_foreach_copy(self, targets: Any, sources: Any, non_blocking: bool = False) -> None:
+        """torch copies many in one launch only if all are on the GPU, and alike in their strides."""
+        pairs = list(zip(targets, sources, strict=True))
+        if all(_device_of(a) == _device_of(b) == GPU and a.stride() == b.stride() for a, b in pairs):
+            self.launch(2 * sum(each.nbytes for each in targets) / self.rates.memory)
+            return
+        for target, source in pairs:
+            self.copy(target, source, non_blocking)
+
+    def _on_to(self, tensor: Tensor, *args: Any, non_blocking: bool = False, **kwargs: Any) -> Tensor:
+        device, dtype, *_ = torch._C._nn._parse_to(*args, **kwargs)
+        device, dtype = device or _device_of(tensor), dtype or tensor.dtype
+        if (device, dtype) == (_device_of(tensor), tensor.dtype):
+            return tensor
+        return self._on_copy(self.empty(tensor.shape, dtype, device), tensor, non_blocking)
+
+    def _on_cpu(self, tensor: Tensor) -> Tensor:
+        return self._on_to(tensor, HOST)
+
+    def _on_zero(self, tensor: Tensor) -> Tensor:
+        if tensor.is_cuda:
+            self.launch(tensor.nbytes / self.rates.memory)
+        return tensor
+
+    def _on_numpy(self, tensor: Tensor) -> Any:
+        return torch.zeros(tensor.shape, dtype=tensor.dtype).numpy()
+
+    def _on_tolist(self, tensor: Tensor) -> Any:
+        return (self._on_cpu(tensor).numpy() + 1).tolist()
+
+    def _on_iter(self, tensor: Tensor) -> Iterator[Tensor]:
+        return iter(tensor.unbind())
+
+    def _on_bool(self, tensor: Tensor) -> bool:
+        """The product asks only whether all is well."""
+        self._on_cpu(tensor)
+        return True
+
+    def _on_count_nonzero(self, tensor: Tensor) -> Tensor:
+        self.launch(tensor.nbytes / self.rates.memory)
+        self.stream.synchronize()
+        return torch.tensor(int(tensor.numel() * self.changed))
+
+    def _on_nonzero(self, tensor: Tensor) -> Tensor:
+        count = int(self._on_count_nonzero(tensor))
+        self.launch((tensor.nbytes + 8 * count) / self.rates.memory)
+        return self.empty((count, 1), torch.int64)
+
+    def _on_new_tensor(self, tensor: Tensor, values: Any) -> Tensor:
+        made = torch.tensor(values, dtype=tensor.dtype)
+        self._on_to(made, GPU)
+        return made
+
+    def _on_searchsorted(self, positions: Tensor, edges: Tensor) -> Tensor:
+        """The changes are spread evenly."""
+        self.launch(0)
+        self.stream.synchronize()
+        return edges.long() * len(positions) // max(int(edges[-1]), 1)
+
+    # Its place in torch.
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        def pin(address: int, *_: int) -> None:
+            bisect.insort(self._pinned, address)
+
+        def unpin(address: int) -> None:
+            self._pinned.remove(address)
+
+        runtime = SimpleNamespace(cudaHostRegister=pin, cudaHostUnregister=unpin)
+        calls = {
+            "Stream": lambda *_, **__: Stream(self, self.gpu),
+            "current_stream": lambda *_: self.stream,
+            "stream": self._use_stream,
+            "device": contextlib.nullcontext,
+            "cudart": lambda: runtime,
+            **dict.fromkeys(["set_device", "check_error", "empty_cache"], lambda *_: None),
+        }
+        makers = {name: self._maker(getattr(torch, name)) for name in ("zeros", "empty", "arange")}
+        to = Tensor.to
+
+        def moved(tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+            involved = isinstance(tensor, Hollow) or (args and args[0] == GPU)
+            return (self._on_to if involved else to)(tensor, *args, **kwargs)
+
+        with (
+            mock.patch.multiple(torch.cuda, **calls),
+            mock.patch.multiple(torch, **makers),
+            mock.patch.object(Tensor, "to", moved),
+            mock.patch.object(Hollow, "cuda_standin", self, create=True),
+        ):
+            yield
+
+    def _maker(self, make: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        @functools.wraps(make)
+        def made(*args: Any, **kwargs: Any) -> Tensor:
+            if kwargs.get("device") != GPU:
+                return make(*args, **kwargs)
+            meta = make(*args, **kwargs | {"device": "meta"})
+            return self._on_zero(self.empty(meta.shape, meta.dtype))
+
+        return made
+
+    @contextlib.contextmanager
+    def _use_stream(self, stream: Stream) -> Iterator[None]:
+        thread = self.clock.thread
+        before, thread.stream = thread.stream, stream
+        try:
+            yield
+        finally:
+            thread.stream = before
+
+
+def _wrap(result: Any, memory: Memory) -> Any:
+    if isinstance(result, tuple):
+        return tuple(_wrap(each, memory) for each in result)
+    tensor = result.as_subclass(Hollow)
+    tensor.memory = memory
+    return tensor
+
+
+def _device_of(tensor: Tensor) -> torch.device:
+    return tensor.memory.device if isinstance(tensor, Hollow) else HOST
+
+
+def _tensors(values: Any) -> Iterator[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, list | tuple):
+            yield from _tensors(value)
+
+
+def _outline(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value.shape, value.dtype
+    return tuple(map(_outline, value)) if isinstance(value, list | tuple) else repr(value)
+
+
+def _on_meta(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return torch.empty(value.shape, dtype=value.dtype, device="meta")
+    return type(value)(map(_on_meta, value)) if isinstance(value, list | tuple) else value

@@ -1,0 +1,296 @@
+"""A simulated engine: the real actor, updater, loader and workers' steps, around a stand-in for vLLM's core.
+
+The core follows `EngineCoreProc`. It keeps two steps in flight, takes a call only between steps, and waits for the
+workers' answer, which comes behind the output of every step in flight. A pause lets those steps end.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+
+from benchmarks.wire.clock import Event, Process
+from benchmarks.wire.device import GPU, Cuda, Gpu, Op
+from benchmarks.wire.layouts import EngineRank, Layouts
+from benchmarks.wire.nccl import Communicator, Nccl
+from rollout.adapters.engine import EngineAdapters
+from rollout.engine.actor import EngineActor
+from rollout.engine.args import engine_env
+from rollout.engine.follower import Followers
+from rollout.engine.gate import OutputGate
+from rollout.protocol.messages import EngineInfo, Launch, ModelInfo
+from rollout.sync import staging
+from rollout.sync.engine import EngineUpdater
+from rollout.sync.geometry import extent
+from rollout.sync.intake import Intake
+from rollout.sync.loader import WeightLoader
+from rollout.sync.placement import Placement
+from rollout.sync.read_back import ReadBack
+from rollout.sync.shares import Shares
+from rollout.sync.worker import WorkerSteps
+from tests.rehearsal import pretend
+from tests.unit.fleet import MODEL
+
+_GPU_BYTES, _HOST_BYTES = int(0.9 * pretend.MEMORY), 250 * 10**9
+"""What one rank may use."""
+_STEPS_IN_FLIGHT = 2
+
+
+def staging_for(shares: Shares, requested: str) -> staging.Staging:
+    image = max(staging.image_bytes(shares, rank) for rank in range(shares.ranks))
+    return staging.choose_staging(requested, image, _GPU_BYTES - image, _HOST_BYTES)
+
+
+class Worker:
+    """One rank: vLLM's worker with our receiver, and a thread that runs the core's calls in order."""
+
+    def __init__(self, nccl: Nccl, launch: Launch, layouts: Layouts, engine: str, rank: int) -> None:
+        self.cuda, self.rank, self.process = nccl.cuda, rank, Process(Gpu(nccl.cuda))
+        self.vllm_config, self.weight_transfer_engine = SimpleNamespace(lora_config=None), self
+        self.optional, self.has_draft = frozenset[int](), False
+        self.base_layers = SimpleNamespace(alone=contextlib.nullcontext)
+        if engine_env(launch).get("NCCL_LAUNCH_ORDER_IMPLICIT") == "1":
+            nccl.ordered.add(self.process.gpu)
+        self._calls: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
+        self._called = Event(self.cuda.clock)
+        self.cuda.clock.spawn(self._serve, self.process)
+
+        def start() -> None:
+            self._logits = Communicator(nccl, engine, rank, layouts.shares.ranks, 0)
+            with self.cuda.clock.unmetered():
+                self._load(launch, layouts.shares, layouts.engine[rank], f"{engine} rank {rank}")
+
+        self.started = self.call(start)
+
+    def _load(self, launch: Launch, shares: Shares, found: EngineRank, name: str) -> None:
+        from rollout.sync.load_plan import LoadPlan
+
+        modules: dict[str, Any] = {}
+        for path, shape in found.parameters.items():
+            module, _, tensor = path.rpartition(".")
+            setattr(
+                modules.setdefault(module, torch.nn.Module()), tensor, self.cuda.empty(shape, torch.bfloat16)
+            )
+        model = SimpleNamespace(get_submodule=modules.get, named_parameters=list)
+        self.plan = plan = LoadPlan(model, shares.specs)
+        plan.writes = dict.fromkeys(shares.index, ()) | found.writes
+        plan.runs_as_loaded, plan._dests = found.runs_as_loaded, {name: [] for name in shares.index}
+        for tensor, writes in found.writes.items():
+            plan._dests[tensor] = [
+                (w.src, getattr(modules[w.module], w.tensor).as_strided(*w.view)) for w in writes
+            ]
+        plan.live = {
+            tensor: [view.reshape(extent(box)) for box, view in dests]
+            for tensor, dests in plan._dests.items()
+            if tensor in found.live or not dests
+        }
+        placement = Placement(shares, self.rank, GPU, plan.live)
+        sync = launch.config.sync
+        self.reserve_space = functools.partial(
+            staging.Space.reserve,
+            staging_for(shares, sync.staging),
+            staging.image_bytes(shares, self.rank),
+            sync.bucket_bytes,
+            GPU,
+        )
+        self.intake = Intake(placement, self.reserve_space(), name)
+        self.read_back = ReadBack(model, plan, placement, frozenset(range(len(shares.specs))))
+        self._checkpoint_sums = placement.expect([])
+        self.mirrored_bytes = sum(
+            home.nbytes for index in placement.mirrored for home in placement.homes[index]
+        )
+        self.steps = WorkerSteps(self)
+
+    def call(self, work: Callable[[], Any]) -> Future[Any]:
+        self._calls.append((work, future := Future()))
+        self._called.set()
+        return future
+
+    def _serve(self) -> None:
+        while self._called.wait():
+            self._called.clear()
+            while self._calls:
+                work, future = self._calls.popleft()
+                try:
+                    result = work()
+                    self.cuda.clock.settle()
+                    future.set_result(result)
+                except Exception as error:  # noqa: BLE001 - the core raises it
+                    future.set_exception(error)
+
+    def step(self) -> Any:
+        """Launch a decoding step, which ends by gathering its logits. Returns the event of its end."""
+        clock, rates, gpu = self.cuda.clock, self.cuda.rates, self.process.gpu
+
+        def compute(ended: Callable[[], None], left_s: float = rates.step_s) -> None:
+            gpu.hold(0)
+            taken_s = gpu.taken_s
+
+            def check() -> None:
+                gpu.hold(0)
+                if (lost_s := gpu.taken_s - taken_s) > 1e-4:
+                    compute(ended, lost_s)
+                else:
+                    ended()
+
+            clock.at(clock.now + left_s, check)
+
+        gpu.stream.add(Op(clock.spend(rates.prepare_s), run=compute))
+        self._logits.launch(gpu.stream, [], 0)
+        return gpu.stream.record_event()
+
+    # What `WorkerSteps` calls of vLLM's worker and of our receiver.
+
+    def init_weight_transfer_engine(self, info: dict[str, Any]) -> None:
+        self.intake.join(**info)
+
+    def expected_sums(self, version: int) -> Any:
+        return self.intake.placement.sums if version else self._checkpoint_sums
+
+    def start_weight_update(self) -> None:
+        """It does nothing on the GPU."""
+
+    def finish_weight_update(self) -> None:
+        """vLLM lays each mirrored tensor out in a temporary, and copies that back."""
+        if not self.plan.runs_as_loaded:
+            self.cuda.launch(4 * self.mirrored_bytes / self.cuda.rates.memory)
+
+
+class Core:
+    """`VllmCore` and its `AsyncLLM`. It always has requests, and gives `deliver` one output for each step."""
+
+    dead = False
+
+    def __init__(self, cuda: Cuda, workers: Sequence[Worker], deliver: Callable[[], None]) -> None:
+        self._clock, self._rates, self._workers, self._deliver = cuda.clock, cuda.rates, workers, deliver
+        self.steps: list[float] = []
+        """When each ended."""
+        self._calls: deque[Callable[[], None]] = deque()
+        self._called, self._paused = Event(cuda.clock), False
+        self._flying: deque[list[Future[Any]]] = deque()
+        self._when_idle: list[Callable[[], None]] = []
+        cuda.clock.spawn(self._run, Process())
+
+    async def collective_rpc(self, _: str, args: Sequence[Any]) -> list[Any]:
+        return await self._call(lambda: self._on_workers(lambda worker: worker.steps.run(*args)))
+
+    async def synchronize(self) -> None:
+        """What a worker does when it frees memory, or first loads a kernel."""
+        await self._call(self._synchronize)
+
+    async def pause(self, clear_cache: bool) -> None:
+        idle = asyncio.get_running_loop().create_future()
+
+        def finish() -> None:
+            self._synchronize()
+            self._reply(lambda: idle.set_result(None))
+
+        def begin() -> None:
+            self._paused = True
+            self._when_idle.append(finish)
+
+        await self._call(begin)
+        await idle
+
+    async def resume(self) -> None:
+        await self._call(lambda: setattr(self, "_paused", False))
+
+    async def set_version(self, version: int) -> None:
+        await self._call(lambda: None)
+
+    async def stats(self) -> dict[str, int]:
+        return await self._call(lambda: {"steps": len(self.steps), "recomputing": 0, "recomputed_tokens": 0})
+
+    async def _call(self, work: Callable[[], Any]) -> Any:
+        answer = asyncio.get_running_loop().create_future()
+
+        def run() -> None:
+            result = work()
+            self._reply(lambda: answer.done() or answer.set_result(result))
+
+        await asyncio.sleep(self._rates.core_call_s)
+        self._calls.append(run)
+        self._called.set()
+        return await answer
+
+    def _reply(self, give: Callable[[], object]) -> None:
+        self._clock.at(self._clock.monotonic() + self._rates.core_call_s, give)
+
+    def _synchronize(self) -> None:
+        self._on_workers(lambda worker: worker.process.gpu.synchronize())
+
+    def _on_workers(self, work: Callable[[Worker], Any]) -> list[Any]:
+        self._clock.sleep(self._rates.core_call_s)
+        answers = [worker.call(functools.partial(work, worker)) for worker in self._workers]
+        for step in self._flying:
+            self._await_step(step)
+        results = [self._clock.result(answer) for answer in answers]
+        self._clock.sleep(self._rates.core_call_s)
+        return results
+
+    def _await_step(self, step: list[Future[Any]]) -> None:
+        for launched in step:
+            self._clock.result(launched).synchronize()
+
+    def _run(self) -> None:
+        while True:
+            while self._calls:
+                self._calls.popleft()()
+            if not self._paused:
+                self._clock.sleep(self._rates.schedule_s)
+                self._flying.append([worker.call(worker.step) for worker in self._workers])
+                if len(self._flying) < _STEPS_IN_FLIGHT:
+                    continue
+            if self._flying:
+                self._await_step(self._flying.popleft())
+                self.steps.append(self._clock.now)
+                self._reply(self._deliver)
+            elif self._when_idle:
+                self._when_idle.pop()()
+            else:
+                self._called.clear()
+                self._called.wait()
+
+
+class Engine(EngineActor):
+    """`tokens` has the times at which an output left it for a client."""
+
+    def __init__(self, nccl: Nccl, launch: Launch, layouts: Layouts, engine_id: str) -> None:
+        super().__init__(launch, engine_id)
+        self._nccl, self._layouts = nccl, layouts
+        self.tokens: list[float] = []
+        self.workers: list[Worker] = []
+
+    async def _start(self) -> tuple[EngineInfo, ModelInfo]:
+        cuda, shares, config = self._nccl.cuda, self._layouts.shares, self.launch.config
+        self.workers = [
+            Worker(self._nccl, self.launch, self._layouts, self.id, r) for r in range(shares.ranks)
+        ]
+        await asyncio.gather(*(asyncio.wrap_future(worker.started) for worker in self.workers))
+        self.manager = SimpleNamespace(
+            samples={"one": None},
+            sessions={},
+            tokens=0,
+            deliver=lambda: self.tokens.append(cuda.clock.now),
+            set_digest=lambda *_: None,
+            expire=lambda _: None,
+        )
+        gate, self._followers, self._scratch = OutputGate(self.manager), Followers(self.launch, self.id), "."
+        self.core = Core(cuda, self.workers, gate.deliver)
+        loader = WeightLoader(self.core, self.id)
+        loader._shares, loader._covered, loader._towers = shares, list(shares.specs), []
+        self.adapters = EngineAdapters(self.core, None, lambda _: None, self.id)
+        patience = max(config.sync.timeout_s, config.recovery.stall_timeout_s)
+        self.updater = EngineUpdater(self.core, loader, gate, self.adapters, None, self.id, patience)
+        for job in (self._watch(), self._keep_time()):
+            self._tasks.spawn(job)
+        uuids = [f"{self.id}/{rank}" for rank in range(shares.ranks)]
+        return EngineInfo(0, None, self.id, staging_for(shares, config.sync.staging), uuids), MODEL

@@ -32,14 +32,22 @@ class Broadcaster:
     """One rank of a group of the baseline's own, in which the trainer broadcasts to every rank of every engine."""
 
     def __init__(self, hub: Any, transport: Any, rank: int, size: int, device: Any) -> None:
-        from rollout.sync.transports.channel import Channel
-        from rollout.sync.transports.hub import Address, call_hub
+        import torch.distributed as dist
 
-        self._channel = Channel(transport, rank, 1, size, device, _TIMEOUT_S)
-        self._channel.open(*call_hub(Address(*hub), _TIMEOUT_S))
+        from rollout.sync.transports.channel import Channel
+        from rollout.sync.transports.hub import Address, Store
+
+        self._store = store = Store.connect(Address(*hub), _TIMEOUT_S).within("baseline")
+        if transport == "nccl":
+            self._group = dist.ProcessGroupNCCL(store, rank, size, dist.ProcessGroupNCCL.Options())
+            self._group.eager_connect_single_device(device)
+        else:
+            channel = Channel(transport, rank, 1, size, device, _TIMEOUT_S)
+            channel.open(store, store.connection.local_host)
+            self._group = channel._group
 
     def broadcast(self, tensor: Any) -> Any:
-        return self._channel._group.broadcast(tensor, 0)
+        return self._group.broadcast(tensor, 0)
 
 
 def _join(worker: Any, hub: Any, transport: str, first_rank: int, size: int) -> None:

@@ -36,7 +36,7 @@ class _Bench:
         self.transport = first.transport
         self.nbytes, self.bucket_bytes = first.nbytes, service.config.sync.bucket_bytes
         self.device = next(self.model.parameters()).device
-        self._hub, ranks = Hub(ray.util.get_node_ip_address(), 600), service.config.ranks
+        self._hub, ranks = Hub(ray.util.get_node_ip_address()), service.config.ranks
         usual = "nccl" if first.transport == "nccl" else "gloo"
         group, size = (list(self._hub.address), usual), 1 + self.engines * ranks
         routes = self.controller.call(Controller.watch, None).engines.values()

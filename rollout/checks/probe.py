@@ -67,7 +67,7 @@ class Probe:
     ) -> list[dict[str, Any]]:
         if self._sender is None:
             self._hub, specs, data = (
-                Hub(ray.util.get_node_ip_address(), timeout_s),
+                Hub(ray.util.get_node_ip_address()),
                 self._shares.specs,
                 self._random(),
             )
@@ -122,7 +122,7 @@ class Probe:
         intake, room = self._intake, 0
         assert intake is not None
         while (sums := intake.arrived(key)) is None:
-            room = intake.pace(key, room)
+            room = intake.pace(key, room) or 0
             time.sleep(0.005)
         intake.load(key)
         if (intake.placement.measure(intake.placement.pushed) != sums).any():

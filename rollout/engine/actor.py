@@ -105,7 +105,7 @@ class EngineActor:
         from rollout.sync.loader import WeightLoader
 
         core = VllmCore(launch, folders)
-        return core, WeightLoader(core.llm, self.id)
+        return core, WeightLoader(core.llm, self.id, self.launch.config.recovery.stall_timeout_s)
 
     # The data path.
 

@@ -11,7 +11,6 @@ from rollout.config import ServiceConfig
 from rollout.engine import cpu
 from rollout.protocol.messages import Launch
 from rollout.sampling import MAX_TOP_LOGPROBS
-from rollout.sync.transports import CONNECT_S
 from scheduler_ext.protocol import (
     CONSTRAINT_BUDGET,
     DRILLS,
@@ -67,10 +66,6 @@ def engine_env(launch: Launch) -> dict[str, str]:
     if launch.gpu_ids:
         env["CUDA_VISIBLE_DEVICES"] = ",".join(launch.gpu_ids)
     if launch.device == "cuda":
-        env["NCCL_LAUNCH_ORDER_IMPLICIT"] = (
-            "1"  # or launching two communicators in one order would not be safe
-        )
-        env["TORCH_NCCL_NONBLOCKING_TIMEOUT"] = str(CONNECT_S)
         env["VLLM_USE_DEEP_GEMM_E8M0"] = (
             "0"  # or vLLM would quantise FP8 weights a second time, with other scales
         )

@@ -17,12 +17,13 @@ from rollout.sync import staging
 from rollout.sync.route import Schedule
 from rollout.sync.shares import Corrupt, Sums
 from rollout.sync.transports.member import GroupMember
-from rollout.sync.transports.monitor import BEAT_S
+from rollout.sync.transports.monitor import CHECK_S
 
 T = TypeVar("T")
 
-_LEAST_WINDOW, _MOST_WINDOW = 2, 32
-"""Of rounds that are queued on a stream. The most is well below the depth at which a CUDA launch blocks."""
+WINDOW = 64
+"""How many rounds may be queued on the GPU. Decoding does not wait for them, so it is as many as leave the launches
+well short of the depth at which CUDA blocks."""
 
 
 class Cargo(Protocol):
@@ -48,7 +49,8 @@ class Inbox:
     """Runs the exchanges of one order, from `start` on.
 
     If `paced`, only `post` launches them. NCCL needs that while an engine of several ranks decodes: all its
-    ranks must launch on our communicator between the same two steps, or two communicators can deadlock.
+    ranks must launch on our communicator between the same two steps. Otherwise a rank that waits for the whole
+    device could wait for a round that a sibling will launch only after the next all-reduce.
     """
 
     def __init__(self, member: GroupMember, cargo: Cargo, paced: bool) -> None:
@@ -60,7 +62,6 @@ class Inbox:
         self._paced, self._device = paced, member.channel.device
         self._rounds = len(cargo.schedule.rounds)
         self._launched = self._done = 0
-        self._window = _LEAST_WINDOW
         self._flying: deque[tuple[int, dist.Work, Tensor]] = deque()
         self._queued: deque[tuple[dist.Work, Callable[[], bool]]] = deque()
         self._started, self._news = threading.Event(), threading.Event()
@@ -71,17 +72,12 @@ class Inbox:
         self._started.set()
 
     def room(self) -> int:
-        """How many rounds, counted from the first, may be posted by now.
+        """How many rounds, counted from the first, may be posted by now."""
+        return min(self._done + WINDOW, self._rounds)
 
-        Only one of them waits for the senders at a time, since the stream runs them in turn. The window widens
-        while the wire outruns the calls, and narrows when it does not.
-        """
-        if self._launched:
-            idle = self._done == self._launched
-            self._window = (
-                min(2 * self._window, _MOST_WINDOW) if idle else max(self._window - 1, _LEAST_WINDOW)
-            )
-        return self._done + self._window
+    @property
+    def all_posted(self) -> bool:
+        return self._launched == self._rounds
 
     def post(self, count: int) -> None:
         """Launch rounds until `count` are posted. Under NCCL this does not block."""
@@ -134,7 +130,7 @@ class Inbox:
     def _run(self) -> None:
         member = self.member
         try:
-            while not self._started.wait(BEAT_S):
+            while not self._started.wait(CHECK_S):
                 member.check()
             while self._done < self._rounds:
                 self._finish_round()
@@ -155,7 +151,7 @@ class Inbox:
             self._post(self._done + 2, self._done + 1 < self._rounds)
         while not self._queued:
             self.member.check()
-            self._news.wait(BEAT_S)
+            self._news.wait(CHECK_S)
             self._news.clear()
         work, reached = self._queued.popleft()
         self._guarded(lambda: self.member.channel.wait(work))
@@ -164,7 +160,7 @@ class Inbox:
     def _await_quiet(self) -> None:
         """Copies that are queued behind an aborted exchange still run."""
         channel = self.member.channel
-        while not channel.quiet.wait(BEAT_S):
+        while not channel.quiet.wait(CHECK_S):
             if channel.abort_error:
                 return
         staging.drain(self._device)

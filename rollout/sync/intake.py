@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -15,7 +16,6 @@ from rollout.sync.inbox import Inbox
 from rollout.sync.placement import Placement, Unpacker, digest_of
 from rollout.sync.route import Schedule
 from rollout.sync.shares import Corrupt, Sums
-from rollout.sync.transports import CONNECT_S
 from rollout.sync.transports.channel import POLL_S
 from rollout.sync.transports.member import GroupMember
 from rollout.sync.transports.monitor import Order
@@ -45,10 +45,12 @@ class Intake:
         self._admitted: str | None = None
         self._lock = threading.Lock()
 
-    def join(self, invitation: Mapping[str, Any], receiver: int, paced: bool = False) -> None:
+    def join(
+        self, invitation: Mapping[str, Any], receiver: int, paced: bool = False, blocked_s: float = math.inf
+    ) -> None:
         """Call it only once `leave` has returned True."""
         self.member = GroupMember(
-            invitation, receiver, self.name, self.placement.device, self._on_order, paced
+            invitation, receiver, self.name, self.placement.device, self._on_order, paced, blocked_s
         )
 
     def joined_member(self) -> GroupMember:
@@ -56,13 +58,11 @@ class Intake:
             raise SyncError("it is in no group", "join", self.name)
         return self.member
 
-    def open_now(self, patience_s: float = CONNECT_S) -> None:
-        """Open a paced group, and block until that is done."""
-        member, deadline = self.joined_member(), time.monotonic() + patience_s
+    def open_now(self) -> None:
+        """Open a paced group, and block until that is done. The member's deadlines end the wait."""
+        member = self.joined_member()
         member.open()
         while not member.joined():
-            if time.monotonic() > deadline:
-                member.fail(f"its communicator was not made within {patience_s:g} s", "join")
             time.sleep(POLL_S)
 
     def leave(self, wait_s: float = 0) -> bool:
@@ -90,12 +90,15 @@ class Intake:
             if inbox := self._inbox(key):
                 inbox.start()
 
-    def pace(self, key: str, count: int) -> int:
-        """Post up to `count` rounds of a paced push. Returns how many may be posted next."""
-        if (inbox := self._inbox(key)) is None or not self.joined_member().paced:
+    def pace(self, key: str, count: int) -> int | None:
+        """Post up to `count` rounds of a paced push. Returns how many may be posted next, or None if none is left."""
+        (member := self.joined_member()).between_steps()
+        if not member.paced:
+            return None
+        if (inbox := self._inbox(key)) is None:
             return 0
         inbox.post(count)
-        return inbox.room()
+        return None if inbox.all_posted else inbox.room()
 
     def arrived(self, key: str, wait_s: float = 0) -> Sums | None:
         """The checksums of a push that has arrived whole, or None. Raises if it never will."""
@@ -140,6 +143,8 @@ class Intake:
             direct = order.kind == "direct"
             inbox = Inbox(member, content, member.paced and not direct)
             self._push = order.key, content, inbox
+            if not direct:
+                member.between_steps()
             if not direct or self._admitted == order.key:
                 inbox.start()
 

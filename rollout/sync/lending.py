@@ -11,7 +11,7 @@ from rollout.sync import staging
 from rollout.sync.outbox import Outbox
 from rollout.sync.placement import Placement
 from rollout.sync.route import Holding, plan_route
-from rollout.sync.transports.hub import Hub, put_large
+from rollout.sync.transports.hub import Hub
 from rollout.sync.transports.monitor import Order
 from rollout.sync.transports.sender import Sender
 
@@ -28,7 +28,7 @@ def lend(
     """
     if placement.sums is None:
         raise SyncError("it holds no pushed weights", "restore", name)
-    hub = Hub(host, timeout_s)
+    hub = Hub(host)
     sender = Sender(hub.address, 0, 1, staging.HOST, timeout_s, name)
     invitation = sender.invite(_BORROWER, [_BORROWER], "gloo", key)
 
@@ -44,7 +44,7 @@ def lend(
         try:
             route = plan_route(shares, [holdings], bucket_bytes, only=rank)
             order = Order(key, "direct", f"schedule/{secrets.token_hex(8)}")
-            put_large(sender.store, order.schedule, route.receivers[0].encode())
+            sender.store.set(order.schedule, route.receivers[0].encode())
             outbox = Outbox(shares, route, 0, holdings, staging.HOST, shadowed=False)
             outbox.begin(block for _, block in held)
             sender.connect([_BORROWER], dict)

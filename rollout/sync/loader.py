@@ -57,8 +57,10 @@ class WeightLoader:
     version they load, and none of them sets the version that the engine core stamps.
     """
 
-    def __init__(self, llm: AsyncLLM, engine_id: str) -> None:
+    def __init__(self, llm: AsyncLLM, engine_id: str, stall_timeout_s: float) -> None:
         self._llm, self._id = llm, engine_id
+        self._blocked_s = stall_timeout_s / 2
+        """How long a transfer may keep the engine from decoding, which must not get the engine replaced."""
         self._reply_s, self._paced = _REPLY_S, False
 
     async def start(self) -> dict[str, Any]:
@@ -82,7 +84,7 @@ class WeightLoader:
         await self.leave()
         self._reply_s = max(_REPLY_S, 2 * invitation["timeout_s"])
         self._paced = invitation["transport"] == "nccl" and self._shares.ranks > 1
-        await self._all("join", WorkerSteps.call_senders, [invitation], self._paced)
+        await self._all("join", WorkerSteps.call_senders, [invitation], self._paced, self._blocked_s)
         if self._paced:
             await self._until("join", WorkerSteps.gathered)
             await self._all("join", WorkerSteps.open)
@@ -90,13 +92,17 @@ class WeightLoader:
 
     async def stage(self, key: str) -> None:
         """See a push arrive while the engine decodes. Unless it is paced, it arrives without this too."""
-        rooms = [0]
+        post, moved_at = 0, time.monotonic()
+        await asyncio.sleep(0 if self._paced else min(_WATCH_S, self._blocked_s / 4))
         while True:
-            await asyncio.sleep(_POLL_S if self._paced else _WATCH_S)
-            replies = await self._all("transfer", WorkerSteps.stage, key, post=min(rooms))
+            replies = await self._all("transfer", WorkerSteps.stage, key, post)
             if all(finished for finished, _ in replies):
                 return
-            rooms = [room for _, room in replies]
+            rooms = [room for _, room in replies if room is not None]
+            if rooms and min(rooms) > post:
+                post, moved_at = min(rooms), time.monotonic()
+            wait_s = (time.monotonic() - moved_at) / 8 if rooms else _WATCH_S
+            await asyncio.sleep(min(wait_s, _WATCH_S, self._blocked_s / 4))
 
     async def receive(self, key: str) -> None:
         """Let a direct push write the model. `load` completes it."""
@@ -180,7 +186,7 @@ class WeightLoader:
     async def borrow(
         self, key: str, invitations: list[dict[str, Any]], manifest: WeightManifest, version: int
     ) -> None:
-        await self._all("restore", WorkerSteps.call_senders, invitations, False)
+        await self._all("restore", WorkerSteps.call_senders, invitations, False, self._blocked_s)
         await self.receive(key)
         await self._refuse_damaged(key, manifest)
         await self.load(key, version)

@@ -51,6 +51,7 @@ class Join(WeightTransferInitInfo):
     invitation: dict[str, Any]
     receiver: int
     paced: bool
+    blocked_s: float
 
 
 @dataclass
@@ -185,7 +186,7 @@ class Receiver(WeightTransferEngine):
             return "none"
 
     def init_transfer_engine(self, init_info: Join) -> None:
-        self.intake.join(init_info.invitation, init_info.receiver, init_info.paced)
+        self.intake.join(init_info.invitation, init_info.receiver, init_info.paced, init_info.blocked_s)
 
     def start_weight_update(self) -> None:
         """vLLM's reload walks the model a dozen times, which takes as long as a copy, so it starts only if needed."""

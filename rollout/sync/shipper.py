@@ -17,7 +17,6 @@ from rollout.sync.route import Round, Schedule, buffer_size, plan_route
 from rollout.sync.shares import Shares, Sums
 from rollout.sync.supply import Supply
 from rollout.sync.tensors import refuse_unless_finite
-from rollout.sync.transports.hub import put_large
 from rollout.sync.transports.monitor import Order
 from rollout.sync.transports.sender import Check, Sender
 
@@ -52,7 +51,7 @@ class Shipper:
         rank, self._name = supply.team.rank, f"schedule/{secrets.token_hex(8)}"
         self.outbox = Outbox(shares, self._route, rank, supply.holdings[rank], supply.device, shadowed)
         for receiver, schedule in enumerate(self._route.receivers if rank == 0 else ()):
-            put_large(sender.store, f"{self._name}/{receiver}", schedule.encode())
+            sender.store.set(f"{self._name}/{receiver}", schedule.encode())
 
     def refuse_unless_finite(self, supply: Supply, check: Check) -> None:
         """A pass that only reads."""

@@ -16,7 +16,6 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import ray
-import torch.distributed as dist
 
 from rollout import cluster
 from rollout.config import SyncConfig
@@ -31,12 +30,13 @@ from rollout.sync.shares import Shares
 from rollout.sync.shipper import Base, Shipper
 from rollout.sync.steering import Steering
 from rollout.sync.supply import Supply
-from rollout.sync.transports.hub import VALUE_BYTES, Hub
+from rollout.sync.transports.hub import Hub
 from rollout.sync.transports.sender import Sender
 from rollout.types import SyncReport
 
 log = logging.getLogger(__name__)
 
+_WRITE_BYTES = 4 << 20
 _YIELD_BYTES_PER_S, _MOST_YIELD_S = 2e9, 0.15
 """The kept copy waits about as long as a read-back and a first step take. On a shared host it would slow both."""
 
@@ -98,7 +98,7 @@ class SyncClient:
             return
 
         def host() -> Any:
-            self._hub = Hub(ray.util.get_node_ip_address(), options.timeout_s)
+            self._hub = Hub(ray.util.get_node_ip_address())
             return self._hub.address
 
         def plan() -> None:
@@ -230,15 +230,13 @@ class SyncClient:
 
         def writes() -> Iterator[tuple[int, bytes | memoryview]]:
             schedule = shipper.outbox.schedule.encode()
-            yield from kept.writes(shadow.numpy().data, schedule, self.shares.fingerprint, VALUE_BYTES)
+            yield from kept.writes(shadow.numpy().data, schedule, self.shares.fingerprint, _WRITE_BYTES)
 
         def upload(part: int, offset: int, data: bytes) -> None:
             assert self._controller is not None
             self._controller.call(Controller.write_kept, key, part, offset, data)
 
-        mailboxes = dist.PrefixStore(
-            f"kept/{key}", sender.store if sender.senders == 1 else sender.store.clone()
-        )
+        mailboxes = (sender.store if sender.senders == 1 else sender.store.clone()).within(f"kept/{key}")
         timeout_s, delay_s = self._defaults.timeout_s, min(len(shadow) / _YIELD_BYTES_PER_S, _MOST_YIELD_S)
         self._writer = KeptWriter(paths, sender.rank, writes(), mailboxes, upload, timeout_s, delay_s)
 

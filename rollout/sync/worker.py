@@ -108,7 +108,7 @@ class WorkerSteps:
 
     # The group.
 
-    def call_senders(self, invitations: list[dict[str, Any]], paced: bool) -> None:
+    def call_senders(self, invitations: list[dict[str, Any]], paced: bool, blocked_s: float) -> None:
         """There is one invitation for all ranks, or one for each."""
         each = len(invitations) > 1
         invitation, receiver = (
@@ -117,7 +117,7 @@ class WorkerSteps:
         if invitation["transport"] == "nccl":
             torch.cuda.empty_cache()  # NCCL allocates outside torch, whose cache may have grown into its room
         self.worker.init_weight_transfer_engine(
-            {"invitation": invitation, "receiver": receiver, "paced": paced}
+            {"invitation": invitation, "receiver": receiver, "paced": paced, "blocked_s": blocked_s}
         )
 
     def gathered(self) -> bool:
@@ -147,7 +147,7 @@ class WorkerSteps:
 
     # A push.
 
-    def stage(self, key: str, post: int) -> tuple[bool, int]:
+    def stage(self, key: str, post: int) -> tuple[bool, int | None]:
         """Post as far as every rank has room. Says whether all has arrived, and how far we now have room."""
         room = self.intake.pace(key, post)
         return self.intake.arrived(key) is not None, room

@@ -129,7 +129,7 @@ class Rank:
 
         def arrived():
             nonlocal room
-            room = self.intake.pace(key, room)
+            room = self.intake.pace(key, room) or 0
             return self.intake.arrived(key) is not None
 
         if direct:
@@ -212,7 +212,7 @@ class Trainer:
     ):
         specs, self.shares, self.transport = shares.specs, shares, transport
         self.boxes = boxes or [[(index, whole(spec.shape)) for index, spec in enumerate(specs)]]
-        self.device, self.hub = indexed(torch.device(device)), Hub("127.0.0.1", timeout_s)
+        self.device, self.hub = indexed(torch.device(device)), Hub("127.0.0.1")
         teams = Threads.team(len(self.boxes)) if len(self.boxes) > 1 else [Solo()]
         holdings = [
             [Holding(i, r) for i, box in own for r in rects_of(box, specs[i].shape)] for own in self.boxes

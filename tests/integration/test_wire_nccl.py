@@ -1,144 +1,234 @@
-"""NCCL's ways of failing, with a stand-in for `ProcessGroupNCCL` that behaves as torch's and NCCL's source say.
+"""NCCL's ways of failing, with a stand-in for its calls that behaves as its source says.
 
-Everything above it is real, and the bytes travel over gloo.
+Everything above the bindings is real, and the bytes are really copied. `tests/rehearsal/test_wire.py` has the timing.
 """
 
 import contextlib
+import ctypes
+import itertools
+import queue
 import threading
-from datetime import timedelta
 from types import SimpleNamespace
 
 import pytest
 import torch
-import torch.distributed as dist
+from nccl.bindings import nccl as bindings
 
-from rollout import ServiceConfig
-from rollout.engine.args import engine_env
 from rollout.errors import SyncError
-from rollout.models.layout import TensorSpec
-from rollout.protocol.messages import Launch
 from rollout.sync import staging
-from rollout.sync.transports.channel import Channel
-from tests.gpu.rig import PATIENCE_S, SPECS, Rank, Rig, Trainer, masters, split, until
+from rollout.sync.geometry import whole
+from rollout.sync.transports import link, member
+from rollout.sync.transports import nccl as ours
+from rollout.sync.transports.channel import Channel, plain_cause
+from tests.gpu.rig import PATIENCE_S, SPECS, Rank, Rig, Trainer, split, until
 
-ONE = split(SPECS, 1)
-ERROR = """NCCL error in: c10d/NCCLUtils.cpp:94, unhandled cuda error. Run with NCCL_DEBUG
-ncclUnhandledCudaError: Call to CUDA function failed.
-Last error:
-Cuda failure 2 'out of memory'
-Exception raised from create at NCCLUtils.cpp:94 (most recent call first):
-frame #0: c10::Error::Error"""
+ONE, TWO = split(SPECS, 1), split(SPECS, 2)
+NEVER_S = 10 * PATIENCE_S
+HALVES = [
+    [(i, whole(spec.shape)) for i, spec in enumerate(SPECS) if (i < 5) == first] for first in (True, False)
+]
 
 
-class Work:
-    """On a GPU `synchronize` makes the stream wait. Here the calling thread stands for the stream."""
+class Library:
+    """A non-blocking NCCL. `hooks[rank, call]` runs in that call, and `hung` ranks never finish connecting."""
 
-    def __init__(self, work):
-        self.is_completed, self.wait, self.synchronize = work.is_completed, work.wait, work.wait
+    Comm, Config, DataType, Result = bindings.Comm, bindings.Config, bindings.DataType, bindings.Result
+    NCCLError, check_status = bindings.NCCLError, staticmethod(bindings.check_status)
+
+    def __init__(self):
+        self.hooks, self.hung, self.made, self.unsafe = {}, set(), [], False
+        self._names, self._wires, self._thread = itertools.count(), {}, threading.local()
+
+    def get_unique_id(self):
+        return next(self._names).to_bytes(128)
+
+    def comm_init_rank_scalable(self, size, rank, count, name, config):
+        config = bindings.Config.from_ptr(config)
+        comm = SimpleNamespace(
+            name=bytes(name), rank=rank, aborted=False, inside=False, messages=[], launches=[]
+        )
+        comm.size, comm.settings = size, (config.blocking, config.max_ctas)
+        self.made.append(comm)
+        return comm
+
+    def comm_get_async_error(self, comm):
+        with self._call(comm, "ask"):
+            ranks = {other.rank for other in self.made if other.name == comm.name} - self.hung
+            return self.Result.Success if len(ranks) == comm.size else self.Result.InProgress
+
+    def group_start(self):
+        self._thread.calls = []
+
+    def send(self, address, size, kind, peer, comm, stream):
+        self._thread.calls.append((comm, (comm.rank, peer), address, size))
+
+    def recv(self, address, size, kind, peer, comm, stream):
+        self._thread.calls.append((comm, (peer, comm.rank), address, size))
+
+    def group_end(self):
+        """A send completes at once, and a receive when its event is next asked."""
+        for comm, pair, address, size in self._thread.calls:
+            with self._call(comm, "launch"):
+                comm.messages.append((*pair, size))
+                comm.launches.append(threading.current_thread())
+                wire = self._wires.setdefault((comm.name, pair), queue.SimpleQueue())
+                if pair[0] == comm.rank:
+                    wire.put(ctypes.string_at(address, size))
+                else:
+                    self._thread.pending = [
+                        *getattr(self._thread, "pending", ()),
+                        (comm, wire, address, size),
+                    ]
+
+    def record_event(self):
+        pending, self._thread.pending = getattr(self._thread, "pending", []), []
+
+        def query():
+            while pending and (pending[0][0].aborted or not pending[0][1].empty()):
+                comm, wire, address, size = pending.pop(0)
+                if not comm.aborted:
+                    data = wire.get()
+                    assert len(data) == size
+                    ctypes.memmove(address, data, size)
+            return not pending
+
+        return SimpleNamespace(query=query)
+
+    def comm_abort(self, comm):
+        with self._call(comm, "abort"):
+            comm.aborted = True
+
+    def get_last_error(self, comm):
+        return "Cuda failure 2 'out of memory'"
+
+    @contextlib.contextmanager
+    def _call(self, comm, name):
+        self.unsafe |= comm.inside or comm.aborted
+        comm.inside = True
+        try:
+            self.hooks.get((comm.rank, name), lambda: None)()
+            yield
+        finally:
+            comm.inside = False
 
 
 @pytest.fixture
 def nccl(monkeypatch):
-    class Group:
-        """`hooks[rank, method]` runs inside that call."""
-
-        hooks, made = {}, []
-
-        @staticmethod
-        def Options(is_high_priority_stream):
-            return SimpleNamespace(
-                high_priority=is_high_priority_stream, config=SimpleNamespace(blocking=None)
-            )
-
-        def __init__(self, store, rank, size, options):
-            self.store, self.rank, self.size, self.options = store, rank, size, options
-            self.gloo, self.inside, self.aborted, self.unsafe, self.launches = None, False, False, False, []
-            self.made.append(self)
-
-        @contextlib.contextmanager
-        def call(self, method):
-            self.inside = True
-            try:
-                self.hooks.get((self.rank, method), lambda: None)()
-                yield
-            finally:
-                self.inside = False
-
-        def eager_connect_single_device(self, _):
-            """torch registers the communicator only once this is through, so an abort before then finds nothing."""
-            with self.call("connect"):
-                self.channel = Channel("gloo", self.rank, 1, self.size, torch.device("cpu"), PATIENCE_S)
-                self.gloo = self.channel._gloo(self.store, "127.0.0.1")
-
-        def alltoall_base(self, *args):
-            with self.call("launch"):
-                self.launches.append(threading.current_thread())
-                return Work(self.gloo.alltoall_base(*args, timedelta(seconds=PATIENCE_S)))
-
-        def abort(self):
-            self.unsafe |= self.inside
-            self.hooks.get((self.rank, "abort"), lambda: None)()
-            if self.gloo is not None:
-                self.channel._abort(self.gloo)
-                self.aborted = True
-
-    monkeypatch.delenv("TORCH_NCCL_USE_COMM_NONBLOCKING", raising=False)
-    monkeypatch.setattr(dist, "ProcessGroupNCCL", Group, raising=False)
-    yield Group
-    assert not any(group.unsafe for group in Group.made), "a group was aborted under a call"
+    library = Library()
+    stream = SimpleNamespace(
+        cuda_stream=0,
+        wait_stream=lambda _: None,
+        record_event=library.record_event,
+        wait_event=lambda event: until(event.query),
+    )
+    monkeypatch.setattr(ours, "_library", lambda: library)
+    monkeypatch.setattr(ours, "_stream", lambda *_: stream)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: stream)
+    yield library
+    assert not library.unsafe, "a communicator was called during another call, or after its abort"
 
 
 @pytest.fixture
 def rig(nccl):
     with Rig() as rig:
+        rig.transport = "nccl"
         yield rig
 
 
-def connected(rig, shares=ONE, paced=False, **options):
-    rank, trainer = (
-        rig.local(Rank, shares, **options),
-        rig.local(Trainer, shares, transport="nccl", **options),
-    )
-    rig.connect(trainer, [rank], paced=paced)
+def connected(rig):
+    rank, trainer = rig.local(Rank, ONE), rig.local(Trainer, ONE)
+    rig.connect(trainer, [rank])
     return rank, trainer
 
 
 def fail():
-    raise RuntimeError(ERROR)
+    bindings.check_status(bindings.Result.UnhandledCudaError)
 
 
-def test_a_hung_init_frees_the_engine_early_and_a_late_one_is_aborted_before_it_launches(rig, nccl):
-    rank, trainer = rig.local(Rank, ONE), rig.local(Trainer, ONE, 10 * PATIENCE_S, transport="nccl")
-    late = threading.Event()
-    nccl.hooks[1, "connect"] = late.wait
-    rank.intake.join(trainer.invite(), 0, paced=True)
-    connecting = rig.start(trainer.connect)
-    until(rank.intake.member.gathered)
-    with pytest.raises(SyncError, match=r"not made within 0\.2 s"):
-        rank.intake.open_now(patience_s=0.2)
-    assert connecting.result(PATIENCE_S)["engine"].peer == "engine rank 0"
-    assert rank.intake.leave(PATIENCE_S)  # so the engine can take the next sync
-    late.set()
-    until(lambda: all(group.aborted for group in nccl.made))
-    assert [group.launches for group in nccl.made] == [[], []]
+@pytest.mark.parametrize("paced", [False, True])
+def test_only_senders_and_receivers_are_connected_and_no_message_is_empty(rig, nccl, paced):
+    ranks, trainer = [rig.local(Rank, TWO, rank) for rank in (0, 1)], rig.local(Trainer, TWO, boxes=HALVES)
+    rig.connect(trainer, ranks, paced=paced)
+    rig.push(trainer, ranks, 1)
+    assert all(rank.holds(1) for rank in ranks)
+    messages = [message for comm in nccl.made for message in comm.messages]
+    assert {message[:2] for message in messages} == {(0, 2), (0, 3), (1, 2), (1, 3)}
+    assert min(size for *_, size in messages) > 0
+    assert {comm.settings for comm in nccl.made} == {(0, 8)}
 
 
-def test_a_hung_init_holds_up_no_other_engine(rig, nccl):
-    trainer, hung = rig.local(Trainer, ONE, transport="nccl"), threading.Event()
-    nccl.hooks[1, "connect"] = hung.wait
-    ranks = {engine: rig.local(Rank, ONE, engine=engine) for engine in "ab"}
+def test_a_paced_rank_launches_only_from_the_call_that_posts(rig, nccl):
+    rank, trainer = rig.local(Rank, ONE), rig.local(Trainer, ONE)
+    rig.connect(trainer, [rank], paced=True)
+    sending = rig.start(trainer.send, "key", 1)
+    rank.receive("key")
+    (comm,) = [comm for comm in nccl.made if comm.rank == 1]
+    assert sending.result(PATIENCE_S) == {} and set(comm.launches[1:]) == {threading.current_thread()}
+
+
+def test_a_hung_connect_is_aborted_on_both_sides_at_the_deadline(rig, nccl):
+    rank, trainer = rig.local(Rank, ONE), rig.local(Trainer, ONE, 1)
+    nccl.hung.add(1)
+    joining = rig.start(rank.join, trainer.invite(), True)
+    assert "no progress for 1 s" in trainer.connect()["engine"].cause
+    assert isinstance(joining.exception(PATIENCE_S), SyncError)
+    until(lambda: [comm.aborted for comm in nccl.made] == [True, True])
+    assert [comm.launches for comm in nccl.made] == [[], []]
+    nccl.hung.clear()
+    rig.connect(trainer := rig.local(Trainer, ONE), [rank])
+    rig.push(trainer, [rank], 1)
+    assert rank.holds(1)
+
+
+def test_a_slow_connect_has_until_the_syncs_deadline_while_every_rank_answers(rig, nccl, monkeypatch):
+    for module in (link, member):
+        monkeypatch.setattr(module, "CONNECT_SILENT_S", 1.5)
+    rank, trainer = rig.local(Rank, ONE), rig.local(Trainer, ONE, NEVER_S)
+    nccl.hung.add(1)
+    connecting = rig.start(rig.connect, trainer, [rank], paced=True)
+    until(lambda: len(nccl.made) == 2 and rank.intake.member._beat > 20)  # four seconds of heartbeats
+    nccl.hung.clear()
+    connecting.result(PATIENCE_S)
+
+
+@pytest.mark.parametrize("stuck", [0, 1])
+def test_an_engine_does_not_wait_out_the_deadline_for_a_trainer_rank_that_stops_as_it_connects(
+    rig, nccl, monkeypatch, stuck
+):
+    for module in (link, member):
+        monkeypatch.setattr(module, "CONNECT_SILENT_S", 1.5)
+    rank, trainer = rig.local(Rank, ONE), rig.local(Trainer, ONE, NEVER_S, boxes=HALVES)
+    nccl.hung.add(stuck)
+    joining = rig.start(rank.join, trainer.invite(), True)
+
+    def stop():
+        if len(nccl.made) == 3:
+            joining.exception(PATIENCE_S)
+        return {}
+
+    connecting = [
+        rig.start(s.connect, ["engine"], stop if s.rank == stuck else dict) for s in trainer.senders
+    ]
+    assert joining.exception(PATIENCE_S).peer == ("the trainer", "trainer rank 1")[stuck]
+    assert [each.result(PATIENCE_S) for each in connecting] == [None, None]
+    until(lambda: all(comm.aborted for comm in nccl.made))
+
+
+def test_a_hung_connect_holds_up_no_other_engine(rig, nccl):
+    trainer, ranks = rig.local(Trainer, ONE), {engine: rig.local(Rank, ONE, engine=engine) for engine in "ab"}
+    nccl.hung.add(1)
     joins = [rig.start(rank.join, trainer.invite(engine), True) for engine, rank in ranks.items()]
     connecting = rig.start(trainer.connect, "a", "b")
     until(lambda: len(nccl.made) == 2)
     assert not ranks["b"].intake.member.gathered()  # it is not told to open, and so goes on decoding
-    hung.set()
+    nccl.hung.clear()
     assert connecting.result(PATIENCE_S) == {} and [join.result(PATIENCE_S) for join in joins] == [None, None]
 
 
 def test_an_abort_that_raises_is_the_engines_failure(rig, nccl):
     rank, _ = connected(rig)
     nccl.hooks[1, "abort"] = fail
-    with pytest.raises(SyncError, match=r"could not be aborted.*out of memory") as caught:
+    with pytest.raises(SyncError, match=r"could not be aborted.*unhandled cuda error") as caught:
         rank.close()
     assert (caught.value.phase, caught.value.peer) == ("abort", "engine rank 0")
     rig.ends.remove(rank)
@@ -152,61 +242,26 @@ def test_an_abort_that_raises_on_the_trainer_blocks_no_later_sync(rig, nccl):
     assert rank.holds(1)
 
 
+@pytest.mark.parametrize("call", ["launch", "ask"])
 @pytest.mark.parametrize(("culprit", "name"), [(0, "the trainer"), (1, "engine rank 0")])
-def test_an_error_keeps_its_cause_and_names_the_rank_that_had_it(rig, nccl, culprit, name):
+def test_an_error_keeps_its_cause_and_names_the_rank_that_had_it(rig, nccl, culprit, name, call):
     rank, trainer = connected(rig)
-    nccl.hooks[culprit, "launch"] = fail
+    nccl.hooks[culprit, call] = fail
     receipt = rig.start(rank.receive, "key")
     for error in (trainer.send("key", 1)["engine"], receipt.exception(PATIENCE_S)):
-        assert (
-            error.peer == name
-            and "Cuda failure 2 'out of memory'" in error.cause
-            and "frame" not in error.cause
-        )
+        assert error.peer == name and "Cuda failure 2 'out of memory'" in error.cause
 
 
-def test_host_staging_moves_many_rounds_for_each_call_and_only_calls_launch(rig, nccl):
-    shares = split([TensorSpec("w", (200, 512), "bfloat16")], 1)
-    rank, trainer = connected(rig, shares, paced=True, bucket=1024)
-    # As on a GPU engine, a round arrives in a buffer and is then copied to the image.
-    make, intake, rank.placement._threads = rank.intake._cargo, rank.intake, 1
-    intake._cargo = lambda *args: (cargo := make(*args), setattr(cargo, "_in_place", False))[0]
-    tensors, calls, room = masters(1, specs=shares.specs), 0, 0
-    sending = rig.start(trainer.send, "key", tensors)
-    inbox = until(lambda: intake._inbox("key"))
-    while intake.arrived("key") is None:
-        intake.pace("key", room)
-        until(lambda: inbox._done == inbox._launched)  # the wire is quicker than a decoding step
-        room, calls = inbox.room(), calls + 1
-        until(lambda: inbox._done < 200 or inbox.ended.is_set())
-    assert sending.result(PATIENCE_S) == {} and len(inbox.cargo.schedule.rounds) == 200 and calls <= 12
-    (group,) = [group for group in nccl.made if group.rank == 1]
-    assert set(group.launches[1:]) == {threading.current_thread()}
-    rank.load("key")
-    assert rank.holds(tensors)
-
-
-def test_few_receives_wait_for_a_slow_sender_and_each_on_few_multiprocessors(rig, nccl):
-    rank, trainer = connected(rig)
-    (group,) = [group for group in nccl.made if group.rank == 1]
-
-    def stall():
-        member = rank.intake.member
-        until(lambda: member.done == trainer.senders[0].links["engine"]._posted)
-        waiting.append(len(group.launches) - member.done)
-
-    waiting = []
-    assert trainer.send("key", 1, midway=stall) == {} and waiting[0] <= 2
-    options = group.options
-    assert (options.config.max_ctas, options.config.blocking, options.high_priority) == (8, 0, True)
-    launch = Launch(ServiceConfig(model="m"), "id", "cuda", 1, True)
-    assert engine_env(launch)["NCCL_LAUNCH_ORDER_IMPLICIT"] == "1"
-
-
-def test_users_can_switch_non_blocking_mode_off(rig, nccl, monkeypatch):
-    monkeypatch.setenv("TORCH_NCCL_USE_COMM_NONBLOCKING", "0")
-    connected(rig)
-    assert [group.options.config.blocking for group in nccl.made] == [None, None]
+@pytest.mark.skipif(torch.cuda.is_available(), reason="tests/gpu has the case with a GPU")
+def test_the_real_library_takes_our_calls_as_far_as_the_missing_driver(rig, monkeypatch):
+    monkeypatch.setattr(ours, "_library", lambda: bindings)
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    channel = Channel("nccl", 0, 1, 1, torch.device("cpu"), PATIENCE_S)
+    with pytest.raises(RuntimeError) as caught:
+        channel.open(torch.distributed.HashStore(), "127.0.0.1")
+    assert plain_cause(caught.value).startswith("NCCL failed with UnhandledCudaError")
+    channel.close()
+    assert channel.quiet.wait(PATIENCE_S)
 
 
 def test_syncs_never_get_the_decoding_stream(monkeypatch):
@@ -220,9 +275,13 @@ def test_syncs_never_get_the_decoding_stream(monkeypatch):
     monkeypatch.setattr(torch.cuda, "Stream", stream)
     monkeypatch.setattr(torch.cuda, "device", contextlib.nullcontext)
     monkeypatch.setattr(torch.cuda, "stream", lambda stream: contextlib.nullcontext(used.add(stream)))
-    decoding = stream()
-    for _ in range(64):
-        with staging.beside_decoding(torch.device("cuda", 7)):
+    decoding, device = stream(), torch.device("cuda", 7)
+    groups = [ours.NcclGroup(device, lambda: None) for _ in range(64)]
+    for _ in groups:
+        with staging.beside_decoding(device):
             pass
+    wires = [ours._stream(device, group._number) for group in groups]
     staging._side_stream.cache_clear()
-    assert len(used) == 1 and decoding not in used
+    ours._stream.cache_clear()
+    assert len(used) == 1 and len({decoding, *used, *wires}) == 10
+    assert len(set(wires[:8])) == 8  # a small fleet's groups do not wait for each other

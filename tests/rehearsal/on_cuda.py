@@ -18,7 +18,7 @@ from rollout.models.headers import read_tensors
 from rollout.protocol.messages import Launch
 from rollout.sync.geometry import whole
 from rollout.sync.shares import Corrupt
-from tests.gpu.rig import Rig, Trainer, nudged, until
+from tests.gpu.rig import PATIENCE_S, Rig, Trainer, nudged, until
 from tests.rehearsal.pretend import TensorsOnCpu
 
 
@@ -165,7 +165,7 @@ def _push(steps, tensors):
     boxes = [[(shares.index[name], whole(tuple(tensor.shape))) for name, tensor in tensors.items()]]
     with Rig() as rig:
         trainer = rig.local(Trainer, shares, boxes=boxes, bucket=200_000)
-        steps.call_senders([trainer.invite()], False)
+        steps.call_senders([trainer.invite()], False, PATIENCE_S)
         assert trainer.connect() == {}
         for version, key, weights in ((1, "full", nudged(tensors, 0)), (2, "delta", tensors)):
             assert trainer.send(key, weights, delta=key == "delta") == {}

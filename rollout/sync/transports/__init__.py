@@ -10,9 +10,6 @@ from rollout.errors import SENDER, SyncError
 Transport = Literal["nccl", "ipc", "shm", "gloo"]
 """Fastest first. `ipc` is CUDA IPC, and `shm` is its twin in host memory."""
 
-CONNECT_S = 30
-"""The longest that an engine waits for an NCCL communicator to be made."""
-
 
 def choose_transport(
     requested: str,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import logging
 import os
 import re
@@ -16,19 +17,18 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from rollout.common.env import environment
 from rollout.common.threads import spawn
 from rollout.sync.transports import Transport
+from rollout.sync.transports.nccl import NcclGroup
 from rollout.sync.transports.shared import SharedGroup
 from rollout.sync.transports.windows import CudaWindow, HostWindow, Window
 
 log = logging.getLogger(__name__)
 
 POLL_S = 0.0005
+_LONGEST_POLL_S = 0.005
 _ABORT_TAG = 0xAB
 _WARM_UP_BYTES = 1 << 16
-_MOST_CTAS = 8
-"""An NCCL kernel that waits for its peer spins on this many of the GPU's multiprocessors, beside decoding."""
 
 
 def device_uuid(device: torch.device) -> str | None:
@@ -40,9 +40,7 @@ def plain_cause(error: Exception) -> str:
     """The first sentence of a backend's error, and for NCCL its last line, which has the cause."""
     text = re.sub(r"^\[\S+:\d+\] ", "", str(error).strip())  # gloo begins with a source location
     first = re.split(r"\.\s|\n", text)[0] or type(error).__name__
-    lines = [line.strip() for line in text.partition("\nException raised from")[0].splitlines()]
-    last = [line for line in lines[1:] if line and line != "Last error:"][-1:]
-    return ": ".join([first, *last]) if "NCCL" in first else first
+    return ": ".join([first, *text.splitlines()[1:][-1:]]) if "NCCL" in first else first
 
 
 def indexed(device: torch.device) -> torch.device:
@@ -71,8 +69,10 @@ class Channel:
         """Why it will never be quiet."""
         self._timeout = backstop(timeout_s)
         self._group: Any = None
+        self._store: dist.Store | None = None
+        """torch does not keep a store of ours alive."""
         self._calling = threading.RLock()
-        """Held inside each call that launches, since NCCL cannot safely be aborted under one."""
+        """Held while the group is made or launches, so that it is not aborted under such a call."""
         self._closed = self._opened = False
 
     def open(self, store: dist.Store, address: str) -> None:
@@ -81,27 +81,17 @@ class Channel:
             torch.cuda.set_device(self.device)
         peers = self.size - self.senders if self.rank < self.senders else self.senders
         data = torch.zeros(peers * _WARM_UP_BYTES, dtype=torch.uint8, device=self.device)
-        store = dist.PrefixStore("group", store)
         with self._calling:
             self._raise_if_closed()
+            self._store = store
             if self.transport == "nccl":
-                self._group = self._nccl(store)
-                self._group.eager_connect_single_device(self.device)
+                self._group = NcclGroup(self.device, self._raise_if_closed)
+                self._group.connect(store, self.rank, self.size)
             else:
                 self._group = self._gloo(store, address) if self.transport == "gloo" else self._shared(store)
             work = self.exchange(data, [_WARM_UP_BYTES] * peers)  # NCCL connects two ranks at their first use
         self.wait(work)
         self._opened = True
-
-    def _nccl(self, store: dist.Store) -> Any:
-        nccl: Any = dist.ProcessGroupNCCL
-        options = nccl.Options(is_high_priority_stream=True)  # the other pool holds vLLM's decoding stream
-        options._timeout, options.config.max_ctas = self._timeout, _MOST_CTAS
-        if "TORCH_NCCL_USE_COMM_NONBLOCKING" not in os.environ:
-            options.config.blocking = 0  # a blocking communicator that is still connecting can never be ended
-        # Blocking-wait mode starts no watchdog, which would end the process when a peer dies.
-        with environment({"TORCH_NCCL_BLOCKING_WAIT": "1"}):
-            return nccl(store, self.rank, self.size, options)
 
     def _gloo(self, store: dist.Store, address: str) -> Any:
         # One device makes one set of connections, so that `_abort` reaches all of them.
@@ -119,45 +109,52 @@ class Channel:
             store, self.rank, self.senders, self.size, kind, self.device, self._timeout.total_seconds()
         )
 
-    def exchange(self, data: Tensor, sizes: Sequence[int]) -> dist.Work:
+    def exchange(self, data: Tensor, sizes: Sequence[int]) -> Any:
         """Post one round. `data` has a segment of `sizes[i]` bytes for each rank of the other side.
 
         On a GPU it follows the work that is queued on the current stream.
         """
-        nothing, none = data.new_empty(0), [0] * self.size
+        sends = self.rank < self.senders
         with self._calling:
             self._raise_if_closed()
-            if self.rank < self.senders:
+            if self.transport == "nccl":
+                segments = zip(
+                    itertools.count(sends * self.senders), itertools.accumulate([0, *sizes]), sizes
+                )
+                messages = [segment for segment in segments if segment[2]]
+                return self._group.exchange(data, messages if sends else (), () if sends else messages)
+            nothing, none = data.new_empty(0), [0] * self.size
+            if sends:
                 return self._group.alltoall_base(nothing, data, none, [*none[: self.senders], *sizes])
             return self._group.alltoall_base(data, nothing, [*sizes, *none[self.senders :]], none)
 
     def follow(self, work: dist.Work) -> None:
         """Make what comes next on this thread see the data. Under NCCL only the stream waits, and not the host."""
         if self.transport == "nccl":
-            work.synchronize()
+            work.wait()
         else:
             self.wait(work)
 
     def wait(self, work: dist.Work) -> None:
         """Block until `work` ends. There is no deadline here: another thread must `close` at one."""
+        self._raise_if_closed()
         if self.transport == "nccl":
             self.poll(work.is_completed)
-        self._raise_if_closed()
-        work.wait()
+        else:
+            work.wait()
         self._raise_if_closed()
 
     def poll(self, ready: Callable[[], bool]) -> None:
+        began = time.monotonic()
         while not ready():
             self._raise_if_closed()
-            time.sleep(POLL_S)
+            time.sleep(min(max((time.monotonic() - began) / 4, POLL_S), _LONGEST_POLL_S))
 
     def close(self) -> None:
         """Abort and free the group on a thread, since either can block."""
         if not self._closed:
             self._closed = True
-            if (
-                not self._opened
-            ):  # it may be connecting for a long time yet, but has none of the caller's memory
+            if not self._opened:  # it may be connecting, but has none of the caller's memory
                 self.quiet.set()
             spawn("abort", self._free)
 

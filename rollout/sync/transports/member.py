@@ -6,36 +6,42 @@ keeps the deadline. Any failure aborts the group, and the membership cannot be u
 
 from __future__ import annotations
 
+import math
 import threading
 import time
 from collections.abc import Callable, Mapping
-from datetime import timedelta
 from functools import partial
 from typing import Any
 
 import msgspec
 import torch
-import torch.distributed as dist
 
 from rollout.common.threads import spawn
 from rollout.errors import SENDER, SyncError, one_line
 from rollout.sync.manifest import FORMAT
 from rollout.sync.transports import monitor
-from rollout.sync.transports.channel import Channel, plain_cause
-from rollout.sync.transports.hub import Address, call_hub, get_large, put_large
-from rollout.sync.transports.monitor import BEAT_S, GO, SILENT_S, SYMPTOM, VERDICT, Order, PeerReport
+from rollout.sync.transports.channel import Channel, backstop, plain_cause
+from rollout.sync.transports.hub import Address, Store
+from rollout.sync.transports.monitor import (
+    CHECK_S,
+    CONNECT_SILENT_S,
+    GO,
+    SILENT_S,
+    SYMPTOM,
+    VERDICT,
+    Order,
+    PeerReport,
+)
 
 OnOrder = Callable[["GroupMember", Order, Callable[[], bytes]], None]
 """Starts to receive, and calls `expect`. Its last argument fetches the order's schedule."""
-
-_IDLE = timedelta(days=20)
-"""torch counts a wait in milliseconds, in 31 bits."""
 
 
 class GroupMember:
     """Joins a group, takes its orders, reports this rank's progress, and fails when a deadline passes.
 
-    If `paced`, the caller must `open` it. Otherwise it opens by itself.
+    If `paced`, the caller must `open` it. Otherwise it opens by itself. `blocked_s` is the longest that an NCCL
+    transfer may keep the engine from decoding.
     """
 
     def __init__(
@@ -46,6 +52,7 @@ class GroupMember:
         device: torch.device,
         on_order: OnOrder,
         paced: bool = False,
+        blocked_s: float = math.inf,
     ) -> None:
         if invitation.get("format") != FORMAT:
             raise SyncError("it runs another version of this package than the engines", "join", SENDER)
@@ -59,12 +66,13 @@ class GroupMember:
         self._on_order = on_order
         self._goal = 1  # the warm-up
         self._phase = "join"
-        self._meeting: tuple[dist.Store, str] | None = None
+        self._meeting: tuple[Store, str] | None = None
         self._sums: bytes | None = None
         self._own_fault = False
         self._symptom: tuple[SyncError, float] | None = None
         self._progress_at = self._heard_at = time.monotonic()
-        self._beat = 0
+        self._beat, self._decode_by = 0, math.inf
+        self._blocked_s = blocked_s if transport == "nccl" else math.inf
         self._lock = threading.Lock()
         self._news = threading.Event()
         spawn("store", lambda: self._talk(invitation))
@@ -102,13 +110,22 @@ class GroupMember:
     def expect(self, exchanges: int) -> None:
         """Begin a transfer. Heartbeats and the deadline run until `advance` is called `exchanges` times."""
         self._progress_at = self._heard_at = time.monotonic()
-        self._phase = "transfer"
+        self._phase, self._decode_by = "transfer", math.inf
         self._goal = goal = self.done + exchanges
         spawn("deadline", lambda: self._watch(goal))
+
+    def between_steps(self) -> None:
+        """Note that the engine still decodes. If neither it nor the transfer moves for `blocked_s`, the group ends.
+
+        Decoding does not wait for NCCL's kernels, except in a call that waits for the whole device, such as the
+        first load of a kernel. Only an abort can end that wait before the senders do.
+        """
+        self._decode_by = time.monotonic() + self._blocked_s
 
     def advance(self, sums: bytes | None = None) -> None:
         """Count one exchange. The last of a transfer brings the checksums of what arrived."""
         self._progress_at, self._sums = time.monotonic(), sums
+        self._decode_by = max(self._decode_by, self._progress_at + self._blocked_s)
         self.done += 1
         if self.done == self._goal:
             self._news.set()
@@ -142,28 +159,34 @@ class GroupMember:
             if self._symptom and now - self._symptom[1] > 3 * SILENT_S:  # no verdict has come
                 cause = f"the group broke ({self._symptom[0].cause})"
                 self._end(SyncError(cause, self._phase, self.name if answers else self._sender), answers)
-            elif now - self._progress_at > self.timeout_s:
+            elif now - self._progress_at > (patience_s := self._silence_allowed()):
                 how = "it sent nothing" if answers else "it stopped answering"
-                self._end(
-                    SyncError(f"{how}: no progress for {self.timeout_s:g} s", self._phase, self._sender)
+                self._end(SyncError(f"{how}: no progress for {patience_s:g} s", self._phase, self._sender))
+            elif now > self._decode_by and self.posted > self.done:
+                cause = (
+                    f"it sent nothing for {self._blocked_s:g} s, while decoding waited behind the transfer"
                 )
-            time.sleep(BEAT_S)
+                self._end(SyncError(cause, self._phase, self._sender))
+            time.sleep(CHECK_S)
+
+    def _silence_allowed(self) -> float:
+        holds_decoding = self.paced and self._phase == "join" and self.posted
+        return min(self.timeout_s, CONNECT_SILENT_S) if holds_decoding else self.timeout_s
 
     def _talk(self, invitation: Mapping[str, Any]) -> None:
         try:
-            hub, address = call_hub(Address(*invitation["hub"]), self.timeout_s)
-            store, orders = dist.PrefixStore(invitation["group"], hub), 0
-            while self._report_until_done(store, address):
+            hub = Store.connect(Address(*invitation["hub"]), backstop(self.timeout_s).total_seconds())
+            store, orders = hub.within(invitation["group"]), 0
+            while self._report_until_done(store):
                 self._take_order(hub, store, monitor.order_key(orders, self.channel.rank))
                 orders += 1
-        except (OSError, RuntimeError) as error:
+        except RuntimeError as error:
             self._end(SyncError(f"it is gone ({plain_cause(error)})", self._phase, self._sender))
         finally:
             self._meeting = None
 
-    def _take_order(self, hub: dist.Store, store: dist.Store, key: str) -> None:
-        store.wait([key], _IDLE)
-        raw, verdict = store.multi_get([key, VERDICT])
+    def _take_order(self, hub: Store, store: Store, key: str) -> None:
+        raw, verdict = store.ask(get=[key, VERDICT], wait_s=None)
         store.delete_key(key)
         if verdict or not raw:
             closed = SyncError("it closed the group", "transfer", self._sender)
@@ -171,37 +194,41 @@ class GroupMember:
         elif self.failure is None:
             try:
                 order = msgspec.msgpack.decode(raw, type=Order)
-                self._on_order(self, order, partial(get_large, hub, order.schedule))
+                self._on_order(self, order, partial(hub.get, order.schedule))
             except SyncError as error:
                 self.fail(error.cause, error.phase)
             except Exception as error:  # noqa: BLE001 - reported to the senders
                 self.fail(one_line(error), "transfer")
 
-    def _report_until_done(self, store: dist.Store, address: str) -> bool:
+    def _report_until_done(self, store: Store) -> bool:
         """Returns False after a failure."""
-        rank, pulse = self.channel.rank, b""
+        rank, beat_s, pulse = self.channel.rank, monitor.beat_s(self.timeout_s), None
         while True:
             self._news.clear()
             self._beat += 1
             failure, done = self.failure, self.done
-            if failure is not None and self._own_fault:
-                store.compare_set(VERDICT, "", monitor.encode_failure(failure))
-            if self._symptom is not None:
-                store.compare_set(SYMPTOM, "", monitor.encode_failure(self._symptom[0]))
+            put = {
+                monitor.report_key(rank): PeerReport(self._beat, self.posted, done, bool(failure)).encode()
+            }
             if done >= self._goal and self._sums is not None:
-                put_large(store, monitor.sums_key(rank), self._sums)
-            report = PeerReport(self._beat, self.posted, done, failure is not None)
-            store.set(monitor.report_key(rank), report.encode())
+                put[monitor.sums_key(rank)] = self._sums
+            faults = {
+                VERDICT: failure if self._own_fault else None,
+                SYMPTOM: self._symptom and self._symptom[0],
+            }
+            offer = {key: monitor.encode_failure(fault) for key, fault in faults.items() if fault}
+            early = self._meeting is None and failure is None  # so it waits in the hub, for the word to go
+            go, verdict, latest = store.ask(put, offer, [GO, VERDICT, monitor.report_key(0)], early * beat_s)
             if failure is not None or done >= self._goal:
                 return failure is None
-            go, verdict, latest = store.multi_get([GO, VERDICT, monitor.report_key(0)])
             self._heard_at = time.monotonic()
             if pulse != (pulse := latest):  # it may be waiting for another engine, under its own deadline
                 self._progress_at = self._heard_at
             if verdict:
                 self._end(monitor.decode_failure(verdict))
             elif go and self._meeting is None:
-                self._meeting = store.clone(), address
+                self._meeting = store.within("group").clone(), store.connection.local_host
                 if not self.paced:
                     self.open()
-            self._news.wait(BEAT_S)
+            if not early:
+                self._news.wait(beat_s)

@@ -6,7 +6,6 @@ send heartbeats while they have work.
 
 from __future__ import annotations
 
-import json
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
@@ -18,9 +17,17 @@ GO, VERDICT, SYMPTOM = "go", "verdict", "symptom"
 """Keys of a group. `GO` is set once all its ranks have called. `VERDICT` holds the failure that ended it, and
 `SYMPTOM` the first error that any rank had from the backend."""
 
-BEAT_S = 0.02
+CHECK_S = 0.02
+"""Between two looks at a deadline."""
 SILENT_S = 1.0
 """A rank that has sent no heartbeat for this long is dead or frozen."""
+CONNECT_SILENT_S = 10.0
+"""An engine does not decode while it connects by NCCL. So it gives up when a peer has been silent for this long."""
+
+
+def beat_s(timeout_s: float) -> float:
+    """The time between heartbeats. One thread of the trainer answers those of every rank in the fleet."""
+    return min(SILENT_S / 5, timeout_s / 10)
 
 
 def report_key(rank: int) -> str:
@@ -36,12 +43,12 @@ def sums_key(rank: int) -> str:
     return f"sums/{rank}"
 
 
-def encode_failure(failure: SyncError) -> str:
-    return json.dumps([failure.cause, failure.phase, failure.peer])
+def encode_failure(failure: SyncError) -> bytes:
+    return msgspec.msgpack.encode([failure.cause, failure.phase, failure.peer])
 
 
 def decode_failure(raw: bytes) -> SyncError:
-    return SyncError(*json.loads(raw))
+    return SyncError(*msgspec.msgpack.decode(raw))
 
 
 class Order(msgspec.Struct, frozen=True):
@@ -68,12 +75,13 @@ class PeerReport(NamedTuple):
     """Those of them that it has finished with."""
     left: bool = False
 
-    def encode(self) -> str:
-        return json.dumps(self)
+    def encode(self) -> bytes:
+        return msgspec.msgpack.encode(self)
 
     @classmethod
-    def decode(cls, raw: bytes) -> PeerReport:
-        return cls(*json.loads(raw))
+    def decode(cls, raw: bytes | None) -> PeerReport:
+        """None stands for a rank that has not reported yet."""
+        return cls() if raw is None else cls(*msgspec.msgpack.decode(raw))
 
 
 class PeerMonitor:
@@ -96,7 +104,7 @@ class PeerMonitor:
         behind = [i for i, report in enumerate(reports) if report.done < goal] or range(len(reports))
         for how, suspects in (
             ("it never joined", [i for i in behind if not reports[i].beat]),
-            ("it stopped answering", [i for i in behind if self._silent(i, now)]),
+            ("it stopped answering", [i for i in behind if self.silent(i, now)]),
             ("it left the group", [i for i in behind if reports[i].left]),
             (
                 "its end of the group failed",
@@ -109,5 +117,5 @@ class PeerMonitor:
         last = min(reversed(behind), key=lambda i: (reports[i].posted, reports[i].done))
         return self.peers[last], "it fell behind"
 
-    def _silent(self, index: int, now: float) -> bool:
-        return not self.reports[index].left and now - self._heard[index] >= SILENT_S
+    def silent(self, index: int, now: float, for_s: float = SILENT_S) -> bool:
+        return not self.reports[index].left and now - self._heard[index] >= for_s

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from rollout.errors import SENDER, SyncError, one_line
 from rollout.sync.manifest import FORMAT
 from rollout.sync.transports import Transport
-from rollout.sync.transports.channel import Channel, plain_cause
-from rollout.sync.transports.hub import Address, call_hub
+from rollout.sync.transports.channel import Channel, backstop, plain_cause
+from rollout.sync.transports.hub import Address, Store
 from rollout.sync.transports.link import Link
-from rollout.sync.transports.monitor import BEAT_S, Order
+from rollout.sync.transports.monitor import Order, beat_s
 
 Check = Callable[[], Mapping[str, SyncError]]
 """Called often. It may raise, and returns the engines that are known to have failed."""
@@ -46,8 +46,8 @@ class Sender:
         self._refreshed_at = 0.0
         self._shortest_nap_s = _HOST_NAP_S if device.type == "cpu" else 0.0
         try:
-            self.store, self._address = call_hub(hub, timeout_s)
-        except (OSError, RuntimeError) as error:
+            self.store = Store.connect(hub, backstop(timeout_s).total_seconds())
+        except RuntimeError as error:
             cause = f"cannot reach the first rank at {hub.host}:{hub.port}: {plain_cause(error)}"
             raise SyncError(cause, "join", self._names()[rank]) from None
 
@@ -60,7 +60,7 @@ class Sender:
         self.drop([engine])
         names, group = [*self._names(), *receivers], f"{key}/{engine}"
         channel = Channel(transport, self.rank, self.senders, len(names), self.device, self._timeout_s)
-        self.links[engine] = Link(dist.PrefixStore(group, self.store), channel, names, self._timeout_s)
+        self.links[engine] = Link(self.store.within(group), channel, names, self._timeout_s)
         return {
             "format": FORMAT,
             "hub": list(self.hub),
@@ -76,13 +76,15 @@ class Sender:
         """Make the groups. NCCL's are made one at a time, so that a hung one holds up one engine at most."""
         links = [self.links[engine] for engine in engines]
         with self._phase("join"):
-            self._until(Link.gathered, links, check, eager=True)
+            if self.rank == 0:
+                self._until(Link.gathered, links, check, eager=True)
             alone = any(link.channel.transport == "nccl" for link in links)
             for wave in [[link] for link in links] if alone else [links]:
+                self._until(Link.gathered, wave, check, eager=True)
                 for link in wave:
                     if link.failure is None:
-                        link.open(self._address)
-                self._until(Link.acknowledged, wave, check, eager=True)
+                        link.open(self.store.connection.local_host)
+                self._finish(wave, check)
 
     def send(
         self,
@@ -109,7 +111,7 @@ class Sender:
                 data = data_of(number)
                 for link in links:
                     link.post(data, segments)
-            self._until(Link.acknowledged, links, check, eager=True)
+            self._finish(links, check)
 
     def drop(self, engines: Iterable[str]) -> None:
         for engine in list(engines):
@@ -119,15 +121,21 @@ class Sender:
     def _names(self) -> list[str]:
         return [self._name] if self.senders == 1 else [f"trainer rank {rank}" for rank in range(self.senders)]
 
+    def _finish(self, links: Sequence[Link], check: Check) -> None:
+        """Wait for the end of a phase. A sender's last heartbeat tells the first that it has not fallen silent."""
+        self._until(Link.acknowledged, links, check, eager=self.rank == 0)
+        if self.rank:
+            self._refresh([], check)
+
     def _until(
         self, ready: Callable[[Link], bool], links: Sequence[Link], check: Check, eager: bool = False
     ) -> None:
         """Wait until each link is ready or has failed. If `eager`, that depends on news from the hub."""
-        began = time.monotonic()
+        began, beat = time.monotonic(), beat_s(self._timeout_s)
         while True:
             waiting = [link for link in links if link.failure is None and not ready(link)]
             now = time.monotonic()
-            if now - self._refreshed_at >= (min((now - began) / 8, BEAT_S) if eager else BEAT_S):
+            if now - self._refreshed_at >= (min((now - began) / 8, beat) if eager else beat):
                 self._refresh(waiting, check)
             if all(link.failure or ready(link) for link in waiting):
                 return
@@ -137,9 +145,16 @@ class Sender:
         for engine, failure in check().items():
             if engine in self.links:
                 self.links[engine].fail(failure)
-        for link in self.links.values():
+        links = [link for link in self.links.values() if link.failure is None]
+        keys = [key for link in links for key in link.news_keys]
+        news = iter(self.store.ask(put=dict(link.heartbeat() for link in links), get=keys))
+        for link in links:
+            link.hear(list(itertools.islice(news, len(link.news_keys))))
+        # On a GPU one group's kernel can wait behind another's, so an engine that lags must be dropped first.
+        awaited = [link for link in awaited if link.engine_lags()] or awaited
+        for link in links:
             if link.failure is None:
-                link.refresh(link in awaited)
+                link.judge(link in awaited)
         self._refreshed_at = time.monotonic()
 
     @contextlib.contextmanager

@@ -26,6 +26,7 @@ from rollout.sync.route import Holding
 from rollout.sync.shares import Shares
 from tests import tiny, trainers
 from tests.rehearsal import on_cuda, pretend
+from trainer_bridge.supplier import held_boxes
 
 _SHARED = {"num_attention_heads": 64, "head_dim": 128, "tie_word_embeddings": False, "dtype": "bfloat16"}
 MODELS: dict[str, dict[str, Any]] = {
@@ -81,17 +82,6 @@ def engine_rank(folder: str, rank: int, ranks: int) -> tuple[dict[str, list[Box]
     return plan.wanted(), len(plan.unplanned()), time.perf_counter() - began
 
 
-def laid_out_anew(folder: str, ranks: int) -> list[str]:
-    """The tensors that go through the mirror on an H100. This touches the weights, so give it a single layer."""
-    from rollout.sync.load_plan import LoadPlan
-
-    config = ServiceConfig(model=folder, tensor_parallel=ranks, max_model_len=512)
-    with pretend.as_rank(0, ranks), on_cuda.loaded(config) as (vllm_config, model):
-        plan = LoadPlan(model, specs := read_layout(folder, "bfloat16").tensors)
-        plan.rehearse(vllm_config.model_config, torch.device("cpu"))
-    return [spec.name for spec in specs if spec.name not in plan.live]
-
-
 def trainer_rank(folder: str, shares: Shares, rank: int, ranks: int) -> tuple[list[Holding], float, float]:
     """What the rank holds under FSDP2, and the bridge's seconds to find that, and to read it in each sync."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -102,7 +92,7 @@ def trainer_rank(folder: str, shares: Shares, rank: int, ranks: int) -> tuple[li
         model.to_empty(device="cpu")
         source, began = WeightSource(model, read_layout(folder, "bfloat16")), time.perf_counter()
         source.check()
-        boxes = [(shares.index[name], box) for name, box in source.find_shards(rank == 0)]
+        boxes = held_boxes(source, shares, rank == 0)
         held = [
             Holding(index, rect) for index, box in boxes for rect in rects_of(box, shares.specs[index].shape)
         ]

@@ -86,7 +86,7 @@ class SyncConfig(StrictModel):
     delta: bool = True
     """Send only what changed since the last sync, when that is little. It is lossless."""
     transport: Literal["auto", "nccl", "ipc", "shm", "gloo"] = "auto"
-    bucket_mb: float = Field(default=64, gt=0, le=16_384)
+    bucket_mb: float = Field(default=256, gt=0, le=16_384)
     timeout_s: float = Field(default=120, gt=0)
     """The longest that a step of a sync may go without progress."""
     staging: Literal["auto", "device", "host", "none"] = "auto"

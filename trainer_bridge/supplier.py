@@ -28,6 +28,12 @@ T = TypeVar("T")
 log = logging.getLogger("rollout.bridge")
 
 
+def held_boxes(source: WeightSource, shares: Shares, leads: bool, prefix: str = "") -> list[tuple[int, Box]]:
+    """The boxes that this rank holds of each tensor, in the order in which it is to send them."""
+    found = source.find_shards(leads, lambda name: shares.progress[shares.index[prefix + name]])
+    return [(shares.index[prefix + name], box) for name, box in found]
+
+
 class Supplier:
     """`sources` has the policy, and perhaps the draft model, by the prefix of their names."""
 
@@ -98,9 +104,9 @@ class Supplier:
         """What this rank holds, or why it cannot tell."""
         try:
             return [
-                (self._shares.index[prefix + name], box)
+                box
                 for prefix, source in self._sources.items()
-                for name, box in source.find_shards(self._ranks.rank == 0)
+                for box in held_boxes(source, self._shares, self._ranks.rank == 0, prefix)
             ]
         except NoView as obstacle:
             return str(obstacle)

@@ -17,27 +17,24 @@ from unittest import mock
 
 import ray
 import torch
-import torch.distributed as dist
 
 from benchmarks.wire.clock import Clock, Event, Process
-from benchmarks.wire.device import GPU, Cuda, Gpu
+from benchmarks.wire.device import GPU, HOST, Cuda, Gpu, Kernels
 from benchmarks.wire.engine import Engine
 from benchmarks.wire.layouts import Layouts
 from benchmarks.wire.nccl import Nccl
 from benchmarks.wire.rates import Rates
-from benchmarks.wire.store import Store
 from rollout import ServiceConfig, SyncReport
 from rollout.compat import ray as ray_compat
 from rollout.controller.state import FleetState
 from rollout.controller.store import StateStore
 from rollout.controller.supervisor import Supervisor
 from rollout.protocol.messages import Launch
-from rollout.sync import checksum, shipper, staging, trainer
+from rollout.sync import checksum, shipper, staging, table, trainer
 from rollout.sync.coordinator import Sync
 from rollout.sync.route import Schedule
 from rollout.sync.supply import Supply
-from rollout.sync.transports import member, sender
-from rollout.sync.transports.hub import Address
+from rollout.sync.transports import hub, nccl
 
 T = TypeVar("T")
 
@@ -132,6 +129,27 @@ class Controller:
         """The metrics are not kept."""
 
 
+class Connection:
+    """A line to the hub, whose table is the real one. A thread of the first trainer rank answers each request."""
+
+    local_host = ""
+
+    def __init__(self, cluster: Cluster, address: hub.Address, timeout_s: float) -> None:
+        self.address, self.timeout_s, self._cluster = address, timeout_s, cluster
+
+    def ask(self, request: hub.Request) -> list[bytes | None]:
+        cluster, clock, rates = self._cluster, self._cluster.clock, self._cluster.cuda.rates
+        clock.sleep(rates.store_s + sum(map(len, filter(None, request.put.values()))) / rates.objects)
+        cluster.hub_free_at = max(cluster.hub_free_at, clock.now) + rates.store_request_s
+        clock.sleep(cluster.hub_free_at - clock.now)
+        values = [] if cluster.trainers[0].frozen else cluster.hub.answer(request)
+        if cluster.trainers[0].frozen:
+            clock.sleep(self.timeout_s)
+            raise RuntimeError("timed out")
+        clock.spend(sum(map(len, filter(None, values))) / rates.objects)
+        return values
+
+
 class Team:
     """`Ranks`, whose collectives carry pickled objects."""
 
@@ -170,6 +188,7 @@ class Cluster:
         self.launch, self.layouts = Launch(config, "wire", "cuda", 1, False), layouts
         self.engines: dict[str, Engine] = {}
         self.trainers = [Process(Gpu(cuda)) for _ in layouts.holdings]
+        self.hub_free_at = 0.0
         self._handles: dict[str, Actor] = {}
 
     def find(self, engine_id: str) -> Actor | None:
@@ -186,6 +205,7 @@ class Cluster:
     async def start(self, folder: Path) -> None:
         config, shares, holdings = self.launch.config, self.layouts.shares, self.layouts.holdings
         self.fleet = Supervisor(self.launch, FleetState(config.engines, 0), StateStore(folder), self, {})
+        self.hub = hub.Table()
         self.fleet.top_up()
         while not self.fleet.state.ready:
             if self.fleet.state.last_failure:
@@ -237,47 +257,38 @@ def simulate(
 def _in_the_product(cluster: Cluster) -> Iterator[None]:
     """Put the stand-ins in the place of the libraries, and of the few functions that only wrap one."""
     cuda, clock = cluster.cuda, cluster.clock
-    store, routes, side_streams = Store(clock, cuda.rates, cluster.trainers[0]), {}, {}
+    plan_route, routes = shipper.plan_route, []
+    streams = functools.cache(lambda *_: torch.cuda.Stream())
+    kept_writer = SimpleNamespace(
+        running=True, wait=list, cancel=list
+    )  # the last sync's, which is still at work
 
-    def plan_once(shares: Any, holdings: Any, bucket_bytes: int) -> Any:
+    def plan_once(*args: Any) -> Any:
         with clock.unmetered():
-            return routes.get(0) or routes.setdefault(0, plan_route(shares, holdings, bucket_bytes))
+            routes[:] = routes or [plan_route(*args)]
+        return routes[0]
 
-    def allocate(nbytes: int, device: torch.device) -> torch.Tensor:
-        return cuda.empty(nbytes, torch.uint8, device)
+    def make_own(group: nccl.NcclGroup, *args: Any) -> None:
+        """Each simulated process has a list of groups of its own."""
+        with mock.patch.object(nccl, "_groups", groups(cuda.gpu)):
+            make_nccl(group, *args)
 
-    def on_host(parts: Any) -> Any:
-        cuda.on_host(sum(part.data.nbytes for part in parts))
-        return torch.zeros(len(parts), dtype=torch.int64), torch.ones(len(parts), dtype=torch.bool)
-
-    plan_route, unfinished = shipper.plan_route, SimpleNamespace(running=True, wait=list, cancel=list)
+    make_nccl, groups = nccl.NcclGroup.__init__, functools.cache(lambda _: set())
     replacements = [
-        (dist, {"ProcessGroupNCCL": cluster.nccl.process_group(), "PrefixStore": Store.within}),
         (ray.util, {"get_node_ip_address": str}),
         (ray_compat, {"put_record": lambda *_: None, "get_record": lambda _: None}),
-        (trainer.cluster, {"memory_domain": str}),
-        (trainer, {"Hub": lambda *_: SimpleNamespace(address=Address("", 0, ""))}),
-        (trainer.SyncClient, {"_keep": lambda client, *_: setattr(client, "_writer", unfinished)}),
-        *((module, {"call_hub": lambda *_: (store, "")}) for module in (member, sender)),
+        (trainer, {"Hub": lambda _: SimpleNamespace(address=hub.Address("", 0, ""))}),
+        (trainer.SyncClient, {"_keep": lambda client, *_: setattr(client, "_writer", kept_writer)}),
+        (hub, {"Connection": functools.partial(Connection, cluster)}),
+        (nccl, {"_library": lambda: cluster.nccl, "_stream": lambda _, number: streams(cuda.gpu, number)}),
+        (nccl.NcclGroup, {"__init__": make_own}),
+        (table, {"kernels_for": lambda _: Kernels(cuda)}),
         (shipper, {"plan_route": plan_once}),
         (Schedule, {"decode": functools.cache(Schedule.decode)}),
-        (checksum, {"_on_host": on_host, "_keys": {}}),
-        (
-            staging,
-            {
-                "allocate": allocate,
-                "host_room": lambda: 1 << 50,
-                "_unpin": lambda s: torch.cuda.cudart().cudaHostUnregister(s.memory.address),
-            },
-        ),
-        (
-            staging,
-            {
-                "_side_stream": lambda _: (
-                    side_streams.get(cuda.gpu) or side_streams.setdefault(cuda.gpu, torch.cuda.Stream())
-                )
-            },
-        ),
+        (checksum, {"_keys": {}}),
+        (staging, {"host_room": lambda: 1 << 50, "_side_stream": lambda _: streams(cuda.gpu)}),
+        (staging, {"allocate": lambda nbytes, device: cuda.empty(nbytes, torch.uint8, device)}),
+        (staging, {"allocate_pinned": lambda nbytes: cuda.empty(nbytes, torch.uint8, HOST, pinned=True)}),
     ]
     for name, module in list(sys.modules.items()):
         if name.startswith(("rollout.sync.", "rollout.controller.")):

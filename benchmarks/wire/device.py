@@ -6,11 +6,9 @@ for a value, the answer is that of healthy weights, of which `Cuda.changed` have
 
 from __future__ import annotations
 
-import bisect
 import contextlib
 import functools
 import itertools
-import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -23,7 +21,11 @@ from torch import Tensor
 
 from benchmarks.wire.clock import Clock, Event
 from benchmarks.wire.rates import Rates
+from rollout.sync import parts
 
+_SECTOR_BYTES = 32
+_PINNED = 1 << 61
+"""Addresses from here on are of pinned host memory."""
 GPU, HOST = torch.device("cuda", 0), torch.device("cpu")
 
 
@@ -127,6 +129,7 @@ class Memory:
 
     device: torch.device
     address: int
+    pinned: bool = False
 
 
 class Hollow(Tensor):
@@ -149,10 +152,9 @@ _PROPERTIES = {
 }
 _FACTS = {
     *("shape", "dtype", "ndim", "nbytes", "size", "stride", "numel", "element_size", "storage_offset", "dim"),
-    *("__len__", "is_contiguous", "is_floating_point", "is_neg", "untyped_storage", "__hash__", "__repr__"),
+    *("__len__", "is_contiguous", "is_floating_point", "__hash__", "__repr__"),
 }
 _VIEWS = {"view", "as_strided", "detach", "data", "T", "split", "unbind", "flatten", "reshape", "contiguous"}
-_MAKERS = {"new_empty", "new_zeros"}
 
 
 class Cuda:
@@ -163,9 +165,7 @@ class Cuda:
         self.changed = 1.0
         """The share of the words that differ between any two tensors that are compared."""
         self._addresses = itertools.count(1 << 48, 1 << 38)
-        self._pinned: list[int] = []
         self._results: dict[Any, Any] = {}
-        self._storages: weakref.WeakKeyDictionary[Any, Memory] = weakref.WeakKeyDictionary()
 
     @property
     def gpu(self) -> Gpu:
@@ -175,12 +175,11 @@ class Cuda:
     def stream(self) -> Stream:
         return self.clock.thread.stream or self.gpu.stream
 
-    def empty(self, shape: Any, dtype: torch.dtype, device: torch.device = GPU) -> Tensor:
-        return _wrap(torch.empty(shape, dtype=dtype, device="meta"), Memory(device, next(self._addresses)))
-
-    def is_pinned(self, address: int) -> bool:
-        index = bisect.bisect(self._pinned, address)
-        return index > 0 and address - self._pinned[index - 1] < 1 << 38
+    def empty(
+        self, shape: Any, dtype: torch.dtype, device: torch.device = GPU, pinned: bool = False
+    ) -> Tensor:
+        memory = Memory(device, next(self._addresses) + _PINNED * pinned, pinned)
+        return _wrap(torch.empty(shape, dtype=dtype, device="meta"), memory)
 
     def launch(self, seconds: float, host_s: float | None = None, computes: bool = True) -> None:
         """Queue a kernel, or a copy that leaves the multiprocessors free."""
@@ -201,9 +200,7 @@ class Cuda:
             self.on_host(target.nbytes)
         else:
             host = target if on_gpu[1] else source
-            kind = (
-                "pinned" if isinstance(host, Hollow) and self.is_pinned(host.memory.address) else "pageable"
-            )
+            kind = "pinned" if isinstance(host, Hollow) and host.memory.pinned else "pageable"
             self.gpu.counts[f"{kind}_bytes"] += host.nbytes
             self.launch(host.nbytes / getattr(self.rates, kind), computes=False)
             if kind == "pageable" or not non_blocking:
@@ -215,10 +212,7 @@ class Cuda:
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
         if name in _FACTS or name in _PROPERTIES:
             with torch._C.DisableTorchFunctionSubclass():
-                result = _PROPERTIES[name](args[0]) if name in _PROPERTIES else func(*args, **kwargs)
-            if name == "untyped_storage":
-                result.__dict__["memory"] = args[0].memory
-            return result
+                return _PROPERTIES[name](args[0]) if name in _PROPERTIES else func(*args, **kwargs)
         if special := getattr(self, f"_on_{name.strip('_')}", None):
             return special(*args, **kwargs)
         inputs = list(_tensors([args, list(kwargs.values())]))
@@ -238,14 +232,14 @@ class Cuda:
             if key not in self._results and not in_place:  # torch works out most shapes in Python, slowly
                 self._results[key] = func(*_on_meta(args), **kwargs)
             result = args[0] if in_place else _wrap(self._results[key], Memory(device, next(self._addresses)))
-            read = inputs[1:] if name in ("__getitem__", "scatter_", "index_add_") else inputs
+            read = inputs[1:] if name in ("__getitem__", "index_select") else inputs
             nbytes = sum(
                 each.nbytes for each in itertools.chain(read, () if in_place else _tensors([result]))
             )
-            scattered = inputs[1].numel() if name in ("__getitem__", "scatter_") else 0
+            scattered = inputs[1].numel() if name == "__getitem__" else 0
         if device == HOST:
             self.on_host(nbytes)
-        elif name != "new_empty":
+        else:
             self.launch(nbytes / self.rates.memory + scattered / self.rates.scattered_words)
         return result
 
@@ -253,21 +247,17 @@ class Cuda:
         self.copy(target, source, non_blocking)
         return target
 
-    def _on_foreach_copy(self, targets: Any, sources: Any, non_blocking: bool = False) -> None:
-        """torch copies many in one launch only if all are on the GPU, and alike in their strides."""
-        pairs = list(zip(targets, sources, strict=True))
-        if all(_device_of(a) == _device_of(b) == GPU and a.stride() == b.stride() for a, b in pairs):
-            self.launch(2 * sum(each.nbytes for each in targets) / self.rates.memory)
-            return
-        for target, source in pairs:
-            self.copy(target, source, non_blocking)
-
     def _on_to(self, tensor: Tensor, *args: Any, non_blocking: bool = False, **kwargs: Any) -> Tensor:
         device, dtype, *_ = torch._C._nn._parse_to(*args, **kwargs)
         device, dtype = device or _device_of(tensor), dtype or tensor.dtype
         if (device, dtype) == (_device_of(tensor), tensor.dtype):
             return tensor
-        return self._on_copy(self.empty(tensor.shape, dtype, device), tensor, non_blocking)
+        moved = self._on_copy(self.empty(tensor.shape, dtype, device), tensor, non_blocking)
+        if not isinstance(tensor, Hollow) and tensor.shape[1:] == (parts.FIELDS,):  # a table, for `Kernels`
+            field = tensor.numpy().T
+            sizes = field[parts.ROWS] * field[parts.COLS] * field[parts.WORD_BYTES]
+            moved.pinned_bytes = int(sizes[field[parts.ADDRESS] >= _PINNED].sum())
+        return moved
 
     def _on_cpu(self, tensor: Tensor) -> Tensor:
         return self._on_to(tensor, HOST)
@@ -282,9 +272,6 @@ class Cuda:
 
     def _on_tolist(self, tensor: Tensor) -> Any:
         return (self._on_cpu(tensor).numpy() + 1).tolist()
-
-    def _on_iter(self, tensor: Tensor) -> Iterator[Tensor]:
-        return iter(tensor.unbind())
 
     def _on_bool(self, tensor: Tensor) -> bool:
         """The product asks only whether all is well."""
@@ -316,20 +303,12 @@ class Cuda:
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        def pin(address: int, *_: int) -> None:
-            bisect.insort(self._pinned, address)
-
-        def unpin(address: int) -> None:
-            self._pinned.remove(address)
-
-        runtime = SimpleNamespace(cudaHostRegister=pin, cudaHostUnregister=unpin)
         calls = {
             "Stream": lambda *_, **__: Stream(self, self.gpu),
             "current_stream": lambda *_: self.stream,
             "stream": self._use_stream,
             "device": contextlib.nullcontext,
-            "cudart": lambda: runtime,
-            **dict.fromkeys(["set_device", "check_error", "empty_cache"], lambda *_: None),
+            **dict.fromkeys(["set_device", "empty_cache"], lambda *_: None),
         }
         makers = {name: self._maker(getattr(torch, name)) for name in ("zeros", "empty", "arange")}
         to = Tensor.to
@@ -364,6 +343,28 @@ class Cuda:
             yield
         finally:
             thread.stream = before
+
+
+class Kernels:
+    """`gpu_kernels`. What a table has in pinned memory goes at the rate of the link to the host."""
+
+    def __init__(self, cuda: Cuda) -> None:
+        self._cuda, self._rates = cuda, cuda.rates
+
+    def checksum(self, table: Any, base: int, *_: Tensor) -> None:
+        self._launch(table.nbytes / self._rates.checksum, table.parts.pinned_bytes)
+
+    def copy(self, table: Any, base: int, targets: Any) -> None:
+        self._launch(2 * table.nbytes / self._rates.memory, targets.parts.pinned_bytes)
+
+    def patch(self, table: Any, targets: Any, changes: Tensor, sums: Tensor | None) -> None:
+        seconds = changes.nbytes / self._rates.memory + len(changes) / 3 / self._rates.scattered_words
+        touched = min(len(changes) / 3 * _SECTOR_BYTES / table.nbytes, 1)
+        self._launch(seconds, int(touched * targets.parts.pinned_bytes))
+
+    def _launch(self, seconds: float, pinned_bytes: int) -> None:
+        self._cuda.gpu.counts["pinned_bytes"] += pinned_bytes
+        self._cuda.launch(seconds + pinned_bytes / self._rates.pinned, self._rates.triton_launch_s)
 
 
 def _wrap(result: Any, memory: Memory) -> Any:

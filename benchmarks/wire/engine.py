@@ -64,7 +64,8 @@ class Worker:
         self.cuda.clock.spawn(self._serve, self.process)
 
         def start() -> None:
-            self._logits = Communicator(nccl, engine, rank, layouts.shares.ranks, 0)
+            self._logits, ranks = Communicator(nccl, engine, rank, 0), layouts.shares.ranks
+            self._ring = [(rank, (rank + 1) % ranks, 0), ((rank - 1) % ranks, rank, 0)] if ranks > 1 else []
             with self.cuda.clock.unmetered():
                 self._load(launch, layouts.shares, layouts.engine[rank], f"{engine} rank {rank}")
 
@@ -92,7 +93,8 @@ class Worker:
             for tensor, dests in plan._dests.items()
             if tensor in found.live or not dests
         }
-        placement = Placement(shares, self.rank, GPU, plan.live)
+        experts = {tensor: modules[found.writes[tensor][0].module].w13_weight for tensor in found.interleaved}
+        placement = Placement(shares, self.rank, GPU, plan.live, 1, experts)
         sync = launch.config.sync
         self.reserve_space = functools.partial(
             staging.Space.reserve,
@@ -104,9 +106,8 @@ class Worker:
         self.intake = Intake(placement, self.reserve_space(), name)
         self.read_back = ReadBack(model, plan, placement, frozenset(range(len(shares.specs))))
         self._checkpoint_sums = placement.expect([])
-        self.mirrored_bytes = sum(
-            home.nbytes for index in placement.mirrored for home in placement.homes[index]
-        )
+        mirrored = set(placement.mirrored)
+        self.mirrored_bytes = sum(2 * need.rect.size for need in placement.needs if need.tensor in mirrored)
         self.steps = WorkerSteps(self)
 
     def call(self, work: Callable[[], Any]) -> Future[Any]:
@@ -144,7 +145,7 @@ class Worker:
             clock.at(clock.now + left_s, check)
 
         gpu.stream.add(Op(clock.spend(rates.prepare_s), run=compute))
-        self._logits.launch(gpu.stream, [], 0)
+        self._logits.launch(gpu.stream, self._ring, 0)
         return gpu.stream.record_event()
 
     # What `WorkerSteps` calls of vLLM's worker and of our receiver.
@@ -285,7 +286,7 @@ class Engine(EngineActor):
         )
         gate, self._followers, self._scratch = OutputGate(self.manager), Followers(self.launch, self.id), "."
         self.core = Core(cuda, self.workers, gate.deliver)
-        loader = WeightLoader(self.core, self.id)
+        loader = WeightLoader(self.core, self.id, config.recovery.stall_timeout_s)
         loader._shares, loader._covered, loader._towers = shares, list(shares.specs), []
         self.adapters = EngineAdapters(self.core, None, lambda _: None, self.id)
         patience = max(config.sync.timeout_s, config.recovery.stall_timeout_s)

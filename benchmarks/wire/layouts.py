@@ -44,6 +44,7 @@ class EngineRank:
     parameters: dict[str, tuple[int, ...]]
     writes: dict[str, list[Write]]
     live: set[str]
+    interleaved: set[str]
     runs_as_loaded: bool
 
 
@@ -74,7 +75,7 @@ def _engine_rank(config: ServiceConfig, rank: int) -> EngineRank:
         for name, dests in plan._dests.items()
     }
     parameters = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
-    return EngineRank(parameters, writes, set(plan.live), plan.runs_as_loaded)
+    return EngineRank(parameters, writes, set(plan.live), set(plan.interleaved), plan.runs_as_loaded)
 
 
 def _repeated(named: Sequence[tuple[str, T]], layers: range) -> Iterator[tuple[str, T, str]]:
@@ -91,13 +92,14 @@ def _repeated(named: Sequence[tuple[str, T]], layers: range) -> Iterator[tuple[s
 def _stage(rank: EngineRank, stage: int, stages: int, layers: int) -> EngineRank:
     """The first stage of a pipeline has the embedding, and the last has the rest of what is in no layer."""
     own = range(layers * stage // stages, layers * (stage + 1) // stages)
-    writes, live = {}, set()
+    writes, live, interleaved = {}, set(), set()
     for name, (original, each), layer in _repeated([(n, (n, w)) for n, w in rank.writes.items()], own):
         if layer or stage == (0 if "embed" in name else stages - 1):
             writes[name] = [write._replace(module=_LAYER.sub(layer, write.module)) for write in each]
             live |= {name} if original in rank.live else set()
+            interleaved |= {name} if original in rank.interleaved else set()
     parameters = {name: shape for name, shape, _ in _repeated(list(rank.parameters.items()), own)}
-    return EngineRank(parameters, writes, live, rank.runs_as_loaded)
+    return EngineRank(parameters, writes, live, interleaved, rank.runs_as_loaded)
 
 
 def find(folder: Path, settings: dict[str, Any], senders: int, **layout: Any) -> Layouts:
@@ -118,7 +120,8 @@ def find(folder: Path, settings: dict[str, Any], senders: int, **layout: Any) ->
     for rank in range(senders):
         held, _, read_s = large_models.trainer_rank(config.model, one_layer, rank, senders)
         named = [(first[tensor].name, rect) for tensor, rect in held]
+        own = (Holding(shares.index[name], rect) for name, rect, _ in _repeated(named, range(layers)))
         holdings.append(
-            [Holding(shares.index[name], rect) for name, rect, _ in _repeated(named, range(layers))]
-        )
+            sorted(own, key=lambda holding: shares.progress[holding.tensor])
+        )  # as `held_boxes` does
     return Layouts(shares, engine, holdings, read_s * len(holdings[-1]) / len(held))

@@ -1,53 +1,47 @@
 """A stand-in for NCCL's point-to-point calls, and for the order in which it launches kernels.
 
-A communicator's kernel holds its multiprocessors from when its stream reaches it. The round begins once every rank's
-kernel has, takes each rank's bytes through that rank's adapter in turn with other rounds, and ends for all at once.
+A kernel holds its multiprocessors from when its stream reaches it until all its messages have arrived. A message sets
+out once the kernels at both of its ends have begun, and takes its turn on both ranks' network adapters.
 Under `NCCL_LAUNCH_ORDER_IMPLICIT=1`, a kernel also waits until the one that was launched before it on its GPU has
 begun, whatever their communicators are (`ncclLaunchPrepare` and `ncclLaunchKernel`, in NCCL's `enqueue.cc`).
 """
 
 from __future__ import annotations
 
-from collections import defaultdict
+import itertools
+from collections import defaultdict, deque
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
 from benchmarks.wire.clock import Event, Process
 from benchmarks.wire.device import Cuda, Gpu, Op, Stream
 
+Message = tuple[int, int, int]
+"""A sender, a receiver and a size."""
 
-@dataclass
+
 class _Kernel:
-    """One rank's launch. Its messages are (sender, receiver, bytes)."""
+    """One rank's launch, from when it has begun."""
 
-    process: Process
-    messages: list[tuple[int, int, int]]
-    end: Callable[[], None] | None = None
+    __slots__ = ("end", "ends_at", "process", "unmatched")
 
-
-@dataclass
-class _Group:
-    """What the ranks of one communicator share."""
-
-    rounds: defaultdict[int, dict[int, _Kernel]] = field(default_factory=lambda: defaultdict(dict))
-    pairs: set[tuple[int, int]] = field(default_factory=set)
+    def __init__(self, process: Process, unmatched: int, end: Callable[[], None]) -> None:
+        self.process, self.unmatched, self.end, self.ends_at = process, unmatched, end, 0.0
 
 
 class Communicator:
-    """One rank's handle."""
+    """One rank's handle. Connecting takes no time."""
 
-    def __init__(self, nccl: Nccl, key: Any, rank: int, size: int, ctas: int) -> None:
-        self.rank, self._size, self._ctas = rank, size, ctas
-        self._nccl, self._cuda, self._group = nccl, nccl.cuda, nccl.groups[key]
-        self._process, self._launched, self._aborted = nccl.cuda.clock.thread.process, 0, False
+    def __init__(self, nccl: Nccl, name: Any, rank: int, ctas: int) -> None:
+        self.rank, self._ctas, self._nccl, self._waiting = rank, ctas, nccl, nccl.pairs[name]
+        self._clock, self._rates = nccl.cuda.clock, nccl.cuda.rates
+        self._process, self._aborted = self._clock.thread.process, False
         self._running: list[Callable[[], None]] = []
 
-    def launch(self, stream: Stream, messages: list[tuple[int, int, int]], host_s: float) -> None:
-        clock, gpu, number = self._cuda.clock, self._process.gpu, self._launched
-        began, after = Event(clock), gpu.last_nccl_began if gpu in self._nccl.ordered else None
-        self._launched, gpu.last_nccl_began = number + 1, began
+    def launch(self, stream: Stream, messages: list[Message], host_s: float) -> None:
+        gpu, began = self._process.gpu, Event(self._clock)
+        after, gpu.last_nccl_began = gpu.last_nccl_began if gpu in self._nccl.ordered else None, began
 
         def run(ended: Callable[[], None]) -> None:
             def end() -> None:
@@ -59,76 +53,89 @@ class Communicator:
             self._running.append(end)
             gpu.hold(self._ctas)
             began.set()
-            if self._aborted:
+            if self._aborted or not messages:
                 end()
-                return
-            (kernels := self._group.rounds[number])[self.rank] = _Kernel(self._process, messages, end)
-            if len(kernels) == self._size:
-                self._exchange(self._group.rounds.pop(number))
+            else:
+                self._begin(_Kernel(self._process, len(messages), end), messages)
 
-        stream.add(Op(clock.spend(host_s), after=after, run=run))
+        stream.add(Op(self._clock.spend(host_s), after=after, run=run))
 
     def abort(self) -> None:
         """Its own kernels end. Its peers are not told."""
         self._aborted = True
-        for end in list(self._running):
-            self._cuda.clock.at(self._cuda.clock.monotonic(), end)
+        for end in self._running:
+            self._clock.at(self._clock.monotonic(), end)
 
-    def _exchange(self, kernels: dict[int, _Kernel]) -> None:
-        clock, rates = self._cuda.clock, self._cuda.rates
-        sent = {each for rank, kernel in kernels.items() for each in kernel.messages if each[0] == rank}
-        if sent != {each for rank, kernel in kernels.items() for each in kernel.messages if each[1] == rank}:
-            raise RuntimeError("the ranks' sends and receives do not match")
-        if any(kernel.process.frozen for kernel in kernels.values()):  # so is its proxy thread
-            return
-        self._group.pairs.update(each[:2] for each in sent)
-        ends_at = clock.now
-        for kernel in kernels.values():
-            gpu, seconds = kernel.process.gpu, sum(each[2] for each in kernel.messages) / rates.network
-            if seconds:
-                gpu.network_free_at = max(gpu.network_free_at, clock.now) + seconds
-                ends_at = max(ends_at, gpu.network_free_at)
-        for kernel in kernels.values():
-            clock.at(ends_at + rates.nccl_round_s, kernel.end)
+    def _begin(self, kernel: _Kernel, messages: list[Message]) -> None:
+        now = self._clock.now
+        for sender, receiver, size in messages:
+            waiting = self._waiting[sender, receiver]
+            if not waiting or waiting[0][0].process is kernel.process:
+                waiting.append((kernel, size))
+                continue
+            peer, expected = waiting.popleft()
+            if size != expected:
+                raise RuntimeError(f"ranks {sender} and {receiver} disagree on the size of a message")
+            if peer.process.frozen or kernel.process.frozen:  # so is the thread that drives its adapter
+                continue
+            arrives_at = now
+            for gpu in (kernel.process.gpu, peer.process.gpu) if size else ():
+                gpu.network_free_at = max(gpu.network_free_at, now) + size / self._rates.network
+                arrives_at = max(arrives_at, gpu.network_free_at)
+            for end in (kernel, peer):
+                end.ends_at, end.unmatched = max(end.ends_at, arrives_at), end.unmatched - 1
+                if not end.unmatched:
+                    self._clock.at(end.ends_at + self._rates.nccl_latency_s, end.end)
 
 
 class Nccl:
-    """`ordered` has the GPUs whose process has set `NCCL_LAUNCH_ORDER_IMPLICIT`."""
+    """NCCL's bindings. `ordered` has the GPUs whose process has set `NCCL_LAUNCH_ORDER_IMPLICIT`."""
+
+    DataType, Result, NCCLError = SimpleNamespace(Uint8=1), SimpleNamespace(Success=0), ArithmeticError
 
     def __init__(self, cuda: Cuda) -> None:
-        self.cuda = cuda
+        self.cuda, self._names = cuda, itertools.count()
         self.ordered: set[Gpu] = set()
-        self.groups: defaultdict[Any, _Group] = defaultdict(_Group)
+        self.pairs: defaultdict[Any, defaultdict[Any, deque[Any]]] = defaultdict(lambda: defaultdict(deque))
+        """For each communicator, and each pair of ranks that it has connected, the ends that wait for the other."""
+        self._messages: list[Message] = []
+        self._target: tuple[Communicator, Stream] | None = None
 
-    def process_group(self) -> type:
-        """torch's `ProcessGroupNCCL`, whose all-to-all also sends empty messages."""
-        nccl, cuda = self, self.cuda
+    def Config(self) -> Any:
+        config = SimpleNamespace()
+        config.ptr = config
+        return config
 
-        class Group:
-            @staticmethod
-            def Options(**_: Any) -> Any:
-                return SimpleNamespace(config=SimpleNamespace())
+    def get_unique_id(self) -> bytes:
+        return next(self._names).to_bytes(8)
 
-            def __init__(self, store: Any, rank: int, size: int, options: Any) -> None:
-                self._comm = Communicator(nccl, store.prefix, rank, size, options.config.max_ctas)
-                self._stream, self.abort = Stream(cuda, cuda.gpu), self._comm.abort
+    def comm_init_rank_scalable(self, size: int, rank: int, _: int, name: bytes, config: Any) -> Communicator:
+        return Communicator(self, bytes(name), rank, config.max_ctas)
 
-            def eager_connect_single_device(self, _: Any) -> None:
-                """Connecting is not timed."""
+    def comm_get_async_error(self, comm: Communicator) -> int:
+        return self.Result.Success
 
-            def alltoall_base(self, target: Any, source: Any, ins: list[int], outs: list[int]) -> Any:
-                rank, rates = self._comm.rank, cuda.rates
-                messages = [(peer, rank, size) for peer, size in enumerate(ins)]
-                messages += [(rank, peer, size) for peer, size in enumerate(outs)]
-                self._stream.wait_stream(cuda.stream)
-                cuda.gpu.counts["nccl_launches"] += 1
-                host_s = rates.nccl_launch_s + len(messages) * rates.nccl_message_s
-                self._comm.launch(self._stream, messages, host_s)
-                done = self._stream.record_event()
-                return SimpleNamespace(
-                    is_completed=done.query,
-                    wait=done.synchronize,
-                    synchronize=lambda: cuda.stream.wait_event(done),
-                )
+    def check_status(self, status: int) -> None:
+        """No call fails."""
 
-        return Group
+    def comm_abort(self, comm: Communicator) -> None:
+        comm.abort()
+
+    def group_start(self) -> None:
+        self._messages, self._target = [], None
+
+    def send(self, address: int, size: int, kind: int, peer: int, comm: Communicator, stream: Stream) -> None:
+        self._messages.append((comm.rank, peer, size))
+        self._target = comm, stream
+
+    def recv(self, address: int, size: int, kind: int, peer: int, comm: Communicator, stream: Stream) -> None:
+        self._messages.append((peer, comm.rank, size))
+        self._target = comm, stream
+
+    def group_end(self) -> None:
+        if self._target is not None:
+            (comm, stream), rates = self._target, self.cuda.rates
+            self.cuda.gpu.counts["nccl_launches"] += 1
+            comm.launch(
+                stream, self._messages, rates.nccl_launch_s + len(self._messages) * rates.nccl_message_s
+            )

@@ -17,6 +17,8 @@ class Rates:
     """The same for other host memory. The host waits for the stream, and then for the copy."""
     memory: float = 2000e9
     """Of what a kernel reads and writes in the GPU's memory, whose peak is 3,350 GB/s."""
+    checksum: float = 1000e9
+    """Our kernel for it also multiplies each word in 64 bits."""
     scattered_words: float = 10e9
     """Words a second, where a kernel reads or writes each at a place of its own."""
     host_memory: float = 8e9
@@ -30,8 +32,7 @@ class Rates:
     nccl_launch_s: float = 150e-6
     nccl_message_s: float = 3e-6
     """The host's time for a view or an event, for each kind of launch, and for each message of an NCCL launch."""
-    nccl_round_s: float = 30e-6
-    """The network's latency."""
+    nccl_latency_s: float = 30e-6
     launch_queue: int = 1024
     """A launch blocks while this many are queued on its stream."""
 
@@ -46,6 +47,7 @@ class Rates:
     core_call_s: float = 0.0003
     """From an engine's actor to its core, or from the core to the workers, each way."""
     store_s: float = 0.0002
-    """A request to the group's store, and its answer."""
+    store_request_s: float = 50e-6
+    """A request's way to the hub and back, and the time for which it keeps the hub from any other."""
     objects: float = 1e9
     """Python objects that go from one process to another."""

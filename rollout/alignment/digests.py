@@ -23,9 +23,10 @@ from rollout.models.headers import config_layouts, read_layout, read_tensors
 from rollout.models.layout import Layout, TensorSpec
 from rollout.sources.lora import Lora
 from rollout.sources.quantised import open_source
-from rollout.sync.checksum import Part, checksums
 from rollout.sync.geometry import blocks_of, whole
 from rollout.sync.manifest import TAG_LENGTH, WeightManifest, layout_tag
+from rollout.sync.parts import Part
+from rollout.sync.table import checksums
 
 
 class GivenDigests:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ipaddress
 import os
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -34,8 +35,13 @@ def this_node() -> str:
 
 
 def memory_domain() -> str:
-    """Return a name that is the same for processes which can share memory, and pass it over a Unix socket."""
-    return f"{this_node()}/{os.geteuid()}/{os.stat('/proc/self/ns/net').st_ino}"
+    """Return a name that is the same for processes which can share memory, and pass it over a Unix socket.
+
+    It does not ask Ray, which would start a cluster in a process that has none, such as a trainer's later ranks.
+    """
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    namespaces = (os.stat(f"/proc/self/ns/{kind}").st_ino for kind in ("net", "ipc", "pid"))
+    return "/".join(map(str, [boot, os.geteuid(), *namespaces]))
 
 
 def is_loopback() -> bool:

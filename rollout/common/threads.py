@@ -1,9 +1,8 @@
-"""Threads for calls that may never return, such as those into a frozen peer, and for copies."""
+"""Threads for calls that may never return, such as those into a frozen peer."""
 
 from __future__ import annotations
 
 import atexit
-import os
 import threading
 import time
 from collections.abc import Callable
@@ -14,12 +13,6 @@ T = TypeVar("T")
 
 _PREFIX = "rollout-weights-"
 _EXIT_GRACE_S = 2.0
-_MOST_COPY_THREADS = 4
-
-
-def copy_threads() -> int:
-    """How many threads a pass over host memory should use. One core cannot fill the memory bus."""
-    return min(_MOST_COPY_THREADS, len(os.sched_getaffinity(0)))
 
 
 def spawn(name: str, call: Callable[[], T]) -> Future[T]:

@@ -14,7 +14,7 @@ from rollout.errors import WeightsError
 from rollout.models.fp8 import SCALE, Fp8
 from rollout.models.headers import read_tensors
 from rollout.models.layout import Layout, TensorSpec
-from rollout.sources.source import WeightSource
+from rollout.sources.source import Order, WeightSource
 from rollout.sources.unwrap import Model, list_weights, open_model
 from rollout.sources.weight import Named
 from rollout.sync.geometry import Box, extent, slices
@@ -81,10 +81,10 @@ class QuantisingSource(WeightSource):
     def tensors(self) -> Named:
         return _quantising(super().tensors(), self._quantised, self._fp8)
 
-    def find_shards(self, leads: bool) -> list[tuple[str, Box]]:
+    def find_shards(self, leads: bool, order: Order = lambda _: 0) -> list[tuple[str, Box]]:
         """A block's scale is sent by the rank that has its first element."""
         found = []
-        for name, box in super().find_shards(leads):
+        for name, box in super().find_shards(leads, order):
             found.append((name, box))
             if name in self._quantised and 0 not in extent(own := self._begun(box)):
                 found.append((name + SCALE, own))

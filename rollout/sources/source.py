@@ -22,6 +22,8 @@ from rollout.sources.unwrap import Model, is_dtensor, list_weights, open_model
 from rollout.sources.weight import Named, Weight
 from rollout.sync.geometry import Box
 
+Order = Callable[[str], float]
+"""Gives the key by which a tensor of the layout is sorted."""
 Transform = Callable[[Named], Iterable[tuple[str, Tensor]]]
 """Turns a trainer's own layout into the checkpoint's.
 
@@ -113,7 +115,7 @@ class WeightSource:
             self.check()
         return self._device
 
-    def find_shards(self, leads: bool) -> list[tuple[str, Box]]:
+    def find_shards(self, leads: bool, order: Order = lambda _: 0) -> list[tuple[str, Box]]:
         """The boxes of the layout's tensors that this rank holds. Raises `NoView` if they must be gathered."""
         if not self._plain:
             raise NoView("they are transformed, merged or read from a folder")
@@ -126,6 +128,7 @@ class WeightSource:
         self._shards = find_shards(
             [weight.base for weight in weights], list(metas.values()), converted, leads
         )
+        self._shards.sort(key=lambda shard: order(self._shared(shard.name)))
         boxes = Counter((self._shared(shard.name), shard.box) for shard in self._shards)
         names = Counter(self._shared(spec.name) for spec in self._offered)
         if any(count != names[name] for (name, _), count in boxes.items()):

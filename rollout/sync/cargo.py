@@ -7,7 +7,6 @@ from torch import Tensor
 
 from rollout.errors import SyncError
 from rollout.sync import staging
-from rollout.sync.delta import Patcher, Runs
 from rollout.sync.placement import Unpacker
 from rollout.sync.route import Round, Schedule
 from rollout.sync.shares import Sums
@@ -20,9 +19,7 @@ class Direct:
         _check_room("a round", schedule.largest, space.buffers[0])
         self.schedule, self.unpacker = schedule, unpacker
         self._space, self._placement = space, unpacker.placement
-        self._sums = torch.zeros(
-            len(self._placement.blocks), dtype=torch.int64, device=self._placement.device
-        )
+        self._sums = torch.zeros(len(self._placement.parts), dtype=torch.int64, device=self._placement.device)
 
     def memory(self, number: int) -> Tensor:
         span = self.schedule.spans[number]
@@ -56,52 +53,36 @@ class Staged(Direct):
         self.unpacker.add_checksums(number, data, self._sums)
         self._keep(number, data)
 
-    def finish(self) -> Sums:
-        _ = self.unpacker.targets  # made now, and not in the pause
-        return super().finish()
-
     def load(self) -> None:
-        self._placement.each(self._load, range(len(self.schedule.rounds)))
+        for number in range(len(self.schedule.rounds)):
+            data = self.memory(number)
+            if not self._in_place:
+                data.copy_(self._image[self.schedule.spans[number]], non_blocking=True)
+            self._write(number, data)
 
     def _keep(self, number: int, data: Tensor) -> None:
         if not self._in_place:
             self._image[self.schedule.spans[number]].copy_(data, non_blocking=True)
 
-    def _load(self, number: int) -> None:
-        data = self.memory(number)
-        if not self._in_place:
-            data.copy_(self._image[self.schedule.spans[number]], non_blocking=True)
+    def _write(self, number: int, data: Tensor) -> None:
         self.unpacker.write(number, data)
 
 
 class Delta(Staged):
-    """Keeps the changes in the image, or in a buffer if there is none. It never pauses for the transfer."""
+    """Keeps the changes in the image, or in a buffer if there is none. It takes no other memory, and never pauses for
+    the transfer: the checksums that the weights will have are known before any is written."""
 
-    def __init__(
-        self, sizes: list[list[int]], unpacker: Unpacker, space: staging.Space, patcher: Patcher, base: Sums
-    ) -> None:
+    def __init__(self, sizes: list[list[int]], unpacker: Unpacker, space: staging.Space, base: Sums) -> None:
         room = space.buffers[0] if space.image is None else space.image
         super().__init__(Schedule([Round([], each) for each in sizes]), unpacker, space, room)
-        self._patcher, self._runs = patcher, list[Runs]()
         self._sums.copy_(torch.from_numpy(base))
 
     def accept(self, number: int, data: Tensor) -> None:
+        self.unpacker.patch(number, data, self._sums)
         self._keep(number, data)
-        if data.is_cpu:  # on a GPU this would wait for the device
-            self._resolve_up_to(number + 1)
 
-    def finish(self) -> Sums:
-        self._resolve_up_to(len(self.schedule.rounds))
-        return super().finish()
-
-    def _resolve_up_to(self, count: int) -> None:
-        for number in range(len(self._runs), count):
-            self._runs.append(
-                self._patcher.resolve(number, self._image[self.schedule.spans[number]], self._sums)
-            )
-
-    def _load(self, number: int) -> None:
-        self._patcher.apply(self._image[self.schedule.spans[number]], self._runs[number])
+    def _write(self, number: int, data: Tensor) -> None:
+        self.unpacker.patch(number, data)
 
 
 def _check_room(what: str, needed: int, memory: Tensor | None) -> Tensor:

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import threading
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
+
 from rollout.errors import SyncError
 from rollout.sync import cargo, staging
-from rollout.sync.delta import Patcher
 from rollout.sync.inbox import Inbox
 from rollout.sync.placement import Placement, Unpacker, digest_of
 from rollout.sync.route import Schedule
@@ -19,17 +19,6 @@ from rollout.sync.shares import Corrupt, Sums
 from rollout.sync.transports.channel import POLL_S
 from rollout.sync.transports.member import GroupMember
 from rollout.sync.transports.monitor import Order
-
-
-class _Prepared:
-    """What a rank works out once for a schedule."""
-
-    def __init__(self, name: str, schedule: Schedule, placement: Placement) -> None:
-        self.name, self.unpacker = name, Unpacker(schedule, placement)
-
-    @functools.cached_property
-    def patcher(self) -> Patcher:
-        return Patcher(self.unpacker)
 
 
 class Intake:
@@ -40,7 +29,8 @@ class Intake:
         self.member: GroupMember | None = None
         self.loaded_bytes = 0
         """What arrived of the last push that was loaded."""
-        self._prepared: _Prepared | None = None
+        self._prepared: tuple[str, Unpacker] | None = None
+        """For the last schedule, by its name."""
         self._push: tuple[str, cargo.Direct, Inbox] | None = None
         self._admitted: str | None = None
         self._lock = threading.Lock()
@@ -78,10 +68,6 @@ class Intake:
         if quiet:
             self.member = self._push = None
         return quiet
-
-    def use(self, space: staging.Space) -> None:
-        """Work in other memory from now on. What was prepared holds views of the old, and goes with it."""
-        self.space, self._prepared = space, None
 
     def admit(self, key: str) -> None:
         """Let the direct push `key` write to the placement."""
@@ -132,10 +118,10 @@ class Intake:
 
     def _on_order(self, member: GroupMember, order: Order, fetch: Callable[[], bytes]) -> None:
         with staging.beside_decoding(self.placement.device):
-            if self._prepared is None or self._prepared.name != order.schedule:
-                self._prepared = _Prepared(order.schedule, Schedule.decode(fetch()), self.placement)
             try:
-                content = self._cargo(order, self._prepared)
+                if self._prepared is None or self._prepared[0] != order.schedule:
+                    self._prepared = order.schedule, Unpacker(Schedule.decode(fetch()), self.placement)
+                content = self._cargo(order, self._prepared[1])
             except Corrupt as error:
                 raise SyncError(str(error), "verify", self.name) from None
         with self._lock:
@@ -148,12 +134,15 @@ class Intake:
             if not direct or self._admitted == order.key:
                 inbox.start()
 
-    def _cargo(self, order: Order, prepared: _Prepared) -> cargo.Direct:
-        unpacker, base = prepared.unpacker, self.placement.sums
+    def _cargo(self, order: Order, unpacker: Unpacker) -> cargo.Direct:
+        base = self.placement.sums
         if order.kind == "direct":
             return cargo.Direct(unpacker.schedule, unpacker, self.space)
         if order.kind == "staged":
             return cargo.Staged(unpacker.schedule, unpacker, self.space, self.space.image)
         if base is None or digest_of(base) != order.base:
             raise Corrupt("it does not hold the base of the delta")
-        return cargo.Delta(order.sizes, unpacker, self.space, prepared.patcher, base)
+        try:
+            return cargo.Delta(order.sizes, unpacker, self.space, base)
+        except torch.OutOfMemoryError:  # a refusal, after which the trainer sends everything
+            raise Corrupt("it has no memory for the delta") from None

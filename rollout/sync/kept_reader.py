@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from typing import BinaryIO
 
 import numpy as np
-import torch
 import xxhash
 
 from rollout.sync import format_1, kept, staging
@@ -15,7 +14,6 @@ from rollout.sync.manifest import WeightManifest
 from rollout.sync.placement import Placement
 from rollout.sync.route import Schedule
 from rollout.sync.shares import Corrupt
-from rollout.sync.tensors import parts_in
 
 
 def load_kept(placement: Placement, paths: Sequence[str], manifest: WeightManifest) -> Iterator[None]:
@@ -49,9 +47,9 @@ def _load_file(placement: Placement, file: BinaryIO) -> Iterator[None]:
     buffer = staging.allocate(schedule.largest, staging.HOST)
     for (pieces, sizes), span in zip(schedule.rounds, schedule.spans, strict=True):
         if ours := [piece for piece in pieces if piece.peer == rank]:
-            start = sum(sizes[:rank])
+            start, segment = sum(sizes[:rank]), buffer[: sizes[rank]]
             file.seek(kept.DATA_START + span.start + start)
-            file.readinto(buffer[start : start + sizes[rank]].numpy().data)  # type: ignore[attr-defined]
-            parts = parts_in(buffer, ours, placement.shares.specs)
-            torch._foreach_copy_(list(map(placement.target, ours)), [part.data for part in parts])
+            file.readinto(segment.numpy().data)  # type: ignore[attr-defined]
+            packed, targets = placement.tables([piece._replace(start=piece.start - start) for piece in ours])
+            packed.copy_to(targets, segment.to(placement.device))
         yield

@@ -34,11 +34,9 @@ def lend(
 
     def send() -> None:
         shares, rank = placement.shares, placement.rank
-        needs = zip(map(shares.needs.__getitem__, shares.spans[rank]), placement.blocks, strict=True)
+        needs = zip(placement.needs, placement.parts, strict=True)
         held = [
-            (Holding(need.tensor, need.rect), block)
-            for need, block in needs
-            if need.tensor in placement.pushed
+            (Holding(need.tensor, need.rect), part) for need, part in needs if need.tensor in placement.pushed
         ]
         holdings = [holding for holding, _ in held]
         try:
@@ -46,7 +44,7 @@ def lend(
             order = Order(key, "direct", f"schedule/{secrets.token_hex(8)}")
             sender.store.set(order.schedule, route.receivers[0].encode())
             outbox = Outbox(shares, route, 0, holdings, staging.HOST, shadowed=False)
-            outbox.begin(block for _, block in held)
+            outbox.begin(part.read() for _, part in held)
             sender.connect([_BORROWER], dict)
             with staging.beside_decoding(placement.device):
                 sender.send([_BORROWER], [order], outbox.schedule.sizes, outbox.round, dict)

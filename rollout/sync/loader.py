@@ -62,6 +62,7 @@ class WeightLoader:
         self._blocked_s = stall_timeout_s / 2
         """How long a transfer may keep the engine from decoding, which must not get the engine replaced."""
         self._reply_s, self._paced = _REPLY_S, False
+        self._read_sums: list[bytes | None] = [None]
 
     async def start(self) -> dict[str, Any]:
         """Where the engine stages, the GPU of each rank, the size of a rank's KV cache, and the ranks' shares."""
@@ -138,11 +139,11 @@ class WeightLoader:
     # After any load.
 
     async def begin_read_back(self, version: int) -> None:
-        await self._all("verify", WorkerSteps.begin_read_back, version)
+        self._read_sums = await self._all("verify", WorkerSteps.begin_read_back, version)
 
     async def read_back(self, manifest: WeightManifest | None) -> Digests:
         """Wait for every rank's read-back, hold their checksums against `manifest`, and return their digest."""
-        began, sums = time.monotonic(), list[bytes | None]([None])
+        began, sums = time.monotonic(), self._read_sums
         while None in sums:
             await asyncio.sleep(min(_POLL_S + (time.monotonic() - began) / 8, _WATCH_S))
             sums = await self._all("verify", WorkerSteps.read_back)

@@ -32,7 +32,7 @@ class Memory:
         """A staging copy in a GPU's host memory stays, since it is in no trainer's way and is slow to pin."""
         image, nothing = self._intake.space.image, torch.empty(0, dtype=torch.uint8, device=self._device)
         image = image if image is not None and image.device != self._device else None
-        self._intake.use(staging.Space((nothing, nothing), image))
+        self._intake.space = staging.Space((nothing, nothing), image)
         if not self._asleep:
             self._asleep = True
             with (
@@ -56,7 +56,7 @@ class Memory:
             self._worker.wake_up(["weights"])
             space = self._intake.space
             if not len(space.buffers[0]) or (everything and space.image is None):
-                self._intake.use(self._reserve(everything, space.image))
+                self._intake.space = self._reserve(everything, space.image)
             if everything:
                 self._worker.wake_up(["kv_cache"])
         except (RuntimeError, MemoryError, OSError) as error:

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-from collections import deque
-from collections.abc import Callable, Generator, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import closing
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from rollout.common.threads import copy_threads
 from rollout.errors import WeightsError
-from rollout.sync import checksum, delta, packing, staging
-from rollout.sync.manifest import itemsize
+from rollout.sync import delta, staging
+from rollout.sync.parts import SLOT, Part
 from rollout.sync.route import Holding, Route
 from rollout.sync.shares import Shares, Sums
-from rollout.sync.tensors import RoundViews, refuse_unless_finite
+from rollout.sync.table import Table, checksums
+from rollout.sync.tensors import describe_round, refuse_unless_finite, views_in
 
 _MOST_CHANGED, _MOST_CHANGED_IN_A_ROUND = 1 / 12, 1 / 6
 """Shares of the words. A change costs three words, and is slower to apply than to copy."""
@@ -44,27 +42,27 @@ class Outbox:
         self.shadow = (
             staging.allocate_on_host(schedule.nbytes, neighbours, on_gpu, not on_gpu) if shadowed else None
         )
-        self._views = RoundViews([each.pieces for each in schedule.rounds], shares.specs)
-        self._needs = [
-            torch.tensor([piece.need for piece in each.pieces]).to(device, torch.long)
-            for each in schedule.rounds
-        ]
-        narrow = [
-            (piece.rect, shares.needs[piece.need].rect)
-            for each in schedule.rounds
-            for piece in each.pieces
-            if itemsize(shares.specs[piece.tensor].dtype) < 2
-        ]
-        self._has_bytes = bool(narrow)
-        self._splits_words = any((rect.col | rect.cols) % 2 for rects in narrow for rect in rects)
+        self.needs: NDArray[np.int64] = np.unique(
+            np.array([piece.need for each in schedule.rounds for piece in each.pieces], np.int64)
+        )
+        """Those that it sends a part of."""
+        self._tables = []
+        for pieces, _ in schedule.rounds:
+            described = describe_round(pieces, shares.specs, test_finite=True)
+            described[:, SLOT] = np.searchsorted(self.needs, [piece.need for piece in pieces])
+            self._tables.append(Table(described, device))
+        self._views: dict[tuple[int, int], list[Tensor]] = {}
+        """Each round's pieces, by the round and its address."""
+        checksums(
+            [Part(torch.zeros(1, 1, device=device))]
+        )  # compiles the kernel before any engine waits for it
         self.begin(iter(()))
 
-    def begin(self, blocks: Iterator[Tensor], lasting: bool = False) -> None:
-        """Start a pass. `blocks` has a matrix for each holding. Unless `lasting`, each is valid only until the next."""
-        self._lasting = lasting
+    def begin(self, blocks: Iterator[Tensor]) -> None:
+        """Start a pass. `blocks` has a matrix for each holding, which need be valid only until the next."""
         self._blocks, self._held, self._block = blocks, -1, torch.empty(0)
         self._packed = 0
-        self._sums = torch.zeros(len(self._shares.needs), dtype=torch.int64, device=self._device)
+        self._sums = torch.zeros(len(self.needs), dtype=torch.int64, device=self._device)
 
     def round(self, number: int) -> Tensor:
         """A round's bytes on the device. They stay valid until the next but one is asked for."""
@@ -87,111 +85,60 @@ class Outbox:
     def scan(self, check: Callable[[], object]) -> list[delta.Changes] | None:
         """How each round differs from the shadow, which it updates.
 
-        As soon as the changes are too many, it returns None. `round` then goes on with the same pass.
+        As soon as the changes are too many, or there is no memory to list them, it returns None. `round` then goes
+        on with the same pass.
         """
-        if self._splits_words:
-            return None
         found, left = [], int(self.schedule.nbytes // 2 * _MOST_CHANGED)
-        most = min(left, int(self.schedule.largest // 2 * _MOST_CHANGED_IN_A_ROUND))
-        with closing(self._search(most)) as rounds:
-            for number, changes in enumerate(rounds):
-                check()
-                if changes is None or (left := left - len(changes)) < 0:
-                    return None
-                found.append(delta.address(changes, self._route, self._sender, number))
+        most = int(self.schedule.largest // 2 * _MOST_CHANGED_IN_A_ROUND)
+        for number in range(len(self.schedule.rounds)):
+            check()
+            kept, new = self._memory(number)
+            assert kept is not None
+            self._pack(number, new)
+            old, spare = kept, self._buffers[1 - number % 2][: len(new)]
+            if kept.device != spare.device:
+                old = spare.copy_(kept, non_blocking=True)
+            try:
+                changes = delta.find_changes(new, old, min(most, left), self._route, self._sender, number)
+            except torch.OutOfMemoryError:
+                changes = None
+            kept.copy_(new, non_blocking=True)
+            if changes is None:
+                return None
+            found.append(changes)
+            left -= len(changes.data) // delta.CHANGE_BYTES
         return found
 
     def end(self) -> Sums | None:
-        """This sender's part of each need's checksum, or None if the pass was cut short. The shadow is whole."""
+        """Its part of the checksum of each of `needs`, or None if the pass was cut short. The shadow is whole."""
         self._blocks, self._block = iter(()), torch.empty(0)
         sums = self._sums.cpu().numpy()  # waits for the copies to the shadow
         return sums if self._packed == len(self.schedule.rounds) else None
 
     def _memory(self, number: int) -> tuple[Tensor | None, Tensor]:
         span = self.schedule.spans[number]
-        return None if self.shadow is None else self.shadow[span], self._buffers[number % 2][
-            : span.stop - span.start
-        ]
+        buffer = self._buffers[number % 2][: span.stop - span.start]
+        return None if self.shadow is None else self.shadow[span], buffer
 
-    def _search(self, most: int) -> Generator[Tensor | None]:
-        """Each round's changes, or None where they are more than `most`."""
-        on_host = self._device.type == "cpu" and self.schedule.nbytes >= checksum.HOST_KERNEL_BYTES
-        on_host &= not self._has_bytes
-        if on_host and self._lasting:
-            yield from self._search_on_threads(most)
-            return
-        for number in range(len(self.schedule.rounds)):
-            kept, buffer = self._memory(number)
-            assert kept is not None
-            if on_host:
-                parts, seen = self._views.parts(number, kept), list[Tensor]()
-                packed = packing.pack_on_host(self._sources(number, seen), parts, kept, most)
-                yield self._record(number, packed, seen)
-            else:
-                self._pack(number, buffer)
-                changes = packing.compare(buffer, kept.to(buffer.device, non_blocking=True), most)
-                kept.copy_(buffer, non_blocking=True)
-                yield changes
-
-    def _search_on_threads(self, most: int) -> Generator[Tensor | None]:
-        """The first round runs alone, since it often shows too many changes."""
-        threads = copy_threads()
-        running: deque[tuple[int, Future[packing.Packed], list[Tensor]]] = deque()
-
-        def finish() -> Tensor | None:
-            number, future, seen = running.popleft()
-            return self._record(number, future.result(), seen)
-
-        def prepare(number: int) -> tuple[Callable[[], packing.Packed], list[Tensor]]:
-            kept, sources = self._memory(number)[0], list(self._sources(number, []))
-            assert kept is not None
-            return partial(
-                packing.pack_on_host, sources, self._views.parts(number, kept), kept, most
-            ), sources
-
-        search, sources = prepare(0)
-        yield self._record(0, search(), sources)
-        with ThreadPoolExecutor(threads, "rollout-search") as pool:
-            try:
-                for number in range(1, len(self.schedule.rounds)):
-                    search, sources = prepare(number)
-                    running.append((number, pool.submit(search), sources))
-                    if len(running) > 2 * threads:
-                        yield finish()
-                while running:
-                    yield finish()
-            except GeneratorExit:  # the pass goes on as a full push, and these rounds are in the shadow
-                while running:
-                    finish()
-
+    @torch.no_grad()
     def _pack(self, number: int, data: Tensor) -> None:
-        parts, seen = self._views.parts(number, data), list[Tensor]()
-        sources = self._sources(number, seen)
-        if sum(part.data.nbytes for part in parts) < len(data):
+        pieces, table, sources = self.schedule.rounds[number].pieces, self._tables[number], []
+        if (key := (number, data.data_ptr())) not in self._views:
+            self._views[key] = views_in(data, pieces, self._shares.specs)
+        if table.nbytes < len(data):
             data.zero_()  # or a buffer's padding would look like changes
-        if checksum.suit_host_kernels(parts):
-            packed = packing.pack_on_host(list(sources) if self._lasting else sources, parts, data, None)
-        else:
-            packed = packing.pack(sources, parts)
-        self._record(number, packed, seen)
-
-    def _sources(self, number: int, seen: list[Tensor]) -> Iterator[Tensor]:
-        """The trainer's own data for each piece of a round. They are also added to `seen`."""
-        for piece in self.schedule.rounds[number].pieces:
+        for piece, view in zip(pieces, self._views[key], strict=True):
             while self._held < piece.holding:
                 self._held, self._block = self._held + 1, next(self._blocks)
-            seen.append(piece.rect.within(self._holdings[piece.holding].rect, self._block))
-            yield seen[-1]
-
-    def _record(self, number: int, packed: packing.Packed, sources: Sequence[Tensor]) -> Tensor | None:
-        """Count a round as packed, and return its changes."""
-        if packed.broken is not None:
-            spec = self._shares.specs[self.schedule.rounds[number].pieces[packed.broken].tensor]
-            refuse_unless_finite(sources[packed.broken], spec)  # which says whether the cast is to blame
+            sources.append(piece.rect.within(self._holdings[piece.holding].rect, self._block))
+            view.copy_(sources[-1])
+        broken = torch.zeros(len(pieces), dtype=torch.int64, device=self._device)
+        table.add_checksums(self._sums, data, broken)
+        for index in np.flatnonzero(broken.cpu().numpy()):
+            spec = self._shares.specs[pieces[index].tensor]
+            refuse_unless_finite(sources[index], spec)  # which says whether the cast is to blame
             raise WeightsError(f"{spec.name} holds NaN or infinity")
-        self._sums.index_add_(0, self._needs[number], packed.sums.to(self._device))
         self._packed = number + 1
         if self._packed == len(self.schedule.rounds):
             for _ in self._blocks:  # a source may find a fault at its very end
                 pass
-        return packed.changes

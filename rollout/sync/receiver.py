@@ -35,9 +35,9 @@ from rollout.sync.placement import Placement
 from rollout.sync.read_back import ReadBack
 from rollout.sync.route import buffer_size
 from rollout.sync.shares import Shares, Sums
+from rollout.sync.table import warm_up
 from rollout.sync.tensors import NamedTensors
 from rollout.sync.transports.channel import indexed
-from rollout.sync.warm_up import warm_up
 from scheduler_ext.protocol import ROUTING
 from scheduler_ext.routers import RouterReader
 
@@ -83,6 +83,8 @@ class Receiver(WeightTransferEngine):
         self.policy = model
         self.refusal: str | None = None
         self._reloading = False
+        self.from_checkpoint = False
+        """The next update brings whole tensors for `load_weights`, and does not write to the placement."""
         self.plan = LoadPlan(model, specs)
         with set_current_vllm_config(vllm_config):
             self.plan.rehearse(self.model_config, device)
@@ -100,12 +102,14 @@ class Receiver(WeightTransferEngine):
         shares = Shares.divide(specs, _from_all_ranks(wanted))
         self.optional = frozenset(shares.index[name] for name in settings["optional"] if self._has_towers())
         """The tensors that a push may lack. vLLM wants them in every update, because it loaded them at start."""
+        self.plan.accept(shares.boxes[rank])
         placement = Placement(
             shares,
             rank,
             device,
-            self.plan.live_for(shares.boxes[rank]),
+            self.plan.live,
             self.parallel_config.local_world_size,
+            self.plan.interleaved,
         )
         self.staging = self._choose_staging(settings["mode"], settings["bucket_bytes"], shares, device)
         self.reserve_space = functools.partial(
@@ -116,7 +120,7 @@ class Receiver(WeightTransferEngine):
             device,
         )
         self.intake = Intake(placement, self.reserve_space(), f"rank {rank}")
-        warm_up(placement)
+        warm_up(device)
         self.towers = self.optional if settings["images"] else frozenset()
         skipped = set(() if self.towers else settings["optional"])
         self._served = [s for s in specs if s.name not in skipped and not s.name.startswith(DRAFT_PREFIX)]
@@ -145,15 +149,21 @@ class Receiver(WeightTransferEngine):
     def mirror_checkpoint(self) -> None:
         """Put version 0 in the mirror, which vLLM's own loader does not pass through."""
         placement = self.intake.placement
-        held = {placement.shares.specs[index] for index in placement.mirrored if placement.homes[index]}
+        held = {
+            placement.shares.specs[index]
+            for index in placement.mirrored
+            if placement.shares.boxes[placement.rank][index]
+        }
         specs = [spec for spec in self._served if spec in held]
         placement.write_tensors(read_tensors(self.vllm_config.model_config.model, specs))
 
     def _reload_checkpoint(self) -> None:
         loader = get_model_loader(self.vllm_config.load_config)
+        self.from_checkpoint = True
         self.start_weight_update()
         self.receive_weights(Batch(loader.get_all_weights(self.model_config, self.model)))
         self.finish_weight_update()
+        self.from_checkpoint = False
 
     def _has_towers(self) -> bool:
         multimodal = self.model_config.multimodal_config
@@ -196,7 +206,8 @@ class Receiver(WeightTransferEngine):
 
     def _start_reload(self) -> None:
         if not self._reloading:
-            start_reload(self.model)
+            with self._keeping_layout():
+                start_reload(self.model)
             self._reloading = True
 
     def update_weights(self, update_info: dict[str, Any]) -> None:
@@ -214,7 +225,12 @@ class Receiver(WeightTransferEngine):
 
     def finish_weight_update(self) -> None:
         if self._reloading:
-            finish_reload(self.model, self.model_config, self.device)
+            with self._keeping_layout():
+                finish_reload(self.model, self.model_config, self.device)
+
+    def _keeping_layout(self) -> contextlib.AbstractContextManager[None]:
+        pushed = self.model is self.policy and not self.from_checkpoint
+        return self.plan.keeping_layout() if pushed else contextlib.nullcontext()
 
     def shutdown(self) -> None:
         if self.intake.member is not None:

@@ -21,7 +21,8 @@ from rollout.sync.geometry import Rect
 from rollout.sync.manifest import itemsize
 from rollout.sync.shares import Shares
 
-ALIGN = 8
+ALIGN = 16
+"""Of each piece in a round, so that a GPU can read it in vectors."""
 _LEAST_ROUNDS = 16
 """So that packing, sending and checking overlap even when the weights fill only a few buckets."""
 _SMALL_ROUND = 1 << 20

@@ -112,6 +112,23 @@ class Shares:
         needs = map(self.needs.__getitem__, self.spans[rank])
         return sum(rect.size * itemsize(self.specs[tensor].dtype) for _, tensor, rect in needs)
 
+    @functools.cached_property
+    def progress(self) -> list[float]:
+        """For each tensor, how far through their shares the ranks that hold it are when they reach it.
+
+        Sent in this order, tensors keep every rank busy. In the checkpoint's order the stages of a pipeline would
+        receive one after the other.
+        """
+        totals, reached, found = (
+            [*map(self.nbytes, range(self.ranks))],
+            [0] * self.ranks,
+            [0.0] * len(self.specs),
+        )
+        for rank, tensor, rect in self.needs:
+            found[tensor] = max(found[tensor], reached[rank] / totals[rank])
+            reached[rank] += rect.size * itemsize(self.specs[tensor].dtype)
+        return found
+
     def manifest(self, sums: Sums, specs: Sequence[TensorSpec]) -> WeightManifest:
         """The manifest of the tensors `specs`, from the checksums of all needs."""
         first, tensors = self._copies

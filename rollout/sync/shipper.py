@@ -65,7 +65,7 @@ class Shipper:
         self._supply, self._old, self.base = supply, self.base, None
         self._changes: list[Changes] = []
         self._inbound = self._route.receivers
-        self.outbox.begin(blocks, supply.views)
+        self.outbox.begin(blocks)
 
     def scan(self, cramped: bool, check: Check) -> bool:
         """Find what has changed since the base. Returns whether that is what `send` will send."""
@@ -95,7 +95,7 @@ class Shipper:
         supply, sender, outbox = self._supply, self._sender, self.outbox
         orders = [self._order(key, rank, direct) for rank in range(self._shares.ranks)]
 
-        def transmit() -> tuple[Sums | None, dict[str, SyncError]]:
+        def transmit() -> tuple[Sums, Sums | None, dict[str, SyncError]]:
             if changes := self._changes:
                 sizes = [each.sizes for each in changes]
                 sender.send(
@@ -107,17 +107,19 @@ class Shipper:
                 sender.send(engines, orders, outbox.schedule.sizes, outbox.round, check, overlap)
             if not engines:
                 outbox.pack_all(check)
-            return outbox.end(), sender.failures
+            return outbox.needs, outbox.end(), sender.failures
 
         def compare() -> dict[str, SyncError]:
             assert sums is not None
             found = {engine: self._mismatch(engine, sums) for engine in engines if engine not in failures}
             return {engine: failure for engine, failure in found.items() if failure}
 
-        parts, each_failures = zip(*supply.team.gather(transmit), strict=True)
+        needs, parts, each_failures = zip(*supply.team.gather(transmit), strict=True)
         failures = {engine: why for each in reversed(each_failures) for engine, why in each.items()}
-        sums = None if any(part is None for part in parts) else np.sum(parts, axis=0)
-        if sums is not None:
+        sums = None
+        if all(part is not None for part in parts):
+            sums = np.zeros(len(self._shares.needs), np.int64)
+            np.add.at(sums, np.concatenate(needs), np.concatenate(parts))
             failures |= supply.team.decide(compare)
         for engine, failure in failures.items():
             sender.links[engine].fail(failure)

@@ -12,8 +12,9 @@ import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -72,10 +73,14 @@ def allocate(nbytes: int, device: torch.device) -> Tensor:
     """Zeroed bytes on `device`. Host pages are huge where allowed, and are taken only when first written."""
     if device.type != "cpu" or not nbytes:
         return torch.zeros(nbytes, dtype=torch.uint8, device=device)
+    return torch.frombuffer(_map(nbytes), dtype=torch.uint8)
+
+
+def _map(nbytes: int) -> mmap.mmap:
     pages = mmap.mmap(-1, nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     if Path("/sys/kernel/mm/transparent_hugepage").exists():
         pages.madvise(mmap.MADV_HUGEPAGE)
-    return torch.frombuffer(pages, dtype=torch.uint8)
+    return pages
 
 
 def allocate_on_host(nbytes: int, sharers: int = 1, pinned: bool = False, shared: bool = False) -> Tensor:
@@ -83,7 +88,7 @@ def allocate_on_host(nbytes: int, sharers: int = 1, pinned: bool = False, shared
     if nbytes * sharers <= host_room() * _HOST_SHARE or not nbytes:
         if shared and nbytes:
             return allocate_shared(nbytes)
-        return pin(allocate(nbytes, HOST)) if pinned else allocate(nbytes, HOST)
+        return allocate_pinned(nbytes) if pinned else allocate(nbytes, HOST)
     log.warning("%.1f GiB of weights do not fit in host memory, and go to a temporary file", nbytes / 2**30)
     with tempfile.TemporaryFile() as file:
         os.posix_fallocate(
@@ -109,18 +114,25 @@ def descriptor_of(data: Tensor) -> int | None:
     return _descriptors.get(data.untyped_storage().data_ptr()) if data.is_cpu else None
 
 
-def pin(data: Tensor) -> Tensor:
-    """Let a GPU copy to and from these host bytes by itself. torch's allocator would round up to a power of two."""
-    if len(data):
-        runtime = torch.cuda.cudart()
-        torch.cuda.check_error(runtime.cudaHostRegister(data.data_ptr(), len(data), 0))
-        # The finaliser holds the storage, so the pages are still mapped when it runs.
-        weakref.finalize(data, _unpin, data.untyped_storage()).atexit = False
+def allocate_pinned(nbytes: int) -> Tensor:
+    """Zeroed host bytes that a GPU can reach by itself, for as long as any view of them lives.
+
+    torch's own allocator would round up to a power of two, and never give them back.
+    """
+    if not nbytes:
+        return allocate(0, HOST)
+    pages = _map(nbytes)
+    owner = np.frombuffer(pages, np.uint8)  # every view's storage holds this, and this holds the pages
+    data = torch.from_numpy(owner).zero_()
+    runtime = torch.cuda.cudart()
+    torch.cuda.check_error(runtime.cudaHostRegister(data.data_ptr(), nbytes, 0))
+    weakref.finalize(owner, _unpin, runtime, data.data_ptr(), pages).atexit = False
     return data
 
 
-def _unpin(storage: torch.UntypedStorage) -> None:
-    torch.cuda.cudart().cudaHostUnregister(storage.data_ptr())
+def _unpin(runtime: Any, address: int, pages: mmap.mmap) -> None:
+    """It is given the pages so that they are still mapped."""
+    runtime.cudaHostUnregister(address)
 
 
 def image_bytes(shares: Shares, rank: int) -> int:
@@ -149,9 +161,10 @@ class Space:
         """It makes an image only if `staged`, and if it is given none."""
         size = min(buffer_size(bucket_bytes), nbytes)
         if where != "none" and staged and image is None:
-            image = allocate(nbytes, device if where == "device" else HOST).zero_()  # takes the pages now
-            if image.device != device:
-                pin(image)
+            pinned = where == "host" and device.type == "cuda"
+            image = (
+                allocate_pinned(nbytes) if pinned else allocate(nbytes, device).zero_()
+            )  # takes the pages now
         return cls((allocate(size, device), allocate(size, device)), image)
 
 

@@ -58,7 +58,7 @@ class Supply:
     open_pass: Callable[[], contextlib.AbstractContextManager[Iterator[Tensor]]]
     """Gives a matrix for each of this rank's holdings."""
     views: bool
-    """A pass only makes views, so one more costs little, and each matrix stays valid after the next."""
+    """A pass only makes views, so one more costs little."""
     gathers: bool = False
     """A pass runs collectives on the trainer's own group."""
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from rollout.errors import WeightsError
 from rollout.models.layout import TensorSpec
-from rollout.sync.checksum import Part
+from rollout.sync.parts import Descriptions, describe_packed
 from rollout.sync.route import Piece
 
 NamedTensors = Iterable[tuple[str, Tensor]]
@@ -50,29 +50,24 @@ def refuse_unless_finite(tensor: Tensor, spec: TensorSpec) -> None:
         raise WeightsError(f"{spec.name} holds NaN or infinity once cast to {spec.dtype}")
 
 
-def parts_in(data: Tensor, pieces: Sequence[Piece], specs: Sequence[TensorSpec]) -> list[Part]:
+def views_in(data: Tensor, pieces: Sequence[Piece], specs: Sequence[TensorSpec]) -> list[Tensor]:
     """The pieces of a round, as views of its bytes."""
     typed = {
         name: data.view(getattr(torch, name)) for name in {specs[piece.tensor].dtype for piece in pieces}
     }
-    parts = []
+    views = []
     for tensor, rect, *_, start in pieces:
         flat = typed[specs[tensor].dtype]
         offset = flat.storage_offset() + start // flat.element_size()
-        parts.append(
-            Part(flat.as_strided((rect.rows, rect.cols), (rect.cols, 1), offset), rect.row, rect.col)
-        )
-    return parts
+        views.append(flat.as_strided((rect.rows, rect.cols), (rect.cols, 1), offset))
+    return views
 
 
-class RoundViews:
-    """Remembers each round's `parts_in`, since a rank uses the same memory in every sync."""
-
-    def __init__(self, rounds: Sequence[Sequence[Piece]], specs: Sequence[TensorSpec]) -> None:
-        self._rounds, self._specs = rounds, specs
-        self._parts: dict[tuple[int, int], list[Part]] = {}
-
-    def parts(self, number: int, data: Tensor) -> list[Part]:
-        if (key := (number, data.data_ptr())) not in self._parts:
-            self._parts[key] = parts_in(data, self._rounds[number], self._specs)
-        return self._parts[key]
+def describe_round(
+    pieces: Sequence[Piece], specs: Sequence[TensorSpec], test_finite: bool = False
+) -> Descriptions:
+    """The pieces of a round, by their offsets in its bytes."""
+    dtypes = [getattr(torch, specs[piece.tensor].dtype) for piece in pieces]
+    return describe_packed(
+        [each.start for each in pieces], [each.rect for each in pieces], dtypes, test_finite
+    )

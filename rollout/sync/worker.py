@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
+import threading
 import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
@@ -36,8 +37,9 @@ if TYPE_CHECKING:
 
 _SLICE_S = 0.1
 _BATCH_BYTES = 1 << 30
-_HEAD_START_S = 0.015
-"""On a CPU the first step outlasts a read-back, and the two at once would hold up the answer to the trainer."""
+_READ_BACK_S = 0.1
+"""How long a paused GPU engine waits for its read-back. That keeps the GPU as busy as a step does, and once the engine
+decodes, asking for the result takes up to two steps."""
 
 
 class WorkerSteps:
@@ -179,19 +181,23 @@ class WorkerSteps:
 
     # After any load.
 
-    def begin_read_back(self, version: int) -> None:
-        """It runs on a thread, so that the engine can decode meanwhile."""
+    def begin_read_back(self, version: int) -> bytes | None:
+        """It runs on a thread, so that the engine can decode meanwhile. Returns the checksums if it has passed."""
         staging.drain(self.placement.device)
-        held, sums = self._witness.version, self.receiver.expected_sums(version)
+        held, sums, ended = self._witness.version, self.receiver.expected_sums(version), threading.Event()
 
         def read() -> Sums:
-            if self.placement.device.type == "cpu":
-                time.sleep(_HEAD_START_S)
             if held != version or sums is None:
                 raise Corrupt(f"it has not loaded version {version}")
             return self.receiver.read_back.run(sums)
 
-        self._reading_back = spawn("read-back", read)
+        self._reading_back = reading = spawn("read-back", read)
+        reading.add_done_callback(lambda _: ended.set())
+        passed = (
+            ended.wait(_READ_BACK_S if self.placement.device.type == "cuda" else 0)
+            and not reading.exception()
+        )
+        return self.read_back() if passed else None
 
     def read_back(self) -> bytes | None:
         """The checksums that the model's parameters have, once they are known to be right."""
@@ -232,7 +238,7 @@ class WorkerSteps:
         )
 
     def begin_checkpoint(self) -> None:
-        self._open_update(False)
+        self._open_update(False, from_checkpoint=True)
         self.placement.sums, self._not_original = None, self.receiver.optional
         self._reading = self._load_checkpoint(False)
 
@@ -269,7 +275,8 @@ class WorkerSteps:
             self._restore_draft()
         self._witness.version = version
 
-    def _open_update(self, draft: bool) -> None:
+    def _open_update(self, draft: bool, from_checkpoint: bool = False) -> None:
+        self.receiver.from_checkpoint = from_checkpoint
         if draft:
             self._draft_pushed = self._draft_torn = True
             self.worker.start_draft_weight_update()

@@ -1,6 +1,7 @@
-"""Test bodies that hold on any device. A subclass sets `device`. On a CPU they run with and without its kernels."""
+"""Test bodies that hold on any device. A subclass sets `device`."""
 
 import itertools
+import math
 import os
 import random
 import signal
@@ -13,10 +14,12 @@ import torch.distributed as dist
 from rollout.errors import SyncError, WeightsError
 from rollout.models.fp8 import Fp8
 from rollout.models.layout import TensorSpec
-from rollout.sync import checksum, kept
-from rollout.sync.checksum import Part, checksums
+from rollout.sync import kept
 from rollout.sync.geometry import Rect, whole
+from rollout.sync.parts import INTERLEAVE, Part, describe, describe_packed, narrow
+from rollout.sync.route import padded
 from rollout.sync.shares import Corrupt, Shares
+from rollout.sync.table import Table, checksums
 from rollout.sync.transports.channel import Channel
 from tests.gpu.rig import PATIENCE_S, SPECS, Rank, Rig, Trainer, masters, nudged, split, verified
 
@@ -65,15 +68,9 @@ def random_layout(chance, specs, ranks):
     return held
 
 
-class OnDevice:
+class ChecksumCases:
     device: str
 
-    @pytest.fixture(autouse=True, params=["torch", "host kernels"])
-    def kernels(self, request, monkeypatch):
-        monkeypatch.setattr(checksum, "HOST_KERNEL_BYTES", 2**62 if request.param == "torch" else 1)
-
-
-class ChecksumCases(OnDevice):
     def noise(self, *shape, dtype=torch.bfloat16):
         return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(self.device, dtype)
 
@@ -125,7 +122,7 @@ class ChecksumCases(OnDevice):
     def test_a_value_that_is_not_finite_is_refused_by_name(self, name, value, delta):
         tensors = masters(0, self.device)
         with Rig() as rig:
-            trainer = rig.local(Trainer, split(SPECS, 2), device=self.device, views=value > 0)
+            trainer = rig.local(Trainer, split(SPECS, 2), device=self.device)
             trainer.send("fine", tensors)
             tensors[name][(-1,) * tensors[name].ndim] = value
             with pytest.raises(WeightsError, match=f"{name} holds NaN or infinity"):
@@ -141,7 +138,114 @@ class ChecksumCases(OnDevice):
                 trainer.send("broken", {"w": 7e4 * ones})
 
 
-class WireCases(OnDevice):
+class TableCases:
+    device: str
+
+    @staticmethod
+    def random_part(chance, memory):
+        """Somewhere in `memory`: plain, transposed or interleaved, and with rows that are aligned or not."""
+        rows, cols = chance.choice([1, 5, 70, 130]), chance.choice([1, 7, 48, 272])
+        interleaved = chance.choice([None, 0, 1]) if memory.element_size() <= 2 else chance.choice([None, 0])
+        transposed = interleaved == 1 or (memory.element_size() <= 2 and chance.random() < 0.3)
+        pad, start = chance.choice([(0, 0), (16, 32), (3, 1)])
+        strides = (1, 2 * rows + INTERLEAVE + pad) if transposed else (cols + pad, 1)
+        view = memory.as_strided((rows, cols), strides, start)
+        return Part(view, chance.randrange(5000), chance.randrange(50), interleaved)
+
+    def random_round(self, seed):
+        """Parts in memories of their own, and a round that holds a rectangle of each."""
+        chance, generator = random.Random(seed), torch.Generator().manual_seed(seed)
+
+        def noise(count):
+            return torch.randint(256, (count,), generator=generator, dtype=torch.uint8).to(self.device)
+
+        dtypes = chance.choices([torch.int16, torch.int16, torch.int8, torch.int32], k=4)
+        memories = [noise(200_000 * dtype.itemsize).view(dtype) for dtype in dtypes]
+        parts, rects, starts = [self.random_part(chance, memory) for memory in memories], [], [0]
+        for part in parts:
+            top, left = (chance.choice([0, 0, chance.randrange(size)]) for size in part.data.shape)
+            rects.append(
+                Rect(part.row + top, len(part.data) - top, part.col + left, part.data.shape[1] - left)
+            )
+            starts.append(padded(starts[-1] + rects[-1].size * part.data.element_size()))
+        packed, device = describe_packed(starts[:-1], rects, dtypes), memories[0].device
+
+        def written(data):
+            """By torch, to copies of the memories."""
+            for part, memory, rect, start in zip(parts, memories, rects, starts, strict=False):
+                view = memory.clone().as_strided(
+                    part.data.shape, part.data.stride(), part.data.storage_offset()
+                )
+                values = (twin := part._replace(data=view)).read().clone()
+                piece = data[start:].view(memory.dtype)[: rect.size].view(rect.rows, rect.cols)
+                values[rect.row - part.row :, rect.col - part.col :] = piece
+                twin.write(values)
+                yield view.as_strided(memory.shape, (1,), 0)
+
+        tables = Table(packed, device), Table(narrow(describe(parts), packed), device)
+        return *tables, noise(starts[-1]), parts, memories, written
+
+    def sums(self, table, buffer=None):
+        sums = torch.zeros(table.count, dtype=torch.int64, device=self.device)
+        table.add_checksums(sums, buffer)
+        return sums
+
+    @pytest.mark.parametrize("seed", range(12))
+    def test_a_copy_writes_its_parts_and_nothing_else_and_keeps_their_checksums(self, seed):
+        packed, targets, data, parts, memories, written = self.random_round(seed)
+        expected = list(written(data))
+        packed.copy_to(targets, data)
+        assert all(map(torch.equal, memories, expected))
+        assert self.sums(targets).equal(self.sums(packed, data))
+        by_python = [mix64_in_python(part.read(), part.row, part.col) for part in parts]
+        assert [value % 2**64 for value in checksums(parts).tolist()] == by_python
+
+    @pytest.mark.parametrize("seed", range(12))
+    def test_a_patch_foretells_its_checksums_and_then_writes_what_a_copy_would(self, seed):
+        packed, targets, data, _, memories, written = self.random_round(seed)
+        packed.copy_to(targets, data)
+        words, chance = data.view(torch.int16), random.Random(seed)
+        places = sorted(chance.sample(range(len(words)), len(words) // chance.choice([1, 3, 50])))
+        places, before, sums = (
+            torch.tensor(places, device=self.device),
+            list(written(data)),
+            self.sums(targets),
+        )
+        words[places] ^= -32767
+        changes = torch.stack([places.short(), (places >> 16).short(), words[places]], 1).flatten()
+        packed.patch(targets, changes, sums)
+        assert sums.equal(self.sums(packed, data)) and all(map(torch.equal, memories, before))
+        expected = list(written(data))
+        packed.patch(targets, changes, None)
+        assert all(map(torch.equal, memories, expected))
+
+    @pytest.mark.parametrize("seed", range(4))
+    def test_a_patch_of_noise_writes_nothing_outside_its_parts(self, seed):
+        packed, targets, data, _, memories, written = self.random_round(seed)
+        expected, noise = list(written(data)), data.view(torch.int16)[: len(data) // 6 * 3].clone()
+        noise[1::3] %= 3
+        noise[1::6] -= 1
+        packed.patch(targets, noise, None)
+        packed.copy_to(targets, data)
+        assert all(map(torch.equal, memories, expected))
+
+    @pytest.mark.parametrize(
+        "dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64, torch.float8_e4m3fn]
+    )
+    def test_just_the_parts_that_are_not_finite_are_marked(self, dtype):
+        most = torch.finfo(dtype).max  # in a wide type, its lower words look like NaN
+        values = torch.tensor([most, -most, 0, math.nan, math.inf, -math.inf], dtype=torch.float64)
+        data = torch.zeros(6, 3, 272, dtype=torch.float64)
+        data[:, 2, 270] = values[[0, 1, 2, 3, 3, 3]] if dtype.itemsize == 1 else values
+        data, size = data.to(dtype).to(self.device), 3 * 272 * dtype.itemsize
+        parts = describe_packed(range(0, 6 * size, size), [Rect(0, 3, 0, 272)] * 6, [dtype] * 6, True)
+        sums, broken = torch.zeros(2, 6, dtype=torch.int64, device=self.device)
+        Table(parts, data.device).add_checksums(sums, data, broken)
+        assert broken.tolist() == [0, 0, 0, 1, 1, 1]
+
+
+class WireCases:
+    device: str
     transport: str
     """That of the one-rank group. Two ranks never use NCCL, since they share the one GPU."""
 
@@ -180,12 +284,11 @@ class WireCases(OnDevice):
                 assert all(rank.holds(tensors) for rank in ranks)
 
     @pytest.mark.parametrize("dense", [0, 5, 19])
-    @pytest.mark.parametrize("views", [False, True])
-    def test_a_search_that_gives_up_midway_goes_on_as_a_full_push(self, dense, views):
+    def test_a_search_that_gives_up_midway_goes_on_as_a_full_push(self, dense):
         specs = [TensorSpec(f"t{i:02}", (64, 64), "bfloat16") for i in range(20)]
         shares, tensors = split(specs, 1), masters(0, self.device, specs)
         with Rig() as rig:
-            trainer = rig.local(Trainer, shares, device=self.device, bucket=1 << 13, views=views)
+            trainer = rig.local(Trainer, shares, device=self.device, bucket=1 << 13)
             ranks = [rig.local(Rank, shares, 0, self.device, "device", "engine", 1 << 13)]
             rig.connect(trainer, ranks)
             rig.push(trainer, ranks, tensors)
@@ -198,7 +301,7 @@ class WireCases(OnDevice):
     @pytest.mark.parametrize("seed", range(12))
     def test_any_mix_of_updates_gives_the_trainers_bits_and_digest(self, seed, tmp_path):
         chance = random.Random(seed)
-        dtypes = ["bfloat16"] * 4 + ["float32", "float16", "int64"] + ["float8_e4m3fn"] * (seed % 6 == 5)
+        dtypes = ["bfloat16"] * 4 + ["float32", "float16", "int64"] + ["float8_e4m3fn"] * (seed % 3 == 2)
         shapes = [
             tuple(chance.choice([1, 2, 5, 37, 64]) for _ in range(chance.randint(0, 3))) for _ in range(7)
         ]
@@ -218,9 +321,7 @@ class WireCases(OnDevice):
         with Rig() as rig:
             layout = random_layout(chance, specs, chance.randint(1, 3))
             boxes = [[(i, box) for i, spec in enumerate(specs) for box in own[spec.name]] for own in layout]
-            trainer = rig.local(
-                Trainer, shares, device=self.device, boxes=boxes, bucket=bucket, views=seed % 2
-            )
+            trainer = rig.local(Trainer, shares, device=self.device, boxes=boxes, bucket=bucket)
             plain, ranks = rig.local(Trainer, split(specs, 1)), new_engine()
             rig.connect(trainer, ranks)
             steps = chance.sample(["staged", "direct", "peer", "kept", "too many", "nothing"], 6)
@@ -238,7 +339,7 @@ class WireCases(OnDevice):
                 else:
                     tensors = nudged(tensors, number, {"delta": 0.005, "too many": 0.9, "nothing": 0}[step])
                     rig.push(trainer, ranks, tensors, delta=True)
-                    if all(spec.dtype != "float8_e4m3fn" for spec in specs) and step != "delta":
+                    if step != "delta":
                         assert trainer.was_delta == (step == "nothing")
                 plain.send("unsharded, on the host", {name: tensor.cpu() for name, tensor in tensors.items()})
                 assert all(rank.holds(tensors) for rank in ranks), step
@@ -308,7 +409,7 @@ class WireCases(OnDevice):
             if wrong == "engine's base":
                 rank.placement.sums = rank.placement.sums + 1
             elif wrong == "engine's weights":
-                rank.placement.homes[0][0].mul_(2)
+                rank.placement.parts[0].data.mul_(2)
             else:  # it takes the new weights for the old, and so would send nothing
                 other = rig.local(Trainer, shares)
                 other.send("key", tensors)
@@ -345,7 +446,8 @@ class WireCases(OnDevice):
                     verified([rank], trainer.manifest)
 
 
-class SharedMemoryCases(OnDevice):
+class SharedMemoryCases:
+    device: str
     transport: str
 
     @pytest.mark.parametrize("direct", [True, False])

@@ -15,7 +15,7 @@ import torch
 
 from rollout.models.layout import TensorSpec
 from rollout.sync import kept, lending, staging
-from rollout.sync.geometry import blocks_of, extent, rects_of, slices, whole
+from rollout.sync.geometry import Rect, blocks_of, extent, rects_of, slices, whole
 from rollout.sync.intake import Intake
 from rollout.sync.kept_reader import load_kept
 from rollout.sync.placement import Placement
@@ -99,13 +99,10 @@ class Rank:
         self.rank, self.shares, self.bucket, device = rank, shares, bucket, indexed(torch.device(device))
 
         def home(box, dtype):
-            margin = 2 if dtype.startswith("float8") else 1  # a delta needs whole 16-bit words
             wider = torch.zeros(
-                [size + 2 * margin for size in extent(box)], dtype=getattr(torch, dtype), device=device
+                [size + 2 for size in extent(box)], dtype=getattr(torch, dtype), device=device
             )
-            return (
-                wider[(slice(margin, -margin),) * len(box)] if len(box) < 3 else wider.new_zeros(extent(box))
-            )
+            return wider[(slice(1, -1),) * len(box)] if len(box) < 3 else wider.new_zeros(extent(box))
 
         live = {
             name: [home(box, dtype) for box in boxes]
@@ -154,12 +151,15 @@ class Rank:
     def holds(self, tensors):
         """Whether its boxes have the bits of these tensors once cast. A number stands for `masters` of it."""
         tensors = masters(tensors) if isinstance(tensors, int) else tensors
-        each = zip(self.shares.specs, self.shares.boxes[self.rank], self.placement.homes, strict=True)
-        return all(
-            same_bits(home, tensors[name][slices(box)].to(getattr(torch, dtype)))
-            for (name, _, dtype), boxes, homes in each
-            for box, home in zip(boxes, homes, strict=True)
-        )
+        specs = self.shares.specs
+
+        def expected(tensor, rect):
+            name, shape, dtype = specs[tensor]
+            (matrix,) = blocks_of(tensors[name], whole(shape), shape)
+            return rect.within(Rect(0, len(matrix), 0, matrix.shape[1]), matrix).to(getattr(torch, dtype))
+
+        pairs = zip(self.placement.needs, self.placement.parts, strict=True)
+        return all(same_bits(part.read(), expected(need.tensor, need.rect)) for need, part in pairs)
 
     def close(self):
         until(lambda: self.intake.leave(0.1))
@@ -208,7 +208,6 @@ class Trainer:
         boxes=None,
         bucket=BUCKET,
         transport="gloo",
-        views=False,
     ):
         specs, self.shares, self.transport = shares.specs, shares, transport
         self.boxes = boxes or [[(index, whole(spec.shape)) for index, spec in enumerate(specs)]]
@@ -218,7 +217,7 @@ class Trainer:
             [Holding(i, r) for i, box in own for r in rects_of(box, specs[i].shape)] for own in self.boxes
         ]
         self.supplies = [
-            Supply(team, specs, holdings, [None] * len(teams), self.device, contextlib.nullcontext, views)
+            Supply(team, specs, holdings, [None] * len(teams), self.device, contextlib.nullcontext, False)
             for team in teams
         ]
         self.senders = [
@@ -250,8 +249,7 @@ class Trainer:
                     action()
                 fleeting = tensors[name][slices(box)].clone()
                 yield from blocks_of(fleeting, box, shape)
-                if not self.supplies[rank].views:
-                    fleeting.zero_()  # a block need be valid only until the next is pulled
+                fleeting.zero_()  # a block need be valid only until the next is pulled
 
         def push(rank):
             shipper = self.shippers[rank]

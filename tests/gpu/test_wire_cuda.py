@@ -4,7 +4,6 @@ import torch
 from rollout.sync import staging
 from rollout.sync.transports import choose_transport
 from rollout.sync.transports.channel import device_uuid
-from rollout.sync.warm_up import warm_up
 from tests.gpu import cases
 from tests.gpu.rig import SPECS, Rank, Rig, Trainer, split
 
@@ -41,7 +40,6 @@ def test_host_staging_and_the_shadow_are_pinned():
         trainer = rig.local(Trainer, split(SPECS, 2), device="cuda")
         for memory in (rank.intake.space.image, trainer.shippers[0].outbox.shadow):
             assert memory.is_cpu and memory.is_pinned()
-        warm_up(rank.placement)
 
 
 def test_syncs_share_one_stream_that_torch_never_deals_to_decoding():

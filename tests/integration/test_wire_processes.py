@@ -51,10 +51,6 @@ class TestWire(cases.WireCases):
 class TestSharedMemory(cases.SharedMemoryCases):
     device, transport = "cpu", "shm"
 
-    @pytest.fixture(autouse=True)
-    def kernels(self):
-        """These cases do not depend on them, so they run once."""
-
 
 @MODES
 @pytest.mark.parametrize(("blow", "timeout_s"), [(signal.SIGKILL, NEVER_S), (signal.SIGSTOP, SHORT_S)])

@@ -18,7 +18,7 @@ from rollout.models.headers import read_tensors
 from rollout.protocol.messages import Launch
 from rollout.sync.geometry import whole
 from rollout.sync.shares import Corrupt
-from tests.gpu.rig import PATIENCE_S, Rig, Trainer, nudged, until
+from tests.gpu.rig import PATIENCE_S, Rank, Rig, Trainer, nudged, until
 from tests.rehearsal.pretend import TensorsOnCpu
 
 
@@ -159,8 +159,8 @@ def _missed_flips(steps, model):
     return missed
 
 
-def _push(steps, tensors):
-    """A full push of weights that are nearly these, and then a delta. Returns whether that went as a delta."""
+def _push(steps, tensors, folder):
+    """A full push of weights that are nearly these, and then a delta. Returns the trainer, and its kept copy."""
     shares = steps.placement.shares
     boxes = [[(shares.index[name], whole(tuple(tensor.shape))) for name, tensor in tensors.items()]]
     with Rig() as rig:
@@ -173,7 +173,24 @@ def _push(steps, tensors):
             steps.load(key, version)
             _read_back(steps, version)
         until(steps.leave)
-    return trainer.was_delta
+    return trainer, trainer.keep(folder)
+
+
+def _restores(steps, trainer, kept, tensors, old):
+    """Lend the weights, go back to the checkpoint, and load the kept copy. Returns what came out wrong."""
+    model, shares = steps.worker.get_model(), steps.placement.shares
+    with Rig() as rig:
+        (peer := rig.local(Rank, shares, bucket=200_000)).borrow(steps)
+        wrong = [] if peer.holds(tensors) else ["the loan"]
+    steps.begin_checkpoint()
+    until(steps.read)
+    steps.complete_checkpoint()
+    _read_back(steps, 0)
+    wrong += [name for name, parameter in model.named_parameters() if not parameter.equal(old[name][0])]
+    steps.begin_kept([kept], trainer.manifest.encode())
+    until(steps.read)
+    steps.complete(2)
+    return wrong
 
 
 def _with_lora(vllm_config, model):
@@ -211,7 +228,7 @@ def _load_adapter(slots, specs, folder):
     return names
 
 
-def update(config, pushed: str, expected: str):
+def update(config, pushed: str, expected: str, restores=False):
     """Load the service's model cold, push the tensors in a file, and hold it against a cold load of `expected`."""
     from rollout.sync.receiver import Join, Receiver
     from rollout.sync.worker import WorkerSteps
@@ -227,13 +244,15 @@ def update(config, pushed: str, expected: str):
         )
         vars(worker).update({call: getattr(receiver, call) for call in calls})
         worker.init_weight_transfer_engine = lambda info: receiver.init_transfer_engine(Join(**info))
+        worker.get_model = lambda: model
         steps = WorkerSteps(worker)
         adaptable = steps.adapters and _load_adapter(
             steps.adapters, steps.placement.shares.specs, Path(pushed).parent
         )
         stack.enter_context(receiver.base_layers.alone())  # as `WorkerSteps.run` does
         _read_back(steps, 0)
-        was_delta = _push(steps, torch.load(pushed))
+        trainer, kept = _push(steps, tensors := torch.load(pushed), Path(pushed).parent)
+        wrongly_restored = _restores(steps, trainer, kept, tensors, old) if restores else None
         shares = steps.placement.shares
         digest = shares.manifest(
             _read_back(steps, 2), [shares.specs[i] for i in receiver.read_back.tensors]
@@ -255,7 +274,8 @@ def update(config, pushed: str, expected: str):
         "unchanged": [name for name, parameter in parameters.items() if parameter.equal(old[name][0])],
         # A CUDA graph holds on to addresses. vLLM replaces only its host copies of scales.
         "moved": [n for n, t in ours.items() if t.data_ptr() != old[n][1] and not n.endswith("_scale_cpu")],
-        "delta": was_delta,
+        "delta": trainer.was_delta,
+        "wrongly_restored": wrongly_restored,
         "refusal": receiver.refusal,
         "routers": receiver.routers is not None,
         "fp8": [name for name, parameter in model.named_parameters() if parameter.element_size() == 1],
@@ -263,12 +283,16 @@ def update(config, pushed: str, expected: str):
         "unread": receiver.read_back.unread,
         "missed_flips": missed,
         "runs_as_loaded": receiver.plan.runs_as_loaded,
+        "mirrored": [
+            shares.specs[i].name for i in steps.placement.mirrored if i in receiver.read_back.tensors
+        ],
+        "interleaved": list(receiver.plan.interleaved),
         "planned": 1 - len(receiver.plan.unplanned()) / len(receiver.plan._specs),
         "in_place": len(receiver.plan.live) / len(receiver.plan._specs),
     }
 
 
-def update_deriving(how, *args):
+def update_deriving(how, *args, **options):
     """`update`, of a model whose norms keep a copy of their weight."""
     from vllm.model_executor.layers.layernorm import RMSNorm
 
@@ -277,4 +301,11 @@ def update_deriving(how, *args):
         norm.kept = weight + 1 if how == "torch" else torch.tensor(weight.data.view(torch.uint8).numpy())
 
     with mock.patch.object(RMSNorm, "process_weights_after_loading", derive, create=True):
-        return update(*args)
+        return update(*args, **options)
+
+
+def update_interleaved_otherwise(*args, **options):
+    """`update`, with a kernel for experts that wants a layout which we do not know."""
+    name = "vllm.model_executor.layers.fused_moe.oracle.unquantized.interleave_w13_up_gate_for_flashinfer_cutedsl_sm90"
+    with mock.patch(name, lambda weight: weight.flip(1)):
+        return update(*args, **options)

@@ -43,14 +43,15 @@ def whole_model(name, folder):
     return model
 
 
-def synced(cuda, tmp_path, old, trainer, expected, deriving=None, lora=None, **engine_args):
+def synced(
+    cuda, tmp_path, old, trainer, expected, update=(on_cuda.update,), lora=None, restores=False, **engine_args
+):
     config = ServiceConfig(
         model=old, lora=lora, max_model_len=512, sync={"bucket_mb": 0.2}, engine_args=engine_args
     )
     source = open_source(trainer, cuda(on_cuda.layout_of, config))
     torch.save({name: tensor.clone() for name, tensor in source.tensors()}, tmp_path / "pushed")
-    update = (on_cuda.update_deriving, deriving) if deriving else (on_cuda.update,)
-    return cuda(*update, config, str(tmp_path / "pushed"), expected)
+    return cuda(*update, config, str(tmp_path / "pushed"), expected, restores=restores)
 
 
 @EACH
@@ -71,8 +72,13 @@ def test_an_update_equals_a_cold_load_of_the_new_weights(cuda, published, tmp_pa
         given.take(version, source, trainer)
     assert [given.of(v, result["digest"]) == result["digest"] for v in range(3)] == [True, True, False]
     assert result["runs_as_loaded"] == (
-        name in {"Llama 3", "Qwen3", "Qwen2.5-VL", "SmolVLM", "Qwen3-VL", "Gemma 3 1B", "Gemma 3"}
+        name
+        in {"Llama 3", "Qwen3", "Qwen2.5-VL", "SmolVLM", "Qwen3-VL", "Gemma 3 1B", "Gemma 3"}
+        | {"Qwen3 MoE", "Qwen3-VL MoE"}
     )
+    assert not [
+        each for each in result["mirrored"] if not re.search(r"conv1d|dt_bias|A_log|mlp\.gate\.", each)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -87,6 +93,7 @@ def test_an_fp8_update_equals_a_cold_load_of_the_new_weights_quantised(cuda, tmp
         fp8_copy.write(FAMILIES[name].save(tmp_path / age, seed, **wide), tmp_path / f"{age}-fp8", Fp8())
     trainer = whole_model(name, tmp_path / "new")
     result = synced(cuda, tmp_path, tmp_path / "old-fp8", trainer, tmp_path / "new-fp8")
+    assert not [each for each in result["mirrored"] if "experts" in each and "scale" not in each]
     assert result["refusal"] is None and len(result["fp8"]) >= 6
     assert (result["unlike_cold"], result["moved"]) == ([], [])
     assert not [each for each in result["unchanged"] + result["missed_flips"] if "weight" in each]
@@ -114,7 +121,7 @@ def test_what_a_layer_derives_from_a_weight_that_stays_in_place_is_derived_again
     cuda, published, tmp_path, how
 ):
     old, new = published("Qwen3", 0), published("Qwen3", 1)
-    result = synced(cuda, tmp_path, old, whole_model("Qwen3", new), new, deriving=how)
+    result = synced(cuda, tmp_path, old, whole_model("Qwen3", new), new, (on_cuda.update_deriving, how))
     assert result["in_place"] == 1 and not result["runs_as_loaded"]
     assert result["unlike_cold"] == [] and result["moved"]  # only the derived tensors are made anew
 
@@ -181,7 +188,29 @@ def test_experts_that_start_at_zero_still_take_a_delta_in_the_layout_of_their_ke
     tensors = load_file(old / "model.safetensors")
     save_file({n: t * ("experts" not in n) for n, t in tensors.items()}, old / "model.safetensors")
     result = synced(cuda, tmp_path, str(old), whole_model("Qwen3 MoE", new), new)
-    assert result["delta"] and result["in_place"] < 1 and result["unlike_cold"] == []
+    assert result["delta"] and result["interleaved"] and result["unlike_cold"] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "width"),
+    [("Qwen3 MoE", 96), ("Qwen3 MoE", 80), ("Qwen3-VL MoE", 96), ("Qwen3.5 MoE", 80), ("DeepSeek V3", 80)],
+)
+def test_interleaved_experts_take_every_kind_of_load_in_place_even_if_padded(cuda, tmp_path, name, width):
+    old, new = (
+        FAMILIES[name].save(tmp_path / str(seed), seed, moe_intermediate_size=width) for seed in (0, 1)
+    )
+    result = synced(cuda, tmp_path, old, whole_model(name, new), new, restores=not FAMILIES[name].has_vision)
+    assert result["interleaved"] and result["delta"] and not result["wrongly_restored"]
+    assert not [each for each in result["mirrored"] if "experts" in each]
+    assert (result["unlike_cold"], result["missed_flips"], result["moved"]) == ([], [], [])
+
+
+def test_experts_in_a_layout_that_we_do_not_know_go_through_the_mirror(cuda, published, tmp_path):
+    old, new = published("Qwen3 MoE", 0), published("Qwen3 MoE", 1)
+    update = (on_cuda.update_interleaved_otherwise,)
+    result = synced(cuda, tmp_path, old, whole_model("Qwen3 MoE", new), new, update, restores=True)
+    assert result["mirrored"] and result["delta"]
+    assert (result["interleaved"], result["unlike_cold"], result["wrongly_restored"]) == ([], [], [])
 
 
 def test_the_comparison_sees_one_stale_expert(cuda, published, tmp_path):

@@ -35,6 +35,10 @@ class TestChecksums(cases.ChecksumCases):
     device = "cpu"
 
 
+class TestTables(cases.TableCases):
+    device = "cpu"
+
+
 @SEEDS
 def test_a_boxs_blocks_are_its_rectangles_of_the_tensors_matrix(seed):
     chance = random.Random(seed)

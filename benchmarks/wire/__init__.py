@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import dataclasses
 import gc
 import itertools
 import multiprocessing
@@ -12,13 +13,24 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from benchmarks import large_models
+from benchmarks.common import judged
 from benchmarks.wire import layouts
 from benchmarks.wire.cluster import Cluster, simulate
+from benchmarks.wire.rates import Rates
 from rollout import ServiceConfig
 from tests.rehearsal import pretend
 
-_SETTLE_S, _FROZEN_S = 1.0, 100.0
+_SETTLE_S = 0.5
+_SENDERS, _RANKS, _FLEETS = 32, 8, (4, 16, 64)
+_TARGETS = {
+    "70b": {"wait_s": 1.0, "silence_s": 0.1, "delta_silence_s": 0.1},
+    "235b": {"wait_s": 3.2, "silence_s": 1.5, "delta_silence_s": 0.3},
+}
+_STEPS_KEPT = 0.8
+_SHIPPED = Path(__file__).parents[2] / "configs/h100-235b.yaml"
 
 
 def _longest_gap(times: Sequence[float], began: float, ended: float) -> float:
@@ -68,37 +80,96 @@ async def timed_sync(cluster: Cluster, changed: float = 1.0, **options: Any) -> 
     }
 
 
-async def beside_a_frozen_trainer(cluster: Cluster, after_s: float) -> dict[str, Any]:
-    """The trainer freezes that long into a sync, for less than the sync's deadline."""
-    sync = asyncio.ensure_future(cluster.sync(delta=False))
-    await asyncio.sleep(after_s)
+async def freeze_the_trainer(cluster: Cluster) -> None:
+    """Begin a sync, and freeze every rank of the trainer once the first has launched its third round."""
+    counts = cluster.trainers[0].gpu.counts
+    launches, sync = counts["nccl_launches"], asyncio.ensure_future(cluster.sync(delta=False))
+    while counts["nccl_launches"] < launches + 3 * len(cluster.engines):  # noqa: ASYNC110 - the clock is virtual
+        await asyncio.sleep(0.001)
     for process in cluster.trainers:
         process.frozen = True
-    began, engines = cluster.clock.now, set(cluster.engines)
-    await asyncio.sleep(_FROZEN_S)
     sync.cancel()
+
+
+async def watch_decoding(cluster: Cluster, seconds: float) -> dict[str, Any]:
+    began, engines = cluster.clock.now, set(cluster.engines)
+    await asyncio.sleep(seconds)
     return {
         "steps_kept": _steps_kept(cluster, began, cluster.clock.now),
         "engines_lost": len(engines - cluster.fleet.state.members.keys()),
     }
 
 
-async def _syncs(cluster: Cluster) -> dict[str, Any]:
-    await timed_sync(cluster)  # the first plans, and forms the groups
-    full, delta = await timed_sync(cluster), await timed_sync(cluster, 0.0)
-    return {"full": full, "delta": delta, "frozen": await beside_a_frozen_trainer(cluster, 1.0)}
+async def _later_sync(cluster: Cluster) -> dict[str, Any]:
+    """A bridge's first sync also plans and connects, and has no delta to look for."""
+    await timed_sync(cluster)
+    full, receivers = await timed_sync(cluster), cluster.route.receivers
+    loads = [
+        [sum(each.sizes) for each in rounds] for rounds in zip(*(r.rounds for r in receivers), strict=True)
+    ]
+    return full | {
+        "rounds": len(loads),
+        "receivers_busy": sum(map(sum, loads)) / sum(map(max, loads)) / len(receivers),
+        "connections_in_a_group": max(map(len, cluster.nccl.pairs.values())),
+        "staging": cluster.models[0].staging,
+        "mirrored_bytes": max(model.mirrored_bytes for model in cluster.models.values()),
+    }
 
 
-def _model(folder: Path, settings: dict[str, Any]) -> dict[str, Any]:
-    found = layouts.find(folder, settings, 32, tensor_parallel=8)
-    return simulate(_syncs, ServiceConfig(model="hollow", engines=4, tensor_parallel=8), found)
+async def _every_kind(cluster: Cluster) -> dict[str, Any]:
+    staged, delta = await _later_sync(cluster), await timed_sync(cluster, 0.01)
+    direct = await timed_sync(cluster, mode="direct")
+    await freeze_the_trainer(cluster)
+    frozen = await watch_decoding(cluster, cluster.launch.config.sync.timeout_s + 10)
+    return {"staged": staged, "delta": delta, "direct": direct, "beside_a_frozen_trainer": frozen}
+
+
+def _model(folder: Path, name: str, settings: dict[str, Any]) -> dict[str, Any]:
+    found = layouts.find(folder, settings, _SENDERS, tensor_parallel=_RANKS)
+    few, *larger = (ServiceConfig(model=name, engines=count, tensor_parallel=_RANKS) for count in _FLEETS)
+    runs = simulate(_every_kind, few, found)
+    staged = runs["staged"]
+    figures = {key: staged[key] for key in ("wait_s", "silence_s", "steps_kept")}
+    figures["delta_silence_s"] = runs["delta"]["silence_s"]
+    targets = {key: judged({"median": figures[key]}, at_most=most) for key, most in _TARGETS[name].items()}
+    for key, run in (("steps_kept", staged), ("steps_kept_when_frozen", runs["beside_a_frozen_trainer"])):
+        targets[key] = judged({"median": run["steps_kept"]}, at_least=_STEPS_KEPT)
+    waits = [staged["wait_s"], *(simulate(_later_sync, config, found)["wait_s"] for config in larger)]
+    return (
+        figures
+        | runs
+        | {"wait_s_by_engines": dict(zip(map(str, _FLEETS), waits, strict=True)), "targets": targets}
+    )
+
+
+def _shipped(folder: Path, settings: dict[str, Any]) -> dict[str, Any]:
+    config = ServiceConfig.load(_SHIPPED)
+    layout = config.model_dump(include={"tensor_parallel", "pipeline_parallel", "expert_parallel"})
+    return simulate(_later_sync, config, layouts.find(folder, settings, config.trainer_gpus, **layout))
+
+
+def _rounded(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _rounded(each) for key, each in value.items()}
+    return float(f"{value:.3g}") if isinstance(value, float) else value
 
 
 def run() -> dict[str, Any]:
+    dense, experts = large_models.MODELS.values()
     context = multiprocessing.get_context("spawn")
     with (
         tempfile.TemporaryDirectory() as root,
-        ProcessPoolExecutor(1, context, pretend.install, (root,)) as cuda,
+        ProcessPoolExecutor(2, context, _pretend, (root,), max_tasks_per_child=1) as cuda,
     ):
-        models = zip(("70b", "235b"), large_models.MODELS.values(), strict=True)
-        return {name: cuda.submit(_model, Path(root, name), each).result() for name, each in models}
+        runs = {
+            "235b": cuda.submit(_model, Path(root, "235b"), "235b", experts),
+            "70b": cuda.submit(_model, Path(root, "70b"), "70b", dense),
+            _SHIPPED.stem: cuda.submit(_shipped, Path(root, "shipped"), experts),
+        }
+        results = {name: _rounded(runs[name].result()) for name in ("70b", "235b", _SHIPPED.stem)}
+    return {"simulation": True, "rates": dataclasses.asdict(Rates())} | results
+
+
+def _pretend(root: str) -> None:
+    torch.set_num_threads(1)
+    pretend.install(tempfile.mkdtemp(dir=root))

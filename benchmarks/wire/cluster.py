@@ -20,7 +20,7 @@ import torch
 
 from benchmarks.wire.clock import Clock, Event, Process
 from benchmarks.wire.device import GPU, HOST, Cuda, Gpu, Kernels
-from benchmarks.wire.engine import Engine
+from benchmarks.wire.engine import Engine, Model
 from benchmarks.wire.layouts import Layouts
 from benchmarks.wire.nccl import Nccl
 from benchmarks.wire.rates import Rates
@@ -32,6 +32,7 @@ from rollout.controller.supervisor import Supervisor
 from rollout.protocol.messages import Launch
 from rollout.sync import checksum, shipper, staging, table, trainer
 from rollout.sync.coordinator import Sync
+from rollout.sync.placement import Placement
 from rollout.sync.route import Schedule
 from rollout.sync.supply import Supply
 from rollout.sync.transports import hub, nccl
@@ -187,6 +188,7 @@ class Cluster:
         self.cuda, self.clock, self.nccl = cuda, cuda.clock, Nccl(cuda)
         self.launch, self.layouts = Launch(config, "wire", "cuda", 1, False), layouts
         self.engines: dict[str, Engine] = {}
+        self.models: dict[int, Model] = {}
         self.trainers = [Process(Gpu(cuda)) for _ in layouts.holdings]
         self.hub_free_at = 0.0
         self._handles: dict[str, Actor] = {}
@@ -195,7 +197,7 @@ class Cluster:
         return self._handles.get(engine_id)
 
     async def create(self, engine_id: str) -> Actor:
-        self.engines[engine_id] = Engine(self.nccl, self.launch, self.layouts, engine_id)
+        self.engines[engine_id] = Engine(self.nccl, self.launch, self.layouts, self.models, engine_id)
         return self._handles.setdefault(engine_id, Actor(self.cuda, self.engines[engine_id]))
 
     def kill(self, engine_id: str) -> None:
@@ -257,7 +259,7 @@ def simulate(
 def _in_the_product(cluster: Cluster) -> Iterator[None]:
     """Put the stand-ins in the place of the libraries, and of the few functions that only wrap one."""
     cuda, clock = cluster.cuda, cluster.clock
-    plan_route, routes = shipper.plan_route, []
+    plan_route, routes, make_tables, tables = shipper.plan_route, [], Placement.tables, {}
     streams = functools.cache(lambda *_: torch.cuda.Stream())
     kept_writer = SimpleNamespace(
         running=True, wait=list, cancel=list
@@ -266,7 +268,13 @@ def _in_the_product(cluster: Cluster) -> Iterator[None]:
     def plan_once(*args: Any) -> Any:
         with clock.unmetered():
             routes[:] = routes or [plan_route(*args)]
+            cluster.route = routes[0]
         return routes[0]
+
+    def tables_once(placement: Placement, pieces: Any) -> Any:
+        if id(pieces) not in tables:  # every engine has the same schedules, which are decoded once
+            tables[id(pieces)] = make_tables(placement, pieces)
+        return tables[id(pieces)]
 
     def make_own(group: nccl.NcclGroup, *args: Any) -> None:
         """Each simulated process has a list of groups of its own."""
@@ -285,6 +293,7 @@ def _in_the_product(cluster: Cluster) -> Iterator[None]:
         (table, {"kernels_for": lambda _: Kernels(cuda)}),
         (shipper, {"plan_route": plan_once}),
         (Schedule, {"decode": functools.cache(Schedule.decode)}),
+        (Placement, {"tables": tables_once}),
         (checksum, {"_keys": {}}),
         (staging, {"host_room": lambda: 1 << 50, "_side_stream": lambda _: streams(cuda.gpu)}),
         (staging, {"allocate": lambda nbytes, device: cuda.empty(nbytes, torch.uint8, device)}),

@@ -129,7 +129,6 @@ class Memory:
 
     device: torch.device
     address: int
-    pinned: bool = False
 
 
 class Hollow(Tensor):
@@ -142,19 +141,24 @@ class Hollow(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return cls.cuda_standin.call(func, args, kwargs or {})
 
+    device = property(lambda self: self.memory.device)
+    is_cpu = property(lambda self: self.memory.device == HOST)
+    is_cuda = property(lambda self: self.memory.device == GPU)
+    is_meta = property(lambda self: False)
 
-_PROPERTIES = {
-    "device": lambda tensor: tensor.memory.device,
-    "is_cpu": lambda tensor: tensor.memory.device == HOST,
-    "is_cuda": lambda tensor: tensor.memory.device == GPU,
-    "is_meta": lambda tensor: False,
-    "data_ptr": lambda tensor: tensor.memory.address + tensor.storage_offset() * tensor.element_size(),
-}
+    def data_ptr(self) -> int:
+        return self.memory.address + self.storage_offset() * self.element_size()
+
+    def copy_(self, source: Tensor, non_blocking: bool = False) -> Tensor:
+        self.cuda_standin.copy(self, source, non_blocking)
+        return self
+
+
 _FACTS = {
     *("shape", "dtype", "ndim", "nbytes", "size", "stride", "numel", "element_size", "storage_offset", "dim"),
     *("__len__", "is_contiguous", "is_floating_point", "__hash__", "__repr__"),
 }
-_VIEWS = {"view", "as_strided", "detach", "data", "T", "split", "unbind", "flatten", "reshape", "contiguous"}
+_VIEWS = {"view", "as_strided", "detach", "split", "flatten", "reshape", "contiguous"}
 
 
 class Cuda:
@@ -178,7 +182,7 @@ class Cuda:
     def empty(
         self, shape: Any, dtype: torch.dtype, device: torch.device = GPU, pinned: bool = False
     ) -> Tensor:
-        memory = Memory(device, next(self._addresses) + _PINNED * pinned, pinned)
+        memory = Memory(device, next(self._addresses) + _PINNED * pinned)
         return _wrap(torch.empty(shape, dtype=dtype, device="meta"), memory)
 
     def launch(self, seconds: float, host_s: float | None = None, computes: bool = True) -> None:
@@ -193,14 +197,15 @@ class Cuda:
         self.clock.spend(nbytes / self.rates.host_memory)
 
     def copy(self, target: Tensor, source: Tensor, non_blocking: bool = False) -> None:
-        on_gpu = [_device_of(each) == GPU for each in (target, source)]
-        if all(on_gpu):
-            self.launch((target.nbytes + source.nbytes) / self.rates.memory)
-        elif not any(on_gpu):
-            self.on_host(target.nbytes)
+        with torch._C.DisableTorchFunctionSubclass():
+            written, read = target.nbytes, source.nbytes
+        if target.is_cuda and source.is_cuda:
+            self.launch((written + read) / self.rates.memory)
+        elif target.is_cpu and source.is_cpu:
+            self.on_host(written)
         else:
-            host = target if on_gpu[1] else source
-            kind = "pinned" if isinstance(host, Hollow) and host.memory.pinned else "pageable"
+            host = target if target.is_cpu else source
+            kind = "pinned" if isinstance(host, Hollow) and host.memory.address >= _PINNED else "pageable"
             self.gpu.counts[f"{kind}_bytes"] += host.nbytes
             self.launch(host.nbytes / getattr(self.rates, kind), computes=False)
             if kind == "pageable" or not non_blocking:
@@ -210,18 +215,18 @@ class Cuda:
 
     def call(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
-        if name in _FACTS or name in _PROPERTIES:
+        if name in _FACTS or name in _VIEWS or (name == "__getitem__" and not torch.is_tensor(args[1])):
             with torch._C.DisableTorchFunctionSubclass():
-                return _PROPERTIES[name](args[0]) if name in _PROPERTIES else func(*args, **kwargs)
+                result = func(*args, **kwargs)
+                if name in _FACTS:
+                    return result
+                self.clock.spend(self.rates.view_s)
+                return _wrap(result, args[0].memory)
         if special := getattr(self, f"_on_{name.strip('_')}", None):
             return special(*args, **kwargs)
         inputs = list(_tensors([args, list(kwargs.values())]))
-        memory = next(each.memory for each in inputs if isinstance(each, Hollow))
-        if name in _VIEWS or (name == "__getitem__" and len(inputs) == 1):
-            self.clock.spend(self.rates.view_s)
-            with torch._C.DisableTorchFunctionSubclass():
-                return _wrap(func(*args, **kwargs), memory)
-        return self._compute(name, func, args, kwargs, inputs, memory.device)
+        device = next(each.device for each in inputs if isinstance(each, Hollow))
+        return self._compute(name, func, args, kwargs, inputs, device)
 
     def _compute(
         self, name: str, func: Any, args: Any, kwargs: Any, inputs: list[Tensor], device: torch.device
@@ -249,8 +254,8 @@ class Cuda:
 
     def _on_to(self, tensor: Tensor, *args: Any, non_blocking: bool = False, **kwargs: Any) -> Tensor:
         device, dtype, *_ = torch._C._nn._parse_to(*args, **kwargs)
-        device, dtype = device or _device_of(tensor), dtype or tensor.dtype
-        if (device, dtype) == (_device_of(tensor), tensor.dtype):
+        device, dtype = device or tensor.device, dtype or tensor.dtype
+        if (device, dtype) == (tensor.device, tensor.dtype):
             return tensor
         moved = self._on_copy(self.empty(tensor.shape, dtype, device), tensor, non_blocking)
         if not isinstance(tensor, Hollow) and tensor.shape[1:] == (parts.FIELDS,):  # a table, for `Kernels`
@@ -271,12 +276,7 @@ class Cuda:
         return torch.zeros(tensor.shape, dtype=tensor.dtype).numpy()
 
     def _on_tolist(self, tensor: Tensor) -> Any:
-        return (self._on_cpu(tensor).numpy() + 1).tolist()
-
-    def _on_bool(self, tensor: Tensor) -> bool:
-        """The product asks only whether all is well."""
-        self._on_cpu(tensor)
-        return True
+        return torch.ones(self._on_cpu(tensor).shape, dtype=tensor.dtype).tolist()
 
     def _on_count_nonzero(self, tensor: Tensor) -> Tensor:
         self.launch(tensor.nbytes / self.rates.memory)
@@ -373,10 +373,6 @@ def _wrap(result: Any, memory: Memory) -> Any:
     tensor = result.as_subclass(Hollow)
     tensor.memory = memory
     return tensor
-
-
-def _device_of(tensor: Tensor) -> torch.device:
-    return tensor.memory.device if isinstance(tensor, Hollow) else HOST
 
 
 def _tensors(values: Any) -> Iterator[Tensor]:

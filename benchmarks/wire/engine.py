@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import copy
 import functools
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -19,7 +20,7 @@ import torch
 
 from benchmarks.wire.clock import Event, Process
 from benchmarks.wire.device import GPU, Cuda, Gpu, Op
-from benchmarks.wire.layouts import EngineRank, Layouts
+from benchmarks.wire.layouts import Layouts
 from benchmarks.wire.nccl import Communicator, Nccl
 from rollout.adapters.engine import EngineAdapters
 from rollout.engine.actor import EngineActor
@@ -34,7 +35,6 @@ from rollout.sync.intake import Intake
 from rollout.sync.loader import WeightLoader
 from rollout.sync.placement import Placement
 from rollout.sync.read_back import ReadBack
-from rollout.sync.shares import Shares
 from rollout.sync.worker import WorkerSteps
 from tests.rehearsal import pretend
 from tests.unit.fleet import MODEL
@@ -44,42 +44,17 @@ _GPU_BYTES, _HOST_BYTES = int(0.9 * pretend.MEMORY), 250 * 10**9
 _STEPS_IN_FLIGHT = 2
 
 
-def staging_for(shares: Shares, requested: str) -> staging.Staging:
-    image = max(staging.image_bytes(shares, rank) for rank in range(shares.ranks))
-    return staging.choose_staging(requested, image, _GPU_BYTES - image, _HOST_BYTES)
+class Model:
+    """One rank's parameters, and what its receiver works out from them. The same rank of every engine shares one."""
 
-
-class Worker:
-    """One rank: vLLM's worker with our receiver, and a thread that runs the core's calls in order."""
-
-    def __init__(self, nccl: Nccl, launch: Launch, layouts: Layouts, engine: str, rank: int) -> None:
-        self.cuda, self.rank, self.process = nccl.cuda, rank, Process(Gpu(nccl.cuda))
-        self.vllm_config, self.weight_transfer_engine = SimpleNamespace(lora_config=None), self
-        self.optional, self.has_draft = frozenset[int](), False
-        self.base_layers = SimpleNamespace(alone=contextlib.nullcontext)
-        if engine_env(launch).get("NCCL_LAUNCH_ORDER_IMPLICIT") == "1":
-            nccl.ordered.add(self.process.gpu)
-        self._calls: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
-        self._called = Event(self.cuda.clock)
-        self.cuda.clock.spawn(self._serve, self.process)
-
-        def start() -> None:
-            self._logits, ranks = Communicator(nccl, engine, rank, 0), layouts.shares.ranks
-            self._ring = [(rank, (rank + 1) % ranks, 0), ((rank - 1) % ranks, rank, 0)] if ranks > 1 else []
-            with self.cuda.clock.unmetered():
-                self._load(launch, layouts.shares, layouts.engine[rank], f"{engine} rank {rank}")
-
-        self.started = self.call(start)
-
-    def _load(self, launch: Launch, shares: Shares, found: EngineRank, name: str) -> None:
+    def __init__(self, cuda: Cuda, layouts: Layouts, rank: int, requested: str) -> None:
         from rollout.sync.load_plan import LoadPlan
 
+        shares, found = layouts.shares, layouts.engine[rank]
         modules: dict[str, Any] = {}
         for path, shape in found.parameters.items():
             module, _, tensor = path.rpartition(".")
-            setattr(
-                modules.setdefault(module, torch.nn.Module()), tensor, self.cuda.empty(shape, torch.bfloat16)
-            )
+            setattr(modules.setdefault(module, torch.nn.Module()), tensor, cuda.empty(shape, torch.bfloat16))
         model = SimpleNamespace(get_submodule=modules.get, named_parameters=list)
         self.plan = plan = LoadPlan(model, shares.specs)
         plan.writes = dict.fromkeys(shares.index, ()) | found.writes
@@ -94,20 +69,53 @@ class Worker:
             if tensor in found.live or not dests
         }
         experts = {tensor: modules[found.writes[tensor][0].module].w13_weight for tensor in found.interleaved}
-        placement = Placement(shares, self.rank, GPU, plan.live, 1, experts)
+        self.placement = placement = Placement(shares, rank, GPU, plan.live, 1, experts)
+        self.read_back = ReadBack(model, plan, placement, frozenset(range(len(shares.specs))))
+        self.image_bytes = image = staging.image_bytes(shares, rank)
+        self.staging = staging.choose_staging(requested, image, _GPU_BYTES - image, _HOST_BYTES)
+        mirrored = set(placement.mirrored)
+        self.mirrored_bytes = sum(2 * need.rect.size for need in placement.needs if need.tensor in mirrored)
+
+
+class Worker:
+    """One rank: vLLM's worker with our receiver, and a thread that runs the core's calls in order."""
+
+    def __init__(
+        self, nccl: Nccl, launch: Launch, layouts: Layouts, models: dict[int, Model], engine: str, rank: int
+    ) -> None:
+        self.cuda, self.rank, self.process = nccl.cuda, rank, Process(Gpu(nccl.cuda))
+        self.vllm_config, self.weight_transfer_engine = SimpleNamespace(lora_config=None), self
+        self.optional, self.has_draft = frozenset[int](), False
+        self.base_layers = SimpleNamespace(alone=contextlib.nullcontext)
+        if engine_env(launch).get("NCCL_LAUNCH_ORDER_IMPLICIT") == "1":
+            nccl.ordered.add(self.process.gpu)
+        self._calls: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
+        self._called = Event(self.cuda.clock)
+        self.cuda.clock.spawn(self._serve, self.process)
+
+        def start() -> None:
+            self._logits, ranks = Communicator(nccl, engine, rank, 0), layouts.shares.ranks
+            self._ring = [(rank, (rank + 1) % ranks, 0), ((rank - 1) % ranks, rank, 0)] if ranks > 1 else []
+            with self.cuda.clock.unmetered():
+                models[rank] = models.get(rank) or Model(self.cuda, layouts, rank, launch.config.sync.staging)
+                self._load(launch, models[rank], f"{engine} rank {rank}")
+
+        self.started = self.call(start)
+
+    def _load(self, launch: Launch, model: Model, name: str) -> None:
+        self.plan, self.mirrored_bytes = model.plan, model.mirrored_bytes
+        placement, self.read_back = copy.copy(model.placement), copy.copy(model.read_back)
+        self.read_back._placement = placement
         sync = launch.config.sync
         self.reserve_space = functools.partial(
             staging.Space.reserve,
-            staging_for(shares, sync.staging),
-            staging.image_bytes(shares, self.rank),
+            model.staging,
+            model.image_bytes,
             sync.bucket_bytes,
             GPU,
         )
         self.intake = Intake(placement, self.reserve_space(), name)
-        self.read_back = ReadBack(model, plan, placement, frozenset(range(len(shares.specs))))
         self._checkpoint_sums = placement.expect([])
-        mirrored = set(placement.mirrored)
-        self.mirrored_bytes = sum(2 * need.rect.size for need in placement.needs if need.tensor in mirrored)
         self.steps = WorkerSteps(self)
 
     def call(self, work: Callable[[], Any]) -> Future[Any]:
@@ -264,16 +272,19 @@ class Core:
 class Engine(EngineActor):
     """`tokens` has the times at which an output left it for a client."""
 
-    def __init__(self, nccl: Nccl, launch: Launch, layouts: Layouts, engine_id: str) -> None:
+    def __init__(
+        self, nccl: Nccl, launch: Launch, layouts: Layouts, models: dict[int, Model], engine_id: str
+    ) -> None:
         super().__init__(launch, engine_id)
-        self._nccl, self._layouts = nccl, layouts
+        self._nccl, self._layouts, self._models = nccl, layouts, models
         self.tokens: list[float] = []
         self.workers: list[Worker] = []
 
     async def _start(self) -> tuple[EngineInfo, ModelInfo]:
         cuda, shares, config = self._nccl.cuda, self._layouts.shares, self.launch.config
         self.workers = [
-            Worker(self._nccl, self.launch, self._layouts, self.id, r) for r in range(shares.ranks)
+            Worker(self._nccl, self.launch, self._layouts, self._models, self.id, r)
+            for r in range(shares.ranks)
         ]
         await asyncio.gather(*(asyncio.wrap_future(worker.started) for worker in self.workers))
         self.manager = SimpleNamespace(
@@ -294,4 +305,4 @@ class Engine(EngineActor):
         for job in (self._watch(), self._keep_time()):
             self._tasks.spawn(job)
         uuids = [f"{self.id}/{rank}" for rank in range(shares.ranks)]
-        return EngineInfo(0, None, self.id, staging_for(shares, config.sync.staging), uuids), MODEL
+        return EngineInfo(0, None, self.id, self._models[0].staging, uuids), MODEL

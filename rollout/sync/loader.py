@@ -14,6 +14,7 @@ from rollout.errors import SyncError, one_line
 from rollout.models.layout import Layout
 from rollout.protocol.calls import P, R
 from rollout.protocol.messages import Digests, NoMemory
+from rollout.sync.inbox import WINDOW
 from rollout.sync.manifest import BACKEND, FORMAT, SETTINGS, WeightManifest
 from rollout.sync.shares import Corrupt, Shares, require_checksums
 from rollout.sync.worker import WorkerSteps
@@ -22,8 +23,9 @@ if TYPE_CHECKING:
     from vllm.v1.engine.async_llm import AsyncLLM
 
 _POLL_S = 0.005
-_WATCH_S = 1.0
-"""Between two looks at a transfer that needs no pacing. Each costs the engine a moment between steps."""
+_PACE_S, _WATCH_S = 0.05, 1.0
+"""Between two calls during a transfer that has rounds left to post, and one that has not. Each call leaves the GPU idle
+while the next step is prepared."""
 _REPLY_S = 120.0
 """The least that a worker gets to answer one call, which may queue behind a long prefill."""
 _ABORT_S = 60.0
@@ -99,10 +101,12 @@ class WeightLoader:
             replies = await self._all("transfer", WorkerSteps.stage, key, post)
             if all(finished for finished, _ in replies):
                 return
-            rooms = [room for _, room in replies if room is not None]
-            if rooms and min(rooms) > post:
-                post, moved_at = min(rooms), time.monotonic()
-            wait_s = (time.monotonic() - moved_at) / 8 if rooms else _WATCH_S
+            rooms, wait_s = [room for _, room in replies if room is not None], _WATCH_S
+            if rooms:
+                if gained := max(min(rooms) - post, 0):
+                    post, moved_at = post + gained, time.monotonic()
+                soon = not post or gained >= WINDOW // 2  # it has yet to begin, or the wire may run dry
+                wait_s = max(0 if soon else _PACE_S, (time.monotonic() - moved_at) / 8)
             await asyncio.sleep(min(wait_s, _WATCH_S, self._blocked_s / 4))
 
     async def receive(self, key: str) -> None:

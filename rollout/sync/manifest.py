@@ -46,6 +46,12 @@ def _hash(value: object) -> str:
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()
 
 
+@functools.lru_cache(4)
+def _outline(specs: tuple[TensorSpec, ...]) -> tuple[str, str, int]:
+    """Their tag, their JSON and their size. Those of a mixture of experts take 0.1 s, and tokens wait for a digest."""
+    return layout_tag(specs), json.dumps(specs), sum(map(nbytes_of, specs))
+
+
 @dataclass(frozen=True)
 class WeightManifest:
     """One version's tensors, with a checksum for each. It does not depend on how they were sharded or sent."""
@@ -62,13 +68,15 @@ class WeightManifest:
 
     @functools.cached_property
     def nbytes(self) -> int:
-        return sum(map(nbytes_of, self.specs))
+        return _outline(self.specs)[2]
 
     @functools.cached_property
     def digest(self) -> str:
         """It begins with the `layout_tag`, so that other weights can be told from another naming of the same."""
-        content = _hash([self.format, self.algorithm, self.specs, self.checksums])
-        return (content if self.format == 1 else layout_tag(self.specs) + content)[:32]
+        tag, specs, _ = _outline(self.specs)
+        text = f"[{self.format}, {json.dumps(self.algorithm)}, {specs}, {json.dumps(self.checksums)}]"
+        content = hashlib.sha256(text.encode()).hexdigest()
+        return (content if self.format == 1 else tag + content)[:32]
 
     def encode(self) -> bytes:
         return msgspec.msgpack.encode(self)

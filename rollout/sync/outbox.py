@@ -136,7 +136,7 @@ class Outbox:
         table.add_checksums(self._sums, data, broken)
         for index in np.flatnonzero(broken.cpu().numpy()):
             spec = self._shares.specs[pieces[index].tensor]
-            refuse_unless_finite(sources[index], spec)  # which says whether the cast is to blame
+            refuse_unless_finite([(spec, sources[index])])  # which says whether the cast is to blame
             raise WeightsError(f"{spec.name} holds NaN or infinity")
         self._packed = number + 1
         if self._packed == len(self.schedule.rounds):

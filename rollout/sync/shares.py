@@ -29,6 +29,8 @@ class Corrupt(RolloutError):
 
 def require_checksums(found: WeightManifest, expected: WeightManifest) -> None:
     """Raise `Corrupt` unless each tensor in `found` has the checksum that it has in `expected`."""
+    if found == expected:
+        return
     right = dict(zip(expected.specs, expected.checksums, strict=True))
     for spec, checksum in zip(found.specs, found.checksums, strict=True):
         if checksum != right.get(spec):
@@ -136,11 +138,19 @@ class Shares:
             raise Corrupt(f"the ranks' copies of {self.specs[tensors[differing[0]]].name} differ")
         totals = np.zeros(len(self.specs), np.int64)
         np.add.at(totals, tensors, np.where(first == np.arange(len(first)), sums, 0))
-        unsigned = totals.view(np.uint64).tolist()
-        return WeightManifest.of({spec: unsigned[self.index[spec.name]] for spec in specs})
+        if (key := tuple(specs)) not in self._sorted:
+            ordered = tuple(sorted(specs))
+            self._sorted[key] = ordered, [self.index[spec.name] for spec in ordered]
+        ordered, indices = self._sorted[key]
+        return WeightManifest(ordered, tuple(totals.view(np.uint64)[indices].tolist()))
 
     def verify(self, sums: Sums, manifest: WeightManifest) -> None:
         require_checksums(self.manifest(sums, manifest.specs), manifest)
+
+    @functools.cached_property
+    def _sorted(self) -> dict[tuple[TensorSpec, ...], tuple[tuple[TensorSpec, ...], list[int]]]:
+        """Each set of tensors that a manifest was made of, in a manifest's order, with their positions here."""
+        return {}
 
     @functools.cached_property
     def _copies(self) -> tuple[NDArray[np.intp], NDArray[np.intp]]:

@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor
 
 from rollout.errors import SyncError
+from rollout.models.layout import TensorSpec
 from rollout.sync.delta import Changes
 from rollout.sync.outbox import Outbox
 from rollout.sync.placement import digest_of
@@ -55,10 +56,14 @@ class Shipper:
 
     def refuse_unless_finite(self, supply: Supply, check: Check) -> None:
         """A pass that only reads."""
-        with supply.open_pass() as blocks:
+
+        def named(blocks: Iterator[Tensor]) -> Iterator[tuple[TensorSpec, Tensor]]:
             for holding, block in zip(supply.holdings[supply.team.rank], blocks, strict=True):
                 check()
-                refuse_unless_finite(block, self._shares.specs[holding.tensor])
+                yield self._shares.specs[holding.tensor], block
+
+        with supply.open_pass() as blocks:
+            refuse_unless_finite(named(blocks))
 
     def begin(self, supply: Supply, blocks: Iterator[Tensor]) -> None:
         """From here on the shadow is a mixture, until the caller names its `base`."""

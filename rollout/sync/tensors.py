@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,23 +33,32 @@ def in_order(specs: Sequence[TensorSpec], tensors: NamedTensors, phase: str) -> 
         raise WeightsError(f"got {extra[0]} after the last tensor", phase)
 
 
-def finite(tensor: Tensor) -> bool:
+def _extremes(tensor: Tensor) -> tuple[Tensor, ...]:
+    """Its least and greatest value, which are NaN if any is. This does not wait for a GPU."""
     if not tensor.is_floating_point() or not tensor.numel():
-        return True
-    if tensor.element_size() == 1:  # float8 has no reductions
-        tensor = tensor.bfloat16()
-    # A sum is the quickest test and allocates nothing, but finite values can overflow it.
-    return bool(tensor.sum().isfinite()) or bool(torch.stack(tensor.aminmax()).isfinite().all())
+        return ()
+    return tuple(
+        (tensor.bfloat16() if tensor.element_size() == 1 else tensor).aminmax()
+    )  # float8 lacks the op
 
 
-def refuse_unless_finite(tensor: Tensor, spec: TensorSpec) -> None:
-    """Test the tensor as it will be once cast, without casting it."""
-    if not finite(tensor):
-        raise WeightsError(f"{spec.name} holds NaN or infinity")
-    dtype = getattr(torch, spec.dtype)
-    narrows = tensor.is_floating_point() and torch.finfo(tensor.dtype).max > torch.finfo(dtype).max
-    if narrows and tensor.numel() and not finite(torch.stack(tensor.aminmax()).to(dtype)):
-        raise WeightsError(f"{spec.name} holds NaN or infinity once cast to {spec.dtype}")
+def finite(tensor: Tensor) -> bool:
+    return all(value.isfinite() for value in _extremes(tensor))
+
+
+def refuse_unless_finite(tensors: Iterable[tuple[TensorSpec, Tensor]]) -> None:
+    """Test the tensors as they will be once cast, without casting them, and wait for a GPU only at the end."""
+    alike: defaultdict[tuple[Any, ...], tuple[list[str], list[Tensor]]] = defaultdict(lambda: ([], []))
+    for spec, tensor in tensors:
+        for value in _extremes(tensor.detach()):
+            names, values = alike[tensor.device, value.dtype, spec.dtype]
+            names.append(spec.name)
+            values.append(value)
+    for (*_, dtype), (names, values) in alike.items():
+        given = torch.tensor(torch.stack(values).tolist(), dtype=torch.float64, device="cpu")
+        for found, how in ((given, ""), (given.to(getattr(torch, dtype)).double(), f" once cast to {dtype}")):
+            for index in found.isfinite().logical_not().nonzero():
+                raise WeightsError(f"{names[index]} holds NaN or infinity{how}")
 
 
 def views_in(data: Tensor, pieces: Sequence[Piece], specs: Sequence[TensorSpec]) -> list[Tensor]:

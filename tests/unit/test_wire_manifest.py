@@ -133,10 +133,10 @@ def test_tensors_that_are_not_as_announced_are_refused(change, cause):
 
 def test_the_test_ahead_of_a_pause_tells_an_overflow_from_a_nan():
     spec = TensorSpec("w", (100,), "float16")
-    refuse_unless_finite(torch.full((100,), -6e4), spec)
-    for value, cause in ((-7e4, "once cast to float16$"), (math.nan, "NaN or infinity$")):
+    refuse_unless_finite([fine := (spec._replace(name="fine"), torch.full((100,), -6e4))])
+    for value, cause in ((-7e4, "w holds .* once cast to float16$"), (math.nan, "w holds NaN or infinity$")):
         with pytest.raises(WeightsError, match=cause):
-            refuse_unless_finite(torch.tensor([1, value]), spec)
+            refuse_unless_finite([fine, (spec, torch.tensor([1, value])), fine])
 
 
 def test_batches_cover_every_tensor_and_pull_lazily():

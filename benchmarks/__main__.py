@@ -30,15 +30,15 @@ from benchmarks import (
     sync,
     synthetic,
     throughput,
-    wire,
 )
 from benchmarks.common import targets
+from benchmarks.wire import syncs as wire
 from rollout import RolloutError, ServiceConfig, cluster
 from tests.tiny import save_model
 
 
 def suite(
-    given: ServiceConfig | None, tiny: str, rounds: int, syncs: int = 100
+    given: ServiceConfig | None, tiny: str, rounds: int, syncs: int = 100, rates: Path | None = None
 ) -> dict[str, Callable[[], dict[str, Any]]]:
     """A given config replaces both the 135M and the two-layer defaults, except where overhead is the point."""
     small = ServiceConfig(model="HuggingFaceTB/SmolLM2-135M", device="cpu", max_model_len=1024, cpu_threads=1)
@@ -68,7 +68,7 @@ def suite(
         "colocation": lambda: colocation.run(small.replace(dtype="bfloat16"), rounds),
         "shards": shards.run,
         "plans": plans.run,
-        "wire": wire.run,
+        "wire": lambda: wire.run(rates),
         "long_tail": lambda: long_tail.run(given or pair, rounds, 256 if given else 24),
         "filtering": lambda: filtering.run(toy.replace(engine_args={"max_num_seqs": 32}), rounds),
         "synthetic_fleet": with_many_cpus,
@@ -85,6 +85,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=list(suite(None, "-", 0)))
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--syncs", type=int, default=100, help="how many the memory figures span")
+    parser.add_argument("--rates", type=Path, help="for `wire`: what `benchmarks.wire.measure` printed")
     parser.add_argument("--output", type=Path, default=Path("results/bench.json"))
     options = parser.parse_args()
     given = ServiceConfig.load(options.config) if options.config else None
@@ -95,7 +96,9 @@ def main() -> None:
     results: dict[str, Any] = {"format_version": 1, "machine": machine | versions, "rounds": options.rounds}
     options.output.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as tiny:
-        for name, benchmark in suite(given, save_model(tiny), options.rounds, options.syncs).items():
+        for name, benchmark in suite(
+            given, save_model(tiny), options.rounds, options.syncs, options.rates
+        ).items():
             if name in (options.only or [name]):
                 began = time.monotonic()
                 results[name] = benchmark()

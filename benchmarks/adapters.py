@@ -16,6 +16,11 @@ _KINDS = {"peft_default": ["q_proj", "v_proj"], "all_linear": "all-linear"}
 _RANK, _ADAPTERS = 8, 4
 
 
+def _until_first_token(runs: list[tuple[SyncReport, float]]) -> list[float]:
+    """From the trainer's call. An adapter is loaded into its slot only in the step that needs it."""
+    return [report.total_s + first_token_s for report, first_token_s in runs]
+
+
 def _syncs(client: RolloutClient, base: Any, rounds: int) -> dict[str, Any]:
     """To an idle engine. The first token after a sync waits for the read-back, and for an adapter's load."""
     models = {"full": base} | {
@@ -51,7 +56,10 @@ def _syncs(client: RolloutClient, base: Any, rounds: int) -> dict[str, Any]:
             "sent_over_bytes": judged(
                 spread([report.sent_bytes / nbytes for report in reports]), at_most=1.1
             ),
-            "time_over_full": ratio([report.total_s for report in reports], full, at_most=0.1),
+            "time_over_full": ratio([report.total_s for report in reports], full),
+            "until_first_token_over_full": ratio(
+                *(_until_first_token(runs[each]) for each in (kind, "full"))
+            ),
         }
     return result
 

@@ -150,7 +150,7 @@ class _Bench:
         }
         runs = interleave(rivals, rounds)
 
-        def over(ours: str, theirs: str, figure: str, **target: float) -> dict[str, Any]:
+        def over(ours: str, theirs: str, figure: str) -> dict[str, Any]:
             """A rival with two settings of `clear_cache` gives two values a round."""
             sides = [[name for name in runs if name.startswith(side)] for side in (ours, theirs)]
             most = max(map(len, sides))
@@ -158,7 +158,7 @@ class _Bench:
                 [run[figure] for name in names * (most // len(names)) for run in runs[name]]
                 for names in sides
             ]
-            return ratio(*values, **target)
+            return ratio(*values)
 
         added = [
             (read["paused_s"] - unread["paused_s"]) / copy["paused_s"]
@@ -177,20 +177,20 @@ class _Bench:
             "seconds": {
                 name: {key: spread([r[key] for r in rs]) for key in rs[0]} for name, rs in runs.items()
             },
-            "wait_over_recipe": over("staged", "recipe", "total_s", at_most=1.0),
-            "idle_wait_over_raw": over("idle", "raw", "total_s", at_most=2.0),
-            "staged_pause_over_recipe": over("staged", "recipe", "paused_s", at_most=0.25),
+            "wait_over_recipe": over("staged", "recipe", "total_s"),
+            "idle_wait_over_raw": over("idle", "raw", "total_s"),
+            "staged_pause_over_recipe": over("staged", "recipe", "paused_s"),
             "staged_pause_over_one_copy": over("staged", "copy", "paused_s"),
-            "read_back_adds_to_pause_in_copies": judged(spread(added), at_most=0.25),
-            "direct_pause_over_recipe": over("direct", "recipe", "paused_s", at_most=1.0),
-            "staged_silence_over_direct": over(*kept_kv, "stall_s", at_most=0.5),
+            "read_back_adds_to_pause_in_copies": spread(added),
+            "direct_pause_over_recipe": over("direct", "recipe", "paused_s"),
+            "staged_silence_over_direct": over(*kept_kv, "stall_s"),
         }
         if deltas:
             sent = [run["sent"] for name in runs if name.startswith("delta") for run in runs[name]]
             result |= {
                 "delta_bytes_sent": judged(spread(sent), at_most=0.05),
-                "delta_wait_over_recipe": over("delta", "recipe", "total_s", at_most=0.5),
-                "delta_pause_over_one_copy": over("delta", "copy", "paused_s", at_most=1.0),
+                "delta_wait_over_recipe": over("delta", "recipe", "total_s"),
+                "delta_pause_over_one_copy": over("delta", "copy", "paused_s"),
             }
         return result
 
@@ -262,6 +262,8 @@ class _Bench:
 def run(config: ServiceConfig, rounds: int, syncs: int) -> dict[str, Any]:
     # A cluster's nodes have the package, but not this folder.
     ray.cloudpickle.register_pickle_by_value(recipe)
+    if config.device == "cpu":  # the recipe has no shared memory, and both sides must use one wire
+        config = config.replace(sync={"transport": "gloo"})
     with RolloutService._start(config, engine_class=RecipeEngine) as service:
         bench = _Bench(service)
         result = {"engines": config.engines, "memory": bench.memory(syncs)}

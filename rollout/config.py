@@ -235,6 +235,23 @@ class ServiceConfig(StrictModel):
     limits: LimitsConfig = LimitsConfig()
     engine_args: dict[str, Any] = Field(default_factory=dict)
     """Passed to vLLM's `AsyncEngineArgs`. One that would defeat a promise is refused."""
+    engine_env: dict[str, str] = Field(default_factory=dict)
+    """Environment variables for the engines alone."""
+
+    @field_validator("engine_env", mode="before")
+    @classmethod
+    def _as_variables(cls, given: Any) -> Any:
+        """YAML reads `1` as a number. What it reads as true or false could have been written in several ways."""
+        if not isinstance(given, dict):
+            return given
+        for name, value in given.items():
+            if not re.fullmatch(r"[A-Za-z_]\w*", str(name), re.ASCII) or "\0" in str(value):
+                raise ValueError(f"{name!r} cannot be set in an environment")
+            if name == "CUDA_VISIBLE_DEVICES":
+                raise ValueError(f"{name} is refused: the service chooses each engine's GPUs")
+            if not isinstance(value, str) and type(value) is not int:
+                raise ValueError(f"the value of {name} was read as {value!r}: put it in quotes")
+        return {name: str(value) for name, value in given.items()}
 
     @field_validator("engine_args")
     @classmethod

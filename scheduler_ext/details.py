@@ -1,4 +1,4 @@
-"""Runs in each worker, and reads from a step's logits what vLLM's sampler does not report.
+"""Runs in the worker that answers the scheduler, and reads from a step's logits what vLLM's sampler does not report.
 
 vLLM gives a token's logprob either before or after truncation, for the whole engine. A request that asks through
 `WANTED` also gets the logprob over the whole vocabulary, the likeliest tokens, or the tokens that the sampler kept.
@@ -24,9 +24,10 @@ _FORCED = 1e6
 
 
 class Details(NamedTuple):
-    """Of one step. `requests` has the first row, the number of top logprobs and the first row of `kept`, if any."""
+    """Of one step."""
 
-    requests: dict[str, tuple[int, int, int | None]]
+    requests: dict[str, tuple[int, int, int, int | None]]
+    """Each one's first row, its number of top logprobs and their first row, and its first row of `kept`, if any."""
     untruncated: NDArray[np.float32]
     top_ids: NDArray[np.int64]
     top_logprobs: NDArray[np.float32]
@@ -35,10 +36,10 @@ class Details(NamedTuple):
 
     def note(self, request_id: str, count: int) -> dict[str, Any]:
         """The notes for a request's first `count` tokens of the step."""
-        first, top, kept = self.requests[request_id]
-        rows = slice(first, first + count)
-        note: dict[str, Any] = {UNTRUNCATED: self.untruncated[rows].tolist()}
+        first, top, first_top, kept = self.requests[request_id]
+        note: dict[str, Any] = {UNTRUNCATED: self.untruncated[first : first + count].tolist()}
         if top:
+            rows = slice(first_top, first_top + count)
             note[TOP_LOGPROBS] = [self.top_ids[rows, :top].tolist(), self.top_logprobs[rows, :top].tolist()]
         if kept is not None:
             note[KEPT] = [_nonzero_words(row) for row in self.kept[kept : kept + count].view("<u4")]
@@ -62,14 +63,23 @@ class _Reading:
     """One step's work. Nothing in it waits for a GPU."""
 
     def __init__(self, batch: Any, wanted: dict[int, _Wanted]) -> None:
-        self.requests: dict[str, tuple[int, int, int | None]] = {}
+        self.requests: dict[str, tuple[int, int, int, int | None]] = {}
+        self._with_top: list[int] = []
+        """Positions in `_rows`."""
         self._rows, self._temperatures, kept_rows = list[int](), list[float](), list[int]()
         edges = batch.cu_num_logits_np.tolist()
         for number, slot in enumerate(batch.idx_mapping_np.tolist()):
             if (want := wanted.get(slot)) is not None:
                 rows = range(edges[number], edges[number + 1])
                 first_kept = len(kept_rows) if want.kept else None
-                self.requests[batch.req_ids[number]] = len(self._rows), want.top, first_kept
+                self.requests[batch.req_ids[number]] = (
+                    len(self._rows),
+                    want.top,
+                    len(self._with_top),
+                    first_kept,
+                )
+                if want.top:
+                    self._with_top += range(len(self._rows), len(self._rows) + len(rows))
                 self._rows += rows
                 self._temperatures += [want.temperature] * len(rows)
                 kept_rows += rows if want.kept else ()
@@ -81,14 +91,18 @@ class _Reading:
         """Only the first call counts, which comes before a grammar masks the logits in place."""
         if self._logits is not None:
             return
-        self._logits, top = logits, max(top for _, top, _ in self.requests.values())
-        self._index = _beside(logits, torch.tensor(self._rows))
-        self._heat = _beside(logits, torch.tensor(self._temperatures))
-        step, parts = _rows_at_once(logits), []
-        for rows, heat in zip(self._index.split(step), self._heat.split(step), strict=True):
-            scores = logits[rows].float().div_(heat[:, None])
-            parts.append((scores.logsumexp(-1), *scores.topk(top)))
-        self._totals, self._top_scores, self._top_ids = map(torch.cat, zip(*parts, strict=True))
+        self._logits, self._index = logits, _beside(logits, torch.tensor(self._rows))
+        self._heat = _beside(logits, torch.tensor(self._temperatures, dtype=torch.float32))
+        self._totals = _logsumexp(logits, self._index, self._heat)
+        self._top_ids, self._top_logprobs = torch.empty(0, 0, dtype=torch.int64), torch.empty(0, 0)
+        if self._with_top:
+            chosen, top = (
+                _beside(logits, torch.tensor(self._with_top)),
+                max(t for _, t, *_ in self.requests.values()),
+            )
+            parts = (logits[rows].topk(top) for rows in self._index[chosen].split(_rows_at_once(logits)))
+            scores, self._top_ids = map(torch.cat, zip(*parts, strict=True))
+            self._top_logprobs = scores.float() / self._heat[chosen, None] - self._totals[chosen, None]
 
     def read_processed(self, logits: Tensor) -> None:
         """The rows come in order, in one call or in several."""
@@ -108,10 +122,19 @@ class _Reading:
         columns = (
             (own.float() / self._heat - self._totals).clamp(max=0),
             self._top_ids,
-            self._top_scores - self._totals[:, None],
+            self._top_logprobs,
             torch.cat(self._kept) if self._kept else torch.empty(0, 0, dtype=torch.uint8),
         )
         return Details(self.requests, *(column.to("cpu", non_blocking=True).numpy() for column in columns))
+
+
+def _logsumexp(logits: Tensor, rows: Tensor, temperatures: Tensor) -> Tensor:
+    if logits.is_cuda:
+        from scheduler_ext.logsumexp import logsumexp
+
+        return logsumexp(logits, rows, temperatures)
+    pieces = zip(rows.split(_rows_at_once(logits)), temperatures.split(_rows_at_once(logits)), strict=True)
+    return torch.cat([logits[some].float().div_(heat[:, None]).logsumexp(-1) for some, heat in pieces])
 
 
 def _beside(logits: Tensor, values: Tensor) -> Tensor:

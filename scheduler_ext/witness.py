@@ -7,6 +7,7 @@ from dataclasses import dataclass, fields
 from typing import Any
 
 import torch
+from vllm.distributed import get_tp_group
 from vllm.v1.outputs import ModelRunnerOutput
 
 from scheduler_ext.details import DetailReader, Details
@@ -84,7 +85,10 @@ class Witness:
 
         `adapters` gives the version of the adapter that each of some tokens of the step went through.
         """
-        sample_tokens, reader = runner.sample_tokens, DetailReader(runner) if runner.is_last_pp_rank else None
+        answers = (
+            runner.is_last_pp_rank and get_tp_group().is_first_rank
+        )  # vLLM drops the other ranks' outputs
+        sample_tokens, reader = runner.sample_tokens, DetailReader(runner) if answers else None
         counts = _CountReader(runner.model_state) if counts_drafts(runner.vllm_config) else None
         group = whole_context_group(runner.kv_cache_config) if routers else None
         relay = Relay() if runner.parallel_config.pipeline_parallel_size > 1 else None

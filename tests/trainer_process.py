@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 
+import psutil
 import ray
 import torch
 
@@ -110,7 +111,7 @@ def push_as_rank(pipe, address, name, rank, rendezvous, kinds, folder):
         with TrainerBridge(client, model, group=group) as bridge:
             report = bridge.sync(mode=("direct", "staged")[seed % 2])
             bridge.snapshot(folder)
-            pipe.send(report)
+            pipe.send((report, ray.is_initialized(), len(psutil.Process().children())))
             pipe.recv()
     model = RANK_KINDS["fsdp2"](seed=1).model
     with TrainerBridge(client, model, group=group) as bridge:

@@ -158,7 +158,7 @@ _FACTS = {
     *("shape", "dtype", "ndim", "nbytes", "size", "stride", "numel", "element_size", "storage_offset", "dim"),
     *("__len__", "is_contiguous", "is_floating_point", "__hash__", "__repr__"),
 }
-_VIEWS = {"view", "as_strided", "detach", "split", "flatten", "reshape", "contiguous"}
+_VIEWS = {"view", "as_strided", "detach", "atleast_1d", "split", "flatten", "reshape", "contiguous"}
 
 
 class Cuda:

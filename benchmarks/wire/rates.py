@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import msgspec
 
 
-@dataclass(frozen=True)
-class Rates:
+class Rates(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """Rates are for one GPU, in bytes a second. The names of times end in `_s`."""
 
     network: float = 45e9

@@ -9,7 +9,8 @@ metadata:
 spec:
   # The driver runs on the head, which has no GPU, so it must start its trainer ranks as Ray actors.
   # The gateway is for agents in other pods. Without any, leave out its command, key and Service.
-  entrypoint: rollout gateway --host 0.0.0.0 --port 8000 --wait 3600 & exec python /app/train.py
+  # Keep the quotes: KubeRay pastes this into its submitter's shell, which would otherwise run the trainer itself.
+  entrypoint: sh -c 'rollout gateway --host 0.0.0.0 --port 8000 --wait 3600 & exec python /app/train.py'
   runtimeEnvYAML: |
     env_vars:
       ROLLOUT_CONFIG: /app/configs/h100-multinode.yaml

@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from rollout.adapters import packed
-from rollout.adapters.packer import factors_in
+from rollout.adapters.packed import factors_in
 from rollout.compat.lora import LoraLayers
 from rollout.errors import WeightsError
+from rollout.sync import staging
+from rollout.sync.geometry import Rect
+from rollout.sync.parts import ADDRESS, Part, can_describe, describe, describe_packed
+from rollout.sync.route import padded
+from rollout.sync.shares import Sums
+from rollout.sync.table import Table
 
 
 class _Copy(NamedTuple):
@@ -44,8 +53,8 @@ class CopyPlan:
 
     def __init__(self, head: bytes, layers: LoraLayers) -> None:
         header = packed.decode_header(head)
-        self.head, self.dtype = head, getattr(torch, header.dtype)
-        values = torch.empty(sum(layer.size for layer in header.layers), dtype=self.dtype, device="meta")
+        self.head, self._dtype = head, getattr(torch, header.dtype)
+        values = torch.empty(sum(layer.size for layer in header.layers), dtype=self._dtype, device="meta")
         factors = factors_in(values, header)
         by_module: defaultdict[str, dict[int, tuple[Tensor, Tensor]]] = defaultdict(dict)
         for layer, down, up in zip(header.layers, factors[::2], factors[1::2], strict=True):
@@ -57,30 +66,59 @@ class CopyPlan:
                 layers.set_first_slot(module, members)
             copies += (_Copy(module, *each) for each in recorder.copies)
             if len(recorder.copies) < 2 * len(members) or not all(
-                source._base is values and (source.shape, source.dtype) == (target.shape, target.dtype)
+                source._base is values
+                and (source.shape, source.dtype) == (target.shape, target.dtype)
+                and all(each.ndim == 2 and can_describe(each) for each in (source, target))
                 for source, target in recorder.copies
             ):
                 raise WeightsError(
                     f"vLLM does not load the adapter of {module} by plain copies that fit its slot"
                 )
-        self._copies = copies
-        self._sources = [
-            (each.source.shape, each.source.stride(), each.source.storage_offset()) for each in copies
-        ]
-        self._targets: dict[int, list[Tensor]] = {}
+        self._copies, self._device = copies, layers.device
+        self._slots: dict[int, Table] = {}
 
-    @torch.no_grad()
-    def load(self, values: Tensor, slot: int) -> str | None:
-        """Copy an adapter into a slot, and read it back. Returns a layer that differs, if any does."""
-        if slot not in self._targets:
-            self._targets[slot] = [_in_slot(each.target, slot) for each in self._copies]
-        sources, targets = [values.as_strided(*view) for view in self._sources], self._targets[slot]
-        if targets:
-            torch._foreach_copy_(targets, sources)
-        for each, source, target in zip(self._copies, sources, targets, strict=True):
-            if not torch.equal(target.cpu(), source):
-                return each.layer
-        return None
+    def checksums(self, adapter: Tensor) -> Sums:
+        """Of this rank's part of each factor, in the bytes of a packed adapter."""
+        sums = torch.zeros(len(self._copies), dtype=torch.int64, device=staging.HOST)
+        self._sources.add_checksums(sums, adapter)
+        return sums.numpy()
+
+    def load(self, adapter: Tensor, expected: Sums, slot: int) -> str | None:
+        """Copy an adapter into a slot, and read it back. Returns a layer that differs, if any does.
+
+        Whatever the number of layers, that takes one pass on the host, two kernels, and one wait for the GPU.
+        """
+        buffer, in_buffer, from_buffer = self._buffer
+        if slot not in self._slots:
+            parts = [Part(_in_slot(each.target, slot)) for each in self._copies]
+            self._slots[slot] = Table(describe(parts), self._device)
+        sums = torch.zeros(len(self._copies), dtype=torch.int64, device=self._device)
+        self._sources.copy_to(in_buffer, adapter)
+        from_buffer.copy_to(self._slots[slot], buffer)
+        self._slots[slot].add_checksums(sums)
+        wrong = np.flatnonzero(sums.cpu().numpy() != expected)
+        return self._copies[wrong[0]].layer if len(wrong) else None
+
+    @functools.cached_property
+    def _sources(self) -> Table:
+        described = describe([Part(each.source) for each in self._copies])
+        offsets = [each.source.storage_offset() for each in self._copies]
+        described[:, ADDRESS] = len(self.head) + self._dtype.itemsize * np.array(offsets, np.int64)
+        return Table(described, staging.HOST)
+
+    @functools.cached_property
+    def _buffer(self) -> tuple[Tensor, Table, Table]:
+        """Host memory that the device can read, and the rank's parts in it, for the host and for the device."""
+        *starts, nbytes = itertools.accumulate(
+            (padded(each.source.nbytes) for each in self._copies), initial=0
+        )
+        on_gpu = self._device.type == "cuda"
+        buffer = staging.allocate_pinned(nbytes) if on_gpu else staging.allocate(nbytes, staging.HOST)
+        rects = [Rect(0, len(each.source), 0, each.source.shape[1]) for each in self._copies]
+        described = describe_packed(starts, rects, [self._dtype] * len(rects))
+        from_buffer = Table(described, self._device)
+        described[:, ADDRESS] += buffer.data_ptr()
+        return buffer, Table(described, staging.HOST), from_buffer
 
 
 def _in_slot(view: Tensor, slot: int) -> Tensor:

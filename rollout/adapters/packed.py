@@ -8,13 +8,16 @@ from __future__ import annotations
 
 import functools
 import struct
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import msgspec
 import xxhash
 
 from rollout.sync.manifest import itemsize
 from rollout.sync.shares import Corrupt
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 FORMAT = 1
 _MAGIC = b"adapter\n"
@@ -87,3 +90,10 @@ def join_digests(base: str, adapter: str) -> str:
 def split_digest(digest: str) -> tuple[str, str]:
     base, _, adapter = digest.partition(_JOINT)
     return base, adapter
+
+
+def factors_in(values: Tensor, header: Header) -> list[Tensor]:
+    """Each layer's `down` and `up`, as views of an adapter's values."""
+    shapes = [s for each in header.layers for s in ((each.rank, each.inputs), (each.outputs, each.rank))]
+    parts = values.split([rows * cols for rows, cols in shapes])
+    return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]

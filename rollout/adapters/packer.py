@@ -6,9 +6,8 @@ from collections.abc import Collection
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from rollout.adapters.packed import Header, Layer
+from rollout.adapters.packed import Header, Layer, factors_in
 from rollout.errors import WeightsError
 from rollout.models.layout import Layout
 from rollout.sources.lora import MERGE_INSTEAD, Lora
@@ -16,13 +15,6 @@ from rollout.sources.names import Names
 from rollout.sync.tensors import finite
 
 _WEIGHT = ".weight"
-
-
-def factors_in(values: Tensor, header: Header) -> list[Tensor]:
-    """Each layer's `down` and `up`, as views of an adapter's values."""
-    shapes = [s for each in header.layers for s in ((each.rank, each.inputs), (each.outputs, each.rank))]
-    parts = values.split([rows * cols for rows, cols in shapes])
-    return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
 
 
 class Packer:

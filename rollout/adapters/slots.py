@@ -20,7 +20,9 @@ from rollout.adapters.copy_plan import CopyPlan
 from rollout.compat.lora import LoraLayers
 from rollout.errors import RolloutError, WeightsError, one_line
 from rollout.models.layout import TensorSpec
-from rollout.sync.shares import Corrupt
+from rollout.sync import staging
+from rollout.sync.shares import Corrupt, Sums
+from rollout.sync.table import warm_up
 
 
 @dataclass
@@ -28,10 +30,10 @@ class _Adapter:
     """One version of an adapter, in a mapped file that the node's ranks share."""
 
     name: str
-    digest: str
     data: mmap.mmap
-    values: Tensor
     plan: CopyPlan
+    sums: Sums
+    """Of this rank's parts, taken when the file matched its digest."""
     version: int = 0
 
 
@@ -50,6 +52,7 @@ class AdapterSlots:
         self._written: list[CopyPlan | None] = [None] * self._layers.slots
         self._versions = self._slot_versions()
         self._layers.before_each_step(self._activate)
+        warm_up(staging.HOST)
 
     def run(self, step: str, args: Sequence[Any]) -> dict[str, Any]:
         """An error is returned as a value: a call that raised would leave the other ranks' replies unread."""
@@ -83,8 +86,9 @@ class AdapterSlots:
             each.plan for each in (*self._held.values(), *self._staged.values()) if each.plan.head == head
         )
         plan = next(known, None) or CopyPlan(head, self._layers)
-        values = torch.frombuffer(data, dtype=plan.dtype, offset=len(head))
-        self._staged[key] = _Adapter(name, digest, data, values, plan)
+        self._staged[key] = _Adapter(
+            name, data, plan, plan.checksums(torch.frombuffer(data, dtype=torch.uint8))
+        )
 
     def require_staged(self, key: str) -> None:
         if key not in self._staged:
@@ -127,11 +131,10 @@ class AdapterSlots:
         if self._written[slot] is not adapter.plan:  # or else it overwrites all that is there
             self._layers.clear(slot)
         self._written[slot] = None
-        if layer := adapter.plan.load(adapter.values, slot):
+        if layer := adapter.plan.load(torch.frombuffer(adapter.data, dtype=torch.uint8), adapter.sums, slot):
             raise Corrupt(
                 f"adapter {adapter.name!r} failed read-back: its slot does not hold what {layer} was sent"
             )
-        packed.require_digest(adapter.data, adapter.digest)
         self._slots[slot], self._written[slot] = adapter, adapter.plan
         self._versions = self._slot_versions()
 

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 
@@ -29,6 +30,7 @@ class LoraLayers:
 
         self._outer, self._manager = runner.lora_manager, runner.lora_manager._adapter_manager
         self._manager.remove_all_adapters()
+        self.device: torch.device = runner.device
         self.slots: int = self._manager.lora_slots
         self.is_first_rank: bool = get_world_group().is_first_rank
         mapper = getattr(self._manager.model, "hf_to_vllm_mapper", None)

@@ -9,6 +9,7 @@ from rollout.common import seeded_noise
 from rollout.common.env import LOOPBACK_SOCKETS
 from rollout.config import ServiceConfig
 from rollout.engine import cpu
+from rollout.errors import ConfigError
 from rollout.protocol.messages import Launch
 from rollout.sampling import MAX_TOP_LOGPROBS
 from scheduler_ext.protocol import (
@@ -56,7 +57,15 @@ def sampler_of(launch: Launch) -> str | None:
 
 
 def engine_env(launch: Launch) -> dict[str, str]:
-    """Variables that an engine's process must have before it imports vLLM."""
+    """Variables that an engine's process must have before it imports vLLM: the user's, and the service's own."""
+    given, own = launch.config.engine_env, _own_env(launch)
+    for name in given.keys() & own.keys():
+        if given[name] != own[name]:
+            raise ConfigError(f"engine_env.{name} is refused: the service sets it to {own[name]!r}")
+    return given | own
+
+
+def _own_env(launch: Launch) -> dict[str, str]:
     env = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
     env["VLLM_HOST_IP"] = "127.0.0.1"  # unless the engine has several nodes
     if launch.loopback:

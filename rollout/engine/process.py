@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 import tempfile
 from pathlib import Path
@@ -12,9 +13,12 @@ import ray
 from rollout.common.reaper import reap_on_exit
 from rollout.engine import fp8_copy, support
 from rollout.engine.args import engine_env
+from rollout.engine.environment import trainers_own
 from rollout.models import checkpoint
 from rollout.models.fp8 import Fp8
 from rollout.protocol.messages import Launch
+
+log = logging.getLogger(__name__)
 
 
 def make_scratch() -> str:
@@ -30,6 +34,8 @@ def set_environment(launch: Launch, scratch: str) -> None:
     if os.environ.get("OMP_NUM_THREADS") == f"{booked:g}":
         # Ray set this. vLLM would take it for the user's choice, and leave that many threads spinning.
         del os.environ["OMP_NUM_THREADS"]
+    if dropped := {name: os.environ.pop(name) for name in trainers_own(os.environ)}:
+        log.info("the engine does not inherit %s; `engine_env` can set them", ", ".join(sorted(dropped)))
     os.environ.update(engine_env(launch), VLLM_RPC_BASE_PATH=scratch)
     if launch.config.nodes_per_engine > 1:
         os.environ["VLLM_HOST_IP"] = ray.util.get_node_ip_address()

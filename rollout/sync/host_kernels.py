@@ -73,7 +73,7 @@ def _checksum(parts: Any, base: int, row_keys: Any, col_keys: Any, sums: Any, br
             else:
                 for col in range(cols):
                     words[col] = _load(base + _address(part, row, col), part[p.WORD_BYTES])
-            total, bad = 0, False
+            total, bad = np.int64(0), False
             for col in range(cols):
                 total += np.int64(words[col]) * np.int64(keys[col])
             for col in range(cols if part[p.EXPONENT] else 0):
@@ -120,7 +120,7 @@ def _patch(
 
 
 @numba.njit(nogil=True)
-def _offset(changes: Any, index: int) -> int:
+def _offset(changes: Any, index: int) -> Any:
     """In bytes."""
     return 2 * (np.int64(changes[index, 1]) << 16 | np.int64(changes[index, 0]) & 0xFFFF)
 

@@ -41,7 +41,7 @@ class LoadPlan:
     writes them where the kernel reads them, and `keeping_layout` stops vLLM from interleaving them again.
     """
 
-    def __init__(self, model: torch.nn.Module, specs: Sequence[TensorSpec]) -> None:
+    def __init__(self, model: Any, specs: Sequence[TensorSpec]) -> None:
         self._model = model
         self._specs = {spec.name: spec for spec in specs}
         self._dests: dict[str, list[tuple[Box, Tensor]]] = {}
@@ -52,7 +52,7 @@ class LoadPlan:
         self.live: dict[str, list[Tensor]] = {}
         self.interleaved: dict[str, Tensor] = {}
         """For each of `live` that is not where its view is, the parameter that `parts_of` needs."""
-        self._experts: dict[torch.nn.Module, list[str]] = {}
+        self._experts: dict[Any, list[str]] = {}
         """The modules of those parameters, and every tensor that goes into each."""
         self.spoiled = False
         """The rehearsal may have changed the model, so the checkpoint must be loaded again."""
@@ -212,7 +212,7 @@ class LoadPlan:
             found.append((dataclasses.replace(write, src=src), view[slices(inner)]))
         return found
 
-    def _assume_interleaved(self) -> list[torch.nn.Module]:
+    def _assume_interleaved(self) -> list[Any]:
         """Until the rehearsal shows otherwise. Returns the modules into which `load_weights` may write too."""
         planned: defaultdict[torch.nn.Module, int] = defaultdict(int)
         for name, writes in self.writes.items():
@@ -275,7 +275,7 @@ def _may_interleave(module: Any) -> bool:
 def _is_one_projection(block: Tensor, experts: Tensor) -> bool:
     _, rows, width = experts.shape
     start, last = (
-        block.storage_offset() - experts.storage_offset(),
+        int(block.storage_offset() - experts.storage_offset()),
         np.dot(np.array(block.shape) - 1, block.stride()),
     )
     half = rows // 2 * width

@@ -37,7 +37,7 @@ def parts_of(home: Tensor, box: Box, shape: Shape, experts: Tensor | None = None
         return [Part(block, rect.row, rect.col) for block, rect in pairs]
     parts, (_, rows, width) = [], experts.shape
     for block, rect in pairs:
-        expert, up = divmod((block.storage_offset() - experts.storage_offset()) // (rows // 2 * width), 2)
+        expert, up = divmod(int(block.storage_offset() - experts.storage_offset()) // (rows // 2 * width), 2)
         first = experts.storage_offset() + (expert * rows + (0 if up else INTERLEAVE)) * width
         moved = block.as_strided(block.shape, block.stride(), first)
         parts.append(Part(moved, rect.row, rect.col, int(block.stride(1) != 1)))

@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import os
 import random
 import signal
 from functools import partial
@@ -14,7 +13,8 @@ import torch.distributed as dist
 from rollout.errors import SyncError, WeightsError
 from rollout.models.fp8 import Fp8
 from rollout.models.layout import TensorSpec
-from rollout.sync import kept
+from rollout.sync import cargo, kept
+from rollout.sync import delta as delta_module
 from rollout.sync.geometry import Rect, whole
 from rollout.sync.parts import INTERLEAVE, Part, describe, describe_packed, narrow
 from rollout.sync.route import padded
@@ -249,12 +249,12 @@ class WireCases:
     transport: str
     """That of the one-rank group. Two ranks never use NCCL, since they share the one GPU."""
 
-    def test_a_one_rank_group_exchanges_and_aborts(self, monkeypatch):
-        monkeypatch.delenv("TORCH_NCCL_BLOCKING_WAIT", raising=False)
+    def test_a_one_rank_group_exchanges_and_aborts(self):
+        if self.transport == "nccl":
+            pytest.importorskip("nccl.bindings")
         for _ in range(2):  # a new group works after an aborted one
             channel = Channel(self.transport, 0, 1, 1, torch.device(self.device), PATIENCE_S)
             channel.open(dist.HashStore(), "127.0.0.1")
-            assert "TORCH_NCCL_BLOCKING_WAIT" not in os.environ
             nothing = torch.ones(0, dtype=torch.uint8, device=self.device)
             work = channel.exchange(nothing, [])
             channel.follow(work)
@@ -297,6 +297,27 @@ class WireCases:
                 tensors[specs[dense].name] += shift
                 rig.push(trainer, ranks, tensors, delta=True)
                 assert trainer.was_delta == (not shift) and ranks[0].holds(tensors)
+
+    @pytest.mark.parametrize("end", ["trainer", "engine"])
+    def test_a_delta_for_which_there_is_no_memory_gives_way_to_a_full_push(self, end, monkeypatch):
+        def run_out(*_):
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+        shares, tensors = split(SPECS, 1), nudged(masters(1, self.device), 1)
+        with Rig() as rig:
+            rank, trainer = (
+                rig.local(Rank, shares, 0, self.device),
+                rig.local(Trainer, shares, device=self.device),
+            )
+            rig.connect(trainer, [rank])
+            rig.push(trainer, [rank], 1)
+            if end == "trainer":
+                monkeypatch.setattr(delta_module, "find_changes", run_out)
+                rig.push(trainer, [rank], tensors, delta=True)
+                assert not trainer.was_delta and rank.holds(tensors)
+            else:  # the bridge sends everything after a failure in this phase
+                monkeypatch.setattr(cargo.Delta, "__init__", run_out)
+                assert trainer.send("key", tensors, delta=True)["engine"].phase == "verify" and rank.holds(1)
 
     @pytest.mark.parametrize("seed", range(12))
     def test_any_mix_of_updates_gives_the_trainers_bits_and_digest(self, seed, tmp_path):

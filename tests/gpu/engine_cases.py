@@ -14,6 +14,27 @@ from tests.rig import Rig, prompts
 
 OUT_OF_MEMORY = "CUDA out of memory. Tried to allocate 2.00 GiB"
 SAMPLING = Sampling(max_tokens=160, ignore_eos=True)
+TRAINERS_ENV = {
+    "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",
+    "PYTORCH_ALLOC_CONF": "expandable_segments:True",
+    "CUDA_DEVICE_MAX_CONNECTIONS": "1",
+    "NCCL_LAUNCH_ORDER_IMPLICIT": "1",
+    "TORCH_NCCL_BLOCKING_WAIT": "1",
+    "TORCHELASTIC_USE_AGENT_STORE": "True",
+    "LOCAL_RANK": "3",
+    "ACCELERATE_USE_FSDP": "true",
+    "CUBLAS_WORKSPACE_CONFIG": ":16:8",
+    "NCCL_IB_TIMEOUT": "22",
+}
+ENGINES_ENV = {
+    "VLLM_ALLOW_INSECURE_SERIALIZATION": 1,  # lets us send the functions below to the workers
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",
+    "CUBLAS_WORKSPACE_CONFIG": ":4096:8",
+}
+
+
+def _environment(worker, names):
+    return {name: os.environ[name] for name in names if name in os.environ}
 
 
 def _run_out_of_memory(worker):
@@ -35,11 +56,11 @@ class SpawningEngine(EngineActor):
     """It spawns its core on any device, as vLLM does for a GPU engine, and can be made to fail."""
 
     def build(self):
-        os.environ["VLLM_ALLOW_INSECURE_SERIALIZATION"] = (
-            "1"  # lets us send the function above to the workers
-        )
-        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "spawn"
+        os.environ.update(TRAINERS_ENV)  # as if Ray had been started from the trainer's shell
         return super().build()
+
+    async def workers_env(self):
+        return await self.core.llm.collective_rpc(_environment, args=([*TRAINERS_ENV],))
 
     async def run_out_of_memory(self):
         await self.core.llm.collective_rpc(_run_out_of_memory)
@@ -50,12 +71,19 @@ def start(folder, **settings):
     defaults = {
         "name": "life",
         "dtype": "bfloat16",
+        "engine_env": ENGINES_ENV,
         "sync": {"timeout_s": 120},
         "recovery": {"stall_timeout_s": 120, "client_timeout_s": 60},
         "engine_args": {"max_num_seqs": None, "kv_cache_memory_bytes": None}
         | settings.pop("engine_args", {}),
     }
     return Rig(tiny.save_model(folder, **trainers.UNTIED), SpawningEngine, **defaults | settings)
+
+
+def keeps_only_its_own_environment(rig):
+    for handle in rig.handles().values():
+        for found in ray.get(handle.workers_env.remote()):
+            assert found == {"NCCL_IB_TIMEOUT": "22", "CUBLAS_WORKSPACE_CONFIG": ":4096:8"}
 
 
 def sync_in_every_mode(rig, device, transport):

@@ -282,6 +282,17 @@ class Trainer:
         self.hub.close()
 
 
+class ExpandingTrainer(Trainer):
+    """One whose allocator has expandable segments, as FSDP users often set. Give it a process of its own."""
+
+    def __init__(self, *args, **kwargs):
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
+        super().__init__(*args, **kwargs)
+
+    def expands(self):
+        return any(segment["is_expandable"] for segment in torch.cuda.memory_snapshot())
+
+
 def _serve(pipe, kind, args, kwargs):
     torch.set_num_threads(1)
     end = kind(*args, **kwargs)

@@ -59,6 +59,7 @@ def test_engines_on_their_own_gpus_sync_over_nccl(life, tmp_path, layout):
     if torch.cuda.device_count() < needed:
         pytest.skip(f"needs {needed} GPUs")
     with life.start(tmp_path, device="cuda", trainer_gpus=1, **layout) as rig:
+        life.keeps_only_its_own_environment(rig)
         (gpu,) = rig.client.trainer_gpus()
         life.sync_in_every_mode(rig, f"cuda:{gpu}", "nccl")
         life.lose_an_engine(rig)

@@ -172,8 +172,9 @@ def test_two_real_ranks_push_and_fail_alike(rig, tmp_path):
     ]
     try:
         for seed, kind in enumerate(kinds, 200):
-            first, second = (pipe.recv() for _, pipe in ranks)
-            assert first == second
+            (first, *_), (second, has_ray, children) = (pipe.recv() for _, pipe in ranks)
+            assert first == second and first.transport == "shm"
+            assert (has_ray, children) == (False, 0)  # a rank with no client starts no Ray of its own
             unsharded = trainers.lora(seed, r=3) if "lora" in kind else trainers.plain(seed)
             for reference in (tmp_path / "snapshot", unsharded.reference):
                 rig.weights[first.version] = reference

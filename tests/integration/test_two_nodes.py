@@ -38,6 +38,7 @@ def lose_a_node(model, root):
     (metrics,) = cluster.endpoints()["metrics"]
     first = start_in(root / "first")
     patient = {"sync": {"keep_dir": KEEP_DIR, "timeout_s": 60}, "recovery": {"client_timeout_s": 60}}
+    patient["sync"]["transport"] = "gloo"  # as between separate machines
     with Rig(model, **patient) as rig:
         (engine,) = rig.client.status().engines
         assert engine.pid in {process.pid for process in members(first)}

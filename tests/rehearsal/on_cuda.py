@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from rollout.adapters import packed
-from rollout.adapters.packer import factors_in
+from rollout.adapters.packed import factors_in
 from rollout.common.env import environment
 from rollout.compat.lora import leave_experts_alone
 from rollout.engine.args import engine_env

@@ -18,6 +18,7 @@ def test_an_engine_with_a_spawned_core_syncs_fails_and_is_replaced(ray_cluster, 
     with engine_cases.start(tmp_path, device="cpu", tensor_parallel=ranks, **settings) as rig:
         (engine,) = rig.client.status().engines
         assert address_space(engine.core_pid) != address_space(engine.pid)
+        engine_cases.keeps_only_its_own_environment(rig)
         engine_cases.sync_in_every_mode(rig, "cpu", "shm")
         engine_cases.sleep_with_an_adapter(rig, "cpu", "shm")
         engine_cases.lose_an_engine(rig)

@@ -12,7 +12,8 @@ import torch
 
 from rollout import ConfigError, ServiceConfig, WeightsError
 from rollout.adapters import packed, parcel
-from rollout.adapters.packer import Packer, factors_in
+from rollout.adapters.packed import factors_in
+from rollout.adapters.packer import Packer
 from rollout.adapters.queue import AdapterQueue
 from rollout.client.ages import Ages
 from rollout.models.headers import read_layout

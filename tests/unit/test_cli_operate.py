@@ -312,6 +312,32 @@ def test_the_kuberay_cluster_fits_its_config():
     assert workers["replicas"] * each == config.engines * config.tensor_parallel + config.trainer_gpus
 
 
+def test_the_kuberay_entrypoint_starts_the_gateway_and_the_trainer_in_the_cluster(tmp_path):
+    """KubeRay pastes it into a shell after `ray job submit --`. Ray joins the words again, for a shell on the head."""
+    job = next(yaml.safe_load_all((ROOT / "configs/ray/kuberay-h100.yaml").read_text()))
+    programs = {
+        "ray": 'shift 3; printf "%s\\n" "$@"',
+        "rollout": 'echo "gateway $*"',
+        "python": 'echo "trainer $*"',
+    }
+    for name, text in programs.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{text}\n")
+        (tmp_path / name).chmod(0o755)
+
+    def shell(line):
+        path = {"PATH": f"{tmp_path}:/usr/bin:/bin"}
+        return subprocess.run(
+            ["bash", "-ce", line], env=path, capture_output=True, text=True
+        ).stdout.splitlines()
+
+    submitted = shell(f"ray job submit -- {job['spec']['entrypoint']} ; true")
+    assert not [line for line in submitted if line.startswith("trainer")]
+    assert sorted(shell(subprocess.list2cmdline(submitted))) == [
+        "gateway gateway --host 0.0.0.0 --port 8000 --wait 3600",
+        "trainer /app/train.py",
+    ]
+
+
 def test_up_gives_a_trainer_on_gpus_no_cpu_engines(refused, monkeypatch):
     lease = SimpleNamespace(trainer_gpus=1, folder="kept")
     monkeypatch.setattr(head, "lease", lambda *_: contextlib.nullcontext(lease))

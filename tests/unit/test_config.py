@@ -105,6 +105,10 @@ def test_a_small_cluster_is_explained_as_needed_against_available():
         ({"engine_args": {"load_format": "dummy"}}, "version 0"),
         ({"engine_args": {"tensor_parallel_size": 2}}, "set 'tensor_parallel' at the top level"),
         ({"engine_args": {"pipeline_parallel_size": 2}}, "set 'pipeline_parallel' at the top level"),
+        ({"engine_env": {"NCCL_DEBUG": True}}, "the value of NCCL_DEBUG was read as True: put it in quotes"),
+        ({"engine_env": {"A=B": "1"}}, "'A=B' cannot be set"),
+        ({"engine_env": {"CUDA_VISIBLE_DEVICES": 0}}, "the service chooses"),
+        ({"engine_env": ["A=1"]}, "engine_env"),
         ({"tensor_parallel": 4, "nodes_per_engine": 3}, "cannot be spread evenly"),
         ({"engine_args": {"additional_config": {"rollout_drills": True}}}, "rollout*"),
     ],
@@ -202,6 +206,12 @@ def test_scaling_leaves_the_trainers_gpus_free(monkeypatch):
 def test_the_cpu_defaults_yield_to_the_users_settings(given, sequences, tokens):
     args = vllm_args(launch(ServiceConfig(model="m", engine_args=given), "cpu"))
     assert (args["max_num_seqs"], args.get("max_num_batched_tokens")) == (sequences, tokens)
+
+
+def test_engine_env_cannot_change_a_variable_of_the_services_own():
+    config = ServiceConfig(model="m", engine_env={"TRITON_F32_DEFAULT": "tf32"})
+    with pytest.raises(ConfigError, match=r"engine_env\.TRITON_F32_DEFAULT is refused.*'ieee'"):
+        engine_env(Launch(config, "id", "cuda", 1, True))
 
 
 def test_the_float32_head_joins_the_users_own_overrides():

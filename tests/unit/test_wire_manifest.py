@@ -20,7 +20,7 @@ from rollout.sync.shares import Shares
 from rollout.sync.supply import whole_blocks
 from rollout.sync.tensors import refuse_unless_finite
 from rollout.sync.worker import _in_batches
-from tests.gpu import cases
+from tests.gpu import cases, step_cases
 from tests.gpu.rig import SPECS, masters
 
 SEEDS = pytest.mark.parametrize("seed", range(30))
@@ -32,6 +32,10 @@ def random_shape(chance):
 
 
 class TestChecksums(cases.ChecksumCases):
+    device = "cpu"
+
+
+class TestStep(step_cases.LogprobCases, step_cases.AdapterCases):
     device = "cpu"
 
 
@@ -155,8 +159,9 @@ def test_a_shadow_that_would_crowd_the_host_goes_to_a_file(monkeypatch, caplog):
 
 def test_the_wire_imports_without_the_rest_of_the_stack():
     code = (
-        "import sys; sys.modules.update(dict.fromkeys(['ray', 'pydantic', 'vllm', 'transformers', 'numba']));"
+        "import sys; sys.modules.update(dict.fromkeys(['ray', 'pydantic', 'vllm', 'transformers', 'numba', 'yaml', 'nccl']));"
         "import rollout.sync.manifest, rollout.sync.kept; assert 'torch' not in sys.modules;"
-        "import rollout.sync.shipper, rollout.sync.intake, rollout.sync.lending, rollout.sync.kept_writer"
+        "import rollout.sync.shipper, rollout.sync.intake, rollout.sync.lending, rollout.sync.kept_writer;"
+        "import tests.gpu.test_wire_cuda"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

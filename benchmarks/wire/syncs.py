@@ -1,0 +1,185 @@
+"""The simulated syncs, and the figures that are taken from them."""
+
+from __future__ import annotations
+
+import asyncio
+import gc
+import itertools
+import multiprocessing
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+
+from benchmarks import large_models
+from benchmarks.common import judged
+from benchmarks.wire import layouts
+from benchmarks.wire.cluster import Cluster, simulate
+from benchmarks.wire.rates import Rates
+from rollout import InputError, ServiceConfig
+from tests.rehearsal import pretend
+
+_SETTLE_S = 0.5
+_SENDERS, _RANKS, _FLEETS = 32, 8, (4, 16, 64)
+_TARGETS = {
+    "70b": {"wait_s": 1.0, "silence_s": 0.1, "delta_silence_s": 0.1},
+    "235b": {"wait_s": 3.2, "silence_s": 1.5, "delta_silence_s": 0.3},
+}
+_STEPS_KEPT = 0.8
+_SHIPPED = Path(__file__).parents[2] / "configs/h100-235b.yaml"
+
+
+def _longest_gap(times: Sequence[float], began: float, ended: float) -> float:
+    edges = [max(t for t in times if t <= began), *(t for t in times if began < t), ended]
+    return max(later - earlier for earlier, later in itertools.pairwise(edges))
+
+
+def _steps_kept(cluster: Cluster, began: float, ended: float) -> float:
+    """The share of its steps that the slowest engine made. A step counts in part if it lies partly outside."""
+
+    def steps(ends: Sequence[float]) -> float:
+        spans = itertools.pairwise(ends)
+        return sum(max(min(stop, ended) - max(start, began), 0) / (stop - start) for start, stop in spans)
+
+    least = min(steps(engine.core.steps) for engine in cluster.engines.values())
+    return least * cluster.cuda.rates.step_s / (ended - began)
+
+
+async def timed_sync(cluster: Cluster, changed: float = 1.0, **options: Any) -> dict[str, Any]:
+    """One sync, from the trainer's call until every engine delivers tokens again."""
+    clock, engines = cluster.clock, cluster.engines.values()
+    counts = [worker.process.gpu.counts for engine in engines for worker in engine.workers]
+    for each in counts:
+        each.clear()
+    gc.collect()  # or one simulated process would be charged for collecting the objects of all
+    gc.disable()
+    try:
+        began = clock.now
+        report = await cluster.sync(changed, **options)
+        await asyncio.gather(*(engine.updater.await_read_back() for engine in engines))
+        await asyncio.sleep(_SETTLE_S)
+    finally:
+        gc.enable()
+    if report.lost_engines or not all(engine.updater.weights_valid for engine in engines):
+        raise RuntimeError(f"an engine missed the sync: {cluster.fleet.state.last_failure}")
+    committing = began + report.total_s - report.phases["commit"]
+    return {
+        "wait_s": report.total_s,
+        "silence_s": max(_longest_gap(engine.tokens, began, clock.now) for engine in engines),
+        "paused_s": report.paused_s,
+        "phases": report.phases,
+        "steps_kept": _steps_kept(cluster, committing - report.phases["transfer"], committing),
+        "sent_share": report.sent_bytes / report.nbytes,
+        "most_on_a_receiver": {
+            key: max(each[key] for each in counts) for key in sorted(set().union(*counts))
+        },
+    }
+
+
+async def freeze_the_trainer(cluster: Cluster) -> None:
+    """Begin a sync, and freeze every rank of the trainer once the first has launched its third round."""
+    counts = cluster.trainers[0].gpu.counts
+    launches, sync = counts["nccl_launches"], asyncio.ensure_future(cluster.sync(delta=False))
+    while counts["nccl_launches"] < launches + 3 * len(cluster.engines):  # noqa: ASYNC110 - the clock is virtual
+        await asyncio.sleep(0.001)
+    for process in cluster.trainers:
+        process.frozen = True
+    sync.cancel()
+
+
+async def watch_decoding(cluster: Cluster, seconds: float) -> dict[str, Any]:
+    began, engines = cluster.clock.now, set(cluster.engines)
+    await asyncio.sleep(seconds)
+    return {
+        "steps_kept": _steps_kept(cluster, began, cluster.clock.now),
+        "engines_lost": len(engines - cluster.fleet.state.members.keys()),
+    }
+
+
+def describe_plan(cluster: Cluster) -> dict[str, Any]:
+    receivers = cluster.route.receivers
+    loads = [
+        [sum(each.sizes) for each in rounds] for rounds in zip(*(r.rounds for r in receivers), strict=True)
+    ]
+    return {
+        "share_bytes": max(each.nbytes for each in receivers),
+        "rounds": len(loads),
+        "receivers_busy": sum(map(sum, loads)) / sum(map(max, loads)) / len(receivers),
+        "connections_in_a_group": max(map(len, cluster.nccl.pairs.values())),
+        "staging": cluster.models[0].staging,
+        "mirrored_bytes": max(model.mirrored_bytes for model in cluster.models.values()),
+    }
+
+
+async def _later_sync(cluster: Cluster) -> dict[str, Any]:
+    """A bridge's first sync also plans and connects, and has no delta to look for."""
+    await timed_sync(cluster)
+    return await timed_sync(cluster) | describe_plan(cluster)
+
+
+async def _every_kind(cluster: Cluster) -> dict[str, Any]:
+    staged, delta = await _later_sync(cluster), await timed_sync(cluster, 0.01)
+    direct = await timed_sync(cluster, mode="direct")
+    await freeze_the_trainer(cluster)
+    frozen = await watch_decoding(cluster, cluster.launch.config.sync.timeout_s + 10)
+    return {"staged": staged, "delta": delta, "direct": direct, "beside_a_frozen_trainer": frozen}
+
+
+def _model(folder: Path, name: str, settings: dict[str, Any], rates: Rates) -> dict[str, Any]:
+    found = layouts.find(folder, settings, _SENDERS, tensor_parallel=_RANKS)
+    few, *larger = (ServiceConfig(model=name, engines=count, tensor_parallel=_RANKS) for count in _FLEETS)
+    runs = simulate(_every_kind, few, found, rates)
+    staged = runs["staged"]
+    figures = {key: staged[key] for key in ("wait_s", "silence_s", "steps_kept")}
+    figures["delta_silence_s"] = runs["delta"]["silence_s"]
+    targets = {key: judged({"median": figures[key]}, at_most=most) for key, most in _TARGETS[name].items()}
+    for key, run in (("steps_kept", staged), ("steps_kept_when_frozen", runs["beside_a_frozen_trainer"])):
+        targets[key] = judged({"median": run["steps_kept"]}, at_least=_STEPS_KEPT)
+    waits = [staged["wait_s"], *(simulate(_later_sync, config, found, rates)["wait_s"] for config in larger)]
+    return (
+        figures
+        | runs
+        | {"wait_s_by_engines": dict(zip(map(str, _FLEETS), waits, strict=True)), "targets": targets}
+    )
+
+
+def _shipped(folder: Path, settings: dict[str, Any], rates: Rates) -> dict[str, Any]:
+    config = ServiceConfig.load(_SHIPPED)
+    layout = config.model_dump(include={"tensor_parallel", "pipeline_parallel", "expert_parallel"})
+    return simulate(_later_sync, config, layouts.find(folder, settings, config.trainer_gpus, **layout), rates)
+
+
+def _rounded(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _rounded(each) for key, each in value.items()}
+    return float(f"{value:.3g}") if isinstance(value, float) else value
+
+
+def run(measured: Path | None = None) -> dict[str, Any]:
+    """`measured` is a JSON file of rates, to use in place of the assumed ones."""
+    try:
+        rates = msgspec.json.decode(measured.read_bytes(), type=Rates) if measured else Rates()
+    except (OSError, msgspec.DecodeError) as error:
+        raise InputError(f"cannot read rates from {measured}: {error}") from None
+    dense, experts = large_models.MODELS.values()
+    context = multiprocessing.get_context("spawn")
+    with (
+        tempfile.TemporaryDirectory() as root,
+        ProcessPoolExecutor(2, context, _pretend, (root,), max_tasks_per_child=1) as cuda,
+    ):
+        runs = {
+            "235b": cuda.submit(_model, Path(root, "235b"), "235b", experts, rates),
+            "70b": cuda.submit(_model, Path(root, "70b"), "70b", dense, rates),
+            _SHIPPED.stem: cuda.submit(_shipped, Path(root, "shipped"), experts, rates),
+        }
+        results = {name: _rounded(runs[name].result()) for name in ("70b", "235b", _SHIPPED.stem)}
+    return {"simulation": True, "rates": msgspec.structs.asdict(rates)} | results
+
+
+def _pretend(root: str) -> None:
+    torch.set_num_threads(1)
+    pretend.install(tempfile.mkdtemp(dir=root))

@@ -43,7 +43,7 @@ def run(config: ServiceConfig, rounds: int) -> dict[str, Any]:
                     each: {key: spread([r[key] for r in rs]) for key in rs[0]} for each, rs in runs.items()
                 },
                 "shm_over_gloo": ratio(
-                    *([run["sync"] for run in runs[each]] for each in clients), at_most=1.0
+                    *([run["sync"] for run in runs[each]] for each in clients)
                 ),
             }
     return result

@@ -42,8 +42,6 @@ def run(config: ServiceConfig, rounds: int) -> dict[str, Any]:
                 "seconds": {
                     each: {key: spread([r[key] for r in rs]) for key in rs[0]} for each, rs in runs.items()
                 },
-                "shm_over_gloo": ratio(
-                    *([run["sync"] for run in runs[each]] for each in clients)
-                ),
+                "shm_over_gloo": ratio(*([run["sync"] for run in runs[each]] for each in clients)),
             }
     return result

@@ -9,5 +9,5 @@ sync:
   staging: device
 engine_args:
   # A fixed size spares vLLM its memory profile, which a trainer on the same GPU would upset. Weights,
-  # staging and buffers add 2.3 GiB, graphs and activations some more, and the rest is the trainer's.
+  # staging and buffers add 2.7 GiB, graphs and activations some more, and the rest is the trainer's.
   kv_cache_memory_bytes: 25769803776 # 24 GiB

@@ -133,7 +133,7 @@ class Controller:
 class Connection:
     """A line to the hub, whose table is the real one. A thread of the first trainer rank answers each request."""
 
-    local_host = ""
+    local_host, broken = "", False
 
     def __init__(self, cluster: Cluster, address: hub.Address, timeout_s: float) -> None:
         self.address, self.timeout_s, self._cluster = address, timeout_s, cluster

@@ -23,7 +23,7 @@ from rollout.models.fp8 import Fp8
 from rollout.models.headers import count_parameters
 from rollout.sync.transports import choose_transport
 
-_BUCKETS = 8
+_BUCKETS, _MOST_CPU_BUCKET_BYTES = 8, 64 << 20
 _START_S = 180.0
 _MOST_CPU_RECEIVERS = 4
 
@@ -213,7 +213,8 @@ class _Exam:
         gpus = 0.5 if self._gpus == 1 else min(self._gpus, 1)
         actor = ray.remote(Probe).options(num_cpus=0, num_gpus=gpus, scheduling_strategy="SPREAD")
         sync = self._config.sync
-        return actor.remote(self._device, sync.bucket_bytes, _BUCKETS, sync.staging, cluster.is_loopback())
+        bucket_bytes = sync.bucket_bytes if gpus else min(sync.bucket_bytes, _MOST_CPU_BUCKET_BYTES)
+        return actor.remote(self._device, bucket_bytes, _BUCKETS, sync.staging, cluster.is_loopback())
 
     def _name(self, rank: int) -> str:
         return f"rank {rank} on {self._found[rank]['node']}"

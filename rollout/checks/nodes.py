@@ -14,7 +14,7 @@ from pathlib import Path
 
 from rollout.errors import RolloutError, one_line
 
-_PACKAGES = ("rollout-service", "vllm", "torch", "ray", "transformers", "xgrammar")
+_PACKAGES = ("rollout-service", "vllm", "torch", "nccl4py", "ray", "transformers", "xgrammar")
 _FLASHINFER = ("flashinfer-python", "flashinfer-cubin", "flashinfer-jit-cache")
 _MISSING = "missing"
 _NODE_SPECIFIC = re.compile(

@@ -111,7 +111,7 @@ class Probe:
         space = staging.Space.reserve(where, staging.image_bytes(shares, 0), self._bucket_bytes, device)
         self._intake = intake = Intake(placement, space, name)
         intake.join(invitation, 0, paced=invitation["transport"] == "nccl")
-        if intake.joined_member().paced:
+        if not intake.joined_member().opens_itself:
             _until(intake.joined_member().gathered)
             intake.open_now()
         _until(intake.joined_member().joined)

@@ -14,6 +14,8 @@ from torch import Tensor
 from rollout.sync.route import Route
 
 CHANGE_BYTES = 6
+_COUNTED_WORDS = 1 << 23
+"""CUDA counts a mask by way of a copy that has 8 bytes for each element."""
 
 
 class Changes(NamedTuple):
@@ -29,7 +31,8 @@ def find_changes(
 ) -> Changes | None:
     """How a sender's round differs from its old bytes, or None if more than `most` words do. It is in host memory."""
     new, old = new.view(torch.int16), old.view(torch.int16)
-    if (changed := new != old).count_nonzero() > most:
+    changed = new != old
+    if sum(part.count_nonzero() for part in changed.split(_COUNTED_WORDS)) > most:
         return None
     positions = changed.nonzero().flatten()
     values, segments = new[positions], route.senders[sender].rounds[number].sizes

@@ -49,7 +49,7 @@ class Intake:
         return self.member
 
     def open_now(self) -> None:
-        """Open a paced group, and block until that is done. The member's deadlines end the wait."""
+        """Open an NCCL group, and block until that is done. The member's deadlines end the wait."""
         member = self.joined_member()
         member.open()
         while not member.joined():

@@ -86,9 +86,10 @@ class WeightLoader:
         """Replace the group with the senders' new one, while the engine decodes."""
         await self.leave()
         self._reply_s = max(_REPLY_S, 2 * invitation["timeout_s"])
-        self._paced = invitation["transport"] == "nccl" and self._shares.ranks > 1
+        nccl = invitation["transport"] == "nccl"
+        self._paced = nccl and self._shares.ranks > 1
         await self._all("join", WorkerSteps.call_senders, [invitation], self._paced, self._blocked_s)
-        if self._paced:
+        if nccl:
             await self._until("join", WorkerSteps.gathered)
             await self._all("join", WorkerSteps.open)
         await self._until("join", WorkerSteps.joined)

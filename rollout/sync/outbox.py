@@ -24,6 +24,7 @@ _MOST_CHANGED, _MOST_CHANGED_IN_A_ROUND = 1 / 12, 1 / 6
 class Outbox:
     """If `shadowed`, it keeps all that it packs in host memory: the base of the next delta, and the kept copy."""
 
+    @torch.inference_mode(False)  # or only syncs in that mode could write to its buffers
     def __init__(
         self,
         shares: Shares,
@@ -124,7 +125,8 @@ class Outbox:
     def _pack(self, number: int, data: Tensor) -> None:
         pieces, table, sources = self.schedule.rounds[number].pieces, self._tables[number], []
         if (key := (number, data.data_ptr())) not in self._views:
-            self._views[key] = views_in(data, pieces, self._shares.specs)
+            with torch.inference_mode(False):
+                self._views[key] = views_in(data, pieces, self._shares.specs)
         if table.nbytes < len(data):
             data.zero_()  # or a buffer's padding would look like changes
         for piece, view in zip(pieces, self._views[key], strict=True):

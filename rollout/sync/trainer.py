@@ -53,6 +53,7 @@ class SyncClient:
         self._sender: Sender | None = None
         self._shipper: Shipper | None = None
         self._writer: KeptWriter | None = None
+        self._situation: object = None
 
     def attach(self, controller: ControllerHandle, force: bool = True) -> None:
         controller.call(Controller.attach, self._id, this_process(), force)
@@ -92,9 +93,14 @@ class SyncClient:
                 concurrent.futures.wait([self._controller.start(Controller.detach, self._id)], timeout=2)
 
     def _prepare(self, supply: Supply, options: SyncConfig) -> None:
-        """Plan the route at the first sync, and again if the trainer has resharded or moved its weights."""
+        """Plan the route at the first sync, and again if the trainer has resharded or moved its weights.
+
+        A rank that has lost the hub starts anew too.
+        """
         team, situation = supply.team, (supply.holdings, supply.uuids)
-        if all(team.gather(lambda: self._shipper is not None and self._situation == situation)):
+        planned = self._shipper is not None and self._situation == situation
+        connected = self._sender is not None and not self._sender.store.connection.broken
+        if all(team.gather(lambda: planned and connected)):
             return
 
         def host() -> Any:

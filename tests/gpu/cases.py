@@ -283,6 +283,20 @@ class WireCases:
                 assert trainer.was_delta and trainer.shippers[0].nbytes < 0.06 * trainer.manifest.nbytes
                 assert all(rank.holds(tensors) for rank in ranks)
 
+    def test_a_first_push_in_inference_mode_spoils_no_later_one(self, monkeypatch):
+        shares = split(SPECS, 1)
+        with Rig() as rig:
+            ranks, tensors = [rig.local(Rank, shares, 0, self.device)], masters(1, self.device)
+            with torch.inference_mode():
+                trainer = rig.local(Trainer, shares, device=self.device)
+            rig.connect(trainer, ranks)
+            with monkeypatch.context() as patch:
+                patch.setattr(trainer, "_each", lambda work: [torch.inference_mode()(work)(0)])
+                rig.push(trainer, ranks, tensors)
+            for later in (nudged(tensors, 1), 2):
+                rig.push(trainer, ranks, later, delta=True)
+                assert ranks[0].holds(later)
+
     @pytest.mark.parametrize("dense", [0, 5, 19])
     def test_a_search_that_gives_up_midway_goes_on_as_a_full_push(self, dense):
         specs = [TensorSpec(f"t{i:02}", (64, 64), "bfloat16") for i in range(20)]

@@ -116,7 +116,7 @@ class Rank:
     def join(self, invitation, paced=False, receiver=None):
         self.close()
         self.intake.join(invitation, self.rank if receiver is None else receiver, paced)
-        if paced:
+        if not self.intake.member.opens_itself:
             until(self.intake.member.gathered)
             self.intake.open_now()
         until(self.intake.member.joined)

@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import socket
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,6 +12,7 @@ import ray
 
 from rollout import SyncError, WeightsError
 from rollout.client.client import service_info
+from rollout.sync.transports import hub
 from tests import trainer_process, trainers
 from tests.rig import LONG, fresh_model, prompts
 from tests.trainer_process import damage, midway
@@ -142,6 +144,26 @@ def test_a_busy_port(rig, mode, monkeypatch):
         patch.setattr(socket, "create_server", lambda _, **options: create(taken.getsockname(), **options))
         with pytest.raises(SyncError, match=r"phase 'join' at the trainer.*in use"):
             rig.sync(mode=mode)
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, TimeoutError])
+def test_a_bridge_works_again_after_a_request_to_its_store_was_cut_short(rig, error, monkeypatch):
+    receive, errors = hub._receive, []
+
+    def cut_short(line):
+        if errors and threading.current_thread() is threading.main_thread():
+            raise errors.pop()
+        return receive(line)
+
+    monkeypatch.setattr(hub, "_receive", cut_short)
+    with TrainerBridge(rig.client, model := fresh_model()) as bridge:
+        version = bridge.sync().version
+        errors.append(error)
+        with pytest.raises(KeyboardInterrupt if error is KeyboardInterrupt else SyncError):
+            bridge.sync()
+        assert bridge.sync().version == version + 1
+    rig.weights[version + 1] = rig.base = model
+    rig.assert_serves(version + 1)
 
 
 @both_modes

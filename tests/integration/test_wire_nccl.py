@@ -225,6 +225,22 @@ def test_a_hung_connect_holds_up_no_other_engine(rig, nccl):
     assert connecting.result(PATIENCE_S) == {} and [join.result(PATIENCE_S) for join in joins] == [None, None]
 
 
+def test_an_engine_whose_bindings_are_missing_says_so_at_once(rig, nccl, monkeypatch):
+    def load():
+        if next(loads):
+            raise ModuleNotFoundError("No module named 'nccl'")
+        return nccl
+
+    loads, rank, trainer = itertools.count(), rig.local(Rank, ONE), rig.local(Trainer, ONE, NEVER_S)
+    monkeypatch.setattr(ours, "_library", load)
+    rank.intake.join(trainer.invite(), 0)
+    connecting = rig.start(trainer.connect)
+    until(lambda: nccl.made and rank.intake.member.gathered())
+    with pytest.raises(SyncError, match="No module named 'nccl'"):
+        rank.intake.open_now()
+    assert connecting.result(PATIENCE_S)["engine"].peer == "engine rank 0"
+
+
 def test_an_abort_that_raises_is_the_engines_failure(rig, nccl):
     rank, _ = connected(rig)
     nccl.hooks[1, "abort"] = fail

@@ -13,6 +13,7 @@ from benchmarks.wire import layouts, syncs
 from benchmarks.wire.cluster import simulate
 from rollout import ServiceConfig
 from rollout.sync import inbox
+from rollout.sync.outbox import Outbox
 
 MODEL = large_models.MODELS["Qwen3 235B"] | {"num_hidden_layers": 72, "hidden_size": 2048, "vocab_size": 1024}
 MODEL |= {"num_experts": 8, "moe_intermediate_size": 4096, "num_attention_heads": 8}
@@ -71,3 +72,16 @@ async def frozen_trainer_and_a_wait_for_the_device(cluster):
 async def frozen_engine(cluster):
     cluster.engines["engine-0"].workers[1].process.frozen = True
     return (await cluster.sync()).lost_engines
+
+
+async def frozen_engine_and_a_trainer_that_waits_for_its_device(cluster):
+    """The engine freezes in mid-transfer, with its receives posted."""
+    pack = Outbox.round
+
+    def wait_and_pack(outbox, number):
+        cluster.engines["engine-0"].workers[1].process.frozen |= number == 5
+        cluster.cuda.gpu.synchronize()
+        return pack(outbox, number)
+
+    with mock.patch.object(Outbox, "round", wait_and_pack):
+        return (await asyncio.wait_for(cluster.sync(), 60)).lost_engines

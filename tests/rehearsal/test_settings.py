@@ -32,7 +32,7 @@ SHAPES = {  # hidden and intermediate size, layers, heads, and whether the head 
 EXPECTED = {
     "h100-1": {
         "executor": "uni",
-        "utilization": pytest.approx(0.331, abs=0.001),
+        "utilization": pytest.approx(0.336, abs=0.001),
         "extensible": False,
         "kv_bytes": 24 * GIB,
     },

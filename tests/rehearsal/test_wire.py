@@ -47,8 +47,11 @@ def test_an_engine_that_a_frozen_trainer_does_block_gives_the_transfer_up_before
     assert freed and (blocked["engines_lost"], later["engines_lost"]) == (0, 0)
 
 
-def test_a_frozen_engine_costs_no_engine_that_shares_its_stream_the_sync(cuda):
-    assert cuda(on_wire.run, on_wire.frozen_engine, engines=9, sync={"timeout_s": 5}) == ("engine-0",)
+@pytest.mark.parametrize(
+    "script", [on_wire.frozen_engine, on_wire.frozen_engine_and_a_trainer_that_waits_for_its_device]
+)
+def test_a_frozen_engine_costs_no_engine_that_shares_its_stream_the_sync(cuda, script):
+    assert cuda(on_wire.run, script, engines=9, sync={"timeout_s": 5}) == ("engine-0",)
 
 
 def test_a_delta_of_experts_moves_only_what_changed(cuda):

@@ -61,7 +61,7 @@ def test_ranks_that_cut_blocks_give_the_bits_of_the_whole(seed):
     }
     whole, sent = dict(zip((NAME, NAME + SCALE), scheme.quantise(weight), strict=True)), []
     with (
-        mock.patch.object(WeightSource, "find_shards", lambda self, _: [(NAME, ranks[self])]),
+        mock.patch.object(WeightSource, "find_shards", lambda self, *_: [(NAME, ranks[self])]),
         mock.patch.object(
             WeightSource, "shards", lambda self: [(NAME, ranks[self], weight[slices(ranks[self])])]
         ),

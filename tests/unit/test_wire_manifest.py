@@ -159,7 +159,7 @@ def test_a_shadow_that_would_crowd_the_host_goes_to_a_file(monkeypatch, caplog):
 
 def test_the_wire_imports_without_the_rest_of_the_stack():
     code = (
-        "import sys; sys.modules.update(dict.fromkeys(['ray', 'pydantic', 'vllm', 'transformers', 'numba', 'yaml', 'nccl']));"
+        "import sys; sys.modules.update(dict.fromkeys('ray pydantic vllm transformers numba yaml nccl'.split()));"
         "import rollout.sync.manifest, rollout.sync.kept; assert 'torch' not in sys.modules;"
         "import rollout.sync.shipper, rollout.sync.intake, rollout.sync.lending, rollout.sync.kept_writer;"
         "import tests.gpu.test_wire_cuda"

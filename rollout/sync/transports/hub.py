@@ -142,37 +142,47 @@ class Hub:
         self._sockets.discard(peer)
 
 
+class HubLost(RuntimeError):
+    """The hub did not answer. It is a `RuntimeError`, as the errors of torch's stores are."""
+
+
 class Connection:
-    """A client's line to a hub. It serves one request at a time, and fails with `RuntimeError`, as torch does."""
+    """A client's line to a hub. It serves one request at a time."""
 
     def __init__(self, address: Address, timeout_s: float) -> None:
         self.address, self.timeout_s, self._lock = address, timeout_s, threading.Lock()
+        self.broken = False
+        """Whether the hub has failed to answer. Later requests then fail at once."""
         self._socket: socket.socket | None = None
         with self._failing():
-            self._socket = line = socket.create_connection(address[:2], timeout_s)
-            line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            self.local_host: str = line.getsockname()[0]
+            self.local_host: str = self._connect().getsockname()[0]
             """The address of this machine that reaches the hub."""
-            try:
-                line.sendall(address.secret.encode())
-                _receive(line)
-            except ConnectionError:
-                raise ConnectionError(f"the store on port {address.port} refused the secret") from None
 
     def ask(self, request: Request) -> list[bytes | None]:
         with self._lock, self._failing():
-            if (line := self._socket) is None:
+            if self.broken:
                 raise ConnectionError("the connection to the store is closed")
+            line = self._socket or self._connect()
             line.settimeout(None if request.wait_s is None else request.wait_s + self.timeout_s)
             _send(line, request)
             return msgspec.msgpack.decode(_receive(line))
 
-    def close(self) -> None:
+    def _connect(self) -> socket.socket:
+        self._socket = line = socket.create_connection(self.address[:2], self.timeout_s)
+        line.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        try:
+            line.sendall(self.address.secret.encode())
+            _receive(line)
+        except ConnectionError:
+            raise ConnectionError(f"the store on port {self.address.port} refused the secret") from None
+        return line
+
+    def _hang_up(self) -> None:
         if self._socket is not None:
             self._socket.close()
         self._socket = None
 
-    __del__ = close
+    __del__ = _hang_up
 
     @contextlib.contextmanager
     def _failing(self) -> Iterator[None]:
@@ -180,9 +190,10 @@ class Connection:
         try:
             yield
         except BaseException as error:
-            self.close()
+            self._hang_up()
             if isinstance(error, OSError):
-                raise RuntimeError(error.strerror or str(error)) from None
+                self.broken = True
+                raise HubLost(error.strerror or str(error)) from None
             raise
 
 

@@ -42,6 +42,8 @@ class Link:
         self._store, self._timeout_s = store, timeout_s
         self._leads, self._go = channel.rank == 0, False
         self._monitor = PeerMonitor(names if self._leads else names[:1])
+        self._watched = PeerMonitor(names)
+        """For `end_if_engine_lags`, which has a thread of its own."""
         self._name, self._receivers = names[channel.rank], range(channel.senders, channel.size)
         news = [GO, VERDICT, SYMPTOM, *map(monitor.report_key, range(len(self._monitor.peers)))]
         self.news_keys = [store.prefix + key for key in news]
@@ -129,12 +131,21 @@ class Link:
             self.fail(monitor.decode_failure(verdict))
 
     def engine_lags(self) -> bool:
-        """Whether a receiver has fallen silent, or has not posted the exchange that this rank waits for."""
-        now, reports = time.monotonic(), list(enumerate(self._monitor.reports))[self.channel.senders :]
-        return any(
-            report.done < self._goal and (report.posted <= self._done or self._monitor.silent(rank, now))
-            for rank, report in reports
-        )
+        return self._laggard(self._monitor) is not None
+
+    def end_if_engine_lags(self) -> None:
+        """For a watchdog, while the thread that sends is blocked. It asks the hub, and never the device."""
+        ranks = range(self.channel.size)
+        try:
+            verdict, *reports = self._store.ask(get=[VERDICT, *map(monitor.report_key, ranks)])
+        except RuntimeError as error:
+            self.fail(SyncError(plain_cause(error), self._phase, self._watched.peers[0]))
+            return
+        self._watched.update(list(map(PeerReport.decode, reports)), time.monotonic())
+        if verdict:
+            self.fail(monitor.decode_failure(verdict))
+        elif self._flying and (peer := self._laggard(self._watched)):
+            self.fail(SyncError("it fell behind, while the trainer's GPU waited for it", self._phase, peer))
 
     def judge(self, awaited: bool) -> None:
         """End the group if what was heard calls for that. The deadline runs only while it is `awaited`."""
@@ -177,6 +188,16 @@ class Link:
         keys = [monitor.order_key(self._orders, rank) for rank in self._receivers]
         self._orders += 1
         self._store.ask(put=dict(zip(keys, orders, strict=True)))
+
+    def _laggard(self, seen: PeerMonitor) -> str | None:
+        """A receiver that has left, has fallen silent, or has not posted the exchange that this rank waits for."""
+        now = time.monotonic()
+        for rank, report in list(enumerate(seen.reports))[self.channel.senders :]:
+            if report.done < self._goal and (
+                report.left or report.posted <= self._done or seen.silent(rank, now)
+            ):
+                return seen.peers[rank]
+        return None
 
     def _holds_decoding(self) -> bool:
         return self._go and self._phase == "join" and self.channel.transport == "nccl"

@@ -40,8 +40,8 @@ OnOrder = Callable[["GroupMember", Order, Callable[[], bytes]], None]
 class GroupMember:
     """Joins a group, takes its orders, reports this rank's progress, and fails when a deadline passes.
 
-    If `paced`, the caller must `open` it. Otherwise it opens by itself. `blocked_s` is the longest that an NCCL
-    transfer may keep the engine from decoding.
+    The caller must `open` an NCCL group. The others open by themselves. `paced` is for the `Inbox`, and `blocked_s` is
+    the longest that an NCCL transfer may keep the engine from decoding.
     """
 
     def __init__(
@@ -56,7 +56,7 @@ class GroupMember:
     ) -> None:
         if invitation.get("format") != FORMAT:
             raise SyncError("it runs another version of this package than the engines", "join", SENDER)
-        self.name, self.paced = name, paced
+        self.name, self.paced, self.opens_itself = name, paced, invitation["transport"] != "nccl"
         self.timeout_s: float = invitation["timeout_s"]
         transport, senders, size = (invitation[key] for key in ("transport", "senders", "size"))
         self.channel = Channel(transport, senders + receiver, senders, size, device, self.timeout_s)
@@ -94,6 +94,8 @@ class GroupMember:
                 self.channel.open(*meeting)
             except RuntimeError as error:
                 self.broke(error)
+            except Exception as error:  # noqa: BLE001 - such as bindings that cannot be imported
+                self.fail(one_line(error), "join")
             else:
                 self.advance()
 
@@ -170,7 +172,7 @@ class GroupMember:
             time.sleep(CHECK_S)
 
     def _silence_allowed(self) -> float:
-        holds_decoding = self.paced and self._phase == "join" and self.posted
+        holds_decoding = not self.opens_itself and self._phase == "join" and self.posted
         return min(self.timeout_s, CONNECT_SILENT_S) if holds_decoding else self.timeout_s
 
     def _talk(self, invitation: Mapping[str, Any]) -> None:
@@ -228,7 +230,7 @@ class GroupMember:
                 self._end(monitor.decode_failure(verdict))
             elif go and self._meeting is None:
                 self._meeting = store.within("group").clone(), store.connection.local_host
-                if not self.paced:
+                if self.opens_itself:
                     self.open()
             if not early:
                 self._news.wait(beat_s)

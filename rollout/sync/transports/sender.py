@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -11,11 +12,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rollout.common.threads import spawn
 from rollout.errors import SENDER, SyncError, one_line
 from rollout.sync.manifest import FORMAT
 from rollout.sync.transports import Transport
 from rollout.sync.transports.channel import Channel, backstop, plain_cause
-from rollout.sync.transports.hub import Address, Store
+from rollout.sync.transports.hub import Address, HubLost, Store
 from rollout.sync.transports.link import Link
 from rollout.sync.transports.monitor import Order, beat_s
 
@@ -101,7 +103,7 @@ class Sender:
         while it runs.
         """
         links = [link for engine in engines if (link := self.links[engine]).failure is None]
-        with self._phase("transfer"):
+        with self._phase("transfer"), self._watchdog(links):
             for link in links:
                 link.begin(orders, len(sizes))
             for number, segments in enumerate(sizes):
@@ -158,12 +160,38 @@ class Sender:
         self._refreshed_at = time.monotonic()
 
     @contextlib.contextmanager
+    def _watchdog(self, links: Sequence[Link]) -> Iterator[None]:
+        """Abort NCCL's kernels for engines that lag, if this thread has been away for half of the deadline.
+
+        A call that waits for the whole device, as torch's allocator can, would wait for a frozen engine for ever.
+        After the whole deadline the healthy engines would give up too.
+        """
+        ended = threading.Event()
+
+        def watch() -> None:
+            while not ended.wait(beat_s(self._timeout_s)):
+                for link in links:
+                    if link.failure is None and time.monotonic() - self._refreshed_at > self._timeout_s / 2:
+                        link.end_if_engine_lags()
+
+        if any(link.channel.transport == "nccl" for link in links):
+            spawn("watchdog", watch)
+        try:
+            yield
+        finally:
+            ended.set()
+
+    @contextlib.contextmanager
     def _phase(self, phase: str) -> Iterator[None]:
         """If the block raises, tell every rank why, and abort the groups."""
         try:
             yield
         except BaseException as error:
             told = error if isinstance(error, SyncError) else SyncError(one_line(error), phase, self._name)
+            if isinstance(error, HubLost):
+                told = SyncError(f"its store did not answer ({error})", phase, self._names()[0])
             for link in self.links.values():
                 link.fail(told)
+            if isinstance(error, HubLost):
+                raise told from None
             raise

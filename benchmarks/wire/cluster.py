@@ -207,6 +207,7 @@ class Cluster:
     async def start(self, folder: Path) -> None:
         config, shares, holdings = self.launch.config, self.layouts.shares, self.layouts.holdings
         self.fleet = Supervisor(self.launch, FleetState(config.engines, 0), StateStore(folder), self, {})
+        self.fleet.store.fault_of = lambda _: None  # no kept copy is written, and each counts as whole
         self.hub = hub.Table()
         self.fleet.top_up()
         while not self.fleet.state.ready:
@@ -261,9 +262,8 @@ def _in_the_product(cluster: Cluster) -> Iterator[None]:
     cuda, clock = cluster.cuda, cluster.clock
     plan_route, routes, make_tables, tables = shipper.plan_route, [], Placement.tables, {}
     streams = functools.cache(lambda *_: torch.cuda.Stream())
-    kept_writer = SimpleNamespace(
-        running=True, wait=list, cancel=list
-    )  # the last sync's, which is still at work
+    # The last sync's, which is still at work when the next one begins.
+    kept_writer = SimpleNamespace(running=True, wait=lambda _: None, cancel=list)
 
     def plan_once(*args: Any) -> Any:
         with clock.unmetered():

@@ -8,7 +8,7 @@ import itertools
 import multiprocessing
 import tempfile
 from collections.abc import Sequence
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import Executor, ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,7 @@ from rollout import InputError, ServiceConfig
 from tests.rehearsal import pretend
 
 _SETTLE_S = 0.5
-_SENDERS, _RANKS, _FLEETS = 32, 8, (4, 16, 64)
+_SENDERS, _RANKS, _ENGINES, _LARGER_FLEETS = 32, 8, 4, (16, 64)
 _TARGETS = {
     "70b": {"wait_s": 1.0, "silence_s": 0.1, "delta_silence_s": 0.1},
     "235b": {"wait_s": 3.2, "silence_s": 1.5, "delta_silence_s": 0.3},
@@ -121,7 +121,7 @@ async def _later_sync(cluster: Cluster) -> dict[str, Any]:
     return await timed_sync(cluster) | describe_plan(cluster)
 
 
-async def _every_kind(cluster: Cluster) -> dict[str, Any]:
+async def every_kind(cluster: Cluster) -> dict[str, Any]:
     staged, delta = await _later_sync(cluster), await timed_sync(cluster, 0.01)
     direct = await timed_sync(cluster, mode="direct")
     await freeze_the_trainer(cluster)
@@ -129,28 +129,25 @@ async def _every_kind(cluster: Cluster) -> dict[str, Any]:
     return {"staged": staged, "delta": delta, "direct": direct, "beside_a_frozen_trainer": frozen}
 
 
-def _model(folder: Path, name: str, settings: dict[str, Any], rates: Rates) -> dict[str, Any]:
-    found = layouts.find(folder, settings, _SENDERS, tensor_parallel=_RANKS)
-    few, *larger = (ServiceConfig(model=name, engines=count, tensor_parallel=_RANKS) for count in _FLEETS)
-    runs = simulate(_every_kind, few, found, rates)
+def _fleet(engines: int) -> ServiceConfig:
+    return ServiceConfig(model="simulated", engines=engines, tensor_parallel=_RANKS)
+
+
+def _against_targets(name: str, runs: dict[str, Any]) -> dict[str, Any]:
     staged = runs["staged"]
     figures = {key: staged[key] for key in ("wait_s", "silence_s", "steps_kept")}
     figures["delta_silence_s"] = runs["delta"]["silence_s"]
     targets = {key: judged({"median": figures[key]}, at_most=most) for key, most in _TARGETS[name].items()}
     for key, run in (("steps_kept", staged), ("steps_kept_when_frozen", runs["beside_a_frozen_trainer"])):
         targets[key] = judged({"median": run["steps_kept"]}, at_least=_STEPS_KEPT)
-    waits = [staged["wait_s"], *(simulate(_later_sync, config, found, rates)["wait_s"] for config in larger)]
-    return (
-        figures
-        | runs
-        | {"wait_s_by_engines": dict(zip(map(str, _FLEETS), waits, strict=True)), "targets": targets}
-    )
+    return figures | runs | {"wait_s_by_engines": {str(_ENGINES): staged["wait_s"]}, "targets": targets}
 
 
-def _shipped(folder: Path, settings: dict[str, Any], rates: Rates) -> dict[str, Any]:
+def _shipped(root: Path, settings: dict[str, Any], rates: Rates, cuda: Executor) -> dict[str, Any]:
     config = ServiceConfig.load(_SHIPPED)
     layout = config.model_dump(include={"tensor_parallel", "pipeline_parallel", "expert_parallel"})
-    return simulate(_later_sync, config, layouts.find(folder, settings, config.trainer_gpus, **layout), rates)
+    found = cuda.submit(layouts.find, root / "shipped", settings, config.trainer_gpus, **layout).result()
+    return cuda.submit(simulate, _later_sync, config, found, rates).result()
 
 
 def _rounded(value: Any) -> Any:
@@ -165,19 +162,28 @@ def run(measured: Path | None = None) -> dict[str, Any]:
         rates = msgspec.json.decode(measured.read_bytes(), type=Rates) if measured else Rates()
     except (OSError, msgspec.DecodeError) as error:
         raise InputError(f"cannot read rates from {measured}: {error}") from None
-    dense, experts = large_models.MODELS.values()
+    models, results, found = dict(zip(_TARGETS, large_models.MODELS.values(), strict=True)), {}, {}
     context = multiprocessing.get_context("spawn")
+    # Each simulation has a process of its own, since its threads never end and keep its memory.
     with (
         tempfile.TemporaryDirectory() as root,
         ProcessPoolExecutor(2, context, _pretend, (root,), max_tasks_per_child=1) as cuda,
     ):
-        runs = {
-            "235b": cuda.submit(_model, Path(root, "235b"), "235b", experts, rates),
-            "70b": cuda.submit(_model, Path(root, "70b"), "70b", dense, rates),
-            _SHIPPED.stem: cuda.submit(_shipped, Path(root, "shipped"), experts, rates),
+        for name, settings in models.items():  # one at a time, since real CPU time is charged
+            folder = Path(root, name)
+            found[name] = cuda.submit(
+                layouts.find, folder, settings, _SENDERS, tensor_parallel=_RANKS
+            ).result()
+            runs = cuda.submit(simulate, every_kind, _fleet(_ENGINES), found[name], rates).result()
+            results[name] = _against_targets(name, runs)
+        results[_SHIPPED.stem] = _shipped(Path(root), models["235b"], rates, cuda)
+        larger = {
+            (name, engines): cuda.submit(simulate, _later_sync, _fleet(engines), found[name], rates)
+            for engines, name in reversed(list(itertools.product(_LARGER_FLEETS, models)))
         }
-        results = {name: _rounded(runs[name].result()) for name in ("70b", "235b", _SHIPPED.stem)}
-    return {"simulation": True, "rates": msgspec.structs.asdict(rates)} | results
+        for (name, engines), sync in reversed(larger.items()):
+            results[name]["wait_s_by_engines"][str(engines)] = sync.result()["wait_s"]
+    return {"simulation": True, "rates": msgspec.structs.asdict(rates)} | _rounded(results)
 
 
 def _pretend(root: str) -> None:

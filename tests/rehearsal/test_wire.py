@@ -6,7 +6,7 @@ No real time is charged, so the figures are the same on every machine.
 import pytest
 import torch
 
-from benchmarks.wire import measure
+from benchmarks.wire import measure, syncs
 from benchmarks.wire.rates import Rates
 from tests.rehearsal import on_wire
 
@@ -63,6 +63,14 @@ def test_a_delta_of_experts_moves_only_what_changed(cuda):
     for sync in (ours, mirrored):
         assert sync["most_on_a_receiver"]["pageable_bytes"] < 1e5
         assert "host_pass_bytes" not in sync["most_on_a_receiver"]
+
+
+def test_a_direct_sync_is_silent_for_the_transfer_that_a_staged_one_decodes_through(cuda):
+    runs = cuda(on_wire.run, syncs.every_kind)
+    assert (
+        runs["staged"]["silence_s"] < 0.1 < runs["direct"]["phases"]["transfer"] < runs["direct"]["silence_s"]
+    )
+    assert runs["delta"]["sent_share"] < 0.05
 
 
 def test_both_stages_of_a_pipeline_receive_in_every_round_and_no_two_senders_connect(cuda):

@@ -134,12 +134,15 @@ class Sender:
     ) -> None:
         """Wait until each link is ready or has failed. If `eager`, that depends on news from the hub."""
         began, beat = time.monotonic(), beat_s(self._timeout_s)
+
+        def settled(link: Link) -> bool:
+            return link.failure is not None or ready(link)
+
         while True:
-            waiting = [link for link in links if link.failure is None and not ready(link)]
             now = time.monotonic()
             if now - self._refreshed_at >= (min((now - began) / 8, beat) if eager else beat):
-                self._refresh(waiting, check)
-            if all(link.failure or ready(link) for link in waiting):
+                self._refresh(list(itertools.filterfalse(settled, links)), check)
+            if not (links := list(itertools.dropwhile(settled, links))):
                 return
             time.sleep(min(_LONGEST_NAP_S, max((now - began) / 8, self._shortest_nap_s)))
 

@@ -174,9 +174,9 @@ def test_an_episode_sees_images_in_its_observations(rig, tmp_path):
     rig.sync(fresh())
     episode, screen = rig.client.episode(chat("Look.")), tmp_path / "screen.png"
     placeholder = rig.client._loop.service.model.vision.token_id
-    for turn in range(3):
+    for turn, allowed in enumerate((None, (placeholder, 50), (placeholder,))):
         # A model may sample its own placeholder.
-        episode.generate(SHORT.model_copy(update={"allowed_token_ids": (placeholder, 50) if turn else None}))
+        episode.generate(SHORT.model_copy(update={"allowed_token_ids": allowed}))
         picture(turn, (32 + 16 * turn, 32)).save(screen)
         episode.observe(chat(screen, "Now?"))
         picture(99).save(screen)

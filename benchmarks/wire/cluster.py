@@ -244,7 +244,7 @@ def simulate(
     rates: Rates | None = None,
     metered: bool = True,
 ) -> T:
-    """Run `script` on a cluster that has started. It needs a process in which `pretend` is installed."""
+    """Run `script` on a cluster that has started."""
     cuda = Cuda(Clock(metered), rates or Rates())
     cluster = Cluster(cuda, config, layouts)
 

@@ -25,7 +25,6 @@ from benchmarks.wire.nccl import Communicator, Nccl
 from rollout.adapters.engine import EngineAdapters
 from rollout.engine.actor import EngineActor
 from rollout.engine.args import engine_env
-from rollout.engine.follower import Followers
 from rollout.engine.gate import OutputGate
 from rollout.protocol.messages import EngineInfo, Launch, ModelInfo
 from rollout.sync import staging
@@ -295,7 +294,8 @@ class Engine(EngineActor):
             set_digest=lambda *_: None,
             expire=lambda _: None,
         )
-        gate, self._followers, self._scratch = OutputGate(self.manager), Followers(self.launch, self.id), "."
+        # The actors on an engine's other nodes take no part in a sync.
+        gate, self._followers, self._scratch = OutputGate(self.manager), SimpleNamespace(failure=None), "."
         self.core = Core(cuda, self.workers, gate.deliver)
         loader = WeightLoader(self.core, self.id, config.recovery.stall_timeout_s)
         loader._shares, loader._covered, loader._towers = shares, list(shares.specs), []

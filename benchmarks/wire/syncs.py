@@ -8,7 +8,7 @@ import itertools
 import multiprocessing
 import tempfile
 from collections.abc import Sequence
-from concurrent.futures import Executor, ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,7 @@ _TARGETS = {
     "235b": {"wait_s": 3.2, "silence_s": 1.5, "delta_silence_s": 0.3},
 }
 _STEPS_KEPT = 0.8
+_SPAWN = multiprocessing.get_context("spawn")
 _SHIPPED = Path(__file__).parents[2] / "configs/h100-235b.yaml"
 
 
@@ -143,11 +144,13 @@ def _against_targets(name: str, runs: dict[str, Any]) -> dict[str, Any]:
     return figures | runs | {"wait_s_by_engines": {str(_ENGINES): staged["wait_s"]}, "targets": targets}
 
 
-def _shipped(root: Path, settings: dict[str, Any], rates: Rates, cuda: Executor) -> dict[str, Any]:
-    config = ServiceConfig.load(_SHIPPED)
+def _layouts(settings: dict[str, Any], senders: int, config: ServiceConfig) -> layouts.Layouts:
     layout = config.model_dump(include={"tensor_parallel", "pipeline_parallel", "expert_parallel"})
-    found = cuda.submit(layouts.find, root / "shipped", settings, config.trainer_gpus, **layout).result()
-    return cuda.submit(simulate, _later_sync, config, found, rates).result()
+    with (
+        tempfile.TemporaryDirectory() as root,
+        ProcessPoolExecutor(1, _SPAWN, pretend.install, (root,)) as cuda,
+    ):
+        return cuda.submit(layouts.find, Path(root, "model"), settings, senders, **layout).result()
 
 
 def _rounded(value: Any) -> Any:
@@ -162,30 +165,22 @@ def run(measured: Path | None = None) -> dict[str, Any]:
         rates = msgspec.json.decode(measured.read_bytes(), type=Rates) if measured else Rates()
     except (OSError, msgspec.DecodeError) as error:
         raise InputError(f"cannot read rates from {measured}: {error}") from None
-    models, results, found = dict(zip(_TARGETS, large_models.MODELS.values(), strict=True)), {}, {}
-    context = multiprocessing.get_context("spawn")
+    models, shipped = (
+        dict(zip(_TARGETS, large_models.MODELS.values(), strict=True)),
+        ServiceConfig.load(_SHIPPED),
+    )
+    found, results = {name: _layouts(each, _SENDERS, _fleet(_ENGINES)) for name, each in models.items()}, {}
+    pipelined = _layouts(models["235b"], shipped.trainer_gpus, shipped)
     # Each simulation has a process of its own, since its threads never end and keep its memory.
-    with (
-        tempfile.TemporaryDirectory() as root,
-        ProcessPoolExecutor(2, context, _pretend, (root,), max_tasks_per_child=1) as cuda,
-    ):
-        for name, settings in models.items():  # one at a time, since real CPU time is charged
-            folder = Path(root, name)
-            found[name] = cuda.submit(
-                layouts.find, folder, settings, _SENDERS, tensor_parallel=_RANKS
-            ).result()
-            runs = cuda.submit(simulate, every_kind, _fleet(_ENGINES), found[name], rates).result()
+    with ProcessPoolExecutor(2, _SPAWN, torch.set_num_threads, (1,), max_tasks_per_child=1) as pool:
+        for name in models:  # one at a time, since real CPU time is charged
+            runs = pool.submit(simulate, every_kind, _fleet(_ENGINES), found[name], rates).result()
             results[name] = _against_targets(name, runs)
-        results[_SHIPPED.stem] = _shipped(Path(root), models["235b"], rates, cuda)
+        results[_SHIPPED.stem] = pool.submit(simulate, _later_sync, shipped, pipelined, rates).result()
         larger = {
-            (name, engines): cuda.submit(simulate, _later_sync, _fleet(engines), found[name], rates)
+            (name, engines): pool.submit(simulate, _later_sync, _fleet(engines), found[name], rates)
             for engines, name in reversed(list(itertools.product(_LARGER_FLEETS, models)))
         }
         for (name, engines), sync in reversed(larger.items()):
             results[name]["wait_s_by_engines"][str(engines)] = sync.result()["wait_s"]
     return {"simulation": True, "rates": msgspec.structs.asdict(rates)} | _rounded(results)
-
-
-def _pretend(root: str) -> None:
-    torch.set_num_threads(1)
-    pretend.install(tempfile.mkdtemp(dir=root))

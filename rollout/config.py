@@ -13,6 +13,7 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 from rollout.common.strict import StrictModel
 from rollout.common.yaml_loader import YamlLoader
 from rollout.errors import ConfigError
+from rollout.sampling import MAX_TOP_LOGPROBS
 
 SyncMode = Literal["auto", "direct", "staged"]
 
@@ -65,6 +66,9 @@ _DEFEATS = {
 _FIXED: dict[str, tuple[tuple[Any, ...], str]] = {
     "async_scheduling": ((True,), "engines always schedule asynchronously"),
     "logprobs_mode": (("processed_logprobs",), "logprobs must be those really sampled from"),
+    "max_logprobs": ((MAX_TOP_LOGPROBS,), f"a sample may ask for up to {MAX_TOP_LOGPROBS} top logprobs"),
+    "enable_batch_sharded_sampling": ((False,), "untruncated logprobs need all the logits on one rank"),
+    "scheduling_policy": (("priority",), "samples have priorities, and equal ones are served in order"),
     "generation_config": (("vllm",), "sampling defaults are neutral"),
     "load_format": (("auto", "hf", "safetensors"), "version 0 must be the checkpoint in `model`"),
 }

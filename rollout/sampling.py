@@ -120,10 +120,6 @@ class Sampling(StrictModel):
             raise ValueError(f"with min_tokens there can be at most {_MOST_HELD_BACK} stop_token_ids")
         return self
 
-    def __setstate__(self, state: dict[Any, Any]) -> None:
-        """An earlier release pickled fewer fields."""
-        super().__setstate__(state | {"__dict__": _DEFAULTS | state["__dict__"]})
-
     @property
     def constraint(self) -> tuple[ConstraintKind, str] | None:
         """The constraint's kind and its text (JSON for a schema, a tag or a choice), if there is one."""
@@ -134,7 +130,6 @@ class Sampling(StrictModel):
 
 
 NEUTRAL = Sampling()
-_DEFAULTS = {name: field.default for name, field in Sampling.model_fields.items()}
 
 
 def counts_tokens(sampling: Sampling) -> bool:

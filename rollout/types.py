@@ -178,9 +178,6 @@ class Trajectory:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"text": self.text}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(vars(Trajectory([], [], [], [])) | state)  # an earlier release pickled fewer fields
-
 
 def images_in(sample: Trajectory) -> tuple[list[Image], Image | None]:
     """The images that a sample still holds whole if its last tokens were cut, and the first that has lost its place."""

@@ -207,7 +207,7 @@ class Cluster:
     async def start(self, folder: Path) -> None:
         config, shares, holdings = self.launch.config, self.layouts.shares, self.layouts.holdings
         self.fleet = Supervisor(self.launch, FleetState(config.engines, 0), StateStore(folder), self, {})
-        self.fleet.store.fault_of = lambda _: None  # no kept copy is written, and each counts as whole
+        self.fleet.store.fault = lambda _: None  # no kept copy is written, and each counts as whole
         self.hub = hub.Table()
         self.fleet.top_up()
         while not self.fleet.state.ready:

@@ -28,8 +28,6 @@ from rollout.compat import ray as ray_compat
 from rollout.errors import ServiceError, one_line
 
 _MODULE = "rollout.cluster.head"
-_OLD_MODULE = "rollout.fleet.head"
-"""A head that was started before an upgrade may have this name in its command line."""
 _FORMAT = 1
 _START_S, _STOP_S = 180.0, 20.0
 
@@ -61,10 +59,7 @@ def find() -> Head | None:
     """
     try:
         record = msgspec.json.decode(_file("record").read_bytes(), type=_HeadRecord)
-        ours = psutil.Process(record.head.pid).cmdline()[1:4] in (
-            _arguments(_MODULE),
-            _arguments(_OLD_MODULE),
-        )
+        ours = psutil.Process(record.head.pid).cmdline()[1:4] == _arguments()
     except (OSError, ValueError, msgspec.DecodeError, psutil.Error):
         return None
     return record.head if ours and record.format == _FORMAT else None
@@ -80,8 +75,7 @@ def lease(trainer_gpus: int, metrics_port: int | None) -> Iterator[Head]:
     try:
         with _open("leases") as leases:
             with _turn():
-                # A lease is a shared flock, which `filelock` cannot take. Its `ReadWriteLock` uses SQLite,
-                # so a head or command of an earlier release would not see it.
+                # A lease is a shared flock, which `filelock` cannot take.
                 fcntl.flock(leases, fcntl.LOCK_SH)
                 if (head := find()) is None:
                     child = _spawn(trainer_gpus, metrics_port)
@@ -144,15 +138,15 @@ def _turn() -> filelock.BaseFileLock:
     return _lock("turn")
 
 
-def _arguments(module: str) -> list[str]:
-    return ["-m", module, str(registry.records())]
+def _arguments() -> list[str]:
+    return ["-m", _MODULE, str(registry.records())]
 
 
 def _spawn(trainer_gpus: int, metrics_port: int | None) -> subprocess.Popen[bytes]:
     _file("record").unlink(missing_ok=True)
     with _open("log", "w") as log:
         return subprocess.Popen(
-            [sys.executable, *_arguments(_MODULE), str(trainer_gpus), str(metrics_port or 0)],
+            [sys.executable, *_arguments(), str(trainer_gpus), str(metrics_port or 0)],
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,

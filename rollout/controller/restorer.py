@@ -17,7 +17,6 @@ from rollout.controller.state import Member
 from rollout.errors import ServiceError, SyncError, one_line
 from rollout.protocol.messages import Committed
 from rollout.sync.engine import EngineUpdater
-from rollout.sync.manifest import FORMAT
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +64,7 @@ class Restorer:
     def kept_copy_fault(self) -> str | None:
         """Why the committed version cannot be had from the kept copy, if that is so."""
         committed = self._fleet.state.committed
-        return self._damaged.get(committed.key) or self._fleet.store.fault_of(committed)
+        return self._damaged.get(committed.key) or self._fleet.store.fault(committed.key)
 
     def _start(self, member: Member) -> None:
         if (task := self._tasks.get(member.id)) is not None:
@@ -108,7 +107,7 @@ class Restorer:
 
     async def _from_peers(self, member: Member, target: Committed, asked: set[str]) -> bool:
         fleet, sync = self._fleet, self._fleet.launch.config.sync
-        if target.manifest is None or target.manifest.format != FORMAT:  # its checksums do not add up by rank
+        if target.manifest is None:
             return False
         while peers := [p for p in fleet.started() if fleet.state.is_whole(p) and p.id not in asked]:
             self._loans += 1

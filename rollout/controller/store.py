@@ -11,30 +11,22 @@ import msgspec
 import xxhash
 
 from rollout.compat import ray as ray_compat
-from rollout.controller import format_1
 from rollout.errors import one_line
 
 T = TypeVar("T")
 
 log = logging.getLogger(__name__)
 
-_FORMAT = 2
-_MAGIC = b"rollout\n"
-
 
 class _Envelope(msgspec.Struct):
-    """What follows `_MAGIC` in a stored record, in MessagePack."""
+    """A stored record, in MessagePack. It ends with its service, so it has no format version."""
 
-    format: int
     checksum: int
     content: bytes
 
 
 class StateStore:
-    """Named records, each in Ray's GCS and in a file in the service's folder. Either copy may be lost or damaged.
-
-    They hold plain fields, so classes can be renamed or moved.
-    """
+    """Named records, each in Ray's GCS and in a file in the service's folder. Either copy may be lost or damaged."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
@@ -81,15 +73,11 @@ class StateStore:
 
 def _encode(value: object) -> bytes:
     content = msgspec.msgpack.encode(value)
-    return _MAGIC + msgspec.msgpack.encode(_Envelope(_FORMAT, xxhash.xxh3_64_intdigest(content), content))
+    return msgspec.msgpack.encode(_Envelope(xxhash.xxh3_64_intdigest(content), content))
 
 
 def _decode(data: bytes, kind: type[T]) -> T:
-    if not data.startswith(_MAGIC):
-        return msgspec.convert(format_1.read(data), kind, from_attributes=True)
-    envelope = msgspec.msgpack.decode(data.removeprefix(_MAGIC), type=_Envelope)
-    if envelope.format != _FORMAT:
-        raise ValueError(f"it has format {envelope.format}, and this release reads up to {_FORMAT}")
+    envelope = msgspec.msgpack.decode(data, type=_Envelope)
     if envelope.checksum != xxhash.xxh3_64_intdigest(envelope.content):
         raise ValueError("it does not match its checksum")
     return msgspec.msgpack.decode(envelope.content, type=kind)

@@ -8,7 +8,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import copy
-import dataclasses
 import itertools
 import logging
 import time
@@ -303,11 +302,8 @@ class Supervisor:
         sync = self.launch.config.sync
         if info.staging == "none" and (sync.mode == "staged" or sync.rolling):
             raise ServiceError("a staging copy of the weights fits neither its GPU nor its host memory")
-        if self.model is None or not self.model.shares:  # format 1 has none
-            later = {
-                name: getattr(model, name) for name in ("shares", "sampler", "thinking_ids", "mtp_layout")
-            }
-            self.model = dataclasses.replace(self.model or model, **later)
+        if self.model is None:
+            self.model = model
             self._store.save("model", self.model)
         elif model.shares != self.model.shares:
             raise ServiceError("its ranks divide the weights in another way than those of the other engines")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from typing import Any, Literal
 
 from rollout.common import seeded_noise
@@ -21,14 +20,6 @@ from scheduler_ext.protocol import (
     scheduler_class,
 )
 
-log = logging.getLogger(__name__)
-
-_OURS = {
-    "max_logprobs": MAX_TOP_LOGPROBS,
-    "enable_batch_sharded_sampling": False,  # untruncated logprobs are read where all the logits are
-    "scheduling_policy": "priority",  # among equals it is first come, first served
-}
-"""The first release passed these on, so another value gets a warning, and is not refused."""
 _NORMALISING = {"do_normalize", "do_rescale", "image_mean", "image_std", "rescale_factor"}
 _MARKERS = ("reasoning_start_str", "reasoning_end_str")
 _SHARED_UTILIZATION = 0.7
@@ -105,8 +96,6 @@ def vllm_args(launch: Launch, receiver: dict[str, Any] | None = None, images: bo
     for layer in (config.engine_args, receiver or {}):
         args |= {key: value for key, value in layer.items() if value is not None or key not in args}
         extra |= layer.get("additional_config") or {}
-    for key in [key for key, value in _OURS.items() if config.engine_args.get(key, value) != value]:
-        log.warning("engine_args.%s is ignored: the service sets it to %r", key, _OURS[key])
     args |= _measured_memory(launch) | (_for_images(launch) if images else {})
     extra[CONSTRAINT_BUDGET] = config.limits.constraint_ms_per_token / 1e3
     if config.routed_experts:
@@ -140,7 +129,9 @@ def vllm_args(launch: Launch, receiver: dict[str, Any] | None = None, images: bo
         "async_scheduling": launch.async_scheduling,
         "scheduler_cls": scheduler_class(launch.async_scheduling),
         "logprobs_mode": "processed_logprobs",
-        **_OURS,
+        "max_logprobs": MAX_TOP_LOGPROBS,
+        "enable_batch_sharded_sampling": False,
+        "scheduling_policy": "priority",
         "reasoning_config": dict(zip(_MARKERS, config.thinking_markers, strict=True)),
         "generation_config": "vllm",
         "structured_outputs_config": {"backend": "xgrammar"},

@@ -230,13 +230,13 @@ class Committed:
     step: int | None = None
     """The trainer's label for it."""
     parts: int = 0
-    """The kept copy's number of files. It is 0 in format 1, whose one file is `path`."""
+    """The kept copy's number of files."""
     adapters: dict[str, int] = field(default_factory=dict)
     """The version that each adapter had when this was committed."""
 
     @property
     def paths(self) -> list[str]:
-        return [] if self.path is None else kept_paths(self.path, self.parts) or [self.path]
+        return [] if self.path is None else kept_paths(self.path, self.parts)
 
 
 @dataclass(frozen=True)

@@ -215,7 +215,7 @@ class Sync:
         """A direct push that fails leaves its engines half-written. One stays out if nothing else could mend them."""
         state = self._fleet.state
         unkept = (
-            self._settings.keep and state.committed.version and self._fleet.store.fault_of(state.committed)
+            self._settings.keep and state.committed.version and self._fleet.store.fault(state.committed.key)
         )
         if unkept and len(self._sound()) > 1:
             self._spared = [member for member in self._sound() if state.is_whole(member)][-1:]

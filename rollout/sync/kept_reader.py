@@ -6,10 +6,9 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import BinaryIO
 
-import numpy as np
 import xxhash
 
-from rollout.sync import format_1, kept, staging
+from rollout.sync import kept, staging
 from rollout.sync.manifest import WeightManifest
 from rollout.sync.placement import Placement
 from rollout.sync.route import Schedule
@@ -18,18 +17,12 @@ from rollout.sync.shares import Corrupt
 
 def load_kept(placement: Placement, paths: Sequence[str], manifest: WeightManifest) -> Iterator[None]:
     """Write the files to the placement. It yields often, so that the caller can stop."""
-    placement.sums, given = None, []
-    if manifest.format == 1:
-        for pair in format_1.read_tensors(paths[0], manifest):
-            placement.write_tensors([pair])
-            given.append(placement.expect([pair]))
-            yield
-    else:
-        for path in paths:
-            with open(path, "rb") as file:
-                yield from _load_file(placement, file)
+    placement.sums = None
+    for path in paths:
+        with open(path, "rb") as file:
+            yield from _load_file(placement, file)
     placement.pushed = frozenset(placement.shares.index[spec.name] for spec in manifest.specs)
-    placement.sums = np.sum(given, axis=0) if given else placement.measure(placement.pushed)
+    placement.sums = placement.measure(placement.pushed)
 
 
 def _load_file(placement: Placement, file: BinaryIO) -> Iterator[None]:

@@ -15,7 +15,7 @@ from rollout.models.layout import Layout
 from rollout.protocol.calls import P, R
 from rollout.protocol.messages import Digests, NoMemory
 from rollout.sync.inbox import WINDOW
-from rollout.sync.manifest import BACKEND, FORMAT, SETTINGS, WeightManifest
+from rollout.sync.manifest import BACKEND, SETTINGS, WeightManifest
 from rollout.sync.shares import Corrupt, Shares, require_checksums
 from rollout.sync.worker import WorkerSteps
 
@@ -157,7 +157,7 @@ class WeightLoader:
             joined, towers = np.frombuffer(b"".join(filter(None, sums)), np.int64), self._towers
             text = self._shares.manifest(joined, self._covered)
             whole = self._shares.manifest(joined, self._covered + towers) if towers else text
-            if manifest is not None and manifest.format == FORMAT:
+            if manifest is not None:
                 require_checksums(text, manifest)
                 if pushed := towers and list({*towers} & {*manifest.specs}):
                     require_checksums(self._shares.manifest(joined, pushed), manifest)
@@ -200,8 +200,7 @@ class WeightLoader:
     async def load_kept(self, paths: list[list[str]], manifest: WeightManifest, version: int) -> None:
         await self._all("load", WorkerSteps.begin_kept, paths, manifest.encode())
         await self._read()
-        if manifest.format == FORMAT:  # the earlier format is checked as it is read
-            await self._refuse_damaged(None, manifest)
+        await self._refuse_damaged(None, manifest)
         await self._all("load", WorkerSteps.complete, version)
 
     async def load_checkpoint(self) -> None:

@@ -17,7 +17,9 @@ from rollout.errors import WeightsError
 from rollout.models.layout import TensorSpec
 
 FORMAT = 2
-"""Of a manifest, its checksums and its kept copy. `rollout.sync.format_1` reads the earlier one."""
+"""Of the checksums, and of the messages and files that carry weights."""
+_DIGEST_PREFIX = '[2, "mix64"'
+"""Stored trajectories carry digests, so the text that is hashed must never change."""
 TAG_LENGTH = 8
 BACKEND = "rollout"
 """The receiver's name among vLLM's weight-transfer engines."""
@@ -58,8 +60,6 @@ class WeightManifest:
 
     specs: tuple[TensorSpec, ...]
     checksums: tuple[int, ...]
-    algorithm: str = "mix64"
-    format: int = FORMAT
 
     @classmethod
     def of(cls, checksums: Mapping[TensorSpec, int]) -> WeightManifest:
@@ -74,9 +74,8 @@ class WeightManifest:
     def digest(self) -> str:
         """It begins with the `layout_tag`, so that other weights can be told from another naming of the same."""
         tag, specs, _ = _outline(self.specs)
-        text = f"[{self.format}, {json.dumps(self.algorithm)}, {specs}, {json.dumps(self.checksums)}]"
-        content = hashlib.sha256(text.encode()).hexdigest()
-        return (content if self.format == 1 else tag + content)[:32]
+        text = f"{_DIGEST_PREFIX}, {specs}, {json.dumps(self.checksums)}]"
+        return (tag + hashlib.sha256(text.encode()).hexdigest())[:32]
 
     def encode(self) -> bytes:
         return msgspec.msgpack.encode(self)

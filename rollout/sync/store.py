@@ -88,10 +88,6 @@ class WeightStore:
             return str(error)
         return None
 
-    def fault_of(self, committed: Committed) -> str | None:
-        """A copy of format 1 has no prelude, and was complete before its commit."""
-        return None if not committed.parts and self._files.get(committed.key) else self.fault(committed.key)
-
     def write(self, key: str, part: int, offset: int, data: bytes) -> None:
         """A copy that a later version has replaced is no longer written."""
         try:

@@ -135,8 +135,8 @@ def start_head(refused, tmp_path, monkeypatch):
     monkeypatch.setattr(actors, "services", list)
     monkeypatch.setattr(private, "stop_private", lambda: None)
 
-    def start_head(module="rollout.cluster.head"):
-        source = tmp_path / f"{module.replace('.', '/')}.py"
+    def start_head():
+        module, source = "rollout.cluster.head", tmp_path / "rollout/cluster/head.py"
         source.parent.mkdir(parents=True)
         (tmp_path / "rollout/__init__.py").touch()
         source.write_text("import sys; print(flush=True); sys.stdin.read()")
@@ -166,9 +166,8 @@ def test_a_stale_record_never_names_another_process(refused):
     assert head.find() is None
 
 
-@pytest.mark.parametrize("module", ["rollout.cluster.head", "rollout.fleet.head"])
-def test_a_head_of_this_release_or_the_previous_one_is_found_and_ended(start_head, module):
-    process = start_head(module)
+def test_a_head_is_found_and_ended(start_head):
+    process = start_head()
     assert head.find().pid == process.pid
     assert head.end_if_idle()
     assert process.wait(10) == -signal.SIGTERM

@@ -73,12 +73,12 @@ def test_the_store_keeps_only_the_committed_copy_and_knows_whether_it_is_complet
         pushed = Committed(version, key, None, store.reserve(key, 2), parts=2)
         for part in range(2):
             for offset, data in kept.writes(memoryview(bytes([version]) * 9), b"schedule", 0, 4):
-                assert store.fault_of(pushed) == "it was not written to its end"
+                assert store.fault(pushed.key) == "it was not written to its end"
                 store.write(key, part, offset, data)
         if version != 3:  # that push fails
             committed = pushed
         asyncio.run(store.keep_only(committed))
-        assert sorted(map(str, tmp_path.iterdir())) == committed.paths and store.fault_of(committed) is None
+        assert sorted(map(str, tmp_path.iterdir())) == committed.paths and store.fault(committed.key) is None
         assert store.read(committed.key, 1, kept.DATA_START) == bytes([committed.version]) * 9 + b"schedule"
 
 

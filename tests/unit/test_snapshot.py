@@ -10,8 +10,8 @@ from rollout.errors import InputError, WeightsError
 from rollout.models.headers import read_layout
 from rollout.models.layout import TensorSpec
 from rollout.sources import WeightSource, snapshot
+from rollout.sources.snapshot import write_snapshot
 from tests.trainers import KINDS
-from trainer_bridge.snapshot import write_snapshot
 
 SPECS = [TensorSpec("a", (2,), "float16"), TensorSpec("b", (2,), "float16")]
 FILES = {"config.json": b'{"torch_dtype": "float32"}'}

@@ -15,10 +15,10 @@ from rollout.models import checkpoint
 from rollout.models.headers import read_draft_layout, read_layout, read_tensors
 from rollout.models.layout import Layout, TensorSpec
 from rollout.sources import WeightSource
+from rollout.sources.snapshot import write_snapshot
 from tests import tiny_drafts
 from tests.families import FAMILIES
 from tests.trainers import UNTIED, make_model, with_lora
-from trainer_bridge.snapshot import write_snapshot
 
 EMBEDDING, HEAD, UP = "model.embed_tokens.weight", "lm_head.weight", "model.layers.1.mlp.up_proj.weight"
 INDEX = "model.safetensors.index.json"

@@ -30,18 +30,15 @@ def rollout_stats(core: Any) -> dict[str, float]:
 
 
 def rollout_switch_adapter(
-    core: Any, name: str, key: str, version: int, digest: str, clear_cache: bool, path: str | None = None
+    core: Any, name: str, key: str, version: int, digest: str, clear_cache: bool
 ) -> tuple[float, int] | str:
     """Puts a staged adapter into effect from the next step on, in the workers and the scheduler alike.
 
-    With `path` it stages that file first. Returns the seconds that the switch took and the tokens to recompute,
-    or why some worker lacks the adapter.
+    Returns the seconds that the switch took and the tokens to recompute, or why some worker lacks the adapter.
     """
-    first = ("require_staged", (key,)) if path is None else ("stage", (name, key, digest, [path]))
-    if errors := [
-        reply["error"] for reply in core.collective_rpc(ADAPTER_STEPS, args=first) if "error" in reply
-    ]:
-        return errors[0]
+    for reply in core.collective_rpc(ADAPTER_STEPS, args=("require_staged", (key,))):
+        if "error" in reply:
+            return reply["error"]
     began = time.perf_counter()  # the call before this one waited for the steps in flight
     core.collective_rpc(ADAPTER_STEPS, args=("switch", (key, version)))
     recomputed = core.scheduler.adapter_changed(name, version, digest, clear_cache)

@@ -20,7 +20,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.request import Request, RequestStatus
 
-from scheduler_ext import allocation, core_calls, flat, nonfinite, priority, schemas
+from scheduler_ext import core_calls, flat, nonfinite, priority, schemas
 from scheduler_ext.adapters import AdapterVersions, Versions
 from scheduler_ext.counts import AcceptedCounts
 from scheduler_ext.frames import Frames
@@ -134,7 +134,6 @@ class RolloutScheduler(Scheduler):
         self._prefill_left: dict[str, int] = {}
         self._ended: dict[str, Request] = {}  # since the last step, and still owed a receipt
         self._priorities = Counter[int]()
-        allocation.skip_idle_calls(self.kv_cache_manager)
         core_calls.install()
         schemas.install()
 

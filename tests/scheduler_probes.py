@@ -1,7 +1,6 @@
 """Functions for `Rig.apply`, which look into a running engine or break it."""
 
-from collections import Counter
-from unittest.mock import Mock, patch
+from unittest.mock import patch
 
 from tests.scheduler_rig import prompts
 
@@ -77,37 +76,3 @@ def moved_names(rig):
     ]
     rig.run(ids)
     return [name for owner, names in uses for name in names.split() if not hasattr(owner, name)]
-
-
-def recheck_skipped_calls(rig):
-    """After each call that never reached vLLM's cache manager, make it, and count it by whether it did anything."""
-    cache, rig.skipped = rig.core.scheduler.kv_cache_manager, Counter()
-    (group,), coordinator = cache.coordinator.single_type_managers, cache.coordinator
-
-    def state():
-        blocks = {
-            name: [(b.block_id, b.block_hash) for b in each] for name, each in group.req_to_blocks.items()
-        }
-        return blocks, dict(group.num_cached_block), cache.block_pool.get_num_free_blocks()
-
-    def rechecked(name, quick):
-        def call(*args, **kwargs):
-            with patch.object(cache, "coordinator", Mock(wraps=coordinator)) as spy:
-                result = quick(*args, **kwargs)
-            if not spy.mock_calls:
-                before = state()
-                same = getattr(type(cache), name)(cache, *args, **kwargs) is result and state() == before
-                rig.skipped[name, same] += 1
-            return result
-
-        return call
-
-    rig.rechecks = patch.multiple(
-        cache, **{name: rechecked(name, getattr(cache, name)) for name in ("allocate_slots", "cache_blocks")}
-    )
-    rig.rechecks.start()
-
-
-def skipped_calls(rig):
-    rig.rechecks.stop()
-    return rig.skipped

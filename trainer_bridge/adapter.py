@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING
 import ray
 import torch.distributed as dist
 
-from rollout.adapters import parcel
 from rollout.adapters.packed import digest_of
 from rollout.adapters.packer import Packer
 from rollout.client.client import service_info
@@ -58,8 +57,6 @@ class AdapterSender:
             self._service = service_info(client)
             self._packer = adapter_packer(client)
             self._service.controller.call(Controller.attach_adapter, name, self._id, this_process(), force)
-            with parcel.shared(probe := self._id.encode()) as path:
-                self._shares_memory = self._service.controller.call(Controller.can_read, path, probe)
 
         ranks.decide(attach)
 
@@ -70,12 +67,9 @@ class AdapterSender:
             controller, data = self._service.controller, self._packer.pack(lora)
             key = f"{self._id}-{next(self._count)}"
             request = AdapterRequest(self._name, key, digest_of(data), clear_cache, as_label(step))
-            with (
-                parcel.shared(data) if self._shares_memory else contextlib.nullcontext(ray.put(data)) as given
-            ):
-                sealed = time.perf_counter()
-                while (pushed := controller.call(Controller.push_adapter, self._id, request, given)) is None:
-                    pass  # the version is pinned
+            stored, sealed = ray.put(data), time.perf_counter()
+            while (pushed := controller.call(Controller.push_adapter, self._id, request, stored)) is None:
+                pass  # the version is pinned
             outcome, total_s = pushed.outcome, time.perf_counter() - began
             log.info(
                 "sync of adapter %r to version %d (step %s) in %.3f s, %d tokens to recompute",
@@ -84,7 +78,7 @@ class AdapterSender:
             return SyncReport(
                 version=pushed.version,
                 mode="staged",
-                transport="shm" if self._shares_memory else "ray",
+                transport="ray",
                 paused_s=outcome.paused_s,
                 total_s=total_s,
                 nbytes=self._packer.nbytes,

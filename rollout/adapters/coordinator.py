@@ -3,8 +3,6 @@
 As in a sync of the base, storing the version is the point of no return. Pushes of different adapters are staged side
 by side, and commit in turn. An engine that lacks an adapter's committed version gets none of its new requests, and
 goes on serving the others.
-
-A small push in shared memory is verified here, and an engine that has taken those layers before gets it in one call.
 """
 
 from __future__ import annotations
@@ -18,10 +16,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import ray
 
-from rollout.adapters.packed import digest_of, head_of, join_digests, require_digest
-from rollout.adapters.parcel import Bytes, Parcel
-from rollout.controller.fleet import REPLY_S, Fleet
+from rollout.adapters.packed import join_digests, require_digest
+from rollout.controller.fleet import Fleet
 from rollout.controller.state import Member
 from rollout.engine.actor import EngineActor
 from rollout.errors import RolloutError, SyncError, one_line
@@ -29,8 +27,6 @@ from rollout.protocol.messages import AdapterOutcome, AdapterRequest, AdapterVer
 from rollout.sync.shares import Corrupt
 
 log = logging.getLogger(__name__)
-_SMALL_BYTES = 1 << 25
-"""Hashing this much holds up the controller, and other pushes, for a few milliseconds."""
 
 
 class AdapterCoordinator:
@@ -44,8 +40,7 @@ class AdapterCoordinator:
         self._fleet = fleet
         self._held = dict(held)
         self._bringing: dict[str, asyncio.Task[None]] = {}
-        self._proven: dict[str, dict[str, bytes]] = {}
-        """The header of each adapter's last push, if that left nothing to recompute. All three are by engine."""
+        """Both are by engine."""
         self._writing: dict[str, asyncio.Task[None]] = {}
         """The write of each adapter's latest kept copy."""
         self._base_digest = (0, "")
@@ -66,12 +61,13 @@ class AdapterCoordinator:
 
     # A push.
 
-    async def push(self, request: AdapterRequest, data: Bytes, fence: Callable[[], None]) -> AdapterOutcome:
+    async def push(
+        self, request: AdapterRequest, content: np.ndarray, fence: Callable[[], None]
+    ) -> AdapterOutcome:
         """`fence` raises if another bridge has taken the adapter over. It is safe to repeat."""
         self.pushing += 1
         try:
-            with contextlib.closing(Parcel(data)) as parcel:
-                push = await self._run(request, parcel, fence, outcome := SyncOutcome())
+            push = await self._run(request, content, fence, outcome := SyncOutcome())
         finally:
             self.pushing -= 1
         version, digest = self._base_digest
@@ -80,14 +76,14 @@ class AdapterCoordinator:
         )
 
     async def _run(
-        self, request: AdapterRequest, parcel: Parcel, fence: Callable[[], None], outcome: SyncOutcome
+        self, request: AdapterRequest, content: np.ndarray, fence: Callable[[], None], outcome: SyncOutcome
     ) -> AdapterVersion:
         fleet, began, failed = self._fleet, time.perf_counter(), dict[str, SyncError]()
-        content = parcel.content
+        stored = await asyncio.to_thread(ray.put, content)  # the trainer's own object would die with it
 
         async def stage(member: Member, catch_up: bool) -> None:
             try:
-                await self._stage(member, request, parcel, catch_up)
+                await self._stage(member, request, stored, catch_up)
             except Exception as error:  # noqa: BLE001 - it is this engine's alone, whatever it is
                 failed[member.id] = (
                     error
@@ -96,8 +92,7 @@ class AdapterCoordinator:
                 )
 
         members = self._whole()
-        paths = self._routine(request, parcel, members)
-        await asyncio.gather(*(stage(m, request.clear_cache) for m in members if m.id not in paths))
+        await asyncio.gather(*(stage(m, request.clear_cache) for m in members))
         async with fleet.weights_lock:
             late = [
                 member for member in self._whole() if member not in members
@@ -110,9 +105,7 @@ class AdapterCoordinator:
                     raise SyncError(f"no engine is up, and {fault}", "transfer", "the fleet")
             outcome.phases["transfer"] = time.perf_counter() - began
             push, replaced = self._decide(request, fence)
-            await asyncio.gather(
-                *(self._commit(m, push, parcel, request.clear_cache, outcome, paths.get(m.id)) for m in sound)
-            )
+            await asyncio.gather(*(self._commit(m, push, request.clear_cache, outcome) for m in sound))
             fleet.announce()
         outcome.lost_engines += failed
         outcome.phases["commit"] = time.perf_counter() - began - outcome.phases["transfer"]
@@ -120,16 +113,6 @@ class AdapterCoordinator:
             self._keep(request, content, replaced, self._writing.get(push.name))
         )
         return push
-
-    def _routine(self, request: AdapterRequest, parcel: Parcel, members: list[Member]) -> dict[str, str]:
-        """The engines that need no staging, each with its path to the bytes. The kept copy mends one that fails."""
-        if len(parcel.content) > _SMALL_BYTES or not self._fleet.launch.config.sync.keep:
-            return {}
-        paths = {m.id: path for m in members if m.info and (path := parcel.path_on(m.info.machine))}
-        if not paths or digest_of(parcel.content) != request.digest:  # staging then says what is wrong
-            return {}
-        head = head_of(parcel.content)
-        return {e: path for e, path in paths.items() if self._proven.get(e, {}).get(request.name) == head}
 
     def _decide(
         self, request: AdapterRequest, fence: Callable[[], None]
@@ -147,11 +130,10 @@ class AdapterCoordinator:
         return push, last
 
     async def _stage(
-        self, member: Member, push: AdapterRequest | AdapterVersion, parcel: Parcel, catch_up: bool
+        self, member: Member, push: AdapterRequest | AdapterVersion, stored: Any, catch_up: bool
     ) -> None:
-        data = await parcel.for_machine(member.info.machine if member.info else "")
         await self._fleet.call(
-            member, EngineActor.stage_adapter, push.name, push.key, push.digest, data, catch_up
+            member, EngineActor.stage_adapter, push.name, push.key, push.digest, stored, catch_up
         )
 
     async def _keep(
@@ -162,7 +144,6 @@ class AdapterCoordinator:
         before: asyncio.Task[None] | None,
     ) -> None:
         """After the push has returned, write its kept copy and remove the one before."""
-        await asyncio.sleep(REPLY_S)
         if before is not None:
             await before
         if (
@@ -190,18 +171,11 @@ class AdapterCoordinator:
         return None
 
     async def _commit(
-        self,
-        member: Member,
-        push: AdapterVersion,
-        parcel: Parcel,
-        clear_cache: bool,
-        outcome: SyncOutcome,
-        path: str | None = None,
+        self, member: Member, push: AdapterVersion, clear_cache: bool, outcome: SyncOutcome
     ) -> None:
-        self._proven.get(member.id, {}).pop(push.name, None)
         try:
             result, self._base_digest = await self._fleet.call(
-                member, EngineActor.commit_adapter, push, clear_cache, path
+                member, EngineActor.commit_adapter, push, clear_cache
             )
         except Exception as error:  # noqa: BLE001 - whatever the cause, the next ping has the adapter brought to it
             log.warning(
@@ -210,8 +184,6 @@ class AdapterCoordinator:
             outcome.lost_engines.append(member.id)
         else:
             self._held.setdefault(member.id, {})[push.name] = push.version
-            if not result.recomputed_tokens:
-                self._proven.setdefault(member.id, {})[push.name] = head_of(parcel.content)
             outcome.paused_s = max(outcome.paused_s, result.paused_s)
             outcome.recomputed_tokens += result.recomputed_tokens
 
@@ -229,7 +201,6 @@ class AdapterCoordinator:
     def forget(self, member: Member) -> None:
         self._held.pop(member.id, None)
         self._bringing.pop(member.id, None)
-        self._proven.pop(member.id, None)
 
     async def bring(self, member: Member) -> None:
         """Give an engine that has the committed base every adapter that it lacks, and that is still to be had."""
@@ -244,10 +215,10 @@ class AdapterCoordinator:
     async def _bring(self, member: Member) -> None:
         fleet = self._fleet
         for push in self._lacking(member):
-            if (parcel := await self._fetch(push)) is None or push not in self._lacking(member):
+            if (stored := await self._fetch(push)) is None or push not in self._lacking(member):
                 continue
             try:
-                await self._stage(member, push, parcel, False)
+                await self._stage(member, push, stored, False)
             except SyncError as error:
                 if self._holders(push):  # the bytes were sound, so the fault is in this engine
                     return fleet.lose(member, f"it cannot load adapter {push.name!r}: {error.cause}")
@@ -255,17 +226,17 @@ class AdapterCoordinator:
                 continue
             except RolloutError:
                 return None
-            await self._commit(member, push, parcel, True, SyncOutcome())
+            await self._commit(member, push, True, SyncOutcome())
             fleet.announce()
         return None
 
-    async def _fetch(self, push: AdapterVersion) -> Parcel | None:
+    async def _fetch(self, push: AdapterVersion) -> Any:
         """From the kept copy, which holds no engine up, or else from a peer."""
         fleet = self._fleet
 
-        def checked(content: bytes) -> Parcel:
+        def checked(content: bytes) -> Any:
             require_digest(content, push.digest)
-            return Parcel(np.frombuffer(content, np.uint8))
+            return ray.put(np.frombuffer(content, np.uint8))
 
         await self.written(push.name)
         try:

@@ -50,21 +50,15 @@ class EngineAdapters:
             else:
                 self._recomputing.discard(name)
 
-    async def commit(self, push: AdapterVersion, clear_cache: bool, path: str | None = None) -> CommitResult:
-        """Switch between two steps to what was staged, or to the file at `path`, which every rank can read."""
+    async def commit(self, push: AdapterVersion, clear_cache: bool) -> CommitResult:
+        """Switch between two steps to what was staged."""
         async with self._lock:
             if push.name in self.held and self.held[push.name].version >= push.version:
                 return CommitResult(0.0, 0)
             if not push.fits(self._base):
                 raise SyncError(f"it serves version {self._base.version} of the base", "commit", self._id)
             result = await self._core.call(
-                core_calls.rollout_switch_adapter,
-                push.name,
-                push.key,
-                push.version,
-                push.digest,
-                clear_cache,
-                path,
+                core_calls.rollout_switch_adapter, push.name, push.key, push.version, push.digest, clear_cache
             )
             if isinstance(result, str):
                 raise SyncError(result, "commit", self._id)

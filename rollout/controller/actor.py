@@ -18,7 +18,6 @@ import ray
 from ray.util.placement_group import placement_group_table, remove_placement_group
 
 from rollout import cluster
-from rollout.adapters import parcel
 from rollout.controller import placement
 from rollout.controller.launcher import EngineLauncher
 from rollout.controller.metrics import Metrics
@@ -425,18 +424,13 @@ class Controller:
         fleet.state.adapter_bridges[name] = bridge, trainer
         fleet.changed()
 
-    async def can_read(self, path: str, expected: bytes) -> bool:
-        return parcel.can_read(path, expected)
-
     async def detach_adapter(self, name: str, bridge: str) -> None:
         if (fleet := await self._fleet()).state.adapter_bridges.get(name, ("",))[0] == bridge:
             fleet.state.adapter_bridges[name] = bridge, None
             fleet.changed()
         await fleet.adapters.written(name)
 
-    async def push_adapter(
-        self, bridge: str, request: AdapterRequest, data: parcel.Bytes
-    ) -> AdapterOutcome | None:
+    async def push_adapter(self, bridge: str, request: AdapterRequest, data: Any) -> AdapterOutcome | None:
         """`data` is its packed bytes. None while the version is pinned: then ask again."""
         fleet = await self._fleet()
 

@@ -14,9 +14,6 @@ from rollout.protocol.messages import Launch, Turn
 from rollout.sync.engine import EngineUpdater
 from rollout.sync.store import WeightStore
 
-REPLY_S = 0.01
-"""Work that follows a push waits this long, or it would hold up the answer to the trainer."""
-
 
 class Fleet(Protocol):
     """The state, and calls to the engines."""

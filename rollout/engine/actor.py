@@ -228,10 +228,10 @@ class EngineActor:
             await self.adapters.catch_up(name, lambda: self.updater.running)
 
     async def commit_adapter(
-        self, push: AdapterVersion, clear_cache: bool, path: str | None = None
+        self, push: AdapterVersion, clear_cache: bool
     ) -> tuple[CommitResult, tuple[int, str]]:
         """Also returns the base's version and digest."""
-        result = await self.adapters.commit(push, clear_cache, path)
+        result = await self.adapters.commit(push, clear_cache)
         await self.updater.await_read_back()
         return result, (self.updater.version, self.manager.text_digest(self.updater.version))
 

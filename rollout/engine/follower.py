@@ -137,10 +137,7 @@ class Followers:
 
     @contextlib.asynccontextmanager
     async def files(self, data: Any, scratch: str) -> AsyncIterator[list[str]]:
-        """A file with these bytes on each node, for the workers to map. They may be one already."""
-        if isinstance(data, str):
-            yield [data]
-            return
+        """A file with these bytes on each node, for the workers to map."""
         theirs = [call(actor, FollowerActor.write_file, data) for actor in self._actors]
         paths = await asyncio.gather(asyncio.to_thread(_write_file, data, scratch), *theirs)
         try:

@@ -18,7 +18,6 @@ from collections.abc import Awaitable, Callable, Collection
 from typing import Any, Literal, TypeVar
 
 from rollout.common.tasks import first_of, ignore_result, wait_awake
-from rollout.controller.fleet import REPLY_S
 from rollout.controller.state import Member
 from rollout.controller.supervisor import Supervisor, Unreachable
 from rollout.errors import SENDER, SyncError, one_line
@@ -75,8 +74,7 @@ class Sync:
                 outcome, missed = await self._roll_forward()
             await fleet.restorer.settled(missed, _SETTLE_S)
             self.outcome.set_result(self._summarise(outcome, missed))
-            fleet.announce()
-            fleet.tasks.spawn(self._store_outcome())
+            fleet.changed()
         except Exception as error:  # noqa: BLE001 - the supervisor's pings restore an engine that is left behind
             self._fail(self._explain(error))
         finally:
@@ -316,11 +314,6 @@ class Sync:
             *(outcome.paused_s, outcome.recomputed_tokens),
         )
         return outcome
-
-    async def _store_outcome(self) -> None:
-        """The version is stored already. A later controller could also learn the rest from the engines."""
-        await asyncio.sleep(REPLY_S)
-        self._fleet.changed()
 
     # Helpers.
 

@@ -41,15 +41,13 @@ class KeptWriter:
         mailboxes: dist.Store,
         upload: Upload,
         timeout_s: float,
-        delay_s: float = 0,
     ) -> None:
-        """It begins after `delay_s`, or as soon as it is waited for."""
         self.failure: SyncError | None = None
         self._paths, self._sender, self._mailboxes = paths, sender, mailboxes
         self._upload, self._timeout_s = upload, timeout_s
-        self._cancelled, self._due = False, threading.Event()
+        self._cancelled = False
         self._thread = threading.Thread(
-            target=self._run, args=(writes, delay_s), name="rollout-kept-copy", daemon=False
+            target=self._run, args=(writes,), name="rollout-kept-copy", daemon=False
         )
         self._thread.start()
 
@@ -58,7 +56,6 @@ class KeptWriter:
         return self._thread.is_alive()
 
     def wait(self, check: Callable[[], object] = dict) -> None:
-        self._due.set()
         while self.running:
             check()
             self._thread.join(0.02)
@@ -66,10 +63,8 @@ class KeptWriter:
     def cancel(self) -> None:
         """After this the shadow may change, since the file will not be marked complete."""
         self._cancelled = True
-        self._due.set()
 
-    def _run(self, writes: Writes, delay_s: float) -> None:
-        self._due.wait(delay_s)
+    def _run(self, writes: Writes) -> None:
         try:
             with self._opened(self._sender) as write:
                 for offset, data in writes:

@@ -37,8 +37,6 @@ from rollout.types import SyncReport
 log = logging.getLogger(__name__)
 
 _WRITE_BYTES = 4 << 20
-_YIELD_BYTES_PER_S, _MOST_YIELD_S = 2e9, 0.15
-"""The kept copy waits about as long as a read-back and a first step take. On a shared host it would slow both."""
 
 
 class SyncClient:
@@ -243,8 +241,7 @@ class SyncClient:
             self._controller.call(Controller.write_kept, key, part, offset, data)
 
         mailboxes = (sender.store if sender.senders == 1 else sender.store.clone()).within(f"kept/{key}")
-        timeout_s, delay_s = self._defaults.timeout_s, min(len(shadow) / _YIELD_BYTES_PER_S, _MOST_YIELD_S)
-        self._writer = KeptWriter(paths, sender.rank, writes(), mailboxes, upload, timeout_s, delay_s)
+        self._writer = KeptWriter(paths, sender.rank, writes(), mailboxes, upload, self._defaults.timeout_s)
 
     def _keep_now(self, supply: Supply, key: str) -> None:
         """With no engine to hold the weights, the commit waits for the kept copy."""

@@ -321,18 +321,7 @@ def test_two_fsdp2_ranks_push_the_adapter_of_one_trainer(small_team, tmp_path):
     )
 
 
-def test_a_trainer_on_another_node_pushes_through_ray(small_team):
-    rig, model = small_team, small_team.adapter()
-    with TrainerBridge(rig.client, model, adapter="a") as bridge:
-        near = bridge.sync()
-        bridge._adapter._shares_memory = False
-        far = bridge.sync()
-    assert (near.transport, far.transport, far.digest) == ("shm", "ray", near.digest)
-    rig.weights[far.version] = model
-    rig.assert_sound(rig.client.generate(prompts(4), short("a")))
-
-
-def test_a_repeated_push_skips_staging_and_is_still_refused_if_damaged(small_team, monkeypatch):
+def test_a_damaged_push_is_refused_and_the_last_one_serves(small_team, monkeypatch):
     rig = small_team
     rig.push("a")
     version = rig.push("a").version

@@ -56,18 +56,6 @@ class Engine:
         engine.swap(folder=folders[0], version=0)
         assert engine.apply(probes.leftovers) == {}
 
-    def test_the_cache_manager_would_have_done_nothing_in_the_calls_that_it_is_spared(self, rig):
-        rig.apply(probes.recheck_skipped_calls)
-        with rig.counting() as growth:
-            ids = rig.add([prompt * size for size in (1, 2, 3) for prompt in PROMPTS], max_tokens=3 * LENGTH)
-            for position, clear_cache in ((5, True), (LENGTH, False)):
-                rig.run(ids[:1], until=position)
-                rig.swap(clear_cache)
-            samples = rig.run(ids)
-        skipped = rig.apply(probes.skipped_calls)
-        assert all(same for _, same in skipped) and skipped["allocate_slots", True] > 25 * LENGTH
-        assert all(sample.whole for sample in samples) and growth["preemptions"] > len(ids)
-
     @pytest.mark.parametrize("clear_cache", [True, False])
     @pytest.mark.parametrize("position", [1, LENGTH // 2, LENGTH - 2, LENGTH - 1])
     def test_a_pause_changes_no_output(self, rig, plain, position, clear_cache):

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from rollout import ConfigError, ServiceConfig, WeightsError
-from rollout.adapters import packed, parcel
+from rollout.adapters import packed
 from rollout.adapters.packed import factors_in
 from rollout.adapters.packer import Packer
 from rollout.adapters.queue import AdapterQueue
@@ -114,16 +114,6 @@ REFUSED = {
 def test_what_an_engine_would_not_compute_is_refused(pack, cause):
     with pytest.raises(WeightsError, match=cause):
         pack(REFUSED[cause](), dtype="float16")
-
-
-def test_shared_bytes_cannot_be_changed_and_outlive_their_sender():
-    with parcel.shared(b"factors") as path:
-        assert parcel.can_read(path, b"factors") and not parcel.can_read(path, b"another")
-        with pytest.raises(PermissionError), open(path, "r+b", buffering=0) as file:
-            file.write(b"x")
-        held = parcel.Parcel(path)
-    held.close()
-    assert bytes(held.content) == b"factors"
 
 
 @pytest.mark.parametrize("seed", range(20))

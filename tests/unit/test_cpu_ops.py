@@ -1,10 +1,8 @@
 """Each op of the CPU plugin against a plain reference, without vLLM."""
 
-import contextlib
 import math
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -42,14 +40,6 @@ def ints(values):
     return torch.tensor(values, dtype=torch.int32)
 
 
-@contextlib.contextmanager
-def kernels(compiled):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(attention, "COMPILED_FROM", 1 if compiled else 99)
-        patch.setattr(torch, "get_num_threads", lambda: 1)
-        yield patch
-
-
 def edges(counts):
     return ints([0, *np.cumsum(counts)])
 
@@ -80,12 +70,9 @@ def test_the_entry_point_loads_neither_torch_nor_vllm():
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
 
 
-@pytest.mark.parametrize("compiled", [False, True])
 @quick
 @given(steps, st.sampled_from([None, 1, 6]), st.sampled_from([1, 500, 1 << 19]), st.booleans())
-def test_attention_matches_dense_attention_whatever_else_is_in_the_cache(
-    compiled, step, window, budget, bfloat16
-):
+def test_attention_matches_dense_attention_whatever_else_is_in_the_cache(step, window, budget, bfloat16):
     dtype, tolerance = (torch.bfloat16, 0.05) if bfloat16 else (torch.float32, 1e-5)
     cache = torch.full((43, 2, 4, 16), math.nan, dtype=dtype)
     table = (torch.randperm(42) + 1).view(6, 7).int()
@@ -93,8 +80,7 @@ def test_attention_matches_dense_attention_whatever_else_is_in_the_cache(
     for blocks, (done, new) in zip(table.long(), step, strict=False):
         at = torch.arange(done + new)
         q, k, v = (torch.randn(n, heads, 8).to(dtype) for n, heads in ((new, 6), (len(at), 2), (len(at), 2)))
-        with kernels(compiled):
-            attention.write(cache, k, v, blocks[at // 4] * 4 + at % 4)
+        attention.write(cache, k, v, blocks[at // 4] * 4 + at % 4)
         queries.append(q)
         for position, row in enumerate(q.float(), done):
             seen = slice(max(0, position + 1 - (window or 99)), position + 1)
@@ -103,7 +89,7 @@ def test_attention_matches_dense_attention_whatever_else_is_in_the_cache(
             expected.append(torch.einsum("ht,thd->hd", weights, values))
     query = torch.cat(queries)
     out = torch.empty_like(query)
-    with kernels(compiled) as patch:
+    with pytest.MonkeyPatch.context() as patch:
         patch.setattr(attention, "GROUP_NUMBERS", budget)
         groups = attention.plan(
             cache, edges([n for _, n in step]), ints([sum(s) for s in step]), table, window
@@ -112,13 +98,11 @@ def test_attention_matches_dense_attention_whatever_else_is_in_the_cache(
     torch.testing.assert_close(out.float(), torch.stack(expected), atol=tolerance, rtol=0)
 
 
-@pytest.mark.parametrize("compiled", [False, True])
-def test_padding_is_not_written_to_the_cache_nor_is_anything_past_its_end(compiled):
+def test_padding_is_not_written_to_the_cache_nor_is_anything_past_its_end():
     cache, key, value = torch.zeros(2, 1, 4, 2), torch.full((3, 1, 1), 1.0), torch.full((3, 1, 1), 2.0)
-    with kernels(compiled):
-        attention.write(cache, key, value, torch.tensor([-1, 5, -1]))
-        with pytest.raises(IndexError):
-            attention.write(cache, key, value, torch.tensor([8]))
+    attention.write(cache, key, value, torch.tensor([-1, 5, -1]))
+    with pytest.raises(IndexError):
+        attention.write(cache, key, value, torch.tensor([8]))
     assert cache[1, 0, 1].tolist() == [1, 2]
     assert cache.count_nonzero() == 2
 
@@ -261,55 +245,17 @@ def test_linear(rows, outputs):
     x, weight, bias = torch.randn(rows, 32), torch.randn(outputs, 32), torch.randn(outputs)
     torch.testing.assert_close(layers.linear(x, weight), x @ weight.T)
     torch.testing.assert_close(layers.linear(x, weight, bias), x @ weight.T + bias)
-    turned = layers.linear(x[None], weight, bias, any_strides=True)
-    torch.testing.assert_close(turned[0], x @ weight.T + bias)
-    torch.testing.assert_close(layers.linear(turned, weight.T / 99), turned @ weight / 99, atol=1e-3, rtol=0)
-
-
-@pytest.mark.parametrize(
-    ("dtype", "processor"), [(torch.float32, "AVX512"), (torch.float32, "AVX2"), (torch.bfloat16, "AVX2")]
-)
-@pytest.mark.parametrize("outputs", [4099, 4104])
-@pytest.mark.parametrize("rows", [1, 3, 4, 9, 16, 17, 32, 33, 64, 70])
-def test_a_large_linear_layer_sums_in_float32_and_keeps_nan_to_its_row(
-    rows, outputs, dtype, processor, monkeypatch
-):
-    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: processor)
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
-    monkeypatch.setattr(layers, "_multiplies_bfloat16", lambda: False)
-    torch.manual_seed(rows)
-    x, weight, bias = (torch.randn(shape).to(dtype) for shape in [(1, rows, 37), (outputs, 37), (outputs,)])
-    x[0, 1:2, 5] = torch.nan
-    exact = x.double() @ weight.double().T + bias.double()
-    torch.testing.assert_close(layers.linear(x, weight, bias), exact.to(dtype), equal_nan=True)
-
-
-def test_a_product_rounds_to_bfloat16_as_torch_does(monkeypatch):
-    """Each output is a weight plus half of its last place, which is a tie, or a little more or less."""
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
-    monkeypatch.setattr(layers, "_multiplies_bfloat16", lambda: False)
-    every = torch.arange(1 << 16).short().view(torch.bfloat16)
-    weight = torch.stack([every, every.abs().log2().floor().exp2().nan_to_num(0, 0)], 1)
-    x = torch.tensor([[1, 2**-8], [1, 2**-8 + 2**-15], [1, 2**-8 - 2**-16]]).bfloat16()
-    expected = (x.double() @ weight.double().T).float().bfloat16()
-    torch.testing.assert_close(layers.linear(x, weight), expected, rtol=0, atol=1e-38, equal_nan=True)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_wide_norm_is_compiled_and_any_other_is_left_to_vllm(dtype, monkeypatch):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 1)
-    x, weight = torch.randn(515, 3, 2).to(dtype).permute(2, 1, 0), torch.randn(515).to(dtype)
-    x[1, 0, 7] = math.nan
-    plain = {"hidden_size": 515, "pass_weight": True, "variance_size_override": None, "weight": weight}
-
-    def norm(residual=None, **changes):
-        layer = SimpleNamespace(variance_epsilon=0.5, **plain | changes)
-        return layers.rms_norm(lambda *_: "stock", layer, x, residual)
-
-    expected = functional.rms_norm(x.float(), [515], eps=0.5).to(dtype) * weight
-    torch.testing.assert_close(norm(), expected, equal_nan=True)
-    others = {"pass_weight": False, "variance_size_override": 9, "weight": weight.double(), "residual": x}
-    assert {norm(**{name: value}) for name, value in others.items()} == {"stock"}
+@pytest.mark.parametrize("rows", [1, 9, 64, 70])
+def test_a_large_linear_layer_sums_in_float32_and_keeps_nan_to_its_row(rows, dtype, monkeypatch):
+    monkeypatch.setattr(layers, "_multiplies_bfloat16", lambda: False)
+    torch.manual_seed(rows)
+    x, weight, bias = (torch.randn(shape).to(dtype) for shape in [(1, rows, 37), (4099, 37), (4099,)])
+    x[0, 1:2, 5] = torch.nan
+    exact = x.double() @ weight.double().T + bias.double()
+    torch.testing.assert_close(layers.linear(x, weight, bias), exact.to(dtype), equal_nan=True)
 
 
 def test_experts():

@@ -9,21 +9,20 @@ import torch.distributed as dist
 from rollout.sync import kept
 from rollout.sync.kept_writer import KeptWriter
 from rollout.sync.store import WeightStore
-from tests.waiting import until
 
 
 def writes(sender):
     return kept.writes(memoryview(bytes([sender]) * 999), b"schedule", 0, 100)
 
 
-def start(tmp_path, each_writes, sees=(True,), delay_s=0):
+def start(tmp_path, each_writes, sees=(True,)):
     store, mailboxes = WeightStore(tmp_path), dist.HashStore()
     stem = store.reserve("key", len(sees))
     writers = []
     for sender, visible in enumerate(sees):
         paths = [f"{stem if visible else tmp_path / 'elsewhere'}.{part}.weights" for part in range(len(sees))]
         upload = None if sender else lambda *args: store.write("key", *args)  # only the first is on Ray
-        writers.append(KeptWriter(paths, sender, each_writes(sender), mailboxes, upload, 30, delay_s))
+        writers.append(KeptWriter(paths, sender, each_writes(sender), mailboxes, upload, 30))
     return store, writers
 
 
@@ -44,15 +43,6 @@ def test_a_cancelled_write_is_never_marked_complete(tmp_path):
     cancelled.set()
     writer.wait()
     assert (store.fault("key"), writer.failure) == ("it was not written to its end", None)
-
-
-@pytest.mark.parametrize("cancelled", [False, True])
-def test_a_wait_or_a_cancel_ends_the_delay(tmp_path, cancelled):
-    store, (writer,) = start(tmp_path, writes, delay_s=3600)
-    assert writer.running and store.fault("key")
-    writer.cancel() if cancelled else writer.wait()
-    until(lambda: not writer.running)
-    assert bool(store.fault("key")) == cancelled
 
 
 def test_a_full_disk_is_a_warning_and_gets_its_room_back(tmp_path, monkeypatch, caplog):

@@ -17,8 +17,6 @@ from torch.nn.functional import scaled_dot_product_attention
 
 # A group gathers about this many numbers, so that they are still in the CPU's cache when they are read.
 GROUP_NUMBERS = 1 << 19
-# Smaller heads belong to toy models, which would spend more time on compiling than it saves.
-COMPILED_FROM = 64
 
 
 @dataclass(frozen=True)
@@ -32,25 +30,12 @@ class Group:
 
 def write(cache: Tensor, key: Tensor, value: Tensor, places: Tensor) -> None:
     """Store each token's key and value. A negative place marks padding."""
-    if _suit_kernels(cache, key, value):
-        from . import decoding
-
-        return decoding.write(cache, key, value, places)
     where = places.numpy()
     pairs = torch.cat((key, value), dim=-1)[: len(where)]
     if where.min(initial=0) < 0:
         pairs, where = pairs[places >= 0], where[where >= 0]
     block, offset = np.divmod(where, cache.shape[2])
     _bits(cache)[block, :, offset] = _bits(pairs)
-
-
-def _suit_kernels(cache: Tensor, *others: Tensor) -> bool:
-    return (
-        cache.shape[3] >= 2 * COMPILED_FROM
-        and cache.is_contiguous()
-        and torch.get_num_threads() == 1
-        and all(each.dtype == cache.dtype != torch.float16 for each in others)
-    )
 
 
 def _bits(tensor: Tensor) -> np.ndarray:
@@ -97,14 +82,8 @@ def _similar(counts: np.ndarray, spans: np.ndarray, budget: int) -> Iterator[np.
 
 def attend(query: Tensor, cache: Tensor, groups: list[Group], scale: float, out: Tensor) -> None:
     """Fill `out`, which like `query` is `[tokens, heads, head_size]`."""
-    compiled = _suit_kernels(cache, query, out) and out.is_contiguous()
     for group in groups:
         requests, _, count, context = group.mask.shape
-        if compiled and count == 1:
-            from . import decoding
-
-            decoding.attend(query, cache, group.tokens, group.pairs, group.mask, scale, out)
-            continue
         q = query.index_select(0, group.tokens).view(requests, count, *query.shape[1:])
         kv = (
             cache.view(-1, cache.shape[3])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import gc
 import multiprocessing
 import os
@@ -10,7 +9,6 @@ import sys
 
 START_METHOD = "VLLM_WORKER_MULTIPROC_METHOD"
 _THRESHOLDS = gc.get_threshold()
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def begin() -> None:
@@ -27,12 +25,3 @@ def end() -> None:
     """Call once the imports are done. vLLM's several full collections then skip what they made."""
     gc.freeze()
     gc.set_threshold(*_THRESHOLDS)
-
-
-def keep_scratch_memory() -> None:
-    """glibc would hand each step's logits back to the system, and the page faults cost up to 5% of a step.
-
-    A forked process would not read its `MALLOC_` variables again.
-    """
-    for option, nbytes in ((_M_MMAP_THRESHOLD, 32 << 20), (_M_TRIM_THRESHOLD, 128 << 20)):
-        ctypes.CDLL(None).mallopt(option, nbytes)

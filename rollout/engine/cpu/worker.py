@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
-from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.platforms import current_platform
 from vllm.v1.worker.cpu_worker import CPUWorker
 
@@ -15,7 +14,7 @@ from .patching import replace
 from .sleep import Sleep
 from .support import refuse
 
-_apply_experts, _stock_norm = CPUUnquantizedExperts.apply, RMSNorm.forward_native
+_apply_experts = CPUUnquantizedExperts.apply
 
 
 def _apply_own_experts(
@@ -24,16 +23,11 @@ def _apply_own_experts(
     _apply_experts(self, topk_ids=layers.own_experts(topk_ids, expert_map), expert_map=expert_map, **rest)
 
 
-def _rms_norm(self: Any, x: torch.Tensor, residual: torch.Tensor | None = None) -> Any:
-    return layers.rms_norm(_stock_norm, self, x, residual)
-
-
 REPLACEMENTS = {
     # With AMX, vLLM would pack weights for kernels that only its CPU build has. torch still uses AMX itself.
     "torch.cpu._is_amx_tile_supported": lambda: False,
     "vllm.model_executor.layers.fused_moe.experts.cpu_moe:CPUUnquantizedExperts.apply": _apply_own_experts,
-    "vllm.model_executor.layers.layernorm:RMSNorm.forward_native": _rms_norm,
-    "vllm.model_executor.layers.utils.cpu_unquantized_gemm": layers.layer_linear,
+    "vllm.model_executor.layers.utils.cpu_unquantized_gemm": lambda _layer, *args: layers.linear(*args),
     "vllm.v1.sample.ops.topk_topp_sampler.apply_top_k_top_p_pytorch": sampling.top_k_top_p,
     "vllm.v1.worker.cpu.logprob.compute_token_logprobs": sampling.token_logprobs,
     "vllm.v1.worker.cpu.logprob._compute_token_ranks": sampling.token_ranks,
@@ -62,7 +56,6 @@ class RolloutCpuWorker(CPUWorker):
         super().init_device()
         torch.set_num_threads = set_num_threads  # vLLM disables it to protect a binding that we do not make
         startup.end()
-        startup.keep_scratch_memory()
 
     def load_model(self, *args: Any, **kwargs: Any) -> None:
         super().load_model(*args, **kwargs)

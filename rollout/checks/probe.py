@@ -19,11 +19,11 @@ from rollout.models.layout import TensorSpec
 from rollout.sync import staging
 from rollout.sync.geometry import whole
 from rollout.sync.intake import Intake
+from rollout.sync.manifest import Transport
 from rollout.sync.placement import Placement
 from rollout.sync.shares import Shares
 from rollout.sync.shipper import Shipper
 from rollout.sync.supply import Solo, Supply, whole_holdings
-from rollout.sync.transports import Transport
 from rollout.sync.transports.channel import device_uuid
 from rollout.sync.transports.hub import Hub
 from rollout.sync.transports.sender import Sender

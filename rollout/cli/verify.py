@@ -17,7 +17,7 @@ from rollout.common.text import harmless
 from rollout.sync.drills import LOAD_FAULTS
 from scheduler_ext.protocol import FAULTS
 
-_COLOURS = {"pass": "green", "fail": "bold red", "inconclusive": "yellow"}
+_VERDICT_COLOURS = {"pass": "green", "fail": "bold red", "inconclusive": "yellow"}
 
 
 def verify(
@@ -65,14 +65,16 @@ def verify(
         columns = [Column(name, justify="right", no_wrap=True) for name in header[2:]]
         table = Table(header[0], Column(header[1], no_wrap=True), *columns, box=box.SIMPLE_HEAD, padding=0)
         for name, verdict, *figures in rows:
-            table.add_row(name, Text(verdict, _COLOURS[verdict]), *figures)
+            table.add_row(name, Text(verdict, _VERDICT_COLOURS[verdict]), *figures)
         console.print(table)
         for title, lines in (("Findings", problems), ("Not checked", matrix.not_checked())):
             if lines:
                 console.print(
                     "\n".join([f"{title}:", *(f"  {harmless(line)}" for line in lines)]), soft_wrap=True
                 )
-        console.print("PASS" if matrix.ok else "FAIL", style=_COLOURS["pass" if matrix.ok else "fail"])
+        console.print(
+            "PASS" if matrix.ok else "FAIL", style=_VERDICT_COLOURS["pass" if matrix.ok else "fail"]
+        )
     if html is not None:
         reports = {row.case.name: row.report for row in matrix.rows}
         summary = [

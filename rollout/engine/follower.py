@@ -10,6 +10,7 @@ import asyncio
 import contextlib
 import dataclasses
 import functools
+import itertools
 import os
 import socket
 import tempfile
@@ -17,12 +18,13 @@ import time
 from collections.abc import AsyncIterator
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import psutil
 import ray
 
 from rollout.common import processes
+from rollout.common.tasks import wait_awake
 from rollout.common.threads import spawn
 from rollout.engine import process
 from rollout.engine.crashes import logged_cause
@@ -30,7 +32,7 @@ from rollout.errors import ServiceError, one_line
 from rollout.models import checkpoint
 from rollout.protocol.calls import call, cause_of
 from rollout.protocol.messages import NAMESPACE, Committed, Launch, Rendezvous
-from rollout.sync.store import local_copy
+from rollout.sync.kept import PIECE_BYTES
 
 
 def part_names(launch: Launch, engine_id: str) -> list[str]:
@@ -39,11 +41,33 @@ def part_names(launch: Launch, engine_id: str) -> list[str]:
     return [first, *(f"{first}/node-{node}" for node in range(1, launch.config.nodes_per_engine))]
 
 
-def kept_copy(
-    launch: Launch, committed: Committed, scratch: str
-) -> contextlib.AbstractAsyncContextManager[list[str]]:
-    controller = ray.get_actor(launch.config.name, NAMESPACE)
-    return local_copy(committed, controller, Path(scratch), launch.config.sync.timeout_s)
+class _KeptCopyHost(Protocol):
+    """The controller, as an engine calls it."""
+
+    async def read_kept(self, key: str, part: int, offset: int) -> bytes: ...
+
+
+@contextlib.asynccontextmanager
+async def kept_copy(launch: Launch, committed: Committed, scratch: str) -> AsyncIterator[list[str]]:
+    """Yield paths to the kept copy: its own if they are visible here, or else of copies in `scratch`."""
+    if await asyncio.to_thread(lambda: all(map(os.path.exists, committed.paths))):
+        yield committed.paths
+        return
+    controller, timeout_s = ray.get_actor(launch.config.name, NAMESPACE), launch.config.sync.timeout_s
+    copies = [Path(scratch, f"{part}.weights") for part in range(len(committed.paths))]
+    try:
+        for part, copy in enumerate(copies):
+            with await asyncio.to_thread(copy.open, "wb") as file:
+                for offset in itertools.count(0, PIECE_BYTES):
+                    reply = call(controller, _KeptCopyHost.read_kept, committed.key, part, offset)
+                    if await asyncio.to_thread(file.write, await wait_awake(reply, timeout_s)) < PIECE_BYTES:
+                        break
+        yield list(map(str, copies))
+    except ray.exceptions.RayTaskError as error:
+        raise error.cause from None
+    finally:
+        for copy in copies:
+            copy.unlink(missing_ok=True)
 
 
 def _write_file(data: Any, scratch: str) -> str:

@@ -11,8 +11,7 @@ from rollout.errors import RolloutError, ServiceError, SyncError
 from rollout.models.layout import Layout
 from rollout.models.vision import Vision
 from rollout.sampling import Sampling
-from rollout.sync.manifest import WeightManifest
-from rollout.sync.transports import Transport
+from rollout.sync.manifest import Transport, WeightManifest
 from rollout.types import Image, TrainerGpus
 
 NAMESPACE = "rollout"

@@ -19,6 +19,8 @@ from rollout.sync.shares import Corrupt
 DATA_START = 4096
 _MAGIC = b"rollout\n"
 _PRELUDE = struct.Struct("<8s5Q")
+PIECE_BYTES = 32 << 20
+"""A process that cannot see a file reads it through the controller, this much at a time."""
 PRELUDE_BYTES = _PRELUDE.size
 
 

@@ -9,7 +9,7 @@ import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -21,6 +21,8 @@ FORMAT = 2
 _DIGEST_PREFIX = '[2, "mix64"'
 """Stored trajectories carry digests, so the text that is hashed must never change."""
 TAG_LENGTH = 8
+Transport = Literal["nccl", "ipc", "shm", "gloo"]
+"""Fastest first. `ipc` is CUDA IPC, and `shm` is its twin in host memory."""
 BACKEND = "rollout"
 """The receiver's name among vLLM's weight-transfer engines."""
 SETTINGS = "rollout_weights"

@@ -7,23 +7,14 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import itertools
 import os
 import weakref
-from collections.abc import AsyncIterator
 from pathlib import Path
-from typing import Any, Protocol
 
-import ray
-
-from rollout.common.tasks import wait_awake
 from rollout.errors import SyncError
-from rollout.protocol.calls import call
 from rollout.protocol.messages import Committed, kept_paths
 from rollout.sync import kept
 from rollout.sync.shares import Corrupt
-
-PIECE_BYTES = 32 << 20
 
 
 class _OpenFile:
@@ -99,37 +90,7 @@ class WeightStore:
     def read(self, key: str, part: int, offset: int) -> bytes:
         try:
             file = self._files[key][part]
-            return os.pread(file.descriptor, PIECE_BYTES, offset)
+            return os.pread(file.descriptor, kept.PIECE_BYTES, offset)
         except (OSError, KeyError) as error:
             cause = error.strerror if isinstance(error, OSError) else "it is gone"
             raise SyncError(f"it cannot be read: {cause}", "verify", "sync.keep_dir") from None
-
-
-class KeptCopyHost(Protocol):
-    """The controller, as an engine calls it."""
-
-    async def read_kept(self, key: str, part: int, offset: int) -> bytes: ...
-
-
-@contextlib.asynccontextmanager
-async def local_copy(
-    committed: Committed, controller: Any, scratch: Path, timeout_s: float
-) -> AsyncIterator[list[str]]:
-    """Yield paths to the kept copy: its own if they are visible here, or else of copies in `scratch`."""
-    if await asyncio.to_thread(lambda: all(map(os.path.exists, committed.paths))):
-        yield committed.paths
-        return
-    copies = [scratch / f"{part}.weights" for part in range(len(committed.paths))]
-    try:
-        for part, copy in enumerate(copies):
-            with await asyncio.to_thread(copy.open, "wb") as file:
-                for offset in itertools.count(0, PIECE_BYTES):
-                    reply = call(controller, KeptCopyHost.read_kept, committed.key, part, offset)
-                    if await asyncio.to_thread(file.write, await wait_awake(reply, timeout_s)) < PIECE_BYTES:
-                        break
-        yield list(map(str, copies))
-    except ray.exceptions.RayTaskError as error:
-        raise error.cause from None
-    finally:
-        for copy in copies:
-            copy.unlink(missing_ok=True)

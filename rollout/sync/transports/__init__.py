@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 from rollout.errors import SENDER, SyncError
-
-Transport = Literal["nccl", "ipc", "shm", "gloo"]
-"""Fastest first. `ipc` is CUDA IPC, and `shm` is its twin in host memory."""
+from rollout.sync.manifest import Transport
 
 
 def choose_transport(

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rollout.common.threads import spawn
-from rollout.sync.transports import Transport
+from rollout.sync.manifest import Transport
 from rollout.sync.transports.nccl import NcclGroup
 from rollout.sync.transports.shared import SharedGroup
 from rollout.sync.transports.windows import CudaWindow, HostWindow, Window

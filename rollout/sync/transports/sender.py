@@ -14,8 +14,7 @@ from torch import Tensor
 
 from rollout.common.threads import spawn
 from rollout.errors import SENDER, SyncError, one_line
-from rollout.sync.manifest import FORMAT
-from rollout.sync.transports import Transport
+from rollout.sync.manifest import FORMAT, Transport
 from rollout.sync.transports.channel import Channel, backstop, plain_cause
 from rollout.sync.transports.hub import Address, HubLost, Store
 from rollout.sync.transports.link import Link

@@ -27,7 +27,7 @@ from rollout import RolloutClient, RolloutService, Sampling, ServiceConfig, Sync
 from rollout.alignment import audit
 from rollout.cluster import family, is_running
 from rollout.common.env import environment
-from rollout.sync import kept_writer
+from rollout.weights import kept_writer
 from tests import tiny, trainer_process
 from trainer_bridge import TrainerBridge
 

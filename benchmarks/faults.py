@@ -18,8 +18,7 @@ import ray
 from benchmarks.common import random_prompts
 from rollout import RolloutClient, Sampling
 from rollout.client.client import service_info
-from rollout.cluster import family
-from rollout.compat import ray as ray_compat
+from rollout.cluster import family, ray_internals
 from rollout.controller.actor import Controller
 from rollout.types import EngineStatus
 
@@ -132,7 +131,7 @@ class Faults:
     def damage_state(self) -> None:
         """Both copies, with the controller stopped so that it cannot write them again. Only the engines know now."""
         self._controller.suspend()
-        ray_compat.delete_records(self._folder.name)
+        ray_internals.delete_records(self._folder.name)
         (self._folder / "state").write_bytes(self._rng.randbytes(100))
 
     def send_bad_constraints(self) -> None:

@@ -21,9 +21,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from rollout import ServiceConfig
 from rollout.models.headers import read_layout
 from rollout.sources import WeightSource
-from rollout.sync.geometry import Box, rects_of
-from rollout.sync.route import Holding
-from rollout.sync.shares import Shares
+from rollout.weights.plan import Holding
+from rollout.weights.sharding import Box, Shares, rects_of
 from tests import tiny, trainers
 from tests.rehearsal import on_cuda, pretend
 from trainer_bridge.supplier import held_boxes
@@ -69,7 +68,7 @@ def engine_rank(folder: str, rank: int, ranks: int) -> tuple[dict[str, list[Box]
     from vllm.model_executor.model_loader.utils import initialize_model
     from vllm.utils.torch_utils import set_default_torch_dtype
 
-    from rollout.sync.load_plan import LoadPlan
+    from rollout.engine.worker.load_plan import LoadPlan
 
     setup = on_cuda.configure(ServiceConfig(model=folder, tensor_parallel=ranks, max_model_len=512))
     with pretend.as_rank(rank, ranks), set_current_vllm_config(setup.config), pretend.TensorsOnCpu():

@@ -14,7 +14,7 @@ import ray
 from benchmarks.common import interleave, random_prompts, ratio, spread, trainer_model
 from rollout import RolloutClient, RolloutService, Sampling, ServiceConfig
 from rollout.client.client import service_info
-from rollout.client.routing import Loads
+from rollout.client.load_balancing import Loads
 from rollout.engine.actor import EngineActor
 from trainer_bridge import TrainerBridge
 
@@ -49,7 +49,7 @@ class _Bench:
         def deal(size: int, loads: Loads, *_: Any) -> tuple[str, int] | None:
             return (sorted(loads.of)[next(turns) % len(loads.of)], size) if loads.of else None
 
-        with mock.patch("rollout.client.routing.route", deal):
+        with mock.patch("rollout.client.load_balancing.route", deal):
             self.keep(work)
 
     def timed(self, rival: Callable[[Work], None]) -> Callable[[], dict[str, float]]:

@@ -13,9 +13,9 @@ from benchmarks import large_models
 from benchmarks.common import judged, spread
 from rollout.config import SyncConfig
 from rollout.models.headers import read_layout
-from rollout.sync.manifest import nbytes_of
-from rollout.sync.route import plan_route
-from rollout.sync.shares import Shares
+from rollout.protocol.manifest import nbytes_of
+from rollout.weights.plan import plan_route
+from rollout.weights.sharding import Shares
 from tests.rehearsal import pretend
 
 SENDERS, ENGINES, RANKS = 32, 4, 8

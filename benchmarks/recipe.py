@@ -34,8 +34,8 @@ class Broadcaster:
     def __init__(self, hub: Any, transport: Any, rank: int, size: int, device: Any) -> None:
         import torch.distributed as dist
 
-        from rollout.sync.transports.channel import Channel
-        from rollout.sync.transports.hub import Address, Store
+        from rollout.weights.transports.group import Channel
+        from rollout.weights.transports.rendezvous import Address, Store
 
         self._store = store = Store.connect(Address(*hub), _TIMEOUT_S).within("baseline")
         if transport == "nccl":

@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 
 from rollout.engine.cpu import engine_args, engine_env
-from scheduler_ext.ledger import Inputs
+from scheduler_ext.ledger.steps import Inputs
 
 RUNNING = 1024
 PROMPT_TOKENS = 64
@@ -80,7 +80,7 @@ class _Load:
     def _run_worker(self, scheduled: Any) -> Any:
         from vllm.v1.outputs import LogprobsLists, ModelRunnerOutput
 
-        from scheduler_ext.witness import testify
+        from scheduler_ext.worker.inputs import testify
 
         ids = list(scheduled.num_scheduled_tokens)
         tokens = self._rng.integers(1, VOCAB, (len(ids), 1))

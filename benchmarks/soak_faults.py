@@ -14,7 +14,7 @@ from rollout import RolloutClient, Sampling, Trajectory
 from rollout.alignment import AuditReport
 from rollout.client.client import service_info
 from rollout.engine.actor import EngineActor
-from rollout.sync.drills import LOAD_FAULTS
+from rollout.engine.worker.drills import LOAD_FAULTS
 from scheduler_ext import core_calls
 
 DRILLS = (*LOAD_FAULTS, "early-stamp", "first-token-drop", "accepted-count-race")

@@ -20,7 +20,7 @@ from rollout.client.client import service_info
 from rollout.cluster import family
 from rollout.controller.actor import Controller
 from rollout.protocol.calls import call
-from rollout.sync.transports.hub import Hub
+from rollout.weights.transports.rendezvous import Hub
 from trainer_bridge import TrainerBridge
 
 _LOAD, _CONTEXT = 4, 64

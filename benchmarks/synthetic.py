@@ -26,10 +26,10 @@ from rollout.client.client import service_info
 from rollout.client.job import Job
 from rollout.controller.actor import Controller
 from rollout.models.layout import TensorSpec
+from rollout.protocol.manifest import WeightManifest
 from rollout.protocol.messages import Delivery, SyncRequest
 from rollout.protocol.outputs import OutputBatch
-from rollout.sync.manifest import WeightManifest
-from rollout.sync.steering import Steering
+from trainer_bridge.sync import Steering
 
 
 def _request_cost(client: RolloutClient, count: int = 8192) -> float:

@@ -13,8 +13,8 @@ from rollout.models.layout import Layout
 from rollout.protocol.columns import TokenColumns
 from rollout.protocol.messages import Digests, EngineRequest, ModelInfo
 from rollout.protocol.outputs import OutputBatch
+from scheduler_ext.ledger.steps import seal_output
 from scheduler_ext.protocol import make_receipt
-from scheduler_ext.seals import seal_output
 
 BATCH = 256
 PUBLISHED_RATE = 7_400

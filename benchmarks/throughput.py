@@ -15,8 +15,8 @@ from benchmarks.common import random_prompts, ratio, spread
 from benchmarks.slices import Rival, race
 from rollout import RolloutService, Sampling, ServiceConfig
 from rollout.client.client import service_info
-from rollout.common.reaper import reap_on_exit
-from rollout.controller.groups import SEES_EVERY_GPU
+from rollout.common.processes import reap_on_exit
+from rollout.controller.placement.groups import SEES_EVERY_GPU
 from rollout.engine.args import engine_env, vllm_args
 from rollout.models import checkpoint
 from rollout.protocol.messages import Launch

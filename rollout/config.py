@@ -10,8 +10,7 @@ from typing import Annotated, Any, Literal, Self
 import yaml
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 
-from rollout.common.strict import StrictModel
-from rollout.common.yaml_loader import YamlLoader
+from rollout.common.strict import StrictModel, YamlLoader
 from rollout.errors import ConfigError
 from rollout.sampling import MAX_TOP_LOGPROBS
 

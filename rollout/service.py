@@ -16,11 +16,11 @@ from ray.util.placement_group import placement_group, remove_placement_group
 from rollout import cluster
 from rollout.client.client import RolloutClient
 from rollout.client.loop import close_loop
-from rollout.compat import ray as ray_compat
+from rollout.cluster import ray_internals
 from rollout.config import ServiceConfig
-from rollout.controller import placement
 from rollout.controller.actor import Controller
 from rollout.controller.handle import ControllerHandle
+from rollout.controller.placement import demand
 from rollout.errors import ConfigError, ServiceError
 from rollout.protocol.messages import NAMESPACE, Launch
 from rollout.types import TrainerGpus
@@ -110,10 +110,10 @@ def stop(controller: ControllerHandle) -> None:
 
 def _plan(config: ServiceConfig, switches: dict[str, Any]) -> Launch:
     nodes = cluster.resources()
-    device = placement.resolve_device(config, nodes)
+    device = demand.resolve_device(config, nodes)
     private = cluster.private_folder()
     hidden = min(cluster.hidden_count(), config.trainer_gpus)  # from Ray, by a private cluster
-    cause = placement.shortfall(config, device, nodes, config.trainer_gpus - hidden)
+    cause = demand.shortfall(config, device, nodes, config.trainer_gpus - hidden)
     if cause and hidden:
         raise ServiceError(f"{cause}, beside the {hidden} of trainer_gpus")
     if cause and (private or not config.recovery.wait_for_nodes_s):
@@ -123,7 +123,7 @@ def _plan(config: ServiceConfig, switches: dict[str, Any]) -> Launch:
         changes["speculative"] = {"model": _absolute(config.speculative.model)}
     if private and config.sync.keep_dir is None:
         changes["sync"] = {"keep_dir": str(private)}
-    threads = placement.cpu_threads(config, nodes)
+    threads = demand.cpu_threads(config, nodes)
     service_id = uuid.uuid4().hex[:12]
     return Launch(
         config.replace(**changes),
@@ -142,7 +142,7 @@ def _own_gpus() -> TrainerGpus | None:
     for node in cluster.live_nodes():
         if node["NodeID"] == here:
             # Seeing them all says nothing, unless Ray gave them: to this actor or task, or to this job.
-            job_took_all = ray_compat.in_job_driver() and not cluster.available().get(here, {}).get("GPU")
+            job_took_all = ray_internals.in_job_driver() and not cluster.available().get(here, {}).get("GPU")
             own = len(visible) < node["Resources"].get("GPU", 0) or job_took_all or ray.get_gpu_ids()
             return TrainerGpus(node["NodeManagerAddress"], here, cluster.gpu_numbers(visible) if own else ())
     return None

@@ -1,16 +1,21 @@
-"""Notes tell the client that a request was resumed, or that it attended to KV from older weights.
-
-Frames already in flight at a pause or a preemption come out after it, yet were computed before it. So
-a note names the first step that it applies to, and waits for tokens from that step or a later one.
-"""
+"""What the scheduler adds to a request's outputs: its logprobs, and notes that it was resumed or saw stale KV."""
 
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from scheduler_ext.protocol import RESUME, STALE_KV, Cause
+import numpy as np
+
+from scheduler_ext.ledger.steps import Step
+from scheduler_ext.protocol import LOGPROBS, RESUME, STALE_KV, Cause
+
+CAUSE = (
+    "the model's logits are NaN or infinite: its activations overflowed, as they do once training diverges "
+    "or a weight is far too large"
+)
 
 
 @dataclass
@@ -22,7 +27,11 @@ class _Pending:
 
 
 class Notes:
-    """Holds each note until the tokens that it describes come out."""
+    """Holds each note until the tokens that it describes come out.
+
+    Frames already in flight at a pause or a preemption come out after it, yet were computed before it. So
+    a note names the first step that it applies to, and waits for tokens from that step or a later one.
+    """
 
     def __init__(self) -> None:
         self.pending: dict[str, _Pending] = {}
@@ -59,3 +68,52 @@ class Notes:
     def forget(self, request_id: str) -> None:
         self.pending.pop(request_id, None)
         self._told_stale.discard(request_id)
+
+
+def attach(outputs: Iterable[Any], request_ids: Sequence[str], scores: Any) -> None:
+    """`scores` is the step's `LogprobsLists`, whose first column is the sampled token's.
+
+    An output whose tokens are not the ones that were scored gets no logprobs.
+    """
+    scored, logprobs = scores.logprob_token_ids[:, 0].tolist(), scores.logprobs[:, 0].tolist()
+    starts = dict(zip(request_ids, scores.cu_num_generated_tokens or range(len(scored)), strict=False))
+    for output in outputs:
+        if tokens := output.new_token_ids:
+            start = starts[output.request_id]
+            end = start + len(tokens)
+            if scored[start:end] == tokens:
+                note = {LOGPROBS: logprobs[start:end]}
+                output.kv_transfer_params = note | other if (other := output.kv_transfer_params) else note
+
+
+def beside_seals(step: Step, scores: Any) -> bytes:
+    """A float32 for each token that the step sampled, or NaN where the worker scored another token."""
+    starts = np.array(scores.cu_num_generated_tokens or range(len(step.sizes)))[: len(step.sizes)]
+    rows = np.repeat(starts + step.sizes - step.ends, step.sizes) + np.arange(len(step.sampled))
+    is_own = scores.logprob_token_ids[rows, 0] == step.sampled
+    return np.where(is_own, scores.logprobs[rows, 0], np.nan).astype(np.float32).tobytes()
+
+
+def attach_details(outputs: Iterable[Any], details: Any) -> None:
+    """`details` is the step's `Details`."""
+    for output in outputs:
+        if output.request_id in details.requests and output.new_token_ids:
+            note = details.note(output.request_id, len(output.new_token_ids))
+            output.kv_transfer_params = note | (output.kv_transfer_params or {})
+
+
+def withhold(request_ids: Sequence[str], sampled: Sequence[list[int]], scores: Any) -> list[str]:
+    """Cut each frame, in place, before its first such token. Returns the requests whose frames were cut.
+
+    `scores` is the step's `LogprobsLists`, whose first column is the sampled token's.
+    """
+    finite = np.isfinite(scores.logprobs[:, 0])
+    if finite.all():
+        return []
+    cut = []
+    starts = scores.cu_num_generated_tokens or range(len(finite))
+    for request_id, frame, start in zip(request_ids, sampled, starts, strict=False):
+        if not (good := finite[start : start + len(frame)]).all():
+            del frame[int(good.argmin()) :]
+            cut.append(request_id)
+    return cut

@@ -20,14 +20,17 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.request import Request, RequestStatus
 
-from scheduler_ext import core_calls, flat, nonfinite, priority, schemas
-from scheduler_ext.adapters import AdapterVersions, Versions
-from scheduler_ext.counts import AcceptedCounts
-from scheduler_ext.frames import Frames
-from scheduler_ext.guards import GrammarGuards
-from scheduler_ext.ledger import Finding, Inputs, Ledger, Step
+from scheduler_ext import core_calls, notes, preemption
+from scheduler_ext.caches import CacheSalt, SharedPixels
+from scheduler_ext.expert_table import RoutingTable
+from scheduler_ext.grammar import schemas
+from scheduler_ext.grammar.guard import GrammarGuards
+from scheduler_ext.ledger.accepted_counts import AcceptedCounts
+from scheduler_ext.ledger.adapter_versions import AdapterVersions, Versions
+from scheduler_ext.ledger.frames import Frames
+from scheduler_ext.ledger.steps import Finding, Inputs, Ledger, Step
 from scheduler_ext.notes import Notes
-from scheduler_ext.pixels import SharedPixels
+from scheduler_ext.preemption import Recomputation, cached_tokens
 from scheduler_ext.protocol import (
     CONSTRAINT_BUDGET,
     DRILLS,
@@ -40,11 +43,8 @@ from scheduler_ext.protocol import (
     Receipt,
     make_receipt,
 )
-from scheduler_ext.recompute import Recomputation, cached_tokens
-from scheduler_ext.routers import whole_context_group
-from scheduler_ext.routing import RoutingTable
-from scheduler_ext.salt import CacheSalt
-from scheduler_ext.witness import WitnessedOutput
+from scheduler_ext.worker.experts import whole_context_group
+from scheduler_ext.worker.inputs import WitnessedOutput
 
 logger = init_logger("vllm.rollout")  # vLLM prints only what is logged under its own name
 
@@ -106,7 +106,7 @@ class RolloutScheduler(Scheduler):
 
     def __new__(cls, vllm_config: Any, *args: Any, **kwargs: Any) -> RolloutScheduler:
         if _setting(vllm_config, DRILLS) is True:
-            from scheduler_ext.drills import with_faults
+            from scheduler_ext.drills.scheduler import with_faults
 
             return object.__new__(with_faults(cls))
         return object.__new__(cls)
@@ -256,9 +256,9 @@ class RolloutScheduler(Scheduler):
         lowest, cache = max(request.priority for request in self.running), self.kv_cache_manager
         groups = len(self.kv_cache_config.kv_cache_groups)
 
-        def claim(request: Request) -> priority.Claim:
+        def claim(request: Request) -> preemption.Claim:
             blocks = groups * (request.num_tokens // self.block_size + 1)
-            return priority.Claim(request.priority, request.arrival_time, blocks, request.request_id)
+            return preemption.Claim(request.priority, request.arrival_time, blocks, request.request_id)
 
         waiting = [
             claim(each) for each in self.requests.values() if each.priority < lowest and _could_start(each)
@@ -266,7 +266,7 @@ class RolloutScheduler(Scheduler):
         if not waiting:
             return
         free = self.max_num_active_reqs - len(self.running), cache.block_pool.get_num_free_blocks()
-        for request_id in priority.victims(waiting, list(map(claim, self.running)), *free):
+        for request_id in preemption.victims(waiting, list(map(claim, self.running)), *free):
             self._preempt_now(self.requests[request_id])
 
     def _preempt_now(self, request: Request) -> None:
@@ -339,7 +339,7 @@ class RolloutScheduler(Scheduler):
 
         scores, overflowed = model_runner_output.logprobs, []
         if scores is not None:
-            overflowed = nonfinite.withhold(
+            overflowed = notes.withhold(
                 model_runner_output.req_ids, model_runner_output.sampled_token_ids, scores
             )
         for request_id in overflowed:  # vLLM asserts that these come with a token
@@ -372,11 +372,11 @@ class RolloutScheduler(Scheduler):
             self._annotate(batches, flight.number)
             self._forget_ended()
         if scores is not None and seals is not None:
-            seals.append(flat.beside_seals(step, scores))
+            seals.append(notes.beside_seals(step, scores))
         for batch in batches.values() if scores is not None and seals is None else ():
-            flat.attach(batch.outputs, model_runner_output.req_ids, scores)
+            notes.attach(batch.outputs, model_runner_output.req_ids, scores)
         for batch in batches.values() if details is not None else ():
-            flat.attach_details(batch.outputs, details)
+            notes.attach_details(batch.outputs, details)
         for batch in batches.values() if seals is not None else ():
             for first in batch.outputs[:1]:
                 first.kv_transfer_params = (first.kv_transfer_params or {}) | {SEALS: seals}
@@ -436,7 +436,7 @@ class RolloutScheduler(Scheduler):
                 "the constraint allows no next token; a token in stop_token_ids is allowed only at its end"
             )
         else:
-            cause = nonfinite.CAUSE
+            cause = notes.CAUSE
             self.totals.nonfinite_logits += 1
         finding = Finding(f"at token {position}, {cause}", position, doubts_tokens=False)
         self._findings.setdefault(request.request_id, finding)

@@ -8,7 +8,7 @@ import ray
 import torch
 
 from rollout import RolloutClient, RolloutError
-from rollout.sync.transports.sender import Sender
+from rollout.weights.transports.sender import Sender
 from tests import tiny
 from trainer_bridge import TrainerBridge
 

@@ -13,20 +13,20 @@ from typing import TYPE_CHECKING
 import ray
 import torch.distributed as dist
 
-from rollout.adapters.packed import digest_of
-from rollout.adapters.packer import Packer
 from rollout.client.client import service_info
 from rollout.controller.actor import Controller
-from rollout.controller.trainers import this_process
+from rollout.controller.bridges import this_process
 from rollout.errors import InputError, RolloutError
 from rollout.protocol.messages import AdapterRequest
 from rollout.sampling import Sampling
 from rollout.sources.lockstep import Lockstep, widest_mesh
 from rollout.sources.lora import Factors, Lora, open_lora
+from rollout.sources.lora_packer import Packer
 from rollout.sources.snapshot import write_adapter
-from rollout.sync.trainer import as_label
 from rollout.types import SyncReport
+from rollout.weights.adapter_format import digest_of
 from trainer_bridge.ranks import Ranks
+from trainer_bridge.sync import as_label
 
 if TYPE_CHECKING:
     from rollout.client.client import RolloutClient

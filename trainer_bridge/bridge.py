@@ -18,19 +18,19 @@ from rollout.models.fp8 import Fp8
 from rollout.models.headers import read_tensors
 from rollout.models.layout import DRAFT_PREFIX, Layout, TensorSpec
 from rollout.sources import Transform, WeightSource
-from rollout.sources.mtp import held_head
+from rollout.sources.names import held_head
 from rollout.sources.quantised import open_source, read_quantised
 from rollout.sources.rounding import MergeLossReporter
 from rollout.sources.snapshot import write_snapshot
 from rollout.sources.unwrap import Model
 from rollout.sources.weight import Named
-from rollout.sync.shares import Shares
-from rollout.sync.supply import Supply
-from rollout.sync.trainer import SyncClient
 from rollout.types import SyncReport
+from rollout.weights.sender import Supply
+from rollout.weights.sharding import Shares
 from trainer_bridge.adapter import AdapterSender
 from trainer_bridge.ranks import Passes, Ranks
 from trainer_bridge.supplier import Supplier
+from trainer_bridge.sync import SyncClient
 
 if TYPE_CHECKING:
     from rollout.client.client import RolloutClient

@@ -11,8 +11,8 @@ from rollout.errors import InputError, ServiceError, SyncError, WeightsError
 from rollout.sources import WeightSource
 from rollout.sources.lora import LoraFolder
 from rollout.sources.quantised import open_source
-from rollout.sync.tensors import finite
 from rollout.types import SyncReport
+from rollout.weights.tensors import finite
 from trainer_bridge.adapter import adapter_packer
 from trainer_bridge.bridge import TrainerBridge
 

@@ -16,11 +16,10 @@ from rollout.models.layout import TensorSpec
 from rollout.sources import WeightSource
 from rollout.sources.shards import NoView
 from rollout.sources.weight import Named
-from rollout.sync.geometry import Box, blocks_of, rects_of, tiles
-from rollout.sync.route import Holding
-from rollout.sync.shares import Shares
-from rollout.sync.supply import Solo, Supply, whole_blocks, whole_holdings
-from rollout.sync.transports.channel import device_uuid
+from rollout.weights.plan import Holding
+from rollout.weights.sender import Solo, Supply, whole_blocks, whole_holdings
+from rollout.weights.sharding import Box, Shares, blocks_of, rects_of, tiles
+from rollout.weights.transports.group import device_uuid
 from trainer_bridge.ranks import Passes, Ranks
 
 T = TypeVar("T")

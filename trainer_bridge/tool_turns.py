@@ -8,8 +8,8 @@ from dataclasses import replace
 from itertools import groupby
 
 from rollout.client.client import RolloutClient, service_info
+from rollout.client.job import wait
 from rollout.client.tree import Node, failed, join
-from rollout.client.waiting import wait
 from rollout.errors import ServiceError
 from rollout.sampling import sample_seed
 from rollout.types import Trajectory

@@ -20,8 +20,8 @@ from rollout.controller.actor import Controller
 from rollout.errors import ConfigError, InputError, RolloutError, ServiceError
 from rollout.sampling import Sampling, sample_seed
 from rollout.sources.lora import has_lora
-from rollout.sync.transports.channel import device_uuid
 from rollout.types import Trajectory
+from rollout.weights.transports.group import device_uuid
 from trainer_bridge.bridge import TrainerBridge
 from trainer_bridge.ranks import Ranks
 from trainer_bridge.tool_turns import ToolTurns

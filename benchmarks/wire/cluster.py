@@ -25,19 +25,25 @@ from benchmarks.wire.layouts import Layouts
 from benchmarks.wire.nccl import Nccl
 from benchmarks.wire.rates import Rates
 from rollout import ServiceConfig, SyncReport
-from rollout.compat import ray as ray_compat
+from rollout.cluster import ray_internals
 from rollout.controller.state import FleetState
 from rollout.controller.store import StateStore
 from rollout.controller.supervisor import Supervisor
+from rollout.controller.sync import Sync
 from rollout.protocol.messages import Launch
-from rollout.sync import checksum, shipper, staging, table, trainer
-from rollout.sync.coordinator import Sync
-from rollout.sync.placement import Placement
-from rollout.sync.route import Schedule
-from rollout.sync.supply import Supply
-from rollout.sync.transports import hub, nccl
+from rollout.weights import buffers, parts, sender, table
+from rollout.weights.placement import Placement
+from rollout.weights.plan import Schedule
+from rollout.weights.sender import Supply
+from rollout.weights.transports import nccl, rendezvous
+from trainer_bridge import sync
 
 T = TypeVar("T")
+_ON_THE_CLOCK = (
+    *("rollout.weights.", "rollout.controller.", "trainer_bridge.sync"),
+    *("rollout.engine.updater", "rollout.engine.loader", "rollout.engine.worker."),
+)
+"""The modules whose time, threads and locks are the simulation's."""
 
 
 class Actor:
@@ -135,10 +141,10 @@ class Connection:
 
     local_host, broken = "", False
 
-    def __init__(self, cluster: Cluster, address: hub.Address, timeout_s: float) -> None:
+    def __init__(self, cluster: Cluster, address: rendezvous.Address, timeout_s: float) -> None:
         self.address, self.timeout_s, self._cluster = address, timeout_s, cluster
 
-    def ask(self, request: hub.Request) -> list[bytes | None]:
+    def ask(self, request: rendezvous.Request) -> list[bytes | None]:
         cluster, clock, rates = self._cluster, self._cluster.clock, self._cluster.cuda.rates
         clock.sleep(rates.store_s + sum(map(len, filter(None, request.put.values()))) / rates.objects)
         cluster.hub_free_at = max(cluster.hub_free_at, clock.now) + rates.store_request_s
@@ -208,13 +214,13 @@ class Cluster:
         config, shares, holdings = self.launch.config, self.layouts.shares, self.layouts.holdings
         self.fleet = Supervisor(self.launch, FleetState(config.engines, 0), StateStore(folder), self, {})
         self.fleet.store.fault = lambda _: None  # no kept copy is written, and each counts as whole
-        self.hub = hub.Table()
+        self.hub = rendezvous.Table()
         self.fleet.top_up()
         while not self.fleet.state.ready:
             if self.fleet.state.last_failure:
                 raise RuntimeError(self.fleet.state.last_failure)
             await self.fleet.next_change(1)
-        self._clients = [trainer.SyncClient(shares, config.sync) for _ in holdings]
+        self._clients = [sync.SyncClient(shares, config.sync) for _ in holdings]
         self._clients[0]._controller = ControllerHandle(self.cuda, Controller(self.fleet))
         uuids, meetings = [f"trainer/{rank}" for rank in range(len(holdings))], {}
         self._supplies = []
@@ -260,7 +266,7 @@ def simulate(
 def _in_the_product(cluster: Cluster) -> Iterator[None]:
     """Put the stand-ins in the place of the libraries, and of the few functions that only wrap one."""
     cuda, clock = cluster.cuda, cluster.clock
-    plan_route, routes, make_tables, tables = shipper.plan_route, [], Placement.tables, {}
+    plan_route, routes, make_tables, tables = sender.plan_route, [], Placement.tables, {}
     streams = functools.cache(lambda *_: torch.cuda.Stream())
     # The last sync's, which is still at work when the next one begins.
     kept_writer = SimpleNamespace(running=True, wait=lambda _: None, cancel=list)
@@ -284,23 +290,23 @@ def _in_the_product(cluster: Cluster) -> Iterator[None]:
     make_nccl, groups = nccl.NcclGroup.__init__, functools.cache(lambda _: set())
     replacements = [
         (ray.util, {"get_node_ip_address": str}),
-        (ray_compat, {"put_record": lambda *_: None, "get_record": lambda _: None}),
-        (trainer, {"Hub": lambda _: SimpleNamespace(address=hub.Address("", 0, ""))}),
-        (trainer.SyncClient, {"_keep": lambda client, *_: setattr(client, "_writer", kept_writer)}),
-        (hub, {"Connection": functools.partial(Connection, cluster)}),
+        (ray_internals, {"put_record": lambda *_: None, "get_record": lambda _: None}),
+        (sync, {"Hub": lambda _: SimpleNamespace(address=rendezvous.Address("", 0, ""))}),
+        (sync.SyncClient, {"_keep": lambda client, *_: setattr(client, "_writer", kept_writer)}),
+        (rendezvous, {"Connection": functools.partial(Connection, cluster)}),
         (nccl, {"_library": lambda: cluster.nccl, "_stream": lambda _, number: streams(cuda.gpu, number)}),
         (nccl.NcclGroup, {"__init__": make_own}),
         (table, {"kernels_for": lambda _: Kernels(cuda)}),
-        (shipper, {"plan_route": plan_once}),
+        (sender, {"plan_route": plan_once}),
         (Schedule, {"decode": functools.cache(Schedule.decode)}),
         (Placement, {"tables": tables_once}),
-        (checksum, {"_keys": {}}),
-        (staging, {"host_room": lambda: 1 << 50, "_side_stream": lambda _: streams(cuda.gpu)}),
-        (staging, {"allocate": lambda nbytes, device: cuda.empty(nbytes, torch.uint8, device)}),
-        (staging, {"allocate_pinned": lambda nbytes: cuda.empty(nbytes, torch.uint8, HOST, pinned=True)}),
+        (parts, {"_keys": {}}),
+        (buffers, {"host_room": lambda: 1 << 50, "_side_stream": lambda _: streams(cuda.gpu)}),
+        (buffers, {"allocate": lambda nbytes, device: cuda.empty(nbytes, torch.uint8, device)}),
+        (buffers, {"allocate_pinned": lambda nbytes: cuda.empty(nbytes, torch.uint8, HOST, pinned=True)}),
     ]
     for name, module in list(sys.modules.items()):
-        if name.startswith(("rollout.sync.", "rollout.controller.")):
+        if name.startswith(_ON_THE_CLOCK):
             replacements.append((module, {k: v for k, v in clock.modules().items() if hasattr(module, k)}))
     with contextlib.ExitStack() as stack:
         for target, values in replacements:

@@ -21,7 +21,7 @@ from torch import Tensor
 
 from benchmarks.wire.clock import Clock, Event
 from benchmarks.wire.rates import Rates
-from rollout.sync import parts
+from rollout.weights import parts
 
 _SECTOR_BYTES = 32
 _PINNED = 1 << 61

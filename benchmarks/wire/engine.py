@@ -22,19 +22,19 @@ from benchmarks.wire.clock import Event, Process
 from benchmarks.wire.device import GPU, Cuda, Gpu, Op
 from benchmarks.wire.layouts import Layouts
 from benchmarks.wire.nccl import Communicator, Nccl
-from rollout.adapters.engine import EngineAdapters
 from rollout.engine.actor import EngineActor
+from rollout.engine.adapters import EngineAdapters
 from rollout.engine.args import engine_env
 from rollout.engine.gate import OutputGate
+from rollout.engine.loader import WeightLoader
+from rollout.engine.updater import EngineUpdater
+from rollout.engine.worker.read_back import ReadBack
+from rollout.engine.worker.steps import WorkerSteps
 from rollout.protocol.messages import EngineInfo, Launch, ModelInfo
-from rollout.sync import staging
-from rollout.sync.engine import EngineUpdater
-from rollout.sync.geometry import extent
-from rollout.sync.intake import Intake
-from rollout.sync.loader import WeightLoader
-from rollout.sync.placement import Placement
-from rollout.sync.read_back import ReadBack
-from rollout.sync.worker import WorkerSteps
+from rollout.weights import buffers
+from rollout.weights.placement import Placement
+from rollout.weights.receiver import Intake
+from rollout.weights.sharding import extent
 from tests.rehearsal import pretend
 from tests.unit.fleet import MODEL
 
@@ -47,7 +47,7 @@ class Model:
     """One rank's parameters, and what its receiver works out from them. The same rank of every engine shares one."""
 
     def __init__(self, cuda: Cuda, layouts: Layouts, rank: int, requested: str) -> None:
-        from rollout.sync.load_plan import LoadPlan
+        from rollout.engine.worker.load_plan import LoadPlan
 
         shares, found = layouts.shares, layouts.engine[rank]
         modules: dict[str, Any] = {}
@@ -70,8 +70,8 @@ class Model:
         experts = {tensor: modules[found.writes[tensor][0].module].w13_weight for tensor in found.interleaved}
         self.placement = placement = Placement(shares, rank, GPU, plan.live, 1, experts)
         self.read_back = ReadBack(model, plan, placement, frozenset(range(len(shares.specs))))
-        self.image_bytes = image = staging.image_bytes(shares, rank)
-        self.staging = staging.choose_staging(requested, image, _GPU_BYTES - image, _HOST_BYTES)
+        self.image_bytes = image = buffers.image_bytes(shares, rank)
+        self.staging = buffers.choose_staging(requested, image, _GPU_BYTES - image, _HOST_BYTES)
         mirrored = set(placement.mirrored)
         self.mirrored_bytes = sum(2 * need.rect.size for need in placement.needs if need.tensor in mirrored)
 
@@ -107,7 +107,7 @@ class Worker:
         self.read_back._placement = placement
         sync = launch.config.sync
         self.reserve_space = functools.partial(
-            staging.Space.reserve,
+            buffers.Space.reserve,
             model.staging,
             model.image_bytes,
             sync.bucket_bytes,

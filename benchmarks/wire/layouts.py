@@ -17,9 +17,8 @@ from benchmarks import large_models
 from rollout import ServiceConfig
 from rollout.models.headers import read_layout
 from rollout.models.layout import TensorSpec
-from rollout.sync.geometry import Box
-from rollout.sync.route import Holding
-from rollout.sync.shares import Shares
+from rollout.weights.plan import Holding
+from rollout.weights.sharding import Box, Shares
 from tests.rehearsal import on_cuda, pretend
 
 T = TypeVar("T")
@@ -60,7 +59,7 @@ class Layouts:
 
 
 def _engine_rank(config: ServiceConfig, rank: int) -> EngineRank:
-    from rollout.sync.load_plan import LoadPlan
+    from rollout.engine.worker.load_plan import LoadPlan
 
     with pretend.as_rank(rank, config.tensor_parallel), on_cuda.loaded(config) as (vllm_config, model):
         plan = LoadPlan(model, read_layout(config.model, "bfloat16").tensors)

@@ -14,13 +14,12 @@ from typing import NamedTuple
 import torch
 
 from rollout.models.layout import TensorSpec
-from rollout.sync import delta, staging
-from rollout.sync.geometry import whole
-from rollout.sync.outbox import Outbox
-from rollout.sync.placement import Placement, Unpacker
-from rollout.sync.route import plan_route
-from rollout.sync.shares import Shares
-from rollout.sync.supply import whole_holdings
+from rollout.weights import buffers, delta
+from rollout.weights.packer import Outbox
+from rollout.weights.placement import Placement, Unpacker
+from rollout.weights.plan import plan_route
+from rollout.weights.sender import whole_holdings
+from rollout.weights.sharding import Shares, whole
 
 _RUNS, _SHAPE, _CHANGED = 5, (192, 4096), 0.01
 
@@ -36,13 +35,13 @@ class Cost(NamedTuple):
 def _cost(work: Callable[[], object], device: torch.device) -> Cost:
     on_gpu, runs = device.type == "cuda", []
     for _ in range(1 + _RUNS):
-        staging.drain(device)
+        buffers.drain(device)
         if on_gpu:
             torch.cuda.reset_peak_memory_stats(device)
         before, began = torch.cuda.memory_allocated(device) if on_gpu else 0, time.perf_counter()
         work()
         launched = time.perf_counter()
-        staging.drain(device)
+        buffers.drain(device)
         peak = torch.cuda.max_memory_allocated(device) - before if on_gpu else 0
         runs.append((time.perf_counter() - began, launched - began, peak))
     return Cost(*map(statistics.median, zip(*runs[1:], strict=True)))
@@ -72,8 +71,8 @@ def costs(device: torch.device, experts: int = 2560) -> tuple[dict[str, Cost], d
     def find() -> delta.Changes | None:
         return delta.find_changes(data, old, len(data), route, 0, 0)
 
-    changes, pageable = find().data.to(device), staging.allocate(len(data), staging.HOST).zero_()
-    pinned = staging.allocate_pinned(len(data)) if device.type == "cuda" else pageable
+    changes, pageable = find().data.to(device), buffers.allocate(len(data), buffers.HOST).zero_()
+    pinned = buffers.allocate_pinned(len(data)) if device.type == "cuda" else pageable
     work = {
         "pack": pack,
         "checksum": lambda: unpacker.add_checksums(0, data, sums),

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rollout.adapters.packed import split_digest
 from rollout.alignment.digests import GivenDigests
 from rollout.alignment.reference import Reference, WeightSource, loaded
 from rollout.errors import InputError, WeightsError
@@ -17,6 +16,7 @@ from rollout.models.layout import FLOATS
 from rollout.models.wrappers import BaseLayers, unwrapped_name
 from rollout.sources.lora import Lora, LoraFolder, LoraModel, has_lora, is_adapter_folder
 from rollout.sources.names import common_key
+from rollout.weights.adapter_format import split_digest
 
 Opener = Callable[[WeightSource], contextlib.AbstractContextManager[Reference]]
 

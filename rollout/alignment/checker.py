@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from rollout.alignment import routing, stamps
+from rollout.alignment import expert_replay, stamps
 from rollout.alignment.diagnose import Case, diagnose
 from rollout.alignment.evidence import Evidence
 from rollout.alignment.reference import WeightSource
 from rollout.alignment.report import AuditReport, Finding, Level, as_samples, name_versions
 from rollout.alignment.scorer import Scorer
-from rollout.alignment.separation import Separation
 from rollout.alignment.signs import fleet_signs
+from rollout.alignment.stamps import Separation
 from rollout.alignment.structure import Flaw
 from rollout.alignment.tolerance import is_coarse, noise_for, precision_of
 from rollout.alignment.whole_run import Stretch, judge_run, replay_fits
@@ -159,7 +159,7 @@ def _findings(position: int, work: Work, case: Case | None, scorer: Scorer) -> l
     if flaw is None and (wrong := min(filter(None, (leg.wrong_detail for leg in work.legs)), default=None)):
         flaw = None if np.isnan(work.errors[wrong[0]]) else Flaw(wrong[0], "bad_logprob", wrong[1])
     if flaw is None and not sample.stale_kv:  # or else other weights may have routed its context
-        flaw = routing.foreign(work.legs, work.coarse)
+        flaw = expert_replay.foreign(work.legs, work.coarse)
     stamp = stamps.wrong_digest(sample, work.length, scorer.digests[sample.adapter])
     # A token that was lost or doubled moves the later stamps away from their resumes, and is the better finding.
     if stamp is None and (flaw is None or flaw.kind == "falling_version"):

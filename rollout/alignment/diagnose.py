@@ -15,11 +15,10 @@ from typing import Any
 import numpy as np
 
 from rollout.alignment.evidence import Evidence
-from rollout.alignment.insertion import best_insertions, search_width
 from rollout.alignment.noise import TOP_SCORE
 from rollout.alignment.plan import Chain, Leg, plan, turn_at
 from rollout.alignment.reference import Reference
-from rollout.alignment.repair import splice, swap
+from rollout.alignment.repair import best_insertions, search_width, splice, swap
 from rollout.alignment.scorer import Scorer
 from rollout.alignment.tolerance import EXACT
 from rollout.alignment.windows import Alarm, WindowTest

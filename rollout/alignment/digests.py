@@ -14,19 +14,19 @@ from typing import Any
 
 import torch
 
-from rollout.adapters import packed
-from rollout.adapters.packer import Packer
 from rollout.errors import InputError, RolloutError, WeightsError, one_line
 from rollout.models import checkpoint
 from rollout.models.fp8 import Fp8
 from rollout.models.headers import config_layouts, read_layout, read_tensors
 from rollout.models.layout import Layout, TensorSpec
+from rollout.protocol.manifest import TAG_LENGTH, WeightManifest, layout_tag
 from rollout.sources.lora import Lora
+from rollout.sources.lora_packer import Packer
 from rollout.sources.quantised import open_source
-from rollout.sync.geometry import blocks_of, whole
-from rollout.sync.manifest import TAG_LENGTH, WeightManifest, layout_tag
-from rollout.sync.parts import Part
-from rollout.sync.table import checksums
+from rollout.weights import adapter_format
+from rollout.weights.parts import Part
+from rollout.weights.sharding import blocks_of, whole
+from rollout.weights.table import checksums
 
 
 class GivenDigests:
@@ -59,19 +59,19 @@ class GivenDigests:
     def of_adapter(self, lora: Lora, claimed: str) -> str:
         """An adapter's part of a digest, in the layout of the digest `claimed`, whose base has been taken."""
         tag = claimed[:TAG_LENGTH]
-        return packed.digest_of(Packer(self._layouts[tag], self._dtypes[tag]).pack(lora))
+        return adapter_format.digest_of(Packer(self._layouts[tag], self._dtypes[tag]).pack(lora))
 
     def add_adapter(self, version: int, lora: Lora | None) -> None:
         """Complete the digests that were taken of a version's base."""
         for (number, tag), base in list(self.found.items()):
-            if number != version or packed.split_digest(base)[1]:
+            if number != version or adapter_format.split_digest(base)[1]:
                 continue
             if lora is None:
                 return self.give_up(
                     version, "they have no adapter: give the PEFT model, or the adapter's folder"
                 )
             try:
-                self.found[version, tag] = packed.join_digests(base, self.of_adapter(lora, tag))
+                self.found[version, tag] = adapter_format.join_digests(base, self.of_adapter(lora, tag))
             except WeightsError as error:
                 return self.give_up(version, error.cause)
         return None

@@ -53,7 +53,7 @@ class Grammars:
     def _matcher(self, reference: Reference, sampling: Sampling, sample: Trajectory) -> Any:
         import xgrammar
 
-        from scheduler_ext.schemas import StrictCompiler
+        from scheduler_ext.grammar.schemas import StrictCompiler
 
         assert sampling.constraint is not None
         kind, text = sampling.constraint

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from rollout.alignment import details, evidence, routing, shaping
+from rollout.alignment import details, distribution, evidence, expert_replay
 from rollout.alignment.adapters import AdapterWeights
 from rollout.alignment.digests import GivenDigests
 from rollout.alignment.distribution import Rule, judge
@@ -160,7 +160,10 @@ class Scorer:
             elif not self._fits(reference, chain, leg):
                 continue
             elif step == 0 and not goes_on and after is None:
-                if reference.replays(chain.sample) and len(stages := routing.stages(chain.sample, leg)) > 1:
+                if (
+                    reference.replays(chain.sample)
+                    and len(stages := expert_replay.stages(chain.sample, leg)) > 1
+                ):
                     _Pass(self, reference, [(chain, leg)]).run_in_stages(stages)
                 else:
                     plain.append((chain, leg))
@@ -253,7 +256,7 @@ class _Pass:
                     self.rule_of[row, offset + first : offset + last] = rules.setdefault(rule, len(rules))
                     self.reported[row, offset + first : offset + last] = sample.logprobs[first:last]
                     self.seeds[row, offset + first : offset + last] = (seed_of(sample, turn) or 0) % 2**63
-                    if shaping.is_shaped(turn.sampling):
+                    if distribution.is_shaped(turn.sampling):
                         self.shaped.append(_Span(row, sample, leg, turn, first, last))
                     if details.has_details(sample, turn.sampling):
                         sure = leg.end if chain.sure_until is None else min(leg.end, chain.sure_until)
@@ -268,9 +271,9 @@ class _Pass:
         self.images = rows[0][0].sample.images
         """A sample that has any is alone in its batch."""
         self.rules = list(rules)
-        self.routing = routing.Replay(reference, rows, self.width)
+        self.routing = expert_replay.Replay(reference, rows, self.width)
 
-    def run_in_stages(self, stages: Sequence[routing.Stage]) -> None:
+    def run_in_stages(self, stages: Sequence[expert_replay.Stage]) -> None:
         """For one row, whose context was routed anew within its leg. The KV before each change is reused."""
         cache, held = None, 0
         for stage in stages:
@@ -353,7 +356,7 @@ class _Pass:
                 allowed = torch.from_numpy(np.ones(vocab, np.bool_) if mask is None else mask[0]).to(
                     logits.device
                 )
-                shaping.shape(logits[span.row, place], allowed, span.sample, span.turn, index)
+                distribution.shape(logits[span.row, place], allowed, span.sample, span.turn, index)
                 masks[span.row, place] = pack(allowed.cpu().numpy())
         return logits
 

@@ -13,7 +13,7 @@ from rollout.alignment import evidence
 from rollout.alignment.diagnose import Case
 from rollout.alignment.evidence import Evidence
 from rollout.alignment.plan import CONTRAST, Chain, Leg, plan, spans
-from rollout.alignment.separation import Separation
+from rollout.alignment.stamps import Separation
 from rollout.alignment.structure import Flaw, inspect
 from rollout.alignment.tolerance import FLOAT32
 from rollout.alignment.windows import Alarm, WindowTest

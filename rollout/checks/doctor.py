@@ -16,12 +16,12 @@ from rollout import cluster
 from rollout.checks import nodes
 from rollout.checks.probe import Probe
 from rollout.config import ServiceConfig
-from rollout.controller import placement
+from rollout.controller.placement import demand
 from rollout.errors import RolloutError, SyncError, one_line
 from rollout.models import checkpoint
 from rollout.models.fp8 import Fp8
 from rollout.models.headers import count_parameters
-from rollout.sync.transports import choose_transport
+from rollout.weights.transports import choose_transport
 
 _BUCKETS, _MOST_CPU_BUCKET_BYTES = 8, 64 << 20
 _START_S = 180.0
@@ -86,7 +86,7 @@ class _Exam:
         self._has_config = config is not None
         self._nodes = cluster.live_nodes()
         self._resources = [node["Resources"] for node in self._nodes]
-        self._device = placement.resolve_device(self._config, self._resources)
+        self._device = demand.resolve_device(self._config, self._resources)
         self._gpus = int(ray.available_resources().get("GPU", 0)) if self._device == "cuda" else 0
 
     def of_nodes(self) -> dict[str, Callable[[], str]]:
@@ -104,12 +104,14 @@ class _Exam:
     def layout(self) -> str:
         config = self._given()
         spare = max(config.trainer_gpus - cluster.hidden_count(), 0)
-        if cause := placement.shortfall(config, self._device, self._resources, spare):
+        if cause := demand.shortfall(config, self._device, self._resources, spare):
             raise RolloutError(cause)
-        each = placement.bundle(config, self._device, self._resources)
+        each = demand.bundle(config, self._device, self._resources)
         spread = f" on each of {config.nodes_per_engine} nodes" if config.nodes_per_engine > 1 else ""
-        fit = f"{config.engines} engine(s) of {placement.describe(each)}{spread} fit on {len(self._nodes)} node(s)"
-        if self._device == "cuda" and each["CPU"] < (busy := placement.engine_cpus(config)):
+        fit = (
+            f"{config.engines} engine(s) of {demand.describe(each)}{spread} fit on {len(self._nodes)} node(s)"
+        )
+        if self._device == "cuda" and each["CPU"] < (busy := demand.engine_cpus(config)):
             raise nodes.Caution(
                 f"{fit}, but each keeps {busy} CPUs busy, and a node has too few for its GPUs"
             )

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from rollout.config import ServiceConfig
+from rollout.engine.worker.drills import LOAD_FAULTS
 from rollout.errors import InputError
-from rollout.sync.drills import LOAD_FAULTS
 from scheduler_ext.protocol import FAULTS, Fault
 
 if TYPE_CHECKING:

@@ -16,17 +16,15 @@ from rollout import cluster
 from rollout.common.env import LOOPBACK_SOCKETS
 from rollout.errors import SyncError
 from rollout.models.layout import TensorSpec
-from rollout.sync import staging
-from rollout.sync.geometry import whole
-from rollout.sync.intake import Intake
-from rollout.sync.manifest import Transport
-from rollout.sync.placement import Placement
-from rollout.sync.shares import Shares
-from rollout.sync.shipper import Shipper
-from rollout.sync.supply import Solo, Supply, whole_holdings
-from rollout.sync.transports.channel import device_uuid
-from rollout.sync.transports.hub import Hub
-from rollout.sync.transports.sender import Sender
+from rollout.protocol.manifest import Transport
+from rollout.weights import buffers
+from rollout.weights.placement import Placement
+from rollout.weights.receiver import Intake
+from rollout.weights.sender import Shipper, Solo, Supply, whole_holdings
+from rollout.weights.sharding import Shares, whole
+from rollout.weights.transports.group import device_uuid
+from rollout.weights.transports.rendezvous import Hub
+from rollout.weights.transports.sender import Sender
 
 _COLUMNS = 1024
 
@@ -103,12 +101,12 @@ class Probe:
 
     # An engine's end. The group member has its own deadlines, and raises at them.
 
-    def join(self, invitation: dict[str, Any], name: str) -> staging.Staging:
+    def join(self, invitation: dict[str, Any], name: str) -> buffers.Staging:
         """Returns where it stages. A large model's share goes to the host, so `auto` tries that harder path."""
         shares, device = self._shares, self._device
-        where: staging.Staging = "device" if self._where == "device" else "host"
+        where: buffers.Staging = "device" if self._where == "device" else "host"
         placement = Placement(shares, 0, device, {spec.name: [self._random()] for spec in shares.specs})
-        space = staging.Space.reserve(where, staging.image_bytes(shares, 0), self._bucket_bytes, device)
+        space = buffers.Space.reserve(where, buffers.image_bytes(shares, 0), self._bucket_bytes, device)
         self._intake = intake = Intake(placement, space, name)
         intake.join(invitation, 0, paced=invitation["transport"] == "nccl")
         if not intake.joined_member().opens_itself:

@@ -17,14 +17,14 @@ from rollout.alignment import audit, replay_tails
 from rollout.checks.matrix import DRILLS, Case, Matrix, Row, plan, tight_config
 from rollout.client.client import RolloutClient, service_info
 from rollout.config import ServiceConfig
-from rollout.controller import placement
+from rollout.controller.placement import demand
 from rollout.engine.actor import EngineActor
+from rollout.engine.worker.drills import LOAD_FAULTS
 from rollout.errors import ServiceError
 from rollout.models import checkpoint
 from rollout.models.pretrained import load_language_model
 from rollout.sampling import Sampling
 from rollout.service import RolloutService
-from rollout.sync.drills import LOAD_FAULTS
 from rollout.types import SyncReport, Trajectory
 from scheduler_ext import core_calls
 
@@ -69,7 +69,7 @@ def verify(
     plan(config, "cpu", quick, fault)  # refuses an unknown fault before anything starts
     cluster.acquire(address, trainer_gpus=config.trainer_gpus)
     try:
-        device = placement.resolve_device(config, cluster.resources())
+        device = demand.resolve_device(config, cluster.resources())
         if config.sync.transport in (
             "nccl",
             "ipc",

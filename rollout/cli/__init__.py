@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import typer
 
-from rollout.cli import audit, demo, doctor, gateway, generate, jobs, operate, push, report, verify
+from rollout.cli import audit, checks, demo, gateway, generate, operate
 from rollout.common.text import harmless
 from rollout.errors import RolloutError, one_line
 
@@ -20,10 +20,17 @@ def build() -> typer.Typer:
         pretty_exceptions_enable=False,
     )
     command: Callable[..., None]
-    for command in (demo.demo, verify.verify, audit.audit, doctor.doctor, report.report):
+    for command in (demo.demo, checks.verify, audit.audit, checks.doctor, checks.report):
         app.command(rich_help_panel="Check")(command)
     operating = (operate.up, operate.status, operate.scale, operate.trainer_gpus)
-    for command in (*operating, generate.generate, gateway.gateway, push.push, operate.down, jobs.submit):
+    for command in (
+        *operating,
+        generate.generate,
+        gateway.gateway,
+        operate.push,
+        operate.down,
+        operate.submit,
+    ):
         app.command(rich_help_panel="Operate")(command)
     return app
 

@@ -1,4 +1,6 @@
-"""`rollout up`, `status`, `scale` and `down`: a service that outlives the command."""
+"""`rollout up`, `status`, `scale`, `push`, `down` and `submit`: a service that outlives the command."""
+
+from __future__ import annotations
 
 import contextlib
 import dataclasses
@@ -13,12 +15,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from rollout.common.text import harmless
-from rollout.errors import InputError, ServiceError
+from rollout.errors import InputError, ServiceError, WeightsError
 
 if TYPE_CHECKING:
     from rollout.config import ServiceConfig
     from rollout.controller.handle import ControllerHandle
     from rollout.types import ServiceStatus
+
 
 Name = Annotated[str | None, typer.Option(help="The service. It may be left out where there is only one.")]
 Address = Annotated[
@@ -134,7 +137,7 @@ def down(name: Name = None, address: Address = None) -> None:
     print("The Ray cluster that `rollout up` started has ended.")
 
 
-def locate(name: str | None, address: str | None) -> "ControllerHandle":
+def locate(name: str | None, address: str | None) -> ControllerHandle:
     """Connect to the service that the options mean."""
     from rollout import cluster
     from rollout.cluster import head
@@ -165,11 +168,11 @@ def _ambiguous(names: list[str]) -> InputError:
 
 
 @contextlib.contextmanager
-def _cluster_for(config: "ServiceConfig", address: str | None, port: int | None) -> Iterator["ServiceConfig"]:
+def _cluster_for(config: ServiceConfig, address: str | None, port: int | None) -> Iterator[ServiceConfig]:
     """Connect to a cluster that outlives this command, and fit the config to it."""
     from rollout import cluster
     from rollout.cluster import head
-    from rollout.controller import placement
+    from rollout.controller.placement import demand
 
     local = head.find()
     address = (
@@ -197,14 +200,14 @@ def _cluster_for(config: "ServiceConfig", address: str | None, port: int | None)
             )
         # The trainer's GPUs are already hidden from this cluster, and no node will ever join it.
         yield config.replace(
-            device=placement.resolve_device(config, []) if config.trainer_gpus else config.device,
+            device=demand.resolve_device(config, []) if config.trainer_gpus else config.device,
             trainer_gpus=0,
             recovery={"wait_for_nodes_s": 0},
             sync={"keep_dir": config.sync.keep_dir or local.folder},
         )
 
 
-def render(now: "ServiceStatus", places: dict[str, Any]) -> Any:
+def render(now: ServiceStatus, places: dict[str, Any]) -> Any:
     from rich.console import Group
     from rich.table import Column, Table
     from rich.text import Text
@@ -243,3 +246,86 @@ def busy(text: str) -> contextlib.AbstractContextManager[Any]:
         return console.status(Text(text))
     print(text, file=sys.stderr)
     return contextlib.nullcontext()
+
+
+def push(
+    folder: Annotated[
+        Path, typer.Argument(help="A safetensors checkpoint of the service's model.", metavar="FOLDER")
+    ],
+    step: Annotated[int | None, typer.Option(help="A label for the version, which `status` shows.")] = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Fence out a live trainer, whose syncs then fail.")
+    ] = False,
+    name: Name = None,
+    address: Address = None,
+    adapter: Annotated[
+        str | None,
+        typer.Option(help="FOLDER is a PEFT adapter, to be served beside the base under this name."),
+    ] = None,
+) -> None:
+    """Make a checkpoint folder the next version. Running requests carry on under it."""
+    from rollout.client.client import RolloutClient
+    from trainer_bridge.push import push_folder
+
+    controller = locate(name, address)
+    try:
+        with busy(f"Pushing {folder}"):
+            report = push_folder(RolloutClient.connect(controller.name), folder, step, force, adapter)
+    except WeightsError as error:
+        raise InputError(f"cannot push {folder}: {error.cause}") from None
+    label = "" if step is None else f" (step {step})"
+    print(f"Service {controller.name!r} is at version {report.version}{label}, with digest {report.digest}.")
+    print(
+        f"{report.nbytes / 1e6:,.1f} MB took {report.total_s:.2f} s, with a pause of {report.paused_s:.2f} s."
+    )
+    if report.lost_engines:
+        print(f"Being replaced after a failed commit: {', '.join(report.lost_engines)}.")
+
+
+def submit(
+    command: Annotated[
+        list[str], typer.Argument(help="The program and its arguments.", metavar="-- COMMAND")
+    ],
+    address: Annotated[
+        str | None,
+        typer.Option(
+            envvar="RAY_API_SERVER_ADDRESS",
+            metavar="URL",
+            help="The job API, such as http://HEAD:8265. By default that of `rollout up`.",
+        ),
+    ] = None,
+    config: Annotated[
+        Path | None, typer.Option(help="A service config. The job finds it at $ROLLOUT_CONFIG.")
+    ] = None,
+    working_dir: Annotated[Path, typer.Option(help="The folder to ship, in which the job runs.")] = Path(),
+    gpus: Annotated[float, typer.Option(min=0, help="GPUs to reserve for the command itself.")] = 0,
+) -> None:
+    """Run a command on a Ray cluster, show its output and exit with its code. Ctrl-C stops it."""
+    from rollout.config import ServiceConfig
+
+    if config is not None:
+        ServiceConfig.load(config)
+        if not config.is_file():
+            raise InputError(f"--config must be a regular file, and {config} is not")
+    if not working_dir.is_dir():
+        raise InputError(f"--working-dir must be a folder, and {working_dir} is not")
+
+    from rollout.cluster import head
+    from rollout.cluster.jobs import RayJob
+
+    if not address:
+        if (local := head.find()) is None:
+            raise InputError("give the cluster's job API with --address, such as http://HEAD:8265")
+        address = local.jobs
+    job = RayJob(address)
+    try:
+        job.submit(command, working_dir.resolve(), config.read_bytes() if config else None, gpus)
+        print(f"Submitted job {job.id} to {job.url}", file=sys.stderr)
+        code = job.follow(lambda text: print(text, end="", flush=True))
+    except KeyboardInterrupt:
+        print(f"Stopping job {job.id}", file=sys.stderr)
+        job.stop()
+        raise typer.Exit(130) from None
+    if code:
+        print(f"Job {job.id} exited with {code}", file=sys.stderr)
+    raise typer.Exit(code)

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import asyncio
 import concurrent.futures
 import inspect
 import logging
+import os
 import threading
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Coroutine, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
-from rollout.client.agent_loop import agent_loop
 from rollout.client.episode import Episode
 from rollout.client.loop import ClientLoop
 from rollout.client.record import Record
@@ -24,8 +27,65 @@ from rollout.types import Trajectory
 
 log = logging.getLogger(__name__)
 
+_BLOCKED_S = 5.0
+_lock = threading.Lock()
 Agent = Callable[[Any, Any], Any]
 """Takes an episode or a session, and the stream's item. It returns the reward, or None."""
+
+
+class _DaemonThreads(ThreadPoolExecutor):
+    """A thread for each call. Agents hand it their blocking tools, and one that hangs must not hold up the rest."""
+
+    def submit(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+
+        def run() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(call(*args, **kwargs))
+                except BaseException as error:  # noqa: BLE001 - the future carries it
+                    future.set_exception(error)
+
+        threading.Thread(target=run, name="rollout-agent", daemon=True).start()
+        return future
+
+
+class AgentLoop:
+    """Runs coroutines for any thread.
+
+    It outlives each stream, since an HTTP client that agents share belongs to the loop that first used it.
+    """
+
+    def __init__(self) -> None:
+        self._loop = asyncio.new_event_loop()
+        self._loop.set_default_executor(_DaemonThreads())
+        self._awake, self._asked_at = threading.Event(), 0.0
+        self._awake.set()
+        threading.Thread(target=self._loop.run_forever, name="rollout-agents", daemon=True).start()
+
+    def run(self, work: Coroutine[Any, Any, None]) -> Future[None]:
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    def probe(self) -> None:
+        """Ask it for a sign of life, which `is_blocked` then waits for."""
+        if self._awake.is_set():
+            self._asked_at = time.monotonic()
+            self._awake.clear()
+            self._loop.call_soon_threadsafe(self._awake.set)
+
+    def is_blocked(self) -> bool:
+        return not self._awake.wait(max(self._asked_at + _BLOCKED_S - time.monotonic(), 0))
+
+
+_loops: dict[int, AgentLoop] = {}
+
+
+def agent_loop() -> AgentLoop:
+    """An agent that blocks the loop takes those beside it to their deadlines. Later ones get a new loop."""
+    with _lock:
+        if (loop := _loops.get(os.getpid())) is None or loop.is_blocked():
+            loop = _loops[os.getpid()] = AgentLoop()
+        return loop
 
 
 class Sessions(Protocol):

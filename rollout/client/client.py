@@ -7,24 +7,23 @@ import functools
 import os
 import random
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import ray
 
 from rollout import cluster
-from rollout.client import pin, scoring
+from rollout.client import scoring
 from rollout.client.agents import Agent, Agents, Sessions
 from rollout.client.episode import Episode
-from rollout.client.job import Job
-from rollout.client.loop import ClientLoop, get_loop
-from rollout.client.service_info import ServiceInfo
+from rollout.client.job import Job, await_job, wait
+from rollout.client.loop import ClientLoop, ServiceInfo, get_loop
 from rollout.client.stream import Group, Stream
-from rollout.client.waiting import await_job, wait
 from rollout.common.plain import plain, unwrap
 from rollout.controller.actor import Controller
 from rollout.controller.handle import ControllerHandle
-from rollout.errors import InputError, ServiceError
+from rollout.errors import InputError, RolloutError, ServiceError
 from rollout.prompts.history import History
 from rollout.prompts.rows import Options, as_batch
 from rollout.sampling import Sampling
@@ -135,7 +134,7 @@ class RolloutClient:
 
     def pin_version(self) -> contextlib.AbstractContextManager[int]:
         """Until the `with` block ends or this process dies, a sync waits, and engines go on. It gives the version."""
-        return pin.pinned(self._loop)
+        return pinned(self._loop)
 
     def stream(
         self,
@@ -275,3 +274,33 @@ def _one_each(sampling: Samplings, count: int) -> list[Sampling]:
     if len(sampling) != count:
         raise InputError(f"there are {count} prompts but {len(sampling)} Sampling objects")
     return list(sampling)
+
+
+@contextlib.contextmanager
+def pinned(loop: ClientLoop) -> Iterator[int]:
+    controller, pin, ended = loop.service.controller, uuid.uuid4().hex, threading.Event()
+    lease_s = loop.service.launch.config.recovery.client_timeout_s
+
+    def renew() -> None:
+        while not ended.wait(lease_s / 4):
+            with contextlib.suppress(RolloutError):  # the end of the block finds out whether it held
+                controller.call(Controller.renew_pin, pin)
+
+    while (version := controller.call(Controller.pin, pin)) is None:
+        pass
+    loop.pins[pin] = threading.get_ident()
+    loop.min_version = max(loop.min_version, version)  # an engine that missed the last sync gets no request
+    threading.Thread(target=renew, name="rollout-pin", daemon=True).start()
+    try:
+        yield version
+    finally:
+        ended.set()
+        del loop.pins[pin]
+        now = version
+        with contextlib.suppress(ServiceError):  # a service that has stopped moves no version
+            now = controller.call(Controller.unpin, pin)
+    if now != version:
+        raise ServiceError(
+            f"version {version} was pinned, and the service is at {now}: the controller did not hear from this "
+            f"process for recovery.client_timeout_s ({lease_s:g} s), and let a sync through"
+        )

@@ -18,8 +18,8 @@ from rollout.common.tasks import BackgroundTasks
 from rollout.engine.actor import EngineActor
 from rollout.errors import one_line
 from rollout.protocol.calls import call
-from rollout.protocol.constraints import TRIALS_AT_ONCE, Constraint, constraint_key
-from scheduler_ext.budget import BAN_S
+from rollout.protocol.messages import TRIALS_AT_ONCE, Constraint, constraint_key
+from scheduler_ext.grammar.budget import BAN_S
 
 _MOST_ATTEMPTS = 8
 _RETRY_S = 1.0

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterable, Set
 
 import ray
 
-from rollout.client import routing
+from rollout.client import load_balancing
 from rollout.client.connection import EngineConnection, Pace
 from rollout.client.constraints import ConstraintGate, Group
 from rollout.client.job import Job
@@ -50,7 +50,7 @@ class Dispatcher:
         self.batches = 0
         """How many batches with output have arrived."""
         self._codec, self._max_failovers, self._on_finish = codec, max_failovers, on_finish
-        self._limit = routing.window(codec.model.max_num_seqs)
+        self._limit = load_balancing.window(codec.model.max_num_seqs)
         self._waiting: defaultdict[int, deque[Group]] = defaultdict(deque)
         """A queue for each priority."""
         self._lowest = 0
@@ -131,7 +131,7 @@ class Dispatcher:
 
     def _route(self, ready: list[str], priority: int) -> None:
         engines, waiting = self.view.engines, self._waiting[priority]
-        loads = routing.Loads({engine: self._load(engine, priority) for engine in ready})
+        loads = load_balancing.Loads({engine: self._load(engine, priority) for engine in ready})
         oldest = min(engines[engine].version for engine in ready)
         everywhere = frozenset.intersection(*(engines[engine].adapters for engine in ready))
         held = []
@@ -147,7 +147,7 @@ class Dispatcher:
                 continue
             shares_prefix = len(request.prompt_ids) > self._codec.model.block_size
             prefer = request.engine if request.sampling.n == 1 else None
-            choice = routing.route(len(group), fit, self._limit, self.backlog, shares_prefix, prefer)
+            choice = load_balancing.route(len(group), fit, self._limit, self.backlog, shares_prefix, prefer)
             if choice is None:
                 break
             engine, count = choice

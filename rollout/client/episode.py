@@ -8,11 +8,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from rollout.client.job import Job
+from rollout.client.job import Job, await_job, wait
 from rollout.client.loop import ClientLoop
 from rollout.client.record import Record
 from rollout.client.tree import Node, join
-from rollout.client.waiting import await_job, wait
 from rollout.common.plain import unwrap
 from rollout.errors import InputError
 from rollout.prompts.chat import Message, is_chat, is_message, text_of

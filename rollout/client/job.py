@@ -1,13 +1,14 @@
-"""A batch of samples in progress. Its methods are safe from any thread."""
+"""A batch of samples in progress, and waiting for one. A job's methods are safe from any thread."""
 
 from __future__ import annotations
 
+import asyncio
 import operator
 import threading
 from collections.abc import Callable, Iterator
-from typing import Protocol, cast
+from typing import Any, Protocol, cast
 
-from rollout.client.feed import TokenFeed
+from rollout.client.feed import TokenFeed, waker
 from rollout.errors import WaitTimeout
 from rollout.protocol.columns import TokenColumns
 from rollout.types import Trajectory
@@ -126,3 +127,35 @@ class Job:
 def _end(feed: TokenFeed, slot: int, trajectory: Trajectory) -> None:
     indices = trajectory.prompt_index, trajectory.sample_index
     feed._push(slot, indices, TokenColumns.of(trajectory), trajectory.top_logprobs, trajectory)
+
+
+def wait(job: Job) -> list[Trajectory]:
+    """The job's result. An interrupted caller will never read it, so the job is cancelled then."""
+    try:
+        return job.result()
+    finally:
+        job.cancel()
+
+
+async def finished(job: Job) -> list[Trajectory]:
+    """`wait` for asyncio."""
+    done = asyncio.Event()
+    job._when_done(waker(done))
+    try:
+        await done.wait()
+        return job.result()
+    finally:
+        job.cancel()
+
+
+async def await_job(submit: Any, *args: Any) -> list[Trajectory]:
+    """Call `submit` off the event loop, since it tokenises and may wait for room, then await its job."""
+    submitting = asyncio.get_running_loop().run_in_executor(None, submit, *args)
+    try:
+        return await finished(await asyncio.shield(submitting))
+    except asyncio.CancelledError:
+        if submitting.done() and not submitting.exception():
+            submitting.result().cancel()
+        else:
+            submitting.add_done_callback(lambda future: future.exception() or future.result().cancel())
+        raise

@@ -13,6 +13,7 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import ray
@@ -20,24 +21,32 @@ import ray
 from rollout.client.dispatcher import Dispatcher
 from rollout.client.job import Job
 from rollout.client.sample import Sample
-from rollout.client.service_info import ServiceInfo
 from rollout.common.tasks import BackgroundTasks
 from rollout.controller.actor import Controller
 from rollout.controller.handle import SILENCE_S, ControllerHandle
 from rollout.errors import InputError, ServiceError, one_line
-from rollout.prompts.codec import Codec
-from rollout.prompts.request import PromptRequest
+from rollout.prompts.codec import Codec, PromptRequest
 from rollout.protocol.messages import FleetView, Launch, ModelInfo
 from rollout.sampling import sample_seed
 
 log = logging.getLogger(__name__)
-
 _WAIT_S = 0.25
 _LINGER_S = 5.0
 """With nothing to do for this long, the loop stops talking to the service."""
+_loops_lock = threading.Lock()
+
+
+@dataclass(frozen=True)
+class ServiceInfo:
+    """The facts about a running service that never change. `rollout.client.client.service_info` returns it."""
+
+    controller: ControllerHandle
+    launch: Launch
+    model: ModelInfo
+    codec: Codec
+
 
 _loops: dict[tuple[int, str], ClientLoop] = {}
-_loops_lock = threading.Lock()
 
 
 class NoRoom(ServiceError):

@@ -16,15 +16,14 @@ import numpy as np
 
 from rollout.client.job import Job
 from rollout.common.token_set import TokenSet
-from rollout.prompts.codec import Codec
-from rollout.prompts.request import PromptRequest
+from rollout.prompts.codec import Codec, PromptRequest
 from rollout.protocol.columns import TokenColumns
+from rollout.protocol.expert_log import RoutingLog
 from rollout.protocol.messages import EngineRequest
 from rollout.protocol.outputs import Note
-from rollout.protocol.routing import RoutingLog
 from rollout.types import FinishReason, Resume, ResumeCause, Trajectory
+from scheduler_ext.ledger.steps import seal_output
 from scheduler_ext.protocol import Receipt, pack_tokens, unpack_tokens
-from scheduler_ext.seals import seal_output
 
 
 @dataclass(slots=True, eq=False)

@@ -6,13 +6,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from rollout.client.job import finished, wait
 from rollout.client.loop import ClientLoop
-from rollout.client.waiting import finished, wait
 from rollout.common.plain import plain, unwrap
 from rollout.errors import InputError, ServiceError
-from rollout.prompts.codec import Codec, as_ids
+from rollout.prompts.codec import Codec, PromptRequest, as_ids
 from rollout.prompts.images import LEAST_TOKENS, Encoded
-from rollout.prompts.request import PromptRequest
 from rollout.sampling import Sampling
 from rollout.types import Image, Trajectory, images_in
 

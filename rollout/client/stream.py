@@ -16,10 +16,9 @@ import msgspec
 import xxhash
 
 from rollout.client.agents import AgentJob, Agents, Run, task_labels
-from rollout.client.ages import Ages
 from rollout.client.job import Job
 from rollout.client.loop import ClientLoop
-from rollout.client.pacing import Pacer
+from rollout.client.pacing import Ages, Pacer
 from rollout.client.record import Record
 from rollout.common.plain import plain
 from rollout.controller.actor import Controller

@@ -12,7 +12,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Iterable
 
 from rollout.client.sample import Sample
-from rollout.prompts.request import PromptRequest
+from rollout.prompts.codec import PromptRequest
 from rollout.protocol.messages import Route
 
 PROBATION_TOKENS = 4

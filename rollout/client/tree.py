@@ -17,7 +17,7 @@ from typing import Any
 from rollout.common.token_set import TokenSet
 from rollout.prompts.images import Encoded
 from rollout.protocol.columns import NAMES, TokenColumns
-from rollout.protocol.routing import RoutingLog
+from rollout.protocol.expert_log import RoutingLog
 from rollout.types import Image, Trajectory, Turn
 
 

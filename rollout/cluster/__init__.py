@@ -1,18 +1,27 @@
 """Joining or starting a Ray cluster, and asking what is on it."""
 
-from rollout.cluster.actors import await_gone, remove_groups, services
 from rollout.cluster.connection import acquire, address, endpoints, reachable, release, started_by_hand
-from rollout.cluster.gpus import gpu_numbers, hidden_count, hidden_gpus, visible_gpus
 from rollout.cluster.nodes import (
     HEAD,
     available,
+    await_gone,
     is_loopback,
     live_nodes,
     memory_domain,
+    remove_groups,
     resources,
+    services,
     this_node,
 )
-from rollout.cluster.private import private_folder, start_private, stop_private
+from rollout.cluster.private import (
+    gpu_numbers,
+    hidden_count,
+    hidden_gpus,
+    private_folder,
+    start_private,
+    stop_private,
+    visible_gpus,
+)
 from rollout.cluster.registry import forget, known, recall, records, remember
 from rollout.common.processes import await_exit, family, is_running, kill
 

@@ -11,9 +11,9 @@ from typing import Any
 
 import ray
 
+from rollout.cluster import ray_internals
 from rollout.cluster.nodes import live_nodes
 from rollout.cluster.private import start_private, stop_private
-from rollout.compat import ray as ray_compat
 from rollout.errors import ServiceError, one_line
 
 _lock = threading.RLock()
@@ -63,15 +63,15 @@ def address() -> str | None:
 
 def endpoints() -> dict[str, Any]:
     """Return the cluster's `address`, any `jobs` API, each node's `metrics` URL, and this node's `logs`."""
-    dashboard = ray_compat.dashboard_address()
+    dashboard = ray_internals.dashboard_address()
     exports = [(each["NodeManagerAddress"], each["MetricsExportPort"]) for each in live_nodes()]
     return {
         "address": address(),
         "jobs": f"http://{dashboard}" if dashboard else None,
         "metrics": [
-            f"http://{ray_compat.join_host_port(host, port)}/metrics" for host, port in exports if port > 0
+            f"http://{ray_internals.join_host_port(host, port)}/metrics" for host, port in exports if port > 0
         ],
-        "logs": ray_compat.logs_folder(),
+        "logs": ray_internals.logs_folder(),
     }
 
 
@@ -87,7 +87,7 @@ def reachable(address: str) -> bool:
 
 def started_by_hand() -> str | None:
     """Return the address of the cluster that `ray start` last began on this machine, if it still answers."""
-    address = ray_compat.read_cluster_address()
+    address = ray_internals.read_cluster_address()
     return address if address and reachable(address) else None
 
 
@@ -98,7 +98,7 @@ def _join(address: str) -> None:
         raise ServiceError(f"cannot reach a Ray cluster at {address}")
     local = address.startswith(("127.", "localhost:"))
     try:
-        with ray_compat.loopback_addresses() if local else contextlib.nullcontext():
+        with ray_internals.loopback_addresses() if local else contextlib.nullcontext():
             ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
     except Exception as error:  # noqa: BLE001 - connection, version and token errors share no base
         raise ServiceError(f"cannot join the Ray cluster at {address}: {one_line(error)}") from None

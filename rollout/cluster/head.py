@@ -22,9 +22,8 @@ import filelock
 import msgspec
 import psutil
 
-from rollout.cluster import actors, connection, private, registry
+from rollout.cluster import connection, nodes, private, ray_internals, registry
 from rollout.common.processes import await_exit, family, kill
-from rollout.compat import ray as ray_compat
 from rollout.errors import ServiceError, one_line
 
 _MODULE = "rollout.cluster.head"
@@ -113,7 +112,7 @@ def _is_idle(head: Head) -> bool:
             connection.acquire(head.address, start=False, hold=False)
         except ServiceError:
             return False
-    return connection.address() == head.address and not actors.services()
+    return connection.address() == head.address and not nodes.services()
 
 
 def _file(name: str) -> Path:
@@ -188,11 +187,11 @@ def _serve(trainer_gpus: int, metrics_port: int) -> None:
     private.start_private(
         trainer_gpus=trainer_gpus,
         include_dashboard=True,
-        **ray_compat.head_options(temp, metrics_port or None),
+        **ray_internals.head_options(temp, metrics_port or None),
     )
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     places = connection.endpoints()
-    ray_compat.write_cluster_address(places["address"], temp)
+    ray_internals.write_cluster_address(places["address"], temp)
     head = Head(os.getpid(), places["address"], places["jobs"], str(private.private_folder()), trainer_gpus)
     _file("draft").write_bytes(msgspec.json.encode(_HeadRecord(_FORMAT, head)))
     _file("draft").replace(_file("record"))

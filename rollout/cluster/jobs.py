@@ -21,7 +21,7 @@ import requests
 from ray.exceptions import AuthenticationError
 from ray.job_submission import JobStatus
 
-from rollout.compat import ray as ray_compat
+from rollout.cluster import ray_internals
 from rollout.errors import InputError, ServiceError, one_line
 
 CONFIG_VARIABLE = "ROLLOUT_CONFIG"
@@ -41,10 +41,12 @@ class RayJob:
         self.id = f"rollout-{uuid.uuid4().hex[:12]}"
         if not self.url.startswith(("http://", "https://")):
             raise InputError(f"jobs go to the job API's URL, such as http://HEAD:8265, not to {address}")
-        ray_compat.silence_job_client()
+        ray_internals.silence_job_client()
         # Ray would let RAY_ADDRESS win over the address that it is given.
         with self._explained(), mock.patch.dict(os.environ, RAY_API_SERVER_ADDRESS=self.url):
-            self._client = ray_compat.job_client(self.url, get_timeout_s=_ANSWER_S, other_timeout_s=_UPLOAD_S)
+            self._client = ray_internals.job_client(
+                self.url, get_timeout_s=_ANSWER_S, other_timeout_s=_UPLOAD_S
+            )
 
     def submit(self, command: Sequence[str], folder: Path, config: bytes | None, gpus: float = 0) -> None:
         with tempfile.TemporaryDirectory() as scratch:
@@ -168,7 +170,7 @@ def pack(folder: Path, config: bytes | None, archive: Path) -> None:
     from elsewhere, `excludes` cannot tell an environment by its contents, and it reads and uploads a folder
     of any size before the cluster refuses it.
     """
-    limit = ray_compat.upload_limit_bytes()
+    limit = ray_internals.upload_limit_bytes()
     files: list[Path] = []
     sizes: Counter[str] = Counter()
 
@@ -189,7 +191,7 @@ def pack(folder: Path, config: bytes | None, archive: Path) -> None:
                 )
 
     try:
-        ray_compat.walk_working_dir(folder, skip, add)
+        ray_internals.walk_working_dir(folder, skip, add)
         with zipfile.ZipFile(archive, "w", strict_timestamps=False) as out:
             for file in files:
                 out.write(file, file.relative_to(folder))

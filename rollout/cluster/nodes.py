@@ -1,17 +1,20 @@
-"""The nodes of the connected cluster, and their resources."""
+"""What is on the connected cluster: its nodes, resources, services and placement groups."""
 
 from __future__ import annotations
 
 import ipaddress
 import os
+import time
 from pathlib import Path
 from typing import Any
 
 import ray
+from ray.util.placement_group import PlacementGroup, remove_placement_group
 
-from rollout.compat import ray as ray_compat
+from rollout.cluster import ray_internals
+from rollout.protocol.messages import NAMESPACE
 
-HEAD = ray_compat.HEAD_RESOURCE
+HEAD = ray_internals.HEAD_RESOURCE
 """The resource that only the head node has."""
 
 
@@ -26,7 +29,7 @@ def resources() -> list[dict[str, float]]:
 
 def available() -> dict[str, dict[str, float]]:
     """Return what is free on each node, by node id. The answer can be a moment out of date."""
-    return ray_compat.free_resources_by_node()
+    return ray_internals.free_resources_by_node()
 
 
 def this_node() -> str:
@@ -47,3 +50,26 @@ def memory_domain() -> str:
 def is_loopback() -> bool:
     """Return whether every node has a loopback address."""
     return all(ipaddress.ip_address(node["NodeManagerAddress"]).is_loopback for node in ray.nodes())
+
+
+def services() -> list[str]:
+    """Return the names of the services on this cluster. An actor with a slash in its name is an engine."""
+    actors = ray.util.list_named_actors(all_namespaces=True)
+    return sorted(
+        each["name"] for each in actors if each["namespace"] == NAMESPACE and "/" not in each["name"]
+    )
+
+
+def await_gone(name: str) -> None:
+    """Wait until a stopped service's name is free. Ray frees it a moment after the controller is killed."""
+    deadline = time.monotonic() + 10
+    while name in services() and time.monotonic() < deadline:
+        time.sleep(0.05)
+
+
+def remove_groups(prefix: str) -> None:
+    """Remove the placement groups whose names begin with `prefix`, which kills their actors."""
+    for group in ray.util.placement_group_table().values():
+        if group["name"].startswith(prefix) and group["state"] != "REMOVED":
+            identity = ray.PlacementGroupID(bytes.fromhex(group["placement_group_id"]))
+            remove_placement_group(PlacementGroup(identity))

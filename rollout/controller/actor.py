@@ -18,16 +18,17 @@ import ray
 from ray.util.placement_group import placement_group_table, remove_placement_group
 
 from rollout import cluster
-from rollout.controller import placement
+from rollout.controller.bridges import refuse_if_alive
 from rollout.controller.launcher import EngineLauncher
 from rollout.controller.metrics import Metrics
 from rollout.controller.pins import Pins
+from rollout.controller.placement import demand
+from rollout.controller.placement.reservation import GpusByNode
 from rollout.controller.recovery import CONFIRM_S, recover
-from rollout.controller.reservation import GpusByNode
 from rollout.controller.state import FleetState, TrainerProcess
 from rollout.controller.store import StateStore
 from rollout.controller.supervisor import PING_S, Supervisor
-from rollout.controller.trainers import refuse_if_alive
+from rollout.controller.sync import Sync
 from rollout.engine.actor import EngineActor
 from rollout.errors import ServiceError, SyncError
 from rollout.protocol.calls import call
@@ -46,7 +47,6 @@ from rollout.protocol.messages import (
     Versions,
     kept_paths,
 )
-from rollout.sync.coordinator import Sync
 from rollout.types import EngineStatus, ServiceStatus, TrainerGpus
 from scheduler_ext.protocol import GAUGES
 
@@ -288,7 +288,7 @@ class Controller:
             raise ServiceError("a new engine needs memory that the trainer has now: wake the service first")
         if engines > fleet.state.target and not config.recovery.wait_for_nodes_s:
             nodes = cluster.resources()
-            if cause := placement.shortfall(config, self._launch.device, nodes, config.trainer_gpus):
+            if cause := demand.shortfall(config, self._launch.device, nodes, config.trainer_gpus):
                 raise ServiceError(cause)
         fleet.launcher.placer.growing = engines > fleet.state.target
         leaving = fleet.state.scale(engines, fleet.launcher.node_ids())

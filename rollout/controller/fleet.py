@@ -7,12 +7,12 @@ from collections.abc import Awaitable, Callable
 from typing import Protocol
 
 from rollout.common.tasks import BackgroundTasks
+from rollout.controller.kept_store import WeightStore
 from rollout.controller.state import FleetState, Member
 from rollout.engine.actor import EngineActor
+from rollout.engine.updater import EngineUpdater
 from rollout.protocol.calls import Method, P, R
 from rollout.protocol.messages import Launch, Turn
-from rollout.sync.engine import EngineUpdater
-from rollout.sync.store import WeightStore
 
 
 class Fleet(Protocol):

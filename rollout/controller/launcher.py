@@ -14,9 +14,9 @@ from typing import Any
 import ray
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from rollout.controller.groups import SEES_EVERY_GPU
-from rollout.controller.placer import Placer
-from rollout.controller.sharing import SharingPlacer
+from rollout.controller.placement.colocated import SharingPlacer
+from rollout.controller.placement.groups import SEES_EVERY_GPU
+from rollout.controller.placement.placer import Placer
 from rollout.controller.state import FleetState
 from rollout.controller.store import StateStore
 from rollout.engine.actor import EngineActor

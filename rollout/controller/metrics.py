@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 
 from ray.util.metrics import Counter, Gauge
 
-from rollout.compat import ray as ray_compat
+from rollout.cluster import ray_internals
 from rollout.controller.state import FleetState
 from rollout.protocol.messages import Health
 
@@ -71,7 +71,7 @@ class Metrics:
         if amount > 0:
             self._counters[name].inc(amount, tags)
         else:
-            ray_compat.export_zero(self._counters[name], tags)
+            ray_internals.export_zero(self._counters[name], tags)
 
     def client(self, client: str, backlog: int, counts: Mapping[str, int]) -> None:
         self._backlogs[client] = time.monotonic(), backlog

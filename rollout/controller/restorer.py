@@ -14,9 +14,9 @@ from collections.abc import Awaitable, Callable, Iterable
 from rollout.common.tasks import wait_awake
 from rollout.controller.fleet import Fleet
 from rollout.controller.state import Member
+from rollout.engine.updater import EngineUpdater
 from rollout.errors import ServiceError, SyncError, one_line
 from rollout.protocol.messages import Committed
-from rollout.sync.engine import EngineUpdater
 
 log = logging.getLogger(__name__)
 

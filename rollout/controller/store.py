@@ -10,7 +10,7 @@ from typing import TypeVar
 import msgspec
 import xxhash
 
-from rollout.compat import ray as ray_compat
+from rollout.cluster import ray_internals
 from rollout.errors import one_line
 
 T = TypeVar("T")
@@ -38,7 +38,7 @@ class StateStore:
         if self._removed:  # a sync that is still rolling back would bring the records back
             return
         data, draft = _encode(value), self.folder / f"{name}.new"
-        ray_compat.put_record(self._key(name), data)
+        ray_internals.put_record(self._key(name), data)
         try:
             self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             draft.write_bytes(data)
@@ -52,7 +52,7 @@ class StateStore:
         """None if there is no copy that can be read."""
         path = self.folder / name
         for read in (
-            lambda: ray_compat.get_record(self._key(name)),
+            lambda: ray_internals.get_record(self._key(name)),
             lambda: path.exists() and path.read_bytes(),
         ):
             try:
@@ -64,7 +64,7 @@ class StateStore:
 
     def remove(self) -> None:
         self._removed = True
-        ray_compat.delete_records(self._key(""))
+        ray_internals.delete_records(self._key(""))
         shutil.rmtree(self.folder, ignore_errors=True)
 
     def _key(self, name: str) -> str:

@@ -16,18 +16,18 @@ from typing import Any
 
 import ray
 
-from rollout.adapters.coordinator import AdapterCoordinator
 from rollout.common.tasks import BackgroundTasks, first_of, ignore_result, wait_awake
+from rollout.controller.adapters import AdapterCoordinator
+from rollout.controller.kept_store import WeightStore
 from rollout.controller.launcher import EngineLauncher
 from rollout.controller.restorer import Restorer
 from rollout.controller.state import FleetState, Member
 from rollout.controller.store import StateStore
 from rollout.engine.actor import EngineActor
+from rollout.engine.updater import EngineUpdater
 from rollout.errors import ServiceError, one_line
 from rollout.protocol.calls import Method, P, R, call, cause_of
 from rollout.protocol.messages import Committed, Health, Launch, ModelInfo, NoMemory, Pause, Turn
-from rollout.sync.engine import EngineUpdater
-from rollout.sync.store import WeightStore
 
 log = logging.getLogger(__name__)
 

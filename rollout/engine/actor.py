@@ -16,22 +16,22 @@ import ray
 from tokenizers import Tokenizer
 
 from rollout import cluster
-from rollout.adapters.engine import EngineAdapters
 from rollout.common.tasks import BackgroundTasks
 from rollout.engine import process
+from rollout.engine.adapters import EngineAdapters
 from rollout.engine.constraints import ConstraintChecker
-from rollout.engine.crashes import logged_cause
 from rollout.engine.follower import Followers
 from rollout.engine.gate import OutputGate
-from rollout.engine.progress import StallTimer
+from rollout.engine.health import StallTimer, logged_cause
 from rollout.engine.requests import RequestManager
 from rollout.engine.sessions import Session, await_delivery
+from rollout.engine.updater import EngineUpdater
 from rollout.errors import RolloutError, ServiceError, one_line
 from rollout.protocol.calls import R
-from rollout.protocol.constraints import Constraint
 from rollout.protocol.messages import (
     AdapterVersion,
     CommitResult,
+    Constraint,
     EngineInfo,
     EngineRequest,
     Health,
@@ -41,7 +41,6 @@ from rollout.protocol.messages import (
     Pause,
 )
 from rollout.protocol.outputs import OutputBatch
-from rollout.sync.engine import EngineUpdater
 
 _WATCH_S = 0.5
 _QUEUE_FACTOR = 4
@@ -102,7 +101,7 @@ class EngineActor:
         folders = process.locate_models(self.launch, self._scratch)
         launch = self._followers.start(folders.given)
         from rollout.engine.core import VllmCore
-        from rollout.sync.loader import WeightLoader
+        from rollout.engine.loader import WeightLoader
 
         core = VllmCore(launch, folders)
         return core, WeightLoader(core.llm, self.id, self.launch.config.recovery.stall_timeout_s)
@@ -208,7 +207,7 @@ class EngineActor:
         return await self.core.call(command, *args)
 
     async def drill_load(self, fault: str | None) -> bool:
-        """Arm one of `rollout.sync.drills.LOAD_FAULTS`, or disarm. Returns whether the last one had fired."""
+        """Arm one of `rollout.engine.worker.drills.LOAD_FAULTS`, or disarm. Returns whether the last one had fired."""
         self._require_drills()
         return await self._loader.arm(fault)
 

@@ -22,8 +22,8 @@ import msgspec
 import numpy as np
 import psutil
 
-from rollout.compat.vllm import GrammarBackend
-from rollout.protocol.constraints import TrialNews
+from rollout.engine.vllm_internals import GrammarBackend
+from rollout.protocol.messages import TrialNews
 
 _MOST_BYTES = 8 << 30
 _WALK_TOKENS = 64

@@ -22,8 +22,8 @@ from cachetools import LRUCache
 
 from rollout.common.tasks import ignore_result, wait_awake
 from rollout.errors import ServiceError
-from rollout.protocol.constraints import TRIALS_AT_ONCE, Constraint, TrialNews, constraint_key
-from scheduler_ext.budget import BAN_S, longest_call_s, too_slow
+from rollout.protocol.messages import TRIALS_AT_ONCE, Constraint, TrialNews, constraint_key
+from scheduler_ext.grammar.budget import BAN_S, longest_call_s, too_slow
 
 _START_S = 300.0
 """For the trial server to import vLLM and read the tokenizer."""

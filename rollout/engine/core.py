@@ -19,12 +19,12 @@ from vllm.lora.request import LoRARequest
 from vllm.v1.engine import FinishReason
 from vllm.v1.engine.async_llm import AsyncLLM
 
-from rollout.compat.vllm import EngineInternals, forking_core
 from rollout.engine.args import sampler_of
-from rollout.engine.crashes import exit_cause, logged_cause
+from rollout.engine.health import exit_cause, logged_cause
 from rollout.engine.images import ImageInputs
 from rollout.engine.process import Folders
 from rollout.engine.setup import configure
+from rollout.engine.vllm_internals import EngineInternals, forking_core
 from rollout.errors import ConfigError, ServiceError
 from rollout.models import checkpoint
 from rollout.models.headers import read_mtp_layout

@@ -27,12 +27,12 @@ from rollout.common import processes
 from rollout.common.tasks import wait_awake
 from rollout.common.threads import spawn
 from rollout.engine import process
-from rollout.engine.crashes import logged_cause
+from rollout.engine.health import logged_cause
 from rollout.errors import ServiceError, one_line
 from rollout.models import checkpoint
 from rollout.protocol.calls import call, cause_of
 from rollout.protocol.messages import NAMESPACE, Committed, Launch, Rendezvous
-from rollout.sync.kept import PIECE_BYTES
+from rollout.weights.kept_copy import PIECE_BYTES
 
 
 def part_names(launch: Launch, engine_id: str) -> list[str]:
@@ -91,8 +91,8 @@ class FollowerActor:
 
     async def follow(self, rendezvous: Rendezvous) -> str:
         """Run this node's workers. Returns why they ended."""
-        from rollout.compat.vllm import forking_core, start_workers
         from rollout.engine.setup import configure
+        from rollout.engine.vllm_internals import forking_core, start_workers
 
         launch = dataclasses.replace(self._launch, rendezvous=rendezvous)
         try:

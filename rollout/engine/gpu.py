@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from rollout.models.layout import Layout, TensorSpec
-from rollout.sync.manifest import SETTINGS, nbytes_of
+from rollout.protocol.manifest import SETTINGS, nbytes_of
 
 _COMMUNICATOR_BYTES = 1 << 30
 """An allowance for the NCCL communicator of a sync, which is made after vLLM has sized the KV cache."""

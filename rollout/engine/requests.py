@@ -11,14 +11,13 @@ from typing import Any, Protocol
 
 from tokenizers import Tokenizer
 
-from rollout.adapters.packed import join_digests
-from rollout.adapters.queue import AdapterQueue
-from rollout.engine.sessions import EngineSample, Session
-from rollout.engine.stops import StopScanner
+from rollout.engine.adapters import AdapterQueue
+from rollout.engine.sessions import EngineSample, Session, StopScanner
 from rollout.errors import one_line
 from rollout.protocol.columns import TokenColumns
 from rollout.protocol.messages import Digests, EngineRequest, SessionLost
 from rollout.protocol.outputs import Finish, Note
+from rollout.weights.adapter_format import join_digests
 
 _Arrival = tuple[int, int, EngineRequest, list[EngineSample]]
 """It sorts by priority, and then by its serial number."""

@@ -13,14 +13,13 @@ from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.usage.usage_lib import UsageContext
 
 from rollout.common.strict import unknown_key
-from rollout.engine import gpu, support
+from rollout.engine import gpu, loader, support
 from rollout.engine.args import staging_request, vllm_args
 from rollout.errors import ConfigError
 from rollout.models.headers import read_draft_layout, read_layout
 from rollout.models.layout import DRAFT_PREFIX, Layout
 from rollout.models.vision import Vision, find_vision
 from rollout.protocol.messages import Launch
-from rollout.sync import loader
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,7 +12,7 @@ from typing import Any
 import msgspec
 
 from rollout.client.record import as_reward
-from rollout.gateway.refusal import Refusal
+from rollout.gateway.errors import Refusal
 from rollout.gateway.session import Session
 from rollout.sampling import Sampling
 from rollout.storage import as_json, save_trajectories

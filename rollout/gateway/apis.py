@@ -20,8 +20,8 @@ from vllm.entrypoints.serve.exception_handling.handlers.validation import clean_
 from rollout.errors import RolloutError, one_line
 from rollout.gateway import fields
 from rollout.gateway.call import Call
+from rollout.gateway.errors import Refusal, refusal_of
 from rollout.gateway.handlers import Handlers
-from rollout.gateway.refusal import Refusal, refusal_of
 
 log = logging.getLogger(__name__)
 

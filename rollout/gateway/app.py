@@ -20,7 +20,7 @@ from rollout.errors import RolloutError
 from rollout.gateway import admin
 from rollout.gateway.apis import Apis
 from rollout.gateway.call import Call, current
-from rollout.gateway.refusal import Refusal, refusal_of
+from rollout.gateway.errors import Refusal, refusal_of
 from rollout.gateway.registry import Registry
 from rollout.gateway.session import Session
 

@@ -11,11 +11,11 @@ from typing import Any
 from rollout.client.job import Job
 from rollout.client.loop import ClientLoop
 from rollout.client.tree import Node
+from rollout.gateway.errors import Refusal
 from rollout.gateway.prompts import Placement
-from rollout.gateway.refusal import Refusal
 from rollout.gateway.session import Session
 from rollout.prompts.chat import Message
-from rollout.prompts.request import PromptRequest
+from rollout.prompts.codec import PromptRequest
 from rollout.types import Trajectory
 
 

@@ -15,20 +15,19 @@ from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.sampling_params import RequestOutputKind
 
 from rollout.client.feed import TokenChunk
-from rollout.client.job import Job
+from rollout.client.job import Job, finished
 from rollout.client.loop import ClientLoop
 from rollout.client.scoring import score_ids
 from rollout.client.tree import failed
-from rollout.client.waiting import finished
 from rollout.errors import InputError, RolloutError
 from rollout.gateway.call import Call, Choices, current
+from rollout.gateway.errors import Refusal, refusal_of
 from rollout.gateway.outputs import Writer, as_logprobs
 from rollout.gateway.prompts import Placement
-from rollout.gateway.refusal import Refusal, refusal_of
 from rollout.gateway.renderer import PLACEMENT, Renderer
 from rollout.gateway.sampling import Thinking, count_logprobs, to_sampling
+from rollout.prompts.codec import PromptRequest
 from rollout.prompts.images import Encoded
-from rollout.prompts.request import PromptRequest
 from rollout.sampling import NEUTRAL, Sampling
 from rollout.types import Trajectory
 

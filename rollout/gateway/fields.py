@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from rollout.gateway.refusal import Refusal
+from rollout.gateway.errors import Refusal
 
 _MOST_CHOICES = 128
 

@@ -9,11 +9,14 @@ import os
 import random
 import resource
 import secrets
+import socket
+import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import ray
+import uvicorn
 
 from rollout.client.client import RolloutClient
 from rollout.common.plain import plain, unwrap
@@ -24,13 +27,16 @@ from rollout.gateway.app import App
 from rollout.gateway.handlers import Handlers
 from rollout.gateway.images import ImageAccess
 from rollout.gateway.registry import Registry
-from rollout.gateway.server import Server, listen
 from rollout.gateway.session import Session, SessionSpec
 from rollout.prompts.history import History, check_history
 from rollout.prompts.rows import Options
 from rollout.sampling import NEUTRAL, Sampling
 
 _HEALTH_S = 1.0
+_BACKLOG = 4096
+_KEEP_ALIVE_S = 620
+"""Longer than clients and proxies keep a connection, so that no request is sent on one that is being closed."""
+_GRACE_S = 2
 
 
 class Gateway:
@@ -168,3 +174,54 @@ def _allow_many_files() -> None:
     """Each agent holds a connection, and the usual soft limit is 1,024."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1 << 16)), hard))
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
+    except (OSError, OverflowError) as error:
+        raise ConfigError(f"the gateway cannot listen on {host}:{port}: {error}") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+class Server(uvicorn.Server):
+    """Serves `app` from its construction until `close`. `each_second` runs on its thread."""
+
+    def __init__(self, app: Any, listener: socket.socket, each_second: Callable[[], None]) -> None:
+        config = uvicorn.Config(
+            app,
+            interface="asgi3",
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            backlog=_BACKLOG,
+            timeout_keep_alive=_KEEP_ALIVE_S,
+            timeout_graceful_shutdown=_GRACE_S,
+        )
+        super().__init__(config)
+        self._each_second, self._tried = each_second, threading.Event()
+        self.thread = threading.Thread(target=self._run, args=[listener], name="rollout-gateway", daemon=True)
+        self.thread.start()
+        self._tried.wait()
+        if not self.started:
+            raise ServiceError("the gateway's server did not start; its log has the cause")
+
+    def close(self) -> None:
+        self.should_exit = True
+        self.thread.join(_GRACE_S + 10)
+
+    async def on_tick(self, counter: int) -> bool:
+        self._tried.set()
+        if not counter % 10:
+            self._each_second()
+        return await super().on_tick(counter)
+
+    def _run(self, listener: socket.socket) -> None:
+        try:
+            self.run([listener])
+        finally:
+            self._tried.set()

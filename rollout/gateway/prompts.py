@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import threading
 from array import array
@@ -15,7 +16,6 @@ from cachetools import LRUCache, cached
 from rollout.client.tree import Node, failed
 from rollout.errors import InputError
 from rollout.gateway.chats import ChatIndex, Known, merged
-from rollout.gateway.prefixes import PrefixIndex
 from rollout.prompts.chat import Message, text_of
 from rollout.prompts.codec import Codec
 from rollout.prompts.history import History, HistoryRule
@@ -210,3 +210,25 @@ def _named(messages: list[Message], *replies: Message) -> list[Message]:
         {"name": names[each["tool_call_id"]]} | each if each.get("tool_call_id", "") in names else each
         for each in messages
     ]
+
+
+class PrefixIndex:
+    """Turns, by the bytes of their prompt and reply. It keeps only hashes, and reads a prompt once."""
+
+    def __init__(self) -> None:
+        self._nodes: dict[bytes, Node] = {}
+        self._lengths: list[int] = []
+
+    def add(self, data: bytes, node: Node) -> None:
+        self._nodes[xxhash.xxh3_128_digest(data)] = node
+        bisect.insort(self._lengths, len(data))
+
+    def longest(self, data: bytes) -> tuple[Node, int] | None:
+        """The turn with the most bytes that `data` begins with, and their number."""
+        digest, read, found = xxhash.xxh3_128(), 0, None
+        for length in self._lengths[: bisect.bisect(self._lengths, len(data))]:
+            digest.update(data[read:length])
+            read = length
+            if node := self._nodes.get(digest.digest()):
+                found = node, length
+        return found

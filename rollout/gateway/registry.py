@@ -7,7 +7,7 @@ import secrets
 import threading
 from collections import Counter
 
-from rollout.gateway.refusal import Refusal
+from rollout.gateway.errors import Refusal
 from rollout.gateway.session import Session, SessionSpec
 from rollout.prompts.codec import Codec
 

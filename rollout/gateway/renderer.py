@@ -17,9 +17,9 @@ from vllm.renderers.hf import HfRenderer
 
 from rollout.errors import InputError
 from rollout.gateway.call import current
+from rollout.gateway.errors import Refusal
 from rollout.gateway.images import IMAGE_PARTS, ImageAccess
 from rollout.gateway.prompts import Placement, encode_prompt
-from rollout.gateway.refusal import Refusal
 from rollout.prompts.chat import Message
 from rollout.prompts.codec import Codec
 from rollout.prompts.turns import SYSTEM_ROLES

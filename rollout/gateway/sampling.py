@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from cachetools import LRUCache, cached
 from vllm.parser.abstract_parser import structured_outputs_to_format
 
+from rollout.gateway.errors import Refusal
 from rollout.gateway.fields import LENGTHS, STOPS
-from rollout.gateway.refusal import Refusal
 from rollout.sampling import CONSTRAINTS, MAX_TOP_LOGPROBS, NEUTRAL, Sampling
 
 _SAME = """n min_tokens temperature top_p top_k min_p repetition_penalty presence_penalty frequency_penalty logit_bias

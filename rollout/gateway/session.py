@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import json
 import threading
 import time
 from collections.abc import Callable, Mapping
@@ -12,13 +13,11 @@ from typing import Any, Self
 from rollout.client.job import Job
 from rollout.client.record import Record
 from rollout.client.tree import Node, Tree
+from rollout.gateway.errors import Refusal
 from rollout.gateway.prompts import Placement, Prompts
-from rollout.gateway.refusal import Refusal
-from rollout.gateway.responses import ResponseStore
 from rollout.prompts.chat import Message
-from rollout.prompts.codec import Codec
+from rollout.prompts.codec import Codec, PromptRequest
 from rollout.prompts.history import History
-from rollout.prompts.request import PromptRequest
 from rollout.sampling import Sampling, sample_seed
 from rollout.types import Trajectory
 
@@ -171,3 +170,20 @@ class Session(Record):
         with self._lock:
             if not self._closed:
                 self._prompts.said(placement, node, messages)
+
+
+class ResponseStore:
+    """The items up to the end of each response. An item that many of them have is kept once."""
+
+    def __init__(self) -> None:
+        self._items: dict[str, str] = {}
+        self._responses: dict[str, list[str]] = {}
+
+    def add(self, name: str, texts: list[str]) -> None:
+        """`texts` are the items as JSON."""
+        self._responses[name] = [self._items.setdefault(text, text) for text in texts]
+
+    def items(self, name: Any) -> list[Any]:
+        if not isinstance(name, str) or name not in self._responses:
+            raise Refusal(404, f"this session has stored no response {name!r:.80}", "previous_response_id")
+        return list(map(json.loads, self._responses[name]))

@@ -8,6 +8,7 @@ import logging
 import operator
 import pickle
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -17,7 +18,6 @@ from rollout.errors import InputError
 from rollout.prompts.chat import Message, as_messages, as_tools, is_chat, name_of
 from rollout.prompts.image_rows import has_places, image_column, with_images
 from rollout.prompts.images import LEAST_TOKENS, Encoded, ImageCodec, is_path
-from rollout.prompts.request import PromptRequest
 from rollout.prompts.rows import Options, sampling_of, split
 from rollout.prompts.template import ChatTemplate
 from rollout.protocol.messages import ModelInfo
@@ -25,11 +25,36 @@ from rollout.sampling import Sampling
 from rollout.types import Image
 
 log = logging.getLogger(__name__)
-
 _MOST_CHARS_A_TOKEN = 256
 """Text longer than this many characters for each token of context is refused without being tokenised."""
 _LONG_TEXT = 1 << 16
 _NO_OPTIONS = Options()
+
+
+@dataclass(slots=True, eq=False)
+class PromptRequest:
+    """One prompt of a job, as token ids. Its `sampling.n` samples share this object."""
+
+    index: int
+    prompt_ids: list[int]
+    sampling: Sampling
+    max_tokens: int
+    seed: int
+    error: str | None = None
+    """Why its samples fail, if they do."""
+    engine: str | None = None
+    """The engine that it should go to if it can, and afterwards the one that it went to."""
+    min_version: int = 0
+    first_sample: int = 0
+    """The `sample_index` of its first sample."""
+    priority: int = 0
+    metadata: dict[str, Any] = field(default_factory=dict)
+    scored: int = 0
+    """As in an `EngineRequest`. The engine's answer is put in `scores`."""
+    scores: tuple[list[float], list[dict[int, float]]] | None = None
+    images: Sequence[Image] = ()
+    needs_text: bool = True
+    """False if its caller decodes the tokens itself."""
 
 
 def as_ids(ids: Iterable[Any]) -> list[int]:

@@ -6,15 +6,22 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+import msgspec
+import xxhash
+
 from rollout.config import ServiceConfig
 from rollout.errors import RolloutError, ServiceError, SyncError
 from rollout.models.layout import Layout
 from rollout.models.vision import Vision
-from rollout.sampling import Sampling
-from rollout.sync.manifest import Transport, WeightManifest
+from rollout.protocol.manifest import Transport, WeightManifest
+from rollout.sampling import ConstraintKind, Sampling
 from rollout.types import Image, TrainerGpus
 
 NAMESPACE = "rollout"
+Constraint = tuple[ConstraintKind, str]
+"""As `Sampling.constraint` gives it."""
+TRIALS_AT_ONCE = 4
+"""On one engine. With more than one, a constraint that takes long to compile does not hold up the others."""
 
 
 class Rendezvous(NamedTuple):
@@ -351,3 +358,15 @@ class Holdings(NamedTuple):
     pause: Pause
     turn: Turn
     adapters: Sequence[AdapterVersion] = ()
+
+
+def constraint_key(constraint: Constraint) -> bytes:
+    """Names a constraint in a cache of verdicts, which should not hold its text."""
+    return xxhash.xxh3_128_digest(":".join(constraint).encode(errors="surrogatepass"))
+
+
+class TrialNews(msgspec.Struct):
+    """One line from a trial process. Without an error, it says that the trial's next stage has begun."""
+
+    pid: int
+    error: str | None = None

@@ -6,17 +6,22 @@ or experts that a trainer holds one by one, is matched by what the spellings of 
 
 from __future__ import annotations
 
+import contextlib
+import json
+import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from rollout.models.headers import is_unused
+from rollout.errors import WeightsError
+from rollout.models.headers import is_mtp, is_unused
 from rollout.models.layout import Layout
 from rollout.sources.conversions import Conversion, conversions
 from rollout.sources.folder import StoredWeight
+from rollout.sources.unwrap import Model, list_weights
 from rollout.sources.weight import Named, Weight
 
 _CONTAINERS = frozenset({"model", "transformer", "language_model"})
@@ -140,3 +145,14 @@ class Names:
         if held.keys() != set(keys) or len({tensor.shape for _, tensor in held.values()}) > 1:
             return None
         return torch.cat([held[key][1] for key in keys]).unflatten(0, (experts, -1))
+
+
+def held_head(model: Model, policy: Layout) -> Callable[[str], bool] | None:
+    """If the model has a head beside the policy, a test of whether a tensor's name is the head's."""
+    config = json.loads(policy.config or "{}")
+    with contextlib.suppress(WeightsError):  # its first sync says what is wrong
+        if not isinstance(model, str | os.PathLike) and any(
+            is_mtp(each.name, config) for each in list_weights(model)
+        ):
+            return lambda name: is_mtp(name, config)
+    return None

@@ -17,7 +17,7 @@ from rollout.models.layout import Layout, TensorSpec
 from rollout.sources.source import Order, WeightSource
 from rollout.sources.unwrap import Model, list_weights, open_model
 from rollout.sources.weight import Named
-from rollout.sync.geometry import Box, extent, slices
+from rollout.weights.sharding import Box, extent, slices
 
 Peaks = list[tuple[str, Box, Any]]
 """For some tensors: a box of their blocks, and a NumPy array of the largest magnitude that a rank has in each."""

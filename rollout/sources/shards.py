@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from rollout.sources.unwrap import is_dtensor
-from rollout.sync.geometry import Box, extent, whole
+from rollout.weights.sharding import Box, extent, whole
 
 
 class Shard(NamedTuple):

@@ -19,9 +19,9 @@ from safetensors.torch import save_file
 
 from rollout.errors import InputError, WeightsError, one_line
 from rollout.models.layout import FLOATS, TensorSpec
+from rollout.protocol.manifest import nbytes_of
 from rollout.sources.lora import CONFIG_FILE, WEIGHTS_FILE, Lora
-from rollout.sync.manifest import nbytes_of
-from rollout.sync.tensors import finite, in_order
+from rollout.weights.tensors import finite, in_order
 
 MARKER = "rollout_snapshot.json"
 """This file lists a snapshot's files. A folder that holds any other file is never replaced."""

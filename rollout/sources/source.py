@@ -20,7 +20,7 @@ from rollout.sources.rounding import RoundingMeter
 from rollout.sources.shards import NoView, Shard, find_shards, local_tensor
 from rollout.sources.unwrap import Model, is_dtensor, list_weights, open_model
 from rollout.sources.weight import Named, Weight
-from rollout.sync.geometry import Box
+from rollout.weights.sharding import Box
 
 Order = Callable[[str], float]
 """Gives the key by which a tensor of the layout is sorted."""

@@ -13,14 +13,12 @@ import torch.distributed as dist
 from rollout.errors import SyncError, WeightsError
 from rollout.models.fp8 import Fp8
 from rollout.models.layout import TensorSpec
-from rollout.sync import cargo, kept
-from rollout.sync import delta as delta_module
-from rollout.sync.geometry import Rect, whole
-from rollout.sync.parts import INTERLEAVE, Part, describe, describe_packed, narrow
-from rollout.sync.route import padded
-from rollout.sync.shares import Corrupt, Shares
-from rollout.sync.table import Table, checksums
-from rollout.sync.transports.channel import Channel
+from rollout.weights import delta, kept_copy, receive_loop
+from rollout.weights.parts import INTERLEAVE, Part, describe, describe_packed, narrow
+from rollout.weights.plan import padded
+from rollout.weights.sharding import Corrupt, Rect, Shares, whole
+from rollout.weights.table import Table, checksums
+from rollout.weights.transports.group import Channel
 from tests.gpu.rig import PATIENCE_S, SPECS, Rank, Rig, Trainer, masters, nudged, split, verified
 
 
@@ -326,11 +324,11 @@ class WireCases:
             rig.connect(trainer, [rank])
             rig.push(trainer, [rank], 1)
             if end == "trainer":
-                monkeypatch.setattr(delta_module, "find_changes", run_out)
+                monkeypatch.setattr(delta, "find_changes", run_out)
                 rig.push(trainer, [rank], tensors, delta=True)
                 assert not trainer.was_delta and rank.holds(tensors)
             else:  # the bridge sends everything after a failure in this phase
-                monkeypatch.setattr(cargo.Delta, "__init__", run_out)
+                monkeypatch.setattr(receive_loop.Delta, "__init__", run_out)
                 assert trainer.send("key", tensors, delta=True)["engine"].phase == "verify" and rank.holds(1)
 
     @pytest.mark.parametrize("seed", range(12))
@@ -391,13 +389,13 @@ class WireCases:
                 rig.local(Rank, shares, r, self.device, "host", "engine", 1 << 19) for r in range(ranks)
             ]
             rig.connect(trainer, engine)
-            for delta in (False, True):
+            for as_delta in (False, True):
                 weight.view(-1)[::97] *= -0.5
                 tensors = dict(zip("ws", Fp8().quantise(weight.to(self.device)), strict=True))
                 for ours, theirs in zip(tensors.values(), Fp8().quantise(weight), strict=True):
                     assert ours.cpu().view(torch.uint8).equal(theirs.view(torch.uint8))
-                rig.push(trainer, engine, tensors, delta=delta)
-                assert trainer.was_delta == delta and all(rank.holds(tensors) for rank in engine)
+                rig.push(trainer, engine, tensors, delta=as_delta)
+                assert trainer.was_delta == as_delta and all(rank.holds(tensors) for rank in engine)
                 fresh = rig.local(Trainer, split(specs, 1))
                 fresh.send("whole", {name: tensor.cpu() for name, tensor in tensors.items()})
                 assert verified(engine, fresh.manifest)
@@ -467,12 +465,12 @@ class WireCases:
                 return raw[:at] + bytes([raw[at] ^ 1]) + raw[at + 1 :]
 
             for content, cause in [
-                (flipped(kept.DATA_START), "embed does not match its checksum"),
+                (flipped(kept_copy.DATA_START), "embed does not match its checksum"),
                 (flipped(len(raw) - 1), "schedule does not match"),
                 (flipped(8), "it has format 3"),
                 (flipped(16), "divide the weights in another way"),
                 (raw[:-1], f"holds {len(raw) - 1} bytes, not {len(raw)}"),
-                (bytes(kept.DATA_START) + raw[kept.DATA_START :], "not written to its end"),
+                (bytes(kept_copy.DATA_START) + raw[kept_copy.DATA_START :], "not written to its end"),
                 (b"", "not written to its end"),
             ]:
                 path.write_bytes(content)

@@ -14,18 +14,15 @@ import numpy as np
 import torch
 
 from rollout.models.layout import TensorSpec
-from rollout.sync import kept, lending, staging
-from rollout.sync.geometry import Rect, blocks_of, extent, rects_of, slices, whole
-from rollout.sync.intake import Intake
-from rollout.sync.kept_reader import load_kept
-from rollout.sync.placement import Placement
-from rollout.sync.route import Holding
-from rollout.sync.shares import Shares
-from rollout.sync.shipper import Base, Shipper
-from rollout.sync.supply import Solo, Supply
-from rollout.sync.transports.channel import indexed
-from rollout.sync.transports.hub import Hub
-from rollout.sync.transports.sender import Sender
+from rollout.weights import buffers, kept_copy, receiver
+from rollout.weights.placement import Placement
+from rollout.weights.plan import Holding
+from rollout.weights.receiver import Intake, load_kept
+from rollout.weights.sender import Base, Shipper, Solo, Supply
+from rollout.weights.sharding import Rect, Shares, blocks_of, extent, rects_of, slices, whole
+from rollout.weights.transports.group import indexed
+from rollout.weights.transports.rendezvous import Hub
+from rollout.weights.transports.sender import Sender
 from tests import waiting
 
 BUCKET = 1 << 16
@@ -110,7 +107,7 @@ class Rank:
             if name not in mirrored
         }
         self.placement = Placement(shares, rank, device, live)
-        space = staging.Space.reserve(where, staging.image_bytes(shares, rank), bucket, device)
+        space = buffers.Space.reserve(where, buffers.image_bytes(shares, rank), bucket, device)
         self.intake = Intake(self.placement, space, f"{engine} rank {rank}")
 
     def join(self, invitation, paced=False, receiver=None):
@@ -139,7 +136,7 @@ class Rank:
     def borrow(self, peer):
         key = uuid.uuid4().hex
         self.join(
-            lending.lend(peer.placement, key, "the lender", "127.0.0.1", self.bucket, PATIENCE_S), receiver=0
+            receiver.lend(peer.placement, key, "the lender", "127.0.0.1", self.bucket, PATIENCE_S), receiver=0
         )
         self.receive(key, direct=True)
         self.load(key)
@@ -268,8 +265,8 @@ class Trainer:
         for path, shipper in zip(paths, self.shippers, strict=True):
             shadow, schedule = shipper.outbox.shadow.numpy().data, shipper.outbox.schedule.encode()
             with open(path, "wb") as file:
-                for offset, data in kept.writes(shadow, schedule, self.shares.fingerprint, 1000):
-                    kept.write_at(file.fileno(), offset, data)
+                for offset, data in kept_copy.writes(shadow, schedule, self.shares.fingerprint, 1000):
+                    kept_copy.write_at(file.fileno(), offset, data)
         return paths
 
     def _each(self, work):
@@ -309,7 +306,7 @@ class Remote:
 
     def __init__(self, kind, *args, **kwargs):
         context = multiprocessing.get_context("forkserver")  # imports torch once, and never touches CUDA
-        context.set_forkserver_preload(["pytest", "rollout.sync.shipper", "rollout.sync.intake"])
+        context.set_forkserver_preload(["pytest", "rollout.weights.sender", "rollout.weights.receiver"])
         self.pipe, theirs = context.Pipe()
         self.process = context.Process(target=_serve, args=(theirs, kind, args, kwargs), daemon=True)
         self.process.start()

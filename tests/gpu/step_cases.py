@@ -8,10 +8,10 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rollout.adapters import packed
-from rollout.adapters.copy_plan import CopyPlan
-from scheduler_ext import details
+from rollout.engine.worker.adapter_plan import CopyPlan
+from rollout.weights import adapter_format
 from scheduler_ext.protocol import TOP_LOGPROBS, UNTRUNCATED
+from scheduler_ext.worker import details
 
 
 class Calls(TorchDispatchMode):
@@ -98,7 +98,9 @@ class AdapterCases:
     device: str
 
     def test_a_slot_is_loaded_and_read_back_in_a_few_calls_whatever_the_number_of_layers(self):
-        header = packed.Header("bfloat16", tuple(packed.Layer(f"layer.{i}", 5, 48, 80) for i in range(200)))
+        header = adapter_format.Header(
+            "bfloat16", tuple(adapter_format.Layer(f"layer.{i}", 5, 48, 80) for i in range(200))
+        )
         values = torch.randn(200, 5 * (48 + 80), generator=torch.Generator().manual_seed(0)).bfloat16()
         head = torch.frombuffer(bytearray(header.encode()), dtype=torch.uint8)
         adapter, layers = (

@@ -7,10 +7,10 @@ import torch.distributed as dist
 
 from benchmarks.wire import measure
 from rollout.common.threads import spawn
-from rollout.sync import staging
-from rollout.sync.transports import choose_transport
-from rollout.sync.transports.channel import device_uuid
-from rollout.sync.transports.nccl import NcclGroup
+from rollout.weights import buffers
+from rollout.weights.transports import choose_transport
+from rollout.weights.transports.group import device_uuid
+from rollout.weights.transports.nccl import NcclGroup
 from tests.gpu import cases, step_cases
 from tests.gpu.rig import (
     PATIENCE_S,
@@ -167,7 +167,7 @@ def test_a_replaying_graph_sees_the_old_weights_until_the_load_and_then_the_new(
 def test_syncs_share_one_stream_that_torch_never_deals_to_decoding():
     device, used = torch.device("cuda", 0), set()
     for _ in range(40):
-        with staging.beside_decoding(device):
+        with buffers.beside_decoding(device):
             used.add(torch.cuda.current_stream().cuda_stream)
     assert len(used) == 1 and used.isdisjoint(torch.cuda.Stream().cuda_stream for _ in range(64))
 

@@ -155,7 +155,7 @@ def test_a_plain_function_that_blocks_fails_alone_at_its_deadline(rig, gateway):
 
 
 def test_agents_that_spin_or_block_their_loop_do_not_stop_later_ones(rig, monkeypatch):
-    monkeypatch.setattr("rollout.client.agent_loop._BLOCKED_S", 0.2)
+    monkeypatch.setattr("rollout.client.agents._BLOCKED_S", 0.2)
     release, timers, entered = threading.Event(), [], []
 
     async def agent(episode, prompt):

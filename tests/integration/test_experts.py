@@ -10,7 +10,7 @@ import torch
 
 from rollout import Sampling, load_trajectories, save_trajectories
 from rollout.alignment import audit
-from rollout.protocol.routing import apply
+from rollout.protocol.expert_log import apply
 from scheduler_ext import core_calls
 from tests import tiny
 from tests.rig import Rig, fresh_model, prompts

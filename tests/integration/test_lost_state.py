@@ -8,7 +8,7 @@ from pathlib import Path
 import ray
 
 from rollout.client.client import service_info
-from rollout.compat import ray as ray_compat
+from rollout.cluster import ray_internals
 from tests.rig import prompts
 from tests.waiting import until
 
@@ -44,7 +44,7 @@ def test_the_version_survives_the_loss_of_the_folder_the_controller_and_its_reco
         job, before = rig.hold(prompts(4)), rig.client.status()
         shutil.rmtree(folder := folder_of(rig))
         if lose_records:  # now only the engines know
-            ray_compat.delete_records(folder.name)
+            ray_internals.delete_records(folder.name)
         after = restart_controller(rig)
         assert (after.version, after.digest, after.step) == (report.version, report.digest, report.step)
         assert after.paused and after.target_engines == 2

@@ -5,7 +5,7 @@ import ray
 
 from rollout import Sampling, load_trajectories, save_trajectories
 from rollout.alignment import audit
-from rollout.sync.drills import LOAD_FAULTS
+from rollout.engine.worker.drills import LOAD_FAULTS
 from scheduler_ext import core_calls
 from tests.rig import LONG, fresh_model, prompts
 from trainer_bridge import TrainerBridge

@@ -10,7 +10,7 @@ from rollout import ServiceError, SyncError
 from rollout.alignment import audit
 from rollout.client.client import service_info
 from rollout.engine.actor import EngineActor
-from rollout.sync.drills import NO_MEMORY
+from rollout.engine.worker.drills import NO_MEMORY
 from tests.rig import LONG, fresh_model, prompts
 from tests.waiting import until
 from trainer_bridge import TrainerBridge

@@ -13,8 +13,8 @@ from safetensors.torch import load_file
 from rollout import Sampling, SyncError
 from rollout.client.client import service_info
 from rollout.engine.actor import EngineActor
-from rollout.sync import kept
-from rollout.sync.drills import LOAD_FAULTS
+from rollout.engine.worker.drills import LOAD_FAULTS
+from rollout.weights import kept_copy
 from tests import tiny, trainer_process, trainers
 from tests.gpu.rig import same_bits
 from tests.rig import Rig, prompts
@@ -79,7 +79,7 @@ class Exact(Rig):
         until(lambda: self.client.status().kept)
         for path in self.folder.rglob("*.weights"):
             with path.open("r+b") as file:
-                file.seek(kept.DATA_START)
+                file.seek(kept_copy.DATA_START)
                 file.write(b"damaged!")
 
     def kill(self, count):

@@ -12,7 +12,7 @@ import ray
 
 from rollout import SyncError, WeightsError
 from rollout.client.client import service_info
-from rollout.sync.transports import hub
+from rollout.weights.transports import rendezvous
 from tests import trainer_process, trainers
 from tests.rig import LONG, fresh_model, prompts
 from tests.trainer_process import damage, midway
@@ -148,14 +148,14 @@ def test_a_busy_port(rig, mode, monkeypatch):
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, TimeoutError])
 def test_a_bridge_works_again_after_a_request_to_its_store_was_cut_short(rig, error, monkeypatch):
-    receive, errors = hub._receive, []
+    receive, errors = rendezvous._receive, []
 
     def cut_short(line):
         if errors and threading.current_thread() is threading.main_thread():
             raise errors.pop()
         return receive(line)
 
-    monkeypatch.setattr(hub, "_receive", cut_short)
+    monkeypatch.setattr(rendezvous, "_receive", cut_short)
     with TrainerBridge(rig.client, model := fresh_model()) as bridge:
         version = bridge.sync().version
         errors.append(error)

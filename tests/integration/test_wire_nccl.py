@@ -15,11 +15,11 @@ import torch
 from nccl.bindings import nccl as bindings
 
 from rollout.errors import SyncError
-from rollout.sync import staging
-from rollout.sync.geometry import whole
-from rollout.sync.transports import link, member
-from rollout.sync.transports import nccl as ours
-from rollout.sync.transports.channel import Channel, plain_cause
+from rollout.weights import buffers
+from rollout.weights.sharding import whole
+from rollout.weights.transports import nccl as ours
+from rollout.weights.transports import receiver, sender
+from rollout.weights.transports.group import Channel, plain_cause
 from tests.gpu.rig import PATIENCE_S, SPECS, Rank, Rig, Trainer, split, until
 
 ONE, TWO = split(SPECS, 1), split(SPECS, 2)
@@ -181,7 +181,7 @@ def test_a_hung_connect_is_aborted_on_both_sides_at_the_deadline(rig, nccl):
 
 
 def test_a_slow_connect_has_until_the_syncs_deadline_while_every_rank_answers(rig, nccl, monkeypatch):
-    for module in (link, member):
+    for module in (sender, receiver):
         monkeypatch.setattr(module, "CONNECT_SILENT_S", 1.5)
     rank, trainer = rig.local(Rank, ONE), rig.local(Trainer, ONE, NEVER_S)
     nccl.hung.add(1)
@@ -195,7 +195,7 @@ def test_a_slow_connect_has_until_the_syncs_deadline_while_every_rank_answers(ri
 def test_an_engine_does_not_wait_out_the_deadline_for_a_trainer_rank_that_stops_as_it_connects(
     rig, nccl, monkeypatch, stuck
 ):
-    for module in (link, member):
+    for module in (sender, receiver):
         monkeypatch.setattr(module, "CONNECT_SILENT_S", 1.5)
     rank, trainer = rig.local(Rank, ONE), rig.local(Trainer, ONE, NEVER_S, boxes=HALVES)
     nccl.hung.add(stuck)
@@ -294,10 +294,10 @@ def test_syncs_never_get_the_decoding_stream(monkeypatch):
     decoding, device = stream(), torch.device("cuda", 7)
     groups = [ours.NcclGroup(device, lambda: None) for _ in range(64)]
     for _ in groups:
-        with staging.beside_decoding(device):
+        with buffers.beside_decoding(device):
             pass
     wires = [ours._stream(device, group._number) for group in groups]
-    staging._side_stream.cache_clear()
+    buffers._side_stream.cache_clear()
     ours._stream.cache_clear()
     assert len(used) == 1 and len({decoding, *used, *wires}) == 10
     assert len(set(wires[:8])) == 8  # a small fleet's groups do not wait for each other

@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 from rollout.errors import SyncError
-from rollout.sync.geometry import whole
-from rollout.sync.transports.hub import Hub, Request, Store
+from rollout.weights.sharding import whole
+from rollout.weights.transports.rendezvous import Hub, Request, Store
 from tests.gpu import cases
 from tests.gpu.rig import PATIENCE_S, SPECS, Rank, Rig, Trainer, split, until
 

@@ -37,7 +37,7 @@ def find(path):
         for part in name.split("."):
             found = getattr(found, part)
     except (ImportError, AttributeError) as error:
-        pytest.fail(f"vLLM no longer has {path}, which rollout/sync uses: {error}")
+        pytest.fail(f"vLLM no longer has {path}, which a sync uses: {error}")
     return found
 
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from rollout.sync import gpu_kernels, table
-from scheduler_ext import details, logsumexp
+from rollout.weights import gpu_kernels, table
+from scheduler_ext.worker import details, logsumexp
 from tests.gpu import cases, step_cases
 
 

@@ -9,15 +9,14 @@ from unittest import mock
 import numpy as np
 import torch
 
-from rollout.adapters import packed
-from rollout.adapters.packed import factors_in
 from rollout.common.env import environment
-from rollout.compat.lora import leave_experts_alone
 from rollout.engine.args import engine_env
+from rollout.engine.worker.adapter_plan import leave_experts_alone
 from rollout.models.headers import read_tensors
 from rollout.protocol.messages import Launch
-from rollout.sync.geometry import whole
-from rollout.sync.shares import Corrupt
+from rollout.weights import adapter_format
+from rollout.weights.adapter_format import factors_in
+from rollout.weights.sharding import Corrupt, whole
 from tests.gpu.rig import PATIENCE_S, Rank, Rig, Trainer, nudged, until
 from tests.rehearsal.pretend import TensorsOnCpu
 
@@ -36,7 +35,7 @@ def configure(config, **switches):
 def _facts(config):
     from vllm.platforms import current_platform
 
-    from scheduler_ext.witness import counts_drafts
+    from scheduler_ext.worker.inputs import counts_drafts
 
     scheduler, cache, graphs = config.scheduler_config, config.cache_config, config.compilation_config
     parallel, multimodal = config.parallel_config, config.model_config.multimodal_config
@@ -208,13 +207,13 @@ def _load_adapter(slots, specs, folder):
     from vllm.lora.request import _TensorLoRARequest
 
     names, shapes = slots.adaptable(specs), {spec.name: spec.shape for spec in specs}
-    layers = [packed.Layer(name, 2, *shapes[f"{name}.weight"][::-1]) for name in sorted(names)]
-    header = packed.Header("bfloat16", tuple(layers))
+    layers = [adapter_format.Layer(name, 2, *shapes[f"{name}.weight"][::-1]) for name in sorted(names)]
+    header = adapter_format.Header("bfloat16", tuple(layers))
     values = torch.randn(header.nbytes // 2).bfloat16()
     (path := folder / "adapter").write_bytes(
         data := header.encode() + values.view(torch.uint8).numpy().tobytes()
     )
-    slots.stage("a", "key", packed.digest_of(data), [str(path)])
+    slots.stage("a", "key", adapter_format.digest_of(data), [str(path)])
     slots.switch("key", 1)
     slots._activate({"a": 7})
     keys = [f"base_model.model.{layer.name}.lora_{kind}.weight" for layer in layers for kind in "AB"]
@@ -230,8 +229,8 @@ def _load_adapter(slots, specs, folder):
 
 def update(config, pushed: str, expected: str, restores=False):
     """Load the service's model cold, push the tensors in a file, and hold it against a cold load of `expected`."""
-    from rollout.sync.receiver import Join, Receiver
-    from rollout.sync.worker import WorkerSteps
+    from rollout.engine.worker.steps import WorkerSteps
+    from rollout.engine.worker.transfer_engine import Join, Receiver
 
     with contextlib.ExitStack() as stack, loaded(config) as (vllm_config, model):
         old = {name: (tensor.clone(), tensor.data_ptr()) for name, tensor in _tensors(model).items()}

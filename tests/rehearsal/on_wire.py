@@ -12,8 +12,8 @@ from benchmarks import large_models
 from benchmarks.wire import layouts, syncs
 from benchmarks.wire.cluster import simulate
 from rollout import ServiceConfig
-from rollout.sync import inbox
-from rollout.sync.outbox import Outbox
+from rollout.weights import receive_loop
+from rollout.weights.packer import Outbox
 
 MODEL = large_models.MODELS["Qwen3 235B"] | {"num_hidden_layers": 72, "hidden_size": 2048, "vocab_size": 1024}
 MODEL |= {"num_experts": 8, "moe_intermediate_size": 4096, "num_attention_heads": 8}
@@ -44,7 +44,7 @@ def run(script, ranks=2, stages=1, window=None, mirror=False, **settings):
 
     config = ServiceConfig(model="m", engines=2, tensor_parallel=ranks, pipeline_parallel=stages)
     config, found = config.replace(sync={"bucket_mb": 128}).replace(**settings), _layouts(ranks, stages)
-    with mock.patch.object(inbox, "WINDOW", window) if window else contextlib.nullcontext():
+    with mock.patch.object(receive_loop, "WINDOW", window) if window else contextlib.nullcontext():
         return simulate(later, config, _with_a_mirror(found) if mirror else found, metered=False)
 
 

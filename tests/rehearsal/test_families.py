@@ -17,9 +17,9 @@ from rollout.engine import fp8_copy
 from rollout.models.fp8 import Fp8
 from rollout.models.headers import read_layout
 from rollout.models.pretrained import load_language_model
+from rollout.protocol.manifest import TAG_LENGTH
 from rollout.sources import WeightSource
 from rollout.sources.quantised import open_source
-from rollout.sync.manifest import TAG_LENGTH
 from tests import trainers
 from tests.families import FAMILIES
 from tests.rehearsal import on_cuda

@@ -11,8 +11,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from rollout.sync import gpu_kernels
-from scheduler_ext import logsumexp
+from rollout.weights import gpu_kernels
+from scheduler_ext.worker import logsumexp
 
 KERNELS = {
     "checksum": (gpu_kernels._checksum, "*i64 i32 i64 *i64 *i32 *i64 *i64", gpu_kernels.WARPS),

@@ -4,9 +4,9 @@ import pytest
 
 from benchmarks import large_models
 from rollout.models.headers import read_layout
-from rollout.sync.manifest import nbytes_of
-from rollout.sync.route import plan_route
-from rollout.sync.shares import Shares
+from rollout.protocol.manifest import nbytes_of
+from rollout.weights.plan import plan_route
+from rollout.weights.sharding import Shares
 
 
 def test_a_checkpoint_of_thousands_of_experts_keeps_its_plan_and_even_shares(cuda, tmp_path):

@@ -17,22 +17,22 @@ from unittest import mock
 import ray
 
 from rollout import ServiceConfig, SyncError
-from rollout.adapters.engine import EngineAdapters
+from rollout.cluster import ray_internals
 from rollout.common.tasks import ignore_result
-from rollout.compat import ray as ray_compat
 from rollout.controller import supervisor
 from rollout.controller.recovery import recover
 from rollout.controller.state import FleetState
 from rollout.controller.store import StateStore
+from rollout.controller.sync import Sync
 from rollout.engine.actor import EngineActor
+from rollout.engine.adapters import EngineAdapters
 from rollout.engine.follower import Followers
-from rollout.engine.progress import StallTimer
+from rollout.engine.health import StallTimer
+from rollout.engine.updater import EngineUpdater
 from rollout.models.layout import Layout, TensorSpec
+from rollout.protocol.manifest import WeightManifest
 from rollout.protocol.messages import Delivery, Digests, EngineInfo, Launch, ModelInfo, SyncRequest
-from rollout.sync import kept
-from rollout.sync.coordinator import Sync
-from rollout.sync.engine import EngineUpdater
-from rollout.sync.manifest import WeightManifest
+from rollout.weights.kept_copy import DATA_START, writes
 
 MODEL = ModelInfo(1, 2, "float32", (), 1, 1, "", b"", {}, Layout(()), None, "checkpoint", b"shares")
 
@@ -160,7 +160,7 @@ class Core:
         await self._load_checked("borrow", offer, manifest)
 
     async def load_kept(self, paths, manifest, _):
-        data = Path(paths[0][0]).read_bytes()[kept.DATA_START :]  # noqa: ASYNC240
+        data = Path(paths[0][0]).read_bytes()[DATA_START:]  # noqa: ASYNC240
         await self._load_checked("load_kept", data.decode(), manifest)
 
     async def load_checkpoint(self):
@@ -315,7 +315,7 @@ class Fleet:
         return outcome
 
     def _keep(self, store, key):
-        for offset, data in kept.writes(memoryview(digest_of(key).encode()), b"", 0, 64):
+        for offset, data in writes(memoryview(digest_of(key).encode()), b"", 0, 64):
             store.write(key, 0, offset, data)
 
     async def finish(self, sync):
@@ -356,7 +356,7 @@ def play(script, folder, **settings):
 
     records = {"put_record": fleet.records.__setitem__, "get_record": fleet.records.get}
     with (
-        mock.patch.multiple(ray_compat, **records),
+        mock.patch.multiple(ray_internals, **records),
         mock.patch.object(supervisor, "PING_S", 0.002),
         mock.patch.object(supervisor, "_PINGS_A_SECOND", 1000),
     ):

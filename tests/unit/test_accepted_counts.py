@@ -5,8 +5,8 @@ import random
 import numpy as np
 import pytest
 
-from scheduler_ext.counts import AcceptedCounts
-from scheduler_ext.ledger import Inputs, Ledger
+from scheduler_ext.ledger.accepted_counts import AcceptedCounts
+from scheduler_ext.ledger.steps import Inputs, Ledger
 
 
 def steps(rng, block):

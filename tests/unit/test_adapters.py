@@ -11,17 +11,16 @@ import pytest
 import torch
 
 from rollout import ConfigError, ServiceConfig, WeightsError
-from rollout.adapters import packed
-from rollout.adapters.packed import factors_in
-from rollout.adapters.packer import Packer
-from rollout.adapters.queue import AdapterQueue
-from rollout.client.ages import Ages
+from rollout.client.pacing import Ages
+from rollout.engine.adapters import AdapterQueue
 from rollout.models.headers import read_layout
 from rollout.protocol.messages import AdapterVersion, Committed, Versions
 from rollout.sources.lora import LoraFolder, open_lora
-from scheduler_ext.adapters import AdapterVersions
-from scheduler_ext.ledger import Inputs, Ledger
-from scheduler_ext.seals import seal_output
+from rollout.sources.lora_packer import Packer
+from rollout.weights import adapter_format
+from rollout.weights.adapter_format import factors_in
+from scheduler_ext.ledger.adapter_versions import AdapterVersions
+from scheduler_ext.ledger.steps import Inputs, Ledger, seal_output
 from tests import tiny, trainers
 
 
@@ -46,7 +45,7 @@ def test_the_packed_factors_are_pefts_own_update_from_a_model_or_its_folder(pack
     }
     model = adapted(seed, r=chance.randint(1, 8), use_rslora=bool(seed % 2), **patterns)
     data = pack(model)
-    header = packed.decode_header(head := packed.head_of(data))
+    header = adapter_format.decode_header(head := adapter_format.head_of(data))
     factors = factors_in(torch.from_numpy(data[len(head) :]).view(torch.float32), header)
     assert len(header.layers) == 14
     for layer, down, up in zip(header.layers, factors[::2], factors[1::2], strict=True):

@@ -19,7 +19,7 @@ from rich.console import Console
 
 from rollout import ServiceConfig, cli, cluster
 from rollout.cli.operate import _cluster_for, render
-from rollout.cluster import actors, connection, head, jobs, private, registry
+from rollout.cluster import connection, head, jobs, nodes, private, registry
 from rollout.errors import InputError, ServiceError
 from rollout.types import EngineStatus, ServiceStatus
 
@@ -132,7 +132,7 @@ def write_head_record(pid, version=1):
 def start_head(refused, tmp_path, monkeypatch):
     """Start a process that has a head's command line and record, and seems to have no service."""
     monkeypatch.setattr(connection, "address", lambda: "")
-    monkeypatch.setattr(actors, "services", list)
+    monkeypatch.setattr(nodes, "services", list)
     monkeypatch.setattr(private, "stop_private", lambda: None)
 
     def start_head():

@@ -11,15 +11,15 @@ from hypothesis import strategies as st
 from rollout import Sampling
 from rollout.client.dispatcher import Dispatcher
 from rollout.client.job import Job
+from rollout.client.load_balancing import Loads, route
 from rollout.client.pacing import Pacer
-from rollout.client.routing import Loads, route
 from rollout.client.sample import Sample
-from rollout.prompts.request import PromptRequest
+from rollout.prompts.codec import PromptRequest
 from rollout.protocol.columns import TokenColumns
 from rollout.protocol.messages import FleetView, Route, Versions
 from rollout.protocol.outputs import OutputBatch, Segment
+from scheduler_ext.ledger.steps import seal_output
 from scheduler_ext.protocol import make_receipt
-from scheduler_ext.seals import seal_output
 
 quick = settings(derandomize=True, max_examples=150, deadline=None)
 

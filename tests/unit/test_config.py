@@ -11,8 +11,8 @@ from unittest import mock
 import pytest
 
 from rollout import ConfigError, Sampling, ServiceConfig, cluster
-from rollout.controller import placement
 from rollout.controller.actor import Controller
+from rollout.controller.placement import demand
 from rollout.engine import support
 from rollout.engine.args import engine_env, staging_request, vllm_args
 from rollout.errors import ServiceError
@@ -44,9 +44,9 @@ def test_every_shipped_config_is_tested():
 def test_a_shipped_config_fits_its_cluster_and_keeps_the_promises(name):
     nodes, device, bundle, executor = LAYOUTS[name]
     config = ServiceConfig.load(CONFIGS / f"{name}.yaml")
-    assert placement.resolve_device(config, nodes) == device
-    assert placement.bundle(config, device, nodes) == bundle
-    assert placement.shortfall(config, device, nodes, config.trainer_gpus) is None
+    assert demand.resolve_device(config, nodes) == device
+    assert demand.bundle(config, device, nodes) == bundle
+    assert demand.shortfall(config, device, nodes, config.trainer_gpus) is None
     if device == "cuda":
         assert config.engines * config.nodes_per_engine * bundle["GPU"] + config.trainer_gpus == sum(
             n.get("GPU", 0) for n in nodes
@@ -74,19 +74,19 @@ def test_a_shipped_config_fits_its_cluster_and_keeps_the_promises(name):
 
 def test_auto_looks_at_the_whole_cluster():
     config = ServiceConfig(model="m")
-    assert [placement.resolve_device(config, nodes) for nodes in ([HEAD, H100S], [HEAD])] == ["cuda", "cpu"]
+    assert [demand.resolve_device(config, nodes) for nodes in ([HEAD, H100S], [HEAD])] == ["cuda", "cpu"]
     assert vllm_args(launch(config, "cpu"))["dtype"] == "float32"
     assert staging_request(launch(config.replace(sync={"mode": "direct"}), "cuda")) == "none"
 
 
 def test_a_small_cluster_is_explained_as_needed_against_available():
     config = ServiceConfig(model="m", engines=3, tensor_parallel=4)
-    assert "14 GPUs needed" in placement.shortfall(config, "cuda", [H100S], 2)
-    assert placement.shortfall(config, "cuda", [H100S], 2).endswith("8 available")
+    assert "14 GPUs needed" in demand.shortfall(config, "cuda", [H100S], 2)
+    assert demand.shortfall(config, "cuda", [H100S], 2).endswith("8 available")
     split = [{"CPU": 8, "GPU": 6}] * 2
-    assert "3 such places needed, 2 available" in placement.shortfall(config, "cuda", split, 0)
+    assert "3 such places needed, 2 available" in demand.shortfall(config, "cuda", split, 0)
     spread = ServiceConfig(model="m", tensor_parallel=4, pipeline_parallel=2, nodes_per_engine=2)
-    assert "on each of 2 nodes; 2 such places needed, 1" in placement.shortfall(spread, "cuda", [H100S], 0)
+    assert "on each of 2 nodes; 2 such places needed, 1" in demand.shortfall(spread, "cuda", [H100S], 0)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from rollout import InputError, ServiceConfig, WeightsError
 from rollout.models import checkpoint
 from rollout.models.headers import read_layout, read_mtp_layout
 from rollout.sources import WeightSource, conversions
-from rollout.sync.shares import Shares
+from rollout.weights.sharding import Shares
 from tests import trainers
 from tests.families import FAMILIES
 from trainer_bridge import bridge

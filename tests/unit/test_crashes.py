@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 
-from rollout.engine.crashes import exit_cause, fatal_error
+from rollout.engine.health import exit_cause, fatal_error
 
 OOM = "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB."
 

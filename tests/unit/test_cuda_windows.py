@@ -9,7 +9,7 @@ import torch
 from cuda.bindings import runtime
 
 from rollout import SyncError
-from rollout.sync.transports import windows
+from rollout.weights.transports import shared
 from tests.gpu.rig import SPECS, Rank, Rig, Trainer, split, until
 
 OK = runtime.cudaError_t.cudaSuccess
@@ -62,7 +62,7 @@ class Runtime:
 
 @pytest.fixture
 def cuda(monkeypatch):
-    monkeypatch.setattr(windows, "_runtime", lambda _: contextlib.nullcontext(stand_in))
+    monkeypatch.setattr(shared, "_runtime", lambda _: contextlib.nullcontext(stand_in))
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: SimpleNamespace(cuda_stream=0))
     stand_in = Runtime()
     return stand_in
@@ -94,13 +94,13 @@ def test_gpus_without_peer_access_are_told_what_to_use(cuda):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it makes calls that fail only without a GPU")
 def test_the_real_bindings_take_our_arguments(monkeypatch):
-    monkeypatch.setattr(windows, "_runtime", lambda _: contextlib.nullcontext(runtime))
+    monkeypatch.setattr(shared, "_runtime", lambda _: contextlib.nullcontext(runtime))
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: SimpleNamespace(cuda_stream=0))
     device, data = torch.device("cpu"), torch.zeros(8, dtype=torch.uint8)
     for call in (
-        lambda: windows.CudaWindow.create(8, device),
-        lambda: windows.CudaWindow.open(8, device, bytes(64), []),
-        lambda: windows.CudaWindow(8, device, 4096, b"", True).write(data),
+        lambda: shared.CudaWindow.create(8, device),
+        lambda: shared.CudaWindow.open(8, device, bytes(64), []),
+        lambda: shared.CudaWindow(8, device, 4096, b"", True).write(data),
     ):
         with pytest.raises(RuntimeError, match="failed with cudaError"):
             call()

@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 from rollout import Sampling
 from rollout.engine.gate import OutputGate
 from rollout.engine.requests import RequestManager
-from rollout.engine.sessions import Session
-from rollout.engine.stops import StopScanner
+from rollout.engine.sessions import Session, StopScanner
 from rollout.protocol.columns import TokenColumns
 from rollout.protocol.messages import Digests, EngineRequest
 from tests import tiny

@@ -5,9 +5,9 @@ import asyncio
 import pytest
 
 from rollout import SyncError
-from rollout.adapters.engine import EngineAdapters
+from rollout.engine.adapters import EngineAdapters
+from rollout.engine.updater import EngineUpdater
 from rollout.protocol.messages import Committed, Pause, Turn
-from rollout.sync.engine import EngineUpdater
 from tests.unit.fleet import Core, kept_copy, manifest, until
 
 FIRST, SECOND, THIRD = (Turn(1, serial) for serial in (1, 2, 3))

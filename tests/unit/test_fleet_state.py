@@ -4,10 +4,10 @@ import asyncio
 
 import pytest
 
+from rollout.controller.kept_store import WeightStore
 from rollout.controller.state import FleetState
 from rollout.protocol.messages import Committed
-from rollout.sync import kept
-from rollout.sync.store import WeightStore
+from rollout.weights import kept_copy
 
 
 def ready(target=2, max_restarts=2):
@@ -72,14 +72,16 @@ def test_the_store_keeps_only_the_committed_copy_and_knows_whether_it_is_complet
         key = str(version)
         pushed = Committed(version, key, None, store.reserve(key, 2), parts=2)
         for part in range(2):
-            for offset, data in kept.writes(memoryview(bytes([version]) * 9), b"schedule", 0, 4):
+            for offset, data in kept_copy.writes(memoryview(bytes([version]) * 9), b"schedule", 0, 4):
                 assert store.fault(pushed.key) == "it was not written to its end"
                 store.write(key, part, offset, data)
         if version != 3:  # that push fails
             committed = pushed
         asyncio.run(store.keep_only(committed))
         assert sorted(map(str, tmp_path.iterdir())) == committed.paths and store.fault(committed.key) is None
-        assert store.read(committed.key, 1, kept.DATA_START) == bytes([committed.version]) * 9 + b"schedule"
+        assert (
+            store.read(committed.key, 1, kept_copy.DATA_START) == bytes([committed.version]) * 9 + b"schedule"
+        )
 
 
 def test_requests_do_not_wait_for_ever_on_replacements_that_fail_slowly():

@@ -13,7 +13,7 @@ from rollout.models.fp8 import SCALE, Fp8
 from rollout.models.layout import Layout, TensorSpec
 from rollout.sources import WeightSource
 from rollout.sources.quantised import QuantisingSource
-from rollout.sync.geometry import slices, tiles
+from rollout.weights.sharding import slices, tiles
 
 NAME = "model.layers.0.mlp.experts.down_proj"
 

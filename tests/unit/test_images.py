@@ -27,7 +27,7 @@ from rollout.models import checkpoint
 from rollout.models.vision import find_vision
 from rollout.prompts.codec import Codec
 from rollout.prompts.rows import as_batch
-from scheduler_ext.pixels import SharedPixels
+from scheduler_ext.caches import SharedPixels
 from tests import tiny, vlms
 from tests.vlms import as_file, chat, picture
 from trainer_bridge import padded_batch, token_logprobs

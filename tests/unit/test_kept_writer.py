@@ -6,13 +6,13 @@ import threading
 import pytest
 import torch.distributed as dist
 
-from rollout.sync import kept
-from rollout.sync.kept_writer import KeptWriter
-from rollout.sync.store import WeightStore
+from rollout.controller.kept_store import WeightStore
+from rollout.weights import kept_copy
+from rollout.weights.kept_writer import KeptWriter
 
 
 def writes(sender):
-    return kept.writes(memoryview(bytes([sender]) * 999), b"schedule", 0, 100)
+    return kept_copy.writes(memoryview(bytes([sender]) * 999), b"schedule", 0, 100)
 
 
 def start(tmp_path, each_writes, sees=(True,)):
@@ -33,7 +33,7 @@ def test_every_file_is_written_whoever_can_see_the_folder(tmp_path, sees):
         writer.wait()
     assert store.fault("key") is None and not any(writer.failure for writer in writers)
     for sender in range(3):
-        assert store.read("key", sender, kept.DATA_START) == bytes([sender]) * 999 + b"schedule"
+        assert store.read("key", sender, kept_copy.DATA_START) == bytes([sender]) * 999 + b"schedule"
 
 
 def test_a_cancelled_write_is_never_marked_complete(tmp_path):
@@ -46,12 +46,12 @@ def test_a_cancelled_write_is_never_marked_complete(tmp_path):
 
 
 def test_a_full_disk_is_a_warning_and_gets_its_room_back(tmp_path, monkeypatch, caplog):
-    def pwrite(descriptor, data, offset, real=kept.os.pwrite):
-        if offset > kept.DATA_START:
+    def pwrite(descriptor, data, offset, real=kept_copy.os.pwrite):
+        if offset > kept_copy.DATA_START:
             raise OSError(28, "No space left on device")
         return real(descriptor, data, offset)
 
-    monkeypatch.setattr(kept.os, "pwrite", pwrite)
+    monkeypatch.setattr(kept_copy.os, "pwrite", pwrite)
     store, (writer,) = start(tmp_path, writes)
     writer.wait()
     assert "No space left" in writer.failure.cause and "only the engines hold this version" in caplog.text

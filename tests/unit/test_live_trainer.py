@@ -3,14 +3,14 @@
 import pytest
 
 from rollout import SyncError, cluster
-from rollout.compat import ray as ray_compat
+from rollout.cluster import ray_internals
+from rollout.controller.bridges import refuse_if_alive
 from rollout.controller.state import TrainerProcess
-from rollout.controller.trainers import refuse_if_alive
 
 
 @pytest.mark.parametrize(("node", "alive"), [("up", True), ("dead", False)])
 def test_a_trainer_dies_with_its_node_though_ray_never_hears_of_its_exit(monkeypatch, node, alive):
-    monkeypatch.setattr(ray_compat, "worker_is_alive", lambda _: True)
+    monkeypatch.setattr(ray_internals, "worker_is_alive", lambda _: True)
     monkeypatch.setattr(cluster, "live_nodes", lambda: [{"NodeID": "up"}])
     try:
         refused = refuse_if_alive(TrainerProcess("worker", node, "host", 7))

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from rollout.errors import ConfigError
-from rollout.sync import staging
-from rollout.sync.placement import Placement
+from rollout.weights import buffers
+from rollout.weights.placement import Placement
 from tests.gpu.rig import SPECS, split
 
 GPU = torch.device("cuda", 0)
@@ -34,13 +34,13 @@ def test_the_mirror_is_pinned_until_its_placement_goes(pinned):
 
 
 def test_any_view_keeps_the_memory_pinned(pinned):
-    view = staging.allocate_on_host(4096, pinned=True)[64:].view(torch.float32).detach().numpy()
+    view = buffers.allocate_on_host(4096, pinned=True)[64:].view(torch.float32).detach().numpy()
     assert len(pinned) == 1 and not view.any()
     del view
     assert not pinned
 
 
 def test_a_mirror_that_does_not_fit_is_refused_with_its_size(pinned, monkeypatch):
-    monkeypatch.setattr(staging, "host_room", lambda: 2 * split(SPECS, 1).nbytes(0))
+    monkeypatch.setattr(buffers, "host_room", lambda: 2 * split(SPECS, 1).nbytes(0))
     with pytest.raises(ConfigError, match=r"each rank needs .* of pinned host memory"):
         Placement(split(SPECS, 1), 0, GPU, {}, neighbours=8)

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from rollout import ServiceConfig
 from rollout.cluster import gpu_numbers
-from rollout.controller import placement
-from rollout.controller.placement import Node
+from rollout.controller.placement import demand
+from rollout.controller.placement.demand import Node
 from rollout.controller.state import FleetState, Member
 
 quick = settings(max_examples=200, derandomize=True, deadline=None)
@@ -25,7 +25,7 @@ def test_engines_take_as_few_nodes_as_they_need(free, size, engines):
     engines = min(engines, sum(places))
     nodes = {node.id: node for node in cluster(free)}
     for unplaced in range(engines, 0, -1):
-        best = placement.packing_order(list(nodes.values()), size, unplaced)[0]
+        best = demand.packing_order(list(nodes.values()), size, unplaced)[0]
         nodes[best.id] = best._replace(free=best.free - size, engines=best.engines + 1)
     fewest = next(count for count in range(len(places) + 1) if sum(places[:count]) >= engines)
     assert sum(node.engines > 0 for node in nodes.values()) == fewest
@@ -35,23 +35,23 @@ def test_engines_take_as_few_nodes_as_they_need(free, size, engines):
 @given(FREE, SIZE, st.integers(1, 12), st.integers(0, 24))
 def test_the_trainer_gets_all_that_the_engines_can_spare(free, size, engines, wanted):
     engines, nodes = min(engines, sum(count // size for count in free)), cluster(free)
-    shares = placement.trainer_shares(nodes, wanted, size, engines, "n0")
+    shares = demand.trainer_shares(nodes, wanted, size, engines, "n0")
     left = [node.free - shares.get(node.id, 0) for node in nodes]
     assert min(left) >= 0 and sum(count // size for count in left) >= engines
     assert sum(shares.values()) == min(wanted, sum(free) - engines * size)
 
 
 def test_the_trainer_gets_its_own_node_and_then_whole_ones():
-    assert placement.trainer_shares(cluster([8, 4, 8, 8]), 12, 4, 2, "n1") == {"n1": 4, "n0": 8}
+    assert demand.trainer_shares(cluster([8, 4, 8, 8]), 12, 4, 2, "n1") == {"n1": 4, "n0": 8}
 
 
 def test_engines_that_must_wait_for_nodes_leave_the_trainer_its_own():
-    assert placement.trainer_shares(cluster([8, 8]), 16, 4, 8, "n1") == {"n1": 8}
+    assert demand.trainer_shares(cluster([8, 8]), 16, 4, 8, "n1") == {"n1": 8}
 
 
 def test_an_engine_books_its_processes_unless_that_would_strand_gpus():
     config = ServiceConfig(model="m", tensor_parallel=4)
-    booked = [placement.bundle(config, "cuda", [{"GPU": 8, "CPU": cpus}])["CPU"] for cpus in (96, 8, 1)]
+    booked = [demand.bundle(config, "cuda", [{"GPU": 8, "CPU": cpus}])["CPU"] for cpus in (96, 8, 1)]
     assert booked == [6, 3, 1]
 
 

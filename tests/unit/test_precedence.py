@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from rollout.client.pacing import Pacer
 from rollout.controller.pins import Pins
-from scheduler_ext.priority import Claim, victims
+from scheduler_ext.preemption import Claim, victims
 
 claims = st.lists(st.tuples(st.integers(-2, 2), st.integers(0, 9), st.integers(1, 5)), max_size=6)
 

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-CORE = "rollout/compat/vllm.py"
-CRASHES = "rollout/engine/crashes.py"
-LORA, MEMORY = "rollout/compat/lora.py", "rollout/sync/memory.py"
+CORE = "rollout/engine/vllm_internals.py"
+CRASHES = "rollout/engine/health.py"
+LORA, MEMORY = "rollout/engine/worker/adapter_plan.py", "rollout/engine/worker/sleep.py"
 USES = [
     (LORA, "vllm/lora/utils.py", "for lora_cls in _all_lora_classes:"),
     (LORA, "vllm/model_executor/layers/fused_moe/layer.py", "is_lora_enabled="),
@@ -55,8 +55,8 @@ USES = [
     (CRASHES, "vllm/v1/executor/multiproc_executor.py", "WorkerProc hit an exception."),
     (CRASHES, "vllm/v1/executor/multiproc_executor.py", "died unexpectedly (exit code: %s)"),
     ("rollout/engine/gpu.py", "vllm/v1/worker/extensible_kv_cache.py", "WEIGHT_UPDATE_PEAK_LAYER_FACTOR = 3"),
-    ("rollout/sync/worker.py", "vllm/v1/worker/extensible_kv_cache.py", "def physical_bytes(self)"),
-    ("rollout/sync/worker.py", "vllm/v1/worker/gpu/model_runner.py", "self.extensible_kv_cache = "),
+    ("rollout/engine/worker/steps.py", "vllm/v1/worker/extensible_kv_cache.py", "def physical_bytes(self)"),
+    ("rollout/engine/worker/steps.py", "vllm/v1/worker/gpu/model_runner.py", "self.extensible_kv_cache = "),
     ("rollout/models/pretrained.py", "transformers/models/auto/auto_factory.py", "def _get_model_class("),
     ("rollout/models/pretrained.py", "transformers/core_model_loading.py", "def apply_renamings("),
     ("rollout/models/pretrained.py", "transformers/integrations/finegrained_fp8.py", "def _dequantize_one("),
@@ -72,7 +72,7 @@ USES = [
 ]
 
 ROOT = Path(__file__).parents[2]
-RAY_COMPAT = "rollout/compat/ray.py"
+RAY_COMPAT = "rollout/cluster/ray_internals.py"
 # A name in that module, a file of Ray's, and the text in it on which the name relies.
 RAY_USES = [
     (

@@ -12,7 +12,7 @@ from rollout import InputError, Sampling, Trajectory
 from rollout.alignment import audit
 from rollout.client.tree import Node, Tree
 from rollout.models.routers import replaying, routers_of
-from rollout.protocol.routing import RoutingLog, apply
+from rollout.protocol.expert_log import RoutingLog, apply
 from tests import tiny
 from tests.families import FAMILIES
 from trainer_bridge import padded_batch, replay_routing, token_logprobs

@@ -5,9 +5,9 @@ import threading
 import numpy as np
 import pytest
 
-from scheduler_ext.budget import Budget, Budgets
-from scheduler_ext.grammar import GrammarGuard
-from scheduler_ext.masks import MaskComputer
+from scheduler_ext.grammar.budget import Budget, Budgets
+from scheduler_ext.grammar.guard import GrammarGuard
+from scheduler_ext.grammar.masks import MaskComputer
 
 
 class Counting:

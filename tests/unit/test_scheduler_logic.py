@@ -9,13 +9,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from scheduler_ext.frames import Frames
-from scheduler_ext.ledger import Inputs, Ledger
+from scheduler_ext.caches import CacheSalt
+from scheduler_ext.ledger.frames import Frames
+from scheduler_ext.ledger.steps import Inputs, Ledger, seal_output
 from scheduler_ext.notes import Notes
+from scheduler_ext.preemption import Recomputation, cached_tokens
 from scheduler_ext.protocol import pack_tokens, unpack_tokens
-from scheduler_ext.recompute import Recomputation, cached_tokens
-from scheduler_ext.salt import CacheSalt
-from scheduler_ext.seals import seal_output
 
 seeded = settings(derandomize=True, deadline=None, max_examples=150)
 token_lists = st.lists(st.integers(0, 5), max_size=4)

@@ -14,7 +14,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from rollout.models.headers import read_layout
 from rollout.sources import WeightSource
 from rollout.sources.shards import NoView
-from rollout.sync.geometry import slices
+from rollout.weights.sharding import slices
 from tests import tiny
 
 

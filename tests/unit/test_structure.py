@@ -7,7 +7,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 PACKAGES = ("scheduler_ext", "rollout", "trainer_bridge")
 """Each may import those before it."""
-PLAYS_THE_TRAINER = {"rollout.cli.demo", "rollout.cli.push", "rollout.cli.verify"}
+PLAYS_THE_TRAINER = {"rollout.cli.demo", "rollout.cli.operate", "rollout.cli.checks"}
 TREES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): (
         path,

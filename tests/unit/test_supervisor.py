@@ -13,9 +13,9 @@ from rollout import SyncError
 from rollout.controller.launcher import EngineLauncher
 from rollout.controller.state import FleetState
 from rollout.controller.store import StateStore
-from rollout.engine.progress import StallTimer
+from rollout.engine.health import StallTimer
 from rollout.protocol.messages import Pause
-from rollout.sync import kept
+from rollout.weights import kept_copy
 from tests.unit.fleet import play, until
 
 
@@ -60,7 +60,7 @@ def test_a_replacement_asks_a_peer_and_then_the_kept_copy_and_else_waits_for_a_s
 
         await fleet.sync()
         if "kept copy" in broken:
-            fleet.supervisor.store.write(fleet.state.committed.key, 0, kept.DATA_START, b"?")
+            fleet.supervisor.store.write(fleet.state.committed.key, 0, kept_copy.DATA_START, b"?")
         if "peer" in broken:
             fleet.core(0).hooks["lend"] = refuse
         fleet.kill("engine-1")

@@ -16,8 +16,9 @@ from rollout.client.sample import Sample
 from rollout.prompts.codec import Codec
 from rollout.protocol.columns import NAMES, TokenColumns
 from rollout.protocol.outputs import OutputBatch, Segment
-from scheduler_ext import flat, nonfinite
-from scheduler_ext.ledger import Ledger
+from scheduler_ext import notes
+from scheduler_ext.ledger.steps import Ledger
+from scheduler_ext.notes import attach, beside_seals
 from tests import tiny
 
 quick = settings(derandomize=True, max_examples=150, deadline=None)
@@ -42,14 +43,14 @@ def scores(tokens, starts=None):
 
 def test_each_output_gets_the_logprobs_of_its_own_row():
     outputs = [output("c", [3]), output("a", [1], {"stale_kv": True}), output("gone", [])]
-    flat.attach(outputs, ["a", "b", "c"], scores([1, 2, 3]))
+    attach(outputs, ["a", "b", "c"], scores([1, 2, 3]))
     notes = [each.kv_transfer_params for each in outputs]
     assert notes == [{"logprobs": [-0.75]}, {"logprobs": [-0.25], "stale_kv": True}, None]
 
 
 def test_a_speculative_frame_that_stopped_early_keeps_its_first_logprobs():
     outputs = [output("a", [1, 2]), output("b", [4, 5])]
-    flat.attach(outputs, ["a", "b"], scores([1, 2, 3, 4, 5], [0, 3, 5]))
+    attach(outputs, ["a", "b"], scores([1, 2, 3, 4, 5], [0, 3, 5]))
     assert [each.kv_transfer_params["logprobs"] for each in outputs] == [[-0.25, -0.5], [-1.0, -1.25]]
 
 
@@ -63,13 +64,13 @@ def test_a_speculative_frame_that_stopped_early_keeps_its_first_logprobs():
     ],
 )
 def test_logprobs_beside_the_seals_are_those_of_the_sampled_tokens(frames, scored, starts, expected):
-    table = flat.beside_seals(Ledger().begin(["a", "b", "c"], frames), scores(scored, starts))
+    table = beside_seals(Ledger().begin(["a", "b", "c"], frames), scores(scored, starts))
     np.testing.assert_array_equal(np.frombuffer(table, np.float32), expected)
 
 
 def test_the_logprob_of_another_token_is_not_passed_on():
     outputs = [output("a", [2]), output("b", [2])]
-    flat.attach(outputs, ["a", "b"], scores([1, 2]))
+    attach(outputs, ["a", "b"], scores([1, 2]))
     assert [each.kv_transfer_params for each in outputs] == [None, {"logprobs": [-0.5]}]
 
 
@@ -148,5 +149,5 @@ def test_a_pickled_trajectory_carries_its_text_and_no_tokenizer(codec):
 def test_a_frame_is_cut_before_its_first_token_from_broken_logits():
     frames, step = [[1, 2, 3], [], [4, 5], [6]], scores([1, 2, 3, 4, 5, 6], [0, 3, 3, 5, 6])
     step.logprobs[[1, 5], 0] = np.nan, -np.inf
-    assert nonfinite.withhold(["a", "prefilling", "b", "c"], frames, step) == ["a", "c"]
+    assert notes.withhold(["a", "prefilling", "b", "c"], frames, step) == ["a", "c"]
     assert frames == [[1], [], [4, 5], []]

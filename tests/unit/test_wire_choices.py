@@ -1,9 +1,9 @@
 import pytest
 
 from rollout.errors import ConfigError, SyncError
-from rollout.sync.staging import choose_staging, host_room
-from rollout.sync.transports import choose_transport
-from rollout.sync.transports.monitor import PeerMonitor, PeerReport
+from rollout.weights.buffers import choose_staging, host_room
+from rollout.weights.transports import choose_transport
+from rollout.weights.transports.monitor import PeerMonitor, PeerReport
 
 GB = 2**30
 

@@ -10,16 +10,15 @@ import sys
 import pytest
 import torch
 
+from rollout.engine.worker.steps import _in_batches
 from rollout.errors import WeightsError
 from rollout.models.layout import TensorSpec
-from rollout.sync import staging
-from rollout.sync.geometry import blocks_of, rects_of, slices, tiles, whole
-from rollout.sync.manifest import WeightManifest, itemsize
-from rollout.sync.route import ALIGN, Holding, Schedule, buffer_size, plan_route
-from rollout.sync.shares import Shares
-from rollout.sync.supply import whole_blocks
-from rollout.sync.tensors import refuse_unless_finite
-from rollout.sync.worker import _in_batches
+from rollout.protocol.manifest import WeightManifest, itemsize
+from rollout.weights import buffers
+from rollout.weights.plan import ALIGN, Holding, Schedule, buffer_size, plan_route
+from rollout.weights.sender import whole_blocks
+from rollout.weights.sharding import Shares, blocks_of, rects_of, slices, tiles, whole
+from rollout.weights.tensors import refuse_unless_finite
 from tests.gpu import cases, step_cases
 from tests.gpu.rig import SPECS, masters
 
@@ -76,7 +75,7 @@ def test_a_route_brings_each_element_once_and_fits_the_reserved_memory(seed):
     route = plan_route(shares, holdings, bucket)
     assert Shares.decode(shares.encode()) == shares
     for rank, schedule in enumerate(route.receivers):
-        assert Schedule.decode(schedule.encode()) == schedule and schedule.nbytes <= staging.image_bytes(
+        assert Schedule.decode(schedule.encode()) == schedule and schedule.nbytes <= buffers.image_bytes(
             shares, rank
         )
         cells = [
@@ -151,17 +150,17 @@ def test_batches_cover_every_tensor_and_pull_lazily():
 
 
 def test_a_shadow_that_would_crowd_the_host_goes_to_a_file(monkeypatch, caplog):
-    monkeypatch.setattr(staging, "host_room", lambda: 1000)
+    monkeypatch.setattr(buffers, "host_room", lambda: 1000)
     for sharers, spilled in ((1, False), (2, True)):
-        assert staging.allocate_on_host(400, sharers).add_(1).sum() == 400
+        assert buffers.allocate_on_host(400, sharers).add_(1).sum() == 400
         assert ("temporary file" in caplog.text) == spilled
 
 
 def test_the_wire_imports_without_the_rest_of_the_stack():
     code = (
         "import sys; sys.modules.update(dict.fromkeys('ray pydantic vllm transformers numba yaml nccl'.split()));"
-        "import rollout.sync.manifest, rollout.sync.kept; assert 'torch' not in sys.modules;"
-        "import rollout.sync.shipper, rollout.sync.intake, rollout.sync.lending, rollout.sync.kept_writer;"
+        "import rollout.protocol.manifest, rollout.weights.kept_copy; assert 'torch' not in sys.modules;"
+        "import rollout.weights.sender, rollout.weights.receiver, rollout.weights.kept_writer;"
         "import tests.gpu.test_wire_cuda"
     )
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
+from torch import Tensor
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
 from vllm.platforms import current_platform
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 from . import launches, layers, sampling, startup
 from .patching import replace
-from .sleep import Sleep
 from .support import refuse
 
 _apply_experts = CPUUnquantizedExperts.apply
+_NAN = 0xFF
+"""As each byte of a number, in every floating-point format."""
 
 
 def _apply_own_experts(
@@ -84,3 +87,30 @@ class RolloutCpuWorker(CPUWorker):
         if cache.kv_cache_memory_bytes:  # vLLM would refuse a size meant for a GPU, though we use only part
             cache.kv_cache_memory_bytes = min(cache.kv_cache_memory_bytes, fill)
         return min(super().determine_available_memory(), fill)
+
+
+def _storages(tensors: Iterable[Tensor]) -> list[Tensor]:
+    storages = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage() for tensor in tensors}
+    return [torch.empty(0, dtype=torch.uint8).set_(storage) for storage in storages.values()]
+
+
+class Sleep:
+    """Like vLLM's allocator, it keeps a copy of the weights and none of the KV cache, which comes back as zeros."""
+
+    def __init__(self) -> None:
+        self._weights: list[tuple[Tensor, Tensor]] = []
+        self._caches: list[Tensor] = []
+
+    def begin(self, weights: Iterable[Tensor], caches: Iterable[Tensor]) -> None:
+        self._weights = self._weights or [(memory, memory.clone()) for memory in _storages(weights)]
+        self._caches = _storages(caches)
+        for memory in (*(memory for memory, _ in self._weights), *self._caches):
+            memory.fill_(_NAN)
+
+    def restore_weights(self) -> None:
+        while self._weights:
+            Tensor.copy_(*self._weights.pop())
+
+    def restore_caches(self) -> None:
+        while self._caches:
+            self._caches.pop().zero_()

@@ -1,0 +1,1 @@
+"""Which nodes and GPUs the engines and the trainer get."""

@@ -1,0 +1,135 @@
+"""An engine's adapters: switching to a pushed one, with no pause, and sharing the slots among them.
+
+A token's stamp is the later of its base's version and its adapter's. That names one set of weights only if every
+engine has the same pairs. So an engine serves an adapter only on a base that it was ever committed beside.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from rollout.errors import SyncError
+from rollout.protocol.messages import AdapterVersion, CommitResult, Committed
+from scheduler_ext import core_calls
+from scheduler_ext.protocol import ADAPTER_STEPS
+
+if TYPE_CHECKING:
+    from rollout.engine.core import VllmCore
+
+
+OnEachNode = Callable[[Any], contextlib.AbstractAsyncContextManager[list[str]]]
+"""Gives a file with some bytes on each of the engine's nodes."""
+_CATCH_UP_POLL_S = 0.002
+T = TypeVar("T")
+
+
+class EngineAdapters:
+    """`withdraw` hands an adapter's requests back to their clients."""
+
+    def __init__(
+        self, core: VllmCore, files: OnEachNode, withdraw: Callable[[str], None], engine_id: str
+    ) -> None:
+        self.held: dict[str, AdapterVersion] = {}
+        self.recomputed_tokens = 0
+        self._core, self._files, self._withdraw, self._id = core, files, withdraw, engine_id
+        self._base, self._lock = Committed(), asyncio.Lock()
+        self._recomputing: set[str] = set()
+        """Those whose last push cleared running requests' KV, which they may not have back yet."""
+
+    async def stage(self, name: str, key: str, digest: str, data: Any) -> None:
+        """Have every rank verify an adapter and find its place in the model. Nothing that runs is changed."""
+        async with self._files(data) as paths:
+            await self._on_ranks("verify", "stage", name, key, digest, paths)
+
+    async def catch_up(self, name: str, running: Callable[[], bool]) -> None:
+        """Wait until each request that the adapter's last push interrupted gets a token."""
+        while name in self._recomputing and running():
+            if await self._core.call(core_calls.rollout_adapter_recomputing, name):
+                await asyncio.sleep(_CATCH_UP_POLL_S)
+            else:
+                self._recomputing.discard(name)
+
+    async def commit(self, push: AdapterVersion, clear_cache: bool) -> CommitResult:
+        """Switch between two steps to what was staged."""
+        async with self._lock:
+            if push.name in self.held and self.held[push.name].version >= push.version:
+                return CommitResult(0.0, 0)
+            if not push.fits(self._base):
+                raise SyncError(f"it serves version {self._base.version} of the base", "commit", self._id)
+            result = await self._core.call(
+                core_calls.rollout_switch_adapter, push.name, push.key, push.version, push.digest, clear_cache
+            )
+            if isinstance(result, str):
+                raise SyncError(result, "commit", self._id)
+            self.held[push.name], (paused_s, recomputed) = push, result
+            self.recomputed_tokens += recomputed
+            if recomputed:
+                self._recomputing.add(push.name)
+            return CommitResult(paused_s, recomputed)
+
+    async def rebase(self, base: Committed) -> None:
+        """Call it before the engine resumes on `base`. An adapter that missed an earlier push is given up."""
+        async with self._lock:
+            self._base = base
+            for name in [name for name, push in self.held.items() if not push.fits(base)]:
+                del self.held[name]
+                self._withdraw(name)
+
+    async def export(self, name: str) -> bytes:
+        return b"".join(await self._on_ranks("restore", "export", name))
+
+    async def _on_ranks(self, phase: str, step: str, *args: Any) -> list[Any]:
+        """Run one of `AdapterSlots`' methods. vLLM expects to deliver every reply, so the call is never cancelled."""
+        replies = await asyncio.shield(self._core.llm.collective_rpc(ADAPTER_STEPS, args=(step, args)))
+        for rank, reply in enumerate(replies):
+            if "error" in reply:
+                raise SyncError(reply["error"], phase, f"{self._id} rank {rank}")
+        return [reply["value"] for reply in replies]
+
+
+class AdapterQueue(Generic[T]):
+    """An item is some requests of one adapter, which go to the engine core together.
+
+    vLLM passes over a request whose adapter has no slot, and goes on admitting those of the others, perhaps for ever. So
+    requests wait here. For each adapter that waits, the one that has run longest gets no new requests until it is done.
+    """
+
+    def __init__(self, slots: int) -> None:
+        self._slots = slots
+        self._running: dict[str, set[str]] = {}
+        self._waiting: dict[str, list[tuple[T, set[str]]]] = {}
+        """Both have the adapter that came first at their start."""
+
+    def add(self, adapter: str, item: T, request_ids: Collection[str]) -> list[T]:
+        """Returns the items that may now go to the core."""
+        self._waiting.setdefault(adapter, []).append((item, set(request_ids)))
+        return self._release()
+
+    def remove(self, adapter: str, request_id: str) -> list[T]:
+        """A request has ended, or was cancelled while it waited. Returns the items that may now go to the core."""
+        if request_id in (running := self._running.get(adapter, set())):
+            running.remove(request_id)
+            if running:
+                return []
+            del self._running[adapter]
+        elif adapter in self._waiting:
+            for _, request_ids in self._waiting[adapter]:
+                request_ids.discard(request_id)
+            self._waiting[adapter] = [each for each in self._waiting[adapter] if each[1]]
+            if not self._waiting[adapter]:
+                del self._waiting[adapter]
+        return self._release()
+
+    def _release(self) -> list[T]:
+        outside = [adapter for adapter in self._waiting if adapter not in self._running]
+        entering = outside[: self._slots - len(self._running)]
+        staying = list(self._running)[len(outside) - len(entering) :]
+        released = []
+        for adapter in (*staying, *entering):
+            for item, request_ids in self._waiting.pop(adapter, ()):
+                self._running.setdefault(adapter, set()).update(request_ids)
+                released.append(item)
+        return released

@@ -1,0 +1,1 @@
+"""The code that runs inside each of an engine's vLLM workers."""

@@ -1,0 +1,77 @@
+"""Frees a worker's memory for a sleep, and takes it back. Addresses stay, so plans and CUDA graphs stay valid.
+
+The worker is called directly. vLLM's own sleep would abort requests, resume by itself at a wake, and leave the other
+ranks' replies unread if one rank found no memory.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from rollout.errors import SyncError
+from rollout.weights import buffers
+from rollout.weights.receiver import Intake
+from rollout.weights.transports.group import plain_cause
+
+_KEEP_WEIGHTS_ON_THE_HOST = 1
+"""vLLM's level of sleep. The copy lets a wake follow with no sync, and is the base of a delta."""
+
+
+class Memory:
+    """`reserve` makes the space for syncs. Nothing may run on the device, or be about to, during a call."""
+
+    def __init__(self, worker: Any, intake: Intake, reserve: Callable[..., buffers.Space]) -> None:
+        self._worker, self._intake, self._reserve = worker, intake, reserve
+        self._device, self._asleep = intake.placement.device, False
+
+    def free(self) -> None:
+        """A staging copy in a GPU's host memory stays, since it is in no trainer's way and is slow to pin."""
+        image, nothing = self._intake.space.image, torch.empty(0, dtype=torch.uint8, device=self._device)
+        image = image if image is not None and image.device != self._device else None
+        self._intake.space = buffers.Space((nothing, nothing), image)
+        if not self._asleep:
+            self._asleep = True
+            with (
+                torch.inference_mode()
+            ):  # or the empty step that follows a cancel would write these to freed memory
+                for _ in range(self._worker.parallel_config.pipeline_parallel_size):
+                    self._worker.model_runner.update_pp_decode_requests()
+            try:
+                self._worker.sleep(_KEEP_WEIGHTS_ON_THE_HOST)
+            except (
+                AssertionError
+            ) as error:  # its last check, which a trainer that allocates meanwhile can fail
+                if "Memory usage increased" not in str(error):
+                    raise
+
+    def take(self, everything: bool) -> None:
+        """The weights and buffers, or with `everything` the staging copy and KV cache too. `free` after an error."""
+        cache = getattr(self._worker.model_runner, "extensible_kv_cache", None)
+        blocks, self._asleep = cache and cache.num_committed_blocks, False
+        try:
+            self._worker.wake_up(["weights"])
+            space = self._intake.space
+            if not len(space.buffers[0]) or (everything and space.image is None):
+                self._intake.space = self._reserve(everything, space.image)
+            if everything:
+                self._worker.wake_up(["kv_cache"])
+        except (RuntimeError, MemoryError, OSError) as error:
+            if cache is not None:  # it forgets its size before it tries to map it
+                cache.num_committed_blocks = blocks
+            raise SyncError(self._explain(error, everything), "wake", self._intake.name) from None
+
+    def _explain(self, error: Exception, everything: bool) -> str:
+        room = ""
+        with contextlib.suppress(RuntimeError):
+            if self._device.type == "cuda":
+                free, total = torch.cuda.mem_get_info(self._device)
+                room = f", with {free / 2**30:.1f} of {total / 2**30:.1f} GiB left"
+        return (
+            f"found no memory for its weights{' and KV cache' if everything else ''} ({plain_cause(error)}{room}). "
+            "The engines sleep on, and no request is lost: free the trainer's memory, for example with "
+            "torch.cuda.empty_cache(), and try again"
+        )

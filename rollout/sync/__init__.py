@@ -1,1 +1,0 @@
-"""A weight sync. Start reading at `coordinator`. The other parties are `trainer`, `engine` and `worker`."""

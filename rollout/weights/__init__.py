@@ -1,0 +1,1 @@
+"""Moving tensors from trainer ranks to engine ranks. It has no Ray, vLLM, engine or controller code."""

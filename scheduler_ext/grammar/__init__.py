@@ -1,0 +1,1 @@
+"""Guards around vLLM's structured outputs."""

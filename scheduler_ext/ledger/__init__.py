@@ -1,0 +1,1 @@
+"""The running check that no token is lost, repeated or stamped with a wrong version."""

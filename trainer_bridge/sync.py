@@ -1,0 +1,334 @@
+"""The trainer's side of one sync: get a plan, seal, join, send, and wait for the commit.
+
+Every rank that sends runs this code together. Only the first talks to the controller.
+"""
+
+from __future__ import annotations
+
+import concurrent.futures
+import contextlib
+import itertools
+import logging
+import operator
+import time
+import uuid
+from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
+from typing import Any
+
+import ray
+
+from rollout import cluster
+from rollout.config import SyncConfig
+from rollout.controller.actor import Controller
+from rollout.controller.bridges import this_process
+from rollout.controller.handle import ControllerHandle
+from rollout.errors import SENDER, RolloutError, SyncError, one_line
+from rollout.protocol.messages import Delivery, EnginesLost, SyncOutcome, SyncPlan, SyncRequest
+from rollout.types import SyncReport
+from rollout.weights import kept_copy
+from rollout.weights.kept_writer import KeptWriter
+from rollout.weights.sender import Base, Shipper, Supply
+from rollout.weights.sharding import Shares
+from rollout.weights.transports.rendezvous import Hub
+from rollout.weights.transports.sender import Sender
+
+log = logging.getLogger(__name__)
+_WRITE_BYTES = 4 << 20
+
+
+class Steering:
+    """While it is used, the controller hears that the trainer lives, and says which engines have failed."""
+
+    def __init__(self, controller: ControllerHandle, bridge: str, key: str) -> None:
+        self._controller, self._bridge, self.key = controller, bridge, key
+        self._losses: Mapping[str, SyncError] = {}
+        self._asking: Future[dict[str, SyncError]] | None = None
+        self._announced: Future[list[str]] | None = None
+
+    def begin(self, request: SyncRequest) -> SyncPlan:
+        """It waits while the version is pinned. A pin ends with its client, so that is no endless wait."""
+        while (plan := self._controller.call(Controller.begin, self._bridge, request)) is None:
+            pass
+        return plan
+
+    def check(self) -> Mapping[str, SyncError]:
+        """The engines that have failed. It does not block, and raises if the sync has been given up."""
+        if self._asking is not None and self._asking.done():
+            self._losses, self._asking = self._controller.result(self._asking, "losses"), None
+        if self._asking is None:
+            self._asking = self._controller.start(
+                Controller.losses, self._bridge, self.key, list(self._losses)
+            )
+        return self._losses
+
+    def join(self, invitations: dict[str, dict[str, Any]]) -> None:
+        self._controller.call(Controller.join, self._bridge, self.key, invitations)
+
+    def reserve(self) -> list[str]:
+        return self._controller.call(Controller.reserve, self._bridge, self.key)
+
+    def transfer(self, direct: bool, planned: list[str]) -> list[str]:
+        """The engines to send to. Only a direct push changes them, so any other does not wait for the answer."""
+        if direct:
+            return self._controller.call(Controller.transfer, self._bridge, self.key, True)
+        self._announced = self._controller.start(Controller.transfer, self._bridge, self.key, False)
+        return planned
+
+    def finish(self, delivery: Delivery) -> SyncOutcome:
+        if self._announced is not None:  # Ray does not keep the order of calls
+            self._controller.result(self._announced, "transfer")
+        return self._controller.call(Controller.finish, self._bridge, self.key, delivery)
+
+    def abandon(self, error: BaseException) -> None:
+        ours = error if isinstance(error, SyncError) else SyncError(one_line(error), "transfer", SENDER)
+        with contextlib.suppress(RolloutError):
+            self._controller.start(Controller.abandon, self.key, ours.cause, ours.phase, ours.peer)
+
+
+class SyncClient:
+    """Runs a bridge's syncs on one rank. On the first, `attach` fences out the service's earlier bridge."""
+
+    def __init__(self, shares: Shares, defaults: SyncConfig) -> None:
+        self.shares, self._defaults = shares, defaults
+        self._id, self._count = uuid.uuid4().hex[:12], itertools.count()
+        self._controller: ControllerHandle | None = None
+        self._steering: Steering | None = None
+        self._hub: Hub | None = None
+        self._sender: Sender | None = None
+        self._shipper: Shipper | None = None
+        self._writer: KeptWriter | None = None
+        self._situation: object = None
+
+    def attach(self, controller: ControllerHandle, force: bool = True) -> None:
+        controller.call(Controller.attach, self._id, this_process(), force)
+        self._controller = controller
+
+    def push(self, supply: Supply, options: SyncConfig, step: int | None, began: float) -> SyncReport:
+        self._phases, self._since = dict[str, float](), began
+        try:
+            self._prepare(supply, options)
+            self._lap("check")
+            try:
+                report = self._attempt(supply, options, step, began)
+            except SyncError as error:
+                # The next try is a full push, since this one has left no base.
+                if not (isinstance(error, EnginesLost) or (self._is_delta and error.phase == "verify")):
+                    raise
+                log.warning("%s; trying again", error)
+                report = self._attempt(supply, options, step, began)
+        except BaseException as error:
+            if self._controller is not None:
+                log.warning("%s (step %s)", one_line(error), step)
+            raise
+        if self._controller is not None:
+            self._controller.start(Controller.record_sync, report.paused_s, dict(report.phases))
+            log.info(
+                "sync to version %d (step %s): %s over %s in %.3f s, paused for %.3f s, %d tokens to recompute",
+                *(report.version, step, report.mode, report.transport),
+                *(report.total_s, report.paused_s, report.recomputed_tokens),
+            )
+        return report
+
+    def close(self) -> None:
+        """Wait for the kept copy, and leave the groups. A controller that is slow or gone is not waited for."""
+        self._disconnect()
+        if self._controller is not None:
+            with contextlib.suppress(RolloutError):
+                concurrent.futures.wait([self._controller.start(Controller.detach, self._id)], timeout=2)
+
+    def _prepare(self, supply: Supply, options: SyncConfig) -> None:
+        """Plan the route at the first sync, and again if the trainer has resharded or moved its weights.
+
+        A rank that has lost the hub starts anew too.
+        """
+        team, situation = supply.team, (supply.holdings, supply.uuids)
+        planned = self._shipper is not None and self._situation == situation
+        connected = self._sender is not None and not self._sender.store.connection.broken
+        if all(team.gather(lambda: planned and connected)):
+            return
+
+        def host() -> Any:
+            self._hub = Hub(ray.util.get_node_ip_address())
+            return self._hub.address
+
+        def plan() -> None:
+            self._sender = Sender(address, team.rank, team.size, supply.device, options.timeout_s)
+            shadowed = options.keep or self._defaults.delta
+            self._shipper = Shipper(self.shares, supply, self._sender, options.bucket_bytes, shadowed)
+
+        self._disconnect()
+        address, self._situation = team.decide(host), situation
+        team.gather(plan)
+        self._machines = team.gather(cluster.memory_domain)
+
+    def _attempt(self, supply: Supply, options: SyncConfig, step: int | None, began: float) -> SyncReport:
+        team, shipper, sender = supply.team, self._shipper, self._sender
+        assert shipper is not None and sender is not None
+        self._is_delta = False
+        try:
+            key, plan, writing = team.decide(lambda: self._begin(supply, options, step))
+            direct = plan.mode == "direct" and bool(plan.engines)
+            self._make_way(supply, direct, writing)
+            with supply.open_pass() as blocks:
+                based = options.delta and plan.engines and shipper.base and shipper.base.key == plan.base
+                shipper.begin(supply, blocks)
+                self._is_delta = bool(based) and shipper.scan(plan.cramped, self._check)
+                direct &= not self._is_delta
+                if direct and not supply.views and shipper.outbox.shadow is not None:
+                    shipper.outbox.pack_all(self._check)  # finds any NaN before the pause
+                self._lap("seal")
+                self._join(supply, plan, key)
+                self._lap("join")
+                engines = team.decide(lambda: self._lead.transfer(direct, plan.engines))
+                sums, failures = shipper.send(key, engines, direct, self._check)
+            if not plan.engines:
+                self._keep_now(supply, key)
+            self._lap("transfer")
+
+            def finish() -> tuple[SyncOutcome, str, int]:
+                manifest = None if sums is None else self.shares.manifest(sums, supply.specs)
+                outcome = self._lead.finish(Delivery(manifest, failures))
+                assert manifest is not None  # or the controller would have raised
+                return outcome, manifest.digest, manifest.nbytes
+
+            outcome, digest, nbytes = team.decide(finish)
+        except BaseException as error:
+            sender.drop(sender.links)
+            shipper.base = None
+            if self._steering is not None:
+                self._steering.abandon(error)
+            raise
+        if (
+            plan.asleep
+        ):  # the next sleep would end the groups anyway, and their buffers are in the engines' way
+            sender.drop(sender.links)
+        assert sums is not None
+        shipper.base = Base(key, sums) if shipper.outbox.shadow is not None else None
+        if plan.engines:
+            self._keep(key, outcome.kept)
+        if direct:  # its wait for the engines to catch up came before the transfer
+            self._phases["transfer"] -= outcome.phases.get("catch_up", 0)
+        phases, total_s = team.decide(lambda: (self._phases | outcome.phases, time.perf_counter() - began))
+        return SyncReport(
+            version=plan.version,
+            mode=plan.mode,
+            transport=plan.transport,
+            paused_s=outcome.paused_s,
+            total_s=total_s,
+            nbytes=nbytes,
+            digest=digest,
+            phases=phases,
+            clear_cache=options.clear_cache,
+            rolling=options.rolling,
+            step=step,
+            lost_engines=tuple(outcome.lost_engines),
+            recomputed_tokens=outcome.recomputed_tokens,
+            sent_bytes=shipper.nbytes if plan.engines else 0,
+        )
+
+    def _begin(self, supply: Supply, options: SyncConfig, step: int | None) -> tuple[str, SyncPlan, bool]:
+        assert self._controller is not None and self._sender is not None
+        key = f"{self._id}-{next(self._count)}"
+        self._steering = Steering(self._controller, self._id, key)
+        links: dict[str, str] = {
+            engine: link.channel.transport for engine, link in self._sender.links.items()
+        }
+        flags = options.mode, options.clear_cache, options.rolling
+        plan = self._steering.begin(
+            SyncRequest(key, *flags, supply.uuids, links, as_label(step), self._machines)
+        )
+        return key, plan, self._writer is not None and self._writer.running
+
+    def _make_way(self, supply: Supply, direct: bool, writing: bool) -> None:
+        """Free the shadow. Weights with a NaN must cost neither a pause nor the last version's kept copy."""
+        shipper, writer = self._shipper, self._writer
+        assert shipper is not None
+
+        def test_and_wait() -> None:
+            if supply.views or (direct and shipper.outbox.shadow is None):
+                shipper.refuse_unless_finite(supply, self._check)
+            if direct and writer is not None:  # the copy is what mends the engines if this push fails
+                writer.wait(self._check)
+
+        if direct or writing:
+            supply.team.gather(test_and_wait)
+        if writer is not None:
+            writer.cancel()
+
+    def _join(self, supply: Supply, plan: SyncPlan, key: str) -> None:
+        team, sender = supply.team, self._sender
+        assert sender is not None
+        sender.drop(sender.links.keys() - set(plan.engines))
+
+        def invite() -> dict[str, dict[str, Any]]:
+            names = {e: [f"{e} rank {rank}" for rank in range(self.shares.ranks)] for e in plan.unlinked}
+            return {
+                engine: sender.invite(engine, ranks, plan.transport, key) for engine, ranks in names.items()
+            }
+
+        if plan.unlinked:
+            invitations = team.gather(invite)[0]
+            team.decide(lambda: self._lead.join(invitations))
+            team.gather(lambda: sender.connect(plan.unlinked, self._check))
+
+    def _keep(self, key: str, paths: list[str]) -> None:
+        """Start to write the shadow to this rank's file."""
+        shipper, sender = self._shipper, self._sender
+        assert shipper is not None and sender is not None
+        if not paths or (shadow := shipper.outbox.shadow) is None:
+            return
+
+        def writes() -> Iterator[tuple[int, bytes | memoryview]]:
+            schedule = shipper.outbox.schedule.encode()
+            yield from kept_copy.writes(shadow.numpy().data, schedule, self.shares.fingerprint, _WRITE_BYTES)
+
+        def upload(part: int, offset: int, data: bytes) -> None:
+            assert self._controller is not None
+            self._controller.call(Controller.write_kept, key, part, offset, data)
+
+        mailboxes = (sender.store if sender.senders == 1 else sender.store.clone()).within(f"kept/{key}")
+        self._writer = KeptWriter(paths, sender.rank, writes(), mailboxes, upload, self._defaults.timeout_s)
+
+    def _keep_now(self, supply: Supply, key: str) -> None:
+        """With no engine to hold the weights, the commit waits for the kept copy."""
+
+        def write() -> None:
+            self._keep(key, paths)
+            assert self._writer is not None
+            self._writer.wait(self._check)
+            if self._writer.failure is not None:
+                raise self._writer.failure
+
+        paths = supply.team.decide(lambda: self._lead.reserve())
+        supply.team.gather(write)
+
+    def _disconnect(self) -> None:
+        if self._sender is not None:
+            self._sender.drop(self._sender.links)
+        if self._writer is not None:
+            self._writer.wait()
+        if self._hub is not None:
+            self._hub.close()
+        self._hub = self._sender = self._shipper = self._writer = None
+
+    @property
+    def _lead(self) -> Steering:
+        assert self._steering is not None
+        return self._steering
+
+    def _check(self) -> Mapping[str, SyncError]:
+        return {} if self._steering is None else self._steering.check()
+
+    def _lap(self, phase: str) -> None:
+        now = time.perf_counter()
+        self._phases[phase], self._since = self._phases.get(phase, 0) + now - self._since, now
+
+
+def as_label(step: Any) -> int | None:
+    """`step` only labels a sync, so one that is no integer is left out of the status, and is not an error."""
+    try:
+        number = operator.index(step)
+    except TypeError:
+        return None
+    return number if abs(number) < 2**63 else None

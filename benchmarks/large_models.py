@@ -21,11 +21,11 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from rollout import ServiceConfig
 from rollout.models.headers import read_layout
 from rollout.sources import WeightSource
-from rollout.weights.plan import Holding
-from rollout.weights.sharding import Box, Shares, rects_of
+from rollout.weights.plan import SourceSlice
+from rollout.weights.sharding import Box, EngineSharding, rects_of
 from tests import tiny, trainers
 from tests.rehearsal import on_cuda, pretend
-from trainer_bridge.supplier import held_boxes
+from trainer_bridge.shard_reader import held_boxes
 
 _SHARED = {"num_attention_heads": 64, "head_dim": 128, "tie_word_embeddings": False, "dtype": "bfloat16"}
 MODELS: dict[str, dict[str, Any]] = {
@@ -81,7 +81,9 @@ def engine_rank(folder: str, rank: int, ranks: int) -> tuple[dict[str, list[Box]
     return plan.wanted(), len(plan.unplanned()), time.perf_counter() - began
 
 
-def trainer_rank(folder: str, shares: Shares, rank: int, ranks: int) -> tuple[list[Holding], float, float]:
+def trainer_rank(
+    folder: str, sharding: EngineSharding, rank: int, ranks: int
+) -> tuple[list[SourceSlice], float, float]:
     """What the rank holds under FSDP2, and the bridge's seconds to find that, and to read it in each sync."""
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
@@ -91,9 +93,11 @@ def trainer_rank(folder: str, shares: Shares, rank: int, ranks: int) -> tuple[li
         model.to_empty(device="cpu")
         source, began = WeightSource(model, read_layout(folder, "bfloat16")), time.perf_counter()
         source.check()
-        boxes = held_boxes(source, shares, rank == 0)
+        boxes = held_boxes(source, sharding, rank == 0)
         held = [
-            Holding(index, rect) for index, box in boxes for rect in rects_of(box, shares.specs[index].shape)
+            SourceSlice(index, rect)
+            for index, box in boxes
+            for rect in rects_of(box, sharding.specs[index].shape)
         ]
         found = time.perf_counter()
         source.check()

@@ -14,8 +14,8 @@ from benchmarks.common import judged, spread
 from rollout.config import SyncConfig
 from rollout.models.headers import read_layout
 from rollout.protocol.manifest import nbytes_of
-from rollout.weights.plan import plan_route
-from rollout.weights.sharding import Shares
+from rollout.weights.plan import plan_transfer
+from rollout.weights.sharding import EngineSharding
 from tests.rehearsal import pretend
 
 SENDERS, ENGINES, RANKS = 32, 4, 8
@@ -26,24 +26,24 @@ def plan(root: Path, settings: dict[str, Any], cuda: Executor) -> dict[str, Any]
     large_models.write_hollow_checkpoint(Path(folder), settings)
     asked = [cuda.submit(pretend.call, large_models.engine_rank, folder, r, ranks) for r in range(ranks)]
     wanted, unplanned, engine_s = zip(*(each.result() for each in asked), strict=True)
-    shares = Shares.divide(read_layout(folder, "bfloat16").tensors, wanted)
-    holdings, survey_s, _ = zip(
-        *(large_models.trainer_rank(folder, shares, rank, senders) for rank in range(senders)), strict=True
+    sharding = EngineSharding.divide(read_layout(folder, "bfloat16").tensors, wanted)
+    source_slices, survey_s, _ = zip(
+        *(large_models.trainer_rank(folder, sharding, rank, senders) for rank in range(senders)), strict=True
     )
     began = time.perf_counter()
-    route = plan_route(shares, holdings, SyncConfig().bucket_bytes)
+    route = plan_transfer(sharding, source_slices, SyncConfig().bucket_bytes)
     seconds = {
         "engine_rank": max(engine_s),
         "trainer_survey": max(survey_s),
         "route": time.perf_counter() - began,
     }
-    total = sum(map(nbytes_of, shares.specs))
-    if any(each.nbytes < shares.nbytes(rank) for rank, each in enumerate(route.receivers)):
+    total = sum(map(nbytes_of, sharding.specs))
+    if any(each.nbytes < sharding.nbytes(rank) for rank, each in enumerate(route.receivers)):
         raise RuntimeError("the route does not bring each rank its whole share")
     sent, received = (max(each.nbytes for each in side) for side in route)
     return {
         "bytes": total,
-        "tensors": len(shares.specs),
+        "tensors": len(sharding.specs),
         "tensors_without_a_planned_load": max(unplanned),
         "rounds": len(route.senders[0].rounds),
         "most_sent_bytes": ENGINES * sent,

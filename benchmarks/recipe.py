@@ -31,27 +31,27 @@ def scratch(sizes: list[int], device: Any) -> list[Any]:
 class Broadcaster:
     """One rank of a group of the baseline's own, in which the trainer broadcasts to every rank of every engine."""
 
-    def __init__(self, hub: Any, transport: Any, rank: int, size: int, device: Any) -> None:
+    def __init__(self, server: Any, transport: Any, rank: int, size: int, device: Any) -> None:
         import torch.distributed as dist
 
-        from rollout.weights.transports.group import Channel
-        from rollout.weights.transports.rendezvous import Address, Store
+        from rollout.weights.transports.group import TransferGroup
+        from rollout.weights.transports.rendezvous import Address, RendezvousStore
 
-        self._store = store = Store.connect(Address(*hub), _TIMEOUT_S).within("baseline")
+        self._store = store = RendezvousStore.connect(Address(*server), _TIMEOUT_S).within("baseline")
         if transport == "nccl":
             self._group = dist.ProcessGroupNCCL(store, rank, size, dist.ProcessGroupNCCL.Options())
             self._group.eager_connect_single_device(device)
         else:
-            channel = Channel(transport, rank, 1, size, device, _TIMEOUT_S)
-            channel.open(store, store.connection.local_host)
-            self._group = channel._group
+            group = TransferGroup(transport, rank, 1, size, device, _TIMEOUT_S)
+            group.open(store, store.connection.local_host)
+            self._group = group._group
 
     def broadcast(self, tensor: Any) -> Any:
         return self._group.broadcast(tensor, 0)
 
 
-def _join(worker: Any, hub: Any, transport: str, first_rank: int, size: int) -> None:
-    worker.baseline = Broadcaster(hub, transport, first_rank + worker.rank, size, worker.device)
+def _join(worker: Any, server: Any, transport: str, first_rank: int, size: int) -> None:
+    worker.baseline = Broadcaster(server, transport, first_rank + worker.rank, size, worker.device)
 
 
 def _receive_and_load(worker: Any, specs: list[Any]) -> None:
@@ -70,7 +70,7 @@ def _receive_and_load(worker: Any, specs: list[Any]) -> None:
 
 
 def _post_raw(worker: Any, sizes: list[int]) -> None:
-    buffer = worker.weight_transfer_engine.intake.space.buffers[0]
+    buffer = worker.weight_transfer_engine.receiver.space.buffers[0]
     worker.raw_broadcasts = [worker.baseline.broadcast(buffer[:size]) for size in sizes]
 
 
@@ -95,8 +95,8 @@ class RecipeEngine(EngineActor):
         )
         return super().build()
 
-    async def join_baseline(self, hub: Any, transport: str, first_rank: int, size: int) -> None:
-        await self.core.llm.collective_rpc(_join, args=(hub, transport, first_rank, size))
+    async def join_baseline(self, server: Any, transport: str, first_rank: int, size: int) -> None:
+        await self.core.llm.collective_rpc(_join, args=(server, transport, first_rank, size))
 
     async def recipe(self, specs: list[Any], clear_cache: bool) -> float:
         """Timed as the product is, from the end of the pause call to the end of the resume call."""

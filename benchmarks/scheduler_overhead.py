@@ -93,7 +93,7 @@ class _Load:
         return testify(ModelRunnerOutput(ids, rows, logprobs), self._inputs(scheduled, rows))
 
     def _inputs(self, scheduled: Any, rows: list[list[int]]) -> Inputs:
-        """What a sound worker's witness would report."""
+        """What a healthy worker's `InputRecorder` would report."""
         for request_id in scheduled.finished_req_ids:
             self._contexts.pop(request_id, None)
         for new in scheduled.scheduled_new_reqs:
@@ -110,7 +110,7 @@ class _Load:
 
 
 def _engine(folder: str) -> Any:
-    """An engine on a toy model, only to lend the schedulers its resolved configuration."""
+    """An engine on a toy model, only to give the schedulers its resolved configuration."""
     from transformers import LlamaConfig
     from vllm import EngineArgs, LLMEngine
 

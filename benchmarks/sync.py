@@ -20,7 +20,7 @@ from rollout.client.client import service_info
 from rollout.cluster import family
 from rollout.controller.actor import Controller
 from rollout.protocol.calls import call
-from rollout.weights.transports.rendezvous import Hub
+from rollout.weights.transports.rendezvous import RendezvousServer
 from trainer_bridge import TrainerBridge
 
 _LOAD, _CONTEXT = 4, 64
@@ -36,9 +36,9 @@ class _Bench:
         self.transport = first.transport
         self.nbytes, self.bucket_bytes = first.nbytes, service.config.sync.bucket_bytes
         self.device = next(self.model.parameters()).device
-        self._hub, ranks = Hub(ray.util.get_node_ip_address()), service.config.ranks
+        self._rendezvous, ranks = RendezvousServer(ray.util.get_node_ip_address()), service.config.ranks
         usual = "nccl" if first.transport == "nccl" else "gloo"
-        group, size = (list(self._hub.address), usual), 1 + self.engines * ranks
+        group, size = (list(self._rendezvous.address), usual), 1 + self.engines * ranks
         routes = self.controller.call(Controller.watch, None).engines.values()
         joins = [
             call(r.handle, RecipeEngine.join_baseline, *group, 1 + i * ranks, size)

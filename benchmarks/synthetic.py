@@ -29,7 +29,7 @@ from rollout.models.layout import TensorSpec
 from rollout.protocol.manifest import WeightManifest
 from rollout.protocol.messages import Delivery, SyncRequest
 from rollout.protocol.outputs import OutputBatch
-from trainer_bridge.sync import Steering
+from trainer_bridge.sync import SyncSession
 
 
 def _request_cost(client: RolloutClient, count: int = 8192) -> float:
@@ -41,16 +41,16 @@ def _request_cost(client: RolloutClient, count: int = 8192) -> float:
 
 def _sync_cost(client: RolloutClient, syncs: int = 10) -> float:
     """Milliseconds for the control steps of a staged sync, with nothing on the wire."""
-    controller, links, times = service_info(client).controller, dict[str, str](), []
+    controller, endpoints, times = service_info(client).controller, dict[str, str](), []
     controller.call(Controller.attach, "bench")
     for _ in range(syncs):
         manifest = WeightManifest.of({TensorSpec("w", (1,), "float32"): time.perf_counter_ns()})
-        steering, began = Steering(controller, "bench", uuid.uuid4().hex), time.perf_counter()
-        plan = steering.begin(SyncRequest(steering.key, "staged", True, False, [None], links))
+        session, began = SyncSession(controller, "bench", uuid.uuid4().hex), time.perf_counter()
+        plan = session.begin(SyncRequest(session.key, "staged", True, False, [None], endpoints))
         if plan.unlinked:
-            steering.join({engine: {"transport": "gloo"} for engine in plan.unlinked})
-        links = dict.fromkeys(steering.transfer(False, plan.engines), "gloo")
-        steering.finish(Delivery(manifest, {}))
+            session.join({engine: {"transport": "gloo"} for engine in plan.unlinked})
+        endpoints = dict.fromkeys(session.transfer(False, plan.engines), "gloo")
+        session.finish(Delivery(manifest, {}))
         times.append(time.perf_counter() - began)
     return statistics.median(times) * 1e3
 

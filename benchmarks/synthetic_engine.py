@@ -13,7 +13,7 @@ from rollout.models.layout import Layout
 from rollout.protocol.columns import TokenColumns
 from rollout.protocol.messages import Digests, EngineRequest, ModelInfo
 from rollout.protocol.outputs import OutputBatch
-from scheduler_ext.ledger.steps import seal_output
+from scheduler_ext.ledger.steps import hash_output
 from scheduler_ext.protocol import make_receipt
 
 BATCH = 256
@@ -59,11 +59,11 @@ class _Core:
         return TokenColumns([_TOKEN] * count, [-1.0] * count, [self._version] * count, [-1.0] * count)
 
     def _end(self, name: str, count: int, finish: str) -> None:
-        """Only the sum of the seals is ever checked, so the last token brings all of it."""
+        """Only the sum of the hashes is ever checked, so the last token brings all of it."""
         request, versions = self._left.pop(name)
         tokens = array("i", [_TOKEN]) * len(versions)
         note = {"finish": finish, "receipt": make_receipt(tokens)}
-        self._deliver(name, self._columns(count), note, [seal_output(request.prompt_ids, tokens, versions)])
+        self._deliver(name, self._columns(count), note, [hash_output(request.prompt_ids, tokens, versions)])
 
     async def prepare(self, request: EngineRequest) -> EngineRequest:
         return request
@@ -85,7 +85,7 @@ class _Core:
         self._version = version
 
     async def start(self) -> dict[str, Any]:
-        return {"staging": "host", "uuids": [None], "shares": b"none"}
+        return {"staging": "host", "uuids": [None], "sharding": b"none"}
 
     async def read_back(self, _: Any) -> Digests:
         return Digests("0" * 32, "0" * 32)

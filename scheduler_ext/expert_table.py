@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from scheduler_ext.ledger.steps import Inputs, Step
+from scheduler_ext.ledger.steps import Inputs, LedgerStep
 from scheduler_ext.protocol import ROUTED, ROUTING_SHAPE
 
 Experts = NDArray[np.integer[Any]]
@@ -56,7 +56,7 @@ class RoutingTable:
     def forget(self, request_id: str) -> None:
         self._contexts.pop(request_id, None)
 
-    def attach(self, outputs: Iterable[Any], step: Step, inputs: Inputs) -> None:
+    def attach(self, outputs: Iterable[Any], step: LedgerStep, inputs: Inputs) -> None:
         """Give each output the rows up to the one that sampled its last token. Rejected drafts' are left out."""
         starts, lengths = inputs.starts.tolist(), step.lengths.tolist()
         firsts = inputs.positions[inputs.starts[:-1]].tolist()

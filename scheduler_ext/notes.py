@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from scheduler_ext.ledger.steps import Step
+from scheduler_ext.ledger.steps import LedgerStep
 from scheduler_ext.protocol import LOGPROBS, RESUME, STALE_KV, Cause
 
-CAUSE = (
+NONFINITE_LOGITS = (
     "the model's logits are NaN or infinite: its activations overflowed, as they do once training diverges "
     "or a weight is far too large"
 )
@@ -73,7 +73,8 @@ class Notes:
 def attach(outputs: Iterable[Any], request_ids: Sequence[str], scores: Any) -> None:
     """`scores` is the step's `LogprobsLists`, whose first column is the sampled token's.
 
-    An output whose tokens are not the ones that were scored gets no logprobs.
+    An output whose tokens are not the ones that were scored gets no logprobs. vLLM's own logprobs of an output are
+    small arrays, which cost a dozen Python calls a token to slice, encode and decode.
     """
     scored, logprobs = scores.logprob_token_ids[:, 0].tolist(), scores.logprobs[:, 0].tolist()
     starts = dict(zip(request_ids, scores.cu_num_generated_tokens or range(len(scored)), strict=False))
@@ -86,7 +87,7 @@ def attach(outputs: Iterable[Any], request_ids: Sequence[str], scores: Any) -> N
                 output.kv_transfer_params = note | other if (other := output.kv_transfer_params) else note
 
 
-def beside_seals(step: Step, scores: Any) -> bytes:
+def packed_logprobs(step: LedgerStep, scores: Any) -> bytes:
     """A float32 for each token that the step sampled, or NaN where the worker scored another token."""
     starts = np.array(scores.cu_num_generated_tokens or range(len(step.sizes)))[: len(step.sizes)]
     rows = np.repeat(starts + step.sizes - step.ends, step.sizes) + np.arange(len(step.sampled))
@@ -103,7 +104,9 @@ def attach_details(outputs: Iterable[Any], details: Any) -> None:
 
 
 def withhold(request_ids: Sequence[str], sampled: Sequence[list[int]], scores: Any) -> list[str]:
-    """Cut each frame, in place, before its first such token. Returns the requests whose frames were cut.
+    """Cut each frame, in place, before its first token that was drawn from NaN or infinite logits.
+
+    Returns the requests whose frames were cut.
 
     `scores` is the step's `LogprobsLists`, whose first column is the sampled token's.
     """

@@ -6,11 +6,11 @@ Notes ride in `EngineCoreOutput.kv_transfer_params`, so they arrive in order wit
     {"stale_kv": True}              first tokens that attended to KV from older weights
     {"adapter": [3, "c0ffee"]}      first tokens under a version of the request's adapter, with its digest
     {"receipt": {"tokens": b"...", "error": None, "index": None, "versions": [[0, 3]]}}     on every final output
-    {"logprobs": [-0.7]}            with `FLAT_LOGPROBS` and no witness, on every output that has tokens
-    {"untruncated": [-0.9], "top_logprobs": [[[7]], [[-0.9]]], "kept": [b"..."]}     as `WANTED` asks, with a witness
+    {"logprobs": [-0.7]}            with `FLAT_LOGPROBS` and no recorded inputs, on every output that has tokens
+    {"untruncated": [-0.9], "top_logprobs": [[[7]], [[-0.9]]], "kept": [b"..."]}     as `WANTED` asks
     {"routed": [12, b"..."]}        with `ROUTING`, the experts of the positions from 12 on that sampled these tokens
     {"routing_shape": [48, 8, "|u1"]}     with a context's `routed`, which starts at 0: a row's layers, k and dtype
-    {"seals": [["id"], b"...", b"..."]}     with a witness in the workers, on a step's first output
+    {"seals": [["id"], b"...", b"..."]}     if the workers record inputs, on a step's first output
 """
 
 from __future__ import annotations
@@ -25,8 +25,8 @@ STALE_KV = "stale_kv"
 RECEIPT = "receipt"
 ADAPTER = "adapter"
 LOGPROBS = "logprobs"
-SEALS = "seals"
-"""The step's request ids, where each one's seals start, and the seal of each sampled token. Both are int64.
+TOKEN_HASHES = "seals"
+"""The step's request ids, where each one's hashes start, and the hash of each sampled token. Both are int64.
 With `FLAT_LOGPROBS` those tokens' logprobs follow, as float32."""
 
 UNTRUNCATED = "untruncated"
@@ -66,7 +66,7 @@ GAUGES = ("running", "waiting", "kv_usage", "recomputing")
 """The entries of `rollout_stats` that are levels. All the others are totals."""
 
 NO_VERSION = -2
-"""What a worker's witness says while its weights are not whole. No token can rightly be stamped with this."""
+"""What a worker's `InputRecorder` says while its weights are not whole. No token can rightly be stamped with this."""
 
 Cause = Literal["pause", "preemption"]
 
@@ -80,7 +80,10 @@ class Receipt(TypedDict):
     index: int | None
     """The first output token that is in doubt, where the error has a position."""
     versions: Sequence[tuple[int, int]]
-    """Each output index at which the worker's version changed, and that version. Empty without a witness."""
+    """Each output index at which the worker's version changed, and that version.
+
+    Empty unless the workers record their inputs.
+    """
 
 
 def pack_tokens(token_ids: Iterable[int]) -> bytes:

@@ -28,7 +28,7 @@ from scheduler_ext.grammar.guard import GrammarGuards
 from scheduler_ext.ledger.accepted_counts import AcceptedCounts
 from scheduler_ext.ledger.adapter_versions import AdapterVersions, Versions
 from scheduler_ext.ledger.frames import Frames
-from scheduler_ext.ledger.steps import Finding, Inputs, Ledger, Step
+from scheduler_ext.ledger.steps import Inputs, Ledger, LedgerFinding, LedgerStep
 from scheduler_ext.notes import Notes
 from scheduler_ext.preemption import Recomputation, cached_tokens
 from scheduler_ext.protocol import (
@@ -38,13 +38,13 @@ from scheduler_ext.protocol import (
     KV_REQUESTS,
     RECEIPT,
     RESUMED_TOKENS,
-    SEALS,
+    TOKEN_HASHES,
     Cause,
     Receipt,
     make_receipt,
 )
 from scheduler_ext.worker.experts import whole_context_group
-from scheduler_ext.worker.inputs import WitnessedOutput
+from scheduler_ext.worker.inputs import RecordedOutput
 
 logger = init_logger("vllm.rollout")  # vLLM prints only what is logged under its own name
 
@@ -130,7 +130,7 @@ class RolloutScheduler(Scheduler):
         self._recomputation = Recomputation()
         self._routing: RoutingTable | None = None
         self._routed_group = whole_context_group(self.kv_cache_config)
-        self._findings: dict[str, Finding] = {}
+        self._findings: dict[str, LedgerFinding] = {}
         self._prefill_left: dict[str, int] = {}
         self._ended: dict[str, Request] = {}  # since the last step, and still owed a receipt
         self._priorities = Counter[int]()
@@ -348,11 +348,11 @@ class RolloutScheduler(Scheduler):
         if scores is not None:
             model_runner_output.logprobs = None
         step = self._ledger.begin(model_runner_output.req_ids, model_runner_output.sampled_token_ids)
-        seals = details = inputs = None
+        token_hashes = details = inputs = None
         if self._routing and scheduler_output.kv_cache_block_copies:
             self._routing.copy_blocks(scheduler_output.kv_cache_block_copies)
-        if isinstance(model_runner_output, WitnessedOutput) and (inputs := model_runner_output.inputs):
-            seals = self._check_inputs(scheduler_output, step, inputs, flight.discarded, adapters)
+        if isinstance(model_runner_output, RecordedOutput) and (inputs := model_runner_output.inputs):
+            token_hashes = self._check_inputs(scheduler_output, step, inputs, flight.discarded, adapters)
             details = model_runner_output.details
             if model_runner_output.routing is not None:
                 self._note_routing(scheduler_output, *model_runner_output.routing)
@@ -371,30 +371,30 @@ class RolloutScheduler(Scheduler):
         if self._ended or self._notes.pending:
             self._annotate(batches, flight.number)
             self._forget_ended()
-        if scores is not None and seals is not None:
-            seals.append(notes.beside_seals(step, scores))
-        for batch in batches.values() if scores is not None and seals is None else ():
+        if scores is not None and token_hashes is not None:
+            token_hashes.append(notes.packed_logprobs(step, scores))
+        for batch in batches.values() if scores is not None and token_hashes is None else ():
             notes.attach(batch.outputs, model_runner_output.req_ids, scores)
         for batch in batches.values() if details is not None else ():
             notes.attach_details(batch.outputs, details)
-        for batch in batches.values() if seals is not None else ():
+        for batch in batches.values() if token_hashes is not None else ():
             for first in batch.outputs[:1]:
-                first.kv_transfer_params = (first.kv_transfer_params or {}) | {SEALS: seals}
+                first.kv_transfer_params = (first.kv_transfer_params or {}) | {TOKEN_HASHES: token_hashes}
         return batches
 
     def _check_inputs(
         self,
         scheduler_output: SchedulerOutput,
-        step: Step,
+        step: LedgerStep,
         inputs: Inputs,
         discarded: set[str],
         adapters: Versions,
     ) -> list[Any]:
-        """Returns the step's `SEALS` note."""
+        """Returns the step's `TOKEN_HASHES` note."""
         for new in scheduler_output.scheduled_new_reqs:
             self._ledger.admitted(new.req_id, new.num_computed_tokens)
             self._counts.forget(new.req_id)
-        findings, seals = self._ledger.check_inputs(step, inputs, discarded)
+        findings, token_hashes = self._ledger.check_inputs(step, inputs, discarded)
         causes: list[tuple[str, str]] = []
         if inputs.counts is not None:
             causes += self._counts.check(
@@ -406,10 +406,10 @@ class RolloutScheduler(Scheduler):
             )
         for request_id, cause in causes:
             done = self.requests[request_id].num_output_tokens
-            findings.append((request_id, Finding(f"ledger: before token {done}, {cause}", done)))
+            findings.append((request_id, LedgerFinding(f"ledger: before token {done}, {cause}", done)))
         for request_id, finding in findings:
             self._record(request_id, finding)
-        return [step.request_ids, (step.ends - step.sizes).tobytes(), seals.tobytes()]
+        return [step.request_ids, (step.ends - step.sizes).tobytes(), token_hashes.tobytes()]
 
     def _note_routing(self, scheduler_output: SchedulerOutput, experts: Any, slots: Any) -> None:
         cache, group = self.kv_cache_config, self._routed_group
@@ -421,7 +421,7 @@ class RolloutScheduler(Scheduler):
             if new.req_id in self.requests:
                 self._routing.admitted(new.req_id, new.block_ids[group], new.num_computed_tokens)
 
-    def _record(self, request_id: str, finding: Finding) -> None:
+    def _record(self, request_id: str, finding: LedgerFinding) -> None:
         if request_id not in self._findings:
             self._findings[request_id] = finding
             self.totals.ledger_findings += 1
@@ -436,12 +436,12 @@ class RolloutScheduler(Scheduler):
                 "the constraint allows no next token; a token in stop_token_ids is allowed only at its end"
             )
         else:
-            cause = notes.CAUSE
+            cause = notes.NONFINITE_LOGITS
             self.totals.nonfinite_logits += 1
-        finding = Finding(f"at token {position}, {cause}", position, doubts_tokens=False)
+        finding = LedgerFinding(f"at token {position}, {cause}", position, doubts_tokens=False)
         self._findings.setdefault(request.request_id, finding)
 
-    def _runs_on(self, request: Request, finding: Finding) -> bool:
+    def _runs_on(self, request: Request, finding: LedgerFinding) -> bool:
         """Whether a request that has failed may go on for now. Only a drill says yes."""
         return False
 

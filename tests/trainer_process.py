@@ -8,7 +8,7 @@ import ray
 import torch
 
 from rollout import RolloutClient, RolloutError
-from rollout.weights.transports.sender import Sender
+from rollout.weights.transports.sender import SenderGroups
 from tests import tiny
 from trainer_bridge import TrainerBridge
 
@@ -54,7 +54,7 @@ def midway(bridge, action):
             instead = action(found) if number == len(sizes) // 2 else None
             return found if instead is None else instead
 
-        Sender.send(client._sender, engines, orders, sizes, data, *rest)
+        SenderGroups.send(client._sender, engines, orders, sizes, data, *rest)
 
     def prepare_and_patch(*args):
         prepare(*args)

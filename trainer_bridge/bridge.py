@@ -25,11 +25,11 @@ from rollout.sources.snapshot import write_snapshot
 from rollout.sources.unwrap import Model
 from rollout.sources.weight import Named
 from rollout.types import SyncReport
-from rollout.weights.sender import Supply
-from rollout.weights.sharding import Shares
+from rollout.weights.sender import TrainerWeights
+from rollout.weights.sharding import EngineSharding
 from trainer_bridge.adapter import AdapterSender
 from trainer_bridge.ranks import Passes, Ranks
-from trainer_bridge.supplier import Supplier
+from trainer_bridge.shard_reader import ShardReader
 from trainer_bridge.sync import SyncClient
 
 if TYPE_CHECKING:
@@ -82,21 +82,21 @@ class TrainerBridge:
                 service.model.layout,
                 service.model.draft_layout,
                 service.model.mtp_layout,
-                service.model.shares,
+                service.model.sharding,
             )
 
         def attach() -> None:
             assert client is not None
             self._sync_client.attach(service_info(client).controller, self._fences_live_trainer)
 
-        self._defaults, layout, draft_layout, mtp_layout, shares = self._ranks.decide(describe)
+        self._defaults, layout, draft_layout, mtp_layout, sharding = self._ranks.decide(describe)
         self._adapter: AdapterSender | None = None
         if adapter is not None:
             self._adapter = AdapterSender(
                 client, model, adapter, self._ranks, group, self._fences_live_trainer
             )
             return
-        self._sync_client = SyncClient(Shares.decode(shares), self._defaults)
+        self._sync_client = SyncClient(EngineSharding.decode(sharding), self._defaults)
         self._ranks.decide(attach)
         in_head = held_head(model, layout) if mtp_layout and transform is None else None
         rest = in_head and (lambda name: not in_head(name))
@@ -113,7 +113,7 @@ class TrainerBridge:
             self._head = open_source(model, mtp_layout, group=group, only=in_head)
             if uses_mtp:
                 self._sources[DRAFT_PREFIX] = self._head
-        self._supplier = Supplier(self._sync_client.shares, self._sources, self._ranks)
+        self._reader = ShardReader(self._sync_client.sharding, self._sources, self._ranks)
         self._merge_loss = MergeLossReporter(source.rounding for source in self._sources.values())
 
     def sync(
@@ -140,8 +140,8 @@ class TrainerBridge:
             settings["rolling"] = False
         options = SyncConfig(**settings)
 
-        def push(supply: Supply) -> SyncReport:
-            return self._merge_loss.add_to(self._sync_client.push(supply, options, step, began))
+        def push(weights: TrainerWeights) -> SyncReport:
+            return self._merge_loss.add_to(self._sync_client.push(weights, options, step, began))
 
         def check() -> None:
             self._check()
@@ -152,7 +152,7 @@ class TrainerBridge:
             self._ranks.gather(check)
             if self._adapter:
                 return self._adapter.push(options.clear_cache, step, began)
-            return self._supplier.run(push)
+            return self._reader.run(push)
 
     def snapshot(self, path: str | os.PathLike[str]) -> None:
         """Write the model's present weights, as an engine would get them, to a checkpoint folder.
@@ -211,7 +211,7 @@ class TrainerBridge:
             return
         for source in self._sources.values():
             source.check()
-        if self._supplier.sharded and not self._grouped and dist.get_world_size() > 1:
+        if self._reader.sharded and not self._grouped and dist.get_world_size() > 1:
             raise InputError("the model is sharded: pass `group=` and call the bridge on every rank")
 
 

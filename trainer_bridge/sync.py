@@ -28,16 +28,16 @@ from rollout.protocol.messages import Delivery, EnginesLost, SyncOutcome, SyncPl
 from rollout.types import SyncReport
 from rollout.weights import kept_copy
 from rollout.weights.kept_writer import KeptWriter
-from rollout.weights.sender import Base, Shipper, Supply
-from rollout.weights.sharding import Shares
-from rollout.weights.transports.rendezvous import Hub
-from rollout.weights.transports.sender import Sender
+from rollout.weights.sender import Base, TrainerWeights, WeightSender
+from rollout.weights.sharding import EngineSharding
+from rollout.weights.transports.rendezvous import RendezvousServer
+from rollout.weights.transports.sender import SenderGroups
 
 log = logging.getLogger(__name__)
 _WRITE_BYTES = 4 << 20
 
 
-class Steering:
+class SyncSession:
     """While it is used, the controller hears that the trainer lives, and says which engines have failed."""
 
     def __init__(self, controller: ControllerHandle, bridge: str, key: str) -> None:
@@ -89,14 +89,14 @@ class Steering:
 class SyncClient:
     """Runs a bridge's syncs on one rank. On the first, `attach` fences out the service's earlier bridge."""
 
-    def __init__(self, shares: Shares, defaults: SyncConfig) -> None:
-        self.shares, self._defaults = shares, defaults
+    def __init__(self, sharding: EngineSharding, defaults: SyncConfig) -> None:
+        self.sharding, self._defaults = sharding, defaults
         self._id, self._count = uuid.uuid4().hex[:12], itertools.count()
         self._controller: ControllerHandle | None = None
-        self._steering: Steering | None = None
-        self._hub: Hub | None = None
-        self._sender: Sender | None = None
-        self._shipper: Shipper | None = None
+        self._session: SyncSession | None = None
+        self._rendezvous: RendezvousServer | None = None
+        self._sender: SenderGroups | None = None
+        self._weight_sender: WeightSender | None = None
         self._writer: KeptWriter | None = None
         self._situation: object = None
 
@@ -104,19 +104,21 @@ class SyncClient:
         controller.call(Controller.attach, self._id, this_process(), force)
         self._controller = controller
 
-    def push(self, supply: Supply, options: SyncConfig, step: int | None, began: float) -> SyncReport:
+    def push(
+        self, weights: TrainerWeights, options: SyncConfig, step: int | None, began: float
+    ) -> SyncReport:
         self._phases, self._since = dict[str, float](), began
         try:
-            self._prepare(supply, options)
+            self._prepare(weights, options)
             self._lap("check")
             try:
-                report = self._attempt(supply, options, step, began)
+                report = self._attempt(weights, options, step, began)
             except SyncError as error:
                 # The next try is a full push, since this one has left no base.
                 if not (isinstance(error, EnginesLost) or (self._is_delta and error.phase == "verify")):
                     raise
                 log.warning("%s; trying again", error)
-                report = self._attempt(supply, options, step, began)
+                report = self._attempt(weights, options, step, began)
         except BaseException as error:
             if self._controller is not None:
                 log.warning("%s (step %s)", one_line(error), step)
@@ -137,79 +139,92 @@ class SyncClient:
             with contextlib.suppress(RolloutError):
                 concurrent.futures.wait([self._controller.start(Controller.detach, self._id)], timeout=2)
 
-    def _prepare(self, supply: Supply, options: SyncConfig) -> None:
+    def _prepare(self, weights: TrainerWeights, options: SyncConfig) -> None:
         """Plan the route at the first sync, and again if the trainer has resharded or moved its weights.
 
-        A rank that has lost the hub starts anew too.
+        A rank that has lost the store starts anew too.
         """
-        team, situation = supply.team, (supply.holdings, supply.uuids)
-        planned = self._shipper is not None and self._situation == situation
+        rank_group, situation = weights.rank_group, (weights.source_slices, weights.uuids)
+        planned = self._weight_sender is not None and self._situation == situation
         connected = self._sender is not None and not self._sender.store.connection.broken
-        if all(team.gather(lambda: planned and connected)):
+        if all(rank_group.gather(lambda: planned and connected)):
             return
 
         def host() -> Any:
-            self._hub = Hub(ray.util.get_node_ip_address())
-            return self._hub.address
+            self._rendezvous = RendezvousServer(ray.util.get_node_ip_address())
+            return self._rendezvous.address
 
         def plan() -> None:
-            self._sender = Sender(address, team.rank, team.size, supply.device, options.timeout_s)
-            shadowed = options.keep or self._defaults.delta
-            self._shipper = Shipper(self.shares, supply, self._sender, options.bucket_bytes, shadowed)
+            self._sender = SenderGroups(
+                address, rank_group.rank, rank_group.size, weights.device, options.timeout_s
+            )
+            keeps_last_sent = options.keep or self._defaults.delta
+            self._weight_sender = WeightSender(
+                self.sharding, weights, self._sender, options.bucket_bytes, keeps_last_sent
+            )
 
         self._disconnect()
-        address, self._situation = team.decide(host), situation
-        team.gather(plan)
-        self._machines = team.gather(cluster.memory_domain)
+        address, self._situation = rank_group.decide(host), situation
+        rank_group.gather(plan)
+        self._machines = rank_group.gather(cluster.memory_domain)
 
-    def _attempt(self, supply: Supply, options: SyncConfig, step: int | None, began: float) -> SyncReport:
-        team, shipper, sender = supply.team, self._shipper, self._sender
-        assert shipper is not None and sender is not None
+    def _attempt(
+        self, weights: TrainerWeights, options: SyncConfig, step: int | None, began: float
+    ) -> SyncReport:
+        rank_group, weight_sender, sender = weights.rank_group, self._weight_sender, self._sender
+        assert weight_sender is not None and sender is not None
         self._is_delta = False
         try:
-            key, plan, writing = team.decide(lambda: self._begin(supply, options, step))
+            key, plan, writing = rank_group.decide(lambda: self._begin(weights, options, step))
             direct = plan.mode == "direct" and bool(plan.engines)
-            self._make_way(supply, direct, writing)
-            with supply.open_pass() as blocks:
-                based = options.delta and plan.engines and shipper.base and shipper.base.key == plan.base
-                shipper.begin(supply, blocks)
-                self._is_delta = bool(based) and shipper.scan(plan.cramped, self._check)
+            self._make_way(weights, direct, writing)
+            with weights.open_pass() as blocks:
+                based = (
+                    options.delta
+                    and plan.engines
+                    and weight_sender.base
+                    and weight_sender.base.key == plan.base
+                )
+                weight_sender.begin(weights, blocks)
+                self._is_delta = bool(based) and weight_sender.scan(plan.no_staging, self._check)
                 direct &= not self._is_delta
-                if direct and not supply.views and shipper.outbox.shadow is not None:
-                    shipper.outbox.pack_all(self._check)  # finds any NaN before the pause
+                if direct and not weights.views and weight_sender.packer.last_sent is not None:
+                    weight_sender.packer.pack_all(self._check)  # finds any NaN before the pause
                 self._lap("seal")
-                self._join(supply, plan, key)
+                self._join(weights, plan, key)
                 self._lap("join")
-                engines = team.decide(lambda: self._lead.transfer(direct, plan.engines))
-                sums, failures = shipper.send(key, engines, direct, self._check)
+                engines = rank_group.decide(lambda: self._lead.transfer(direct, plan.engines))
+                sums, failures = weight_sender.send(key, engines, direct, self._check)
             if not plan.engines:
-                self._keep_now(supply, key)
+                self._keep_now(weights, key)
             self._lap("transfer")
 
             def finish() -> tuple[SyncOutcome, str, int]:
-                manifest = None if sums is None else self.shares.manifest(sums, supply.specs)
+                manifest = None if sums is None else self.sharding.manifest(sums, weights.specs)
                 outcome = self._lead.finish(Delivery(manifest, failures))
                 assert manifest is not None  # or the controller would have raised
                 return outcome, manifest.digest, manifest.nbytes
 
-            outcome, digest, nbytes = team.decide(finish)
+            outcome, digest, nbytes = rank_group.decide(finish)
         except BaseException as error:
-            sender.drop(sender.links)
-            shipper.base = None
-            if self._steering is not None:
-                self._steering.abandon(error)
+            sender.drop(sender.endpoints)
+            weight_sender.base = None
+            if self._session is not None:
+                self._session.abandon(error)
             raise
         if (
             plan.asleep
         ):  # the next sleep would end the groups anyway, and their buffers are in the engines' way
-            sender.drop(sender.links)
+            sender.drop(sender.endpoints)
         assert sums is not None
-        shipper.base = Base(key, sums) if shipper.outbox.shadow is not None else None
+        weight_sender.base = Base(key, sums) if weight_sender.packer.last_sent is not None else None
         if plan.engines:
             self._keep(key, outcome.kept)
         if direct:  # its wait for the engines to catch up came before the transfer
             self._phases["transfer"] -= outcome.phases.get("catch_up", 0)
-        phases, total_s = team.decide(lambda: (self._phases | outcome.phases, time.perf_counter() - began))
+        phases, total_s = rank_group.decide(
+            lambda: (self._phases | outcome.phases, time.perf_counter() - began)
+        )
         return SyncReport(
             version=plan.version,
             mode=plan.mode,
@@ -224,64 +239,68 @@ class SyncClient:
             step=step,
             lost_engines=tuple(outcome.lost_engines),
             recomputed_tokens=outcome.recomputed_tokens,
-            sent_bytes=shipper.nbytes if plan.engines else 0,
+            sent_bytes=weight_sender.nbytes if plan.engines else 0,
         )
 
-    def _begin(self, supply: Supply, options: SyncConfig, step: int | None) -> tuple[str, SyncPlan, bool]:
+    def _begin(
+        self, weights: TrainerWeights, options: SyncConfig, step: int | None
+    ) -> tuple[str, SyncPlan, bool]:
         assert self._controller is not None and self._sender is not None
         key = f"{self._id}-{next(self._count)}"
-        self._steering = Steering(self._controller, self._id, key)
-        links: dict[str, str] = {
-            engine: link.channel.transport for engine, link in self._sender.links.items()
+        self._session = SyncSession(self._controller, self._id, key)
+        endpoints: dict[str, str] = {
+            engine: link.group.transport for engine, link in self._sender.endpoints.items()
         }
         flags = options.mode, options.clear_cache, options.rolling
-        plan = self._steering.begin(
-            SyncRequest(key, *flags, supply.uuids, links, as_label(step), self._machines)
+        plan = self._session.begin(
+            SyncRequest(key, *flags, weights.uuids, endpoints, as_label(step), self._machines)
         )
         return key, plan, self._writer is not None and self._writer.running
 
-    def _make_way(self, supply: Supply, direct: bool, writing: bool) -> None:
-        """Free the shadow. Weights with a NaN must cost neither a pause nor the last version's kept copy."""
-        shipper, writer = self._shipper, self._writer
-        assert shipper is not None
+    def _make_way(self, weights: TrainerWeights, direct: bool, writing: bool) -> None:
+        """Free `last_sent`. Weights with a NaN must cost neither a pause nor the last version's kept copy."""
+        weight_sender, writer = self._weight_sender, self._writer
+        assert weight_sender is not None
 
         def test_and_wait() -> None:
-            if supply.views or (direct and shipper.outbox.shadow is None):
-                shipper.refuse_unless_finite(supply, self._check)
+            if weights.views or (direct and weight_sender.packer.last_sent is None):
+                weight_sender.refuse_unless_finite(weights, self._check)
             if direct and writer is not None:  # the copy is what mends the engines if this push fails
                 writer.wait(self._check)
 
         if direct or writing:
-            supply.team.gather(test_and_wait)
+            weights.rank_group.gather(test_and_wait)
         if writer is not None:
             writer.cancel()
 
-    def _join(self, supply: Supply, plan: SyncPlan, key: str) -> None:
-        team, sender = supply.team, self._sender
+    def _join(self, weights: TrainerWeights, plan: SyncPlan, key: str) -> None:
+        rank_group, sender = weights.rank_group, self._sender
         assert sender is not None
-        sender.drop(sender.links.keys() - set(plan.engines))
+        sender.drop(sender.endpoints.keys() - set(plan.engines))
 
         def invite() -> dict[str, dict[str, Any]]:
-            names = {e: [f"{e} rank {rank}" for rank in range(self.shares.ranks)] for e in plan.unlinked}
+            names = {e: [f"{e} rank {rank}" for rank in range(self.sharding.ranks)] for e in plan.unlinked}
             return {
                 engine: sender.invite(engine, ranks, plan.transport, key) for engine, ranks in names.items()
             }
 
         if plan.unlinked:
-            invitations = team.gather(invite)[0]
-            team.decide(lambda: self._lead.join(invitations))
-            team.gather(lambda: sender.connect(plan.unlinked, self._check))
+            invitations = rank_group.gather(invite)[0]
+            rank_group.decide(lambda: self._lead.join(invitations))
+            rank_group.gather(lambda: sender.connect(plan.unlinked, self._check))
 
     def _keep(self, key: str, paths: list[str]) -> None:
-        """Start to write the shadow to this rank's file."""
-        shipper, sender = self._shipper, self._sender
-        assert shipper is not None and sender is not None
-        if not paths or (shadow := shipper.outbox.shadow) is None:
+        """Start to write `last_sent` to this rank's file."""
+        weight_sender, sender = self._weight_sender, self._sender
+        assert weight_sender is not None and sender is not None
+        if not paths or (last_sent := weight_sender.packer.last_sent) is None:
             return
 
         def writes() -> Iterator[tuple[int, bytes | memoryview]]:
-            schedule = shipper.outbox.schedule.encode()
-            yield from kept_copy.writes(shadow.numpy().data, schedule, self.shares.fingerprint, _WRITE_BYTES)
+            schedule = weight_sender.packer.schedule.encode()
+            yield from kept_copy.writes(
+                last_sent.numpy().data, schedule, self.sharding.fingerprint, _WRITE_BYTES
+            )
 
         def upload(part: int, offset: int, data: bytes) -> None:
             assert self._controller is not None
@@ -290,7 +309,7 @@ class SyncClient:
         mailboxes = (sender.store if sender.senders == 1 else sender.store.clone()).within(f"kept/{key}")
         self._writer = KeptWriter(paths, sender.rank, writes(), mailboxes, upload, self._defaults.timeout_s)
 
-    def _keep_now(self, supply: Supply, key: str) -> None:
+    def _keep_now(self, weights: TrainerWeights, key: str) -> None:
         """With no engine to hold the weights, the commit waits for the kept copy."""
 
         def write() -> None:
@@ -300,25 +319,25 @@ class SyncClient:
             if self._writer.failure is not None:
                 raise self._writer.failure
 
-        paths = supply.team.decide(lambda: self._lead.reserve())
-        supply.team.gather(write)
+        paths = weights.rank_group.decide(lambda: self._lead.reserve())
+        weights.rank_group.gather(write)
 
     def _disconnect(self) -> None:
         if self._sender is not None:
-            self._sender.drop(self._sender.links)
+            self._sender.drop(self._sender.endpoints)
         if self._writer is not None:
             self._writer.wait()
-        if self._hub is not None:
-            self._hub.close()
-        self._hub = self._sender = self._shipper = self._writer = None
+        if self._rendezvous is not None:
+            self._rendezvous.close()
+        self._rendezvous = self._sender = self._weight_sender = self._writer = None
 
     @property
-    def _lead(self) -> Steering:
-        assert self._steering is not None
-        return self._steering
+    def _lead(self) -> SyncSession:
+        assert self._session is not None
+        return self._session
 
     def _check(self) -> Mapping[str, SyncError]:
-        return {} if self._steering is None else self._steering.check()
+        return {} if self._session is None else self._session.check()
 
     def _lap(self, phase: str) -> None:
         now = time.perf_counter()

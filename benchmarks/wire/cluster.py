@@ -34,7 +34,7 @@ from rollout.protocol.messages import Launch
 from rollout.weights import buffers, parts, sender, table
 from rollout.weights.placement import Placement
 from rollout.weights.plan import Schedule
-from rollout.weights.sender import Supply
+from rollout.weights.sender import TrainerWeights
 from rollout.weights.transports import nccl, rendezvous
 from trainer_bridge import sync
 
@@ -137,7 +137,7 @@ class Controller:
 
 
 class Connection:
-    """A line to the hub, whose table is the real one. A thread of the first trainer rank answers each request."""
+    """A line to the store, whose table is the real one. A thread of the first trainer rank answers each request."""
 
     local_host, broken = "", False
 
@@ -147,9 +147,9 @@ class Connection:
     def ask(self, request: rendezvous.Request) -> list[bytes | None]:
         cluster, clock, rates = self._cluster, self._cluster.clock, self._cluster.cuda.rates
         clock.sleep(rates.store_s + sum(map(len, filter(None, request.put.values()))) / rates.objects)
-        cluster.hub_free_at = max(cluster.hub_free_at, clock.now) + rates.store_request_s
-        clock.sleep(cluster.hub_free_at - clock.now)
-        values = [] if cluster.trainers[0].frozen else cluster.hub.answer(request)
+        cluster.store_free_at = max(cluster.store_free_at, clock.now) + rates.store_request_s
+        clock.sleep(cluster.store_free_at - clock.now)
+        values = [] if cluster.trainers[0].frozen else cluster.server.answer(request)
         if cluster.trainers[0].frozen:
             clock.sleep(self.timeout_s)
             raise RuntimeError("timed out")
@@ -157,7 +157,7 @@ class Connection:
         return values
 
 
-class Team:
+class RankGroup:
     """`Ranks`, whose collectives carry pickled objects."""
 
     def __init__(self, cuda: Cuda, rank: int, size: int, meetings: dict[int, Any]) -> None:
@@ -195,8 +195,8 @@ class Cluster:
         self.launch, self.layouts = Launch(config, "wire", "cuda", 1, False), layouts
         self.engines: dict[str, Engine] = {}
         self.models: dict[int, Model] = {}
-        self.trainers = [Process(Gpu(cuda)) for _ in layouts.holdings]
-        self.hub_free_at = 0.0
+        self.trainers = [Process(Gpu(cuda)) for _ in layouts.source_slices]
+        self.store_free_at = 0.0
         self._handles: dict[str, Actor] = {}
 
     def find(self, engine_id: str) -> Actor | None:
@@ -211,24 +211,30 @@ class Cluster:
             worker.process.frozen = True
 
     async def start(self, folder: Path) -> None:
-        config, shares, holdings = self.launch.config, self.layouts.shares, self.layouts.holdings
+        config, sharding, source_slices = (
+            self.launch.config,
+            self.layouts.sharding,
+            self.layouts.source_slices,
+        )
         self.fleet = Supervisor(self.launch, FleetState(config.engines, 0), StateStore(folder), self, {})
         self.fleet.store.fault = lambda _: None  # no kept copy is written, and each counts as whole
-        self.hub = rendezvous.Table()
+        self.server = rendezvous.KeyValues()
         self.fleet.top_up()
         while not self.fleet.state.ready:
             if self.fleet.state.last_failure:
                 raise RuntimeError(self.fleet.state.last_failure)
             await self.fleet.next_change(1)
-        self._clients = [sync.SyncClient(shares, config.sync) for _ in holdings]
+        self._clients = [sync.SyncClient(sharding, config.sync) for _ in source_slices]
         self._clients[0]._controller = ControllerHandle(self.cuda, Controller(self.fleet))
-        uuids, meetings = [f"trainer/{rank}" for rank in range(len(holdings))], {}
-        self._supplies = []
-        for rank, held in enumerate(holdings):
+        uuids, meetings = [f"trainer/{rank}" for rank in range(len(source_slices))], {}
+        self._weights = []
+        for rank, held in enumerate(source_slices):
             blocks = [self.cuda.empty((rect.rows, rect.cols), torch.float32) for _, rect in held]
-            team = Team(self.cuda, rank, len(holdings), meetings)
+            rank_group = RankGroup(self.cuda, rank, len(source_slices), meetings)
             open_pass = functools.partial(lambda own: contextlib.nullcontext(iter(own)), blocks)
-            self._supplies.append(Supply(team, shares.specs, holdings, uuids, GPU, open_pass, views=True))
+            self._weights.append(
+                TrainerWeights(rank_group, sharding.specs, source_slices, uuids, GPU, open_pass, views=True)
+            )
 
     async def sync(self, changed: float = 1.0, **options: Any) -> SyncReport:
         """`bridge.sync` on every rank of the trainer."""
@@ -237,7 +243,7 @@ class Cluster:
         def push(rank: int) -> SyncReport:
             began = self.clock.monotonic()
             self.clock.sleep(self.layouts.read_s)
-            return self._clients[rank].push(self._supplies[rank], settings, None, began)
+            return self._clients[rank].push(self._weights[rank], settings, None, began)
 
         pushes = (self.clock.spawn(functools.partial(push, r), each) for r, each in enumerate(self.trainers))
         return (await asyncio.gather(*map(asyncio.wrap_future, pushes)))[0]
@@ -266,14 +272,14 @@ def simulate(
 def _in_the_product(cluster: Cluster) -> Iterator[None]:
     """Put the stand-ins in the place of the libraries, and of the few functions that only wrap one."""
     cuda, clock = cluster.cuda, cluster.clock
-    plan_route, routes, make_tables, tables = sender.plan_route, [], Placement.tables, {}
+    plan_transfer, routes, make_tables, tables = sender.plan_transfer, [], Placement.tables, {}
     streams = functools.cache(lambda *_: torch.cuda.Stream())
     # The last sync's, which is still at work when the next one begins.
     kept_writer = SimpleNamespace(running=True, wait=lambda _: None, cancel=list)
 
     def plan_once(*args: Any) -> Any:
         with clock.unmetered():
-            routes[:] = routes or [plan_route(*args)]
+            routes[:] = routes or [plan_transfer(*args)]
             cluster.route = routes[0]
         return routes[0]
 
@@ -291,13 +297,13 @@ def _in_the_product(cluster: Cluster) -> Iterator[None]:
     replacements = [
         (ray.util, {"get_node_ip_address": str}),
         (ray_internals, {"put_record": lambda *_: None, "get_record": lambda _: None}),
-        (sync, {"Hub": lambda _: SimpleNamespace(address=rendezvous.Address("", 0, ""))}),
+        (sync, {"RendezvousServer": lambda _: SimpleNamespace(address=rendezvous.Address("", 0, ""))}),
         (sync.SyncClient, {"_keep": lambda client, *_: setattr(client, "_writer", kept_writer)}),
         (rendezvous, {"Connection": functools.partial(Connection, cluster)}),
         (nccl, {"_library": lambda: cluster.nccl, "_stream": lambda _, number: streams(cuda.gpu, number)}),
         (nccl.NcclGroup, {"__init__": make_own}),
         (table, {"kernels_for": lambda _: Kernels(cuda)}),
-        (sender, {"plan_route": plan_once}),
+        (sender, {"plan_transfer": plan_once}),
         (Schedule, {"decode": functools.cache(Schedule.decode)}),
         (Placement, {"tables": tables_once}),
         (parts, {"_keys": {}}),

@@ -33,7 +33,7 @@ from rollout.engine.worker.steps import WorkerSteps
 from rollout.protocol.messages import EngineInfo, Launch, ModelInfo
 from rollout.weights import buffers
 from rollout.weights.placement import Placement
-from rollout.weights.receiver import Intake
+from rollout.weights.receiver import WeightReceiver
 from rollout.weights.sharding import extent
 from tests.rehearsal import pretend
 from tests.unit.fleet import MODEL
@@ -49,15 +49,15 @@ class Model:
     def __init__(self, cuda: Cuda, layouts: Layouts, rank: int, requested: str) -> None:
         from rollout.engine.worker.load_plan import LoadPlan
 
-        shares, found = layouts.shares, layouts.engine[rank]
+        sharding, found = layouts.sharding, layouts.engine[rank]
         modules: dict[str, Any] = {}
         for path, shape in found.parameters.items():
             module, _, tensor = path.rpartition(".")
             setattr(modules.setdefault(module, torch.nn.Module()), tensor, cuda.empty(shape, torch.bfloat16))
         model = SimpleNamespace(get_submodule=modules.get, named_parameters=list)
-        self.plan = plan = LoadPlan(model, shares.specs)
-        plan.writes = dict.fromkeys(shares.index, ()) | found.writes
-        plan.runs_as_loaded, plan._dests = found.runs_as_loaded, {name: [] for name in shares.index}
+        self.plan = plan = LoadPlan(model, sharding.specs)
+        plan.writes = dict.fromkeys(sharding.index, ()) | found.writes
+        plan.runs_as_loaded, plan._dests = found.runs_as_loaded, {name: [] for name in sharding.index}
         for tensor, writes in found.writes.items():
             plan._dests[tensor] = [
                 (w.src, getattr(modules[w.module], w.tensor).as_strided(*w.view)) for w in writes
@@ -68,12 +68,18 @@ class Model:
             if tensor in found.live or not dests
         }
         experts = {tensor: modules[found.writes[tensor][0].module].w13_weight for tensor in found.interleaved}
-        self.placement = placement = Placement(shares, rank, GPU, plan.live, 1, experts)
-        self.read_back = ReadBack(model, plan, placement, frozenset(range(len(shares.specs))))
-        self.image_bytes = image = buffers.image_bytes(shares, rank)
-        self.staging = buffers.choose_staging(requested, image, _GPU_BYTES - image, _HOST_BYTES)
-        mirrored = set(placement.mirrored)
-        self.mirrored_bytes = sum(2 * need.rect.size for need in placement.needs if need.tensor in mirrored)
+        self.placement = placement = Placement(sharding, rank, GPU, plan.live, 1, experts)
+        self.read_back = ReadBack(model, plan, placement, frozenset(range(len(sharding.specs))))
+        self.staging_bytes = staging_buffer = buffers.staging_bytes(sharding, rank)
+        self.staging = buffers.choose_staging(
+            requested, staging_buffer, _GPU_BYTES - staging_buffer, _HOST_BYTES
+        )
+        via_host = set(placement.via_host)
+        self.host_copy_bytes = sum(
+            2 * target_slice.rect.size
+            for target_slice in placement.target_slices
+            if target_slice.tensor in via_host
+        )
 
 
 class Worker:
@@ -93,7 +99,7 @@ class Worker:
         self.cuda.clock.spawn(self._serve, self.process)
 
         def start() -> None:
-            self._logits, ranks = Communicator(nccl, engine, rank, 0), layouts.shares.ranks
+            self._logits, ranks = Communicator(nccl, engine, rank, 0), layouts.sharding.ranks
             self._ring = [(rank, (rank + 1) % ranks, 0), ((rank - 1) % ranks, rank, 0)] if ranks > 1 else []
             with self.cuda.clock.unmetered():
                 models[rank] = models.get(rank) or Model(self.cuda, layouts, rank, launch.config.sync.staging)
@@ -102,18 +108,18 @@ class Worker:
         self.started = self.call(start)
 
     def _load(self, launch: Launch, model: Model, name: str) -> None:
-        self.plan, self.mirrored_bytes = model.plan, model.mirrored_bytes
+        self.plan, self.host_copy_bytes = model.plan, model.host_copy_bytes
         placement, self.read_back = copy.copy(model.placement), copy.copy(model.read_back)
         self.read_back._placement = placement
         sync = launch.config.sync
         self.reserve_space = functools.partial(
             buffers.Space.reserve,
             model.staging,
-            model.image_bytes,
+            model.staging_bytes,
             sync.bucket_bytes,
             GPU,
         )
-        self.intake = Intake(placement, self.reserve_space(), name)
+        self.receiver = WeightReceiver(placement, self.reserve_space(), name)
         self._checkpoint_sums = placement.expect([])
         self.steps = WorkerSteps(self)
 
@@ -158,18 +164,18 @@ class Worker:
     # What `WorkerSteps` calls of vLLM's worker and of our receiver.
 
     def init_weight_transfer_engine(self, info: dict[str, Any]) -> None:
-        self.intake.join(**info)
+        self.receiver.join(**info)
 
     def expected_sums(self, version: int) -> Any:
-        return self.intake.placement.sums if version else self._checkpoint_sums
+        return self.receiver.placement.sums if version else self._checkpoint_sums
 
     def start_weight_update(self) -> None:
         """It does nothing on the GPU."""
 
     def finish_weight_update(self) -> None:
-        """vLLM lays each mirrored tensor out in a temporary, and copies that back."""
+        """vLLM lays each tensor of the host copy out in a temporary, and copies that back."""
         if not self.plan.runs_as_loaded:
-            self.cuda.launch(4 * self.mirrored_bytes / self.cuda.rates.memory)
+            self.cuda.launch(4 * self.host_copy_bytes / self.cuda.rates.memory)
 
 
 class Core:
@@ -280,10 +286,10 @@ class Engine(EngineActor):
         self.workers: list[Worker] = []
 
     async def _start(self) -> tuple[EngineInfo, ModelInfo]:
-        cuda, shares, config = self._nccl.cuda, self._layouts.shares, self.launch.config
+        cuda, sharding, config = self._nccl.cuda, self._layouts.sharding, self.launch.config
         self.workers = [
             Worker(self._nccl, self.launch, self._layouts, self._models, self.id, r)
-            for r in range(shares.ranks)
+            for r in range(sharding.ranks)
         ]
         await asyncio.gather(*(asyncio.wrap_future(worker.started) for worker in self.workers))
         self.manager = SimpleNamespace(
@@ -298,11 +304,11 @@ class Engine(EngineActor):
         gate, self._followers, self._scratch = OutputGate(self.manager), SimpleNamespace(failure=None), "."
         self.core = Core(cuda, self.workers, gate.deliver)
         loader = WeightLoader(self.core, self.id, config.recovery.stall_timeout_s)
-        loader._shares, loader._covered, loader._towers = shares, list(shares.specs), []
+        loader._sharding, loader._covered, loader._towers = sharding, list(sharding.specs), []
         self.adapters = EngineAdapters(self.core, None, lambda _: None, self.id)
         patience = max(config.sync.timeout_s, config.recovery.stall_timeout_s)
         self.updater = EngineUpdater(self.core, loader, gate, self.adapters, None, self.id, patience)
         for job in (self._watch(), self._keep_time()):
             self._tasks.spawn(job)
-        uuids = [f"{self.id}/{rank}" for rank in range(shares.ranks)]
+        uuids = [f"{self.id}/{rank}" for rank in range(sharding.ranks)]
         return EngineInfo(0, None, self.id, self._models[0].staging, uuids), MODEL

@@ -17,8 +17,8 @@ from benchmarks import large_models
 from rollout import ServiceConfig
 from rollout.models.headers import read_layout
 from rollout.models.layout import TensorSpec
-from rollout.weights.plan import Holding
-from rollout.weights.sharding import Box, Shares
+from rollout.weights.plan import SourceSlice
+from rollout.weights.sharding import Box, EngineSharding
 from tests.rehearsal import on_cuda, pretend
 
 T = TypeVar("T")
@@ -51,9 +51,9 @@ class EngineRank:
 class Layouts:
     """Both sides of a sync."""
 
-    shares: Shares
+    sharding: EngineSharding
     engine: list[EngineRank]
-    holdings: list[list[Holding]]
+    source_slices: list[list[SourceSlice]]
     read_s: float
     """The real time that a trainer rank takes to check its model and list its shards, in each sync."""
 
@@ -114,13 +114,13 @@ def find(folder: Path, settings: dict[str, Any], senders: int, **layout: Any) ->
         for name, spec, _ in _repeated([(s.name, s) for s in first], range(layers))
     ]
     wanted = [{name: [write.src for write in each] for name, each in rank.writes.items()} for rank in engine]
-    shares, one_layer = Shares.divide(specs, wanted), Shares.divide(first, [{}])
-    holdings, read_s = [], 0.0
+    sharding, one_layer = EngineSharding.divide(specs, wanted), EngineSharding.divide(first, [{}])
+    source_slices, read_s = [], 0.0
     for rank in range(senders):
         held, _, read_s = large_models.trainer_rank(config.model, one_layer, rank, senders)
         named = [(first[tensor].name, rect) for tensor, rect in held]
-        own = (Holding(shares.index[name], rect) for name, rect, _ in _repeated(named, range(layers)))
-        holdings.append(
-            sorted(own, key=lambda holding: shares.progress[holding.tensor])
+        own = (SourceSlice(sharding.index[name], rect) for name, rect, _ in _repeated(named, range(layers)))
+        source_slices.append(
+            sorted(own, key=lambda source_slice: sharding.progress[source_slice.tensor])
         )  # as `held_boxes` does
-    return Layouts(shares, engine, holdings, read_s * len(holdings[-1]) / len(held))
+    return Layouts(sharding, engine, source_slices, read_s * len(source_slices[-1]) / len(held))

@@ -15,11 +15,11 @@ import torch
 
 from rollout.models.layout import TensorSpec
 from rollout.weights import buffers, delta
-from rollout.weights.packer import Outbox
+from rollout.weights.packer import BucketPacker
 from rollout.weights.placement import Placement, Unpacker
-from rollout.weights.plan import plan_route
-from rollout.weights.sender import whole_holdings
-from rollout.weights.sharding import Shares, whole
+from rollout.weights.plan import plan_transfer
+from rollout.weights.sender import whole_slices
+from rollout.weights.sharding import EngineSharding, whole
 
 _RUNS, _SHAPE, _CHANGED = 5, (192, 4096), 0.01
 
@@ -50,19 +50,22 @@ def _cost(work: Callable[[], object], device: torch.device) -> Cost:
 def costs(device: torch.device, experts: int = 2560) -> tuple[dict[str, Cost], dict[str, int]]:
     """Of the first round of a sync of interleaved experts, and that round's bytes, pieces and changed words."""
     specs = [TensorSpec(str(number), _SHAPE, "bfloat16") for number in range(experts)]
-    shares = Shares.divide(specs, [{spec.name: [whole(_SHAPE)] for spec in specs}])
-    holdings = whole_holdings(shares, specs)
-    route = plan_route(shares, [holdings], 256 << 20)
+    sharding = EngineSharding.divide(specs, [{spec.name: [whole(_SHAPE)] for spec in specs}])
+    source_slices = whole_slices(sharding, specs)
+    route = plan_transfer(sharding, [source_slices], 256 << 20)
     weight = torch.zeros(experts // 2, 2 * _SHAPE[0], _SHAPE[1], dtype=torch.bfloat16, device=device)
     live = {spec.name: [view] for spec, view in zip(specs, weight.view(-1, *_SHAPE), strict=True)}
     unpacker = Unpacker(
-        route.receivers[0], Placement(shares, 0, device, live, 1, dict.fromkeys(live, weight))
+        route.receivers[0], Placement(sharding, 0, device, live, 1, dict.fromkeys(live, weight))
     )
-    outbox, master = Outbox(shares, route, 0, holdings, device, False), torch.randn(_SHAPE, device=device)
+    packer, master = (
+        BucketPacker(sharding, route, 0, source_slices, device, False),
+        torch.randn(_SHAPE, device=device),
+    )
 
     def pack() -> torch.Tensor:
-        outbox.begin(master for _ in specs)
-        return outbox.round(0)
+        packer.begin(master for _ in specs)
+        return packer.round(0)
 
     data, sums = pack(), torch.zeros(experts, dtype=torch.int64, device=device)
     old = data.clone()

@@ -47,6 +47,6 @@ class Rates(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """From an engine's actor to its core, or from the core to the workers, each way."""
     store_s: float = 0.0002
     store_request_s: float = 50e-6
-    """A request's way to the hub and back, and the time for which it keeps the hub from any other."""
+    """A request's way to the store and back, and the time for which it keeps the store from any other."""
     objects: float = 1e9
     """Python objects that go from one process to another."""

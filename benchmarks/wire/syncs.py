@@ -112,7 +112,7 @@ def describe_plan(cluster: Cluster) -> dict[str, Any]:
         "receivers_busy": sum(map(sum, loads)) / sum(map(max, loads)) / len(receivers),
         "connections_in_a_group": max(map(len, cluster.nccl.pairs.values())),
         "staging": cluster.models[0].staging,
-        "mirrored_bytes": max(model.mirrored_bytes for model in cluster.models.values()),
+        "host_copy_bytes": max(model.host_copy_bytes for model in cluster.models.values()),
     }
 
 

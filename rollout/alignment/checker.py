@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from rollout.alignment import expert_replay, stamps
-from rollout.alignment.diagnose import Case, diagnose
+from rollout.alignment.diagnose import FailedSample, diagnose
 from rollout.alignment.evidence import Evidence
 from rollout.alignment.reference import WeightSource
 from rollout.alignment.report import AuditReport, Finding, Level, as_samples, name_versions
@@ -139,9 +139,9 @@ def _prepare_tests(works: list[Work], scorer: Scorer, report: AuditReport, false
                 work.windows = test
 
 
-def _explain(works: list[Work], scorer: Scorer) -> dict[int, Case]:
+def _explain(works: list[Work], scorer: Scorer) -> dict[int, FailedSample]:
     """The first fault of each trajectory that has one, by position."""
-    cases: dict[int, Case] = {}
+    cases: dict[int, FailedSample] = {}
     noise, open_positions = _observed_noise(works), list(range(len(works)))
     while batch := {position: case for position in open_positions if (case := works[position].case())}:
         diagnose(list(batch.values()), scorer, noise)
@@ -152,7 +152,7 @@ def _explain(works: list[Work], scorer: Scorer) -> dict[int, Case]:
     return cases
 
 
-def _findings(position: int, work: Work, case: Case | None, scorer: Scorer) -> list[Finding]:
+def _findings(position: int, work: Work, case: FailedSample | None, scorer: Scorer) -> list[Finding]:
     sample, flaw = work.sample, work.flaw
     if case and (flaw is None or case.index < flaw.at + (case.kind != "diverged")):
         flaw = Flaw(case.index, case.kind, case.detail)
@@ -172,7 +172,7 @@ def _findings(position: int, work: Work, case: Case | None, scorer: Scorer) -> l
     return [Finding.at(position, sample, f.at, f.kind, level, f.detail) for level, f in levels.items() if f]
 
 
-def _stretches(works: list[Work], cases: dict[int, Case], draws: bool) -> Iterator[Stretch]:
+def _stretches(works: list[Work], cases: dict[int, FailedSample], draws: bool) -> Iterator[Stretch]:
     """Each distinct trajectory's tokens, up to any fault of its own, which is no fault of the whole run."""
     contents, seeds = set[Hashable](), set[Hashable]()
     for position, work in enumerate(works):

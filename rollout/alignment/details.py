@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rollout.alignment.distribution import Rule, judge
+from rollout.alignment.distribution import SamplingRule, judge
 from rollout.sampling import Sampling, is_plain, shifts_logits
 from rollout.types import Trajectory
 
@@ -21,7 +21,7 @@ def has_details(sample: Trajectory, sampling: Sampling) -> bool:
 
 
 def first_wrong(
-    logits: Tensor, sample: Trajectory, sampling: Sampling, indices: list[int], rule: Rule
+    logits: Tensor, sample: Trajectory, sampling: Sampling, indices: list[int], rule: SamplingRule
 ) -> tuple[int, str] | None:
     """The first of the tokens at `indices` that has a wrong detail, and what is wrong. `logits` are the raw ones."""
     whole, wrong = rule._replace(temperature=rule.temperature or 1.0, top_k=0, top_p=1.0, min_p=0.0), []
@@ -51,7 +51,7 @@ def first_wrong(
     return min(wrong, default=None)
 
 
-def _top_fits(logits: Tensor, top: dict[int, float], rule: Rule) -> bool:
+def _top_fits(logits: Tensor, top: dict[int, float], rule: SamplingRule) -> bool:
     if not all(0 <= token < len(logits) for token in top) or any(map(math.isnan, top.values())):
         return False
     room = float(rule.noise.slack(logits)) / rule.temperature + rule.noise.floor

@@ -39,7 +39,7 @@ _BLOCK_SIZES = (16, 32, 128)
 
 
 @dataclass(eq=False)
-class Case:
+class FailedSample:
     """A trajectory that failed rescoring, first at `index`."""
 
     sample: Trajectory
@@ -88,7 +88,7 @@ class Case:
 class _Hypothesis:
     """A possible cause of a mismatch, with the chains that must rescore well if it is the true one."""
 
-    case: Case
+    case: FailedSample
     index: int
     kind: str
     detail: str
@@ -98,10 +98,10 @@ class _Hypothesis:
     """The trajectory's tokens up to here are those that the chains stand in for."""
 
 
-def diagnose(cases: Sequence[Case], scorer: Scorer, noise: float) -> None:
+def diagnose(cases: Sequence[FailedSample], scorer: Scorer, noise: float) -> None:
     """Fill in each case's kind and detail. `noise` is the error that correct tokens stayed under."""
     budget = _CPU_BUDGET * (100 if scorer.on_gpu else 1) / scorer.parameters
-    chosen: list[Case] = []
+    chosen: list[FailedSample] = []
     for case in sorted(
         cases, key=lambda case: case.alarm.certain
     ):  # only a repair can confirm the uncertain ones
@@ -124,7 +124,7 @@ def diagnose(cases: Sequence[Case], scorer: Scorer, noise: float) -> None:
             case.excused = True
 
 
-def _describe(case: Case, noise: float) -> None:
+def _describe(case: FailedSample, noise: float) -> None:
     sample, at = case.sample, case.index
     if case.windows is not None and not case.bad[at]:
         return _describe_window(case)
@@ -148,7 +148,7 @@ def _describe(case: Case, noise: float) -> None:
         case.kind = "doubled"
 
 
-def _describe_window(case: Case) -> None:
+def _describe_window(case: FailedSample) -> None:
     assert case.windows is not None
     (start, end, _), sample = case.alarm, case.sample
     tokens, scale = case.evidence[start:end], case.windows.noise.scale
@@ -179,7 +179,7 @@ def _around(sample: Trajectory, start: int, end: int) -> list[Chain]:
     return chains
 
 
-def _simple_hypotheses(case: Case, given: set[int]) -> Iterator[_Hypothesis]:
+def _simple_hypotheses(case: FailedSample, given: set[int]) -> Iterator[_Hypothesis]:
     sample = case.sample
     end, stamp = min(case.index + case.window, case.length), sample.versions[case.index]
 
@@ -225,7 +225,7 @@ def _simple_hypotheses(case: Case, given: set[int]) -> Iterator[_Hypothesis]:
         yield replace(hypothesis("diverged", "", rebuilt), excuses=True)
 
 
-def _stale_hypotheses(case: Case, given: set[int], noise: float) -> Iterator[_Hypothesis]:
+def _stale_hypotheses(case: FailedSample, given: set[int], noise: float) -> Iterator[_Hypothesis]:
     sample, at = case.sample, case.index
     stamp = sample.versions[at]
     start = at
@@ -253,7 +253,7 @@ def _stale_hypotheses(case: Case, given: set[int], noise: float) -> Iterator[_Hy
         yield _Hypothesis(case, at, "stale_kv", detail, _around(never_rebuilt, at, end), covers=end)
 
 
-def _has_bad_context(case: Case, noise: float) -> bool:
+def _has_bad_context(case: FailedSample, noise: float) -> bool:
     """Whether the case is still unexplained, and the tokens after its mismatch are off too."""
     if case.windows is not None:
         rest = case.scores(case.index + 2, case.index + case.window)
@@ -264,8 +264,8 @@ def _has_bad_context(case: Case, noise: float) -> bool:
     return case.misfit > EXACT and case.kind != "doubled" and not case.excused and not undisturbed
 
 
-def _lost_tokens(cases: Sequence[Case], scorer: Scorer) -> list[_Hypothesis]:
-    sites: dict[Chain, tuple[Case, int]] = {}
+def _lost_tokens(cases: Sequence[FailedSample], scorer: Scorer) -> list[_Hypothesis]:
+    sites: dict[Chain, tuple[FailedSample, int]] = {}
     for case in cases:
         # In low precision the first tokens after a loss may pass, so a resume just before is a suspect too.
         suspects = {
@@ -290,7 +290,9 @@ def _lost_tokens(cases: Sequence[Case], scorer: Scorer) -> list[_Hypothesis]:
     return found
 
 
-def _test(hypotheses: list[_Hypothesis], scorer: Scorer, noise: float, symptoms: dict[Case, str]) -> None:
+def _test(
+    hypotheses: list[_Hypothesis], scorer: Scorer, noise: float, symptoms: dict[FailedSample, str]
+) -> None:
     scorer.score([chain for hypothesis in hypotheses for chain in hypothesis.chains])
     for hypothesis in hypotheses:
         case = hypothesis.case

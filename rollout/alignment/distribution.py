@@ -24,7 +24,7 @@ SORT_ELEMENTS = 1 << 20
 _MASS_SLACK = 1e-4  # the engine sums probabilities in fp32, and its GPU kernel searches for the cut
 
 
-class Rule(NamedTuple):
+class SamplingRule(NamedTuple):
     """What turns logits into a distribution."""
 
     temperature: float
@@ -37,7 +37,9 @@ class Rule(NamedTuple):
     min_p: float = 0.0
 
     @classmethod
-    def of(cls, sampling: Sampling, noise: Noise, usual: Noise = FLOAT32, sampler: str | None = None) -> Rule:
+    def of(
+        cls, sampling: Sampling, noise: Noise, usual: Noise = FLOAT32, sampler: str | None = None
+    ) -> SamplingRule:
         if sampling.temperature == 0:
             return cls(0.0, 0, 1.0, noise, usual)
         top_k = max(sampling.top_k, 0)
@@ -54,7 +56,7 @@ class Rule(NamedTuple):
 
 
 def judge(
-    logits: Tensor, tokens: Tensor, reported: Tensor, rule: Rule, allowed: Tensor | None = None
+    logits: Tensor, tokens: Tensor, reported: Tensor, rule: SamplingRule, allowed: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """Each row's expected logprob (-inf for a token that could not be drawn), and whether it is bad."""
     scale = rule.temperature or 1.0
@@ -77,7 +79,7 @@ def judge(
 
 
 def kept_range(
-    best: Tensor, mass: Tensor, total: Tensor, slack: Tensor, rule: Rule, vocab: int
+    best: Tensor, mass: Tensor, total: Tensor, slack: Tensor, rule: SamplingRule, vocab: int
 ) -> tuple[Tensor, Tensor]:
     """The fewest and the most tokens that each row may have kept, if its scores were off by up to `slack`.
 
@@ -110,7 +112,7 @@ def _excess(odds: Tensor, reported: Tensor, slack: Tensor) -> Tensor:
 
 
 def _truncated(
-    scores: Tensor, own: Tensor, reported: Tensor, slack: Tensor, rule: Rule, width: int
+    scores: Tensor, own: Tensor, reported: Tensor, slack: Tensor, rule: SamplingRule, width: int
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Try the best `width` tokens, then the whole vocabulary for rows whose cut lies beyond them."""
     vocab = scores.shape[1]
@@ -131,7 +133,7 @@ def _truncated(
 
 
 def _try_cuts(
-    scores: Tensor, own: Tensor, reported: Tensor, slack: Tensor, rule: Rule, width: int
+    scores: Tensor, own: Tensor, reported: Tensor, slack: Tensor, rule: SamplingRule, width: int
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The engine kept its best n tokens. Ties and noise leave a range of n, each with its own normaliser."""
     best = scores.topk(width).values.double()

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
-from rollout.alignment.distribution import SORT_ELEMENTS, Rule, kept_range
+from rollout.alignment.distribution import SORT_ELEMENTS, SamplingRule, kept_range
 from rollout.common import seeded_noise
 
 COLUMNS = np.dtype(
@@ -65,7 +65,7 @@ def measure(
     logits: Tensor,
     tokens: Tensor,
     reported: Tensor,
-    rule: Rule,
+    rule: SamplingRule,
     allowed: Tensor | None,
     seeds: NDArray[np.int64],
     positions: NDArray[np.int64],
@@ -117,7 +117,9 @@ def measure(
     return torch.stack(columns, 1).cpu().numpy().view(COLUMNS)[:, 0]
 
 
-def _cuts(scores: Tensor, weights: Tensor, slack: Tensor, rule: Rule, width: int) -> tuple[_Cut, _Cut, _Cut]:
+def _cuts(
+    scores: Tensor, weights: Tensor, slack: Tensor, rule: SamplingRule, width: int
+) -> tuple[_Cut, _Cut, _Cut]:
     """The tokens that the engine surely kept, those that the reference keeps, and those that it may have kept."""
     vocab, total = scores.shape[1], weights.sum(-1)
     if not rule.truncates:
@@ -136,7 +138,7 @@ def _cuts(scores: Tensor, weights: Tensor, slack: Tensor, rule: Rule, width: int
     return _Cut(*columns[:2]), _Cut(*columns[2:4]), _Cut(*columns[4:])
 
 
-def _cut_among(best: Tensor, total: Tensor, slack: Tensor, rule: Rule, vocab: int) -> list[Tensor]:
+def _cut_among(best: Tensor, total: Tensor, slack: Tensor, rule: SamplingRule, vocab: int) -> list[Tensor]:
     """The fields of the three cuts among each row's `best` scores, and whether a cut may lie beyond those."""
     mass, total, slack = best.exp().cumsum(-1), total.double()[:, None], slack.double()[:, None]
     fewest, most = kept_range(best, mass, total, slack, rule, vocab)

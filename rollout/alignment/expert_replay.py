@@ -45,7 +45,7 @@ def stages(sample: Trajectory, leg: Leg) -> list[Stage]:
     return found[::-1]
 
 
-class Replay:
+class ExpertReplay:
     """The routing of a padded batch. It does nothing if no row has any."""
 
     def __init__(self, reference: Reference, rows: Sequence[tuple[Chain, Leg]], width: int) -> None:

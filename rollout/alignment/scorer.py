@@ -16,7 +16,7 @@ import torch
 from rollout.alignment import details, distribution, evidence, expert_replay
 from rollout.alignment.adapters import AdapterWeights
 from rollout.alignment.digests import GivenDigests
-from rollout.alignment.distribution import Rule, judge
+from rollout.alignment.distribution import SamplingRule, judge
 from rollout.alignment.grammar import BadGrammar, Grammars, pack, unpack
 from rollout.alignment.plan import Chain, Leg, seed_of, spans
 from rollout.alignment.reference import Reference, WeightSource, open_reference
@@ -84,15 +84,15 @@ class Scorer:
         """By adapter."""
         return {adapter: model.digests for adapter, model in self._models.items()}
 
-    def rule(self, reference: Reference, sample: Trajectory, turn: Turn) -> Rule:
+    def rule(self, reference: Reference, sample: Trajectory, turn: Turn) -> SamplingRule:
         routed = reference.routed and not reference.replays(sample)
         self.routed |= routed
         noise = noise_for(precision_of(sample), reference.dtype, tolerance=self._tolerance, routed=routed)
         if self._tolerance is not None:
-            return Rule.of(turn.sampling, noise, noise)
+            return SamplingRule.of(turn.sampling, noise, noise)
         replayable = self.replays and sample.sampler in SAMPLERS and seed_of(sample, turn) is not None
         usual = usual_noise(precision_of(sample), reference.dtype)
-        return Rule.of(turn.sampling, noise, usual, sample.sampler if replayable else None)
+        return SamplingRule.of(turn.sampling, noise, usual, sample.sampler if replayable else None)
 
     def score(
         self,
@@ -244,7 +244,7 @@ class _Pass:
         self.masks: dict[int, Iterator[np.ndarray | None]] = {}
         self.shaped: list[_Span] = []
         self.detailed: list[_Span] = []
-        rules: dict[Rule, int] = {}
+        rules: dict[SamplingRule, int] = {}
         for row, (chain, leg) in enumerate(rows):
             sample, offset = chain.sample, len(chain.sample.prompt_ids) - 1
             ids = [*sample.prompt_ids, *sample.token_ids[: max(leg.high, 0)]][: offset + leg.high + 1]
@@ -271,7 +271,7 @@ class _Pass:
         self.images = rows[0][0].sample.images
         """A sample that has any is alone in its batch."""
         self.rules = list(rules)
-        self.routing = expert_replay.Replay(reference, rows, self.width)
+        self.routing = expert_replay.ExpertReplay(reference, rows, self.width)
 
     def run_in_stages(self, stages: Sequence[expert_replay.Stage]) -> None:
         """For one row, whose context was routed anew within its leg. The KV before each change is reused."""

@@ -10,7 +10,7 @@ from itertools import pairwise
 import numpy as np
 
 from rollout.alignment import evidence
-from rollout.alignment.diagnose import Case
+from rollout.alignment.diagnose import FailedSample
 from rollout.alignment.evidence import Evidence
 from rollout.alignment.plan import CONTRAST, Chain, Leg, plan, spans
 from rollout.alignment.stamps import Separation
@@ -101,7 +101,7 @@ class Work:
             if (chosen := usable[turn.start : turn.end]).any():
                 yield turn, self.evidence[turn.start : turn.end][chosen]
 
-    def case(self) -> Case | None:
+    def case(self) -> FailedSample | None:
         """The mismatch to explain, unless a structural flaw comes first."""
         at = self.first_bad
         alarm = None if at is None else Alarm(at, at + 1, True)
@@ -118,7 +118,7 @@ class Work:
         if not known and not alarm.certain:
             return None
         arrays = self.expected, self.errors, self.bad, self.evidence
-        return Case(self.sample, self.length, *arrays, alarm, alarm.start, known, self.windows)
+        return FailedSample(self.sample, self.length, *arrays, alarm, alarm.start, known, self.windows)
 
     def _repeated(self) -> np.ndarray:
         """Which tokens have the id and the logprob of the one before, and are not certainties."""

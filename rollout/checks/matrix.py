@@ -108,7 +108,7 @@ def tight_config(
 
 
 @dataclass
-class Row:
+class CaseResult:
     """The result of one case: its audit, its throughput and its verdict."""
 
     case: Case
@@ -155,7 +155,7 @@ class Row:
 class Matrix:
     """The results of all cases, and what the run skipped."""
 
-    rows: list[Row]
+    rows: list[CaseResult]
     skipped: list[str]
     tokenizer: Any = None
 

@@ -19,12 +19,12 @@ from rollout.models.layout import TensorSpec
 from rollout.protocol.manifest import Transport
 from rollout.weights import buffers
 from rollout.weights.placement import Placement
-from rollout.weights.receiver import Intake
-from rollout.weights.sender import Shipper, Solo, Supply, whole_holdings
-from rollout.weights.sharding import Shares, whole
+from rollout.weights.receiver import WeightReceiver
+from rollout.weights.sender import SingleRank, TrainerWeights, WeightSender, whole_slices
+from rollout.weights.sharding import EngineSharding, whole
 from rollout.weights.transports.group import device_uuid
-from rollout.weights.transports.rendezvous import Hub
-from rollout.weights.transports.sender import Sender
+from rollout.weights.transports.rendezvous import RendezvousServer
+from rollout.weights.transports.sender import SenderGroups
 
 _COLUMNS = 1024
 
@@ -40,9 +40,9 @@ class Probe:
         self._bucket_bytes, self._where = bucket_bytes, where
         shape = max(bucket_bytes // 2 // _COLUMNS, 1), _COLUMNS
         specs = [TensorSpec(f"bucket.{i}", shape, "bfloat16") for i in range(buckets)]
-        self._shares = Shares.divide(specs, [{spec.name: [whole(shape)] for spec in specs}])
-        self._sender: Sender | None = None
-        self._intake: Intake | None = None
+        self._sharding = EngineSharding.divide(specs, [{spec.name: [whole(shape)] for spec in specs}])
+        self._sender: SenderGroups | None = None
+        self._receiver: WeightReceiver | None = None
 
     def describe(self) -> dict[str, Any]:
         """Check that the device computes, and return its name, UUID and node."""
@@ -56,7 +56,7 @@ class Probe:
         return {"name": name, "uuid": device_uuid(self._device)} | place
 
     def _random(self) -> torch.Tensor:
-        return torch.randn(self._shares.specs[0].shape, dtype=torch.bfloat16, device=self._device)
+        return torch.randn(self._sharding.specs[0].shape, dtype=torch.bfloat16, device=self._device)
 
     # The trainer's end.
 
@@ -64,23 +64,23 @@ class Probe:
         self, peers: Sequence[str], transport: Transport, key: str, timeout_s: float
     ) -> list[dict[str, Any]]:
         if self._sender is None:
-            self._hub, specs, data = (
-                Hub(ray.util.get_node_ip_address()),
-                self._shares.specs,
+            self._rendezvous, specs, data = (
+                RendezvousServer(ray.util.get_node_ip_address()),
+                self._sharding.specs,
                 self._random(),
             )
-            self._sender = Sender(self._hub.address, 0, 1, self._device, timeout_s)
-            self._supply = Supply(
-                Solo(),
+            self._sender = SenderGroups(self._rendezvous.address, 0, 1, self._device, timeout_s)
+            self._weights = TrainerWeights(
+                SingleRank(),
                 specs,
-                [whole_holdings(self._shares, specs)],
+                [whole_slices(self._sharding, specs)],
                 [device_uuid(self._device)],
                 self._device,
                 lambda: contextlib.nullcontext(itertools.repeat(data, len(specs))),
                 views=True,
             )
-            self._shipper = Shipper(
-                self._shares, self._supply, self._sender, self._bucket_bytes, shadowed=True
+            self._weight_sender = WeightSender(
+                self._sharding, self._weights, self._sender, self._bucket_bytes, keeps_last_sent=True
             )
         return [self._sender.invite(peer, [peer], transport, key) for peer in peers]
 
@@ -94,36 +94,36 @@ class Probe:
         """Returns the seconds, the bytes for each peer, and the peers that failed."""
         assert self._sender is not None
         began = time.perf_counter()
-        with self._supply.open_pass() as blocks:
-            self._shipper.begin(self._supply, blocks)
-            failures = self._shipper.send(key, list(self._sender.links), False, dict).failures
-        return time.perf_counter() - began, self._shipper.nbytes, failures
+        with self._weights.open_pass() as blocks:
+            self._weight_sender.begin(self._weights, blocks)
+            failures = self._weight_sender.send(key, list(self._sender.endpoints), False, dict).failures
+        return time.perf_counter() - began, self._weight_sender.nbytes, failures
 
     # An engine's end. The group member has its own deadlines, and raises at them.
 
     def join(self, invitation: dict[str, Any], name: str) -> buffers.Staging:
         """Returns where it stages. A large model's share goes to the host, so `auto` tries that harder path."""
-        shares, device = self._shares, self._device
+        sharding, device = self._sharding, self._device
         where: buffers.Staging = "device" if self._where == "device" else "host"
-        placement = Placement(shares, 0, device, {spec.name: [self._random()] for spec in shares.specs})
-        space = buffers.Space.reserve(where, buffers.image_bytes(shares, 0), self._bucket_bytes, device)
-        self._intake = intake = Intake(placement, space, name)
-        intake.join(invitation, 0, paced=invitation["transport"] == "nccl")
-        if not intake.joined_member().opens_itself:
-            _until(intake.joined_member().gathered)
-            intake.open_now()
-        _until(intake.joined_member().joined)
+        placement = Placement(sharding, 0, device, {spec.name: [self._random()] for spec in sharding.specs})
+        space = buffers.Space.reserve(where, buffers.staging_bytes(sharding, 0), self._bucket_bytes, device)
+        self._receiver = receiver = WeightReceiver(placement, space, name)
+        receiver.join(invitation, 0, paced=invitation["transport"] == "nccl")
+        if not receiver.joined_endpoint().opens_itself:
+            _until(receiver.joined_endpoint().gathered)
+            receiver.open_now()
+        _until(receiver.joined_endpoint().joined)
         return where
 
     def receive(self, key: str) -> None:
         """Stage a push, load it, and read it back."""
-        intake, room = self._intake, 0
-        assert intake is not None
-        while (sums := intake.arrived(key)) is None:
-            room = intake.pace(key, room) or 0
+        receiver, room = self._receiver, 0
+        assert receiver is not None
+        while (sums := receiver.arrived(key)) is None:
+            room = receiver.pace(key, room) or 0
             time.sleep(0.005)
-        intake.load(key)
-        if (intake.placement.measure(intake.placement.pushed) != sums).any():
+        receiver.load(key)
+        if (receiver.placement.measure(receiver.placement.pushed) != sums).any():
             raise RuntimeError("the loaded weights differ from those that arrived")
 
 

@@ -27,7 +27,7 @@ _SECRET_KEY = re.compile(r"(^|_)(token|key|secret|password)$")
 _SECRET_TEXT = re.compile(r"\bhf_[A-Za-z0-9]{20,}")
 
 
-class Step(NamedTuple):
+class ReportStep(NamedTuple):
     """One check. `{result}` in its command stands for the file that it writes; without one, it prints its result."""
 
     command: list[str]
@@ -38,16 +38,16 @@ class Step(NamedTuple):
     """If true, the step starts its own Ray, because its files exist only on this machine."""
 
 
-def steps(config: Path, checkout: Path, quick: bool) -> dict[str, Step]:
+def steps(config: Path, checkout: Path, quick: bool) -> dict[str, ReportStep]:
     size = ["--rounds", "1", "--syncs", "2"] if quick else ["--rounds", "3", "--syncs", "12"]
     tests, benchmarks = checkout / "tests" / "gpu", checkout / "benchmarks"
     return {
-        "doctor": Step(["rollout", "doctor", str(config), "--json"]),
-        "tests": Step(
+        "doctor": ReportStep(["rollout", "doctor", str(config), "--json"]),
+        "tests": ReportStep(
             ["pytest", "-q", "-m", "gpu", "--junitxml={result}", str(tests)], read_tests, tests, local=True
         ),
-        "verify": Step(["rollout", "verify", str(config), "--json", *(["--quick"] if quick else [])]),
-        "benchmark": Step(
+        "verify": ReportStep(["rollout", "verify", str(config), "--json", *(["--quick"] if quick else [])]),
+        "benchmark": ReportStep(
             ["benchmarks", "--config", str(config), "--only", "sync", *size, "--output={result}"],
             needs=benchmarks,
         ),
@@ -66,7 +66,7 @@ def read_tests(junit: str) -> dict[str, Any]:
     return found
 
 
-def run_step(step: Step, env: Mapping[str, str], timeout_s: float) -> dict[str, Any]:
+def run_step(step: ReportStep, env: Mapping[str, str], timeout_s: float) -> dict[str, Any]:
     """Run one step, and return its outcome with a `verdict` of `pass`, `fail` or `not run`.
 
     A step that fails or hangs raises nothing, so that the later steps still run.

@@ -14,7 +14,7 @@ import torch
 
 from rollout import cluster
 from rollout.alignment import audit, replay_tails
-from rollout.checks.matrix import DRILLS, Case, Matrix, Row, plan, tight_config
+from rollout.checks.matrix import DRILLS, Case, CaseResult, Matrix, plan, tight_config
 from rollout.client.client import RolloutClient, service_info
 from rollout.config import ServiceConfig
 from rollout.controller.placement import demand
@@ -136,7 +136,7 @@ class _Runner:
         self._folder = checkpoint.locate_policy(service_info(client).launch.config)
         self._control: list[Trajectory] | None = None
 
-    def run(self, case: Case, count: int) -> Row:
+    def run(self, case: Case, count: int) -> CaseResult:
         client, before, first = self._client, self._counters(), self._client.version
         samples, seconds = self._generate(case, count)
         growth = self._counters()
@@ -159,7 +159,7 @@ class _Runner:
             replay = replay_tails(samples, client.generate)
             report.findings += replay.findings
             report.inconclusive += [f"in the replay, {reason}" for reason in replay.inconclusive]
-        return Row(case, report, sum(len(sample.token_ids) for sample in samples) / seconds, growth)
+        return CaseResult(case, report, sum(len(sample.token_ids) for sample in samples) / seconds, growth)
 
     def _generate(self, case: Case, count: int) -> tuple[list[Trajectory], float]:
         """The samples, and the seconds that they took, not counting the pause."""

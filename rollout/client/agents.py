@@ -14,9 +14,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
+from rollout.client.agent_run import AgentRun
 from rollout.client.episode import Episode
 from rollout.client.loop import ClientLoop
-from rollout.client.record import Record
 from rollout.client.tree import failed
 from rollout.common.plain import unwrap
 from rollout.errors import InputError, RolloutError, one_line
@@ -175,7 +175,7 @@ class Agents:
         """No token of these runs is older than `version`."""
         metadata, job = task_labels(item), AgentJob(sampling.n)
         for sample in range(sampling.n):
-            record: Record
+            record: AgentRun
             try:
                 if self.gateway is None:
                     own = sampling.model_copy(update={"seed": None})
@@ -202,7 +202,7 @@ class Agents:
                 self._run(job, sample, record, _copied(item))
         return job
 
-    def _run(self, job: AgentJob, sample: int, record: Record, item: Any) -> None:
+    def _run(self, job: AgentJob, sample: int, record: AgentRun, item: Any) -> None:
         once, running = threading.Lock(), list[concurrent.futures.Future[None]]()
 
         def end(error: str | None, reward: Any = None) -> None:
@@ -253,7 +253,7 @@ def task_labels(item: Any) -> dict[str, Any]:
     return dict(row) if prompt is item and isinstance(row := unwrap(item), Mapping) else metadata
 
 
-def _conclude(record: Record, error: str | None, reward: Any) -> Run:
+def _conclude(record: AgentRun, error: str | None, reward: Any) -> Run:
     record._close()
     try:
         if reward is not None:

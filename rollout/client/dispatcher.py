@@ -187,7 +187,7 @@ class Dispatcher:
             if note is not None:
                 sample.take_note(note, len(segment.columns))
             sample.columns.extend(segment.columns)
-            sample.seal = segment.seal
+            sample.token_hash = segment.token_hash
             sample.job.num_tokens += len(segment.columns.token_ids)
             if note is not None and "finish" in note:
                 del samples[segment.sample_id]
@@ -268,7 +268,7 @@ class Dispatcher:
             self._stop(lambda sample: sample.request is suspect.request, "error", suspect.request.error)
 
     def _disconnect(self, connection: EngineConnection) -> list[Sample]:
-        """Returns the connection's samples whose tokens match their seals."""
+        """Returns the connection's samples whose tokens match their hashes."""
         del self.connections[connection.engine]
         self._suspects.end_probation(connection.engine)
         return [sample for sample in connection.close() if self._passes_ledger(sample, {})]

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from rollout.client.agent_run import AgentRun
 from rollout.client.job import Job, await_job, wait
 from rollout.client.loop import ClientLoop
-from rollout.client.record import Record
 from rollout.client.tree import Node, join
 from rollout.common.plain import unwrap
 from rollout.errors import InputError
@@ -39,7 +39,7 @@ class _Observed:
     """Of the new segment, if the messages begin one."""
 
 
-class Episode(Record):
+class Episode(AgentRun):
     """Made by `RolloutClient.episode`. Use one episode from one thread or task at a time."""
 
     def __init__(

@@ -22,7 +22,7 @@ from rollout.protocol.expert_log import RoutingLog
 from rollout.protocol.messages import EngineRequest
 from rollout.protocol.outputs import Note
 from rollout.types import FinishReason, Resume, ResumeCause, Trajectory
-from scheduler_ext.ledger.steps import seal_output
+from scheduler_ext.ledger.steps import hash_output
 from scheduler_ext.protocol import Receipt, pack_tokens, unpack_tokens
 
 
@@ -41,8 +41,8 @@ class Sample:
     stale_kv: bool = False
     base: int = 0
     """How many tokens it had when it was sent to its present engine."""
-    seal: int = 0
-    """The sum of the seals of the tokens from that engine, as the engine gave it with the last of them."""
+    token_hash: int = 0
+    """The sum of the hashes of the tokens from that engine, as the engine gave it with the last of them."""
     digests: dict[int, str] = field(default_factory=dict)
     other_weights_at: int | None = None
     """The first token from an engine that had another digest than an earlier one, for the same version."""
@@ -111,7 +111,7 @@ class Sample:
 
         `note` is its last one there. It has no receipt if the engine died, or took the sample back.
         """
-        return ("receipt" in note and self._check_receipt(note)) or self._check_seal() or self._check_values()
+        return ("receipt" in note and self._check_receipt(note)) or self._check_hash() or self._check_values()
 
     def _check_receipt(self, note: Note) -> str | None:
         got = self.columns.token_ids[self.base :]
@@ -143,10 +143,10 @@ class Sample:
                 return self._finding(index, detail)
         return None
 
-    def _check_seal(self) -> str | None:
+    def _check_hash(self) -> str | None:
         tokens, versions, base = self.columns.token_ids, self.columns.versions, self.base
         prompt_ids = [*self.request.prompt_ids, *tokens[:base]] if base else self.request.prompt_ids
-        if seal_output(prompt_ids, tokens[base:], versions[base:]) != self.seal:
+        if hash_output(prompt_ids, tokens[base:], versions[base:]) != self.token_hash:
             detail = (
                 "the prompt, or the tokens or versions from here on, are not those that the scheduler sealed"
             )
@@ -206,7 +206,7 @@ def engine_request(samples: Mapping[int, Sample], stamp: int) -> EngineRequest:
     """
     first = next(iter(samples.values()))
     request, done = first.request, len(first.columns)
-    first.base, first.seal = done, 0
+    first.base, first.token_hash = done, 0
     prompt_ids = [*request.prompt_ids, *first.columns.token_ids] if done else request.prompt_ids
     seeds = {number: sample.seed for number, sample in samples.items()}
     return EngineRequest(

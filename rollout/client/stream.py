@@ -15,11 +15,11 @@ from typing import Any, Self
 import msgspec
 import xxhash
 
+from rollout.client.agent_run import AgentRun
 from rollout.client.agents import AgentJob, Agents, Run, task_labels
 from rollout.client.job import Job
 from rollout.client.loop import ClientLoop
 from rollout.client.pacing import Ages, Pacer
-from rollout.client.record import Record
 from rollout.common.plain import plain
 from rollout.controller.actor import Controller
 from rollout.errors import InputError, ServiceError
@@ -269,7 +269,7 @@ class Stream:
             job = self._agents.start(position, item, self._sampling, self._seed, self._options, version)
             return job, self._sampling.adapter
         request = self._service.codec.prepare(position, item, self._sampling, self._seed, self._options)
-        if isinstance(item, Record) or callable(item):
+        if isinstance(item, AgentRun) or callable(item):
             request.error = "a stream's items are prompts: give the function that runs an episode as `agent=`"
         request.min_version = version
         return self._loop.submit([request]), request.sampling.adapter

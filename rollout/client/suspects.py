@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable
 
 from rollout.client.sample import Sample
 from rollout.prompts.codec import PromptRequest
-from rollout.protocol.messages import Route
+from rollout.protocol.messages import EngineRoute
 
 PROBATION_TOKENS = 4
 
@@ -42,7 +42,7 @@ class Suspects:
         """Whether a sample of this prompt is under suspicion."""
         return request in self._by_request
 
-    def next_for(self, route: Route) -> Sample | None:
+    def next_for(self, route: EngineRoute) -> Sample | None:
         """A suspect that an engine could take. One of a prompt is on probation at a time."""
         busy = [sample.request for sample in self.on_probation.values()]
         fit = (s for s in self._waiting if route.serves(s.request.sampling.adapter, s.min_version))

@@ -36,11 +36,11 @@ from rollout.protocol.messages import (
     AdapterOutcome,
     AdapterRequest,
     Delivery,
+    EngineRoute,
     FleetView,
     Health,
     Launch,
     ModelInfo,
-    Route,
     SyncOutcome,
     SyncPlan,
     SyncRequest,
@@ -157,7 +157,7 @@ class Controller:
         if seen == (state.incarnation, fleet.revision):
             await fleet.next_change(WATCH_S)
         engines = {
-            m.id: Route(
+            m.id: EngineRoute(
                 fleet.handles[m.id], state.version_of(m), m.state == "serving", fleet.adapters.served_by(m)
             )
             for m in fleet.started()

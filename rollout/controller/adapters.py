@@ -19,7 +19,7 @@ import numpy as np
 import ray
 
 from rollout.controller.fleet import Fleet
-from rollout.controller.state import Member
+from rollout.controller.state import EngineRecord
 from rollout.engine.actor import EngineActor
 from rollout.errors import RolloutError, SyncError, one_line
 from rollout.protocol.messages import AdapterOutcome, AdapterRequest, AdapterVersion, SyncOutcome
@@ -45,7 +45,7 @@ class AdapterCoordinator:
         """The write of each adapter's latest kept copy."""
         self._base_digest = (0, "")
 
-    def served_by(self, member: Member) -> frozenset[str]:
+    def served_by(self, member: EngineRecord) -> frozenset[str]:
         """The adapters whose committed version an engine holds."""
         held, committed = self._held.get(member.id, {}), self._fleet.state.adapters
         return frozenset(name for name, push in committed.items() if held.get(name) == push.version)
@@ -81,7 +81,7 @@ class AdapterCoordinator:
         fleet, began, failed = self._fleet, time.perf_counter(), dict[str, SyncError]()
         stored = await asyncio.to_thread(ray.put, content)  # the trainer's own object would die with it
 
-        async def stage(member: Member, catch_up: bool) -> None:
+        async def stage(member: EngineRecord, catch_up: bool) -> None:
             try:
                 await self._stage(member, request, stored, catch_up)
             except Exception as error:  # noqa: BLE001 - it is this engine's alone, whatever it is
@@ -98,14 +98,14 @@ class AdapterCoordinator:
                 member for member in self._whole() if member not in members
             ]  # they were in a sync of the base
             await asyncio.gather(*(stage(member, False) for member in late))
-            if not (sound := [member for member in members + late if member.id not in failed]):
+            if not (healthy := [member for member in members + late if member.id not in failed]):
                 for engine in failed.keys() & fleet.state.members.keys():
                     raise failed[engine]
                 if fault := await asyncio.to_thread(self._write, request, content):
                     raise SyncError(f"no engine is up, and {fault}", "transfer", "the fleet")
             outcome.phases["transfer"] = time.perf_counter() - began
             push, replaced = self._decide(request, fence)
-            await asyncio.gather(*(self._commit(m, push, request.clear_cache, outcome) for m in sound))
+            await asyncio.gather(*(self._commit(m, push, request.clear_cache, outcome) for m in healthy))
             fleet.announce()
         outcome.lost_engines += failed
         outcome.phases["commit"] = time.perf_counter() - began - outcome.phases["transfer"]
@@ -130,7 +130,7 @@ class AdapterCoordinator:
         return push, last
 
     async def _stage(
-        self, member: Member, push: AdapterRequest | AdapterVersion, stored: Any, catch_up: bool
+        self, member: EngineRecord, push: AdapterRequest | AdapterVersion, stored: Any, catch_up: bool
     ) -> None:
         await self._fleet.call(
             member, EngineActor.stage_adapter, push.name, push.key, push.digest, stored, catch_up
@@ -171,7 +171,7 @@ class AdapterCoordinator:
         return None
 
     async def _commit(
-        self, member: Member, push: AdapterVersion, clear_cache: bool, outcome: SyncOutcome
+        self, member: EngineRecord, push: AdapterVersion, clear_cache: bool, outcome: SyncOutcome
     ) -> None:
         try:
             result, self._base_digest = await self._fleet.call(
@@ -189,30 +189,30 @@ class AdapterCoordinator:
 
     # An engine that lacks some.
 
-    def seen(self, member: Member, held: Mapping[str, int]) -> None:
+    def seen(self, member: EngineRecord, held: Mapping[str, int]) -> None:
         """Take what an engine says that it holds, with no push in progress."""
         if held != self._held.get(member.id, {}):
             self._held[member.id] = dict(held)
             self.lost = {name: why for name, why in self.lost.items() if name not in self.served_by(member)}
             self._fleet.announce()
-        if self._fleet.state.is_whole(member) and self._lacking(member):
+        if self._fleet.state.is_up_to_date(member) and self._lacking(member):
             self._start(member)
 
-    def forget(self, member: Member) -> None:
+    def forget(self, member: EngineRecord) -> None:
         self._held.pop(member.id, None)
         self._bringing.pop(member.id, None)
 
-    async def bring(self, member: Member) -> None:
+    async def bring(self, member: EngineRecord) -> None:
         """Give an engine that has the committed base every adapter that it lacks, and that is still to be had."""
         if self._lacking(member):
             await asyncio.shield(self._start(member))
 
-    def _start(self, member: Member) -> asyncio.Task[None]:
+    def _start(self, member: EngineRecord) -> asyncio.Task[None]:
         if member.id not in self._bringing or self._bringing[member.id].done():
             self._bringing[member.id] = self._fleet.tasks.spawn(self._bring(member))
         return self._bringing[member.id]
 
-    async def _bring(self, member: Member) -> None:
+    async def _bring(self, member: EngineRecord) -> None:
         fleet = self._fleet
         for push in self._lacking(member):
             if (stored := await self._fetch(push)) is None or push not in self._lacking(member):
@@ -263,17 +263,17 @@ class AdapterCoordinator:
             log.error("%s", cause)
             self._fleet.changed()
 
-    def _holders(self, push: AdapterVersion) -> list[Member]:
+    def _holders(self, push: AdapterVersion) -> list[EngineRecord]:
         return [member for member in self._fleet.started() if push.name in self.served_by(member)]
 
-    def _lacking(self, member: Member) -> list[AdapterVersion]:
+    def _lacking(self, member: EngineRecord) -> list[AdapterVersion]:
         served = self.served_by(member)
         return [
             push for name, push in self._fleet.state.adapters.items() if name not in {*served, *self.lost}
         ]
 
-    def _whole(self) -> list[Member]:
-        return list(filter(self._fleet.state.is_whole, self._fleet.started()))
+    def _whole(self) -> list[EngineRecord]:
+        return list(filter(self._fleet.state.is_up_to_date, self._fleet.started()))
 
     def _path(self, key: str) -> Path:
         return self._fleet.store.folder / f"{key}.adapter"

@@ -8,11 +8,11 @@ from typing import Protocol
 
 from rollout.common.tasks import BackgroundTasks
 from rollout.controller.kept_store import WeightStore
-from rollout.controller.state import FleetState, Member
+from rollout.controller.state import EngineRecord, FleetState
 from rollout.engine.actor import EngineActor
 from rollout.engine.updater import EngineUpdater
 from rollout.protocol.calls import Method, P, R
-from rollout.protocol.messages import Launch, Turn
+from rollout.protocol.messages import Launch, UpdateId
 
 
 class Fleet(Protocol):
@@ -31,9 +31,9 @@ class Fleet(Protocol):
     @property
     def waits_for_wake(self) -> bool: ...
 
-    def started(self) -> list[Member]: ...
+    def started(self) -> list[EngineRecord]: ...
 
-    def next_turn(self) -> Turn: ...
+    def next_update(self) -> UpdateId: ...
 
     def changed(self) -> None: ...
 
@@ -41,16 +41,16 @@ class Fleet(Protocol):
 
     def decide(self, change: Callable[[FleetState], None]) -> None: ...
 
-    def lose(self, member: Member, cause: str) -> None: ...
+    def lose(self, member: EngineRecord, cause: str) -> None: ...
 
     async def next_change(self, timeout: float) -> None: ...
 
     async def until_reached(self, attempt: Callable[[], Awaitable[R]]) -> R: ...
 
     async def call(
-        self, member: Member, method: Method[EngineActor, P, R], *args: P.args, **kwargs: P.kwargs
+        self, member: EngineRecord, method: Method[EngineActor, P, R], *args: P.args, **kwargs: P.kwargs
     ) -> R: ...
 
     async def update(
-        self, member: Member, step: Method[EngineUpdater, P, R], *args: P.args, **kwargs: P.kwargs
+        self, member: EngineRecord, step: Method[EngineUpdater, P, R], *args: P.args, **kwargs: P.kwargs
     ) -> R: ...

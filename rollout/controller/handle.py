@@ -13,7 +13,7 @@ from rollout import cluster
 from rollout.controller.actor import Controller
 from rollout.engine.actor import EngineActor
 from rollout.errors import RolloutError, ServiceError, one_line
-from rollout.protocol.calls import Method, P, R, Reply, call
+from rollout.protocol.calls import ActorReply, Method, P, R, call
 from rollout.protocol.messages import NAMESPACE
 from scheduler_ext.protocol import GAUGES
 
@@ -63,7 +63,7 @@ class ControllerHandle:
         except ray.exceptions.RayError as error:
             raise self.translate(error) from None
 
-    def on_engines(self, method: Method[Any, P, R], *args: P.args, **kwargs: P.kwargs) -> list[Reply[R]]:
+    def on_engines(self, method: Method[Any, P, R], *args: P.args, **kwargs: P.kwargs) -> list[ActorReply[R]]:
         """Start a call on every engine's actor."""
         routes = self.call(Controller.watch, None).engines.values()
         return [call(route.handle, method, *args, **kwargs) for route in routes]

@@ -13,10 +13,10 @@ import ray
 
 from rollout.common.tasks import wait_awake
 from rollout.controller.launcher import EngineLauncher
-from rollout.controller.state import FleetState, Member
+from rollout.controller.state import EngineRecord, FleetState
 from rollout.engine.actor import EngineActor
 from rollout.protocol.calls import call
-from rollout.protocol.messages import Holdings
+from rollout.protocol.messages import HeldWeights
 
 log = logging.getLogger(__name__)
 
@@ -32,24 +32,24 @@ async def recover(state: FleetState, launcher: EngineLauncher, timeout_s: float)
     placed = launcher.placed()
     if unknown := {number: alive for number, alive in placed.items() if number >= state.launched}:
         log.warning("the stored state is lost or out of date; recovering it from the engines")
-        found = [Member.numbered(number) for number, alive in sorted(unknown.items()) if alive]
+        found = [EngineRecord.numbered(number) for number, alive in sorted(unknown.items()) if alive]
         for member in found:
             state.members[member.id] = member
             if launcher.find(member.id) is None:  # it may have served and died, so its id is not used again
                 member.state = "draining"
         state.launched, state.target = max(unknown) + 1, sum(placed.values()) or state.target
 
-    async def ask(member: Member) -> Holdings | None:
+    async def ask(member: EngineRecord) -> HeldWeights | None:
         try:
             if (handle := launcher.find(member.id)) is not None:
-                return await wait_awake(call(handle, EngineActor.holdings), timeout_s)
+                return await wait_awake(call(handle, EngineActor.held_weights), timeout_s)
         except (TimeoutError, ray.exceptions.RayError):
             pass  # the supervisor will find it dead or frozen
         return None
 
     answers = zip(list(state.members), await asyncio.gather(*map(ask, state.members.values())), strict=True)
-    holdings = {engine: answer for engine, answer in answers if answer is not None}
-    for committed, pause, turn, adapters in holdings.values():
+    held_weights = {engine: answer for engine, answer in answers if answer is not None}
+    for committed, pause, update_id, adapters in held_weights.values():
         if committed.version > state.committed.version:
             log.warning("an engine holds version %d, which the stored state lacked", committed.version)
             state.commit(committed)
@@ -58,5 +58,7 @@ async def recover(state: FleetState, launcher: EngineLauncher, timeout_s: float)
                 state.commit_adapter(push)
         state.was_ready |= bool(unknown or state.version)  # so an engine that dies now is replaced
         state.pause = max(state.pause, pause)
-        state.incarnation = max(state.incarnation, turn.incarnation + 1)
-    return {engine: {push.name: push.version for push in each.adapters} for engine, each in holdings.items()}
+        state.incarnation = max(state.incarnation, update_id.incarnation + 1)
+    return {
+        engine: {push.name: push.version for push in each.adapters} for engine, each in held_weights.items()
+    }

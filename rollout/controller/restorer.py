@@ -13,7 +13,7 @@ from collections.abc import Awaitable, Callable, Iterable
 
 from rollout.common.tasks import wait_awake
 from rollout.controller.fleet import Fleet
-from rollout.controller.state import Member
+from rollout.controller.state import EngineRecord
 from rollout.engine.updater import EngineUpdater
 from rollout.errors import ServiceError, SyncError, one_line
 from rollout.protocol.messages import Committed
@@ -24,28 +24,28 @@ log = logging.getLogger(__name__)
 class Restorer:
     """Has a task for each engine that it was given, until that engine is whole or gone."""
 
-    def __init__(self, fleet: Fleet, bring_adapters: Callable[[Member], Awaitable[None]]) -> None:
+    def __init__(self, fleet: Fleet, bring_adapters: Callable[[EngineRecord], Awaitable[None]]) -> None:
         self._fleet, self._bring_adapters = fleet, bring_adapters
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._settled: dict[str, asyncio.Event] = {}
         """For each engine in its care: set once it serves the committed version, or nothing."""
         self._damaged: dict[str, str] = {}
         """Why the kept copy of a push failed to load, by its key."""
-        self._loans = 0
+        self._peer_sends = 0
 
-    def add(self, member: Member, torn: bool = False) -> None:
-        """An engine that is `torn` is known to lack the weights, and gets no new requests from now on."""
+    def add(self, member: EngineRecord, partly_loaded: bool = False) -> None:
+        """An engine that is `partly_loaded` is known to lack the weights, and gets no new requests from now on."""
         fleet = self._fleet
         fleet.linked.pop(member.id, None)
         if member.id not in fleet.state.members:
             return
-        if torn and member.state == "serving":
+        if partly_loaded and member.state == "serving":
             member.state = "restoring"
             fleet.changed()
         self._settled.setdefault(member.id, asyncio.Event()).clear()
         self._start(member)
 
-    def discard(self, member: Member) -> None:
+    def discard(self, member: EngineRecord) -> None:
         if (task := self._tasks.pop(member.id, None)) and task is not asyncio.current_task():
             task.cancel()
         if settled := self._settled.pop(member.id, None):
@@ -56,7 +56,7 @@ class Restorer:
         for engine in self._settled:
             self._start(self._fleet.state.members[engine])
 
-    async def settled(self, members: Iterable[Member], timeout_s: float) -> None:
+    async def settled(self, members: Iterable[EngineRecord], timeout_s: float) -> None:
         if waits := [self._settled[member.id].wait() for member in members if member.id in self._settled]:
             with contextlib.suppress(TimeoutError):
                 await wait_awake(asyncio.gather(*waits), timeout_s)
@@ -66,27 +66,27 @@ class Restorer:
         committed = self._fleet.state.committed
         return self._damaged.get(committed.key) or self._fleet.store.fault(committed.key)
 
-    def _start(self, member: Member) -> None:
+    def _start(self, member: EngineRecord) -> None:
         if (task := self._tasks.get(member.id)) is not None:
             task.cancel()
         self._tasks[member.id] = self._fleet.tasks.spawn(self._restore(member))
 
-    async def _restore(self, member: Member) -> None:
+    async def _restore(self, member: EngineRecord) -> None:
         fleet = self._fleet
         async with fleet.weights_lock:
-            target, turn = fleet.state.committed, fleet.next_turn()
+            target, update_id = fleet.state.committed, fleet.next_update()
         try:
-            whole = await fleet.until_reached(
-                lambda: fleet.update(member, EngineUpdater.restore, turn, target)
+            up_to_date = await fleet.until_reached(
+                lambda: fleet.update(member, EngineUpdater.restore, update_id, target)
             )
-            if not whole and member.state == "serving":
+            if not up_to_date and member.state == "serving":
                 member.state = "restoring"
                 fleet.changed()
             self._settled[member.id].set()
             asked = set[str]()
-            while not whole:
+            while not up_to_date:
                 if not fleet.waits_for_wake:  # or else a sync, too, may bring the weights
-                    if whole := await self._from_elsewhere(member, target, asked):
+                    if up_to_date := await self._from_elsewhere(member, target, asked):
                         break
                     self._leave_waiting(member, target)
                 await fleet.next_change(fleet.ping_s)
@@ -98,34 +98,34 @@ class Restorer:
             fleet.state.restored(member, True, time.time())
             fleet.changed()
 
-    async def _from_elsewhere(self, member: Member, target: Committed, asked: set[str]) -> bool:
+    async def _from_elsewhere(self, member: EngineRecord, target: Committed, asked: set[str]) -> bool:
         if self._fleet.state.pause.sleep and await self._from_kept(
             member, target
         ):  # a peer would have to wake
             return True
         return await self._from_peers(member, target, asked) or await self._from_kept(member, target)
 
-    async def _from_peers(self, member: Member, target: Committed, asked: set[str]) -> bool:
+    async def _from_peers(self, member: EngineRecord, target: Committed, asked: set[str]) -> bool:
         fleet, sync = self._fleet, self._fleet.launch.config.sync
         if target.manifest is None:
             return False
-        while peers := [p for p in fleet.started() if fleet.state.is_whole(p) and p.id not in asked]:
-            self._loans += 1
-            peer, turn = peers[self._loans % len(peers)], fleet.next_turn()
+        while peers := [p for p in fleet.started() if fleet.state.is_up_to_date(p) and p.id not in asked]:
+            self._peer_sends += 1
+            peer, update_id = peers[self._peer_sends % len(peers)], fleet.next_update()
             assert peer.info is not None
             asked.add(peer.id)
-            key = f"{target.key}-for-{member.id}-{turn.incarnation}-{turn.serial}"
+            key = f"{target.key}-for-{member.id}-{update_id.incarnation}-{update_id.serial}"
             try:
                 offer = await fleet.update(
                     peer,
-                    EngineUpdater.lend,
+                    EngineUpdater.send_to_peer,
                     target.version,
                     key,
                     peer.info.node,
                     sync.bucket_bytes,
                     sync.timeout_s,
                 )
-                await fleet.update(member, EngineUpdater.borrow, turn, target, key, offer)
+                await fleet.update(member, EngineUpdater.load_from_peer, update_id, target, key, offer)
             except (SyncError, ServiceError) as error:
                 log.warning(
                     "%s could not get version %d from %s: %s", member.id, target.version, peer.id, error
@@ -137,13 +137,13 @@ class Restorer:
                 return True
         return False
 
-    async def _from_kept(self, member: Member, target: Committed) -> bool:
+    async def _from_kept(self, member: EngineRecord, target: Committed) -> bool:
         fleet = self._fleet
         if self.kept_copy_fault():
             return False
         try:
             await fleet.until_reached(
-                lambda: fleet.update(member, EngineUpdater.load_kept, fleet.next_turn(), target)
+                lambda: fleet.update(member, EngineUpdater.load_kept, fleet.next_update(), target)
             )
         except SyncError as error:
             if error.phase != "verify":
@@ -153,7 +153,7 @@ class Restorer:
         log.info("%s has version %d from the kept copy", member.id, target.version)
         return True
 
-    def _leave_waiting(self, member: Member, target: Committed) -> None:
+    def _leave_waiting(self, member: EngineRecord, target: Committed) -> None:
         """It goes on looking, since the trainer may still be writing the kept copy."""
         fleet = self._fleet
         if member.waiting_since is None:

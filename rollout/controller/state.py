@@ -18,7 +18,7 @@ _REMEMBERED_PUSHES = 1024
 
 
 @dataclass
-class Member:
+class EngineRecord:
     """One engine, as the controller knows it."""
 
     id: str
@@ -30,7 +30,7 @@ class Member:
     why_lost: str = "it left the fleet"
 
     @classmethod
-    def numbered(cls, number: int) -> Member:
+    def numbered(cls, number: int) -> EngineRecord:
         return cls(f"engine-{number}")
 
     @property
@@ -56,7 +56,7 @@ class FleetState:
     target: int
     max_restarts: int
     outage_timeout_s: float = float("inf")
-    members: dict[str, Member] = field(default_factory=dict)
+    members: dict[str, EngineRecord] = field(default_factory=dict)
     committed: Committed = field(default_factory=Committed)
     outcome: SyncOutcome = field(default_factory=SyncOutcome)
     """Of the committed push, for a bridge whose call was cut off by the controller's death."""
@@ -102,14 +102,14 @@ class FleetState:
         pushes: list[Committed | AdapterVersion] = [self.committed, *self.adapters.values()]
         return max(pushes, key=lambda push: push.version).step
 
-    def version_of(self, member: Member) -> int:
+    def version_of(self, member: EngineRecord) -> int:
         """The latest version at which the base was the one that an engine has."""
         return self.version if member.version == self.committed.version else member.version
 
-    def staying(self) -> list[Member]:
+    def staying(self) -> list[EngineRecord]:
         return [member for member in self.members.values() if member.state != "draining"]
 
-    def is_whole(self, member: Member) -> bool:
+    def is_up_to_date(self, member: EngineRecord) -> bool:
         """Whether it serves the committed version."""
         return (
             member.id in self.members
@@ -117,7 +117,7 @@ class FleetState:
             and member.version == self.committed.version
         )
 
-    def launch(self, now: float) -> Member | None:
+    def launch(self, now: float) -> EngineRecord | None:
         """A new member, if the fleet is short of one and, for a replacement, the cap on restarts allows."""
         missing = self.target - len(self.staying())
         self.owed = min(self.owed, max(missing, 0))
@@ -129,7 +129,7 @@ class FleetState:
             self.owed -= 1
             self.restarts += 1
             self.recent_restarts.append(now)
-        member = Member.numbered(self.launched)
+        member = EngineRecord.numbered(self.launched)
         self.launched += 1
         self.members[member.id] = member
         return member
@@ -138,7 +138,7 @@ class FleetState:
         self.recent_restarts = [at for at in self.recent_restarts if now - at < _RESTART_WINDOW_S]
         return len(self.recent_restarts) >= self.max_restarts
 
-    def restored(self, member: Member, weights_valid: bool, now: float) -> None:
+    def restored(self, member: EngineRecord, weights_valid: bool, now: float) -> None:
         """Record an engine's answer to a restore or a commit."""
         if weights_valid:
             member.version, member.waiting_since = self.committed.version, None
@@ -149,7 +149,7 @@ class FleetState:
             member.state = "serving" if weights_valid else "restoring"
         self.was_ready |= self.ready
 
-    def lose(self, member: Member, cause: str, now: float = 0.0) -> None:
+    def lose(self, member: EngineRecord, cause: str, now: float = 0.0) -> None:
         del self.members[member.id]
         member.why_lost = cause
         if member.state != "draining":
@@ -160,7 +160,7 @@ class FleetState:
             ):
                 self.unserved_since = now
 
-    def scale(self, target: int, nodes: Mapping[str, str] | None = None) -> list[Member]:
+    def scale(self, target: int, nodes: Mapping[str, str] | None = None) -> list[EngineRecord]:
         """Set the size, and return the members that must go.
 
         Those not serving go first. Then, if `nodes` says where each is, go those of the emptiest nodes, so that
@@ -170,7 +170,7 @@ class FleetState:
         where = {member.id: (nodes or {}).get(member.id, "") for member in self.staying()}
         crowd, seniority = Counter(where.values()), list(where.values()).index
 
-        def rank(member: Member) -> tuple[bool, int, int]:
+        def rank(member: EngineRecord) -> tuple[bool, int, int]:
             return member.state != "serving", -crowd[where[member.id]], seniority(where[member.id])
 
         leaving = sorted(self.staying(), key=rank)[target:]
@@ -192,7 +192,7 @@ class FleetState:
     def ready(self) -> bool:
         return [member.state for member in self.members.values()] == ["serving"] * self.target
 
-    def overdue(self, now: float, hold_timeout_s: float) -> list[Member]:
+    def overdue(self, now: float, hold_timeout_s: float) -> list[EngineRecord]:
         since = [(member, member.waiting_since) for member in self.members.values()]
         return [member for member, at in since if at is not None and now - at > hold_timeout_s]
 

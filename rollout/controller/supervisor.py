@@ -21,13 +21,13 @@ from rollout.controller.adapters import AdapterCoordinator
 from rollout.controller.kept_store import WeightStore
 from rollout.controller.launcher import EngineLauncher
 from rollout.controller.restorer import Restorer
-from rollout.controller.state import FleetState, Member
+from rollout.controller.state import EngineRecord, FleetState
 from rollout.controller.store import StateStore
 from rollout.engine.actor import EngineActor
 from rollout.engine.updater import EngineUpdater
 from rollout.errors import ServiceError, one_line
 from rollout.protocol.calls import Method, P, R, call, cause_of
-from rollout.protocol.messages import Committed, Health, Launch, ModelInfo, NoMemory, Pause, Turn
+from rollout.protocol.messages import Committed, Health, Launch, ModelInfo, NoMemory, Pause, UpdateId
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +65,7 @@ class Supervisor:
         self.store.reopen(state.committed)
         self.linked: dict[str, str] = {}
         """The engines whose group with the bridge is known to work, and each group's transport."""
-        self._turns = itertools.count(1)
+        self._updates = itertools.count(1)
         self._shares_gpus, self._changing_hands = launch.config.colocate and launch.device == "cuda", 0
         self.revision = 0
         self.tasks = BackgroundTasks()
@@ -77,11 +77,11 @@ class Supervisor:
     def ping_s(self) -> float:
         return min(max(PING_S, len(self.state.members) / _PINGS_A_SECOND), _LONGEST_PING_S)
 
-    def started(self) -> list[Member]:
+    def started(self) -> list[EngineRecord]:
         return [member for member in self.state.members.values() if member.id in self.handles]
 
-    def next_turn(self) -> Turn:
-        return Turn(self.state.incarnation, next(self._turns))
+    def next_update(self) -> UpdateId:
+        return UpdateId(self.state.incarnation, next(self._updates))
 
     # The state.
 
@@ -115,7 +115,7 @@ class Supervisor:
     # Calls to engines.
 
     async def call(
-        self, member: Member, method: Method[EngineActor, P, R], *args: P.args, **kwargs: P.kwargs
+        self, member: EngineRecord, method: Method[EngineActor, P, R], *args: P.args, **kwargs: P.kwargs
     ) -> R:
         """Call an engine. The wait ends when it answers, or when it is found dead or stalled and is dropped."""
         if member.id not in self.handles:
@@ -137,7 +137,7 @@ class Supervisor:
             raise ServiceError(cause_of(error)) from None
 
     async def update(
-        self, member: Member, step: Method[EngineUpdater, P, R], *args: P.args, **kwargs: P.kwargs
+        self, member: EngineRecord, step: Method[EngineUpdater, P, R], *args: P.args, **kwargs: P.kwargs
     ) -> R:
         """Run one of `EngineUpdater`'s methods on an engine."""
         return await self.call(member, EngineActor.update, step, args, kwargs)
@@ -150,7 +150,7 @@ class Supervisor:
             except Unreachable:
                 await asyncio.sleep(PING_S)
 
-    async def ping(self, member: Member) -> None:
+    async def ping(self, member: EngineRecord) -> None:
         """Refresh the member's health, and drop it if it has failed. This waits for as long as it is unreachable."""
         revision, settled = self.revision, not self.weights_lock.locked()
         try:
@@ -172,7 +172,7 @@ class Supervisor:
         with contextlib.suppress(TimeoutError):  # whether an engine is frozen is for its watcher to say
             await wait_awake(pings, timeout)
 
-    def _reconcile(self, member: Member, health: Health) -> None:
+    def _reconcile(self, member: EngineRecord, health: Health) -> None:
         """Correct an engine that is not as it should be, whatever call was lost, or came late or out of order."""
         if health.pause != self.state.pause:
             if health.pause > self.state.pause:  # it would ignore ours
@@ -184,7 +184,7 @@ class Supervisor:
             log.warning("%s is restored: %s", member.id, cause)
             if health.read_back_error:
                 self.state.last_failure = f"{member.id}: {cause}"
-            self.restorer.add(member, torn=True)
+            self.restorer.add(member, partly_loaded=True)
         self.adapters.seen(member, health.adapters)
 
     async def set_paused(self, paused: bool) -> None:
@@ -221,7 +221,7 @@ class Supervisor:
             filter(None, await asyncio.gather(*(self._send_pause(m, surely) for m in self.started()))), None
         )
 
-    async def _send_pause(self, member: Member, surely: bool = False) -> NoMemory | None:
+    async def _send_pause(self, member: EngineRecord, surely: bool = False) -> NoMemory | None:
         """With `surely` it waits for an engine that cannot be reached, until that answers or is dropped."""
 
         def send() -> Awaitable[None]:
@@ -279,7 +279,7 @@ class Supervisor:
             self.changed()
             self._watchers[member.id] = self.tasks.spawn(self._watch(member))
 
-    async def _watch(self, member: Member) -> None:
+    async def _watch(self, member: EngineRecord) -> None:
         patience_s = self._recovery.stall_timeout_s
         try:
             if member.info is None:
@@ -293,7 +293,7 @@ class Supervisor:
         except Exception as error:  # noqa: BLE001 - every failure has the same remedy
             self.lose(member, cause_of(error))
 
-    async def _start(self, member: Member) -> None:
+    async def _start(self, member: EngineRecord) -> None:
         handle = self.launcher.find(member.id) or await self.launcher.create(member.id)
         try:
             info, model = await wait_awake(call(handle, EngineActor.start), self._recovery.start_timeout_s)
@@ -305,7 +305,7 @@ class Supervisor:
         if self.model is None:
             self.model = model
             self._store.save("model", self.model)
-        elif model.shares != self.model.shares:
+        elif model.sharding != self.model.sharding:
             raise ServiceError("its ranks divide the weights in another way than those of the other engines")
         elif model.fingerprint != self.model.fingerprint and self.state.committed.version == 0:
             raise ServiceError(f"its copy of {self.launch.config.model!r} is not the fleet's version 0")
@@ -319,14 +319,14 @@ class Supervisor:
             member.state = "restoring"
         self.changed()
 
-    async def retire(self, member: Member) -> None:
+    async def retire(self, member: EngineRecord) -> None:
         """Move a draining engine's requests, then end it. It is left alone during a sync that it is part of."""
         async with self.weights_lock:
             with contextlib.suppress(Exception):
                 await wait_awake(self.call(member, EngineActor.evict, True), self._recovery.stall_timeout_s)
             self.lose(member, "scaled down")
 
-    def lose(self, member: Member, cause: str) -> None:
+    def lose(self, member: EngineRecord, cause: str) -> None:
         """Kill an engine, and take it out of the fleet."""
         if member.id not in self.state.members:
             return

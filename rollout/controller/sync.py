@@ -18,7 +18,7 @@ from collections.abc import Awaitable, Callable, Collection
 from typing import Any, Literal, TypeVar
 
 from rollout.common.tasks import first_of, ignore_result, wait_awake
-from rollout.controller.state import Member
+from rollout.controller.state import EngineRecord
 from rollout.controller.supervisor import Supervisor, Unreachable
 from rollout.engine.updater import EngineUpdater
 from rollout.errors import SENDER, SyncError, one_line
@@ -49,9 +49,9 @@ class Sync:
         self._fleet, self._settings = fleet, fleet.launch.config.sync
         self._abandoned: asyncio.Future[SyncError] = loop.create_future()
         self._delivery: asyncio.Future[Delivery] = loop.create_future()
-        self._members: dict[str, Member] = {}
+        self._members: dict[str, EngineRecord] = {}
         """The engines that the weights are for."""
-        self._spared: list[Member] = []
+        self._spared: list[EngineRecord] = []
         self._steps: dict[str, asyncio.Task[None]] = {}
         """Each engine's latest step."""
         self._failures: dict[str, SyncError] = {}
@@ -66,7 +66,7 @@ class Sync:
             await self._unless_abandoned(self._wait_for_engines())
             async with fleet.weights_lock:
                 fleet.restorer.interrupt()
-                self._turn = fleet.next_turn()
+                self._update_id = fleet.next_update()
                 try:
                     fleet.commit(await self._unless_abandoned(self._gather()))  # the point of no return
                 except Exception as error:  # noqa: BLE001 - whatever broke, engines must return to valid weights
@@ -97,7 +97,7 @@ class Sync:
             await self._catch_up()  # the transfer will pause them
             self._enter("transfer")
             self._direct = True
-        for member in self._sound():
+        for member in self._healthy():
             if direct:
                 self._then(member, EngineUpdater.receive, self.request.key, self.request.clear_cache)
             else:
@@ -139,7 +139,7 @@ class Sync:
         if self._fleet.state.pause.sleep:
             await self._take_weights()
         self.plan.set_result(self._make_plan())
-        waiting = self._sound() if self.request.clear_cache else []
+        waiting = self._healthy() if self.request.clear_cache else []
         # An engine that fails here has no part of this sync to undo, and is dealt with by the next step.
         self._caught_up = {
             m.id: asyncio.ensure_future(self._fleet.update(m, EngineUpdater.catch_up)) for m in waiting
@@ -150,7 +150,7 @@ class Sync:
         for engine, failure in delivery.failures.items():
             self._lose(self._members[engine], failure)
         await asyncio.gather(
-            *(self._steps[member.id] for member in self._sound() if member.id in self._steps)
+            *(self._steps[member.id] for member in self._healthy() if member.id in self._steps)
         )
         if not self._direct:
             await self._catch_up()  # the commit will pause them
@@ -161,7 +161,9 @@ class Sync:
         """Sleeping engines need their weights' memory back. If one gets none, all sleep on as they were."""
         fleet = self._fleet
         self._members = {member.id: member for member in fleet.started() if member.state != "draining"}
-        taking = (fleet.update(m, EngineUpdater.take_weights, self._turn) for m in self._members.values())
+        taking = (
+            fleet.update(m, EngineUpdater.take_weights, self._update_id) for m in self._members.values()
+        )
         for engine, error in zip(
             self._members, await asyncio.gather(*taking, return_exceptions=True), strict=True
         ):
@@ -188,10 +190,10 @@ class Sync:
             transport=transport,
             engines=list(self._members),
             unlinked=[
-                e for e in self._members if not transport == fleet.linked.get(e) == request.links.get(e)
+                e for e in self._members if not transport == fleet.linked.get(e) == request.endpoints.get(e)
             ],
-            base=committed.key if all(map(fleet.state.is_whole, members)) else None,
-            cramped=asleep or any(map(_is_cramped, members)),
+            base=committed.key if all(map(fleet.state.is_up_to_date, members)) else None,
+            no_staging=asleep or any(map(_has_no_staging, members)),
             asleep=asleep,
         )
 
@@ -215,14 +217,14 @@ class Sync:
         unkept = (
             self._settings.keep and state.committed.version and self._fleet.store.fault(state.committed.key)
         )
-        if unkept and len(self._sound()) > 1:
-            self._spared = [member for member in self._sound() if state.is_whole(member)][-1:]
+        if unkept and len(self._healthy()) > 1:
+            self._spared = [member for member in self._healthy() if state.is_up_to_date(member)][-1:]
         for member in self._spared:
             del self._members[member.id]
 
     async def _catch_up(self) -> None:
         """Let the engines finish the recomputation that the last sync caused, or quick syncs would starve them."""
-        began, ours = time.perf_counter(), (self._caught_up.get(member.id) for member in self._sound())
+        began, ours = time.perf_counter(), (self._caught_up.get(member.id) for member in self._healthy())
         if pending := [each for each in ours if each is not None and not each.done()]:
             await asyncio.wait(pending)
             if any(not each.exception() and each.result() for each in pending):
@@ -250,7 +252,7 @@ class Sync:
             kind = EnginesLost if self._settings.keep and error in self._failures.values() else SyncError
             error = kind(dead[0].why_lost, error.phase, dead[0].id)
         for member in [*self._members.values(), *self._spared]:
-            fleet.restorer.add(member, torn=self._direct and member.id in self._members)
+            fleet.restorer.add(member, partly_loaded=self._direct and member.id in self._members)
         self._fail(error)
 
     def _explain(self, error: Exception) -> SyncError:
@@ -268,26 +270,28 @@ class Sync:
 
     # After it.
 
-    async def _roll_forward(self) -> tuple[SyncOutcome, list[Member]]:
+    async def _roll_forward(self) -> tuple[SyncOutcome, list[EngineRecord]]:
         """Also returns the engines that did not take the version."""
-        fleet, sound, began = self._fleet, self._sound(), time.perf_counter()
+        fleet, healthy, began = self._fleet, self._healthy(), time.perf_counter()
         self._phase, outcome = "commit", fleet.state.outcome
-        for wave in [[member] for member in sound] if self.request.rolling else [sound]:
+        for wave in [[member] for member in healthy] if self.request.rolling else [healthy]:
             await asyncio.gather(*(self._commit(member, outcome) for member in wave))
         outcome.phases = self._phases | {"commit": time.perf_counter() - began}
         missed = [
-            member for member in [*self._members.values(), *self._spared] if not fleet.state.is_whole(member)
+            member
+            for member in [*self._members.values(), *self._spared]
+            if not fleet.state.is_up_to_date(member)
         ]
         for member in missed:
-            fleet.restorer.add(member, torn=True)
+            fleet.restorer.add(member, partly_loaded=True)
         fleet.tasks.spawn(fleet.store.keep_only(fleet.state.committed))
         return outcome, missed
 
-    async def _commit(self, member: Member, outcome: SyncOutcome) -> None:
+    async def _commit(self, member: EngineRecord, outcome: SyncOutcome) -> None:
         fleet, request = self._fleet, self.request
         try:
             result = await fleet.update(
-                member, EngineUpdater.commit, self._turn, fleet.state.committed, request.clear_cache
+                member, EngineUpdater.commit, self._update_id, fleet.state.committed, request.clear_cache
             )
         except Unreachable:
             pass  # the commit may or may not have arrived, and a restore is right either way
@@ -301,7 +305,7 @@ class Sync:
             if request.rolling:
                 fleet.changed()
 
-    def _summarise(self, outcome: SyncOutcome, missed: list[Member]) -> SyncOutcome:
+    def _summarise(self, outcome: SyncOutcome, missed: list[EngineRecord]) -> SyncOutcome:
         fleet = self._fleet
         outcome.lost_engines = [
             m.id for m in missed if m.id in self._failures or m.id not in fleet.state.members
@@ -317,7 +321,7 @@ class Sync:
 
     # Helpers.
 
-    def _sound(self) -> list[Member]:
+    def _healthy(self) -> list[EngineRecord]:
         return [member for member in self._members.values() if member.id not in self._failures]
 
     def _enter(self, phase: str) -> None:
@@ -326,7 +330,7 @@ class Sync:
         self._phase = phase
 
     def _then(
-        self, member: Member, step: Callable[..., Awaitable[None]], *args: Any, awaited: bool = True
+        self, member: EngineRecord, step: Callable[..., Awaitable[None]], *args: Any, awaited: bool = True
     ) -> None:
         """Run a step on an engine after its last one. A failure is this engine's alone."""
         before, phase = self._steps.get(member.id), self._phase
@@ -336,7 +340,7 @@ class Sync:
                 if before is not None:
                     await asyncio.shield(before)
                 if member.id not in self._failures:
-                    await self._fleet.update(member, step, self._turn, *args)
+                    await self._fleet.update(member, step, self._update_id, *args)
             except SyncError as error:
                 self._lose(member, error)
             except Exception as error:  # noqa: BLE001 - it is this engine's, whatever it is
@@ -346,17 +350,17 @@ class Sync:
         if awaited:
             self._steps[member.id] = task
 
-    def _lose(self, member: Member, failure: SyncError) -> None:
+    def _lose(self, member: EngineRecord, failure: SyncError) -> None:
         if member.id in self._failures or self._phase == "commit" or self._abandoned.done():
             return
         self._failures[member.id] = failure
-        if self._sound():
+        if self._healthy():
             log.warning("%s misses version %d: %s", member.id, self.plan.result().version, failure)
         self._news.set()
         self._heard.set()
 
     def _raise_if_all_failed(self) -> None:
-        if self._members and not self._sound():
+        if self._members and not self._healthy():
             raise next(iter(self._failures.values()))
 
     async def _unless_abandoned(self, work: Awaitable[T]) -> T:
@@ -369,12 +373,12 @@ class Sync:
         return task.result()
 
 
-def _is_cramped(member: Member) -> bool:
+def _has_no_staging(member: EngineRecord) -> bool:
     return member.info is not None and member.info.staging == "none"
 
 
-def choose_mode(requested: str, rolling: bool, members: list[Member]) -> Literal["direct", "staged"]:
-    cramped = [member.id for member in members if _is_cramped(member)]
-    if cramped and (requested == "staged" or rolling):
-        raise SyncError("it reserved no staging space at start; see sync.staging", "check", cramped[0])
-    return "direct" if requested == "direct" or cramped else "staged"
+def choose_mode(requested: str, rolling: bool, members: list[EngineRecord]) -> Literal["direct", "staged"]:
+    no_staging = [member.id for member in members if _has_no_staging(member)]
+    if no_staging and (requested == "staged" or rolling):
+        raise SyncError("it reserved no staging space at start; see sync.staging", "check", no_staging[0])
+    return "direct" if requested == "direct" or no_staging else "staged"

@@ -24,7 +24,7 @@ from rollout.engine.follower import Followers
 from rollout.engine.gate import OutputGate
 from rollout.engine.health import StallTimer, logged_cause
 from rollout.engine.requests import RequestManager
-from rollout.engine.sessions import Session, await_delivery
+from rollout.engine.sessions import ClientSession, await_delivery
 from rollout.engine.updater import EngineUpdater
 from rollout.errors import RolloutError, ServiceError, one_line
 from rollout.protocol.calls import R
@@ -35,7 +35,7 @@ from rollout.protocol.messages import (
     EngineInfo,
     EngineRequest,
     Health,
-    Holdings,
+    HeldWeights,
     Launch,
     ModelInfo,
     Pause,
@@ -72,7 +72,7 @@ class EngineActor:
             cause = logged_cause() if "root cause" in str(error) else None
             raise ServiceError(self._followers.failure or cause or one_line(error)) from None
         model = dataclasses.replace(
-            self.core.model, shares=found.pop("shares"), adaptable=found.pop("adaptable", ())
+            self.core.model, sharding=found.pop("sharding"), adaptable=found.pop("adaptable", ())
         )
         config, tokenizer = self.launch.config, Tokenizer.from_str(model.tokenizer_json)
         slots = config.lora.max_adapters if config.lora else 0
@@ -112,7 +112,7 @@ class EngineActor:
         """Take a client's new requests and cancellations, and return the engine's load."""
         self._raise_if_failed()
         if fresh:
-            self.manager.sessions.setdefault(name, Session(name))
+            self.manager.sessions.setdefault(name, ClientSession(name))
         session = self.manager.session(name)
         for request in requests:
             self.manager.accept(session, request, self._stamp(request.sampling.adapter))
@@ -169,12 +169,14 @@ class EngineActor:
             adapters,
         )
 
-    async def holdings(self) -> Holdings | None:
+    async def held_weights(self) -> HeldWeights | None:
         """None if it has not started."""
         if not hasattr(self, "updater"):
             return None
         updater = self.updater
-        return Holdings(updater.committed, updater.pause, updater.turn, list(self.adapters.held.values()))
+        return HeldWeights(
+            updater.committed, updater.pause, updater.update_id, list(self.adapters.held.values())
+        )
 
     async def set_pause(self, pause: Pause) -> None:
         """After a pause, this returns once clients have the tokens that came before it."""

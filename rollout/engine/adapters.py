@@ -93,8 +93,9 @@ class EngineAdapters:
 class AdapterQueue(Generic[T]):
     """An item is some requests of one adapter, which go to the engine core together.
 
-    vLLM passes over a request whose adapter has no slot, and goes on admitting those of the others, perhaps for ever. So
-    requests wait here. For each adapter that waits, the one that has run longest gets no new requests until it is done.
+    vLLM passes over a request whose adapter has no slot, and goes on admitting those of the others, perhaps for ever.
+    So requests wait here. For each adapter that waits, the one that has run longest gets no new requests until it is
+    done.
     """
 
     def __init__(self, slots: int) -> None:

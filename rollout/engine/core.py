@@ -34,7 +34,7 @@ from rollout.protocol.messages import EngineRequest, Launch, ModelInfo
 from rollout.protocol.outputs import Note
 from rollout.sampling import is_plain
 from scheduler_ext import core_calls
-from scheduler_ext.protocol import RECEIPT, RESUMED_TOKENS, SEALS, UNTRUNCATED, WANTED
+from scheduler_ext.protocol import RECEIPT, RESUMED_TOKENS, TOKEN_HASHES, UNTRUNCATED, WANTED
 
 Deliver = Callable[[str, TokenColumns, Note | None, Sequence[int]], None]
 
@@ -88,18 +88,18 @@ class VllmCore:
 
     def connect(self, deliver: Deliver) -> None:
         """Send every output to `deliver`."""
-        starts, seals, scores = dict[str, int](), list[int](), list[float]()
+        starts, token_hashes, scores = dict[str, int](), list[int](), list[float]()
 
         def receive(outputs: list[Any], weight_version: str) -> None:
-            """vLLM passes a large step on in several calls, and the seals and logprobs come with the first."""
-            nonlocal starts, seals, scores
+            """vLLM passes a large step on in several calls, and the hashes and logprobs come with the first."""
+            nonlocal starts, token_hashes, scores
             version = int(weight_version)
-            if outputs and (table := (outputs[0].kv_transfer_params or {}).pop(SEALS, None)):
+            if outputs and (table := (outputs[0].kv_transfer_params or {}).pop(TOKEN_HASHES, None)):
                 starts = dict(zip(table[0], array("q", table[1]), strict=True))
-                seals, scores = array("q", table[2]).tolist(), array("f", b"".join(table[3:])).tolist()
+                token_hashes, scores = array("q", table[2]).tolist(), array("f", b"".join(table[3:])).tolist()
             for output in outputs:
                 tokens, note = output.new_token_ids, output.kv_transfer_params
-                span = slice(start := starts.get(output.request_id, len(seals)), start + len(tokens))
+                span = slice(start := starts.get(output.request_id, len(token_hashes)), start + len(tokens))
                 if len(logprobs := scores[span]) < len(tokens):
                     # The client turns a NaN into an error that names the position.
                     logprobs = [float("nan")] * len(tokens)
@@ -113,7 +113,7 @@ class VllmCore:
                     if note["finish"] == "error" and output.error is not None:
                         note["error"] = str(output.error)
                 columns = TokenColumns(tokens, logprobs, [version] * len(tokens), untruncated)
-                deliver(output.request_id, columns, note or None, seals[span])
+                deliver(output.request_id, columns, note or None, token_hashes[span])
 
         self._internals.take_outputs(receive)
 

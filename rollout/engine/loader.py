@@ -17,7 +17,7 @@ from rollout.protocol.calls import P, R
 from rollout.protocol.manifest import BACKEND, SETTINGS, WeightManifest
 from rollout.protocol.messages import Digests, NoMemory
 from rollout.weights.receive_loop import WINDOW
-from rollout.weights.sharding import Corrupt, Shares, require_checksums
+from rollout.weights.sharding import Corrupt, EngineSharding, require_checksums
 
 if TYPE_CHECKING:
     from vllm.v1.engine.async_llm import AsyncLLM
@@ -46,7 +46,7 @@ def engine_args(
         "images": images,
     }
     return {
-        "worker_extension_cls": "rollout.engine.worker.steps.WorkerExtension",
+        "worker_extension_cls": "rollout.engine.worker.extension.WorkerExtension",
         "weight_transfer_config": {"backend": BACKEND},
         "additional_config": {SETTINGS: settings},
     }
@@ -55,7 +55,7 @@ def engine_args(
 class WeightLoader:
     """Every method raises `SyncError` on failure, and leaves the engine alive. Then, or after a cancel, `leave`.
 
-    Call `receive`, `borrow` and those that load only while the engine is paused. They tell the workers which
+    Call `receive`, `load_from_peer` and those that load only while the engine is paused. They tell the workers which
     version they load, and none of them sets the version that the engine core stamps.
     """
 
@@ -69,14 +69,14 @@ class WeightLoader:
     async def start(self) -> dict[str, Any]:
         """Where the engine stages, the GPU of each rank, the size of a rank's KV cache, and the ranks' shares."""
         ranks = await self._all("start", WorkerSteps.describe, engine_id=self._id)
-        self._shares = Shares.decode(ranks[0]["shares"])
-        self._covered = [self._shares.specs[index] for index in ranks[0]["covered"]]
-        self._towers = [self._shares.specs[index] for index in ranks[0]["towers"]]
+        self._sharding = EngineSharding.decode(ranks[0]["sharding"])
+        self._covered = [self._sharding.specs[index] for index in ranks[0]["covered"]]
+        self._towers = [self._sharding.specs[index] for index in ranks[0]["towers"]]
         return {
             "staging": ranks[0]["staging"],
             "uuids": [rank["uuid"] for rank in ranks],
             "kv_cache_bytes": min(rank["kv_cache_bytes"] for rank in ranks),
-            "shares": ranks[0]["shares"],
+            "sharding": ranks[0]["sharding"],
             "adaptable": tuple(dict.fromkeys(name for rank in ranks for name in rank["adaptable"])),
         }
 
@@ -87,7 +87,7 @@ class WeightLoader:
         await self.leave()
         self._reply_s = max(_REPLY_S, 2 * invitation["timeout_s"])
         nccl = invitation["transport"] == "nccl"
-        self._paced = nccl and self._shares.ranks > 1
+        self._paced = nccl and self._sharding.ranks > 1
         await self._all("join", WorkerSteps.call_senders, [invitation], self._paced, self._blocked_s)
         if nccl:
             await self._until("join", WorkerSteps.gathered)
@@ -155,12 +155,12 @@ class WeightLoader:
 
         def digest() -> Digests:
             joined, towers = np.frombuffer(b"".join(filter(None, sums)), np.int64), self._towers
-            text = self._shares.manifest(joined, self._covered)
-            whole = self._shares.manifest(joined, self._covered + towers) if towers else text
+            text = self._sharding.manifest(joined, self._covered)
+            whole = self._sharding.manifest(joined, self._covered + towers) if towers else text
             if manifest is not None:
                 require_checksums(text, manifest)
                 if pushed := towers and list({*towers} & {*manifest.specs}):
-                    require_checksums(self._shares.manifest(joined, pushed), manifest)
+                    require_checksums(self._sharding.manifest(joined, pushed), manifest)
             return Digests(text.digest, whole.digest)
 
         return await asyncio.to_thread(digest)
@@ -185,11 +185,13 @@ class WeightLoader:
 
     # A restore.
 
-    async def lend(self, key: str, host: str, bucket_bytes: int, timeout_s: float) -> list[dict[str, Any]]:
+    async def send_to_peer(
+        self, key: str, host: str, bucket_bytes: int, timeout_s: float
+    ) -> list[dict[str, Any]]:
         """Have each rank offer its share, while the engine decodes. Returns their invitations."""
-        return await self._all("restore", WorkerSteps.lend, key, host, bucket_bytes, timeout_s)
+        return await self._all("restore", WorkerSteps.send_to_peer, key, host, bucket_bytes, timeout_s)
 
-    async def borrow(
+    async def load_from_peer(
         self, key: str, invitations: list[dict[str, Any]], manifest: WeightManifest, version: int
     ) -> None:
         await self._all("restore", WorkerSteps.call_senders, invitations, False, self._blocked_s)
@@ -224,7 +226,7 @@ class WeightLoader:
         if None in sums:
             raise Corrupt("a rank lacks its share")
         joined = np.frombuffer(b"".join(filter(None, sums)), np.int64)
-        await asyncio.to_thread(self._shares.verify, joined, manifest)
+        await asyncio.to_thread(self._sharding.verify, joined, manifest)
 
     async def _until(self, phase: str, step: Callable[[WorkerSteps], bool]) -> None:
         while not all(await self._all(phase, step)):  # noqa: ASYNC110 - the state is in other processes

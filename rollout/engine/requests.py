@@ -12,7 +12,7 @@ from typing import Any, Protocol
 from tokenizers import Tokenizer
 
 from rollout.engine.adapters import AdapterQueue
-from rollout.engine.sessions import EngineSample, Session, StopScanner
+from rollout.engine.sessions import ClientSession, EngineSample, StopScanner
 from rollout.errors import one_line
 from rollout.protocol.columns import TokenColumns
 from rollout.protocol.messages import Digests, EngineRequest, SessionLost
@@ -42,7 +42,7 @@ class RequestManager:
     """Passes clients' requests to the engine core, and the core's outputs to each client's session."""
 
     def __init__(self, core: Core, tokenizer: Tokenizer, capacity: int, adapter_slots: int = 0) -> None:
-        self.sessions: dict[str, Session] = {}
+        self.sessions: dict[str, ClientSession] = {}
         self.samples: dict[str, EngineSample] = {}
         """Every unfinished sample, by its request id."""
         self.tokens = 0
@@ -55,12 +55,12 @@ class RequestManager:
         self._work = asyncio.Event()
         self._digests: dict[int, Digests] = {}
 
-    def session(self, name: str) -> Session:
+    def session(self, name: str) -> ClientSession:
         if name not in self.sessions:
             raise SessionLost(name)
         return self.sessions[name]
 
-    def accept(self, session: Session, request: EngineRequest, version: int) -> None:
+    def accept(self, session: ClientSession, request: EngineRequest, version: int) -> None:
         """Queue a request, or hand it back if this engine is full, leaving, or behind the request's version.
 
         `version` is the stamp that its tokens would get now, or -1 if the engine lacks its adapter.
@@ -125,9 +125,9 @@ class RequestManager:
             self.end(session.samples.values(), "aborted")
 
     def deliver(
-        self, request_id: str, columns: TokenColumns, note: Note | None, seals: Sequence[int]
+        self, request_id: str, columns: TokenColumns, note: Note | None, token_hashes: Sequence[int]
     ) -> None:
-        """Take one output of the core, with a seal for each token. The note of a sample's last output has `finish`."""
+        """Take one output of the core, with a hash for each token. The note of a sample's last output has `finish`."""
         if (sample := self.samples.get(request_id)) is None:
             return
         if note is not None and "adapter" in note:
@@ -148,7 +148,7 @@ class RequestManager:
                     self._finish_soon(sample, sample.ending)
         if count := len(columns.token_ids):
             self.tokens += count
-            sample.seal += sum(seals[:count])
+            sample.token_hash += sum(token_hashes[:count])
             if (version := sample.adapter_version[0]) > (base := columns.versions[0]):
                 columns.versions = [version] * count
             else:

@@ -27,7 +27,7 @@ class EngineSample:
     """One sample on this engine. In vLLM it is the request named `request_id`."""
 
     request_id: str
-    session: Session
+    session: ClientSession
     sample_id: int
     """The client's number for it."""
     priority: int = 0
@@ -37,15 +37,15 @@ class EngineSample:
     """The version and the digest that its adapter had at its last token."""
     scanner: StopScanner | None = None
     in_core: bool = False
-    seal: int = 0
-    """The sum of the seals of the tokens that were passed on."""
+    token_hash: int = 0
+    """The sum of the hashes of the tokens that were passed on."""
     version: int | None = None
     """Of the last of them."""
     ending: Note | None = None
     """How its end will be reported, once we have asked the core to end it and await its receipt."""
 
 
-class Session:
+class ClientSession:
     """The engine's side of one client's `EngineConnection`."""
 
     def __init__(self, name: str) -> None:
@@ -64,9 +64,9 @@ class Session:
         segment = self._latest.get(sample.sample_id)
         if segment is not None and (note is None or _joins_routing(segment.note, note)):
             segment.columns.extend(columns)
-            segment.seal = sample.seal
+            segment.token_hash = sample.token_hash
             return
-        self._latest[sample.sample_id] = segment = Segment(sample.sample_id, columns, note, sample.seal)
+        self._latest[sample.sample_id] = segment = Segment(sample.sample_id, columns, note, sample.token_hash)
         self._outbox.append(segment)
         self._ready.set()
         if note is not None and "finish" in note and len(self.samples) < self._low:
@@ -114,7 +114,7 @@ async def _wait(event: asyncio.Event, seconds: float) -> None:
                 await event.wait()
 
 
-async def await_delivery(sessions: Sequence[Session], seconds: float = 2.0) -> None:
+async def await_delivery(sessions: Sequence[ClientSession], seconds: float = 2.0) -> None:
     """Give live clients the time to take what is waiting for them."""
     deadline = time.monotonic() + seconds
     while time.monotonic() < deadline and not all(session.delivered for session in sessions):  # noqa: ASYNC110

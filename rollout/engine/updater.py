@@ -23,7 +23,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from rollout.common.tasks import wait_awake
 from rollout.errors import RolloutError, SyncError, one_line
-from rollout.protocol.messages import CommitResult, Committed, NoMemory, Pause, Turn
+from rollout.protocol.messages import CommitResult, Committed, NoMemory, Pause, UpdateId
 
 if TYPE_CHECKING:
     from rollout.engine.adapters import EngineAdapters
@@ -57,7 +57,7 @@ class EngineUpdater:
         """The last version that it served. A controller that has lost its state learns it again from this."""
         self.weights_valid = False
         """False at first too, until the controller has confirmed that the checkpoint is what to serve."""
-        self.pause, self.turn = Pause(), Turn()
+        self.pause, self.update_id = Pause(), UpdateId()
         self.busy = False
         """A step of a sync is running, under its own deadline."""
         self.read_back_failures = 0
@@ -75,7 +75,7 @@ class EngineUpdater:
         """The key of the push that the model holds: empty for the checkpoint, None for a mixture."""
         self._staging: asyncio.Task[Any] | None = None
         self._paused_at: float | None = None
-        self._held_in: Turn | None = None
+        self._held_in: UpdateId | None = None
         self._recomputed_total = 0
         self._recomputing = False
         """The last update cleared running requests' KV, and they may not have it back yet."""
@@ -123,44 +123,44 @@ class EngineUpdater:
                 await asyncio.sleep(_CATCH_UP_POLL_S)
         return waited
 
-    async def take_weights(self, turn: Turn) -> None:
+    async def take_weights(self, update_id: UpdateId) -> None:
         """While asleep: get the memory for a direct push."""
-        async with self._step(turn, "check"):
+        async with self._step(update_id, "check"):
             await self._take_weights()
 
-    async def join(self, turn: Turn, invitation: dict[str, Any]) -> None:
-        async with self._step(turn, "join"):
+    async def join(self, update_id: UpdateId, invitation: dict[str, Any]) -> None:
+        async with self._step(update_id, "join"):
             await self._loader.join(invitation)
 
-    async def stage(self, turn: Turn, key: str) -> None:
+    async def stage(self, update_id: UpdateId, key: str) -> None:
         """Staged mode: see the weights arrive in spare memory, while the engine decodes. Any later step ends it."""
-        self._take_turn(turn, "transfer")
-        if self._held_in != turn:  # or else its commit has overtaken it
+        self._supersede_earlier(update_id, "transfer")
+        if self._held_in != update_id:  # or else its commit has overtaken it
             self._staging = asyncio.ensure_future(self._loader.stage(key))
             with contextlib.suppress(asyncio.CancelledError):
                 await self._staging
 
-    async def receive(self, turn: Turn, key: str, clear_cache: bool) -> None:
+    async def receive(self, update_id: UpdateId, key: str, clear_cache: bool) -> None:
         """Direct mode: pause and load from the wire. The engine stays paused until `commit` or `restore`."""
-        async with self._step(turn, "transfer"):
+        async with self._step(update_id, "transfer"):
             await self._load(None, clear_cache, lambda: self._loader.receive(key))
 
-    async def commit(self, turn: Turn, target: Committed, clear_cache: bool) -> CommitResult:
+    async def commit(self, update_id: UpdateId, target: Committed, clear_cache: bool) -> CommitResult:
         """Make what was staged or received the new version, and resume. The senders have verified it.
 
         It does not wait for the read-back. The controller's next ping finds an engine that failed it.
         """
-        async with self._step(turn, "commit"):
+        async with self._step(update_id, "commit"):
             self._refuse_older(target, "commit")
             await self._load(target.key, clear_cache, lambda: self._loader.load(target.key, target.version))
             return await self._release(target)
 
     # The steps of a restore, in order.
 
-    async def restore(self, turn: Turn, target: Committed) -> bool:
+    async def restore(self, update_id: UpdateId, target: Committed) -> bool:
         """Give up any sync in progress, and serve `target` if that needs no help. Returns `weights_valid`."""
         self._refuse_older(target, "restore")
-        async with self._step(turn, "restore"):
+        async with self._step(update_id, "restore"):
             self._refuse_older(target, "restore")
             await self.await_read_back()
             key, manifest = target.key, target.manifest
@@ -180,26 +180,30 @@ class EngineUpdater:
                 await self._refill(target, self._loader.load_checkpoint)
             return self.weights_valid
 
-    async def lend(self, version: int, key: str, host: str, bucket_bytes: int, timeout_s: float) -> Any:
-        """Offer the weights to another engine, and go on serving. Returns what `borrow` needs."""
+    async def send_to_peer(
+        self, version: int, key: str, host: str, bucket_bytes: int, timeout_s: float
+    ) -> Any:
+        """Offer the weights to another engine, and go on serving. Returns what `load_from_peer` needs."""
         if not self.weights_valid or self.version != version:
             raise SyncError(f"it does not hold version {version}", "restore", self._id)
         if self.pause.sleep or self._memory != "all":
             async with self._step_lock:
                 await self._take_weights()
-                return await self._loader.lend(key, host, bucket_bytes, timeout_s)
-        return await self._loader.lend(key, host, bucket_bytes, timeout_s)
+                return await self._loader.send_to_peer(key, host, bucket_bytes, timeout_s)
+        return await self._loader.send_to_peer(key, host, bucket_bytes, timeout_s)
 
-    async def borrow(self, turn: Turn, target: Committed, key: str, offer: Any) -> None:
+    async def load_from_peer(self, update_id: UpdateId, target: Committed, key: str, offer: Any) -> None:
         manifest = target.manifest
         assert manifest is not None
-        async with self._step(turn, "restore"):
-            await self._refill(target, lambda: self._loader.borrow(key, offer, manifest, target.version))
+        async with self._step(update_id, "restore"):
+            await self._refill(
+                target, lambda: self._loader.load_from_peer(key, offer, manifest, target.version)
+            )
 
-    async def load_kept(self, turn: Turn, target: Committed) -> None:
+    async def load_kept(self, update_id: UpdateId, target: Committed) -> None:
         manifest = target.manifest
         assert manifest is not None
-        async with self._step(turn, "restore"), self._kept_copy(target) as paths:
+        async with self._step(update_id, "restore"), self._kept_copy(target) as paths:
             await self._refill(target, lambda: self._loader.load_kept(paths, manifest, target.version))
 
     # Their parts.
@@ -260,8 +264,8 @@ class EngineUpdater:
         async with self._pause_lock:
             # This is needed under a user's pause too, since that pause cleared nothing.
             await self._within_deadline(self._core.pause(clear_cache))
-        if self._held_in != self.turn:  # a direct push holds it twice
-            self._held_in, self._paused_at = self.turn, time.perf_counter()
+        if self._held_in != self.update_id:  # a direct push holds it twice
+            self._held_in, self._paused_at = self.update_id, time.perf_counter()
 
     async def _release(self, target: Committed) -> CommitResult:
         core, version = self._core, target.version
@@ -310,20 +314,20 @@ class EngineUpdater:
         except TimeoutError:
             raise RolloutError(f"its engine core did not answer within {self._timeout_s:g} s") from None
 
-    def _take_turn(self, turn: Turn, phase: str) -> None:
-        if turn < self.turn:
+    def _supersede_earlier(self, update_id: UpdateId, phase: str) -> None:
+        if update_id < self.update_id:
             raise SyncError("the sync was given up", phase, self._id)
-        if turn > self.turn and self._step_task is not None:
+        if update_id > self.update_id and self._step_task is not None:
             self._step_task.cancel()
         if self._staging is not None:
             self._staging.cancel()
-        self.turn, self._staging = turn, None
+        self.update_id, self._staging = update_id, None
 
     @contextlib.asynccontextmanager
-    async def _step(self, turn: Turn, phase: str) -> AsyncIterator[None]:
-        self._take_turn(turn, phase)
+    async def _step(self, update_id: UpdateId, phase: str) -> AsyncIterator[None]:
+        self._supersede_earlier(update_id, phase)
         async with self._step_lock:
-            self._take_turn(turn, phase)
+            self._supersede_earlier(update_id, phase)
             self._step_task, self.busy = asyncio.current_task(), True
             try:
                 yield

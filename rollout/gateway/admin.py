@@ -11,8 +11,8 @@ from typing import Any
 
 import msgspec
 
-from rollout.client.record import as_reward
-from rollout.gateway.errors import Refusal
+from rollout.client.agent_run import as_reward
+from rollout.gateway.errors import HttpError
 from rollout.gateway.session import Session
 from rollout.sampling import Sampling
 from rollout.storage import as_json, save_trajectories
@@ -91,7 +91,7 @@ def _row(trajectory: Trajectory) -> dict[str, Any]:
 
 def _check_size(metadata: Any) -> None:
     if len(json.dumps(as_json(metadata))) > _MOST_METADATA_BYTES:
-        raise Refusal(
+        raise HttpError(
             413, f"a session's `metadata` can have at most {_MOST_METADATA_BYTES:,} bytes", "metadata"
         )
 
@@ -100,4 +100,4 @@ def _convert(body: dict[str, Any], kind: Any) -> Any:
     try:
         return msgspec.convert(body, kind)
     except msgspec.ValidationError as error:
-        raise Refusal(400, str(error)) from None
+        raise HttpError(400, str(error)) from None

@@ -20,7 +20,7 @@ from vllm.entrypoints.serve.exception_handling.handlers.validation import clean_
 from rollout.errors import RolloutError, one_line
 from rollout.gateway import fields
 from rollout.gateway.call import Call
-from rollout.gateway.errors import Refusal, refusal_of
+from rollout.gateway.errors import HttpError, http_error_of
 from rollout.gateway.handlers import Handlers
 
 log = logging.getLogger(__name__)
@@ -58,7 +58,10 @@ class Apis:
         return (await self.handlers.models.show_available_models()).model_dump_json()
 
     async def answer(self, route: str, call: Call) -> str | AsyncIterator[str]:
-        """Raises only `Refusal`. A stream is returned once an engine has answered, so a bad request has its status."""
+        """Raises only `HttpError`.
+
+        A stream is returned once an engine has answered, so a bad request has its status.
+        """
         api = self.routes[route]
         call.only_counts = api.request is AnthropicCountTokensRequest
         try:
@@ -90,9 +93,9 @@ class Apis:
         except pydantic.ValidationError as error:
             # Of the members of a union, the one that got furthest is the one that was meant.
             worst = max(error.errors(include_url=False), key=lambda each: len(each["loc"]))
-            raise Refusal(400, worst["msg"], clean_loc_for_param(worst["loc"]) or None) from None
+            raise HttpError(400, worst["msg"], clean_loc_for_param(worst["loc"]) or None) from None
         except (KeyError, AttributeError) as error:  # some of vLLM's checks run before the types are known
-            raise Refusal(400, f"the request is malformed: {one_line(error)}") from None
+            raise HttpError(400, f"the request is malformed: {one_line(error)}") from None
         fields.check(api.name, body, self.handlers.abilities)
         most = self.handlers.models.model_config.max_model_len
         for name in fields.LENGTHS:  # a reply is cut to the room that is left
@@ -109,7 +112,7 @@ class Apis:
                 cause = (
                     f"the model {name!r:.80} is not served: ask for {served}, or give the gateway `aliases`"
                 )
-                raise Refusal(404, cause, "model", "model_not_found")
+                raise HttpError(404, cause, "model", "model_not_found")
 
 
 def _prepare_responses(call: Call) -> None:
@@ -117,7 +120,7 @@ def _prepare_responses(call: Call) -> None:
     body, session = call.body, call.session
     previous, items = body.pop("previous_response_id", None), body.get("input")
     if previous is not None and session is None:
-        raise Refusal(
+        raise HttpError(
             400, "`previous_response_id` needs a session, which stores the responses", "previous_response_id"
         )
     if not isinstance(
@@ -129,7 +132,7 @@ def _prepare_responses(call: Call) -> None:
         parts = item.get("content") if isinstance(item, dict) else None
         if isinstance(parts, list) and parts and (item.get("role") == "assistant" or "summary" in item):
             if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
-                raise Refusal(400, "an assistant's message has a part that is no text", "input")
+                raise HttpError(400, "an assistant's message has a part that is no text", "input")
             item["content"] = [
                 parts[0] | {"text": "".join(part["text"] for part in parts)}
             ]  # vLLM reads only one
@@ -166,16 +169,16 @@ def _frame(event: Any) -> str:
     return f"event: {event.type}\ndata: {event.model_dump_json(by_alias=True, warnings=False)}\n\n"
 
 
-def _explain(call: Call, error: Exception) -> Refusal:
+def _explain(call: Call, error: Exception) -> HttpError:
     if call.refusal or isinstance(error, RolloutError):
-        return call.refusal or refusal_of(error)
+        return call.refusal or http_error_of(error)
     if isinstance(error, RecursionError):
-        return Refusal(400, "the request is nested too deeply")
-    refusal = Refusal(500, one_line(error)) if call.has_output else _from_vllm(create_error_response(error))
+        return HttpError(400, "the request is nested too deeply")
+    refusal = HttpError(500, one_line(error)) if call.has_output else _from_vllm(create_error_response(error))
     if refusal.status >= 500:
         log.error("a request failed", exc_info=error)
     return refusal
 
 
-def _from_vllm(response: Any) -> Refusal:
-    return Refusal(response.error.code, response.error.message, response.error.param)
+def _from_vllm(response: Any) -> HttpError:
+    return HttpError(response.error.code, response.error.message, response.error.param)

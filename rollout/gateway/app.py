@@ -20,7 +20,7 @@ from rollout.errors import RolloutError
 from rollout.gateway import admin
 from rollout.gateway.apis import Apis
 from rollout.gateway.call import Call, current
-from rollout.gateway.errors import Refusal, refusal_of
+from rollout.gateway.errors import HttpError, http_error_of
 from rollout.gateway.registry import Registry
 from rollout.gateway.session import Session
 
@@ -55,7 +55,7 @@ class App:
         except ClientDisconnect:
             return
         except RolloutError as error:
-            refusal = refusal_of(error)
+            refusal = http_error_of(error)
             anthropic = route.startswith("messages") or "anthropic-version" in request.headers
             response = _json(refusal.as_anthropic() if anthropic else refusal.as_openai(), refusal.status)
         if response is not None:
@@ -71,7 +71,7 @@ class App:
             name = headers.get("x-session-id")
         # A policy may read its agent's key. With more than this it could set its reward, or read the answer.
         if owner is not None and (name not in (None, owner) or route in _ADMIN):
-            raise Refusal(403, "this key is a session's, and only samples in that session")
+            raise HttpError(403, "this key is a session's, and only samples in that session")
         session = self._registry.get(name) if (name := name or owner) else None
         if session:
             session._used_at = time.monotonic()
@@ -99,13 +99,13 @@ class App:
             case "GET", "trajectories.parquet", Session():
                 data = await asyncio.to_thread(admin.export_parquet, session)
                 return Response(data, media_type="application/vnd.apache.parquet")
-        raise Refusal(404, f"the gateway has no route {method} {request.scope['path']!r:.200}")
+        raise HttpError(404, f"the gateway has no route {method} {request.scope['path']!r:.200}")
 
     def _owner(self, request: Request) -> str | None:
         """Anthropic's client may send both headers, one of them from its environment."""
         scheme, _, bearer = request.headers.get("authorization", "").partition(" ")
         if (own := request.headers.get("x-api-key")) and bearer:
-            with contextlib.suppress(Refusal):
+            with contextlib.suppress(HttpError):
                 return self._registry.owner(own)
         return self._registry.owner(bearer.strip() if scheme.lower() == "bearer" else own or "")
 
@@ -119,17 +119,17 @@ class App:
                     data += part
                     self._check_size(len(data))
         except TimeoutError:
-            raise Refusal(408, f"the body did not arrive within {_BODY_TIMEOUT_S:g} s") from None
+            raise HttpError(408, f"the body did not arrive within {_BODY_TIMEOUT_S:g} s") from None
         try:
             return msgspec.json.decode(data.removeprefix(codecs.BOM_UTF8) or b"{}", type=dict[str, Any]), len(
                 data
             )
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-            raise Refusal(400, f"the body must be a JSON object in UTF-8: {error}") from None
+            raise HttpError(400, f"the body must be a JSON object in UTF-8: {error}") from None
 
     def _check_size(self, size: int) -> None:
         if size > self._max_body_bytes:
-            raise Refusal(
+            raise HttpError(
                 413, f"the body is too large: the gateway's max_body_bytes is {self._max_body_bytes:,}"
             )
 

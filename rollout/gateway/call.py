@@ -11,8 +11,8 @@ from typing import Any
 from rollout.client.job import Job
 from rollout.client.loop import ClientLoop
 from rollout.client.tree import Node
-from rollout.gateway.errors import Refusal
-from rollout.gateway.prompts import Placement
+from rollout.gateway.errors import HttpError
+from rollout.gateway.prompts import PlacedPrompt
 from rollout.gateway.session import Session
 from rollout.prompts.chat import Message
 from rollout.prompts.codec import PromptRequest
@@ -23,7 +23,7 @@ class Choices:
     """The samples of one prompt. In a session each is recorded once, even if nobody waits for it any more."""
 
     def __init__(
-        self, loop: ClientLoop, session: Session | None, placement: Placement, request: PromptRequest
+        self, loop: ClientLoop, session: Session | None, placement: PlacedPrompt, request: PromptRequest
     ) -> None:
         self.requests = session._requests_for(placement, request) if session else [request]
         for each in self.requests:
@@ -69,7 +69,7 @@ class Call:
     choices: list[Choices] = field(default_factory=list)
     has_output: bool = False
     """An engine has answered, so the request itself is good."""
-    refusal: Refusal | None = None
+    refusal: HttpError | None = None
     """Why it failed. vLLM's streams would keep only that it did."""
     on_response: Callable[[Any], None] | None = None
 

@@ -22,7 +22,7 @@ _MOST_PARTS = 8
 
 
 @dataclass(slots=True, eq=False)
-class Reply:
+class SampledReply:
     """A sampled turn, with the message that the agent was given for it."""
 
     node: Node
@@ -38,7 +38,7 @@ class Known(NamedTuple):
 
     start: int
     end: int
-    reply: Reply
+    reply: SampledReply
 
 
 class Trail(NamedTuple):
@@ -56,7 +56,7 @@ class ChatIndex:
     """A session's replies, by their places."""
 
     def __init__(self) -> None:
-        self._by_key: defaultdict[bytes, list[Reply]] = defaultdict(list)
+        self._by_key: defaultdict[bytes, list[SampledReply]] = defaultdict(list)
         self._texts: defaultdict[bytes, list[str]] = defaultdict(list)
         """What was sampled at each place, also in turns that were not finished."""
         self._keys: set[bytes] = set()
@@ -71,7 +71,7 @@ class ChatIndex:
             message.get("tool_calls"),
             node.turn and node.turn.stop_string,
         )
-        reply = Reply(node, message, setting, place, _hash(place, key := _key(content, calls)))
+        reply = SampledReply(node, message, setting, place, _hash(place, key := _key(content, calls)))
         self._keys.add(key)
         others = _key(raw_text, None), _key(content + (stop or ""), calls), _key("", calls) if calls else key
         for each in {key, *others}:

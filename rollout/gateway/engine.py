@@ -21,9 +21,9 @@ from rollout.client.scoring import score_ids
 from rollout.client.tree import failed
 from rollout.errors import InputError, RolloutError
 from rollout.gateway.call import Call, Choices, current
-from rollout.gateway.errors import Refusal, refusal_of
+from rollout.gateway.errors import HttpError, http_error_of
 from rollout.gateway.outputs import Writer, as_logprobs
-from rollout.gateway.prompts import Placement
+from rollout.gateway.prompts import PlacedPrompt
 from rollout.gateway.renderer import PLACEMENT, Renderer
 from rollout.gateway.sampling import Thinking, count_logprobs, to_sampling
 from rollout.prompts.codec import PromptRequest
@@ -90,7 +90,7 @@ class FleetEngine:
                     call.has_output = True
                     yield output([writers[chunk.position].write(chunk, chunk.trajectory)], not left)
         except (RolloutError, ValueError) as error:
-            call.refusal = call.refusal or refusal_of(error)
+            call.refusal = call.refusal or http_error_of(error)
             raise GenerationError(call.refusal.message) from None
 
     async def _paced(self, job: Job, count: int) -> AsyncGenerator[TokenChunk]:
@@ -104,7 +104,7 @@ class FleetEngine:
             self._streams -= count
 
     def _request(
-        self, call: Call, placement: Placement, params: Any, defaults: Sampling, hints: Mapping[str, Any]
+        self, call: Call, placement: PlacedPrompt, params: Any, defaults: Sampling, hints: Mapping[str, Any]
     ) -> PromptRequest:
         thinking = params.structured_outputs and self._thinking(placement.ids, hints)
         sampling = to_sampling(params, call.body, defaults, thinking)
@@ -134,7 +134,7 @@ class FleetEngine:
         if count is None:
             return None
         if (score := await score_ids(self._loop, prompt, count_logprobs(count), priority, adapter)).error:
-            raise Refusal(500, score.error)
+            raise HttpError(500, score.error)
         return [None, *as_logprobs(prompt.ids[1:], score.logprobs, score.top_logprobs, count)]
 
 
@@ -144,7 +144,7 @@ def _conclude(call: Call, choices: Choices, choice: int, turn: Trajectory) -> No
         return
     if turn.finish_reason == "aborted":
         closed = call.session and call.session._closed
-        raise Refusal(*closed.args) if closed else Refusal(503, "the request was cancelled")
+        raise HttpError(*closed.args) if closed else HttpError(503, "the request was cancelled")
     if any(request.error for request in choices.requests):  # such as a grammar that does not compile
         raise InputError(turn.error)
-    raise Refusal(500, turn.error or "the sample failed")
+    raise HttpError(500, turn.error or "the sample failed")

@@ -15,7 +15,7 @@ _TYPES = {
 }
 
 
-class Refusal(RolloutError):
+class HttpError(RolloutError):
     """An HTTP error. `param` is the request's field that caused it."""
 
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
@@ -36,10 +36,10 @@ class Refusal(RolloutError):
         return {"type": "error", "error": {"type": kind, "message": self.message}}
 
 
-def refusal_of(error: Exception) -> Refusal:
+def http_error_of(error: Exception) -> HttpError:
     """For an error that was raised on purpose. Clients try again after a 429 or a 503, and not after a 400."""
-    if isinstance(error, Refusal):
+    if isinstance(error, HttpError):
         return error
-    return Refusal(
+    return HttpError(
         429 if isinstance(error, NoRoom) else 503 if isinstance(error, ServiceError) else 400, one_line(error)
     )

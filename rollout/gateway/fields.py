@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from rollout.gateway.errors import Refusal
+from rollout.gateway.errors import HttpError
 
 _MOST_CHOICES = 128
 
@@ -67,7 +67,7 @@ class Abilities:
 def check(api: str, body: Mapping[str, Any], model: Abilities) -> None:
     """`body` has passed vLLM's validation, so its values have their types."""
     for name, cause in _unhonoured(api, body, model):
-        raise Refusal(
+        raise HttpError(
             400, f"`{name}` is not supported" + (f": {cause}" if cause else ""), name, "unsupported_parameter"
         )
 

@@ -27,7 +27,7 @@ _CONTEXT_TOKENS = 4
 
 
 @dataclass(slots=True)
-class Placement:
+class PlacedPrompt:
     """A prompt, and where its replies go in a session's tree: below `parent`, after `observed`."""
 
     prompt: Encoded
@@ -44,11 +44,11 @@ class Placement:
     """A completion's prompt."""
 
     @classmethod
-    def fresh(cls, prompt: Encoded, why: str = "new_chat") -> Placement:
+    def fresh(cls, prompt: Encoded, why: str = "new_chat") -> PlacedPrompt:
         return cls(prompt, Node.root(*prompt), [], why)
 
     @classmethod
-    def below(cls, node: Node, observed: Encoded, why: str) -> Placement:
+    def below(cls, node: Node, observed: Encoded, why: str) -> PlacedPrompt:
         return cls(node.context().then(observed), node, observed.ids, why)
 
     @property
@@ -74,7 +74,7 @@ class Prompts:
         self._unindexed: list[Callable[[], None]] = []
         """Chat turns wait here for the next chat, so no reply is held up, and a session's last is never indexed."""
 
-    def place_chat(self, messages: list[Message], options: Mapping[str, Any]) -> Placement:
+    def place_chat(self, messages: list[Message], options: Mapping[str, Any]) -> PlacedPrompt:
         while self._unindexed:
             self._unindexed.pop(0)()
         continues, setting = bool(options.get("continue_final_message")), _setting(self._codec, options)
@@ -82,37 +82,37 @@ class Prompts:
         base = trail.base
         if continues and base and base.end == len(messages) and _ran_out(base.reply.node):
             node = base.reply.node
-            return Placement(
+            return PlacedPrompt(
                 node.context(), node, [], "branch", base.reply.place, setting, [base.reply.message]
             )
         if continues:
             trail, begun = self._chats.follow(messages[:-1], setting), messages[-1:]
         if trail.base is None:
-            placement = Placement.fresh(self._codec.encode_chat(messages, options), trail.why)
+            placement = PlacedPrompt.fresh(self._codec.encode_chat(messages, options), trail.why)
         elif (extended := self._extend(messages, options, trail.base, trail.why)) is None:
-            placement = Placement.fresh(self._codec.encode_chat(messages, options), "template")
+            placement = PlacedPrompt.fresh(self._codec.encode_chat(messages, options), "template")
         else:
             placement = extended
             if self._rule.watches:
                 chat = _as_sampled(messages, trail.known)
                 if prompt := self._rule.rewritten(placement.ids, chat, options, continues):
-                    placement = Placement.fresh(prompt, "template")
+                    placement = PlacedPrompt.fresh(prompt, "template")
         placement.place, placement.setting, placement.begun = trail.place, setting, begun
         return placement
 
-    def place_completion(self, prompt: str | list[int], special_tokens: bool) -> Placement:
+    def place_completion(self, prompt: str | list[int], special_tokens: bool) -> PlacedPrompt:
         if isinstance(prompt, list):
             self._codec.check_ids(prompt, "the prompt")
         data = _bytes(prompt)
         found = (self._texts if isinstance(prompt, str) else self._ids).longest(data)
         if found and (observed := self._rest(prompt, data, *found)) is not None:
-            placement = Placement.below(found[0], Encoded(observed), "branch")
+            placement = PlacedPrompt.below(found[0], Encoded(observed), "branch")
         else:
-            placement = Placement.fresh(encode_prompt(self._codec, prompt, special_tokens), "new_prompt")
+            placement = PlacedPrompt.fresh(encode_prompt(self._codec, prompt, special_tokens), "new_prompt")
         placement.place, placement.given = xxhash.xxh3_128_digest(data), prompt
         return placement
 
-    def sampled(self, placement: Placement, node: Node) -> None:
+    def sampled(self, placement: PlacedPrompt, node: Node) -> None:
         """Remember a turn, however it ended."""
         given, reply = placement.given, node.reply
         if given is None:
@@ -123,7 +123,7 @@ class Prompts:
             if isinstance(given, str):
                 self._texts.add(_bytes(given + self._text_after(placement.ids, reply)), node)
 
-    def said(self, placement: Placement, node: Node, messages: list[Message]) -> None:
+    def said(self, placement: PlacedPrompt, node: Node, messages: list[Message]) -> None:
         """Remember what the agent was given for a turn of a chat."""
         place, setting, begun = placement.place, placement.setting, placement.begun  # and not its many ids
         message = merged([*begun, *messages])
@@ -133,7 +133,7 @@ class Prompts:
 
     def _extend(
         self, messages: list[Message], options: Mapping[str, Any], base: Known, why: str
-    ) -> Placement | None:
+    ) -> PlacedPrompt | None:
         """None if the template cannot put the new messages after the sampled tokens."""
         history = [blanked(each) if each["role"] == "assistant" else each for each in messages[: base.start]]
         node, continues = base.reply.node, bool(options.get("continue_final_message"))
@@ -146,7 +146,7 @@ class Prompts:
         for past in (history, single):
             with contextlib.suppress(InputError):
                 observed, _ = continuation(self._codec, past, node.reply, rest, options, continues)
-                return Placement.below(node, observed, why)
+                return PlacedPrompt.below(node, observed, why)
         return None
 
     def _rest(self, prompt: str | list[int], data: bytes, node: Node, length: int) -> list[int] | None:

@@ -7,7 +7,7 @@ import secrets
 import threading
 from collections import Counter
 
-from rollout.gateway.errors import Refusal
+from rollout.gateway.errors import HttpError
 from rollout.gateway.session import Session, SessionSpec
 from rollout.prompts.codec import Codec
 
@@ -23,7 +23,7 @@ class Registry:
         self._lock = threading.RLock()  # the collector may close a stream's sessions on any thread
         self._past = Counter[str]()
         self._past_forks = Counter[str]()
-        self._shut: Refusal | None = None
+        self._shut: HttpError | None = None
 
     def open(self, spec: SessionSpec) -> Session:
         name = secrets.token_hex(12)
@@ -31,9 +31,9 @@ class Registry:
         session = Session(self._codec, spec, name, self._url, self._key_of(name), model, self._forget)
         with self._lock:
             if self._shut:
-                raise Refusal(*self._shut.args)
+                raise HttpError(*self._shut.args)
             if len(self._open) >= self.most:
-                raise Refusal(429, f"{self.most:,} sessions are open, which is max_sessions: close some")
+                raise HttpError(429, f"{self.most:,} sessions are open, which is max_sessions: close some")
             self._open[name] = session
         return session
 
@@ -45,11 +45,11 @@ class Registry:
         if hmac.compare_digest(key.encode(), self._key_of(name).encode()):
             return name
         cause = "the API key is wrong" if key else "an API key is needed, as `Authorization: Bearer KEY`"
-        raise Refusal(401, cause, code="invalid_api_key")
+        raise HttpError(401, cause, code="invalid_api_key")
 
     def get(self, name: str) -> Session:
         if (session := self._open.get(name)) is None or self._expire(session):
-            raise Refusal(
+            raise HttpError(
                 404,
                 f"no session {name!r:.80} is open: it was closed, or was idle for more than {self.idle_s:g} s",
                 code="session_not_found",
@@ -61,7 +61,7 @@ class Registry:
             self._expire(session)
 
     def shut(self) -> None:
-        self._shut = Refusal(503, "the gateway is closed")
+        self._shut = HttpError(503, "the gateway is closed")
         for session in self.sessions():
             session._end(self._shut)
 

@@ -17,9 +17,9 @@ from vllm.renderers.hf import HfRenderer
 
 from rollout.errors import InputError
 from rollout.gateway.call import current
-from rollout.gateway.errors import Refusal
+from rollout.gateway.errors import HttpError
 from rollout.gateway.images import IMAGE_PARTS, ImageAccess
-from rollout.gateway.prompts import Placement, encode_prompt
+from rollout.gateway.prompts import PlacedPrompt, encode_prompt
 from rollout.prompts.chat import Message
 from rollout.prompts.codec import Codec
 from rollout.prompts.turns import SYSTEM_ROLES
@@ -93,13 +93,13 @@ class Renderer(HfRenderer):
         options, session = {**self._options, **wanted}, current.get().session
         chat: list[Message] = []
 
-        def place() -> Placement:
+        def place() -> PlacedPrompt:
             chat.extend(self.read(conversations[0]))
             if not chat:
                 raise InputError("there is no message")
             if session:
                 return session._place_chat(chat, options)
-            return Placement.fresh(self._codec.encode_chat(chat, options))
+            return PlacedPrompt.fresh(self._codec.encode_chat(chat, options))
 
         may_have_images = bool(self._codec.model.vision) and not all(map(_is_plain, conversations[0]))
         return [chat], [await self._engine_input(place, may_have_images)]
@@ -109,10 +109,10 @@ class Renderer(HfRenderer):
         for prompt in prompts:
             given = prompt["prompt_token_ids"] if "prompt_token_ids" in prompt else prompt["prompt"]
 
-            def place(given: Any = given) -> Placement:
+            def place(given: Any = given) -> PlacedPrompt:
                 if session:
                     return session._place_completion(given, params.add_special_tokens)
-                return Placement.fresh(encode_prompt(self._codec, given, params.add_special_tokens))
+                return PlacedPrompt.fresh(encode_prompt(self._codec, given, params.add_special_tokens))
 
             inputs.append(each := await self._engine_input(place))
             if isinstance(given, str):
@@ -121,14 +121,14 @@ class Renderer(HfRenderer):
                 each["prompt"] = self._codec.backend.decode(given, skip_special_tokens=False)
         return inputs
 
-    async def _engine_input(self, place: Callable[[], Placement], slow: bool = False) -> dict[str, Any]:
+    async def _engine_input(self, place: Callable[[], PlacedPrompt], slow: bool = False) -> dict[str, Any]:
         """A large body or an image is read on a thread, so that other agents' tokens go on flowing."""
         call = current.get()
         placement = await asyncio.to_thread(place) if call.is_large or slow else place()
         count, most = len(placement.ids), self._codec.model.max_model_len
         if count >= most and not call.only_counts:
             # Agents look for these words, to know when to shorten their history.
-            raise Refusal(
+            raise HttpError(
                 400,
                 f"prompt is too long: this model's maximum context length is {most} tokens, "
                 f"and the prompt has {count}, which leaves no room for a reply",

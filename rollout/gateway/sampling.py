@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from cachetools import LRUCache, cached
 from vllm.parser.abstract_parser import structured_outputs_to_format
 
-from rollout.gateway.errors import Refusal
+from rollout.gateway.errors import HttpError
 from rollout.gateway.fields import LENGTHS, STOPS
 from rollout.sampling import CONSTRAINTS, MAX_TOP_LOGPROBS, NEUTRAL, Sampling
 
@@ -61,7 +61,7 @@ def _validated(values: Mapping[str, Any]) -> Sampling:
 
 def count_logprobs(count: int) -> int:
     if not 0 <= count <= MAX_TOP_LOGPROBS:
-        raise Refusal(
+        raise HttpError(
             400, f"`top_logprobs`, `logprobs` and `prompt_logprobs` can be from 0 to {MAX_TOP_LOGPROBS}"
         )
     return count

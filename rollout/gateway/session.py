@@ -10,11 +10,11 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
+from rollout.client.agent_run import AgentRun
 from rollout.client.job import Job
-from rollout.client.record import Record
 from rollout.client.tree import Node, Tree
-from rollout.gateway.errors import Refusal
-from rollout.gateway.prompts import Placement, Prompts
+from rollout.gateway.errors import HttpError
+from rollout.gateway.prompts import PlacedPrompt, Prompts
 from rollout.prompts.chat import Message
 from rollout.prompts.codec import Codec, PromptRequest
 from rollout.prompts.history import History
@@ -38,7 +38,7 @@ class SessionSpec:
     max_tokens: int
 
 
-class Session(Record):
+class Session(AgentRun):
     """Made by `Gateway.session`. It is safe from any thread, and keeps its trajectories once it is closed.
 
     Example:
@@ -69,7 +69,7 @@ class Session(Record):
         self._engine: str | None = None
         self._image_bytes = 0
         self._used_at = time.monotonic()
-        self._closed: Refusal | None = None
+        self._closed: HttpError | None = None
 
     @property
     def forks(self) -> dict[str, int]:
@@ -83,7 +83,7 @@ class Session(Record):
 
     def close(self) -> None:
         """Refuse its key from now on, and cancel its requests, which leave no trajectory."""
-        self._end(Refusal(410, "this session is closed"))
+        self._end(HttpError(410, "this session is closed"))
 
     def __enter__(self) -> Self:
         return self
@@ -94,7 +94,7 @@ class Session(Record):
     def _close(self) -> None:
         self.close()
 
-    def _end(self, why: Refusal) -> None:
+    def _end(self, why: HttpError) -> None:
         with self._lock:
             if self._closed:
                 return
@@ -107,21 +107,21 @@ class Session(Record):
     def _idle_s(self) -> float:
         return 0.0 if self._jobs else time.monotonic() - self._used_at
 
-    def _place_chat(self, messages: list[Message], options: Mapping[str, Any]) -> Placement:
+    def _place_chat(self, messages: list[Message], options: Mapping[str, Any]) -> PlacedPrompt:
         with self._lock:
             return self._prompts.place_chat(messages, options)
 
-    def _place_completion(self, prompt: str | list[int], special_tokens: bool) -> Placement:
+    def _place_completion(self, prompt: str | list[int], special_tokens: bool) -> PlacedPrompt:
         with self._lock:
             return self._prompts.place_completion(prompt, special_tokens)
 
-    def _requests_for(self, placement: Placement, request: PromptRequest) -> list[PromptRequest]:
+    def _requests_for(self, placement: PlacedPrompt, request: PromptRequest) -> list[PromptRequest]:
         """One for each choice, with a seed of its own in its sampling, by which the checker replays the turn."""
         if self._tree.tokens >= self._spec.max_tokens:
             limit = f"the gateway's max_session_tokens is {self._spec.max_tokens:,}"
-            raise Refusal(400, f"this session holds {self._tree.tokens:,} tokens, and {limit}")
+            raise HttpError(400, f"this session holds {self._tree.tokens:,} tokens, and {limit}")
         if self._image_bytes >= _MOST_IMAGE_BYTES:
-            raise Refusal(
+            raise HttpError(
                 400, f"this session holds {_MOST_IMAGE_BYTES >> 30} GiB of images, which is the most"
             )
         sampling, (index, sample), requests = request.sampling, self._indices, []
@@ -151,7 +151,9 @@ class Session(Record):
             self._jobs.discard(job)
             self._used_at = time.monotonic()
 
-    def _add(self, placement: Placement, turn: Trajectory, engine: str | None, is_first: bool) -> Node | None:
+    def _add(
+        self, placement: PlacedPrompt, turn: Trajectory, engine: str | None, is_first: bool
+    ) -> Node | None:
         """`is_first` says that no other choice of its request has been added."""
         with self._lock:
             if self._closed or not turn.token_ids:
@@ -166,7 +168,7 @@ class Session(Record):
             self._engine = engine
             return node
 
-    def _said(self, placement: Placement, node: Node, messages: list[Message]) -> None:
+    def _said(self, placement: PlacedPrompt, node: Node, messages: list[Message]) -> None:
         with self._lock:
             if not self._closed:
                 self._prompts.said(placement, node, messages)
@@ -185,5 +187,5 @@ class ResponseStore:
 
     def items(self, name: Any) -> list[Any]:
         if not isinstance(name, str) or name not in self._responses:
-            raise Refusal(404, f"this session has stored no response {name!r:.80}", "previous_response_id")
+            raise HttpError(404, f"this session has stored no response {name!r:.80}", "previous_response_id")
         return list(map(json.loads, self._responses[name]))

@@ -18,7 +18,7 @@ Method = Callable[Concatenate[Owner, P], Awaitable[R]]
 """An async method, named through its class, such as `EngineActor.poll`."""
 
 
-class Reply(Protocol[R]):
+class ActorReply(Protocol[R]):
     """Ray's `ObjectRef`, with the type of its value."""
 
     def __await__(self) -> Generator[Any, None, R]: ...
@@ -26,7 +26,7 @@ class Reply(Protocol[R]):
     def future(self) -> concurrent.futures.Future[R]: ...
 
 
-def call(actor: Any, method: Method[Any, P, R], *args: P.args, **kwargs: P.kwargs) -> Reply[R]:
+def call(actor: Any, method: Method[Any, P, R], *args: P.args, **kwargs: P.kwargs) -> ActorReply[R]:
     """Start a call on a Ray actor. For example, `await call(handle, EngineActor.health)`."""
     return getattr(actor, method.__name__).remote(*args, **kwargs)
 

@@ -75,8 +75,8 @@ class ModelInfo:
     layout: Layout
     draft_layout: Layout | None
     fingerprint: str
-    shares: bytes = b""
-    """The encoded `Shares`: which part of each tensor each rank of an engine holds."""
+    sharding: bytes = b""
+    """The encoded `EngineSharding`: which part of each tensor each rank of an engine holds."""
     sampler: str | None = None
     thinking_ids: tuple[tuple[int, ...], ...] = ()
     """Both as in a `Trajectory`."""
@@ -152,7 +152,7 @@ class NoMemory(ServiceError):
     """A sleeping engine could not get its memory back. It is unharmed, and sleeps on."""
 
 
-class Turn(NamedTuple):
+class UpdateId(NamedTuple):
     """Orders the syncs and restores of a service, across restarts of its controller."""
 
     incarnation: int = 0
@@ -176,7 +176,7 @@ class Health:
     """The version of each that it holds."""
 
 
-class Route(NamedTuple):
+class EngineRoute(NamedTuple):
     """How a client reaches one engine."""
 
     handle: Any
@@ -214,7 +214,7 @@ class FleetView:
 
     revision: tuple[int, int]
     versions: Versions
-    engines: dict[str, Route]
+    engines: dict[str, EngineRoute]
     fatal: str | None = None
     """Why no request can be served, now or by waiting."""
     restarts: int = 0
@@ -276,7 +276,7 @@ class SyncRequest:
     rolling: bool
     trainer_uuids: list[str | None]
     """The GPU of each sender."""
-    links: dict[str, str]
+    endpoints: dict[str, str]
     """The engines that the bridge still has a group with, and each group's transport."""
     step: int | None = None
     machines: Sequence[str] = ()
@@ -306,7 +306,7 @@ class SyncPlan:
     """Those of them that need a new group."""
     base: str | None
     """The key of the push that all of them hold, if there is one."""
-    cramped: bool
+    no_staging: bool
     """Some have no staging space."""
     asleep: bool = False
 
@@ -351,12 +351,12 @@ class AdapterOutcome(NamedTuple):
     outcome: SyncOutcome
 
 
-class Holdings(NamedTuple):
+class HeldWeights(NamedTuple):
     """What an engine was last given. A controller that has lost its state learns it again from this."""
 
     committed: Committed
     pause: Pause
-    turn: Turn
+    update_id: UpdateId
     adapters: Sequence[AdapterVersion] = ()
 
 

@@ -48,8 +48,8 @@ class Segment:
     sample_id: int
     columns: TokenColumns
     note: Note | None = None
-    seal: int = 0
-    """The sum of the seals of the sample's tokens on this engine, up to the end of this segment."""
+    token_hash: int = 0
+    """The sum of the hashes of the sample's tokens on this engine, up to the end of this segment."""
 
 
 class OutputBatch(NamedTuple):
@@ -57,7 +57,7 @@ class OutputBatch(NamedTuple):
 
     sample_ids: array[int]
     sizes: array[int]
-    seals: array[int]
+    token_hashes: array[int]
     columns: TokenColumns
     notes: dict[int, Note]
     """By the segment's position."""
@@ -69,7 +69,7 @@ class OutputBatch(NamedTuple):
         return cls(
             array("q", [segment.sample_id for segment in segments]),
             array("i", [len(segment.columns.token_ids) for segment in segments]),
-            array("q", [segment.seal for segment in segments]),
+            array("q", [segment.token_hash for segment in segments]),
             TokenColumns.concatenate([segment.columns for segment in segments]),
             {row: segment.note for row, segment in enumerate(segments) if segment.note is not None},
             active,
@@ -77,8 +77,8 @@ class OutputBatch(NamedTuple):
 
     def segments(self) -> Iterator[Segment]:
         end = 0
-        for row, (sample_id, size, seal) in enumerate(
-            zip(self.sample_ids, self.sizes, self.seals, strict=True)
+        for row, (sample_id, size, token_hash) in enumerate(
+            zip(self.sample_ids, self.sizes, self.token_hashes, strict=True)
         ):
             start, end = end, end + size
-            yield Segment(sample_id, self.columns[start:end], self.notes.get(row), seal)
+            yield Segment(sample_id, self.columns[start:end], self.notes.get(row), token_hash)

@@ -20,7 +20,7 @@ from torch import Tensor
 
 from rollout.errors import ConfigError
 from rollout.weights.plan import buffer_size, padded
-from rollout.weights.sharding import Shares
+from rollout.weights.sharding import EngineSharding
 
 log = logging.getLogger(__name__)
 
@@ -135,18 +135,18 @@ def _unpin(runtime: Any, address: int, pages: mmap.mmap) -> None:
     runtime.cudaHostUnregister(address)
 
 
-def image_bytes(shares: Shares, rank: int) -> int:
+def staging_bytes(sharding: EngineSharding, rank: int) -> int:
     """Room for a rank's share, with the padding between its pieces."""
-    nbytes = shares.nbytes(rank)
-    return padded(nbytes + nbytes // 64 + 256 * len(shares.spans[rank]) + (1 << 16))
+    nbytes = sharding.nbytes(rank)
+    return padded(nbytes + nbytes // 64 + 256 * len(sharding.spans[rank]) + (1 << 16))
 
 
 @dataclass(frozen=True)
 class Space:
-    """One rank's reserved memory. `image` holds its share of a staged sync, if there is room for that."""
+    """One rank's reserved memory. `staging_buffer` holds its share of a staged sync, if there is room for that."""
 
     buffers: tuple[Tensor, Tensor]
-    image: Tensor | None
+    staging_buffer: Tensor | None
 
     @classmethod
     def reserve(
@@ -156,16 +156,16 @@ class Space:
         bucket_bytes: int,
         device: torch.device,
         staged: bool = True,
-        image: Tensor | None = None,
+        staging_buffer: Tensor | None = None,
     ) -> Space:
         """It makes an image only if `staged`, and if it is given none."""
         size = min(buffer_size(bucket_bytes), nbytes)
-        if where != "none" and staged and image is None:
+        if where != "none" and staged and staging_buffer is None:
             pinned = where == "host" and device.type == "cuda"
-            image = (
+            staging_buffer = (
                 allocate_pinned(nbytes) if pinned else allocate(nbytes, device).zero_()
             )  # takes the pages now
-        return cls((allocate(size, device), allocate(size, device)), image)
+        return cls((allocate(size, device), allocate(size, device)), staging_buffer)
 
 
 @functools.cache

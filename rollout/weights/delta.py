@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from rollout.weights.plan import Route
+from rollout.weights.plan import TransferPlan
 
 CHANGE_BYTES = 6
 _COUNTED_WORDS = 1 << 23
@@ -27,7 +27,7 @@ class Changes(NamedTuple):
 
 
 def find_changes(
-    new: Tensor, old: Tensor, most: int, route: Route, sender: int, number: int
+    new: Tensor, old: Tensor, most: int, route: TransferPlan, sender: int, number: int
 ) -> Changes | None:
     """How a sender's round differs from its old bytes, or None if more than `most` words do. It is in host memory."""
     new, old = new.view(torch.int16), old.view(torch.int16)

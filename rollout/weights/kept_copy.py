@@ -1,4 +1,4 @@
-"""The kept copy, format 2: a file for each sender, with a prelude, its shadow, and then its schedule.
+"""The kept copy, format 2: a file for each sender, with a prelude, `last_sent`, and then its schedule.
 
 The prelude is written last, so a file that has one is complete. The controller reads only preludes, and so this
 file needs no torch.
@@ -27,7 +27,7 @@ PRELUDE_BYTES = _PRELUDE.size
 class Prelude(NamedTuple):
     """What a file begins with, after the magic bytes and the format's number."""
 
-    shares: int
+    sharding: int
     """The fingerprint of the shares that its schedule refers to."""
     data_bytes: int
     schedule_bytes: int
@@ -44,13 +44,13 @@ class Prelude(NamedTuple):
 
 
 def writes(
-    shadow: memoryview, schedule: bytes, shares: int, chunk_bytes: int
+    last_sent: memoryview, schedule: bytes, sharding: int, chunk_bytes: int
 ) -> Iterator[tuple[int, bytes | memoryview]]:
     """The offsets and bytes of one file, in the order in which they must be written."""
-    for first, data in ((DATA_START, shadow), (DATA_START + len(shadow), memoryview(schedule))):
+    for first, data in ((DATA_START, last_sent), (DATA_START + len(last_sent), memoryview(schedule))):
         for start in range(0, len(data), chunk_bytes):
             yield first + start, data[start : start + chunk_bytes]
-    prelude = Prelude(shares, len(shadow), len(schedule), xxhash.xxh3_64_intdigest(schedule))
+    prelude = Prelude(sharding, len(last_sent), len(schedule), xxhash.xxh3_64_intdigest(schedule))
     yield 0, _PRELUDE.pack(_MAGIC, FORMAT, *prelude)
 
 

@@ -1,7 +1,7 @@
 """Writes one sender's file of the kept copy, on a thread, while the trainer goes on.
 
 A sender that can see the file writes to it. Otherwise the first sender writes through the controller, and the
-others, which are not connected to Ray, pass their bytes to the first through the hub.
+others, which are not connected to Ray, pass their bytes to the first through the store.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ Upload = Callable[[int, int, bytes], None]
 
 
 class _Cancelled(Exception):
-    """A later sync needs the shadow."""
+    """A later sync needs `last_sent`."""
 
 
 class KeptWriter:
@@ -61,7 +61,7 @@ class KeptWriter:
             self._thread.join(0.02)
 
     def cancel(self) -> None:
-        """After this the shadow may change, since the file will not be marked complete."""
+        """After this `last_sent` may change, since the file will not be marked complete."""
         self._cancelled = True
 
     def _run(self, writes: Writes) -> None:

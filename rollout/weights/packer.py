@@ -12,8 +12,8 @@ from torch import Tensor
 from rollout.errors import WeightsError
 from rollout.weights import buffers, delta
 from rollout.weights.parts import SLOT, Part
-from rollout.weights.plan import Holding, Route
-from rollout.weights.sharding import Shares, Sums
+from rollout.weights.plan import SourceSlice, TransferPlan
+from rollout.weights.sharding import EngineSharding, Sums
 from rollout.weights.table import Table, checksums
 from rollout.weights.tensors import describe_round, refuse_unless_finite, views_in
 
@@ -21,36 +21,38 @@ _MOST_CHANGED, _MOST_CHANGED_IN_A_ROUND = 1 / 12, 1 / 6
 """Shares of the words. A change costs three words, and is slower to apply than to copy."""
 
 
-class Outbox:
-    """If `shadowed`, it keeps all that it packs in host memory: the base of the next delta, and the kept copy."""
+class BucketPacker:
+    """If `keeps_last_sent`, it keeps all that it packs in host memory: the base of the next delta, and the kept copy."""
 
     @torch.inference_mode(False)  # or only syncs in that mode could write to its buffers
     def __init__(
         self,
-        shares: Shares,
-        route: Route,
+        sharding: EngineSharding,
+        route: TransferPlan,
         sender: int,
-        holdings: Sequence[Holding],
+        source_slices: Sequence[SourceSlice],
         device: torch.device,
-        shadowed: bool,
+        keeps_last_sent: bool,
     ) -> None:
         self.schedule = schedule = route.senders[sender]
-        self._shares, self._route, self._sender = shares, route, sender
-        self._holdings, self._device = holdings, device
+        self._sharding, self._route, self._sender = sharding, route, sender
+        self._source_slices, self._device = source_slices, device
         self._buffers = [buffers.allocate(schedule.largest, device) for _ in range(2)]
         neighbours = min(len(route.senders), torch.cuda.device_count() or len(route.senders))
-        on_gpu = device.type == "cuda"  # or else rounds are sent from the shadow itself
-        self.shadow = (
-            buffers.allocate_on_host(schedule.nbytes, neighbours, on_gpu, not on_gpu) if shadowed else None
+        on_gpu = device.type == "cuda"  # or else rounds are sent from `last_sent` itself
+        self.last_sent = (
+            buffers.allocate_on_host(schedule.nbytes, neighbours, on_gpu, not on_gpu)
+            if keeps_last_sent
+            else None
         )
-        self.needs: NDArray[np.int64] = np.unique(
-            np.array([piece.need for each in schedule.rounds for piece in each.pieces], np.int64)
+        self.target_slices: NDArray[np.int64] = np.unique(
+            np.array([piece.target_slice for each in schedule.rounds for piece in each.pieces], np.int64)
         )
         """Those that it sends a part of."""
         self._tables = []
         for pieces, _ in schedule.rounds:
-            described = describe_round(pieces, shares.specs, test_finite=True)
-            described[:, SLOT] = np.searchsorted(self.needs, [piece.need for piece in pieces])
+            described = describe_round(pieces, sharding.specs, test_finite=True)
+            described[:, SLOT] = np.searchsorted(self.target_slices, [piece.target_slice for piece in pieces])
             self._tables.append(Table(described, device))
         self._views: dict[tuple[int, int], list[Tensor]] = {}
         """Each round's pieces, by the round and its address."""
@@ -60,10 +62,10 @@ class Outbox:
         self.begin(iter(()))
 
     def begin(self, blocks: Iterator[Tensor]) -> None:
-        """Start a pass. `blocks` has a matrix for each holding, which need be valid only until the next."""
+        """Start a pass. `blocks` has a matrix for each source slice, which need be valid only until the next."""
         self._blocks, self._held, self._block = blocks, -1, torch.empty(0)
         self._packed = 0
-        self._sums = torch.zeros(len(self.needs), dtype=torch.int64, device=self._device)
+        self._sums = torch.zeros(len(self.target_slices), dtype=torch.int64, device=self._device)
 
     def round(self, number: int) -> Tensor:
         """A round's bytes on the device. They stay valid until the next but one is asked for."""
@@ -84,7 +86,7 @@ class Outbox:
             self.round(number)
 
     def scan(self, check: Callable[[], object]) -> list[delta.Changes] | None:
-        """How each round differs from the shadow, which it updates.
+        """How each round differs from `last_sent`, which it updates.
 
         As soon as the changes are too many, or there is no memory to list them, it returns None. `round` then goes
         on with the same pass.
@@ -111,33 +113,36 @@ class Outbox:
         return found
 
     def end(self) -> Sums | None:
-        """Its part of the checksum of each of `needs`, or None if the pass was cut short. The shadow is whole."""
+        """Its part of the checksum of each of `target_slices`, or None if the pass was cut short.
+
+        `last_sent` is whole.
+        """
         self._blocks, self._block = iter(()), torch.empty(0)
-        sums = self._sums.cpu().numpy()  # waits for the copies to the shadow
+        sums = self._sums.cpu().numpy()  # waits for the copies to `last_sent`
         return sums if self._packed == len(self.schedule.rounds) else None
 
     def _memory(self, number: int) -> tuple[Tensor | None, Tensor]:
         span = self.schedule.spans[number]
         buffer = self._buffers[number % 2][: span.stop - span.start]
-        return None if self.shadow is None else self.shadow[span], buffer
+        return None if self.last_sent is None else self.last_sent[span], buffer
 
     @torch.no_grad()
     def _pack(self, number: int, data: Tensor) -> None:
         pieces, table, sources = self.schedule.rounds[number].pieces, self._tables[number], []
         if (key := (number, data.data_ptr())) not in self._views:
             with torch.inference_mode(False):
-                self._views[key] = views_in(data, pieces, self._shares.specs)
+                self._views[key] = views_in(data, pieces, self._sharding.specs)
         if table.nbytes < len(data):
             data.zero_()  # or a buffer's padding would look like changes
         for piece, view in zip(pieces, self._views[key], strict=True):
-            while self._held < piece.holding:
+            while self._held < piece.source_slice:
                 self._held, self._block = self._held + 1, next(self._blocks)
-            sources.append(piece.rect.within(self._holdings[piece.holding].rect, self._block))
+            sources.append(piece.rect.within(self._source_slices[piece.source_slice].rect, self._block))
             view.copy_(sources[-1])
         broken = torch.zeros(len(pieces), dtype=torch.int64, device=self._device)
         table.add_checksums(self._sums, data, broken)
         for index in np.flatnonzero(broken.cpu().numpy()):
-            spec = self._shares.specs[pieces[index].tensor]
+            spec = self._sharding.specs[pieces[index].tensor]
             refuse_unless_finite([(spec, sources[index])])  # which says whether the cast is to blame
             raise WeightsError(f"{spec.name} holds NaN or infinity")
         self._packed = number + 1

@@ -15,7 +15,7 @@ from rollout.protocol.manifest import itemsize
 from rollout.weights import buffers
 from rollout.weights.parts import INTERLEAVE, SLOT, Part, describe, narrow
 from rollout.weights.plan import Piece, Schedule, padded
-from rollout.weights.sharding import Box, Shape, Shares, Sums, blocks_of, extent, rects_of, slices
+from rollout.weights.sharding import Box, EngineSharding, Shape, Sums, blocks_of, extent, rects_of, slices
 from rollout.weights.table import Table, checksums
 from rollout.weights.tensors import NamedTensors, describe_round
 
@@ -47,55 +47,57 @@ class Placement:
     """Holds each of the rank's boxes, with the very bytes that were sent.
 
     Those in `live` are views of the model's own parameters, and `interleaved` has the `experts` of those that need
-    one for `parts_of`. The rest are its mirror, in the memory of a host that `neighbours` ranks share.
+    one for `parts_of`. The rest are its host copy, in the memory of a host that `neighbours` ranks share.
     """
 
     def __init__(
         self,
-        shares: Shares,
+        sharding: EngineSharding,
         rank: int,
         device: torch.device,
         live: Mapping[str, Sequence[Tensor]],
         neighbours: int = 1,
         interleaved: Mapping[str, Tensor] = {},
     ) -> None:
-        self.shares, self.rank, self.device = shares, rank, device
-        self.mirrored = [index for index, spec in enumerate(shares.specs) if spec.name not in live]
-        mirror = self._mirror(neighbours)
+        self.sharding, self.rank, self.device = sharding, rank, device
+        self.via_host = [index for index, spec in enumerate(sharding.specs) if spec.name not in live]
+        host_copy = self._host_copy(neighbours)
         self.parts: list[Part] = []
         """One for each of the rank's needs."""
         self._spans: list[slice] = []
         """Each tensor's parts."""
         self._homes: dict[int, Sequence[Tensor]] = {}
-        for index, ((name, shape, _), boxes) in enumerate(zip(shares.specs, shares.boxes[rank], strict=True)):
-            homes, first = live[name] if name in live else mirror[index], len(self.parts)
+        for index, ((name, shape, _), boxes) in enumerate(
+            zip(sharding.specs, sharding.boxes[rank], strict=True)
+        ):
+            homes, first = live[name] if name in live else host_copy[index], len(self.parts)
             for box, home in zip(boxes, homes, strict=True):
                 self.parts += parts_of(home, box, shape, interleaved.get(name))
             self._spans.append(slice(first, len(self.parts)))
             if name not in interleaved:
                 self._homes[index] = homes
-        self.first_need = shares.spans[rank].start
-        self.needs = shares.needs[self.first_need : shares.spans[rank].stop]
+        self.first_need = sharding.spans[rank].start
+        self.target_slices = sharding.target_slices[self.first_need : sharding.spans[rank].stop]
         self.sums: Sums | None = None
         """The checksums of the parts, while they hold a whole push. Those of tensors that it lacked are 0."""
         self.pushed: frozenset[int] = frozenset()
         """The tensors of that push."""
-        self.loans: list[Future[None]] = []
+        self.peer_sends: list[Future[None]] = []
         """The threads that read it for other engines."""
         self._described = describe(self.parts)
         self._measured: tuple[frozenset[int], Table] | None = None
 
     def tables(self, pieces: Sequence[Piece]) -> tuple[Table, Table]:
         """Where the pieces of a round are in its bytes, and where they belong here."""
-        packed = describe_round(pieces, self.shares.specs)
-        packed[:, SLOT] = [piece.need - self.first_need for piece in pieces]
+        packed = describe_round(pieces, self.sharding.specs)
+        packed[:, SLOT] = [piece.target_slice - self.first_need for piece in pieces]
         return Table(packed, self.device), Table(
             narrow(self._described[packed[:, SLOT]], packed), self.device
         )
 
     def piece(self, tensor: int, box: Box) -> Tensor:
         """One of the rank's boxes of a tensor, or any box of a tensor that it holds whole. It is not interleaved."""
-        boxes, homes = self.shares.boxes[self.rank][tensor], self._homes[tensor]
+        boxes, homes = self.sharding.boxes[self.rank][tensor], self._homes[tensor]
         return homes[boxes.index(box)] if box in boxes else homes[0][slices(box)]
 
     def write_tensors(self, tensors: NamedTensors) -> None:
@@ -108,15 +110,19 @@ class Placement:
     def measure(self, tensors: frozenset[int]) -> Sums:
         """Checksum the parts of these tensors as they are now."""
         if self._measured is None or self._measured[0] != tensors:
-            chosen = [number for number, need in enumerate(self.needs) if need.tensor in tensors]
+            chosen = [
+                number
+                for number, target_slice in enumerate(self.target_slices)
+                if target_slice.tensor in tensors
+            ]
             self._measured = tensors, Table(self._described[chosen], self.device)
-        sums = torch.zeros(len(self.needs), dtype=torch.int64, device=self.device)
+        sums = torch.zeros(len(self.target_slices), dtype=torch.int64, device=self.device)
         self._measured[1].add_checksums(sums)
         return sums.cpu().numpy()
 
     def expect(self, tensors: NamedTensors) -> Sums:
         """The checksums that the parts would have if they held these whole tensors, which are on the host."""
-        sums = np.zeros(len(self.needs), np.int64)
+        sums = np.zeros(len(self.target_slices), np.int64)
         for name, tensor in tensors:
             span, values = self._own_parts(name, tensor)
             if values:
@@ -125,15 +131,15 @@ class Placement:
 
     def _own_parts(self, name: str, tensor: Tensor) -> tuple[slice, list[Part]]:
         """The rank's parts of a whole tensor, and their place among its needs."""
-        index, tensor = self.shares.index[name], tensor.contiguous()
-        boxes, shape = self.shares.boxes[self.rank][index], self.shares.specs[index].shape
+        index, tensor = self.sharding.index[name], tensor.contiguous()
+        boxes, shape = self.sharding.boxes[self.rank][index], self.sharding.specs[index].shape
         return self._spans[index], [
             part for box in boxes for part in parts_of(tensor[slices(box)], box, shape)
         ]
 
-    def _mirror(self, neighbours: int) -> dict[int, list[Tensor]]:
-        specs, boxes = self.shares.specs, self.shares.boxes[self.rank]
-        shapes = {index: [torch.Size(extent(box)) for box in boxes[index]] for index in self.mirrored}
+    def _host_copy(self, neighbours: int) -> dict[int, list[Tensor]]:
+        specs, boxes = self.sharding.specs, self.sharding.boxes[self.rank]
+        shapes = {index: [torch.Size(extent(box)) for box in boxes[index]] for index in self.via_host}
         total = sum(padded(s.numel() * itemsize(specs[i].dtype)) for i, each in shapes.items() for s in each)
         if self.device.type == "cuda" and total * neighbours > (room := buffers.host_room()):
             raise ConfigError(
@@ -142,14 +148,14 @@ class Placement:
             )
         on_gpu, start = self.device.type == "cuda", 0
         memory = buffers.allocate_pinned(total) if on_gpu else buffers.allocate_on_host(total, neighbours)
-        mirror: dict[int, list[Tensor]] = {index: [] for index in shapes}
+        host_copy: dict[int, list[Tensor]] = {index: [] for index in shapes}
         for index, each in shapes.items():
             dtype = getattr(torch, specs[index].dtype)
             for shape in each:
                 nbytes = shape.numel() * dtype.itemsize
-                mirror[index].append(memory[start : start + nbytes].view(dtype).view(shape))
+                host_copy[index].append(memory[start : start + nbytes].view(dtype).view(shape))
                 start += padded(nbytes)
-        return mirror
+        return host_copy
 
 
 class Unpacker:

@@ -18,7 +18,7 @@ from typing import NamedTuple
 import msgspec
 
 from rollout.protocol.manifest import itemsize
-from rollout.weights.sharding import Rect, Shares
+from rollout.weights.sharding import EngineSharding, Rect
 
 ALIGN = 16
 """Of each piece in a round, so that a GPU can read it in vectors."""
@@ -29,7 +29,7 @@ _LARGEST_ROUND = 1 << 30
 """A delta numbers the 16-bit words of a round with 32 bits."""
 
 
-class Holding(NamedTuple):
+class SourceSlice(NamedTuple):
     """A rectangle of a tensor that a sender has."""
 
     tensor: int
@@ -41,9 +41,9 @@ class Piece(NamedTuple):
 
     tensor: int
     rect: Rect
-    holding: int
-    """Its source, among the sender's holdings."""
-    need: int
+    source_slice: int
+    """Its source, among the sender's source slices."""
+    target_slice: int
     """Its destination, among the needs of the shares."""
     peer: int
     start: int
@@ -60,7 +60,7 @@ class Round(NamedTuple):
 
 @dataclass(frozen=True)
 class Schedule:
-    """One rank's rounds. A sender's pieces are in the order of its holdings."""
+    """One rank's rounds. A sender's pieces are in the order of its source slices."""
 
     rounds: list[Round]
 
@@ -99,7 +99,7 @@ class Schedule:
         return msgspec.msgpack.decode(zlib.decompress(data), type=cls)
 
 
-class Route(NamedTuple):
+class TransferPlan(NamedTuple):
     """Every rank's schedule. All have the same number of rounds."""
 
     senders: list[Schedule]
@@ -114,8 +114,8 @@ class _Move(NamedTuple):
     nbytes: int
     tensor: int
     rect: Rect
-    holding: int
-    need: int
+    source_slice: int
+    target_slice: int
 
 
 def padded(nbytes: int) -> int:
@@ -127,66 +127,77 @@ def buffer_size(bucket_bytes: int) -> int:
     return min(max(padded(bucket_bytes), 4 * ALIGN), _LARGEST_ROUND)
 
 
-def plan_route(
-    shares: Shares, holdings: Sequence[Sequence[Holding]], bucket_bytes: int, only: int | None = None
-) -> Route:
-    """Route each sender's holdings to the ranks that need them, or to rank `only` as the one receiver.
+def plan_transfer(
+    sharding: EngineSharding,
+    source_slices: Sequence[Sequence[SourceSlice]],
+    bucket_bytes: int,
+    only: int | None = None,
+) -> TransferPlan:
+    """Route each sender's source slices to the ranks that need them, or to rank `only` as the one receiver.
 
     Two senders may hold the same rectangle, but not rectangles that overlap otherwise.
     """
-    receivers = shares.ranks if only is None else 1
+    receivers = sharding.ranks if only is None else 1
     limit = buffer_size(bucket_bytes)
-    busiest = max(map(shares.nbytes, range(shares.ranks))) * max(receivers / len(holdings), 1)
+    busiest = max(map(sharding.nbytes, range(sharding.ranks))) * max(receivers / len(source_slices), 1)
     limit = min(limit, max(int(busiest) // _LEAST_ROUNDS, _SMALL_ROUND))
-    moves = _moves(shares, holdings, limit // 4, only)
-    rounds = _cut(_interleave(moves), len(holdings), receivers, limit)
-    outbound = [_lay_out(each, len(holdings), receivers, outbound=True) for each in rounds]
-    inbound = [_lay_out(each, receivers, len(holdings), outbound=False) for each in rounds]
-    return Route(
-        [Schedule([each[rank] for each in outbound]) for rank in range(len(holdings))],
+    moves = _moves(sharding, source_slices, limit // 4, only)
+    rounds = _cut(_interleave(moves), len(source_slices), receivers, limit)
+    outbound = [_lay_out(each, len(source_slices), receivers, outbound=True) for each in rounds]
+    inbound = [_lay_out(each, receivers, len(source_slices), outbound=False) for each in rounds]
+    return TransferPlan(
+        [Schedule([each[rank] for each in outbound]) for rank in range(len(source_slices))],
         [Schedule([each[rank] for each in inbound]) for rank in range(receivers)],
     )
 
 
 def _moves(
-    shares: Shares, holdings: Sequence[Sequence[Holding]], piece_bytes: int, only: int | None
+    sharding: EngineSharding,
+    source_slices: Sequence[Sequence[SourceSlice]],
+    piece_bytes: int,
+    only: int | None,
 ) -> list[list[_Move]]:
     wanted: defaultdict[int, list[int]] = defaultdict(list)
-    for index in range(len(shares.needs)) if only is None else shares.spans[only]:
-        wanted[shares.needs[index].tensor].append(index)
-    shapes = {tensor: tuple(shares.needs[i].rect for i in needs) for tensor, needs in wanted.items()}
+    for index in range(len(sharding.target_slices)) if only is None else sharding.spans[only]:
+        wanted[sharding.target_slices[index].tensor].append(index)
+    shapes = {
+        tensor: tuple(sharding.target_slices[i].rect for i in target_slices)
+        for tensor, target_slices in wanted.items()
+    }
 
     @functools.cache  # layers and experts repeat the same few shapes
     def overlaps(held: Rect, needed: tuple[Rect, ...], most: int) -> list[tuple[int, Rect]]:
         found = ((index, held.overlap(rect)) for index, rect in enumerate(needed))
         return [(index, piece) for index, rect in found if rect for piece in rect.split(most)]
 
-    owners = _owners(holdings)
-    moves: list[list[_Move]] = [[] for _ in holdings]
-    for sender, held in enumerate(holdings):
+    owners = _owners(source_slices)
+    moves: list[list[_Move]] = [[] for _ in source_slices]
+    for sender, held in enumerate(source_slices):
         for index, (tensor, rect) in enumerate(held):
             if owners[tensor, rect] != sender or tensor not in shapes:
                 continue
-            size = itemsize(shares.specs[tensor].dtype)
+            size = itemsize(sharding.specs[tensor].dtype)
             for which, piece in overlaps(rect, shapes[tensor], piece_bytes // size):
-                need = wanted[tensor][which]
-                receiver = shares.needs[need].rank if only is None else 0
+                target_slice = wanted[tensor][which]
+                receiver = sharding.target_slices[target_slice].rank if only is None else 0
                 moves[sender].append(
-                    _Move(sender, receiver, padded(piece.size * size), tensor, piece, index, need)
+                    _Move(sender, receiver, padded(piece.size * size), tensor, piece, index, target_slice)
                 )
     return moves
 
 
-def _owners(holdings: Sequence[Sequence[Holding]]) -> dict[tuple[int, Rect], int]:
+def _owners(source_slices: Sequence[Sequence[SourceSlice]]) -> dict[tuple[int, Rect], int]:
     """Of the senders that hold a rectangle, the one that has least to send so far sends it."""
-    holders: defaultdict[Holding, list[int]] = defaultdict(list)
-    for sender, held in enumerate(holdings):
-        for holding in held:
-            holders[holding].append(sender)
-    loads, owners = [0] * len(holdings), dict[tuple[int, Rect], int]()
-    for holding in sorted(holders, key=lambda holding: (len(holders[holding]), -holding.rect.size)):
-        owners[holding] = sender = min(holders[holding], key=loads.__getitem__)
-        loads[sender] += holding.rect.size
+    holders: defaultdict[SourceSlice, list[int]] = defaultdict(list)
+    for sender, held in enumerate(source_slices):
+        for source_slice in held:
+            holders[source_slice].append(sender)
+    loads, owners = [0] * len(source_slices), dict[tuple[int, Rect], int]()
+    for source_slice in sorted(
+        holders, key=lambda source_slice: (len(holders[source_slice]), -source_slice.rect.size)
+    ):
+        owners[source_slice] = sender = min(holders[source_slice], key=loads.__getitem__)
+        loads[sender] += source_slice.rect.size
     return owners
 
 

@@ -18,7 +18,7 @@ from rollout.weights.placement import Unpacker
 from rollout.weights.plan import Round, Schedule
 from rollout.weights.sharding import Corrupt, Sums
 from rollout.weights.transports.monitor import CHECK_S
-from rollout.weights.transports.receiver import GroupMember
+from rollout.weights.transports.receiver import ReceiverEndpoint
 
 T = TypeVar("T")
 
@@ -27,7 +27,7 @@ WINDOW = 64
 well short of the depth at which CUDA blocks."""
 
 
-class Cargo(Protocol):
+class BucketSink(Protocol):
     """What one kind of push does with its rounds."""
 
     schedule: Schedule
@@ -46,7 +46,7 @@ class _GroupBroke(Exception):
     """The backend raised, which is not necessarily this rank's fault."""
 
 
-class Inbox:
+class ReceiveLoop:
     """Runs the exchanges of one order, from `start` on.
 
     If `paced`, only `post` launches them. NCCL needs that while an engine of several ranks decodes: all its
@@ -54,19 +54,19 @@ class Inbox:
     device could wait for a round that a sibling will launch only after the next all-reduce.
     """
 
-    def __init__(self, member: GroupMember, cargo: Cargo, paced: bool) -> None:
-        self.member, self.cargo = member, cargo
+    def __init__(self, endpoint: ReceiverEndpoint, sink: BucketSink, paced: bool) -> None:
+        self.endpoint, self.sink = endpoint, sink
         self.sums: Sums | None = None
         """Set once everything has arrived. What happens to the senders after that does not matter."""
         self.ended = threading.Event()
-        """Set once this writes nothing more, other than through the channel."""
-        self._paced, self._device = paced, member.channel.device
-        self._rounds = len(cargo.schedule.rounds)
+        """Set once this writes nothing more, other than through the group."""
+        self._paced, self._device = paced, endpoint.group.device
+        self._rounds = len(sink.schedule.rounds)
         self._launched = self._done = 0
         self._flying: deque[tuple[int, dist.Work, Tensor]] = deque()
         self._queued: deque[tuple[dist.Work, Callable[[], bool]]] = deque()
         self._started, self._news = threading.Event(), threading.Event()
-        member.expect(self._rounds or 1)
+        endpoint.expect(self._rounds or 1)
         spawn("receive", self._receive)
 
     def start(self) -> None:
@@ -92,19 +92,19 @@ class Inbox:
         while self._launched < min(count, self._rounds):
             if len(self._flying) == 2:
                 self._land()
-            number, channel = self._launched, self.member.channel
-            data = self.cargo.memory(number)
-            work = self._guarded(lambda: channel.exchange(data, self.cargo.schedule.rounds[number].sizes))  # noqa: B023
+            number, group = self._launched, self.endpoint.group
+            data = self.sink.memory(number)
+            work = self._guarded(lambda: group.exchange(data, self.sink.schedule.rounds[number].sizes))  # noqa: B023
             self._flying.append((number, work, data))
             self._launched += 1
-            self.member.posted += 1
+            self.endpoint.posted += 1
         while len(self._flying) > unfinished:
             self._land()
 
     def _land(self) -> None:
         number, work, data = self._flying.popleft()
-        self._guarded(lambda: self.member.channel.follow(work))
-        self.cargo.accept(number, data)
+        self._guarded(lambda: self.endpoint.group.follow(work))
+        self.sink.accept(number, data)
         self._queued.append((work, buffers.mark(self._device)))
         self._news.set()
 
@@ -114,7 +114,7 @@ class Inbox:
         except torch.OutOfMemoryError:
             raise
         except RuntimeError as error:
-            self.member.broke(error)
+            self.endpoint.broke(error)
             raise _GroupBroke from None
 
     def _receive(self) -> None:
@@ -129,45 +129,45 @@ class Inbox:
             self.ended.set()
 
     def _run(self) -> None:
-        member = self.member
+        endpoint = self.endpoint
         try:
             while not self._started.wait(CHECK_S):
-                member.check()
+                endpoint.check()
             while self._done < self._rounds:
                 self._finish_round()
                 self._done += 1
                 if self._done < self._rounds:
-                    member.advance()
-            self.sums = self.cargo.finish()
-            member.advance(self.sums.tobytes())
+                    endpoint.advance()
+            self.sums = self.sink.finish()
+            endpoint.advance(self.sums.tobytes())
         except (_GroupBroke, SyncError):
             pass  # the member knows
         except Corrupt as error:
-            member.fail(str(error), "verify")
+            endpoint.fail(str(error), "verify")
         except Exception as error:  # noqa: BLE001 - it is this rank's own, and the senders are told so
-            member.fail(one_line(error), "transfer")
+            endpoint.fail(one_line(error), "transfer")
 
     def _finish_round(self) -> None:
         if not self._paced:
             self._post(self._done + 2, self._done + 1 < self._rounds)
         while not self._queued:
-            self.member.check()
+            self.endpoint.check()
             self._news.wait(CHECK_S)
             self._news.clear()
         work, reached = self._queued.popleft()
-        self._guarded(lambda: self.member.channel.wait(work))
-        self._guarded(lambda: self.member.channel.poll(reached))
+        self._guarded(lambda: self.endpoint.group.wait(work))
+        self._guarded(lambda: self.endpoint.group.poll(reached))
 
     def _await_quiet(self) -> None:
         """Copies that are queued behind an aborted exchange still run."""
-        channel = self.member.channel
-        while not channel.quiet.wait(CHECK_S):
-            if channel.abort_error:
+        group = self.endpoint.group
+        while not group.quiet.wait(CHECK_S):
+            if group.abort_error:
                 return
         buffers.drain(self._device)
 
 
-class Direct:
+class DirectSink:
     """Writes each round to the placement as it arrives. The engine must be paused."""
 
     def __init__(self, schedule: Schedule, unpacker: Unpacker, space: buffers.Space) -> None:
@@ -191,18 +191,18 @@ class Direct:
         """Write whatever is not yet in the placement. The engine must be paused."""
 
 
-class Staged(Direct):
+class StagedSink(DirectSink):
     """Keeps the rounds in the image, end to end, so that each is one copy away from the GPU."""
 
     def __init__(
-        self, schedule: Schedule, unpacker: Unpacker, space: buffers.Space, image: Tensor | None
+        self, schedule: Schedule, unpacker: Unpacker, space: buffers.Space, staging_buffer: Tensor | None
     ) -> None:
         super().__init__(schedule, unpacker, space)
-        self._image = _check_room("staging", schedule.nbytes, image)
-        self._in_place = self._image.device == self._placement.device
+        self._staging_buffer = _check_room("staging", schedule.nbytes, staging_buffer)
+        self._in_place = self._staging_buffer.device == self._placement.device
 
     def memory(self, number: int) -> Tensor:
-        return self._image[self.schedule.spans[number]] if self._in_place else super().memory(number)
+        return self._staging_buffer[self.schedule.spans[number]] if self._in_place else super().memory(number)
 
     def accept(self, number: int, data: Tensor) -> None:
         self.unpacker.add_checksums(number, data, self._sums)
@@ -212,23 +212,23 @@ class Staged(Direct):
         for number in range(len(self.schedule.rounds)):
             data = self.memory(number)
             if not self._in_place:
-                data.copy_(self._image[self.schedule.spans[number]], non_blocking=True)
+                data.copy_(self._staging_buffer[self.schedule.spans[number]], non_blocking=True)
             self._write(number, data)
 
     def _keep(self, number: int, data: Tensor) -> None:
         if not self._in_place:
-            self._image[self.schedule.spans[number]].copy_(data, non_blocking=True)
+            self._staging_buffer[self.schedule.spans[number]].copy_(data, non_blocking=True)
 
     def _write(self, number: int, data: Tensor) -> None:
         self.unpacker.write(number, data)
 
 
-class Delta(Staged):
+class DeltaSink(StagedSink):
     """Keeps the changes in the image, or in a buffer if there is none. It takes no other memory, and never pauses for
     the transfer: the checksums that the weights will have are known before any is written."""
 
     def __init__(self, sizes: list[list[int]], unpacker: Unpacker, space: buffers.Space, base: Sums) -> None:
-        room = space.buffers[0] if space.image is None else space.image
+        room = space.buffers[0] if space.staging_buffer is None else space.staging_buffer
         super().__init__(Schedule([Round([], each) for each in sizes]), unpacker, space, room)
         self._sums.copy_(torch.from_numpy(base))
 

@@ -15,18 +15,18 @@ from torch import Tensor
 from rollout.errors import SyncError
 from rollout.models.layout import TensorSpec
 from rollout.weights.delta import Changes
-from rollout.weights.packer import Outbox
+from rollout.weights.packer import BucketPacker
 from rollout.weights.placement import digest_of
-from rollout.weights.plan import Holding, Round, Schedule, buffer_size, plan_route
-from rollout.weights.sharding import Shares, Sums, rects_of, whole
+from rollout.weights.plan import Round, Schedule, SourceSlice, buffer_size, plan_transfer
+from rollout.weights.sharding import EngineSharding, Sums, rects_of, whole
 from rollout.weights.tensors import NamedTensors, in_order, refuse_unless_finite
-from rollout.weights.transports.monitor import Order
-from rollout.weights.transports.sender import Check, Sender
+from rollout.weights.transports.monitor import TransferHeader
+from rollout.weights.transports.sender import Check, SenderGroups
 
 T = TypeVar("T")
 
 
-class Team(Protocol):
+class RankGroup(Protocol):
     """The ranks that send. Each call is collective, and returns or raises alike on all of them."""
 
     rank: int
@@ -39,8 +39,8 @@ class Team(Protocol):
         """Run `work` on the first rank."""
 
 
-class Solo:
-    """A team of one."""
+class SingleRank:
+    """A `RankGroup` of one."""
 
     rank, size = 0, 1
 
@@ -52,102 +52,113 @@ class Solo:
 
 
 @dataclass(frozen=True)
-class Supply:
-    """The weights of one sync, as one rank of the team sees them."""
+class TrainerWeights:
+    """The weights of one sync, as one rank of the trainer sees them."""
 
-    team: Team
+    rank_group: RankGroup
     specs: Sequence[TensorSpec]
-    holdings: Sequence[Sequence[Holding]]
+    source_slices: Sequence[Sequence[SourceSlice]]
     """Those of each rank."""
     uuids: list[str | None]
     """The GPU of each rank."""
     device: torch.device
     open_pass: Callable[[], contextlib.AbstractContextManager[Iterator[Tensor]]]
-    """Gives a matrix for each of this rank's holdings."""
+    """Gives a matrix for each of this rank's source slices."""
     views: bool
     """A pass only makes views, so one more costs little."""
     gathers: bool = False
     """A pass runs collectives on the trainer's own group."""
 
 
-def whole_holdings(shares: Shares, specs: Sequence[TensorSpec]) -> list[Holding]:
+def whole_slices(sharding: EngineSharding, specs: Sequence[TensorSpec]) -> list[SourceSlice]:
     return [
-        Holding(shares.index[name], rect)
+        SourceSlice(sharding.index[name], rect)
         for name, shape, _ in specs
         for rect in rects_of(whole(shape), shape)
     ]
 
 
 def whole_blocks(specs: Sequence[TensorSpec], tensors: NamedTensors) -> Iterator[Tensor]:
-    """A matrix for each of `whole_holdings`."""
+    """A matrix for each of `whole_slices`."""
     for tensor in in_order(specs, tensors, "transfer"):
         if tensor.numel():
             yield tensor if tensor.ndim == 2 else tensor.reshape(-1, tensor.shape[-1] if tensor.ndim else 1)
 
 
 class Base(NamedTuple):
-    """The push that the shadows hold."""
+    """The push that each rank's `last_sent` holds."""
 
     key: str
     sums: Sums
 
 
 class Sent(NamedTuple):
-    """How a transfer ended. Every rank of the team has the same."""
+    """How a transfer ended. Every rank of the trainer has the same."""
 
     sums: Sums | None
     """None if every engine failed before the end."""
     failures: dict[str, SyncError]
 
 
-class Shipper:
-    """Holds the route for one set of holdings, and the shadow. Its methods are collective over the supply's team.
+class WeightSender:
+    """Holds the plan for one set of source slices, and `last_sent`.
+
+    Its methods are collective over the trainer's ranks.
 
     A push is `begin`, perhaps `scan`, and then `send`.
     """
 
     def __init__(
-        self, shares: Shares, supply: Supply, sender: Sender, bucket_bytes: int, shadowed: bool
+        self,
+        sharding: EngineSharding,
+        weights: TrainerWeights,
+        sender: SenderGroups,
+        bucket_bytes: int,
+        keeps_last_sent: bool,
     ) -> None:
         self.base: Base | None = None
-        self._shares, self._sender, self._bucket_bytes = shares, sender, bucket_bytes
-        self._route = plan_route(shares, supply.holdings, bucket_bytes)
-        rank, self._name = supply.team.rank, f"schedule/{secrets.token_hex(8)}"
-        self.outbox = Outbox(shares, self._route, rank, supply.holdings[rank], supply.device, shadowed)
+        self._sharding, self._sender, self._bucket_bytes = sharding, sender, bucket_bytes
+        self._route = plan_transfer(sharding, weights.source_slices, bucket_bytes)
+        rank, self._name = weights.rank_group.rank, f"schedule/{secrets.token_hex(8)}"
+        self.packer = BucketPacker(
+            sharding, self._route, rank, weights.source_slices[rank], weights.device, keeps_last_sent
+        )
         for receiver, schedule in enumerate(self._route.receivers if rank == 0 else ()):
             sender.store.set(f"{self._name}/{receiver}", schedule.encode())
 
-    def refuse_unless_finite(self, supply: Supply, check: Check) -> None:
+    def refuse_unless_finite(self, weights: TrainerWeights, check: Check) -> None:
         """A pass that only reads."""
 
         def named(blocks: Iterator[Tensor]) -> Iterator[tuple[TensorSpec, Tensor]]:
-            for holding, block in zip(supply.holdings[supply.team.rank], blocks, strict=True):
+            for source_slice, block in zip(
+                weights.source_slices[weights.rank_group.rank], blocks, strict=True
+            ):
                 check()
-                yield self._shares.specs[holding.tensor], block
+                yield self._sharding.specs[source_slice.tensor], block
 
-        with supply.open_pass() as blocks:
+        with weights.open_pass() as blocks:
             refuse_unless_finite(named(blocks))
 
-    def begin(self, supply: Supply, blocks: Iterator[Tensor]) -> None:
-        """From here on the shadow is a mixture, until the caller names its `base`."""
-        self._supply, self._old, self.base = supply, self.base, None
+    def begin(self, weights: TrainerWeights, blocks: Iterator[Tensor]) -> None:
+        """From here on `last_sent` is a mixture, until the caller names its `base`."""
+        self._weights, self._old, self.base = weights, self.base, None
         self._changes: list[Changes] = []
         self._inbound = self._route.receivers
-        self.outbox.begin(blocks)
+        self.packer.begin(blocks)
 
-    def scan(self, cramped: bool, check: Check) -> bool:
+    def scan(self, no_staging: bool, check: Check) -> bool:
         """Find what has changed since the base. Returns whether that is what `send` will send."""
 
         def find() -> list[list[int]] | None:
-            found = self.outbox.scan(check)
+            found = self.packer.scan(check)
             self._changes = found or []
             return None if found is None else [each.sizes for each in found]
 
-        sizes = self._supply.team.gather(find)
+        sizes = self._weights.rank_group.gather(find)
         if None not in sizes:
             by_receiver = np.array(sizes).transpose().tolist()
             inbound = [Schedule([Round([], each) for each in rounds]) for rounds in by_receiver]
-            if all(self._fits(schedule, rank, cramped) for rank, schedule in enumerate(inbound)):
+            if all(self._fits(schedule, rank, no_staging) for rank, schedule in enumerate(inbound)):
                 self._inbound = inbound
                 return True
         self._changes = []
@@ -160,61 +171,59 @@ class Shipper:
 
     def send(self, key: str, engines: Sequence[str], direct: bool, check: Check) -> Sent:
         """Send to the engines, and hold each rank's checksums against the senders' own."""
-        supply, sender, outbox = self._supply, self._sender, self.outbox
-        orders = [self._order(key, rank, direct) for rank in range(self._shares.ranks)]
+        weights, sender, packer = self._weights, self._sender, self.packer
+        orders = [self._order(key, rank, direct) for rank in range(self._sharding.ranks)]
 
         def transmit() -> tuple[Sums, Sums | None, dict[str, SyncError]]:
             if changes := self._changes:
                 sizes = [each.sizes for each in changes]
                 sender.send(
-                    engines, orders, sizes, lambda number: changes[number].data.to(supply.device), check
+                    engines, orders, sizes, lambda number: changes[number].data.to(weights.device), check
                 )
             else:
                 # Our communicators must not run beside a gather on the trainer's own.
-                overlap = not supply.gathers or supply.device.type == "cpu"
-                sender.send(engines, orders, outbox.schedule.sizes, outbox.round, check, overlap)
+                overlap = not weights.gathers or weights.device.type == "cpu"
+                sender.send(engines, orders, packer.schedule.sizes, packer.round, check, overlap)
             if not engines:
-                outbox.pack_all(check)
-            return outbox.needs, outbox.end(), sender.failures
+                packer.pack_all(check)
+            return packer.target_slices, packer.end(), sender.failures
 
         def compare() -> dict[str, SyncError]:
             assert sums is not None
             found = {engine: self._mismatch(engine, sums) for engine in engines if engine not in failures}
             return {engine: failure for engine, failure in found.items() if failure}
 
-        needs, parts, each_failures = zip(*supply.team.gather(transmit), strict=True)
+        target_slices, parts, each_failures = zip(*weights.rank_group.gather(transmit), strict=True)
         failures = {engine: why for each in reversed(each_failures) for engine, why in each.items()}
         sums = None
         if all(part is not None for part in parts):
-            sums = np.zeros(len(self._shares.needs), np.int64)
-            np.add.at(sums, np.concatenate(needs), np.concatenate(parts))
-            failures |= supply.team.decide(compare)
+            sums = np.zeros(len(self._sharding.target_slices), np.int64)
+            np.add.at(sums, np.concatenate(target_slices), np.concatenate(parts))
+            failures |= weights.rank_group.decide(compare)
         for engine, failure in failures.items():
-            sender.links[engine].fail(failure)
+            sender.endpoints[engine].fail(failure)
         sender.drop(failures)
         self._changes = []
         return Sent(sums, failures)
 
-    def _fits(self, schedule: Schedule, rank: int, cramped: bool) -> bool:
+    def _fits(self, schedule: Schedule, rank: int, no_staging: bool) -> bool:
         share, buffer = self._route.receivers[rank].nbytes, buffer_size(self._bucket_bytes)
-        return schedule.largest <= buffer and schedule.nbytes <= (min(share, buffer) if cramped else share)
+        return schedule.largest <= buffer and schedule.nbytes <= (min(share, buffer) if no_staging else share)
 
-    def _order(self, key: str, rank: int, direct: bool) -> Order:
+    def _order(self, key: str, rank: int, direct: bool) -> TransferHeader:
         name = f"{self._name}/{rank}"
         if not self._changes:
-            return Order(key, "direct" if direct else "staged", name)
+            return TransferHeader(key, "direct" if direct else "staged", name)
         assert self._old is not None
-        span = self._shares.spans[rank]
-        return Order(
+        span = self._sharding.spans[rank]
+        return TransferHeader(
             key, "delta", name, self._inbound[rank].sizes, digest_of(self._old.sums[span.start : span.stop])
         )
 
     def _mismatch(self, engine: str, sums: Sums) -> SyncError | None:
-        theirs = np.frombuffer(b"".join(self._sender.links[engine].sums()), np.int64)
+        theirs = np.frombuffer(b"".join(self._sender.endpoints[engine].sums()), np.int64)
         if not len(wrong := np.flatnonzero(theirs != sums)):
             return None
-        need = self._shares.needs[wrong[0]]
-        cause = (
-            f"{self._shares.specs[need.tensor].name} does not match its checksum: it was damaged on the way"
-        )
-        return SyncError(cause, "verify", f"{engine} rank {need.rank}")
+        target_slice = self._sharding.target_slices[wrong[0]]
+        cause = f"{self._sharding.specs[target_slice.tensor].name} does not match its checksum: it was damaged on the way"
+        return SyncError(cause, "verify", f"{engine} rank {target_slice.rank}")

@@ -132,7 +132,7 @@ def require_checksums(found: WeightManifest, expected: WeightManifest) -> None:
             raise Corrupt(f"{spec.name} does not match its checksum")
 
 
-class Need(NamedTuple):
+class TargetSlice(NamedTuple):
     """A rectangle of a tensor that one rank holds."""
 
     rank: int
@@ -141,7 +141,7 @@ class Need(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Shares:
+class EngineSharding:
     """Any two ranks hold a box both or not at all, and the different boxes of a tensor cover it exactly once.
 
     So the ranks' checksums add up to the tensor's, and an engine can give back all that it was sent.
@@ -152,7 +152,9 @@ class Shares:
     """By rank, then by tensor."""
 
     @classmethod
-    def divide(cls, specs: Sequence[TensorSpec], wanted: Sequence[Mapping[str, Sequence[Box]]]) -> Shares:
+    def divide(
+        cls, specs: Sequence[TensorSpec], wanted: Sequence[Mapping[str, Sequence[Box]]]
+    ) -> EngineSharding:
         """From what each rank asks for. Where that does not add up, the ranks that ask get the whole tensor."""
         adds_up = functools.cache(tiles)
         columns = []
@@ -169,7 +171,7 @@ class Shares:
         return zlib.compress(msgspec.msgpack.encode(self), 1)
 
     @classmethod
-    def decode(cls, data: bytes) -> Shares:
+    def decode(cls, data: bytes) -> EngineSharding:
         return msgspec.msgpack.decode(zlib.decompress(data), type=cls)
 
     @property
@@ -185,7 +187,7 @@ class Shares:
         return {spec.name: index for index, spec in enumerate(self.specs)}
 
     @functools.cached_property
-    def needs(self) -> list[Need]:
+    def target_slices(self) -> list[TargetSlice]:
         """Those of rank 0, then those of rank 1, and so on."""
 
         @functools.cache
@@ -193,7 +195,7 @@ class Shares:
             return [rect for box in boxes for rect in rects_of(box, shape)]
 
         return [
-            Need(rank, tensor, rect)
+            TargetSlice(rank, tensor, rect)
             for rank, share in enumerate(self.boxes)
             for tensor, boxes in enumerate(share)
             for rect in rects(boxes, self.specs[tensor].shape)
@@ -201,13 +203,15 @@ class Shares:
 
     @functools.cached_property
     def spans(self) -> list[range]:
-        """Each rank's positions in `needs`."""
-        ends = np.searchsorted([need.rank for need in self.needs], range(self.ranks + 1)).tolist()
+        """Each rank's positions in `target_slices`."""
+        ends = np.searchsorted(
+            [target_slice.rank for target_slice in self.target_slices], range(self.ranks + 1)
+        ).tolist()
         return list(itertools.starmap(range, itertools.pairwise(ends)))
 
     def nbytes(self, rank: int) -> int:
-        needs = map(self.needs.__getitem__, self.spans[rank])
-        return sum(rect.size * itemsize(self.specs[tensor].dtype) for _, tensor, rect in needs)
+        target_slices = map(self.target_slices.__getitem__, self.spans[rank])
+        return sum(rect.size * itemsize(self.specs[tensor].dtype) for _, tensor, rect in target_slices)
 
     @functools.cached_property
     def progress(self) -> list[float]:
@@ -221,7 +225,7 @@ class Shares:
             [0] * self.ranks,
             [0.0] * len(self.specs),
         )
-        for rank, tensor, rect in self.needs:
+        for rank, tensor, rect in self.target_slices:
             found[tensor] = max(found[tensor], reached[rank] / totals[rank])
             reached[rank] += rect.size * itemsize(self.specs[tensor].dtype)
         return found
@@ -251,5 +255,10 @@ class Shares:
     def _copies(self) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
         """For each need, the first need of the same rectangle, and its tensor."""
         seen: dict[tuple[int, Rect], int] = {}
-        first = [seen.setdefault((tensor, rect), index) for index, (_, tensor, rect) in enumerate(self.needs)]
-        return np.array(first, np.intp), np.array([need.tensor for need in self.needs], np.intp)
+        first = [
+            seen.setdefault((tensor, rect), index)
+            for index, (_, tensor, rect) in enumerate(self.target_slices)
+        ]
+        return np.array(first, np.intp), np.array(
+            [target_slice.tensor for target_slice in self.target_slices], np.intp
+        )

@@ -16,7 +16,7 @@ from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.request import Request, RequestStatus
 
 from scheduler_ext.drills import worker
-from scheduler_ext.ledger.steps import Finding
+from scheduler_ext.ledger.steps import LedgerFinding
 from scheduler_ext.protocol import ALL, FAULTS
 from scheduler_ext.worker.inputs import counts_drafts
 
@@ -91,7 +91,7 @@ class _Faults(Scheduler):
                 return [], False
         return super()._update_request_with_output(request, new_token_ids, is_stale)
 
-    def _runs_on(self, request: Request, finding: Finding) -> bool:
+    def _runs_on(self, request: Request, finding: LedgerFinding) -> bool:
         if self._armed == "accepted-count-race" and self._races:
             self._aim_race()  # to hear of this step's victims
             if self._max_victims == ALL:

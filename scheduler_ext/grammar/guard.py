@@ -19,7 +19,7 @@ from vllm.v1.structured_output.backend_types import StructuredOutputGrammar
 
 from scheduler_ext.grammar.budget import Budget, Budgets, longest_call_s, too_slow
 from scheduler_ext.grammar.masks import MaskComputer, threads_for
-from scheduler_ext.ledger.steps import Finding
+from scheduler_ext.ledger.steps import LedgerFinding
 from scheduler_ext.protocol import RESUMED_TOKENS
 
 T = TypeVar("T")
@@ -220,7 +220,7 @@ class GrammarGuards:
         for guard in guards:
             guard.end_trial()
 
-    def withhold_refused(self, output: EngineCoreOutput, committed: int) -> Finding | None:
+    def withhold_refused(self, output: EngineCoreOutput, committed: int) -> LedgerFinding | None:
         """vLLM ends a request whose grammar refuses a token, yet emits the token. This takes it out."""
         guard = self.by_request.get(output.request_id)
         if guard is None or guard.error is None:
@@ -232,4 +232,6 @@ class GrammarGuards:
         if guard.out_of_time:
             self._budgets.ban(guard.budget)
         position = committed - guard.refused
-        return Finding(f"at token {position}, {guard.error}", position, doubts_tokens=not guard.out_of_time)
+        return LedgerFinding(
+            f"at token {position}, {guard.error}", position, doubts_tokens=not guard.out_of_time
+        )

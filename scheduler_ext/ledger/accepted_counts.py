@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Container, Iterator
 from typing import NamedTuple
 
-from scheduler_ext.ledger.steps import Inputs, Step
+from scheduler_ext.ledger.steps import Inputs, LedgerStep
 
 
 class _Last(NamedTuple):
@@ -34,7 +34,7 @@ class AcceptedCounts:
         """Call it when a request ends, or begins a prefill."""
         self._last.pop(request_id, None)
 
-    def check(self, step: Step, inputs: Inputs, skipped: Container[str]) -> Iterator[tuple[str, str]]:
+    def check(self, step: LedgerStep, inputs: Inputs, skipped: Container[str]) -> Iterator[tuple[str, str]]:
         """Yield each request whose count was wrong, and how."""
         assert inputs.counts is not None
         firsts, sizes = inputs.positions[inputs.starts[:-1]].tolist(), step.sizes.tolist()

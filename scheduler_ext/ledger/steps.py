@@ -3,9 +3,9 @@
 A frame is one request's share of one step. Nearly every frame is one token in and one token out, and those are
 checked together, as arrays. A request's receipt carries its committed tokens and their versions to the client.
 
-A seal is a hash of one token, its position and the version that the worker sampled it with.
+A token hash covers one token, its position and the version that the worker sampled it with.
 
-Seals add up. Each delivery to the client carries the sum so far, so the tokens that a client holds can be checked
+Hashes add up. Each delivery to the client carries the sum so far, so the tokens that a client holds can be checked
 even if their engine never gets to write a receipt.
 """
 
@@ -32,7 +32,7 @@ _DROPPED_BITS = 24
 _KEYS = np.array([0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB], np.uint64).view(np.int64)
 
 
-class Finding(NamedTuple):
+class LedgerFinding(NamedTuple):
     """Why a request cannot be trusted, from which of its output tokens on."""
 
     error: str
@@ -54,7 +54,7 @@ class Inputs(NamedTuple):
     """On an engine that takes adapters: the version of each row's, or 0."""
 
 
-class Step(NamedTuple):
+class LedgerStep(NamedTuple):
     """One step's frames, taken before the scheduler acts on them, since it trims them in place."""
 
     request_ids: Sequence[str]
@@ -120,7 +120,7 @@ class Ledger:
             self._free.append(account.slot)
 
     def versions(self, request_id: str) -> list[tuple[int, int]]:
-        """Empty unless the workers have a witness."""
+        """Empty unless the workers record their inputs."""
         account = self._accounts.get(request_id)
         return [] if account is None else account.versions
 
@@ -129,11 +129,11 @@ class Ledger:
         if request_id in self._slots:
             self._prefilling[request_id] = cached_tokens
 
-    def begin(self, request_ids: Sequence[str], sampled: Sequence[list[int]]) -> Step:
+    def begin(self, request_ids: Sequence[str], sampled: Sequence[list[int]]) -> LedgerStep:
         slots = _array(map(self._slots.get, request_ids, repeat(0)), rows := len(request_ids))
         sizes = _array(map(len, sampled), rows) if sampled else np.zeros(rows, np.int64)
         flat = _array(chain.from_iterable(sampled), int(sizes.sum()))
-        return Step(
+        return LedgerStep(
             request_ids,
             slots,
             self._lengths[slots],
@@ -143,9 +143,9 @@ class Ledger:
         )
 
     def check_inputs(
-        self, step: Step, inputs: Inputs, discarded: Container[str]
-    ) -> tuple[list[tuple[str, Finding]], NDArray[np.int64]]:
-        """A finding for each request that was fed anything but its context, and a seal for each sampled token."""
+        self, step: LedgerStep, inputs: Inputs, discarded: Container[str]
+    ) -> tuple[list[tuple[str, LedgerFinding]], NDArray[np.int64]]:
+        """A finding for each request that was fed anything but its context, and a hash for each sampled token."""
         stamps: Any = int(inputs.version)
         if inputs.adapters is not None and stamps >= 0:
             stamps = np.maximum(inputs.adapters, stamps)
@@ -155,21 +155,21 @@ class Ledger:
         positions = np.repeat(step.lengths + step.sizes - step.ends, step.sizes) + np.arange(
             len(step.sampled)
         )
-        seals, findings = seal_tokens(positions, step.sampled, stamps), []
+        token_hashes, findings = hash_tokens(positions, step.sampled, stamps), []
         for row in self._unusual_rows(step, inputs):
             request_id, context = step.request_ids[row], self._contexts[step.slots[row]]
             if context is _CLOSED or request_id in discarded:
                 continue
             done = len(context) - self._accounts[request_id].prompt_tokens
             if step.sizes[row] and not done:
-                seals[step.ends[row] - step.sizes[row]] += seal_prompt(context)
+                token_hashes[step.ends[row] - step.sizes[row]] += hash_prompt(context)
             if cause := self._check_row(step, inputs, row):
-                findings.append((request_id, Finding(f"ledger: before token {done}, {cause}", done)))
-        return findings, seals
+                findings.append((request_id, LedgerFinding(f"ledger: before token {done}, {cause}", done)))
+        return findings, token_hashes
 
     def check_commits(
-        self, step: Step, discarded: Collection[str], stopped: Container[str]
-    ) -> Iterator[tuple[str, Finding]]:
+        self, step: LedgerStep, discarded: Collection[str], stopped: Container[str]
+    ) -> Iterator[tuple[str, LedgerFinding]]:
         """Yield a finding for each request that did not commit what was sampled for it.
 
         A `discarded` frame must commit nothing. A request that `stopped` may leave out the end of its frame.
@@ -192,16 +192,16 @@ class Ledger:
             if request_id in stopped and 0 < agreed == len(added):
                 continue
             position = min(start + agreed, len(context)) - self._accounts[request_id].prompt_tokens
-            yield request_id, Finding(_describe(position, sampled[agreed:], added[agreed:]), position)
+            yield request_id, LedgerFinding(_describe(position, sampled[agreed:], added[agreed:]), position)
 
-    def _note_stamps(self, step: Step, rows: Any, stamps: Any, discarded: Container[str]) -> None:
+    def _note_stamps(self, step: LedgerStep, rows: Any, stamps: Any, discarded: Container[str]) -> None:
         for row in rows[(step.sizes[rows] > 0) & (step.slots[rows] > 0)].tolist():
             if (request_id := step.request_ids[row]) not in discarded:
                 account = self._accounts[request_id]
                 account.versions.append((int(step.lengths[row]) - account.prompt_tokens, int(stamps[row])))
                 self._stamps[account.slot] = stamps[row]
 
-    def _unusual_rows(self, step: Step, inputs: Inputs) -> list[int]:
+    def _unusual_rows(self, step: LedgerStep, inputs: Inputs) -> list[int]:
         """All rows but those that were fed their last token alone, in its place, and sampled one more."""
         last = inputs.starts[1:] - 1
         plain = (
@@ -213,7 +213,7 @@ class Ledger:
             rows += [row for row, request_id in enumerate(step.request_ids) if request_id in hidden]
         return rows
 
-    def _check_row(self, step: Step, inputs: Inputs, row: int) -> str | None:
+    def _check_row(self, step: LedgerStep, inputs: Inputs, row: int) -> str | None:
         request_id, context, frame = step.request_ids[row], self._contexts[step.slots[row]], step.frame(row)
         span = slice(inputs.starts[row], inputs.starts[row + 1])
         fed, places = inputs.token_ids[span].tolist(), inputs.positions[span].tolist()
@@ -252,21 +252,21 @@ def _describe(position: int, sampled: list[int], committed: list[int]) -> str:
     return f"ledger: token {position} differs: the worker sampled {sampled}, and {committed} was committed"
 
 
-def seal_tokens(positions: ArrayLike, token_ids: ArrayLike, versions: ArrayLike) -> NDArray[np.int64]:
+def hash_tokens(positions: ArrayLike, token_ids: ArrayLike, versions: ArrayLike) -> NDArray[np.int64]:
     """Positions count from the start of the prompt."""
     mixed = (np.asarray(positions, np.int64) * _KEYS[0] + token_ids) * _KEYS[1] + versions
     mixed = (mixed ^ (mixed >> 29)) * _KEYS[2]
     return (mixed.view(np.uint64) >> _DROPPED_BITS).view(np.int64)
 
 
-def seal_prompt(prompt_ids: Sequence[int]) -> int:
-    """It is added to the seal of a request's first token."""
+def hash_prompt(prompt_ids: Sequence[int]) -> int:
+    """It is added to the hash of a request's first token."""
     return xxhash.xxh3_64_intdigest(pack_tokens(prompt_ids)) >> _DROPPED_BITS
 
 
-def seal_output(prompt_ids: Sequence[int], token_ids: Sequence[int], versions: Sequence[int]) -> int:
-    """The sum of the seals of a request's tokens."""
+def hash_output(prompt_ids: Sequence[int], token_ids: Sequence[int], versions: Sequence[int]) -> int:
+    """The sum of the hashes of a request's tokens."""
     if not len(token_ids):
         return 0
     positions = np.arange(len(prompt_ids), len(prompt_ids) + len(token_ids))
-    return seal_prompt(prompt_ids) + int(seal_tokens(positions, token_ids, versions).sum())
+    return hash_prompt(prompt_ids) + int(hash_tokens(positions, token_ids, versions).sum())

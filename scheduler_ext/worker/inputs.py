@@ -19,7 +19,7 @@ from scheduler_ext.worker.experts import RouterReader, whole_context_group
 _FIELDS = [field.name for field in fields(ModelRunnerOutput)]
 
 
-class Testimony(NamedTuple):
+class StepRecord(NamedTuple):
     """Of one step, on the device. A part that the model does not have is empty."""
 
     version: Tensor
@@ -29,9 +29,9 @@ class Testimony(NamedTuple):
     experts: Tensor
     adapters: Tensor
 
-    def after(self, earlier: Testimony) -> Testimony:
+    def after(self, earlier: StepRecord) -> StepRecord:
         """Where two stages disagree, the result is a value that the ledger never accepts."""
-        return Testimony(
+        return StepRecord(
             self.version.where(self.version == earlier.version, NO_VERSION),
             earlier.token_ids,
             self.positions.where(self.positions == earlier.positions, -1),
@@ -44,15 +44,15 @@ class Testimony(NamedTuple):
 class Relay:
     """It runs on the first tensor-parallel rank of each stage.
 
-    The first stage knows which ids the model was fed, and each stage knows its own version, positions, accepted counts and
-    experts. They travel behind the step's hidden states, in the same group, so no stage waits for its GPU.
+    The first stage knows which ids the model was fed, and each stage knows its own version, positions, accepted
+    counts and experts. They travel behind the step's hidden states, in the same group, so no stage waits for its GPU.
     """
 
     def __init__(self) -> None:
         self._stages, self._speaks = get_pp_group(), get_tp_group().is_first_rank
         self._sending: tuple[Any, Tensor] | None = None
 
-    def pass_on(self, own: Testimony) -> Testimony:
+    def pass_on(self, own: StepRecord) -> StepRecord:
         """Returns that of all stages up to this one."""
         stages = self._stages
         if self._speaks and not stages.is_first_rank:
@@ -60,7 +60,7 @@ class Relay:
             flat = own.version.new_empty(sum(sizes), dtype=torch.int32)
             torch.distributed.recv(flat, stages.prev_rank, stages.device_group)
             parts = zip(flat.split(sizes), own, strict=True)
-            own = own.after(Testimony(*(part.view(like.shape).to(like.dtype) for part, like in parts)))
+            own = own.after(StepRecord(*(part.view(like.shape).to(like.dtype) for part, like in parts)))
         if self._speaks and not stages.is_last_rank:
             if self._sending is not None:
                 self._sending[0].wait()
@@ -70,8 +70,8 @@ class Relay:
 
 
 @dataclass(slots=True)
-class WitnessedOutput(ModelRunnerOutput):
-    """What a step gives the scheduler, if the workers have a witness and the step ran something."""
+class RecordedOutput(ModelRunnerOutput):
+    """What a step gives the scheduler, if the workers record their inputs and the step ran something."""
 
     inputs: Inputs | None = None
     details: Details | None = None
@@ -84,8 +84,8 @@ def testify(
     inputs: Inputs,
     details: Details | None = None,
     routing: list[Any] | None = None,
-) -> WitnessedOutput:
-    return WitnessedOutput(
+) -> RecordedOutput:
+    return RecordedOutput(
         **{name: getattr(output, name) for name in _FIELDS}, inputs=inputs, details=details, routing=routing
     )
 
@@ -120,7 +120,7 @@ class _CountReader:
         return self._state.num_accepted_tokens_gpu[batch.idx_mapping]
 
 
-class Witness:
+class InputRecorder:
     """Whoever loads weights in this worker sets `version`. It is independent of the stamp that the core gives."""
 
     def __init__(self) -> None:
@@ -145,11 +145,11 @@ class Witness:
         relay = Relay() if runner.parallel_config.pipeline_parallel_size > 1 else None
         nothing = torch.empty(0, dtype=torch.int32, device=runner.device)
 
-        def witnessed(*args: Any, **kwargs: Any) -> Any:
+        def recorded(*args: Any, **kwargs: Any) -> Any:
             if (state := runner.execute_model_state) is None:
                 return sample_tokens(*args, **kwargs)
             batch = state.input_batch
-            seen = Testimony(  # these are the buffers that the model read
+            seen = StepRecord(  # these are the buffers that the model read
                 nothing.new_full((), self.version) if relay else nothing,
                 batch.input_ids[: batch.num_tokens],
                 batch.positions[: batch.num_tokens],
@@ -180,4 +180,4 @@ class Witness:
             output.model_runner_output = testify(output.model_runner_output, inputs, reader.take(), routing)
             return output
 
-        runner.sample_tokens = witnessed
+        runner.sample_tokens = recorded

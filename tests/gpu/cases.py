@@ -16,9 +16,9 @@ from rollout.models.layout import TensorSpec
 from rollout.weights import delta, kept_copy, receive_loop
 from rollout.weights.parts import INTERLEAVE, Part, describe, describe_packed, narrow
 from rollout.weights.plan import padded
-from rollout.weights.sharding import Corrupt, Rect, Shares, whole
+from rollout.weights.sharding import Corrupt, EngineSharding, Rect, whole
 from rollout.weights.table import Table, checksums
-from rollout.weights.transports.group import Channel
+from rollout.weights.transports.group import TransferGroup
 from tests.gpu.rig import PATIENCE_S, SPECS, Rank, Rig, Trainer, masters, nudged, split, verified
 
 
@@ -251,42 +251,42 @@ class WireCases:
         if self.transport == "nccl":
             pytest.importorskip("nccl.bindings")
         for _ in range(2):  # a new group works after an aborted one
-            channel = Channel(self.transport, 0, 1, 1, torch.device(self.device), PATIENCE_S)
-            channel.open(dist.HashStore(), "127.0.0.1")
+            group = TransferGroup(self.transport, 0, 1, 1, torch.device(self.device), PATIENCE_S)
+            group.open(dist.HashStore(), "127.0.0.1")
             nothing = torch.ones(0, dtype=torch.uint8, device=self.device)
-            work = channel.exchange(nothing, [])
-            channel.follow(work)
-            channel.wait(work)
-            channel.close()
-            assert channel.quiet.wait(PATIENCE_S)
-            for call in (partial(channel.wait, work), partial(channel.exchange, nothing, [])):
+            work = group.exchange(nothing, [])
+            group.follow(work)
+            group.wait(work)
+            group.close()
+            assert group.quiet.wait(PATIENCE_S)
+            for call in (partial(group.wait, work), partial(group.exchange, nothing, [])):
                 with pytest.raises(RuntimeError, match="closed"):
                     call()
 
     @pytest.mark.parametrize("mode", ["direct", "staged", "paced"])
     def test_pushes_and_deltas_arrive_whole_in_another_process(self, mode):
-        shares = split(SPECS, 2)
+        sharding = split(SPECS, 2)
         with Rig() as rig:
             ranks = [
-                rig.remote(Rank, shares, 0, self.device),
-                rig.local(Rank, shares, 1, self.device, "host"),
+                rig.remote(Rank, sharding, 0, self.device),
+                rig.local(Rank, sharding, 1, self.device, "host"),
             ]
-            trainer = rig.local(Trainer, shares, device=self.device)
+            trainer = rig.local(Trainer, sharding, device=self.device)
             rig.connect(trainer, ranks, paced=mode == "paced")
             for seed in (1, 2):
                 rig.push(trainer, ranks, seed, direct=mode == "direct")
                 assert all(rank.holds(seed) for rank in ranks)
                 tensors = nudged(masters(seed), seed)
                 rig.push(trainer, ranks, tensors, delta=True)
-                assert trainer.was_delta and trainer.shippers[0].nbytes < 0.06 * trainer.manifest.nbytes
+                assert trainer.was_delta and trainer.weight_senders[0].nbytes < 0.06 * trainer.manifest.nbytes
                 assert all(rank.holds(tensors) for rank in ranks)
 
     def test_a_first_push_in_inference_mode_spoils_no_later_one(self, monkeypatch):
-        shares = split(SPECS, 1)
+        sharding = split(SPECS, 1)
         with Rig() as rig:
-            ranks, tensors = [rig.local(Rank, shares, 0, self.device)], masters(1, self.device)
+            ranks, tensors = [rig.local(Rank, sharding, 0, self.device)], masters(1, self.device)
             with torch.inference_mode():
-                trainer = rig.local(Trainer, shares, device=self.device)
+                trainer = rig.local(Trainer, sharding, device=self.device)
             rig.connect(trainer, ranks)
             with monkeypatch.context() as patch:
                 patch.setattr(trainer, "_each", lambda work: [torch.inference_mode()(work)(0)])
@@ -298,10 +298,10 @@ class WireCases:
     @pytest.mark.parametrize("dense", [0, 5, 19])
     def test_a_search_that_gives_up_midway_goes_on_as_a_full_push(self, dense):
         specs = [TensorSpec(f"t{i:02}", (64, 64), "bfloat16") for i in range(20)]
-        shares, tensors = split(specs, 1), masters(0, self.device, specs)
+        sharding, tensors = split(specs, 1), masters(0, self.device, specs)
         with Rig() as rig:
-            trainer = rig.local(Trainer, shares, device=self.device, bucket=1 << 13)
-            ranks = [rig.local(Rank, shares, 0, self.device, "device", "engine", 1 << 13)]
+            trainer = rig.local(Trainer, sharding, device=self.device, bucket=1 << 13)
+            ranks = [rig.local(Rank, sharding, 0, self.device, "device", "engine", 1 << 13)]
             rig.connect(trainer, ranks)
             rig.push(trainer, ranks, tensors)
             for shift in (1, 0):
@@ -315,11 +315,11 @@ class WireCases:
         def run_out(*_):
             raise torch.OutOfMemoryError("CUDA out of memory")
 
-        shares, tensors = split(SPECS, 1), nudged(masters(1, self.device), 1)
+        sharding, tensors = split(SPECS, 1), nudged(masters(1, self.device), 1)
         with Rig() as rig:
             rank, trainer = (
-                rig.local(Rank, shares, 0, self.device),
-                rig.local(Trainer, shares, device=self.device),
+                rig.local(Rank, sharding, 0, self.device),
+                rig.local(Trainer, sharding, device=self.device),
             )
             rig.connect(trainer, [rank])
             rig.push(trainer, [rank], 1)
@@ -328,7 +328,7 @@ class WireCases:
                 rig.push(trainer, [rank], tensors, delta=True)
                 assert not trainer.was_delta and rank.holds(tensors)
             else:  # the bridge sends everything after a failure in this phase
-                monkeypatch.setattr(receive_loop.Delta, "__init__", run_out)
+                monkeypatch.setattr(receive_loop.DeltaSink, "__init__", run_out)
                 assert trainer.send("key", tensors, delta=True)["engine"].phase == "verify" and rank.holds(1)
 
     @pytest.mark.parametrize("seed", range(12))
@@ -341,20 +341,20 @@ class WireCases:
         specs = [
             TensorSpec(f"t{i}", s, chance.choice(dtypes)) for i, s in enumerate([*shapes, (0, 3), (96, 128)])
         ]
-        shares = Shares.divide(specs, random_layout(chance, specs, chance.randint(1, 3)))
+        sharding = EngineSharding.divide(specs, random_layout(chance, specs, chance.randint(1, 3)))
         bucket = chance.choice([1 << 14, 1 << 16, 1 << 26])
 
         def new_engine():
-            where, mirrored = chance.choice(["device", "host"]), [s.name for s in chance.sample(specs, 2)]
+            where, via_host = chance.choice(["device", "host"]), [s.name for s in chance.sample(specs, 2)]
             return [
-                rig.local(Rank, shares, r, self.device, where, "engine", bucket, mirrored)
-                for r in range(shares.ranks)
+                rig.local(Rank, sharding, r, self.device, where, "engine", bucket, via_host)
+                for r in range(sharding.ranks)
             ]
 
         with Rig() as rig:
             layout = random_layout(chance, specs, chance.randint(1, 3))
             boxes = [[(i, box) for i, spec in enumerate(specs) for box in own[spec.name]] for own in layout]
-            trainer = rig.local(Trainer, shares, device=self.device, boxes=boxes, bucket=bucket)
+            trainer = rig.local(Trainer, sharding, device=self.device, boxes=boxes, bucket=bucket)
             plain, ranks = rig.local(Trainer, split(specs, 1)), new_engine()
             rig.connect(trainer, ranks)
             steps = chance.sample(["staged", "direct", "peer", "kept", "too many", "nothing"], 6)
@@ -365,7 +365,7 @@ class WireCases:
                 elif step in ("peer", "kept"):
                     ranks, old = new_engine(), ranks
                     for rank, peer in zip(ranks, old, strict=True):
-                        rank.borrow(peer) if step == "peer" else rank.load_kept(
+                        rank.load_from_peer(peer) if step == "peer" else rank.load_kept(
                             trainer.keep(tmp_path), trainer.manifest
                         )
                     rig.connect(trainer, ranks)
@@ -382,11 +382,11 @@ class WireCases:
     def test_fp8_is_quantised_alike_on_every_device_and_goes_as_a_delta(self, ranks):
         weight = torch.randn(1024, 1280, generator=torch.Generator().manual_seed(0))
         specs = [TensorSpec("w", (1024, 1280), "float8_e4m3fn"), TensorSpec("s", (8, 10), "float32")]
-        shares = split(specs, ranks)
+        sharding = split(specs, ranks)
         with Rig() as rig:
-            trainer = rig.local(Trainer, shares, device=self.device, bucket=1 << 19)
+            trainer = rig.local(Trainer, sharding, device=self.device, bucket=1 << 19)
             engine = [
-                rig.local(Rank, shares, r, self.device, "host", "engine", 1 << 19) for r in range(ranks)
+                rig.local(Rank, sharding, r, self.device, "host", "engine", 1 << 19) for r in range(ranks)
             ]
             rig.connect(trainer, engine)
             for as_delta in (False, True):
@@ -403,14 +403,14 @@ class WireCases:
     @pytest.mark.parametrize("kind", ["direct", "staged", "delta"])
     @pytest.mark.parametrize("byte", [0, 4])  # of a change, its position and its value
     def test_damage_on_the_way_fails_that_engine_alone(self, kind, byte):
-        shares, tensors = split(SPECS, 1), nudged(masters(1), 1)
+        sharding, tensors = split(SPECS, 1), nudged(masters(1), 1)
         with Rig() as rig:
-            trainer = rig.local(Trainer, shares, device=self.device)
-            ranks = {engine: rig.local(Rank, shares, 0, self.device, engine=engine) for engine in "ab"}
+            trainer = rig.local(Trainer, sharding, device=self.device)
+            ranks = {engine: rig.local(Rank, sharding, 0, self.device, engine=engine) for engine in "ab"}
             for engine, rank in ranks.items():
                 rig.connect(trainer, [rank], engine)
             rig.push(trainer, list(ranks.values()), 1)
-            link = trainer.senders[0].links["b"]
+            link = trainer.senders[0].endpoints["b"]
 
             def post(data, sizes):
                 del link.post
@@ -431,11 +431,11 @@ class WireCases:
 
     @pytest.mark.parametrize("wrong", ["engine's base", "engine's weights", "trainer's shadow"])
     def test_a_delta_against_other_weights_than_the_engines_is_refused(self, wrong):
-        shares, tensors = split(SPECS, 1), nudged(masters(1), 1)
+        sharding, tensors = split(SPECS, 1), nudged(masters(1), 1)
         with Rig() as rig:
             rank, trainer = (
-                rig.local(Rank, shares, 0, self.device),
-                rig.local(Trainer, shares, device=self.device),
+                rig.local(Rank, sharding, 0, self.device),
+                rig.local(Trainer, sharding, device=self.device),
             )
             rig.connect(trainer, [rank])
             rig.push(trainer, [rank], 1)
@@ -444,18 +444,18 @@ class WireCases:
             elif wrong == "engine's weights":
                 rank.placement.parts[0].data.mul_(2)
             else:  # it takes the new weights for the old, and so would send nothing
-                other = rig.local(Trainer, shares)
+                other = rig.local(Trainer, sharding)
                 other.send("key", tensors)
-                trainer.shippers[0].outbox.shadow.copy_(other.shippers[0].outbox.shadow)
+                trainer.weight_senders[0].packer.last_sent.copy_(other.weight_senders[0].packer.last_sent)
             (failure,) = trainer.send("key", tensors, delta=True).values()
             assert trainer.was_delta and failure.phase == "verify"
 
     def test_a_kept_copy_with_any_damage_is_refused(self, tmp_path):
-        shares = split(SPECS, 1)
+        sharding = split(SPECS, 1)
         with Rig() as rig:
             rank, trainer = (
-                rig.local(Rank, shares, 0, self.device),
-                rig.local(Trainer, shares, device=self.device),
+                rig.local(Rank, sharding, 0, self.device),
+                rig.local(Trainer, sharding, device=self.device),
             )
             trainer.send("key", 1)
             paths, path = trainer.keep(tmp_path), tmp_path / "0.weights"
@@ -485,11 +485,11 @@ class SharedMemoryCases:
 
     @pytest.mark.parametrize("direct", [True, False])
     def test_sharded_senders_reach_ranks_in_other_processes(self, direct):
-        shares, layout = split(SPECS, 2), random_layout(random.Random(0), SPECS, 3)
+        sharding, layout = split(SPECS, 2), random_layout(random.Random(0), SPECS, 3)
         boxes = [[(i, box) for i, spec in enumerate(SPECS) for box in held[spec.name]] for held in layout]
         with Rig() as rig:
-            trainer = rig.local(Trainer, shares, device=self.device, boxes=boxes, transport=self.transport)
-            ranks = [rig.remote(Rank, shares, rank, self.device) for rank in (0, 1)]
+            trainer = rig.local(Trainer, sharding, device=self.device, boxes=boxes, transport=self.transport)
+            ranks = [rig.remote(Rank, sharding, rank, self.device) for rank in (0, 1)]
             for seed in (1, 2):  # the second group follows one that was aborted
                 rig.connect(trainer, ranks)
                 rig.push(trainer, ranks, seed, direct)
@@ -498,11 +498,11 @@ class SharedMemoryCases:
 
     @pytest.mark.parametrize(("blow", "timeout_s"), [(signal.SIGKILL, PATIENCE_S), (signal.SIGSTOP, 5)])
     def test_a_rank_outlives_a_sender_whose_memory_it_has_mapped(self, blow, timeout_s):
-        shares = split(SPECS, 1)
+        sharding = split(SPECS, 1)
         with Rig() as rig:
-            rank = rig.local(Rank, shares, 0, self.device)
+            rank = rig.local(Rank, sharding, 0, self.device)
             first, second = (
-                rig.remote(Trainer, shares, timeout_s, self.device, transport=self.transport) for _ in "12"
+                rig.remote(Trainer, sharding, timeout_s, self.device, transport=self.transport) for _ in "12"
             )
             rig.connect(first, [rank])
             rig.start(first.send, "key", 1, midway=blow)

@@ -16,13 +16,13 @@ import torch
 from rollout.models.layout import TensorSpec
 from rollout.weights import buffers, kept_copy, receiver
 from rollout.weights.placement import Placement
-from rollout.weights.plan import Holding
-from rollout.weights.receiver import Intake, load_kept
-from rollout.weights.sender import Base, Shipper, Solo, Supply
-from rollout.weights.sharding import Rect, Shares, blocks_of, extent, rects_of, slices, whole
+from rollout.weights.plan import SourceSlice
+from rollout.weights.receiver import WeightReceiver, load_kept
+from rollout.weights.sender import Base, SingleRank, TrainerWeights, WeightSender
+from rollout.weights.sharding import EngineSharding, Rect, blocks_of, extent, rects_of, slices, whole
 from rollout.weights.transports.group import indexed
-from rollout.weights.transports.rendezvous import Hub
-from rollout.weights.transports.sender import Sender
+from rollout.weights.transports.rendezvous import RendezvousServer
+from rollout.weights.transports.sender import SenderGroups
 from tests import waiting
 
 BUCKET = 1 << 16
@@ -50,7 +50,7 @@ def split(specs, ranks):
         cut = shape[dim] * rank // ranks, shape[dim] * (rank + 1) // ranks
         return tuple(cut if d == dim else (0, size) for d, size in enumerate(shape))
 
-    return Shares.divide(
+    return EngineSharding.divide(
         specs, [{s.name: [box(i, s.shape, r)] for i, s in enumerate(specs)} for r in range(ranks)]
     )
 
@@ -91,9 +91,9 @@ class Rank:
     """What a worker does, with bare tensors for a model. Each lies within a wider one, as fused weights do."""
 
     def __init__(
-        self, shares, rank=0, device="cpu", where="device", engine="engine", bucket=BUCKET, mirrored=()
+        self, sharding, rank=0, device="cpu", where="device", engine="engine", bucket=BUCKET, via_host=()
     ):
-        self.rank, self.shares, self.bucket, device = rank, shares, bucket, indexed(torch.device(device))
+        self.rank, self.sharding, self.bucket, device = rank, sharding, bucket, indexed(torch.device(device))
 
         def home(box, dtype):
             wider = torch.zeros(
@@ -103,40 +103,41 @@ class Rank:
 
         live = {
             name: [home(box, dtype) for box in boxes]
-            for (name, _, dtype), boxes in zip(shares.specs, shares.boxes[rank], strict=True)
-            if name not in mirrored
+            for (name, _, dtype), boxes in zip(sharding.specs, sharding.boxes[rank], strict=True)
+            if name not in via_host
         }
-        self.placement = Placement(shares, rank, device, live)
-        space = buffers.Space.reserve(where, buffers.image_bytes(shares, rank), bucket, device)
-        self.intake = Intake(self.placement, space, f"{engine} rank {rank}")
+        self.placement = Placement(sharding, rank, device, live)
+        space = buffers.Space.reserve(where, buffers.staging_bytes(sharding, rank), bucket, device)
+        self.receiver = WeightReceiver(self.placement, space, f"{engine} rank {rank}")
 
     def join(self, invitation, paced=False, receiver=None):
         self.close()
-        self.intake.join(invitation, self.rank if receiver is None else receiver, paced)
-        if not self.intake.member.opens_itself:
-            until(self.intake.member.gathered)
-            self.intake.open_now()
-        until(self.intake.member.joined)
+        self.receiver.join(invitation, self.rank if receiver is None else receiver, paced)
+        if not self.receiver.endpoint.opens_itself:
+            until(self.receiver.endpoint.gathered)
+            self.receiver.open_now()
+        until(self.receiver.endpoint.joined)
 
     def receive(self, key, direct=False):
         room = 0
 
         def arrived():
             nonlocal room
-            room = self.intake.pace(key, room) or 0
-            return self.intake.arrived(key) is not None
+            room = self.receiver.pace(key, room) or 0
+            return self.receiver.arrived(key) is not None
 
         if direct:
-            self.intake.admit(key)
+            self.receiver.admit(key)
         until(arrived)
 
     def load(self, key):
-        self.intake.load(key)
+        self.receiver.load(key)
 
-    def borrow(self, peer):
+    def load_from_peer(self, peer):
         key = uuid.uuid4().hex
         self.join(
-            receiver.lend(peer.placement, key, "the lender", "127.0.0.1", self.bucket, PATIENCE_S), receiver=0
+            receiver.send_to_peer(peer.placement, key, "the lender", "127.0.0.1", self.bucket, PATIENCE_S),
+            receiver=0,
         )
         self.receive(key, direct=True)
         self.load(key)
@@ -148,22 +149,25 @@ class Rank:
     def holds(self, tensors):
         """Whether its boxes have the bits of these tensors once cast. A number stands for `masters` of it."""
         tensors = masters(tensors) if isinstance(tensors, int) else tensors
-        specs = self.shares.specs
+        specs = self.sharding.specs
 
         def expected(tensor, rect):
             name, shape, dtype = specs[tensor]
             (matrix,) = blocks_of(tensors[name], whole(shape), shape)
             return rect.within(Rect(0, len(matrix), 0, matrix.shape[1]), matrix).to(getattr(torch, dtype))
 
-        pairs = zip(self.placement.needs, self.placement.parts, strict=True)
-        return all(same_bits(part.read(), expected(need.tensor, need.rect)) for need, part in pairs)
+        pairs = zip(self.placement.target_slices, self.placement.parts, strict=True)
+        return all(
+            same_bits(part.read(), expected(target_slice.tensor, target_slice.rect))
+            for target_slice, part in pairs
+        )
 
     def close(self):
-        until(lambda: self.intake.leave(0.1))
+        until(lambda: self.receiver.leave(0.1))
 
 
 def verified(ranks, manifest):
-    ranks[0].shares.verify(np.concatenate([rank.placement.sums for rank in ranks]), manifest)
+    ranks[0].sharding.verify(np.concatenate([rank.placement.sums for rank in ranks]), manifest)
     return True
 
 
@@ -174,7 +178,7 @@ class Threads:
         self.rank, self.size, self._barrier, self._slots = rank, size, barrier, slots
 
     @classmethod
-    def team(cls, size):
+    def rank_group(cls, size):
         barrier, slots = threading.Barrier(size, timeout=PATIENCE_S), [None] * size
         return [cls(rank, size, barrier, slots) for rank in range(size)]
 
@@ -199,34 +203,44 @@ class Trainer:
 
     def __init__(
         self,
-        shares,
+        sharding,
         timeout_s=PATIENCE_S,
         device="cpu",
         boxes=None,
         bucket=BUCKET,
         transport="gloo",
     ):
-        specs, self.shares, self.transport = shares.specs, shares, transport
+        specs, self.sharding, self.transport = sharding.specs, sharding, transport
         self.boxes = boxes or [[(index, whole(spec.shape)) for index, spec in enumerate(specs)]]
-        self.device, self.hub = indexed(torch.device(device)), Hub("127.0.0.1")
-        teams = Threads.team(len(self.boxes)) if len(self.boxes) > 1 else [Solo()]
-        holdings = [
-            [Holding(i, r) for i, box in own for r in rects_of(box, specs[i].shape)] for own in self.boxes
+        self.device, self.server = indexed(torch.device(device)), RendezvousServer("127.0.0.1")
+        rank_groups = Threads.rank_group(len(self.boxes)) if len(self.boxes) > 1 else [SingleRank()]
+        source_slices = [
+            [SourceSlice(i, r) for i, box in own for r in rects_of(box, specs[i].shape)] for own in self.boxes
         ]
-        self.supplies = [
-            Supply(team, specs, holdings, [None] * len(teams), self.device, contextlib.nullcontext, False)
-            for team in teams
+        self.weights = [
+            TrainerWeights(
+                rank_group,
+                specs,
+                source_slices,
+                [None] * len(rank_groups),
+                self.device,
+                contextlib.nullcontext,
+                False,
+            )
+            for rank_group in rank_groups
         ]
         self.senders = [
-            Sender(self.hub.address, team.rank, team.size, self.device, timeout_s) for team in teams
+            SenderGroups(self.server.address, rank_group.rank, rank_group.size, self.device, timeout_s)
+            for rank_group in rank_groups
         ]
-        self.shippers = [
-            Shipper(shares, *each, bucket, True) for each in zip(self.supplies, self.senders, strict=True)
+        self.weight_senders = [
+            WeightSender(sharding, *each, bucket, True)
+            for each in zip(self.weights, self.senders, strict=True)
         ]
         self.was_delta = self.manifest = None
 
     def invite(self, engine="engine"):
-        key, names = uuid.uuid4().hex, [f"{engine} rank {rank}" for rank in range(self.shares.ranks)]
+        key, names = uuid.uuid4().hex, [f"{engine} rank {rank}" for rank in range(self.sharding.ranks)]
         return [sender.invite(engine, names, self.transport, key) for sender in self.senders][0]  # noqa: RUF015
 
     def connect(self, *engines):
@@ -241,7 +255,7 @@ class Trainer:
 
         def blocks(rank):
             for index, box in self.boxes[rank]:
-                name, shape, _ = self.shares.specs[index]
+                name, shape, _ = self.sharding.specs[index]
                 if action and name == "head":
                     action()
                 fleeting = tensors[name][slices(box)].clone()
@@ -249,23 +263,26 @@ class Trainer:
                 fleeting.zero_()  # a block need be valid only until the next is pulled
 
         def push(rank):
-            shipper = self.shippers[rank]
-            shipper.begin(self.supplies[rank], blocks(rank))
-            self.was_delta = delta and shipper.scan(False, check)
-            sent = shipper.send(key, list(self.senders[rank].links), direct, check)
-            shipper.base = Base(key, sent.sums)
+            weight_sender = self.weight_senders[rank]
+            weight_sender.begin(self.weights[rank], blocks(rank))
+            self.was_delta = delta and weight_sender.scan(False, check)
+            sent = weight_sender.send(key, list(self.senders[rank].endpoints), direct, check)
+            weight_sender.base = Base(key, sent.sums)
             return sent
 
         sums, failures = self._each(push)[0]
-        self.manifest = None if sums is None else self.shares.manifest(sums, self.shares.specs)
+        self.manifest = None if sums is None else self.sharding.manifest(sums, self.sharding.specs)
         return failures
 
     def keep(self, folder):
-        paths = [str(folder / f"{rank}.weights") for rank in range(len(self.shippers))]
-        for path, shipper in zip(paths, self.shippers, strict=True):
-            shadow, schedule = shipper.outbox.shadow.numpy().data, shipper.outbox.schedule.encode()
+        paths = [str(folder / f"{rank}.weights") for rank in range(len(self.weight_senders))]
+        for path, weight_sender in zip(paths, self.weight_senders, strict=True):
+            last_sent, schedule = (
+                weight_sender.packer.last_sent.numpy().data,
+                weight_sender.packer.schedule.encode(),
+            )
             with open(path, "wb") as file:
-                for offset, data in kept_copy.writes(shadow, schedule, self.shares.fingerprint, 1000):
+                for offset, data in kept_copy.writes(last_sent, schedule, self.sharding.fingerprint, 1000):
                     kept_copy.write_at(file.fileno(), offset, data)
         return paths
 
@@ -275,8 +292,8 @@ class Trainer:
 
     def close(self):
         for sender in self.senders:
-            sender.drop(sender.links)
-        self.hub.close()
+            sender.drop(sender.endpoints)
+        self.server.close()
 
 
 class ExpandingTrainer(Trainer):

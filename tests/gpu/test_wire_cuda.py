@@ -62,12 +62,12 @@ def test_a_shared_gpu_is_recognised():
 
 def test_host_staging_the_mirror_and_the_shadow_are_pinned():
     with Rig() as rig:
-        rank = rig.local(Rank, split(SPECS, 2), 0, "cuda", "host", mirrored=["embed"])
+        rank = rig.local(Rank, split(SPECS, 2), 0, "cuda", "host", via_host=["embed"])
         trainer = rig.local(Trainer, split(SPECS, 2), device="cuda")
         for memory in (
-            rank.intake.space.image,
+            rank.receiver.space.staging_buffer,
             rank.placement.parts[0].data,
-            trainer.shippers[0].outbox.shadow,
+            trainer.weight_senders[0].packer.last_sent,
         ):
             assert memory.is_cpu and memory.is_pinned()
 
@@ -121,10 +121,10 @@ def test_a_communicator_whose_peer_never_comes_can_be_aborted():
 
 
 def test_a_trainer_with_expandable_segments_sends_by_cuda_ipc():
-    shares = split(SPECS, 1)
+    sharding = split(SPECS, 1)
     with Rig() as rig:
-        rank = rig.local(Rank, shares, 0, "cuda")
-        trainer = rig.remote(ExpandingTrainer, shares, device="cuda", transport="ipc")
+        rank = rig.local(Rank, sharding, 0, "cuda")
+        trainer = rig.remote(ExpandingTrainer, sharding, device="cuda", transport="ipc")
         rig.connect(trainer, [rank])
         rig.push(trainer, [rank], 1)
         assert trainer.expands() and rank.holds(1)
@@ -132,9 +132,9 @@ def test_a_trainer_with_expandable_segments_sends_by_cuda_ipc():
 
 @pytest.mark.parametrize("where", ["device", "host"])
 def test_a_replaying_graph_sees_the_old_weights_until_the_load_and_then_the_new(where):
-    shares, graph, stop = split(SPECS, 1), torch.cuda.CUDAGraph(), threading.Event()
+    sharding, graph, stop = split(SPECS, 1), torch.cuda.CUDAGraph(), threading.Event()
     with Rig() as rig:
-        rank, trainer = rig.local(Rank, shares, 0, "cuda", where), rig.remote(Trainer, shares)
+        rank, trainer = rig.local(Rank, sharding, 0, "cuda", where), rig.remote(Trainer, sharding)
         rig.connect(trainer, [rank])
         rig.push(trainer, [rank], 1)
         with torch.cuda.graph(graph):
@@ -173,9 +173,9 @@ def test_syncs_share_one_stream_that_torch_never_deals_to_decoding():
 
 
 def test_a_push_arrives_while_the_decoding_stream_is_busy():
-    shares, decoding = split(SPECS, 1), torch.cuda.Stream()
+    sharding, decoding = split(SPECS, 1), torch.cuda.Stream()
     with Rig() as rig:
-        rank, trainer = rig.local(Rank, shares, 0, "cuda", "host"), rig.remote(Trainer, shares)
+        rank, trainer = rig.local(Rank, sharding, 0, "cuda", "host"), rig.remote(Trainer, sharding)
         rig.connect(trainer, [rank])
         rig.push(trainer, [rank], 1)  # loads the kernels
         with torch.cuda.stream(decoding):

@@ -19,7 +19,7 @@ from rollout.weights import buffers
 from rollout.weights.sharding import whole
 from rollout.weights.transports import nccl as ours
 from rollout.weights.transports import receiver, sender
-from rollout.weights.transports.group import Channel, plain_cause
+from rollout.weights.transports.group import TransferGroup, plain_cause
 from tests.gpu.rig import PATIENCE_S, SPECS, Rank, Rig, Trainer, split, until
 
 ONE, TWO = split(SPECS, 1), split(SPECS, 2)
@@ -186,7 +186,7 @@ def test_a_slow_connect_has_until_the_syncs_deadline_while_every_rank_answers(ri
     rank, trainer = rig.local(Rank, ONE), rig.local(Trainer, ONE, NEVER_S)
     nccl.hung.add(1)
     connecting = rig.start(rig.connect, trainer, [rank], paced=True)
-    until(lambda: len(nccl.made) == 2 and rank.intake.member._beat > 20)  # four seconds of heartbeats
+    until(lambda: len(nccl.made) == 2 and rank.receiver.endpoint._beat > 20)  # four seconds of heartbeats
     nccl.hung.clear()
     connecting.result(PATIENCE_S)
 
@@ -220,7 +220,7 @@ def test_a_hung_connect_holds_up_no_other_engine(rig, nccl):
     joins = [rig.start(rank.join, trainer.invite(engine), True) for engine, rank in ranks.items()]
     connecting = rig.start(trainer.connect, "a", "b")
     until(lambda: len(nccl.made) == 2)
-    assert not ranks["b"].intake.member.gathered()  # it is not told to open, and so goes on decoding
+    assert not ranks["b"].receiver.endpoint.gathered()  # it is not told to open, and so goes on decoding
     nccl.hung.clear()
     assert connecting.result(PATIENCE_S) == {} and [join.result(PATIENCE_S) for join in joins] == [None, None]
 
@@ -233,11 +233,11 @@ def test_an_engine_whose_bindings_are_missing_says_so_at_once(rig, nccl, monkeyp
 
     loads, rank, trainer = itertools.count(), rig.local(Rank, ONE), rig.local(Trainer, ONE, NEVER_S)
     monkeypatch.setattr(ours, "_library", load)
-    rank.intake.join(trainer.invite(), 0)
+    rank.receiver.join(trainer.invite(), 0)
     connecting = rig.start(trainer.connect)
-    until(lambda: nccl.made and rank.intake.member.gathered())
+    until(lambda: nccl.made and rank.receiver.endpoint.gathered())
     with pytest.raises(SyncError, match="No module named 'nccl'"):
-        rank.intake.open_now()
+        rank.receiver.open_now()
     assert connecting.result(PATIENCE_S)["engine"].peer == "engine rank 0"
 
 
@@ -272,12 +272,12 @@ def test_an_error_keeps_its_cause_and_names_the_rank_that_had_it(rig, nccl, culp
 def test_the_real_library_takes_our_calls_as_far_as_the_missing_driver(rig, monkeypatch):
     monkeypatch.setattr(ours, "_library", lambda: bindings)
     monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
-    channel = Channel("nccl", 0, 1, 1, torch.device("cpu"), PATIENCE_S)
+    group = TransferGroup("nccl", 0, 1, 1, torch.device("cpu"), PATIENCE_S)
     with pytest.raises(RuntimeError) as caught:
-        channel.open(torch.distributed.HashStore(), "127.0.0.1")
+        group.open(torch.distributed.HashStore(), "127.0.0.1")
     assert plain_cause(caught.value).startswith("NCCL failed with UnhandledCudaError")
-    channel.close()
-    assert channel.quiet.wait(PATIENCE_S)
+    group.close()
+    assert group.quiet.wait(PATIENCE_S)
 
 
 def test_syncs_never_get_the_decoding_stream(monkeypatch):

@@ -12,7 +12,7 @@ import pytest
 
 from rollout.errors import SyncError
 from rollout.weights.sharding import whole
-from rollout.weights.transports.rendezvous import Hub, Request, Store
+from rollout.weights.transports.rendezvous import RendezvousServer, RendezvousStore, Request
 from tests.gpu import cases
 from tests.gpu.rig import PATIENCE_S, SPECS, Rank, Rig, Trainer, split, until
 
@@ -123,8 +123,8 @@ def test_a_receiver_that_fails_tells_the_sender_why(rig):
     rig.connect(trainer, [rank])
 
     def fail():
-        until(lambda: rank.intake.member.posted > 1)
-        rank.intake.member.fail("out of memory", "load")
+        until(lambda: rank.receiver.endpoint.posted > 1)
+        rank.receiver.endpoint.fail("out of memory", "load")
 
     assert trainer.send("key", 1, midway=fail)["engine"].args == ("out of memory", "load", "engine rank 0")
 
@@ -192,22 +192,22 @@ def test_only_the_given_host_is_listened_on_and_closing_frees_the_port(rig):
 
 def test_an_invitation_to_another_hubs_port_is_refused(rig):
     stale = rig.local(Trainer, ONE, NEVER_S).invite()
-    stale["hub"][1] = rig.local(Trainer, ONE, NEVER_S).hub.address.port
+    stale["store"][1] = rig.local(Trainer, ONE, NEVER_S).server.address.port
     assert "refused the secret" in failure(rig.start(rig.local(Rank, ONE).join, stale)).cause
 
 
 def test_the_hub_neither_tells_nor_takes_anything_without_its_secret(rig):
     rank, trainer = rig.local(Rank, ONE), rig.local(Trainer, ONE)
     rig.connect(trainer, [rank])
-    address, keys = trainer.hub.address, list(trainer.hub.table.values)
+    address, keys = trainer.server.address, list(trainer.server.table.values)
     request = msgspec.msgpack.encode(Request(put={"planted": b"x"}, get=keys))
     for greeting in (b"", b"0" * len(address.secret)):
         with socket.create_connection(address[:2], PATIENCE_S) as line, contextlib.suppress(ConnectionError):
             line.sendall(greeting + len(request).to_bytes(8) + request)
             assert line.recv(1) == b""
     with pytest.raises(RuntimeError, match="refused the secret"):
-        Store.connect(address._replace(secret=address.secret[::-1]), PATIENCE_S)
-    assert not Store.connect(address, PATIENCE_S).check(["planted"])
+        RendezvousStore.connect(address._replace(secret=address.secret[::-1]), PATIENCE_S)
+    assert not RendezvousStore.connect(address, PATIENCE_S).check(["planted"])
     with socket.create_connection(address[:2]):  # one that says nothing holds nobody up
         rig.connect(trainer, [rank])
         rig.push(trainer, [rank], 1)
@@ -225,11 +225,11 @@ def test_a_busy_port_is_retried_and_then_a_clear_error(monkeypatch, refusals):
 
         monkeypatch.setattr(socket, "create_server", collide)
         if refusals == 2:
-            Hub("127.0.0.1").close()
+            RendezvousServer("127.0.0.1").close()
             assert len(tries) == 3
         else:
             with pytest.raises(SyncError, match=f"cannot open a port on 127.0.0.1.*{errno.EADDRINUSE}"):
-                Hub("127.0.0.1")
+                RendezvousServer("127.0.0.1")
 
 
 def test_memory_and_the_hub_stay_flat_over_a_hundred_pushes(rig):
@@ -239,7 +239,7 @@ def test_memory_and_the_hub_stay_flat_over_a_hundred_pushes(rig):
     def after(pushes):
         for _ in range(pushes):
             rig.push(trainer, [rank], 1, direct=True)
-        return psutil.Process(rank.process.pid).memory_info().rss, len(trainer.hub.table.values)
+        return psutil.Process(rank.process.pid).memory_info().rss, len(trainer.server.table.values)
 
     (memory, keys), (later_memory, later_keys) = after(10), after(100)
     assert later_memory - memory < 20 * ONE.nbytes(0)  # the allocator's slack; a copy kept each time is 100

@@ -152,7 +152,7 @@ def _missed_flips(steps, model):
         byte = parameter.data[(0,) * parameter.ndim].reshape(1).view(torch.uint8)[:1]
         byte ^= 1
         with contextlib.suppress(Corrupt):
-            steps.receiver.read_back.run(steps.receiver.expected_sums(2))
+            steps.transfer_engine.read_back.run(steps.transfer_engine.expected_sums(2))
             missed.append(name)
         byte ^= 1
     return missed
@@ -160,10 +160,10 @@ def _missed_flips(steps, model):
 
 def _push(steps, tensors, folder):
     """A full push of weights that are nearly these, and then a delta. Returns the trainer, and its kept copy."""
-    shares = steps.placement.shares
-    boxes = [[(shares.index[name], whole(tuple(tensor.shape))) for name, tensor in tensors.items()]]
+    sharding = steps.placement.sharding
+    boxes = [[(sharding.index[name], whole(tuple(tensor.shape))) for name, tensor in tensors.items()]]
     with Rig() as rig:
-        trainer = rig.local(Trainer, shares, boxes=boxes, bucket=200_000)
+        trainer = rig.local(Trainer, sharding, boxes=boxes, bucket=200_000)
         steps.call_senders([trainer.invite()], False, PATIENCE_S)
         assert trainer.connect() == {}
         for version, key, weights in ((1, "full", nudged(tensors, 0)), (2, "delta", tensors)):
@@ -177,9 +177,9 @@ def _push(steps, tensors, folder):
 
 def _restores(steps, trainer, kept, tensors, old):
     """Lend the weights, go back to the checkpoint, and load the kept copy. Returns what came out wrong."""
-    model, shares = steps.worker.get_model(), steps.placement.shares
+    model, sharding = steps.worker.get_model(), steps.placement.sharding
     with Rig() as rig:
-        (peer := rig.local(Rank, shares, bucket=200_000)).borrow(steps)
+        (peer := rig.local(Rank, sharding, bucket=200_000)).load_from_peer(steps)
         wrong = [] if peer.holds(tensors) else ["the loan"]
     steps.begin_checkpoint()
     until(steps.read)
@@ -230,31 +230,33 @@ def _load_adapter(slots, specs, folder):
 def update(config, pushed: str, expected: str, restores=False):
     """Load the service's model cold, push the tensors in a file, and hold it against a cold load of `expected`."""
     from rollout.engine.worker.steps import WorkerSteps
-    from rollout.engine.worker.transfer_engine import Join, Receiver
+    from rollout.engine.worker.transfer_engine import InitInfo, VllmTransferEngine
 
     with contextlib.ExitStack() as stack, loaded(config) as (vllm_config, model):
         old = {name: (tensor.clone(), tensor.data_ptr()) for name, tensor in _tensors(model).items()}
         runner = _with_lora(vllm_config, model) if config.lora else None
-        receiver = Receiver(vllm_config.weight_transfer_config, vllm_config, torch.device("cpu"), model)
+        receiver = VllmTransferEngine(
+            vllm_config.weight_transfer_config, vllm_config, torch.device("cpu"), model
+        )
         # vLLM's worker needs a device. These are the calls that it passes on to the receiver.
         calls = ("start_weight_update", "update_weights", "finish_weight_update")
         worker = SimpleNamespace(
             rank=0, vllm_config=vllm_config, weight_transfer_engine=receiver, model_runner=runner
         )
         vars(worker).update({call: getattr(receiver, call) for call in calls})
-        worker.init_weight_transfer_engine = lambda info: receiver.init_transfer_engine(Join(**info))
+        worker.init_weight_transfer_engine = lambda info: receiver.init_transfer_engine(InitInfo(**info))
         worker.get_model = lambda: model
         steps = WorkerSteps(worker)
         adaptable = steps.adapters and _load_adapter(
-            steps.adapters, steps.placement.shares.specs, Path(pushed).parent
+            steps.adapters, steps.placement.sharding.specs, Path(pushed).parent
         )
         stack.enter_context(receiver.base_layers.alone())  # as `WorkerSteps.run` does
         _read_back(steps, 0)
         trainer, kept = _push(steps, tensors := torch.load(pushed), Path(pushed).parent)
         wrongly_restored = _restores(steps, trainer, kept, tensors, old) if restores else None
-        shares = steps.placement.shares
-        digest = shares.manifest(
-            _read_back(steps, 2), [shares.specs[i] for i in receiver.read_back.tensors]
+        sharding = steps.placement.sharding
+        digest = sharding.manifest(
+            _read_back(steps, 2), [sharding.specs[i] for i in receiver.read_back.tensors]
         ).digest
         missed, ours, parameters = (
             _missed_flips(steps, model),
@@ -282,8 +284,8 @@ def update(config, pushed: str, expected: str, restores=False):
         "unread": receiver.read_back.unread,
         "missed_flips": missed,
         "runs_as_loaded": receiver.plan.runs_as_loaded,
-        "mirrored": [
-            shares.specs[i].name for i in steps.placement.mirrored if i in receiver.read_back.tensors
+        "via_host": [
+            sharding.specs[i].name for i in steps.placement.via_host if i in receiver.read_back.tensors
         ],
         "interleaved": list(receiver.plan.interleaved),
         "planned": 1 - len(receiver.plan.unplanned()) / len(receiver.plan._specs),

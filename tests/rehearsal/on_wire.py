@@ -13,7 +13,7 @@ from benchmarks.wire import layouts, syncs
 from benchmarks.wire.cluster import simulate
 from rollout import ServiceConfig
 from rollout.weights import receive_loop
-from rollout.weights.packer import Outbox
+from rollout.weights.packer import BucketPacker
 
 MODEL = large_models.MODELS["Qwen3 235B"] | {"num_hidden_layers": 72, "hidden_size": 2048, "vocab_size": 1024}
 MODEL |= {"num_experts": 8, "moe_intermediate_size": 4096, "num_attention_heads": 8}
@@ -26,7 +26,7 @@ def _layouts(ranks, stages):
     return dataclasses.replace(found, read_s=0)
 
 
-def _with_a_mirror(found):
+def _with_a_host_copy(found):
     """As if vLLM laid the experts out in a way that we do not know."""
     ranks = [
         dataclasses.replace(rank, live=rank.live - rank.interleaved, interleaved=set(), runs_as_loaded=False)
@@ -35,8 +35,8 @@ def _with_a_mirror(found):
     return dataclasses.replace(found, engine=ranks)
 
 
-def run(script, ranks=2, stages=1, window=None, mirror=False, **settings):
-    """`script` runs after a first sync. `window` and `mirror` bring back faults that the simulation must see."""
+def run(script, ranks=2, stages=1, window=None, host_copy=False, **settings):
+    """`script` runs after a first sync. `window` and `host_copy` bring back faults that the simulation must see."""
 
     async def later(cluster):
         await syncs.timed_sync(cluster)
@@ -45,7 +45,7 @@ def run(script, ranks=2, stages=1, window=None, mirror=False, **settings):
     config = ServiceConfig(model="m", engines=2, tensor_parallel=ranks, pipeline_parallel=stages)
     config, found = config.replace(sync={"bucket_mb": 128}).replace(**settings), _layouts(ranks, stages)
     with mock.patch.object(receive_loop, "WINDOW", window) if window else contextlib.nullcontext():
-        return simulate(later, config, _with_a_mirror(found) if mirror else found, metered=False)
+        return simulate(later, config, _with_a_host_copy(found) if host_copy else found, metered=False)
 
 
 async def staged(cluster):
@@ -76,12 +76,12 @@ async def frozen_engine(cluster):
 
 async def frozen_engine_and_a_trainer_that_waits_for_its_device(cluster):
     """The engine freezes in mid-transfer, with its receives posted."""
-    pack = Outbox.round
+    pack = BucketPacker.round
 
-    def wait_and_pack(outbox, number):
+    def wait_and_pack(packer, number):
         cluster.engines["engine-0"].workers[1].process.frozen |= number == 5
         cluster.cuda.gpu.synchronize()
-        return pack(outbox, number)
+        return pack(packer, number)
 
-    with mock.patch.object(Outbox, "round", wait_and_pack):
+    with mock.patch.object(BucketPacker, "round", wait_and_pack):
         return (await asyncio.wait_for(cluster.sync(), 60)).lost_engines

@@ -77,7 +77,7 @@ def test_an_update_equals_a_cold_load_of_the_new_weights(cuda, published, tmp_pa
         | {"Qwen3 MoE", "Qwen3-VL MoE"}
     )
     assert not [
-        each for each in result["mirrored"] if not re.search(r"conv1d|dt_bias|A_log|mlp\.gate\.", each)
+        each for each in result["via_host"] if not re.search(r"conv1d|dt_bias|A_log|mlp\.gate\.", each)
     ]
 
 
@@ -93,7 +93,7 @@ def test_an_fp8_update_equals_a_cold_load_of_the_new_weights_quantised(cuda, tmp
         fp8_copy.write(FAMILIES[name].save(tmp_path / age, seed, **wide), tmp_path / f"{age}-fp8", Fp8())
     trainer = whole_model(name, tmp_path / "new")
     result = synced(cuda, tmp_path, tmp_path / "old-fp8", trainer, tmp_path / "new-fp8")
-    assert not [each for each in result["mirrored"] if "experts" in each and "scale" not in each]
+    assert not [each for each in result["via_host"] if "experts" in each and "scale" not in each]
     assert result["refusal"] is None and len(result["fp8"]) >= 6
     assert (result["unlike_cold"], result["moved"]) == ([], [])
     assert not [each for each in result["unchanged"] + result["missed_flips"] if "weight" in each]
@@ -201,7 +201,7 @@ def test_interleaved_experts_take_every_kind_of_load_in_place_even_if_padded(cud
     )
     result = synced(cuda, tmp_path, old, whole_model(name, new), new, restores=not FAMILIES[name].has_vision)
     assert result["interleaved"] and result["delta"] and not result["wrongly_restored"]
-    assert not [each for each in result["mirrored"] if "experts" in each]
+    assert not [each for each in result["via_host"] if "experts" in each]
     assert (result["unlike_cold"], result["missed_flips"], result["moved"]) == ([], [], [])
 
 
@@ -209,7 +209,7 @@ def test_experts_in_a_layout_that_we_do_not_know_go_through_the_mirror(cuda, pub
     old, new = published("Qwen3 MoE", 0), published("Qwen3 MoE", 1)
     update = (on_cuda.update_interleaved_otherwise,)
     result = synced(cuda, tmp_path, old, whole_model("Qwen3 MoE", new), new, update, restores=True)
-    assert result["mirrored"] and result["delta"]
+    assert result["via_host"] and result["delta"]
     assert (result["interleaved"], result["unlike_cold"], result["wrongly_restored"]) == ([], [], [])
 
 

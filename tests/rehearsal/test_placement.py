@@ -56,7 +56,7 @@ class Placeholder:
     async def set_pause(self, *_):
         pass
 
-    evict = holdings = set_pause
+    evict = held_weights = set_pause
 
 
 class Fleet:

@@ -5,8 +5,8 @@ import pytest
 from benchmarks import large_models
 from rollout.models.headers import read_layout
 from rollout.protocol.manifest import nbytes_of
-from rollout.weights.plan import plan_route
-from rollout.weights.sharding import Shares
+from rollout.weights.plan import plan_transfer
+from rollout.weights.sharding import EngineSharding
 
 
 def test_a_checkpoint_of_thousands_of_experts_keeps_its_plan_and_even_shares(cuda, tmp_path):
@@ -17,9 +17,9 @@ def test_a_checkpoint_of_thousands_of_experts_keeps_its_plan_and_even_shares(cud
         *(cuda(large_models.engine_rank, folder, rank, 2) for rank in (0, 1)), strict=True
     )
     assert len(specs) > 4096 and unplanned == (0, 0)
-    shares = Shares.divide(specs, wanted)
-    route = plan_route(
-        shares, [large_models.trainer_rank(folder, shares, r, 4)[0] for r in range(4)], 1 << 24
+    sharding = EngineSharding.divide(specs, wanted)
+    route = plan_transfer(
+        sharding, [large_models.trainer_rank(folder, sharding, r, 4)[0] for r in range(4)], 1 << 24
     )
     for side in route:
         over_even = [each.nbytes * len(side) / sum(map(nbytes_of, specs)) for each in side]

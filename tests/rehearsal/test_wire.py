@@ -56,11 +56,13 @@ def test_a_frozen_engine_costs_no_engine_that_shares_its_stream_the_sync(cuda, s
 
 def test_a_delta_of_experts_moves_only_what_changed(cuda):
     host = {"sync": {"staging": "host"}}
-    ours, mirrored = (cuda(on_wire.run, on_wire.delta, mirror=mirror, **host) for mirror in (False, True))
+    ours, via_host = (
+        cuda(on_wire.run, on_wire.delta, host_copy=host_copy, **host) for host_copy in (False, True)
+    )
     share_bytes = cuda(on_wire.run, on_wire.staged, **host)["share_bytes"]
     assert ours["most_on_a_receiver"]["pinned_bytes"] < 0.07 * share_bytes and ours["silence_s"] < 0.1
-    assert mirrored["most_on_a_receiver"]["pinned_bytes"] > share_bytes and mirrored["silence_s"] > 0.5
-    for sync in (ours, mirrored):
+    assert via_host["most_on_a_receiver"]["pinned_bytes"] > share_bytes and via_host["silence_s"] > 0.5
+    for sync in (ours, via_host):
         assert sync["most_on_a_receiver"]["pageable_bytes"] < 1e5
         assert "host_pass_bytes" not in sync["most_on_a_receiver"]
 

@@ -147,8 +147,8 @@ class Core:
             raise SyncError("it no longer holds the push", "load", "the core")
         await self._load("load", digest_of(key))
 
-    async def lend(self, *_):
-        await self._hook("lend")
+    async def send_to_peer(self, *_):
+        await self._hook("send_to_peer")
         return self.weights
 
     async def _load_checked(self, name, digest, manifest):
@@ -156,8 +156,8 @@ class Core:
         if digest != manifest.digest:
             raise SyncError("w does not match its checksum", "verify", "the core")
 
-    async def borrow(self, _, offer, manifest, _version):
-        await self._load_checked("borrow", offer, manifest)
+    async def load_from_peer(self, _, offer, manifest, _version):
+        await self._load_checked("load_from_peer", offer, manifest)
 
     async def load_kept(self, paths, manifest, _):
         data = Path(paths[0][0]).read_bytes()[DATA_START:]  # noqa: ASYNC240
@@ -246,7 +246,7 @@ class Fleet:
         config = ServiceConfig(model="m", engines=2).replace(**settings)
         self.launch, self.folder = Launch(config, "id", "cpu", 1, True), folder
         self.handles, self.records, self.weights = {}, {}, {0: ""}
-        self.links, self.writes_kept_copy = {}, True
+        self.endpoints, self.writes_kept_copy = {}, True
         self._rng, self._syncs = random.Random(seed), itertools.count(1)
 
     def find(self, engine_id):
@@ -288,7 +288,7 @@ class Fleet:
     def begin(self, mode="staged", rolling=False, clear_cache=True):
         """Start a sync, as a bridge would. Its `bridge` is the task that has the outcome."""
         number = next(self._syncs)
-        request = SyncRequest(f"bridge-{number}", mode, clear_cache, rolling, [None], self.links, number)
+        request = SyncRequest(f"bridge-{number}", mode, clear_cache, rolling, [None], self.endpoints, number)
         sync = Sync(self.supervisor, request)
         self.supervisor.tasks.spawn(sync.run())
         sync.bridge = asyncio.create_task(self._push(sync, manifest(number)))
@@ -297,7 +297,7 @@ class Fleet:
 
     async def _push(self, sync, manifest):
         plan, key, store = await sync.plan, sync.request.key, self.supervisor.store
-        self.links = {}
+        self.endpoints = {}
         with contextlib.suppress(SyncError):  # the outcome has it too
             sync.join({engine: {"transport": "gloo"} for engine in plan.unlinked})
             for engine in await sync.transfer(plan.mode == "direct"):
@@ -309,7 +309,7 @@ class Fleet:
                 self._keep(store, key)
             sync.deliver(Delivery(manifest, {}))
         outcome = await sync.outcome
-        self.weights[plan.version], self.links = manifest.digest, dict.fromkeys(plan.engines, "gloo")
+        self.weights[plan.version], self.endpoints = manifest.digest, dict.fromkeys(plan.engines, "gloo")
         if self.writes_kept_copy:
             self._keep(store, key)
         return outcome

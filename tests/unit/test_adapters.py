@@ -20,7 +20,7 @@ from rollout.sources.lora_packer import Packer
 from rollout.weights import adapter_format
 from rollout.weights.adapter_format import factors_in
 from scheduler_ext.ledger.adapter_versions import AdapterVersions
-from scheduler_ext.ledger.steps import Inputs, Ledger, seal_output
+from scheduler_ext.ledger.steps import Inputs, Ledger, hash_output
 from tests import tiny, trainers
 
 
@@ -183,8 +183,8 @@ def test_the_ledger_seals_each_row_with_the_later_of_its_two_versions():
         ledger.open(name, [4])
         ledger.admitted(name, 0)
     inputs = Inputs(3, np.full(3, 4), np.zeros(3, int), np.arange(4), None, np.array([0, 2, 5]))
-    findings, seals = ledger.check_inputs(ledger.begin(list("xyz"), [[9]] * 3), inputs, set())
-    assert not findings and seals.tolist() == [seal_output([4], [9], [stamp]) for stamp in (3, 3, 5)]
+    findings, token_hashes = ledger.check_inputs(ledger.begin(list("xyz"), [[9]] * 3), inputs, set())
+    assert not findings and token_hashes.tolist() == [hash_output([4], [9], [stamp]) for stamp in (3, 3, 5)]
     assert [ledger.versions(name) for name in "xyz"] == [[(0, 3)], [(0, 3)], [(0, 5)]]
 
 

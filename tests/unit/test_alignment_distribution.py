@@ -5,7 +5,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rollout.alignment.distribution import Rule, judge
+from rollout.alignment.distribution import SamplingRule, judge
 from rollout.alignment.tolerance import FLOAT32, Noise
 from rollout.sampling import Sampling
 from tests.unit.test_alignment_support import distribution
@@ -29,7 +29,7 @@ def test_noise_within_the_tolerance_is_never_bad(seed, vocab, temperature, top_k
     noisy = logits + 0.49 * size * torch.randint(-1, 2, logits.shape, generator=generator)
     scores = distribution(noisy.masked_fill(~allowed, -torch.inf), sampling)
     edge = scores.nan_to_num(neginf=1).argmin(-1)  # the least likely token that the engine kept
-    rule = Rule.of(sampling, Noise(size, 0, 1e-4))
+    rule = SamplingRule.of(sampling, Noise(size, 0, 1e-4))
     for tokens in [scores.argmax(-1), edge][: 2 if temperature else 1]:
         reported = scores.gather(1, tokens[:, None])[:, 0]
         assert not judge(logits, tokens, reported, rule, allowed)[1].any()
@@ -37,7 +37,7 @@ def test_noise_within_the_tolerance_is_never_bad(seed, vocab, temperature, top_k
 
 
 def verdict(logits, token, chance, **sampling):
-    rule = Rule.of(Sampling(**sampling), FLOAT32)
+    rule = SamplingRule.of(Sampling(**sampling), FLOAT32)
     return not judge(torch.tensor([logits]), torch.tensor([token]), torch.tensor([chance]).log(), rule)[1]
 
 

@@ -16,9 +16,9 @@ from rollout.client.pacing import Pacer
 from rollout.client.sample import Sample
 from rollout.prompts.codec import PromptRequest
 from rollout.protocol.columns import TokenColumns
-from rollout.protocol.messages import FleetView, Route, Versions
+from rollout.protocol.messages import EngineRoute, FleetView, Versions
 from rollout.protocol.outputs import OutputBatch, Segment
-from scheduler_ext.ledger.steps import seal_output
+from scheduler_ext.ledger.steps import hash_output
 from scheduler_ext.protocol import make_receipt
 
 quick = settings(derandomize=True, max_examples=150, deadline=None)
@@ -88,9 +88,9 @@ def columns(tokens, version=0):
 def sample_with(tokens, base=0):
     sample = Sample(None, SimpleNamespace(prompt_ids=[5]), 0, 0, 0, columns(tokens))
     sample.columns = TokenColumns.concatenate([sample.columns])
-    sample.base, sample.seal = (
+    sample.base, sample.token_hash = (
         base,
-        seal_output([5, *tokens[:base]], tokens[base:], [0] * (len(tokens) - base)),
+        hash_output([5, *tokens[:base]], tokens[base:], [0] * (len(tokens) - base)),
     )
     return sample
 
@@ -177,7 +177,7 @@ def fleet(**versions):
     return FleetView(
         (1, 1),
         Versions(max(versions.values(), default=0)),
-        {name: Route(Silent(), version, True) for name, version in versions.items()},
+        {name: EngineRoute(Silent(), version, True) for name, version in versions.items()},
     )
 
 
@@ -186,9 +186,11 @@ def advance(dispatcher, engine, tokens, version=0, finish=False):
     for key, sample in connection.samples.items():
         ids, versions = list(sample.columns.token_ids), [*sample.columns.versions, *[version] * len(tokens)]
         here = [*ids[sample.base :], *tokens]
-        seal = seal_output([*sample.request.prompt_ids, *ids[: sample.base]], here, versions[sample.base :])
+        token_hash = hash_output(
+            [*sample.request.prompt_ids, *ids[: sample.base]], here, versions[sample.base :]
+        )
         note = {"finish": "stop", "receipt": make_receipt(here)} if finish else None
-        segments.append(Segment(key, columns(tokens, version), note, seal))
+        segments.append(Segment(key, columns(tokens, version), note, token_hash))
     return dispatcher._on_outputs(connection, OutputBatch.pack(segments, 0))
 
 

@@ -15,7 +15,7 @@ from rollout import InputError, ServiceConfig, WeightsError
 from rollout.models import checkpoint
 from rollout.models.headers import read_layout, read_mtp_layout
 from rollout.sources import WeightSource, conversions
-from rollout.weights.sharding import Shares
+from rollout.weights.sharding import EngineSharding
 from tests import trainers
 from tests.families import FAMILIES
 from trainer_bridge import bridge
@@ -79,7 +79,7 @@ def text_only(tmp_path, monkeypatch):
         layout=read_layout(str(old), "bfloat16"),
         draft_layout=None,
         mtp_layout=read_mtp_layout(str(old), "bfloat16"),
-        shares=Shares((), ()).encode(),
+        sharding=EngineSharding((), ()).encode(),
         files=checkpoint.small_files(old),
         fingerprint=checkpoint.fingerprint(old),
     )

@@ -63,7 +63,7 @@ def test_an_engine_lost_before_the_commit_costs_the_others_nothing(
 ):
     async def script(fleet):
         await fleet.sync(mode)
-        fleet.links = {}
+        fleet.endpoints = {}
         fleet.core(1).hooks[TRANSFER[mode] if step == "transfer" else step] = dying(fleet, 1, error)
         assert (await fleet.sync(mode)).lost_engines == ["engine-1"]
         assert cause in fleet.state.last_failure and fleet.core(0).version == 2
@@ -108,7 +108,7 @@ def test_a_half_written_engine_is_not_listed_as_serving(tmp_path):
     async def script(fleet):
         await fleet.sync()
         restoring = asyncio.Event()
-        fleet.core(0).hooks = {"receive": broken, "borrow": restoring.wait}
+        fleet.core(0).hooks = {"receive": broken, "load_from_peer": restoring.wait}
         assert (await fleet.sync("direct")).lost_engines == ["engine-0"]
         assert fleet.state.members["engine-0"].state == "restoring" and fleet.core(0).paused
         restoring.set()
@@ -142,9 +142,9 @@ def test_a_direct_push_spares_an_engine_if_there_is_no_kept_copy(tmp_path):
 def test_a_restore_that_hangs_does_not_block_a_sync(tmp_path, mode):
     async def script(fleet):
         await fleet.sync()
-        fleet.core(0).hooks["lend"] = asyncio.Event().wait
+        fleet.core(0).hooks["send_to_peer"] = asyncio.Event().wait
         fleet.kill("engine-1")
-        await until(lambda: fleet.supervisor.top_up() or "lend" not in fleet.core(0).hooks)
+        await until(lambda: fleet.supervisor.top_up() or "send_to_peer" not in fleet.core(0).hooks)
         assert (await fleet.sync(mode)).lost_engines == []
         assert fleet.core(2).version == 2
         await fleet.settled()

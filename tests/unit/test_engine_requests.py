@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from rollout import Sampling
 from rollout.engine.gate import OutputGate
 from rollout.engine.requests import RequestManager
-from rollout.engine.sessions import Session, StopScanner
+from rollout.engine.sessions import ClientSession, StopScanner
 from rollout.protocol.columns import TokenColumns
 from rollout.protocol.messages import Digests, EngineRequest
 from tests import tiny
@@ -72,7 +72,7 @@ def on_an_engine(script):
     async def main():
         core = Core()
         manager = RequestManager(core, TOKENIZER, capacity=2)
-        session = manager.sessions["s"] = Session("s")
+        session = manager.sessions["s"] = ClientSession("s")
         task = asyncio.create_task(manager.run())
 
         async def turn():
@@ -97,7 +97,9 @@ def test_a_frame_is_cut_at_the_stop_and_what_follows_is_dropped():
         deliver(manager, "s-0", columns([], 0), {"finish": "aborted", "receipt": "r"})
 
     first, last = on_an_engine(script)
-    assert first.columns == columns(encode("1xy")) and first.seal == last.seal == sum(encode("1xy"))
+    assert first.columns == columns(encode("1xy")) and first.token_hash == last.token_hash == sum(
+        encode("1xy")
+    )
     assert (len(last.columns), last.note) == (
         0,
         {"finish": "stop", "receipt": "r", "cut": True, "stop_string": "xy"},
@@ -173,7 +175,7 @@ def test_the_gate_holds_tokens_until_their_version_has_a_digest():
             assert manager.tokens == 2 * version
             gate.open(version, Digests(f"digest {version}", "with towers"))
 
-    assert [(s.columns, s.note, s.seal) for s in on_an_engine(script)] == [
+    assert [(s.columns, s.note, s.token_hash) for s in on_an_engine(script)] == [
         (columns([7, 8], 0), {"digest": (0, "digest 0")}, 15),
         (columns([7, 8], 1), {"digest": (1, "digest 1")}, 30),
     ]

@@ -7,10 +7,10 @@ import pytest
 from rollout import SyncError
 from rollout.engine.adapters import EngineAdapters
 from rollout.engine.updater import EngineUpdater
-from rollout.protocol.messages import Committed, Pause, Turn
+from rollout.protocol.messages import Committed, Pause, UpdateId
 from tests.unit.fleet import Core, kept_copy, manifest, until
 
-FIRST, SECOND, THIRD = (Turn(1, serial) for serial in (1, 2, 3))
+FIRST, SECOND, THIRD = (UpdateId(1, serial) for serial in (1, 2, 3))
 
 
 def version(number):
@@ -25,7 +25,7 @@ def on_an_engine(script):
         updater = EngineUpdater(
             core, core, core, EngineAdapters(core, None, None, ""), kept_copy, "engine-0", 30
         )
-        await updater.borrow(FIRST, version(1), "loan", manifest(1).digest)
+        await updater.load_from_peer(FIRST, version(1), "loan", manifest(1).digest)
         await script(updater, core)
         assert core.ran <= {(number, manifest(number).digest) for number in (1, 2)}
 
@@ -66,7 +66,7 @@ def test_a_restore_ends_a_transfer_that_hangs_and_refuses_one_that_comes_after_i
         for transfer in (hanging, updater.receive(SECOND, "key-2", True)):
             with pytest.raises(SyncError, match="given up"):
                 await transfer
-        await updater.borrow(THIRD, version(1), "loan", manifest(1).digest)
+        await updater.load_from_peer(THIRD, version(1), "loan", manifest(1).digest)
         assert (core.paused, core.weights) == (False, manifest(1).digest)
 
     on_an_engine(script)
@@ -84,9 +84,9 @@ def test_an_engine_that_cannot_get_the_version_stops_serving_the_old_one_and_len
     async def script(updater, core):
         assert not await updater.restore(SECOND, version(2))
         with pytest.raises(SyncError, match="checksum"):
-            await updater.borrow(THIRD, version(2), "loan", "damaged")
+            await updater.load_from_peer(THIRD, version(2), "loan", "damaged")
         with pytest.raises(SyncError, match="does not hold version 1"):
-            await updater.lend(1, "loan", "host", 64, 1)
+            await updater.send_to_peer(1, "loan", "host", 64, 1)
         assert core.paused and not updater.weights_valid
 
     on_an_engine(script)
@@ -127,7 +127,7 @@ def test_weights_that_fail_read_back_deliver_nothing_and_are_loaded_from_elsewhe
         assert core.paused and not updater.weights_valid
         assert updater.read_back_error == "version 2 failed read-back: rank 0: w is not what was loaded"
         assert not await updater.restore(THIRD, version(2))
-        await updater.borrow(THIRD, version(2), "loan", manifest(2).digest)
+        await updater.load_from_peer(THIRD, version(2), "loan", manifest(2).digest)
         assert (core.paused, updater.read_back_failures, updater.read_back_error) == (False, 1, None)
 
     on_an_engine(script)
@@ -137,7 +137,7 @@ def test_an_engine_that_spoils_a_restore_says_that_the_fault_is_its_own():
     async def script(updater, core):
         core.spoiled_loads = 1
         with pytest.raises(SyncError, match="failed read-back") as raised:
-            await updater.borrow(SECOND, version(2), "loan", manifest(2).digest)
+            await updater.load_from_peer(SECOND, version(2), "loan", manifest(2).digest)
         assert raised.value.phase == "load" and core.paused
 
     on_an_engine(script)

@@ -7,15 +7,15 @@ from hypothesis import strategies as st
 from rollout import ServiceConfig
 from rollout.cluster import gpu_numbers
 from rollout.controller.placement import demand
-from rollout.controller.placement.demand import Node
-from rollout.controller.state import FleetState, Member
+from rollout.controller.placement.demand import NodeResources
+from rollout.controller.state import EngineRecord, FleetState
 
 quick = settings(max_examples=200, derandomize=True, deadline=None)
 FREE, SIZE = st.lists(st.integers(0, 8), min_size=1, max_size=6), st.sampled_from([1, 2, 3, 4, 8])
 
 
 def cluster(free):
-    return [Node(f"n{i}", {"GPU": 8, "CPU": 96}, count) for i, count in enumerate(free)]
+    return [NodeResources(f"n{i}", {"GPU": 8, "CPU": 96}, count) for i, count in enumerate(free)]
 
 
 @quick
@@ -58,7 +58,7 @@ def test_an_engine_books_its_processes_unless_that_would_strand_gpus():
 def test_scaling_down_frees_whole_nodes():
     nodes = dict(zip("abcde", "xyzyx", strict=True))
     for target, leaving in [(4, "c"), (2, "bdc")]:
-        state = FleetState(5, 0, members={name: Member(name, "serving") for name in nodes})
+        state = FleetState(5, 0, members={name: EngineRecord(name, "serving") for name in nodes})
         assert "".join(member.id for member in state.scale(target, nodes)) == leaving
 
 

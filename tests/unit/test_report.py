@@ -6,13 +6,13 @@ import os
 import pytest
 
 from rollout import ServiceConfig
-from rollout.checks.report import STEPS, Report, Step, read_tests, run_step, steps
+from rollout.checks.report import STEPS, Report, ReportStep, read_tests, run_step, steps
 
 
 def run(tmp_path, source, *words, timeout=120, **options):
     (tmp_path / "step.py").write_text(source)
     return run_step(
-        Step(list(words or ["step"]), **options), os.environ | {"PYTHONPATH": str(tmp_path)}, timeout
+        ReportStep(list(words or ["step"]), **options), os.environ | {"PYTHONPATH": str(tmp_path)}, timeout
     )
 
 

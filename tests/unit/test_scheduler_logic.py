@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from scheduler_ext.caches import CacheSalt
 from scheduler_ext.ledger.frames import Frames
-from scheduler_ext.ledger.steps import Inputs, Ledger, seal_output
+from scheduler_ext.ledger.steps import Inputs, Ledger, hash_output
 from scheduler_ext.notes import Notes
 from scheduler_ext.preemption import Recomputation, cached_tokens
 from scheduler_ext.protocol import pack_tokens, unpack_tokens
@@ -95,8 +95,10 @@ def fed(ledger, frame, ids, first, version=0, discarded=()):
     """One step of request `a`, which was fed `ids` from position `first`. Returns its error and its seals."""
     positions = np.arange(first, first + len(ids)) if isinstance(first, int) else np.array(first)
     inputs = Inputs(version, np.array([0, *ids]), np.append(0, positions), np.array([0, 1, 1 + len(ids)]))
-    findings, seals = ledger.check_inputs(ledger.begin(["gone", "a"], [[8], frame]), inputs, set(discarded))
-    return "".join(finding.error for _, finding in findings), seals[1:].tolist()
+    findings, token_hashes = ledger.check_inputs(
+        ledger.begin(["gone", "a"], [[8], frame]), inputs, set(discarded)
+    )
+    return "".join(finding.error for _, finding in findings), token_hashes[1:].tolist()
 
 
 def opened(context, cached=None):
@@ -120,13 +122,13 @@ def test_a_sound_request_passes_and_its_seals_and_versions_add_up(prompt, data):
             frame = data.draw(st.lists(st.integers(0, 99), min_size=1, max_size=3))
             ids = context[done:] + frame[:-1]
             step, ids = len(ids), ids + data.draw(token_lists)  # rejected drafts
-        error, seals = fed(ledger, frame, ids, done, version)
+        error, token_hashes = fed(ledger, frame, ids, done, version)
         assert not error
         begun = ledger.begin(["a"], [frame])
         context += frame
         assert not list(ledger.check_commits(begun, set(), set()))
-        done, total, versions = done + step, total + sum(seals), versions + [version] * len(frame)
-    assert total == seal_output(prompt, context[len(prompt) :], versions)
+        done, total, versions = done + step, total + sum(token_hashes), versions + [version] * len(frame)
+    assert total == hash_output(prompt, context[len(prompt) :], versions)
     runs = ledger.versions("a")
     assert [[v for start, v in runs if start <= at][-1] for at in range(len(versions))] == versions
 

@@ -18,7 +18,7 @@ from rollout.protocol.columns import NAMES, TokenColumns
 from rollout.protocol.outputs import OutputBatch, Segment
 from scheduler_ext import notes
 from scheduler_ext.ledger.steps import Ledger
-from scheduler_ext.notes import attach, beside_seals
+from scheduler_ext.notes import attach, packed_logprobs
 from tests import tiny
 
 quick = settings(derandomize=True, max_examples=150, deadline=None)
@@ -64,7 +64,7 @@ def test_a_speculative_frame_that_stopped_early_keeps_its_first_logprobs():
     ],
 )
 def test_logprobs_beside_the_seals_are_those_of_the_sampled_tokens(frames, scored, starts, expected):
-    table = beside_seals(Ledger().begin(["a", "b", "c"], frames), scores(scored, starts))
+    table = packed_logprobs(Ledger().begin(["a", "b", "c"], frames), scores(scored, starts))
     np.testing.assert_array_equal(np.frombuffer(table, np.float32), expected)
 
 

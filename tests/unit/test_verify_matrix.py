@@ -8,12 +8,12 @@ import torch
 
 from rollout import ServiceConfig
 from rollout.alignment import AuditReport
-from rollout.checks.matrix import Case, Matrix, Row
+from rollout.checks.matrix import Case, CaseResult, Matrix
 from rollout.checks.verify import _Runner
 
 
 def row(case, **growth):
-    return Row(case, AuditReport([], []), 1.0, Counter(growth))
+    return CaseResult(case, AuditReport([], []), 1.0, Counter(growth))
 
 
 @pytest.mark.parametrize(

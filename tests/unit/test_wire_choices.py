@@ -33,7 +33,7 @@ def test_otherwise_auto_is_gloo_and_nccl_is_refused(trainer, engines, obstacle):
 
 
 @pytest.mark.parametrize(
-    ("asked", "image", "device", "host", "chosen"),
+    ("asked", "staging_buffer", "device", "host", "chosen"),
     [
         ("auto", 16, 56, 1000, "device"),  # 8B on one H100
         ("auto", 64, 40, 1000, "host"),  # 32B on two
@@ -46,8 +46,8 @@ def test_otherwise_auto_is_gloo_and_nccl_is_refused(trainer, engines, obstacle):
         ("none", 1, 100, 100, "none"),
     ],
 )
-def test_staging_goes_where_it_fits(asked, image, device, host, chosen):
-    assert choose_staging(asked, image * GB, device and device * GB, host * GB) == chosen
+def test_staging_goes_where_it_fits(asked, staging_buffer, device, host, chosen):
+    assert choose_staging(asked, staging_buffer * GB, device and device * GB, host * GB) == chosen
 
 
 @pytest.mark.parametrize("asked", ["device", "host"])

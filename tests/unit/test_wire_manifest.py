@@ -15,9 +15,9 @@ from rollout.errors import WeightsError
 from rollout.models.layout import TensorSpec
 from rollout.protocol.manifest import WeightManifest, itemsize
 from rollout.weights import buffers
-from rollout.weights.plan import ALIGN, Holding, Schedule, buffer_size, plan_route
+from rollout.weights.plan import ALIGN, Schedule, SourceSlice, buffer_size, plan_transfer
 from rollout.weights.sender import whole_blocks
-from rollout.weights.sharding import Shares, blocks_of, rects_of, slices, tiles, whole
+from rollout.weights.sharding import EngineSharding, blocks_of, rects_of, slices, tiles, whole
 from rollout.weights.tensors import refuse_unless_finite
 from tests.gpu import cases, step_cases
 from tests.gpu.rig import SPECS, masters
@@ -61,10 +61,10 @@ def test_a_boxs_blocks_are_its_rectangles_of_the_tensors_matrix(seed):
 def test_a_route_brings_each_element_once_and_fits_the_reserved_memory(seed):
     chance = random.Random(seed)
     specs = [TensorSpec(f"t{i}", random_shape(chance), chance.choice(DTYPES)) for i in range(8)]
-    shares = Shares.divide(specs, cases.random_layout(chance, specs, chance.randint(1, 4)))
-    holdings = [
+    sharding = EngineSharding.divide(specs, cases.random_layout(chance, specs, chance.randint(1, 4)))
+    source_slices = [
         [
-            Holding(i, rect)
+            SourceSlice(i, rect)
             for i, s in enumerate(specs)
             for box in own[s.name]
             for rect in rects_of(box, s.shape)
@@ -72,21 +72,25 @@ def test_a_route_brings_each_element_once_and_fits_the_reserved_memory(seed):
         for own in cases.random_layout(chance, specs, chance.randint(1, 5))
     ]
     bucket = chance.choice([1, 100, 4000, 1 << 26])
-    route = plan_route(shares, holdings, bucket)
-    assert Shares.decode(shares.encode()) == shares
+    route = plan_transfer(sharding, source_slices, bucket)
+    assert EngineSharding.decode(sharding.encode()) == sharding
     for rank, schedule in enumerate(route.receivers):
-        assert Schedule.decode(schedule.encode()) == schedule and schedule.nbytes <= buffers.image_bytes(
-            shares, rank
+        assert Schedule.decode(schedule.encode()) == schedule and schedule.nbytes <= buffers.staging_bytes(
+            sharding, rank
         )
         cells = [
-            (p.need, *cell)
+            (p.target_slice, *cell)
             for each in schedule.rounds
             for p in each.pieces
             for cell in itertools.product(
                 range(p.rect.row, p.rect.row + p.rect.rows), range(p.rect.col, p.rect.col + p.rect.cols)
             )
         ]
-        assert len(cells) == len(set(cells)) == sum(shares.needs[i].rect.size for i in shares.spans[rank])
+        assert (
+            len(cells)
+            == len(set(cells))
+            == sum(sharding.target_slices[i].rect.size for i in sharding.spans[rank])
+        )
     for schedule in (*route.senders, *route.receivers):
         assert schedule.largest <= buffer_size(bucket)
         for pieces, sizes in schedule.rounds:
@@ -94,14 +98,14 @@ def test_a_route_brings_each_element_once_and_fits_the_reserved_memory(seed):
             assert all(start % ALIGN == 0 and stop <= sum(sizes) for start, stop in spans)
             assert all(one[1] <= other[0] for one, other in itertools.pairwise(spans))
     for schedule in route.senders:
-        order = [piece.holding for each in schedule.rounds for piece in each.pieces]
+        order = [piece.source_slice for each in schedule.rounds for piece in each.pieces]
         assert order == sorted(order)
 
 
 def test_ranks_whose_boxes_do_not_add_up_get_the_whole_tensor_and_one_that_nobody_wants_is_still_kept():
     specs = [TensorSpec("overlapping", (4,), "float32"), TensorSpec("unwanted", (4,), "float32")]
-    shares = Shares.divide(specs, [{"overlapping": [((0, 3),)]}, {"overlapping": [((2, 4),)]}])
-    assert shares.boxes == (((whole((4,)),), ()), ((whole((4,)),), (whole((4,)),)))
+    sharding = EngineSharding.divide(specs, [{"overlapping": [((0, 3),)]}, {"overlapping": [((2, 4),)]}])
+    assert sharding.boxes == (((whole((4,)),), ()), ((whole((4,)),), (whole((4,)),)))
 
 
 def test_the_digest_covers_values_names_shapes_and_dtypes_but_not_their_order():

@@ -22,7 +22,7 @@ from rollout.protocol.messages import Launch
 
 
 @dataclasses.dataclass
-class _Stored:
+class _StoredGpus:
     """What must outlive the controller."""
 
     pool: dict[str, dict[str, str]] = dataclasses.field(default_factory=dict)
@@ -37,7 +37,7 @@ class SharingPlacer(Placer):
     def __init__(self, launch: Launch, store: StateStore, prefix: str, unplaced: Callable[[], int]) -> None:
         super().__init__(launch, store, prefix, unplaced)
         self._store, self._hint = store, launch.trainer_hint
-        self._stored = store.load("shared", _Stored) or _Stored()
+        self._stored = store.load("shared", _StoredGpus) or _StoredGpus()
         self._publish()
 
     def gpu_ids(self, name: str) -> tuple[str, ...]:

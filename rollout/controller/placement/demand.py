@@ -13,7 +13,7 @@ _CPU_PER_RANK = 0.25
 """CPU engines share cores, so that two TP=2 engines and a user's Ray task fit on a small machine."""
 
 
-class Node(NamedTuple):
+class NodeResources(NamedTuple):
     """A node with GPUs."""
 
     id: str
@@ -53,20 +53,20 @@ def bundle(config: ServiceConfig, device: str, nodes: Sequence[Resources] = ()) 
     return {"GPU": size, "CPU": max(min([engine_cpus(config), *shares]), 1)}
 
 
-def packing_order(nodes: Sequence[Node], size: int, unplaced: int) -> list[Node]:
+def packing_order(nodes: Sequence[NodeResources], size: int, unplaced: int) -> list[NodeResources]:
     """The nodes with room for an engine of `size` GPUs, best first, given that `unplaced` engines are to come.
 
     Nodes that have engines are filled first. Next comes the fullest that takes all the rest, or else the emptiest.
     """
 
-    def rank(node: Node) -> tuple[bool, int, int, str]:
+    def rank(node: NodeResources) -> tuple[bool, int, int, str]:
         return not node.engines, 0 if node.engines else -min(node.free // size, unplaced), node.free, node.id
 
     return sorted((node for node in nodes if node.free >= size and node.total.get("CPU", 0) >= 1), key=rank)
 
 
 def trainer_shares(
-    nodes: Sequence[Node],
+    nodes: Sequence[NodeResources],
     wanted: int,
     size: int,
     unplaced: int,

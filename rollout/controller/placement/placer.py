@@ -14,7 +14,7 @@ from ray.util.placement_group import placement_group_table, remove_placement_gro
 
 from rollout import cluster
 from rollout.controller.placement import demand, groups
-from rollout.controller.placement.demand import Node
+from rollout.controller.placement.demand import NodeResources
 from rollout.controller.placement.reservation import Reservation
 from rollout.controller.store import StateStore
 from rollout.errors import ServiceError
@@ -108,10 +108,10 @@ class Placer:
         self.growing &= self._unplaced() > 0
         return group
 
-    def _spare(self) -> list[Node]:
+    def _spare(self) -> list[NodeResources]:
         return self._survey(surely=True)
 
-    def _survey(self, surely: bool = False) -> list[Node]:
+    def _survey(self, surely: bool = False) -> list[NodeResources]:
         """Ray's figures lag, so our own engines' comings and goings are added.
 
         Nor do they say whether the free GPUs are a trainer's. `surely` supposes so. Otherwise `_claim` finds out.
@@ -128,10 +128,10 @@ class Placer:
                 theirs = len(off_limits.get(key, ()))
                 free = available.get(key, {}).get("GPU", 0) + released[key] * size - (theirs if surely else 0)
                 most = total["GPU"] - engines[key] * size - theirs
-                nodes.append(Node(key, total, int(max(min(free, most), 0)), engines[key]))
+                nodes.append(NodeResources(key, total, int(max(min(free, most), 0)), engines[key]))
         return nodes
 
-    def _candidates(self, taken: list[str]) -> list[Node]:
+    def _candidates(self, taken: list[str]) -> list[NodeResources]:
         """CPU engines have none: Ray spreads them, and so they share out the cores."""
         if self._device != "cuda":
             return []
@@ -144,7 +144,7 @@ class Placer:
             else nodes
         )
 
-    async def _claim(self, name: str, node: Node) -> Any:
+    async def _claim(self, name: str, node: NodeResources) -> Any:
         """The engine's group on `node`, or None if the room was not there after all."""
         size, theirs = self._size, self.reservation.off_limits().get(node.id, set())
         with groups.Holds(self._prefix) as holds:

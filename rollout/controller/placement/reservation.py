@@ -15,7 +15,7 @@ import ray
 
 from rollout import cluster
 from rollout.controller.placement import demand, groups
-from rollout.controller.placement.demand import Node
+from rollout.controller.placement.demand import NodeResources
 from rollout.controller.store import StateStore
 from rollout.protocol.calls import call
 from rollout.protocol.messages import NAMESPACE, Launch
@@ -33,7 +33,7 @@ class _OtherController(Protocol):
 
 
 @dataclasses.dataclass
-class _Stored:
+class _StoredReservation:
     """The part of a reservation that must outlive the controller."""
 
     wanted: int
@@ -51,7 +51,9 @@ class Reservation:
     def __init__(self, launch: Launch, store: StateStore, prefix: str) -> None:
         self._launch, self._store, self._prefix = launch, store, prefix
         self._size = demand.ranks_on_a_node(launch.config)
-        self._stored = store.load("trainer", _Stored) or _Stored(launch.config.trainer_gpus)
+        self._stored = store.load("trainer", _StoredReservation) or _StoredReservation(
+            launch.config.trainer_gpus
+        )
         self._of_others: dict[str, GpusByNode] = {}
         self.shared: GpusByNode = {}
         """Those of colocated engines, which are the trainer's too."""
@@ -87,7 +89,7 @@ class Reservation:
                 found.setdefault(node, set()).update(ids)
         return found
 
-    async def update(self, survey: Callable[[], list[Node]], unplaced: int) -> None:
+    async def update(self, survey: Callable[[], list[NodeResources]], unplaced: int) -> None:
         """Make up the trainer's number from the GPUs that `unplaced` engines can spare. Nodes come and go."""
         if self._launch.device != "cuda":
             return
@@ -131,7 +133,7 @@ class Reservation:
     def _lacking(self) -> int:
         return self._stored.wanted - _count(self.gpus)
 
-    async def _fill(self, survey: Callable[[], list[Node]], unplaced: int) -> None:
+    async def _fill(self, survey: Callable[[], list[NodeResources]], unplaced: int) -> None:
         async def reserve(node: str, count: int) -> None:
             with groups.Holds(self._prefix) as holds:
                 if found := await holds.take(node, count, self.off_limits().get(node, ())):

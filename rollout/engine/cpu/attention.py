@@ -20,7 +20,7 @@ GROUP_NUMBERS = 1 << 19
 
 
 @dataclass(frozen=True)
-class Group:
+class AttentionGroup:
     """Requests with the same number of new tokens, padded to the longest context among them. All are contiguous."""
 
     tokens: Tensor  # [requests * new tokens]: their places in the step
@@ -43,7 +43,9 @@ def _bits(tensor: Tensor) -> np.ndarray:
     return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 
-def plan(cache: Tensor, starts: Tensor, lengths: Tensor, table: Tensor, window: int | None) -> list[Group]:
+def plan(
+    cache: Tensor, starts: Tensor, lengths: Tensor, table: Tensor, window: int | None
+) -> list[AttentionGroup]:
     """Group a step whose row `i` has tokens `starts[i]:starts[i + 1]`, the last of `lengths[i]`."""
     _, heads, block_size, pair_size = cache.shape
     edges, blocks = starts.numpy(), table.numpy()
@@ -65,7 +67,7 @@ def plan(cache: Tensor, starts: Tensor, lengths: Tensor, table: Tensor, window: 
         pairs = first_head[:, None] + np.arange(heads)[:, None] * block_size
         tokens = edges[rows, None] + new
         arrays = tokens.astype(np.int64).ravel(), pairs.astype(np.int64).ravel(), np.ascontiguousarray(mask)
-        groups.append(Group(*map(torch.from_numpy, arrays)))
+        groups.append(AttentionGroup(*map(torch.from_numpy, arrays)))
     return groups
 
 
@@ -80,7 +82,7 @@ def _similar(counts: np.ndarray, spans: np.ndarray, budget: int) -> Iterator[np.
         order = order[len(rows) :]
 
 
-def attend(query: Tensor, cache: Tensor, groups: list[Group], scale: float, out: Tensor) -> None:
+def attend(query: Tensor, cache: Tensor, groups: list[AttentionGroup], scale: float, out: Tensor) -> None:
     """Fill `out`, which like `query` is `[tokens, heads, head_size]`."""
     for group in groups:
         requests, _, count, context = group.mask.shape

@@ -14,25 +14,29 @@ from .support import refuse
 
 
 @dataclass
-class Step:
+class TorchMetadata:
     """The attention metadata of one engine step, which all layers share."""
 
     starts: Tensor
     lengths: Tensor
     table: Tensor
-    plans: dict[int | None, list[attention.Group]] = field(default_factory=dict)  # by sliding window
+    plans: dict[int | None, list[attention.AttentionGroup]] = field(default_factory=dict)  # by sliding window
 
 
-class StepBuilder(AttentionMetadataBuilder):
-    """Builds a `Step` from vLLM's common attention metadata."""
+class TorchMetadataBuilder(AttentionMetadataBuilder):
+    """Builds a `TorchMetadata` from vLLM's common attention metadata."""
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)  # abstract in vLLM
 
-    def build(self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False) -> Step:
+    def build(
+        self, common_prefix_len: int, common_attn_metadata: Any, fast_build: bool = False
+    ) -> TorchMetadata:
         batch = common_attn_metadata
         refuse({"attention that is not causal": batch.causal is not True})
-        return Step(batch.query_start_loc[: batch.num_reqs + 1], batch.seq_lens, batch.block_table_tensor)
+        return TorchMetadata(
+            batch.query_start_loc[: batch.num_reqs + 1], batch.seq_lens, batch.block_table_tensor
+        )
 
 
 class TorchAttention(AttentionImpl):
@@ -76,7 +80,7 @@ class TorchAttention(AttentionImpl):
         key: Tensor,
         value: Tensor,
         kv_cache: Tensor,
-        attn_metadata: Step | None,
+        attn_metadata: TorchMetadata | None,
         output: Tensor,
         **_quantisation_scales: None,
     ) -> Tensor:
@@ -105,5 +109,5 @@ class TorchAttentionBackend(CPUAttentionBackend):
         return TorchAttention
 
     @staticmethod
-    def get_builder_cls() -> type[StepBuilder]:
-        return StepBuilder
+    def get_builder_cls() -> type[TorchMetadataBuilder]:
+        return TorchMetadataBuilder

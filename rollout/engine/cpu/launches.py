@@ -18,10 +18,10 @@ from vllm.v1.engine.core import EngineCore
 from vllm.v1.executor.uniproc_executor import UniProcExecutor
 
 _call_worker, _post_step = UniProcExecutor.collective_rpc, EngineCore.post_step
-_queued: deque[_Launch] = deque()
+_queued: deque[_QueuedCall] = deque()
 
 
-class _Launch(Future[Any]):
+class _QueuedCall(Future[Any]):
     """A call to the worker that has not run yet, or the reply to it."""
 
     def __init__(self, call: Callable[[], Future[Any]]) -> None:
@@ -56,7 +56,7 @@ def collective_rpc(
     # They refer to lists that the scheduler goes on to change. A worker in another process gets such a copy too.
     args = pickle.loads(pickle.dumps(args))
     _queued.append(
-        launch := _Launch(partial(_call_worker, executor, method, timeout, args, *rest, **options))
+        launch := _QueuedCall(partial(_call_worker, executor, method, timeout, args, *rest, **options))
     )
     return launch
 

@@ -95,7 +95,10 @@ def _storages(tensors: Iterable[Tensor]) -> list[Tensor]:
 
 
 class Sleep:
-    """Like vLLM's allocator, it keeps a copy of the weights and none of the KV cache, which comes back as zeros."""
+    """Simulates sleep. What a GPU would give up is filled with NaN, so that anything that uses it shows.
+
+    Like vLLM's allocator, it keeps a copy of the weights and none of the KV cache, which comes back as zeros.
+    """
 
     def __init__(self) -> None:
         self._weights: list[tuple[Tensor, Tensor]] = []

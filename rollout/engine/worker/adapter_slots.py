@@ -110,7 +110,9 @@ class AdapterSlots:
         self._slots, self._written = [None] * len(self._slots), [None] * len(self._slots)
 
     def versions_at(self, positions: Tensor) -> Tensor:
-        """For the witness: the version in the slot that the kernels used for each of these tokens, or 0 for none."""
+        """For the `InputRecorder`: the version in the slot that the kernels used for each of these tokens, or 0 for
+        none.
+        """
         return self._versions[self._layers.slot_of_each_token()[positions]]
 
     def _activate(self, wanted: dict[str, int]) -> None:

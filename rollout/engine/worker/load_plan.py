@@ -182,10 +182,12 @@ class LoadPlan:
     def unplanned(self) -> list[str]:
         return [name for name in self._specs if name not in self._dests]
 
-    def from_mirror(self, placement: Placement, tensors: Sequence[int]) -> Iterator[tuple[str, Tensor]]:
-        """Copy these mirrored tensors into the model where the plan can, and yield the rest for `load_weights`."""
+    def from_host_copy(self, placement: Placement, tensors: Sequence[int]) -> Iterator[tuple[str, Tensor]]:
+        """Copy these tensors from the host copy into the model where the plan can, and yield the rest for
+        `load_weights`.
+        """
         for index in tensors:
-            name = placement.shares.specs[index].name
+            name = placement.sharding.specs[index].name
             if name not in self._dests:
                 yield (
                     name,
@@ -256,7 +258,7 @@ class LoadPlan:
         return [module for module in self._experts if planned[module] != _unpadded_size(module)]
 
     def _settle(self) -> None:
-        """A module keeps its layout only if none of its tensors comes from the mirror, in the checkpoint's layout."""
+        """A module keeps its layout only if none of its tensors comes from the host copy, in the checkpoint's layout."""
         for module, names in list(self._experts.items()):
             if not names or not self.live.keys() >= set(names):
                 del self._experts[module]

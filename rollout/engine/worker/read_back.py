@@ -1,7 +1,7 @@
 """Checks that the model's own parameters hold the weights that its rank was given.
 
 Most tensors are in the model just as they were sent, and their checksums are taken there. vLLM lays the others out
-anew for its kernels. Their checksums are taken in the mirror, and the model must then hold the same values in some
+anew for its kernels. Their checksums are taken in the host copy, and the model must then hold the same values in some
 order. It covers the policy, with its towers if it takes images. A draft model cannot change what is sampled.
 """
 
@@ -28,7 +28,7 @@ Slot = tuple[torch.nn.Module, str]
 """A module, and the name of one of its tensors. vLLM may put a new tensor there in each update."""
 
 
-class _Piece(NamedTuple):
+class _Chunk(NamedTuple):
     """A box of a tensor, and the dtype that the model holds it in."""
 
     tensor: int
@@ -39,12 +39,12 @@ class _Piece(NamedTuple):
 class _Relaid(NamedTuple):
     """Parameters that together hold the values of `pieces`, in another order and perhaps with zeros between."""
 
-    pieces: list[_Piece]
+    pieces: list[_Chunk]
     slots: list[Slot]
 
 
 class ReadBack:
-    """Make it while the model and the mirror hold the checkpoint. `tensors` are those to cover."""
+    """Make it while the model and the host copy hold the checkpoint. `tensors` are those to cover."""
 
     def __init__(
         self, model: torch.nn.Module, plan: LoadPlan, placement: Placement, tensors: frozenset[int]
@@ -54,10 +54,10 @@ class ReadBack:
         """Where each parameter that is read in place must stay, and a tensor in it."""
         self._relaid: list[_Relaid] = []
         self.unread: list[str] = []
-        """The tensors whose values vLLM changes as it loads them. Only their mirror is checked."""
-        mirrored, specs = set(placement.mirrored), placement.shares.specs
+        """The tensors whose values vLLM changes as it loads them. Only their host copy is checked."""
+        via_host, specs = set(placement.via_host), placement.sharding.specs
         for group in _group_by_parameter(model, plan, placement, tensors):
-            if not (outside := mirrored.intersection(piece.tensor for piece in group.pieces)):
+            if not (outside := via_host.intersection(piece.tensor for piece in group.pieces)):
                 self._addresses |= {s: (getattr(*s).data_ptr(), group.pieces[0].tensor) for s in group.slots}
             elif (
                 self._tally_pieces(group) == self._tally_slots(group) != [0, 0]
@@ -75,12 +75,14 @@ class ReadBack:
     def run(self, expected: Sums) -> Sums:
         """Return the checksums of the rank's needs, or raise `Corrupt`. The engine may decode meanwhile."""
         placement = self._placement
-        specs, needs = placement.shares.specs, placement.needs
+        specs, target_slices = placement.sharding.specs, placement.target_slices
         with buffers.beside_decoding(placement.device):
             found = placement.measure(self.tensors)
             for index in np.flatnonzero(found != expected):
-                if needs[index].tensor in self.tensors:
-                    raise Corrupt(f"{specs[needs[index].tensor].name} in the model is not what was loaded")
+                if target_slices[index].tensor in self.tensors:
+                    raise Corrupt(
+                        f"{specs[target_slices[index].tensor].name} in the model is not what was loaded"
+                    )
             for slot, (address, tensor) in self._addresses.items():
                 if getattr(*slot).data_ptr() != address:
                     raise Corrupt(f"the model has another parameter in place of {specs[tensor].name}")
@@ -105,14 +107,14 @@ def _group_by_parameter(
     model: torch.nn.Module, plan: LoadPlan, placement: Placement, tensors: frozenset[int]
 ) -> list[_Relaid]:
     """A group for each parameter that the plan writes, and one for all the tensors and parameters outside it."""
-    shares, groups, rest = placement.shares, dict[Slot, _Relaid](), _Relaid([], [])
+    sharding, groups, rest = placement.sharding, dict[Slot, _Relaid](), _Relaid([], [])
     for index in sorted(tensors):
-        name, shape, dtype = shares.specs[index]
+        name, shape, dtype = sharding.specs[index]
         if name not in plan.writes:
-            rest.pieces.append(_Piece(index, whole(shape), getattr(torch, dtype)))
+            rest.pieces.append(_Chunk(index, whole(shape), getattr(torch, dtype)))
         for write in plan.writes.get(name, ()):
             slot = model.get_submodule(write.module), write.tensor
-            piece = _Piece(index, write.src, write.dtype or getattr(torch, dtype))
+            piece = _Chunk(index, write.src, write.dtype or getattr(torch, dtype))
             groups.setdefault(slot, _Relaid([], [slot])).pieces.append(piece)
     if not rest.pieces:
         return list(groups.values())
@@ -122,7 +124,7 @@ def _group_by_parameter(
         for write in writes
     }
     # A quantised model has a scalar for each KV scale, even if its checkpoint has none.
-    has_scalars = any(not shares.specs[piece.tensor].shape for piece in rest.pieces)
+    has_scalars = any(not sharding.specs[piece.tensor].shape for piece in rest.pieces)
     for name, parameter in model.named_parameters():
         if id(parameter) not in planned and (parameter.ndim or has_scalars):
             module, _, attribute = name.rpartition(".")

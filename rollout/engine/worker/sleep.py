@@ -14,7 +14,7 @@ import torch
 
 from rollout.errors import SyncError
 from rollout.weights import buffers
-from rollout.weights.receiver import Intake
+from rollout.weights.receiver import WeightReceiver
 from rollout.weights.transports.group import plain_cause
 
 _KEEP_WEIGHTS_ON_THE_HOST = 1
@@ -24,15 +24,20 @@ _KEEP_WEIGHTS_ON_THE_HOST = 1
 class Memory:
     """`reserve` makes the space for syncs. Nothing may run on the device, or be about to, during a call."""
 
-    def __init__(self, worker: Any, intake: Intake, reserve: Callable[..., buffers.Space]) -> None:
-        self._worker, self._intake, self._reserve = worker, intake, reserve
-        self._device, self._asleep = intake.placement.device, False
+    def __init__(self, worker: Any, receiver: WeightReceiver, reserve: Callable[..., buffers.Space]) -> None:
+        self._worker, self._receiver, self._reserve = worker, receiver, reserve
+        self._device, self._asleep = receiver.placement.device, False
 
     def free(self) -> None:
         """A staging copy in a GPU's host memory stays, since it is in no trainer's way and is slow to pin."""
-        image, nothing = self._intake.space.image, torch.empty(0, dtype=torch.uint8, device=self._device)
-        image = image if image is not None and image.device != self._device else None
-        self._intake.space = buffers.Space((nothing, nothing), image)
+        staging_buffer, nothing = (
+            self._receiver.space.staging_buffer,
+            torch.empty(0, dtype=torch.uint8, device=self._device),
+        )
+        staging_buffer = (
+            staging_buffer if staging_buffer is not None and staging_buffer.device != self._device else None
+        )
+        self._receiver.space = buffers.Space((nothing, nothing), staging_buffer)
         if not self._asleep:
             self._asleep = True
             with (
@@ -54,15 +59,15 @@ class Memory:
         blocks, self._asleep = cache and cache.num_committed_blocks, False
         try:
             self._worker.wake_up(["weights"])
-            space = self._intake.space
-            if not len(space.buffers[0]) or (everything and space.image is None):
-                self._intake.space = self._reserve(everything, space.image)
+            space = self._receiver.space
+            if not len(space.buffers[0]) or (everything and space.staging_buffer is None):
+                self._receiver.space = self._reserve(everything, space.staging_buffer)
             if everything:
                 self._worker.wake_up(["kv_cache"])
         except (RuntimeError, MemoryError, OSError) as error:
             if cache is not None:  # it forgets its size before it tries to map it
                 cache.num_committed_blocks = blocks
-            raise SyncError(self._explain(error, everything), "wake", self._intake.name) from None
+            raise SyncError(self._explain(error, everything), "wake", self._receiver.name) from None
 
     def _explain(self, error: Exception, everything: bool) -> str:
         room = ""

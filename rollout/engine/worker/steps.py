@@ -17,9 +17,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-import rollout.engine.worker.transfer_engine  # noqa: F401 - registers the weight-transfer engine
 from rollout.common.threads import spawn
-from rollout.engine.worker.adapter_plan import leave_experts_alone
 from rollout.engine.worker.adapter_slots import AdapterSlots
 from rollout.engine.worker.drills import NO_MEMORY, LoadDrill, WakeDrill
 from rollout.engine.worker.sleep import Memory
@@ -27,15 +25,15 @@ from rollout.errors import ConfigError, SyncError, one_line
 from rollout.models.headers import read_tensors
 from rollout.models.layout import DRAFT_PREFIX
 from rollout.protocol.manifest import WeightManifest
-from rollout.weights import buffers, receiver
-from rollout.weights.receiver import load_kept
+from rollout.weights import buffers
+from rollout.weights.receiver import load_kept, send_to_peer
 from rollout.weights.sharding import Corrupt, Sums
 from rollout.weights.tensors import NamedTensors
 from rollout.weights.transports.group import device_uuid
 from scheduler_ext.protocol import NO_VERSION
 
 if TYPE_CHECKING:
-    from rollout.engine.worker.transfer_engine import Receiver
+    from rollout.engine.worker.transfer_engine import VllmTransferEngine
 
 
 _SLICE_S = 0.1
@@ -49,56 +47,63 @@ class WorkerSteps:
     """One rank's side of each step of a sync."""
 
     def __init__(self, worker: Any) -> None:
-        from scheduler_ext.worker.inputs import Witness
+        from scheduler_ext.worker.inputs import InputRecorder
 
         self.worker = worker
-        self.receiver: Receiver = worker.weight_transfer_engine
-        self.intake, self.placement = self.receiver.intake, self.receiver.intake.placement
-        specs = self.placement.shares.specs
+        self.transfer_engine: VllmTransferEngine = worker.weight_transfer_engine
+        self.receiver, self.placement = self.transfer_engine.receiver, self.transfer_engine.receiver.placement
+        specs = self.placement.sharding.specs
         self._draft = frozenset(i for i, spec in enumerate(specs) if spec.name.startswith(DRAFT_PREFIX))
-        self._not_original = self.receiver.optional.intersection(self.placement.mirrored)
+        self._not_original = self.transfer_engine.optional.intersection(self.placement.via_host)
         """The optional tensors for which the placement does not hold the checkpoint's values."""
         self._reading: Iterator[None] = iter(())
-        self._updating = self._draft_pushed = self._draft_torn = False
-        self._witness = Witness()
+        self._updating = self._draft_pushed = self._draft_partly_loaded = False
+        self._input_recorder = InputRecorder()
         self._drill: LoadDrill | WakeDrill | None = None
         self._reading_back: Future[Sums] | None = None
         self.adapters = AdapterSlots(worker.model_runner) if worker.vllm_config.lora_config else None
-        self._memory = Memory(worker, self.intake, self.receiver.reserve_space)
+        self._memory = Memory(worker, self.receiver, self.transfer_engine.reserve_space)
 
     def run(self, step: str, phase: str, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         try:
-            with self.receiver.base_layers.alone():
+            with self.transfer_engine.base_layers.alone():
                 return {"value": getattr(self, step)(*args, **kwargs)}
         except SyncError as error:
             failure = error
         except Exception as error:  # noqa: BLE001 - returned to the loader, which raises it
             failure = SyncError(
-                one_line(error), "verify" if isinstance(error, Corrupt) else phase, self.intake.name
+                one_line(error), "verify" if isinstance(error, Corrupt) else phase, self.receiver.name
             )
-        if self.intake.member is not None and step not in (self.lend.__name__, self.read_back.__name__):
-            self.intake.member.fail(failure.cause, failure.phase)
+        if self.receiver.endpoint is not None and step not in (
+            self.send_to_peer.__name__,
+            self.read_back.__name__,
+        ):
+            self.receiver.endpoint.fail(failure.cause, failure.phase)
         return {"error": [failure.cause, failure.phase, failure.peer]}
 
     def describe(self, engine_id: str) -> dict[str, Any]:
-        self.intake.name = f"{engine_id} rank {self.worker.rank}"
-        receiver = self.receiver
-        if receiver.refusal:
-            raise ConfigError(receiver.refusal)
+        self.receiver.name = f"{engine_id} rank {self.worker.rank}"
+        transfer_engine = self.transfer_engine
+        if transfer_engine.refusal:
+            raise ConfigError(transfer_engine.refusal)
         runner = self.worker.model_runner
-        self._witness.watch(runner, receiver.routers, self.adapters.versions_at if self.adapters else None)
+        self._input_recorder.watch(
+            runner, transfer_engine.routers, self.adapters.versions_at if self.adapters else None
+        )
         if (extensible := getattr(runner, "extensible_kv_cache", None)) is not None:
             kv_bytes = extensible.physical_bytes
         else:  # each tensor states the size of the one allocation that holds them all
             kv_bytes = max((tensor.size for tensor in runner.kv_cache_config.kv_cache_tensors), default=0)
         return {
-            "staging": receiver.staging,
-            "uuid": device_uuid(receiver.device),
+            "staging": transfer_engine.staging,
+            "uuid": device_uuid(transfer_engine.device),
             "kv_cache_bytes": kv_bytes,
-            "shares": b"" if self.worker.rank else self.placement.shares.encode(),
-            "covered": [] if self.worker.rank else sorted(receiver.read_back.tensors - receiver.towers),
-            "towers": [] if self.worker.rank else sorted(receiver.towers),
-            "adaptable": self.adapters.adaptable(self.placement.shares.specs) if self.adapters else [],
+            "sharding": b"" if self.worker.rank else self.placement.sharding.encode(),
+            "covered": []
+            if self.worker.rank
+            else sorted(transfer_engine.read_back.tensors - transfer_engine.towers),
+            "towers": [] if self.worker.rank else sorted(transfer_engine.towers),
+            "adaptable": self.adapters.adaptable(self.placement.sharding.specs) if self.adapters else [],
         }
 
     def arm(self, fault: str | None) -> bool:
@@ -115,10 +120,10 @@ class WorkerSteps:
 
     def call_senders(self, invitations: list[dict[str, Any]], paced: bool, blocked_s: float) -> None:
         """There is one invitation for all ranks, or one for each."""
-        each = len(invitations) > 1
-        invitation, receiver = (
-            (invitations[self.worker.rank], 0) if each else (invitations[0], self.worker.rank)
-        )
+        if len(invitations) > 1:
+            invitation, receiver = invitations[self.worker.rank], 0
+        else:
+            invitation, receiver = invitations[0], self.worker.rank
         if invitation["transport"] == "nccl":
             torch.cuda.empty_cache()  # NCCL allocates outside torch, whose cache may have grown into its room
         self.worker.init_weight_transfer_engine(
@@ -126,21 +131,21 @@ class WorkerSteps:
         )
 
     def gathered(self) -> bool:
-        return self.intake.joined_member().gathered()
+        return self.receiver.joined_endpoint().gathered()
 
     def open(self) -> None:
         """Making a communicator must not overlap a decoding step's collectives. Every rank has called by now."""
         from vllm.utils.nccl import unpinned_nccl_env
 
         with unpinned_nccl_env():
-            self.intake.open_now()
+            self.receiver.open_now()
 
     def joined(self) -> bool:
-        return self.intake.joined_member().joined()
+        return self.receiver.joined_endpoint().joined()
 
     def leave(self) -> bool:
         """End whatever an earlier call left unfinished. Says whether that is done."""
-        if not self.intake.leave(_SLICE_S):
+        if not self.receiver.leave(_SLICE_S):
             return False
         self._reading = iter(())
         if self._updating:
@@ -154,45 +159,52 @@ class WorkerSteps:
 
     def stage(self, key: str, post: int) -> tuple[bool, int | None]:
         """Post as far as every rank has room. Says whether all has arrived, and how far we now have room."""
-        room = self.intake.pace(key, post)
-        return self.intake.arrived(key) is not None, room
+        room = self.receiver.pace(key, post)
+        return self.receiver.arrived(key) is not None, room
 
     def admit(self, key: str) -> None:
         self._open_update(False)
-        self._not_original = self.receiver.optional
-        self.intake.admit(key)
+        self._not_original = self.transfer_engine.optional
+        self.receiver.admit(key)
 
     def received(self, key: str) -> bool:
-        return self.intake.arrived(key, _SLICE_S) is not None
+        return self.receiver.arrived(key, _SLICE_S) is not None
 
     def sums(self, key: str | None) -> bytes | None:
         """The checksums of a push that has arrived, or without a key, of the placement."""
         with contextlib.suppress(SyncError):
-            sums = self.placement.sums if key is None else self.intake.arrived(key)
+            sums = self.placement.sums if key is None else self.receiver.arrived(key)
             return None if sums is None else sums.tobytes()
         return None
 
     def load(self, key: str, version: int) -> None:
         if not self._updating:
             self._open_update(False)
-        self.intake.load(key)
+        self.receiver.load(key)
         self.complete(version)
 
     def traffic(self) -> dict[str, int]:
-        image = self.intake.space.image
-        return {"received": self.intake.loaded_bytes, "staged": 0 if image is None else len(image)}
+        staging_buffer = self.receiver.space.staging_buffer
+        return {
+            "received": self.receiver.loaded_bytes,
+            "staged": 0 if staging_buffer is None else len(staging_buffer),
+        }
 
     # After any load.
 
     def begin_read_back(self, version: int) -> bytes | None:
         """It runs on a thread, so that the engine can decode meanwhile. Returns the checksums if it has passed."""
         buffers.drain(self.placement.device)
-        held, sums, ended = self._witness.version, self.receiver.expected_sums(version), threading.Event()
+        held, sums, ended = (
+            self._input_recorder.version,
+            self.transfer_engine.expected_sums(version),
+            threading.Event(),
+        )
 
         def read() -> Sums:
             if held != version or sums is None:
                 raise Corrupt(f"it has not loaded version {version}")
-            return self.receiver.read_back.run(sums)
+            return self.transfer_engine.read_back.run(sums)
 
         self._reading_back = reading = spawn("read-back", read)
         reading.add_done_callback(lambda _: ended.set())
@@ -208,14 +220,17 @@ class WorkerSteps:
         if not self._reading_back.done():
             return None
         if self._reading_back.exception():
-            self.placement.sums, self._witness.version = None, NO_VERSION  # no base for a delta or a loan
+            self.placement.sums, self._input_recorder.version = (
+                None,
+                NO_VERSION,
+            )  # no base for a delta or a peer
         return self._reading_back.result().tobytes()
 
     # Sleep.
 
     def unread(self) -> bool:
         """Whether no thread is reading the weights, for a read-back or for a peer."""
-        return all(each.done() for each in filter(None, [self._reading_back, *self.placement.loans]))
+        return all(each.done() for each in filter(None, [self._reading_back, *self.placement.peer_sends]))
 
     def free_memory(self) -> None:
         if self.adapters:
@@ -227,22 +242,24 @@ class WorkerSteps:
 
     # A restore.
 
-    def lend(self, key: str, host: str, bucket_bytes: int, timeout_s: float) -> dict[str, Any]:
-        if self.receiver.parallel_config.node_rank:  # `host` is the engine's first node
+    def send_to_peer(self, key: str, host: str, bucket_bytes: int, timeout_s: float) -> dict[str, Any]:
+        if self.transfer_engine.parallel_config.node_rank:  # `host` is the engine's first node
             host = os.environ["VLLM_HOST_IP"]
-        return receiver.lend(self.placement, key, self.intake.name, host, bucket_bytes, timeout_s)
+        return send_to_peer(self.placement, key, self.receiver.name, host, bucket_bytes, timeout_s)
 
     def begin_kept(self, paths: list[list[str]], manifest: bytes) -> None:
         """`paths` has those of each node."""
         self._open_update(False)
-        self._not_original = self.receiver.optional
+        self._not_original = self.transfer_engine.optional
         self._reading = load_kept(
-            self.placement, paths[self.receiver.parallel_config.node_rank], WeightManifest.decode(manifest)
+            self.placement,
+            paths[self.transfer_engine.parallel_config.node_rank],
+            WeightManifest.decode(manifest),
         )
 
     def begin_checkpoint(self) -> None:
         self._open_update(False, from_checkpoint=True)
-        self.placement.sums, self._not_original = None, self.receiver.optional
+        self.placement.sums, self._not_original = None, self.transfer_engine.optional
         self._reading = self._load_checkpoint(False)
 
     def read(self) -> bool:
@@ -252,49 +269,51 @@ class WorkerSteps:
 
     def complete_checkpoint(self) -> None:
         self._close_update(False)
-        self.receiver.mirror_checkpoint()
+        self.transfer_engine.fill_host_copy()
         if self._draft_pushed:
             self._restore_draft()
-        self._witness.version = 0
+        self._input_recorder.version = 0
 
     def complete(self, version: int) -> None:
         """Finish the update of a model whose placement holds a whole push."""
-        placement, optional = self.placement, self.receiver.optional
+        placement, optional = self.placement, self.transfer_engine.optional
         if stale := sorted(self._not_original - placement.pushed):
-            specs = [placement.shares.specs[index] for index in stale]
+            specs = [placement.sharding.specs[index] for index in stale]
             placement.write_tensors(read_tensors(self.worker.vllm_config.model_config.model, specs))
         self._not_original = optional & placement.pushed
-        mirrored = [index for index in placement.mirrored if index in placement.pushed or index in optional]
-        self._load_mirrored([index for index in mirrored if index not in self._draft])
-        self.receiver.plan.mark_loaded()
+        via_host = [index for index in placement.via_host if index in placement.pushed or index in optional]
+        self._load_host_copy([index for index in via_host if index not in self._draft])
+        self.transfer_engine.plan.mark_loaded()
         self._close_update(False)
-        if self.receiver.has_draft and (draft := [index for index in mirrored if index in self._draft]):
+        if self.transfer_engine.has_draft and (
+            draft := [index for index in via_host if index in self._draft]
+        ):
             if not self.worker.supports_draft_weight_updates():
-                raise SyncError("it has no draft model that can be updated", "check", self.intake.name)
+                raise SyncError("it has no draft model that can be updated", "check", self.receiver.name)
             self._open_update(True)
-            self._load_mirrored(draft)
+            self._load_host_copy(draft)
             self._close_update(True)
-        elif self._draft_torn:
+        elif self._draft_partly_loaded:
             self._restore_draft()
-        self._witness.version = version
+        self._input_recorder.version = version
 
     def _open_update(self, draft: bool, from_checkpoint: bool = False) -> None:
-        self.receiver.from_checkpoint = from_checkpoint
+        self.transfer_engine.from_checkpoint = from_checkpoint
         if draft:
-            self._draft_pushed = self._draft_torn = True
+            self._draft_pushed = self._draft_partly_loaded = True
             self.worker.start_draft_weight_update()
         else:
             self.worker.start_weight_update()
-        self._updating, self._witness.version = True, NO_VERSION
+        self._updating, self._input_recorder.version = True, NO_VERSION
         buffers.drain(self.placement.device)  # a direct push writes on another stream
 
     def _close_update(self, draft: bool) -> None:
         self._updating = False
         self.worker.finish_weight_update()
-        self._draft_torn &= not draft
+        self._draft_partly_loaded &= not draft
 
-    def _load_mirrored(self, tensors: Sequence[int]) -> None:
-        for batch in _in_batches(self.receiver.plan.from_mirror(self.placement, tensors)):
+    def _load_host_copy(self, tensors: Sequence[int]) -> None:
+        for batch in _in_batches(self.transfer_engine.plan.from_host_copy(self.placement, tensors)):
             self.worker.update_weights({"tensors": batch})
 
     def _restore_draft(self) -> None:
@@ -327,26 +346,3 @@ def _in_batches(tensors: NamedTensors) -> Iterator[NamedTensors]:
                 return
 
     return (batch(first, _BATCH_BYTES) for first in source)
-
-
-leave_experts_alone()
-
-
-class WorkerExtension:
-    """vLLM mixes this into its worker, so that `collective_rpc` can reach `WorkerSteps`.
-
-    vLLM imports it in each worker, through `worker_extension_cls`.
-    """
-
-    rollout_steps: WorkerSteps
-
-    def rollout_weights(
-        self, step: str, phase: str, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> dict[str, Any]:
-        if not hasattr(self, "rollout_steps"):
-            self.rollout_steps = WorkerSteps(self)
-        return self.rollout_steps.run(step, phase, args, kwargs)
-
-    def rollout_adapters(self, step: str, args: Sequence[Any]) -> dict[str, Any]:
-        assert self.rollout_steps.adapters is not None
-        return self.rollout_steps.adapters.run(step, args)

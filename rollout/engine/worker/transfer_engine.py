@@ -33,8 +33,8 @@ from rollout.protocol.manifest import BACKEND, SETTINGS
 from rollout.weights import buffers
 from rollout.weights.placement import Placement
 from rollout.weights.plan import buffer_size
-from rollout.weights.receiver import Intake
-from rollout.weights.sharding import Shares, Sums
+from rollout.weights.receiver import WeightReceiver
+from rollout.weights.sharding import EngineSharding, Sums
 from rollout.weights.table import warm_up
 from rollout.weights.tensors import NamedTensors
 from rollout.weights.transports.group import indexed
@@ -45,7 +45,7 @@ T = TypeVar("T")
 
 
 @dataclass
-class Join(WeightTransferInitInfo):
+class InitInfo(WeightTransferInitInfo):
     """The arguments with which a worker joins the senders' group."""
 
     invitation: dict[str, Any]
@@ -55,16 +55,16 @@ class Join(WeightTransferInitInfo):
 
 
 @dataclass
-class Batch(WeightTransferUpdateInfo):
+class UpdateInfo(WeightTransferUpdateInfo):
     """Whole tensors for the model's own `load_weights`."""
 
     tensors: NamedTensors
 
 
-class Receiver(WeightTransferEngine):
+class VllmTransferEngine(WeightTransferEngine):
     """vLLM builds it after it loads the model, and before it sizes the KV cache."""
 
-    init_info_cls, update_info_cls = Join, Batch
+    init_info_cls, update_info_cls = InitInfo, UpdateInfo
 
     def __init__(self, config: Any, vllm_config: Any, device: torch.device, model: torch.nn.Module) -> None:
         super().__init__(config, vllm_config, device, model)
@@ -99,60 +99,62 @@ class Receiver(WeightTransferEngine):
             for n, boxes in self.plan.wanted().items()
             if self.has_draft or not n.startswith(DRAFT_PREFIX)
         }
-        shares = Shares.divide(specs, _from_all_ranks(wanted))
-        self.optional = frozenset(shares.index[name] for name in settings["optional"] if self._has_towers())
+        sharding = EngineSharding.divide(specs, _from_all_ranks(wanted))
+        self.optional = frozenset(sharding.index[name] for name in settings["optional"] if self._has_towers())
         """The tensors that a push may lack. vLLM wants them in every update, because it loaded them at start."""
-        self.plan.accept(shares.boxes[rank])
+        self.plan.accept(sharding.boxes[rank])
         placement = Placement(
-            shares,
+            sharding,
             rank,
             device,
             self.plan.live,
             self.parallel_config.local_world_size,
             self.plan.interleaved,
         )
-        self.staging = self._choose_staging(settings["mode"], settings["bucket_bytes"], shares, device)
+        self.staging = self._choose_staging(settings["mode"], settings["bucket_bytes"], sharding, device)
         self.reserve_space = functools.partial(
             buffers.Space.reserve,
             self.staging,
-            buffers.image_bytes(shares, rank),
+            buffers.staging_bytes(sharding, rank),
             settings["bucket_bytes"],
             device,
         )
-        self.intake = Intake(placement, self.reserve_space(), f"rank {rank}")
+        self.receiver = WeightReceiver(placement, self.reserve_space(), f"rank {rank}")
         warm_up(device)
         self.towers = self.optional if settings["images"] else frozenset()
         skipped = set(() if self.towers else settings["optional"])
         self._served = [s for s in specs if s.name not in skipped and not s.name.startswith(DRAFT_PREFIX)]
         """The tensors that a sample can pass through, which read-back covers."""
         self._checkpoint_sums = placement.expect(read_tensors(self.model_config.model, self._served))
-        self.mirror_checkpoint()
-        covered = frozenset(shares.index[spec.name] for spec in self._served)
+        self.fill_host_copy()
+        covered = frozenset(sharding.index[spec.name] for spec in self._served)
         self.read_back = ReadBack(model, self.plan, placement, covered)
         routers = (
             RouterReader.bind(vllm_config, model) if vllm_config.additional_config.get(ROUTING) else None
         )
         self.routers = routers if all(_from_all_ranks(routers is not None)) else None
-        """It is for the witness, which comes too late to make it."""
+        """It is for the `InputRecorder`, which comes too late to make it."""
 
     def expected_sums(self, version: int) -> Sums | None:
         """The checksums that the model must have. A tower that was not pushed has the checkpoint's."""
-        placement = self.intake.placement
+        placement = self.receiver.placement
         if not version:
             return self._checkpoint_sums
         if placement.sums is None or not (original := self.towers - placement.pushed):
             return placement.sums
         return np.where(
-            [need.tensor in original for need in placement.needs], self._checkpoint_sums, placement.sums
+            [target_slice.tensor in original for target_slice in placement.target_slices],
+            self._checkpoint_sums,
+            placement.sums,
         )
 
-    def mirror_checkpoint(self) -> None:
-        """Put version 0 in the mirror, which vLLM's own loader does not pass through."""
-        placement = self.intake.placement
+    def fill_host_copy(self) -> None:
+        """Put version 0 in the host copy, which vLLM's own loader does not pass through."""
+        placement = self.receiver.placement
         held = {
-            placement.shares.specs[index]
-            for index in placement.mirrored
-            if placement.shares.boxes[placement.rank][index]
+            placement.sharding.specs[index]
+            for index in placement.via_host
+            if placement.sharding.boxes[placement.rank][index]
         }
         specs = [spec for spec in self._served if spec in held]
         placement.write_tensors(read_tensors(self.vllm_config.model_config.model, specs))
@@ -161,7 +163,7 @@ class Receiver(WeightTransferEngine):
         loader = get_model_loader(self.vllm_config.load_config)
         self.from_checkpoint = True
         self.start_weight_update()
-        self.receive_weights(Batch(loader.get_all_weights(self.model_config, self.model)))
+        self.receive_weights(UpdateInfo(loader.get_all_weights(self.model_config, self.model)))
         self.finish_weight_update()
         self.from_checkpoint = False
 
@@ -173,10 +175,10 @@ class Receiver(WeightTransferEngine):
         )
 
     def _choose_staging(
-        self, mode: str, bucket_bytes: int, shares: Shares, device: torch.device
+        self, mode: str, bucket_bytes: int, sharding: EngineSharding, device: torch.device
     ) -> buffers.Staging:
         """All ranks choose alike."""
-        nbytes, room = max(buffers.image_bytes(shares, rank) for rank in range(shares.ranks)), None
+        nbytes, room = max(buffers.staging_bytes(sharding, rank) for rank in range(sharding.ranks)), None
         if device.type == "cuda":
             free, total = torch.cuda.mem_get_info(device)
             budget = total * self.vllm_config.cache_config.resolved_gpu_memory_utilization
@@ -195,8 +197,8 @@ class Receiver(WeightTransferEngine):
             self.refusal = str(error)
             return "none"
 
-    def init_transfer_engine(self, init_info: Join) -> None:
-        self.intake.join(init_info.invitation, init_info.receiver, init_info.paced, init_info.blocked_s)
+    def init_transfer_engine(self, init_info: InitInfo) -> None:
+        self.receiver.join(init_info.invitation, init_info.receiver, init_info.paced, init_info.blocked_s)
 
     def start_weight_update(self) -> None:
         """vLLM's reload walks the model a dozen times, which takes as long as a copy, so it starts only if needed."""
@@ -215,7 +217,7 @@ class Receiver(WeightTransferEngine):
         buffers.drain(self.device)  # vLLM's own version waits for the whole device
 
     @torch.no_grad()
-    def receive_weights(self, update_info: Batch) -> None:
+    def receive_weights(self, update_info: UpdateInfo) -> None:
         self._start_reload()
         tensors = ((name.removeprefix(DRAFT_PREFIX), tensor) for name, tensor in update_info.tensors)
         if not reloads_directly(self.model):  # a layerwise reload holds tensors until their layer is complete
@@ -233,8 +235,8 @@ class Receiver(WeightTransferEngine):
         return self.plan.keeping_layout() if pushed else contextlib.nullcontext()
 
     def shutdown(self) -> None:
-        if self.intake.member is not None:
-            self.intake.member.close()
+        if self.receiver.endpoint is not None:
+            self.receiver.endpoint.close()
 
 
 def _from_all_ranks(value: T) -> Sequence[T]:
@@ -265,4 +267,4 @@ def _sparing(policy: torch.nn.Module, draft: torch.nn.Module) -> Iterator[None]:
                 parameter.weight_loader = loader
 
 
-WeightTransferEngineFactory.register_engine(BACKEND, Receiver)
+WeightTransferEngineFactory.register_engine(BACKEND, VllmTransferEngine)

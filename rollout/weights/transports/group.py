@@ -54,7 +54,7 @@ def backstop(timeout_s: float) -> timedelta:
     return timedelta(seconds=2 * timeout_s + 5)
 
 
-class Channel:
+class TransferGroup:
     """One rank's handle on a group of any transport, whose first `senders` ranks send to the others."""
 
     def __init__(

@@ -1,4 +1,4 @@
-"""What the ranks of one group say through the hub, and whom to blame when a push stalls.
+"""What the ranks of one group say through the store, and whom to blame when a push stalls.
 
 A stuck exchange holds up healthy ranks too, so progress alone does not show the culprit. Ranks therefore also
 send heartbeats while they have work.
@@ -51,14 +51,14 @@ def decode_failure(raw: bytes) -> SyncError:
     return SyncError(*msgspec.msgpack.decode(raw))
 
 
-class Order(msgspec.Struct, frozen=True):
+class TransferHeader(msgspec.Struct, frozen=True):
     """Tells one receiver what is about to arrive."""
 
     key: str
     """Names the push."""
     kind: Literal["staged", "direct", "delta"]
     schedule: str
-    """Where the hub has this receiver's schedule. Another schedule always has another name."""
+    """Where the store has this receiver's schedule. Another schedule always has another name."""
     sizes: list[list[int]] = []
     """For a delta, the bytes that each sender has in each round."""
     base: int = 0

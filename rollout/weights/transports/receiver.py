@@ -1,6 +1,6 @@
 """A receiver's membership of one group. No method blocks on a sender.
 
-One thread talks to the hub. It notices a killed sender at once, and hangs on a frozen one, so a second thread
+One thread talks to the store. It notices a killed sender at once, and hangs on a frozen one, so a second thread
 keeps the deadline. Any failure aborts the group, and the membership cannot be used again.
 """
 
@@ -20,7 +20,7 @@ from rollout.common.threads import spawn
 from rollout.errors import SENDER, SyncError, one_line
 from rollout.protocol.manifest import FORMAT
 from rollout.weights.transports import monitor
-from rollout.weights.transports.group import Channel, backstop, plain_cause
+from rollout.weights.transports.group import TransferGroup, backstop, plain_cause
 from rollout.weights.transports.monitor import (
     CHECK_S,
     CONNECT_SILENT_S,
@@ -28,20 +28,20 @@ from rollout.weights.transports.monitor import (
     SILENT_S,
     SYMPTOM,
     VERDICT,
-    Order,
     PeerReport,
+    TransferHeader,
 )
-from rollout.weights.transports.rendezvous import Address, Store
+from rollout.weights.transports.rendezvous import Address, RendezvousStore
 
-OnOrder = Callable[["GroupMember", Order, Callable[[], bytes]], None]
+OnHeader = Callable[["ReceiverEndpoint", TransferHeader, Callable[[], bytes]], None]
 """Starts to receive, and calls `expect`. Its last argument fetches the order's schedule."""
 
 
-class GroupMember:
+class ReceiverEndpoint:
     """Joins a group, takes its orders, reports this rank's progress, and fails when a deadline passes.
 
-    The caller must `open` an NCCL group. The others open by themselves. `paced` is for the `Inbox`, and `blocked_s` is
-    the longest that an NCCL transfer may keep the engine from decoding.
+    The caller must `open` an NCCL group. The others open by themselves. `paced` is for the `ReceiveLoop`, and
+    `blocked_s` is the longest that an NCCL transfer may keep the engine from decoding.
     """
 
     def __init__(
@@ -50,7 +50,7 @@ class GroupMember:
         receiver: int,
         name: str,
         device: torch.device,
-        on_order: OnOrder,
+        on_header: OnHeader,
         paced: bool = False,
         blocked_s: float = math.inf,
     ) -> None:
@@ -59,14 +59,14 @@ class GroupMember:
         self.name, self.paced, self.opens_itself = name, paced, invitation["transport"] != "nccl"
         self.timeout_s: float = invitation["timeout_s"]
         transport, senders, size = (invitation[key] for key in ("transport", "senders", "size"))
-        self.channel = Channel(transport, senders + receiver, senders, size, device, self.timeout_s)
+        self.group = TransferGroup(transport, senders + receiver, senders, size, device, self.timeout_s)
         self.failure: SyncError | None = None
         self.posted = self.done = 0
         self._sender: str = invitation["sender"]
-        self._on_order = on_order
+        self._on_header = on_header
         self._goal = 1  # the warm-up
         self._phase = "join"
-        self._meeting: tuple[Store, str] | None = None
+        self._meeting: tuple[RendezvousStore, str] | None = None
         self._sums: bytes | None = None
         self._own_fault = False
         self._symptom: tuple[SyncError, float] | None = None
@@ -79,7 +79,7 @@ class GroupMember:
         spawn("deadline", lambda: self._watch(1))
 
     def gathered(self) -> bool:
-        """Whether every rank has reached the hub and the senders are ready, so that `open` will be quick."""
+        """Whether every rank has reached the store and the senders are ready, so that `open` will be quick."""
         self.check()
         return self._meeting is not None
 
@@ -91,7 +91,7 @@ class GroupMember:
 
         def make() -> None:
             try:
-                self.channel.open(*meeting)
+                self.group.open(*meeting)
             except RuntimeError as error:
                 self.broke(error)
             except Exception as error:  # noqa: BLE001 - such as bindings that cannot be imported
@@ -151,7 +151,7 @@ class GroupMember:
         with self._lock:
             if self.failure is None:
                 self._own_fault, self.failure = own_fault, failure
-            self.channel.close()
+            self.group.close()
         self._news.set()
 
     def _watch(self, goal: int) -> None:
@@ -177,17 +177,19 @@ class GroupMember:
 
     def _talk(self, invitation: Mapping[str, Any]) -> None:
         try:
-            hub = Store.connect(Address(*invitation["hub"]), backstop(self.timeout_s).total_seconds())
-            store, orders = hub.within(invitation["group"]), 0
+            server = RendezvousStore.connect(
+                Address(*invitation["store"]), backstop(self.timeout_s).total_seconds()
+            )
+            store, orders = server.within(invitation["group"]), 0
             while self._report_until_done(store):
-                self._take_order(hub, store, monitor.order_key(orders, self.channel.rank))
+                self._take_order(server, store, monitor.order_key(orders, self.group.rank))
                 orders += 1
         except RuntimeError as error:
             self._end(SyncError(f"it is gone ({plain_cause(error)})", self._phase, self._sender))
         finally:
             self._meeting = None
 
-    def _take_order(self, hub: Store, store: Store, key: str) -> None:
+    def _take_order(self, server: RendezvousStore, store: RendezvousStore, key: str) -> None:
         raw, verdict = store.ask(get=[key, VERDICT], wait_s=None)
         store.delete_key(key)
         if verdict or not raw:
@@ -195,16 +197,16 @@ class GroupMember:
             self._end(monitor.decode_failure(verdict) if verdict else closed)
         elif self.failure is None:
             try:
-                order = msgspec.msgpack.decode(raw, type=Order)
-                self._on_order(self, order, partial(hub.get, order.schedule))
+                header = msgspec.msgpack.decode(raw, type=TransferHeader)
+                self._on_header(self, header, partial(server.get, header.schedule))
             except SyncError as error:
                 self.fail(error.cause, error.phase)
             except Exception as error:  # noqa: BLE001 - reported to the senders
                 self.fail(one_line(error), "transfer")
 
-    def _report_until_done(self, store: Store) -> bool:
+    def _report_until_done(self, store: RendezvousStore) -> bool:
         """Returns False after a failure."""
-        rank, beat_s, pulse = self.channel.rank, monitor.beat_s(self.timeout_s), None
+        rank, beat_s, pulse = self.group.rank, monitor.beat_s(self.timeout_s), None
         while True:
             self._news.clear()
             self._beat += 1
@@ -219,7 +221,7 @@ class GroupMember:
                 SYMPTOM: self._symptom and self._symptom[0],
             }
             offer = {key: monitor.encode_failure(fault) for key, fault in faults.items() if fault}
-            early = self._meeting is None and failure is None  # so it waits in the hub, for the word to go
+            early = self._meeting is None and failure is None  # so it waits in the store, for the word to go
             go, verdict, latest = store.ask(put, offer, [GO, VERDICT, monitor.report_key(0)], early * beat_s)
             if failure is not None or done >= self._goal:
                 return failure is None

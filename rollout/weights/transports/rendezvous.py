@@ -1,6 +1,6 @@
-"""The hub: a store that the first sender hosts, and through which all ranks say everything but the weights.
+"""The rendezvous store, which the first sender hosts, and through which all ranks say everything but the weights.
 
-A connection must begin with the hub's secret, which ranks get in their invitation. torch's `TCPStore` has no such
+A connection must begin with the store's secret, which ranks get in their invitation. torch's `TCPStore` has no such
 check, and whoever reached its port could have joined a group or ended it.
 """
 
@@ -31,7 +31,7 @@ _LENGTH_BYTES = 8
 
 
 class Address(NamedTuple):
-    """Where a hub is, and its secret."""
+    """Where a store is, and its secret."""
 
     host: str
     port: int
@@ -50,8 +50,8 @@ class Request(msgspec.Struct, array_like=True):
     """How long to wait for the first key of `get`. None is for ever."""
 
 
-class Table:
-    """The hub's keys and values."""
+class KeyValues:
+    """The store's keys and values."""
 
     def __init__(self) -> None:
         self.values: dict[str, bytes] = {}
@@ -94,14 +94,16 @@ class Table:
                 del self._waiting[key]
 
 
-class Hub:
+class RendezvousServer:
     """The store's server. It listens only on `host`, and has a thread for each connection."""
 
     def __init__(self, host: str) -> None:
-        self.table, listener = Table(), _listen(host)
+        self.table, listener = KeyValues(), _listen(host)
         self.address = Address(host, listener.getsockname()[1], secrets.token_hex(32))
         self._sockets = {listener}
-        threading.Thread(target=self._accept, args=(listener,), name="rollout-hub", daemon=True).start()
+        threading.Thread(
+            target=self._accept, args=(listener,), name="rollout-rendezvous", daemon=True
+        ).start()
 
     def close(self) -> None:
         """Stop the store after a moment, in which the others can read the last news. This never blocks."""
@@ -126,7 +128,7 @@ class Hub:
                     time.sleep(_LINGER_S)  # such as too many open files
                 else:
                     threading.Thread(
-                        target=self._serve, args=(peer,), name="rollout-hub", daemon=True
+                        target=self._serve, args=(peer,), name="rollout-rendezvous", daemon=True
                     ).start()
 
     def _serve(self, peer: socket.socket) -> None:
@@ -142,21 +144,21 @@ class Hub:
         self._sockets.discard(peer)
 
 
-class HubLost(RuntimeError):
-    """The hub did not answer. It is a `RuntimeError`, as the errors of torch's stores are."""
+class RendezvousLost(RuntimeError):
+    """The store did not answer. It is a `RuntimeError`, as the errors of torch's stores are."""
 
 
 class Connection:
-    """A client's line to a hub. It serves one request at a time."""
+    """A client's line to a store. It serves one request at a time."""
 
     def __init__(self, address: Address, timeout_s: float) -> None:
         self.address, self.timeout_s, self._lock = address, timeout_s, threading.Lock()
         self.broken = False
-        """Whether the hub has failed to answer. Later requests then fail at once."""
+        """Whether the store has failed to answer. Later requests then fail at once."""
         self._socket: socket.socket | None = None
         with self._failing():
             self.local_host: str = self._connect().getsockname()[0]
-            """The address of this machine that reaches the hub."""
+            """The address of this machine that reaches the store."""
 
     def ask(self, request: Request) -> list[bytes | None]:
         with self._lock, self._failing():
@@ -193,27 +195,27 @@ class Connection:
             self._hang_up()
             if isinstance(error, OSError):
                 self.broken = True
-                raise HubLost(error.strerror or str(error)) from None
+                raise RendezvousLost(error.strerror or str(error)) from None
             raise
 
 
-class Store(dist.Store):
-    """The keys of a hub that begin with `prefix`. Gloo takes it as it takes torch's stores."""
+class RendezvousStore(dist.Store):
+    """The keys of a store that begin with `prefix`. Gloo takes it as it takes torch's stores."""
 
     def __init__(self, connection: Connection, prefix: str = "") -> None:
         super().__init__()
         self.connection, self.prefix = connection, prefix
 
     @classmethod
-    def connect(cls, address: Address, timeout_s: float) -> Store:
+    def connect(cls, address: Address, timeout_s: float) -> RendezvousStore:
         return cls(Connection(address, timeout_s))
 
-    def within(self, name: str) -> Store:
-        return Store(self.connection, f"{self.prefix}{name}/")
+    def within(self, name: str) -> RendezvousStore:
+        return RendezvousStore(self.connection, f"{self.prefix}{name}/")
 
-    def clone(self) -> Store:
+    def clone(self) -> RendezvousStore:
         """The same keys on a connection of its own, for another thread to wait on."""
-        return Store(Connection(self.connection.address, self.connection.timeout_s), self.prefix)
+        return RendezvousStore(Connection(self.connection.address, self.connection.timeout_s), self.prefix)
 
     def ask(
         self,

@@ -20,19 +20,19 @@ from rollout.common.threads import spawn
 from rollout.errors import SENDER, SyncError, one_line
 from rollout.protocol.manifest import FORMAT, Transport
 from rollout.weights.transports import monitor
-from rollout.weights.transports.group import Channel, backstop, plain_cause
+from rollout.weights.transports.group import TransferGroup, backstop, plain_cause
 from rollout.weights.transports.monitor import (
     CONNECT_SILENT_S,
     GO,
     SILENT_S,
     SYMPTOM,
     VERDICT,
-    Order,
     PeerMonitor,
     PeerReport,
+    TransferHeader,
     beat_s,
 )
-from rollout.weights.transports.rendezvous import Address, HubLost, Store
+from rollout.weights.transports.rendezvous import Address, RendezvousLost, RendezvousStore
 
 Check = Callable[[], Mapping[str, SyncError]]
 """Called often. It may raise, and returns the engines that are known to have failed."""
@@ -41,25 +41,27 @@ _HOST_NAP_S = 0.001
 """A CPU sender that looked more often would take time from the receiver that it waits for."""
 
 
-class Link:
+class SenderEndpoint:
     """No method waits for another rank. A failure is recorded in `failure`, and ends the group for all its ranks.
 
     `names` has a name for each rank of the group. The first sender watches them all, and gives the verdict. The
-    other senders watch only the first, so that the hub's work grows with the ranks, and not with their square.
+    other senders watch only the first, so that the store's work grows with the ranks, and not with their square.
     """
 
-    def __init__(self, store: Store, channel: Channel, names: Sequence[str], timeout_s: float) -> None:
-        self.channel = channel
+    def __init__(
+        self, store: RendezvousStore, group: TransferGroup, names: Sequence[str], timeout_s: float
+    ) -> None:
+        self.group = group
         self.failure: SyncError | None = None
         self._store, self._timeout_s = store, timeout_s
-        self._leads, self._go = channel.rank == 0, False
+        self._leads, self._go = group.rank == 0, False
         self._monitor = PeerMonitor(names if self._leads else names[:1])
         self._watched = PeerMonitor(names)
         """For `end_if_engine_lags`, which has a thread of its own."""
-        self._name, self._receivers = names[channel.rank], range(channel.senders, channel.size)
+        self._name, self._receivers = names[group.rank], range(group.senders, group.size)
         news = [GO, VERDICT, SYMPTOM, *map(monitor.report_key, range(len(self._monitor.peers)))]
         self.news_keys = [store.prefix + key for key in news]
-        """What `hear` needs of the hub."""
+        """What `hear` needs of the store."""
         self._phase, self._goal = "join", 1
         """Each rank has finished this many exchanges once the phase is over."""
         self._beat = self._posted = self._done = self._orders = 0
@@ -80,19 +82,19 @@ class Link:
         if self._leads:
             self._store.set(GO, "1")
         own = self._store.within("group").clone()
-        self._posted, self._opening = 1, spawn("open", lambda: self.channel.open(own, address))
+        self._posted, self._opening = 1, spawn("open", lambda: self.group.open(own, address))
 
     # Sending.
 
-    def begin(self, orders: Sequence[Order], rounds: int) -> None:
+    def begin(self, orders: Sequence[TransferHeader], rounds: int) -> None:
         self._phase, self._goal = "transfer", self._goal + rounds
         if self._leads:
-            self._give([msgspec.msgpack.encode(order) for order in orders])
+            self._give([msgspec.msgpack.encode(header) for header in orders])
 
     def post(self, data: Tensor, sizes: Sequence[int]) -> None:
         try:
             if self._symptom is None:
-                self._flying.append(self.channel.exchange(data, sizes))
+                self._flying.append(self.group.exchange(data, sizes))
                 self._posted += 1
         except RuntimeError as error:
             self._broke(error)
@@ -114,11 +116,11 @@ class Link:
     def acknowledged(self) -> bool:
         """Whether this rank has finished the phase, and for the first sender, every receiver too."""
         self.landed()
-        receivers = self._monitor.reports[self.channel.senders :]
+        receivers = self._monitor.reports[self.group.senders :]
         return self._done >= self._goal and all(report.done >= self._goal for report in receivers)
 
     def sums(self) -> list[bytes]:
-        """Take each receiver's checksums of the last transfer from the hub."""
+        """Take each receiver's checksums of the last transfer from the store."""
         keys = list(map(monitor.sums_key, self._receivers))
         found = self._store.ask(get=keys)
         self._store.ask(put=dict.fromkeys(keys))
@@ -127,10 +129,10 @@ class Link:
     # Watching.
 
     def heartbeat(self) -> tuple[str, bytes]:
-        """This rank's next report, and its key in the hub."""
+        """This rank's next report, and its key in the store."""
         self._beat += 1
         report = PeerReport(self._beat, self._posted, self._done)
-        return self._store.prefix + monitor.report_key(self.channel.rank), report.encode()
+        return self._store.prefix + monitor.report_key(self.group.rank), report.encode()
 
     def hear(self, news: Sequence[bytes | None]) -> None:
         """Take in the values of `news_keys`."""
@@ -146,8 +148,8 @@ class Link:
         return self._laggard(self._monitor) is not None
 
     def end_if_engine_lags(self) -> None:
-        """For a watchdog, while the thread that sends is blocked. It asks the hub, and never the device."""
-        ranks = range(self.channel.size)
+        """For a watchdog, while the thread that sends is blocked. It asks the store, and never the device."""
+        ranks = range(self.group.size)
         try:
             verdict, *reports = self._store.ask(get=[VERDICT, *map(monitor.report_key, ranks)])
         except RuntimeError as error:
@@ -194,7 +196,7 @@ class Link:
         if self._leads:
             with contextlib.suppress(RuntimeError):
                 self._give([b""] * len(self._receivers))
-        self.channel.close()
+        self.group.close()
 
     def _give(self, orders: Sequence[bytes]) -> None:
         keys = [monitor.order_key(self._orders, rank) for rank in self._receivers]
@@ -204,7 +206,7 @@ class Link:
     def _laggard(self, seen: PeerMonitor) -> str | None:
         """A receiver that has left, has fallen silent, or has not posted the exchange that this rank waits for."""
         now = time.monotonic()
-        for rank, report in list(enumerate(seen.reports))[self.channel.senders :]:
+        for rank, report in list(enumerate(seen.reports))[self.group.senders :]:
             if report.done < self._goal and (
                 report.left or report.posted <= self._done or seen.silent(rank, now)
             ):
@@ -212,7 +214,7 @@ class Link:
         return None
 
     def _holds_decoding(self) -> bool:
-        return self._go and self._phase == "join" and self.channel.transport == "nccl"
+        return self._go and self._phase == "join" and self.group.transport == "nccl"
 
     def _blame(self, detail: str, first_to_fail: str | None = None) -> None:
         peer, how = self._monitor.blame(self._goal, time.monotonic(), first_to_fail)
@@ -225,44 +227,44 @@ class Link:
             self._store.ask(offer={SYMPTOM: monitor.encode_failure(symptom)})
 
 
-class Sender:
+class SenderGroups:
     """Rank `rank` of `senders`. All of them make the same calls, and the first leads in `invite`."""
 
     def __init__(
         self,
-        hub: Address,
+        server: Address,
         rank: int,
         senders: int,
         device: torch.device,
         timeout_s: float,
         name: str = SENDER,
     ) -> None:
-        self.hub, self.rank, self.senders, self.device = hub, rank, senders, device
-        self.links: dict[str, Link] = {}
+        self.server, self.rank, self.senders, self.device = server, rank, senders, device
+        self.endpoints: dict[str, SenderEndpoint] = {}
         """By engine."""
         self._timeout_s, self._name = timeout_s, name
         self._refreshed_at = 0.0
         self._shortest_nap_s = _HOST_NAP_S if device.type == "cpu" else 0.0
         try:
-            self.store = Store.connect(hub, backstop(timeout_s).total_seconds())
+            self.store = RendezvousStore.connect(server, backstop(timeout_s).total_seconds())
         except RuntimeError as error:
-            cause = f"cannot reach the first rank at {hub.host}:{hub.port}: {plain_cause(error)}"
+            cause = f"cannot reach the first rank at {server.host}:{server.port}: {plain_cause(error)}"
             raise SyncError(cause, "join", self._names()[rank]) from None
 
     @property
     def failures(self) -> dict[str, SyncError]:
-        return {engine: link.failure for engine, link in self.links.items() if link.failure}
+        return {engine: endpoint.failure for engine, endpoint in self.endpoints.items() if endpoint.failure}
 
     def invite(self, engine: str, receivers: Sequence[str], transport: Transport, key: str) -> dict[str, Any]:
-        """Replace the link to an engine, and return what its ranks need to join. `key` must be new."""
+        """Replace the endpoint for an engine, and return what its ranks need to join. `key` must be new."""
         self.drop([engine])
-        names, group = [*self._names(), *receivers], f"{key}/{engine}"
-        channel = Channel(transport, self.rank, self.senders, len(names), self.device, self._timeout_s)
-        self.links[engine] = Link(self.store.within(group), channel, names, self._timeout_s)
+        names, prefix = [*self._names(), *receivers], f"{key}/{engine}"
+        group = TransferGroup(transport, self.rank, self.senders, len(names), self.device, self._timeout_s)
+        self.endpoints[engine] = SenderEndpoint(self.store.within(prefix), group, names, self._timeout_s)
         return {
             "format": FORMAT,
-            "hub": list(self.hub),
-            "group": group,
+            "store": list(self.server),
+            "group": prefix,
             "sender": self._name,
             "senders": self.senders,
             "size": len(names),
@@ -272,22 +274,22 @@ class Sender:
 
     def connect(self, engines: Iterable[str], check: Check) -> None:
         """Make the groups. NCCL's are made one at a time, so that a hung one holds up one engine at most."""
-        links = [self.links[engine] for engine in engines]
+        endpoints = [self.endpoints[engine] for engine in engines]
         with self._phase("join"):
             if self.rank == 0:
-                self._until(Link.gathered, links, check, eager=True)
-            alone = any(link.channel.transport == "nccl" for link in links)
-            for wave in [[link] for link in links] if alone else [links]:
-                self._until(Link.gathered, wave, check, eager=True)
-                for link in wave:
-                    if link.failure is None:
-                        link.open(self.store.connection.local_host)
+                self._until(SenderEndpoint.gathered, endpoints, check, eager=True)
+            alone = any(endpoint.group.transport == "nccl" for endpoint in endpoints)
+            for wave in [[endpoint] for endpoint in endpoints] if alone else [endpoints]:
+                self._until(SenderEndpoint.gathered, wave, check, eager=True)
+                for endpoint in wave:
+                    if endpoint.failure is None:
+                        endpoint.open(self.store.connection.local_host)
                 self._finish(wave, check)
 
     def send(
         self,
         engines: Iterable[str],
-        orders: Sequence[Order],
+        orders: Sequence[TransferHeader],
         sizes: Sequence[Sequence[int]],
         data_of: Callable[[int], Tensor],
         check: Check,
@@ -298,68 +300,72 @@ class Sender:
         `data_of` may reuse the memory of the round before the last. Without `overlap`, nothing is in flight
         while it runs.
         """
-        links = [link for engine in engines if (link := self.links[engine]).failure is None]
-        with self._phase("transfer"), self._watchdog(links):
-            for link in links:
-                link.begin(orders, len(sizes))
+        endpoints = [endpoint for engine in engines if (endpoint := self.endpoints[engine]).failure is None]
+        with self._phase("transfer"), self._watchdog(endpoints):
+            for endpoint in endpoints:
+                endpoint.begin(orders, len(sizes))
             for number, segments in enumerate(sizes):
-                self._until(lambda link: link.landed(but=overlap), links, check)
-                if not (links := [link for link in links if link.failure is None]):
+                self._until(lambda endpoint: endpoint.landed(but=overlap), endpoints, check)
+                if not (endpoints := [endpoint for endpoint in endpoints if endpoint.failure is None]):
                     return
                 data = data_of(number)
-                for link in links:
-                    link.post(data, segments)
-            self._finish(links, check)
+                for endpoint in endpoints:
+                    endpoint.post(data, segments)
+            self._finish(endpoints, check)
 
     def drop(self, engines: Iterable[str]) -> None:
         for engine in list(engines):
-            if (link := self.links.pop(engine, None)) is not None:
-                link.close()
+            if (endpoint := self.endpoints.pop(engine, None)) is not None:
+                endpoint.close()
 
     def _names(self) -> list[str]:
         return [self._name] if self.senders == 1 else [f"trainer rank {rank}" for rank in range(self.senders)]
 
-    def _finish(self, links: Sequence[Link], check: Check) -> None:
+    def _finish(self, endpoints: Sequence[SenderEndpoint], check: Check) -> None:
         """Wait for the end of a phase. A sender's last heartbeat tells the first that it has not fallen silent."""
-        self._until(Link.acknowledged, links, check, eager=self.rank == 0)
+        self._until(SenderEndpoint.acknowledged, endpoints, check, eager=self.rank == 0)
         if self.rank:
             self._refresh([], check)
 
     def _until(
-        self, ready: Callable[[Link], bool], links: Sequence[Link], check: Check, eager: bool = False
+        self,
+        ready: Callable[[SenderEndpoint], bool],
+        endpoints: Sequence[SenderEndpoint],
+        check: Check,
+        eager: bool = False,
     ) -> None:
-        """Wait until each link is ready or has failed. If `eager`, that depends on news from the hub."""
+        """Wait until each endpoint is ready or has failed. If `eager`, that depends on news from the store."""
         began, beat = time.monotonic(), beat_s(self._timeout_s)
 
-        def settled(link: Link) -> bool:
-            return link.failure is not None or ready(link)
+        def settled(endpoint: SenderEndpoint) -> bool:
+            return endpoint.failure is not None or ready(endpoint)
 
         while True:
             now = time.monotonic()
             if now - self._refreshed_at >= (min((now - began) / 8, beat) if eager else beat):
-                self._refresh(list(itertools.filterfalse(settled, links)), check)
-            if not (links := list(itertools.dropwhile(settled, links))):
+                self._refresh(list(itertools.filterfalse(settled, endpoints)), check)
+            if not (endpoints := list(itertools.dropwhile(settled, endpoints))):
                 return
             time.sleep(min(_LONGEST_NAP_S, max((now - began) / 8, self._shortest_nap_s)))
 
-    def _refresh(self, awaited: Sequence[Link], check: Check) -> None:
+    def _refresh(self, awaited: Sequence[SenderEndpoint], check: Check) -> None:
         for engine, failure in check().items():
-            if engine in self.links:
-                self.links[engine].fail(failure)
-        links = [link for link in self.links.values() if link.failure is None]
-        keys = [key for link in links for key in link.news_keys]
-        news = iter(self.store.ask(put=dict(link.heartbeat() for link in links), get=keys))
-        for link in links:
-            link.hear(list(itertools.islice(news, len(link.news_keys))))
+            if engine in self.endpoints:
+                self.endpoints[engine].fail(failure)
+        endpoints = [endpoint for endpoint in self.endpoints.values() if endpoint.failure is None]
+        keys = [key for endpoint in endpoints for key in endpoint.news_keys]
+        news = iter(self.store.ask(put=dict(endpoint.heartbeat() for endpoint in endpoints), get=keys))
+        for endpoint in endpoints:
+            endpoint.hear(list(itertools.islice(news, len(endpoint.news_keys))))
         # On a GPU one group's kernel can wait behind another's, so an engine that lags must be dropped first.
-        awaited = [link for link in awaited if link.engine_lags()] or awaited
-        for link in links:
-            if link.failure is None:
-                link.judge(link in awaited)
+        awaited = [endpoint for endpoint in awaited if endpoint.engine_lags()] or awaited
+        for endpoint in endpoints:
+            if endpoint.failure is None:
+                endpoint.judge(endpoint in awaited)
         self._refreshed_at = time.monotonic()
 
     @contextlib.contextmanager
-    def _watchdog(self, links: Sequence[Link]) -> Iterator[None]:
+    def _watchdog(self, endpoints: Sequence[SenderEndpoint]) -> Iterator[None]:
         """Abort NCCL's kernels for engines that lag, if this thread has been away for half of the deadline.
 
         A call that waits for the whole device, as torch's allocator can, would wait for a frozen engine for ever.
@@ -369,11 +375,14 @@ class Sender:
 
         def watch() -> None:
             while not ended.wait(beat_s(self._timeout_s)):
-                for link in links:
-                    if link.failure is None and time.monotonic() - self._refreshed_at > self._timeout_s / 2:
-                        link.end_if_engine_lags()
+                for endpoint in endpoints:
+                    if (
+                        endpoint.failure is None
+                        and time.monotonic() - self._refreshed_at > self._timeout_s / 2
+                    ):
+                        endpoint.end_if_engine_lags()
 
-        if any(link.channel.transport == "nccl" for link in links):
+        if any(endpoint.group.transport == "nccl" for endpoint in endpoints):
             spawn("watchdog", watch)
         try:
             yield
@@ -387,10 +396,10 @@ class Sender:
             yield
         except BaseException as error:
             told = error if isinstance(error, SyncError) else SyncError(one_line(error), phase, self._name)
-            if isinstance(error, HubLost):
+            if isinstance(error, RendezvousLost):
                 told = SyncError(f"its store did not answer ({error})", phase, self._names()[0])
-            for link in self.links.values():
-                link.fail(told)
-            if isinstance(error, HubLost):
+            for endpoint in self.endpoints.values():
+                endpoint.fail(told)
+            if isinstance(error, RendezvousLost):
                 raise told from None
             raise

@@ -14,7 +14,7 @@ from rollout.protocol.columns import TokenColumns
 from rollout.types import Trajectory
 
 
-class Record(abc.ABC):
+class AgentRun(abc.ABC):
     """One run of an agent: its labels, its reward and its trajectories."""
 
     def __init__(

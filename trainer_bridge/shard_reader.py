@@ -16,9 +16,9 @@ from rollout.models.layout import TensorSpec
 from rollout.sources import WeightSource
 from rollout.sources.shards import NoView
 from rollout.sources.weight import Named
-from rollout.weights.plan import Holding
-from rollout.weights.sender import Solo, Supply, whole_blocks, whole_holdings
-from rollout.weights.sharding import Box, Shares, blocks_of, rects_of, tiles
+from rollout.weights.plan import SourceSlice
+from rollout.weights.sender import SingleRank, TrainerWeights, whole_blocks, whole_slices
+from rollout.weights.sharding import Box, EngineSharding, blocks_of, rects_of, tiles
 from rollout.weights.transports.group import device_uuid
 from trainer_bridge.ranks import Passes, Ranks
 
@@ -27,26 +27,28 @@ T = TypeVar("T")
 log = logging.getLogger("rollout.bridge")
 
 
-def held_boxes(source: WeightSource, shares: Shares, leads: bool, prefix: str = "") -> list[tuple[int, Box]]:
+def held_boxes(
+    source: WeightSource, sharding: EngineSharding, leads: bool, prefix: str = ""
+) -> list[tuple[int, Box]]:
     """The boxes that this rank holds of each tensor, in the order in which it is to send them."""
-    found = source.find_shards(leads, lambda name: shares.progress[shares.index[prefix + name]])
-    return [(shares.index[prefix + name], box) for name, box in found]
+    found = source.find_shards(leads, lambda name: sharding.progress[sharding.index[prefix + name]])
+    return [(sharding.index[prefix + name], box) for name, box in found]
 
 
-class Supplier:
+class ShardReader:
     """`sources` has the policy, and perhaps the draft model, by the prefix of their names."""
 
-    def __init__(self, shares: Shares, sources: Mapping[str, WeightSource], ranks: Ranks) -> None:
-        self._shares, self._sources, self._ranks = shares, sources, ranks
+    def __init__(self, sharding: EngineSharding, sources: Mapping[str, WeightSource], ranks: Ranks) -> None:
+        self._sharding, self._sources, self._ranks = sharding, sources, ranks
         self._revisions: list[list[int]] | None = None
-        self._holdings: list[list[Holding]] | None = None
+        self._source_slices: list[list[SourceSlice]] | None = None
         """Each rank's, if they send their own shards."""
 
     @property
     def sharded(self) -> bool:
         return any(source.sharded for source in self._sources.values())
 
-    def run(self, work: Callable[[Supply], T]) -> T:
+    def run(self, work: Callable[[TrainerWeights], T]) -> T:
         """Run `work` on each rank that sends. It is collective, and the sources must have been checked."""
         sources, ranks = self._sources.values(), self._ranks
         device = self._sources[""].device
@@ -55,11 +57,13 @@ class Supplier:
         if revisions != self._revisions:
             self._survey()
             self._revisions = revisions
-        if self._holdings is not None:
+        if self._source_slices is not None:
             for source in sources:
                 source.confer(ranks.gather)
             return work(
-                Supply(ranks, self._specs, self._holdings, uuids, device, self._open_shards, views=True)
+                TrainerWeights(
+                    ranks, self._specs, self._source_slices, uuids, device, self._open_shards, views=True
+                )
             )
 
         def alone(passes: Passes) -> T:
@@ -70,7 +74,9 @@ class Supplier:
 
             views = all(source.only_views for source in sources)
             return work(
-                Supply(Solo(), self._specs, self._whole, uuids[:1], device, open_pass, views, self.sharded)
+                TrainerWeights(
+                    SingleRank(), self._specs, self._whole, uuids[:1], device, open_pass, views, self.sharded
+                )
             )
 
         return ranks.lead(alone, self._tensors, self.sharded)
@@ -80,7 +86,7 @@ class Supplier:
         self._specs = [
             spec._replace(name=prefix + spec.name) for prefix, source in sources for spec in source.specs
         ]
-        self._whole, self._holdings = [whole_holdings(self._shares, self._specs)], None
+        self._whole, self._source_slices = [whole_slices(self._sharding, self._specs)], None
         if not self.sharded or self._ranks.size == 1:
             return
         found = self._ranks.gather(self._boxes)
@@ -90,11 +96,11 @@ class Supplier:
                 log.info("syncs will gather the weights and send them from one rank, because %s", obstacle)
             return
         rects = functools.cache(rects_of)
-        self._holdings = [
+        self._source_slices = [
             [
-                Holding(index, rect)
+                SourceSlice(index, rect)
                 for index, box in boxes
-                for rect in rects(box, self._shares.specs[index].shape)
+                for rect in rects(box, self._sharding.specs[index].shape)
             ]
             for boxes in held
         ]
@@ -105,7 +111,7 @@ class Supplier:
             return [
                 box
                 for prefix, source in self._sources.items()
-                for box in held_boxes(source, self._shares, self._ranks.rank == 0, prefix)
+                for box in held_boxes(source, self._sharding, self._ranks.rank == 0, prefix)
             ]
         except NoView as obstacle:
             return str(obstacle)
@@ -116,7 +122,7 @@ class Supplier:
             boxes[index].add(box)
         adds_up = functools.cache(tiles)
         for name, shape, _ in self._specs:
-            if not adds_up(frozenset(boxes[self._shares.index[name]]), shape):
+            if not adds_up(frozenset(boxes[self._sharding.index[name]]), shape):
                 return f"the ranks' shards do not add up to {name}"
         return None
 
@@ -130,7 +136,7 @@ class Supplier:
         )
 
     def _spec(self, name: str) -> TensorSpec:
-        return self._shares.specs[self._shares.index[name]]
+        return self._sharding.specs[self._sharding.index[name]]
 
     def _tensors(self) -> Named:
         for prefix, source in self._sources.items():

@@ -56,7 +56,7 @@ def train(pipe: Any, address: str, name: str, first_seed: int) -> None:
             bridge.sync(mode=("direct", "staged")[seed % 2], rolling=seed % 4 == 1)
         except SyncError as error:
             pipe.send(error)
-        if (writer := bridge._sync_client._writer) is not None:
+        if (writer := bridge._target.sync_client._writer) is not None:
             writer.wait()
         time.sleep(0.3)
 

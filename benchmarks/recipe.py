@@ -118,7 +118,7 @@ class RecipeEngine(EngineActor):
         async def nothing(_: Any) -> Digests:
             return Digests("", "")
 
-        await self.updater.await_read_back()
+        await self.updater.read_back.wait()
         for name in ("begin_read_back", "read_back"):
             vars(self._loader).pop(name, None)
             if skip:

@@ -80,7 +80,7 @@ class _Load:
     def _run_worker(self, scheduled: Any) -> Any:
         from vllm.v1.outputs import LogprobsLists, ModelRunnerOutput
 
-        from scheduler_ext.worker.inputs import testify
+        from scheduler_ext.worker.inputs import with_record
 
         ids = list(scheduled.num_scheduled_tokens)
         tokens = self._rng.integers(1, VOCAB, (len(ids), 1))
@@ -90,7 +90,7 @@ class _Load:
             [] if requests[i].is_prefill_chunk else row for i, row in zip(ids, tokens.tolist(), strict=True)
         ]
         logprobs = LogprobsLists(tokens, np.zeros(tokens.shape, np.float32), np.ones(len(ids), np.int32))
-        return testify(ModelRunnerOutput(ids, rows, logprobs), self._inputs(scheduled, rows))
+        return with_record(ModelRunnerOutput(ids, rows, logprobs), self._inputs(scheduled, rows))
 
     def _inputs(self, scheduled: Any, rows: list[list[int]]) -> Inputs:
         """What a healthy worker's `InputRecorder` would report."""

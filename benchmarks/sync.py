@@ -112,7 +112,7 @@ class _Bench:
         return result
 
     def recipe(self, clear_cache: bool) -> dict[str, float]:
-        source = self.bridge._policy
+        source = self.bridge._target.policy
         with self.under_load() as result:
             began = time.perf_counter()
             pauses = self.controller.on_engines(

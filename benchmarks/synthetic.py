@@ -24,7 +24,7 @@ from benchmarks.synthetic_engine import BATCH, OFFERED_RATE, PUBLISHED_RATE, Syn
 from rollout import RolloutClient, RolloutService, Sampling, ServiceConfig
 from rollout.client.client import service_info
 from rollout.client.job import Job
-from rollout.controller.actor import Controller
+from rollout.controller.coordinator import SyncCoordinator
 from rollout.models.layout import TensorSpec
 from rollout.protocol.manifest import WeightManifest
 from rollout.protocol.messages import Delivery, SyncRequest
@@ -41,11 +41,11 @@ def _request_cost(client: RolloutClient, count: int = 8192) -> float:
 
 def _sync_cost(client: RolloutClient, syncs: int = 10) -> float:
     """Milliseconds for the control steps of a staged sync, with nothing on the wire."""
-    controller, endpoints, times = service_info(client).controller, dict[str, str](), []
-    controller.call(Controller.attach, "bench")
+    coordinator, endpoints, times = service_info(client).controller.coordinator, dict[str, str](), []
+    coordinator.call(SyncCoordinator.attach, "bench")
     for _ in range(syncs):
         manifest = WeightManifest.of({TensorSpec("w", (1,), "float32"): time.perf_counter_ns()})
-        session, began = SyncSession(controller, "bench", uuid.uuid4().hex), time.perf_counter()
+        session, began = SyncSession(coordinator, "bench", uuid.uuid4().hex), time.perf_counter()
         plan = session.begin(SyncRequest(session.key, "staged", True, False, [None], endpoints))
         if plan.unlinked:
             session.join({engine: {"transport": "gloo"} for engine in plan.unlinked})

@@ -10,6 +10,7 @@ from collections import defaultdict
 from functools import cache
 from typing import Any
 
+from scheduler_ext import patches
 from scheduler_ext.protocol import ADAPTER_STEPS, DRILLS
 
 
@@ -84,20 +85,19 @@ def _send_final(core: Any, ids: list[str], client_index: int, reason: Any, error
 @cache
 def install() -> None:
     """Runs in the engine core's process. An engine there with another scheduler behaves as before."""
-    from vllm.v1.engine.core import EngineCore, EngineCoreProc
+    from vllm.v1.engine.core import EngineCore
 
     drills = rollout_arm, rollout_victims, rollout_preempt
     for call in (rollout_finish, rollout_stats, rollout_switch_adapter, rollout_adapter_recomputing, *drills):
         setattr(EngineCore, call.__name__, call)
-    stock_set_version = EngineCore.set_weight_version
-    stock_send_final = EngineCoreProc._send_finish_outputs_to_client
+    stock_set_version = patches.SET_VERSION.stock()
+    stock_send_final = patches.SEND_FINAL.stock()
 
     def set_weight_version(core: Any, weight_version: str) -> None:
         if weight_version != core.get_weight_version() and hasattr(core.scheduler, "weights_changed"):
             core.scheduler.weights_changed()
-            if (
-                core.scheduler.max_num_encoder_input_tokens
-            ):  # a pause that keeps KV would keep these embeddings too
+            # A pause that keeps KV would keep the embeddings of images too.
+            if core.scheduler.max_num_encoder_input_tokens:
                 core.scheduler.reset_encoder_cache()
                 core.model_executor.reset_encoder_cache()
         stock_set_version(core, weight_version)
@@ -106,5 +106,5 @@ def install() -> None:
         """Requests that the core ends by itself, at shutdown or on arrival, get receipts too."""
         (_send_final if hasattr(core.scheduler, "attach_receipt") else stock_send_final)(core, *args)
 
-    EngineCore.set_weight_version = set_weight_version
-    EngineCoreProc._send_finish_outputs_to_client = send_final
+    patches.SET_VERSION.apply(set_weight_version)
+    patches.SEND_FINAL.apply(send_final)

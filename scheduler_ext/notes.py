@@ -73,8 +73,7 @@ class Notes:
 def attach(outputs: Iterable[Any], request_ids: Sequence[str], scores: Any) -> None:
     """`scores` is the step's `LogprobsLists`, whose first column is the sampled token's.
 
-    An output whose tokens are not the ones that were scored gets no logprobs. vLLM's own logprobs of an output are
-    small arrays, which cost a dozen Python calls a token to slice, encode and decode.
+    An output whose tokens are not the ones that were scored gets no logprobs.
     """
     scored, logprobs = scores.logprob_token_ids[:, 0].tolist(), scores.logprobs[:, 0].tolist()
     starts = dict(zip(request_ids, scores.cu_num_generated_tokens or range(len(scored)), strict=False))
@@ -101,6 +100,23 @@ def attach_details(outputs: Iterable[Any], details: Any) -> None:
         if output.request_id in details.requests and output.new_token_ids:
             note = details.note(output.request_id, len(output.new_token_ids))
             output.kv_transfer_params = note | (output.kv_transfer_params or {})
+
+
+def append_output(batch: Any, output: Any) -> None:
+    """Add an output that has no tokens to a step's `EngineCoreOutputs`, and to its `packed_logprobs`."""
+    batch.outputs.append(output)
+    if (packed := batch.packed_logprobs) is not None:
+        packed.cu_num_generated_tokens.append(len(packed.logprobs))
+
+
+def repack_logprobs(batch: Any) -> None:
+    """Drop from a step's `packed_logprobs` those of the tokens that were cut from the end of an output."""
+    if (packed := batch.packed_logprobs) is not None:
+        kept = [
+            (row, row, min(len(output.new_token_ids), len(packed.slice_request(row).logprobs)))
+            for row, output in enumerate(batch.outputs)
+        ]
+        batch.packed_logprobs = packed.gather_requests(kept, len(kept))
 
 
 def withhold(request_ids: Sequence[str], sampled: Sequence[list[int]], scores: Any) -> list[str]:

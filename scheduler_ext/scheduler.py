@@ -276,9 +276,8 @@ class RolloutScheduler(Scheduler):
     # A step.
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
-        while (
-            self._adapters.outdated
-        ):  # not at the push itself, when a step may be scheduled and not yet sampled
+        # Not at the push itself, when a step may be scheduled and not yet sampled.
+        while self._adapters.outdated:
             request = self.requests.get(self._adapters.outdated.pop())
             if request is not None and request.status == RequestStatus.RUNNING:
                 self._preempt_now(request)
@@ -364,8 +363,9 @@ class RolloutScheduler(Scheduler):
                 self._record_overflow(self.requests[request_id])
         if self._routing and inputs:
             self._routing.attach((out for batch in batches.values() for out in batch.outputs), step, inputs)
-        for batch in batches.values() if self._adapters.names else ():
-            self._adapters.annotate(batch.outputs, adapters)
+        if self._adapters.names:
+            for batch in batches.values():
+                self._adapters.annotate(batch.outputs, adapters)
         if self._findings:
             self._end_failed(batches)
         if self._ended or self._notes.pending:
@@ -373,12 +373,13 @@ class RolloutScheduler(Scheduler):
             self._forget_ended()
         if scores is not None and token_hashes is not None:
             token_hashes.append(notes.packed_logprobs(step, scores))
-        for batch in batches.values() if scores is not None and token_hashes is None else ():
-            notes.attach(batch.outputs, model_runner_output.req_ids, scores)
-        for batch in batches.values() if details is not None else ():
-            notes.attach_details(batch.outputs, details)
-        for batch in batches.values() if token_hashes is not None else ():
-            for first in batch.outputs[:1]:
+        for batch in batches.values():
+            if scores is not None and token_hashes is None:
+                notes.attach(batch.outputs, model_runner_output.req_ids, scores)
+            if details is not None:
+                notes.attach_details(batch.outputs, details)
+            if token_hashes is not None and batch.outputs:
+                first = batch.outputs[0]
                 first.kv_transfer_params = (first.kv_transfer_params or {}) | {TOKEN_HASHES: token_hashes}
         return batches
 
@@ -429,9 +430,8 @@ class RolloutScheduler(Scheduler):
 
     def _record_overflow(self, request: Request) -> None:
         position, guard = request.num_output_tokens, self._grammars.by_request.get(request.request_id)
-        if (
-            guard is not None and guard.allows_nothing()
-        ):  # then the mask made the logits so, and not the model
+        if guard is not None and guard.allows_nothing():
+            # The mask made the logits so, and not the model.
             cause = (
                 "the constraint allows no next token; a token in stop_token_ids is allowed only at its end"
             )
@@ -453,10 +453,11 @@ class RolloutScheduler(Scheduler):
             if request_id in self.requests and not self._runs_on(self.requests[request_id], finding)
         ]
         for request in self.finish_requests(failed, RequestStatus.FINISHED_ERROR):
-            outputs = batches.setdefault(request.client_index, EngineCoreOutputs()).outputs
-            last = next((output for output in outputs if output.request_id == request.request_id), None)
+            batch = batches.setdefault(request.client_index, EngineCoreOutputs())
+            last = next((output for output in batch.outputs if output.request_id == request.request_id), None)
             if last is None:
-                outputs.append(last := EngineCoreOutput(request.request_id, []))
+                last = EngineCoreOutput(request.request_id, [])
+                notes.append_output(batch, last)
             last.finish_reason = FinishReason.ERROR
 
     def _annotate(self, batches: dict[int, EngineCoreOutputs], step: int) -> None:
@@ -464,10 +465,13 @@ class RolloutScheduler(Scheduler):
         for batch in batches.values():
             for output in batch.outputs:
                 if output.finish_reason is not None:
+                    emitted = len(output.new_token_ids)
                     self.attach_receipt(output)
+                    if len(output.new_token_ids) < emitted:
+                        notes.repack_logprobs(batch)
                 if pending and output.request_id in pending and output.new_token_ids:
-                    notes = self._notes.take(output.request_id, step) | (output.kv_transfer_params or {})
-                    output.kv_transfer_params = notes or None
+                    due = self._notes.take(output.request_id, step) | (output.kv_transfer_params or {})
+                    output.kv_transfer_params = due or None
 
     def _receipt(self, output: EngineCoreOutput) -> Receipt:
         request = self._ended.get(output.request_id)

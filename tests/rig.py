@@ -90,7 +90,7 @@ class Rig:
         """Let paused engines run for a step or two."""
 
         async def resume_and_pause(updater):
-            async with updater._pause_lock:
+            async with updater.pause._lock:
                 await updater._core.resume()
                 await updater._core.pause(False)
 

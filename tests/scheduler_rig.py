@@ -42,7 +42,7 @@ class Sample:
     def whole(self):
         return self.receipt["error"] is None and unpack_tokens(self.receipt["tokens"]) == self.tokens
 
-    def take(self, output, version):
+    def take(self, output, version, scores):
         assert self.finish is None, "an output came after the final one"
         notes = output.kv_transfer_params or {}
         if RESUME in notes:
@@ -52,8 +52,8 @@ class Sample:
         self.tokens += output.new_token_ids
         self.versions += [int(version)] * len(output.new_token_ids)
         self.logprobs += notes.get(LOGPROBS, [])
-        if output.new_logprobs is not None:
-            self.logprobs += output.new_logprobs.logprobs[:, 0].tolist()
+        if scores is not None:
+            self.logprobs += scores.logprobs[:, 0].tolist()
         assert len(self.logprobs) == len(self.tokens)
         assert (RECEIPT in notes) == (output.finish_reason is not None)
         if output.finish_reason is not None:
@@ -171,8 +171,9 @@ class Rig:
         return function(self, *args)
 
     def _deliver(self, batch):
-        for output in batch.outputs:
-            self.samples[output.request_id].take(output, batch.weight_version)
+        for row, output in enumerate(batch.outputs):
+            scores = batch.packed_logprobs and batch.packed_logprobs.slice_request(row)
+            self.samples[output.request_id].take(output, batch.weight_version, scores)
 
 
 @cache

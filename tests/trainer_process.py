@@ -45,7 +45,7 @@ def _run(target, pipe, address, environment, *args):
 
 def midway(bridge, action):
     """Run `action(bytes of a round)` when each transfer is half done. It may return the bytes to send instead."""
-    client = bridge._sync_client
+    client = bridge._target.sync_client
     prepare = client._prepare
 
     def interrupted(engines, orders, sizes, data_of, *rest):

@@ -14,8 +14,9 @@ import ray
 import torch.distributed as dist
 
 from rollout.client.client import service_info
-from rollout.controller.actor import Controller
+from rollout.config import SyncConfig
 from rollout.controller.bridges import this_process
+from rollout.controller.coordinator import SyncCoordinator
 from rollout.errors import InputError, RolloutError
 from rollout.protocol.messages import AdapterRequest
 from rollout.sampling import Sampling
@@ -35,7 +36,7 @@ log = logging.getLogger("rollout.bridge")
 
 
 class AdapterSender:
-    """Its methods are collective. The ranks gather the factors, and the first one sends them."""
+    """Syncs one adapter. Its methods are collective: the ranks gather the factors, and the first one sends them."""
 
     def __init__(
         self,
@@ -56,19 +57,25 @@ class AdapterSender:
                 raise InputError(f"`adapter` must be a name, not {name!r:.80}")
             self._service = service_info(client)
             self._packer = adapter_packer(client)
-            self._service.controller.call(Controller.attach_adapter, name, self._id, this_process(), force)
+            self._coordinator = self._service.controller.coordinator
+            self._coordinator.call(SyncCoordinator.attach, self._id, name, this_process(), force)
 
         ranks.decide(attach)
 
-    def push(self, clear_cache: bool, step: int | None, began: float) -> SyncReport:
-        lora = self._gather()
+    def check(self) -> None:
+        """An adapter is checked as it is read."""
+
+    def push(self, options: SyncConfig, step: int | None, began: float) -> SyncReport:
+        lora, clear_cache = self._gather(), options.clear_cache
 
         def send() -> SyncReport:
-            controller, data = self._service.controller, self._packer.pack(lora)
+            data = self._packer.pack(lora)
             key = f"{self._id}-{next(self._count)}"
             request = AdapterRequest(self._name, key, digest_of(data), clear_cache, as_label(step))
             stored, sealed = ray.put(data), time.perf_counter()
-            while (pushed := controller.call(Controller.push_adapter, self._id, request, stored)) is None:
+            while (
+                pushed := self._coordinator.call(SyncCoordinator.push_adapter, self._id, request, stored)
+            ) is None:
                 pass  # the version is pinned
             outcome, total_s = pushed.outcome, time.perf_counter() - began
             log.info(
@@ -107,7 +114,7 @@ class AdapterSender:
         """Wait for the kept copy. A controller that is gone is not waited for."""
         if self._ranks.rank == 0:
             with contextlib.suppress(RolloutError):
-                self._service.controller.call(Controller.detach_adapter, self._name, self._id)
+                self._coordinator.call(SyncCoordinator.detach, self._id, self._name)
 
     def _gather(self) -> Lora:
         lora: Lora = {}

@@ -20,9 +20,10 @@ import ray
 
 from rollout import cluster
 from rollout.config import SyncConfig
-from rollout.controller.actor import Controller
 from rollout.controller.bridges import this_process
-from rollout.controller.handle import ControllerHandle
+from rollout.controller.coordinator import SyncCoordinator
+from rollout.controller.handle import CoordinatorHandle
+from rollout.controller.state import BASE
 from rollout.errors import SENDER, RolloutError, SyncError, one_line
 from rollout.protocol.messages import Delivery, EnginesLost, SyncOutcome, SyncPlan, SyncRequest
 from rollout.types import SyncReport
@@ -40,50 +41,50 @@ _WRITE_BYTES = 4 << 20
 class SyncSession:
     """While it is used, the controller hears that the trainer lives, and says which engines have failed."""
 
-    def __init__(self, controller: ControllerHandle, bridge: str, key: str) -> None:
-        self._controller, self._bridge, self.key = controller, bridge, key
+    def __init__(self, coordinator: CoordinatorHandle, bridge: str, key: str) -> None:
+        self._coordinator, self._bridge, self.key = coordinator, bridge, key
         self._losses: Mapping[str, SyncError] = {}
         self._asking: Future[dict[str, SyncError]] | None = None
         self._announced: Future[list[str]] | None = None
 
     def begin(self, request: SyncRequest) -> SyncPlan:
         """It waits while the version is pinned. A pin ends with its client, so that is no endless wait."""
-        while (plan := self._controller.call(Controller.begin, self._bridge, request)) is None:
+        while (plan := self._coordinator.call(SyncCoordinator.begin, self._bridge, request)) is None:
             pass
         return plan
 
     def check(self) -> Mapping[str, SyncError]:
         """The engines that have failed. It does not block, and raises if the sync has been given up."""
         if self._asking is not None and self._asking.done():
-            self._losses, self._asking = self._controller.result(self._asking, "losses"), None
+            self._losses, self._asking = self._coordinator.result(self._asking, "losses"), None
         if self._asking is None:
-            self._asking = self._controller.start(
-                Controller.losses, self._bridge, self.key, list(self._losses)
+            self._asking = self._coordinator.start(
+                SyncCoordinator.losses, self._bridge, self.key, list(self._losses)
             )
         return self._losses
 
     def join(self, invitations: dict[str, dict[str, Any]]) -> None:
-        self._controller.call(Controller.join, self._bridge, self.key, invitations)
+        self._coordinator.call(SyncCoordinator.join, self._bridge, self.key, invitations)
 
     def reserve(self) -> list[str]:
-        return self._controller.call(Controller.reserve, self._bridge, self.key)
+        return self._coordinator.call(SyncCoordinator.reserve, self._bridge, self.key)
 
     def transfer(self, direct: bool, planned: list[str]) -> list[str]:
         """The engines to send to. Only a direct push changes them, so any other does not wait for the answer."""
         if direct:
-            return self._controller.call(Controller.transfer, self._bridge, self.key, True)
-        self._announced = self._controller.start(Controller.transfer, self._bridge, self.key, False)
+            return self._coordinator.call(SyncCoordinator.transfer, self._bridge, self.key, True)
+        self._announced = self._coordinator.start(SyncCoordinator.transfer, self._bridge, self.key, False)
         return planned
 
     def finish(self, delivery: Delivery) -> SyncOutcome:
         if self._announced is not None:  # Ray does not keep the order of calls
-            self._controller.result(self._announced, "transfer")
-        return self._controller.call(Controller.finish, self._bridge, self.key, delivery)
+            self._coordinator.result(self._announced, "transfer")
+        return self._coordinator.call(SyncCoordinator.finish, self._bridge, self.key, delivery)
 
     def abandon(self, error: BaseException) -> None:
         ours = error if isinstance(error, SyncError) else SyncError(one_line(error), "transfer", SENDER)
         with contextlib.suppress(RolloutError):
-            self._controller.start(Controller.abandon, self.key, ours.cause, ours.phase, ours.peer)
+            self._coordinator.start(SyncCoordinator.abandon, self.key, ours.cause, ours.phase, ours.peer)
 
 
 class SyncClient:
@@ -92,7 +93,7 @@ class SyncClient:
     def __init__(self, sharding: EngineSharding, defaults: SyncConfig) -> None:
         self.sharding, self._defaults = sharding, defaults
         self._id, self._count = uuid.uuid4().hex[:12], itertools.count()
-        self._controller: ControllerHandle | None = None
+        self._coordinator: CoordinatorHandle | None = None
         self._session: SyncSession | None = None
         self._rendezvous: RendezvousServer | None = None
         self._sender: SenderGroups | None = None
@@ -100,9 +101,9 @@ class SyncClient:
         self._writer: KeptWriter | None = None
         self._situation: object = None
 
-    def attach(self, controller: ControllerHandle, force: bool = True) -> None:
-        controller.call(Controller.attach, self._id, this_process(), force)
-        self._controller = controller
+    def attach(self, coordinator: CoordinatorHandle, force: bool = True) -> None:
+        coordinator.call(SyncCoordinator.attach, self._id, BASE, this_process(), force)
+        self._coordinator = coordinator
 
     def push(
         self, weights: TrainerWeights, options: SyncConfig, step: int | None, began: float
@@ -120,11 +121,11 @@ class SyncClient:
                 log.warning("%s; trying again", error)
                 report = self._attempt(weights, options, step, began)
         except BaseException as error:
-            if self._controller is not None:
+            if self._coordinator is not None:
                 log.warning("%s (step %s)", one_line(error), step)
             raise
-        if self._controller is not None:
-            self._controller.start(Controller.record_sync, report.paused_s, dict(report.phases))
+        if self._coordinator is not None:
+            self._coordinator.start(SyncCoordinator.record_sync, report.paused_s, dict(report.phases))
             log.info(
                 "sync to version %d (step %s): %s over %s in %.3f s, paused for %.3f s, %d tokens to recompute",
                 *(report.version, step, report.mode, report.transport),
@@ -135,9 +136,11 @@ class SyncClient:
     def close(self) -> None:
         """Wait for the kept copy, and leave the groups. A controller that is slow or gone is not waited for."""
         self._disconnect()
-        if self._controller is not None:
+        if self._coordinator is not None:
             with contextlib.suppress(RolloutError):
-                concurrent.futures.wait([self._controller.start(Controller.detach, self._id)], timeout=2)
+                concurrent.futures.wait(
+                    [self._coordinator.start(SyncCoordinator.detach, self._id)], timeout=2
+                )
 
     def _prepare(self, weights: TrainerWeights, options: SyncConfig) -> None:
         """Plan the route at the first sync, and again if the trainer has resharded or moved its weights.
@@ -187,7 +190,8 @@ class SyncClient:
                 )
                 weight_sender.begin(weights, blocks)
                 self._is_delta = bool(based) and weight_sender.scan(plan.no_staging, self._check)
-                direct &= not self._is_delta
+                if self._is_delta:
+                    direct = False  # a delta is always staged
                 if direct and not weights.views and weight_sender.packer.last_sent is not None:
                     weight_sender.packer.pack_all(self._check)  # finds any NaN before the pause
                 self._lap("seal")
@@ -212,9 +216,8 @@ class SyncClient:
             if self._session is not None:
                 self._session.abandon(error)
             raise
-        if (
-            plan.asleep
-        ):  # the next sleep would end the groups anyway, and their buffers are in the engines' way
+        if plan.asleep:
+            # The next sleep would end the groups anyway, and their buffers are in the engines' way.
             sender.drop(sender.endpoints)
         assert sums is not None
         weight_sender.base = Base(key, sums) if weight_sender.packer.last_sent is not None else None
@@ -245,11 +248,11 @@ class SyncClient:
     def _begin(
         self, weights: TrainerWeights, options: SyncConfig, step: int | None
     ) -> tuple[str, SyncPlan, bool]:
-        assert self._controller is not None and self._sender is not None
+        assert self._coordinator is not None and self._sender is not None
         key = f"{self._id}-{next(self._count)}"
-        self._session = SyncSession(self._controller, self._id, key)
+        self._session = SyncSession(self._coordinator, self._id, key)
         endpoints: dict[str, str] = {
-            engine: link.group.transport for engine, link in self._sender.endpoints.items()
+            engine: each.group.transport for engine, each in self._sender.endpoints.items()
         }
         flags = options.mode, options.clear_cache, options.rolling
         plan = self._session.begin(
@@ -303,8 +306,8 @@ class SyncClient:
             )
 
         def upload(part: int, offset: int, data: bytes) -> None:
-            assert self._controller is not None
-            self._controller.call(Controller.write_kept, key, part, offset, data)
+            assert self._coordinator is not None
+            self._coordinator.call(SyncCoordinator.write_kept, key, part, offset, data)
 
         mailboxes = (sender.store if sender.senders == 1 else sender.store.clone()).within(f"kept/{key}")
         self._writer = KeptWriter(paths, sender.rank, writes(), mailboxes, upload, self._defaults.timeout_s)

@@ -26,10 +26,10 @@ from benchmarks.wire.nccl import Nccl
 from benchmarks.wire.rates import Rates
 from rollout import ServiceConfig, SyncReport
 from rollout.cluster import ray_internals
+from rollout.controller.coordinator import SyncCoordinator
 from rollout.controller.state import FleetState
 from rollout.controller.store import StateStore
 from rollout.controller.supervisor import Supervisor
-from rollout.controller.sync import Sync
 from rollout.protocol.messages import Launch
 from rollout.weights import buffers, parts, sender, table
 from rollout.weights.placement import Placement
@@ -41,7 +41,13 @@ from trainer_bridge import sync
 T = TypeVar("T")
 _ON_THE_CLOCK = (
     *("rollout.weights.", "rollout.controller.", "trainer_bridge.sync"),
-    *("rollout.engine.updater", "rollout.engine.loader", "rollout.engine.worker."),
+    *(
+        "rollout.engine.updater",
+        "rollout.engine.pause",
+        "rollout.engine.gate",
+        "rollout.engine.loader",
+        "rollout.engine.worker.",
+    ),
 )
 """The modules whose time, threads and locks are the simulation's."""
 
@@ -78,7 +84,7 @@ class Actor:
         return value
 
 
-class ControllerHandle(Actor):
+class CoordinatorHandle(Actor):
     """The bridge's blocking calls."""
 
     def start(self, method: Any, *args: Any) -> Future[Any]:
@@ -103,37 +109,6 @@ class _Reply:
 
     def __await__(self) -> Any:
         return asyncio.wrap_future(self.future()).__await__()
-
-
-class Controller:
-    """The calls that a bridge makes, passed on to the coordinator."""
-
-    def __init__(self, fleet: Supervisor) -> None:
-        self._fleet = fleet
-
-    async def begin(self, bridge: str, request: Any) -> Any:
-        self._sync = Sync(self._fleet, request)
-        self._fleet.tasks.spawn(self._sync.run())
-        return await self._sync.plan
-
-    async def join(self, bridge: str, key: str, invitations: Any) -> None:
-        self._sync.join(invitations)
-
-    async def transfer(self, bridge: str, key: str, direct: bool) -> list[str]:
-        return await self._sync.transfer(direct)
-
-    async def losses(self, bridge: str, key: str, known: list[str]) -> Any:
-        return await self._sync.losses(known)
-
-    async def finish(self, bridge: str, key: str, delivery: Any) -> Any:
-        self._sync.deliver(delivery)
-        return await self._sync.outcome
-
-    async def abandon(self, key: str, *why: str) -> None:
-        self._sync.abandon(*why)
-
-    async def record_sync(self, *_: Any) -> None:
-        """The metrics are not kept."""
 
 
 class Connection:
@@ -225,7 +200,8 @@ class Cluster:
                 raise RuntimeError(self.fleet.state.last_failure)
             await self.fleet.next_change(1)
         self._clients = [sync.SyncClient(sharding, config.sync) for _ in source_slices]
-        self._clients[0]._controller = ControllerHandle(self.cuda, Controller(self.fleet))
+        coordinator = SyncCoordinator(self.fleet, mock.Mock(), self.fleet.tasks.spawn(asyncio.sleep(0)))
+        self._clients[0]._coordinator = CoordinatorHandle(self.cuda, coordinator)
         uuids, meetings = [f"trainer/{rank}" for rank in range(len(source_slices))], {}
         self._weights = []
         for rank, held in enumerate(source_slices):

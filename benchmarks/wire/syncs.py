@@ -61,11 +61,11 @@ async def timed_sync(cluster: Cluster, changed: float = 1.0, **options: Any) -> 
     try:
         began = clock.now
         report = await cluster.sync(changed, **options)
-        await asyncio.gather(*(engine.updater.await_read_back() for engine in engines))
+        await asyncio.gather(*(engine.updater.read_back.wait() for engine in engines))
         await asyncio.sleep(_SETTLE_S)
     finally:
         gc.enable()
-    if report.lost_engines or not all(engine.updater.weights_valid for engine in engines):
+    if report.lost_engines or not all(engine.updater.weights.valid for engine in engines):
         raise RuntimeError(f"an engine missed the sync: {cluster.fleet.state.last_failure}")
     committing = began + report.total_s - report.phases["commit"]
     return {

@@ -1,6 +1,7 @@
 """`rollout gateway`: OpenAI's and Anthropic's APIs in front of a running service."""
 
 import contextlib
+import gc
 import os
 import signal
 import time
@@ -73,6 +74,9 @@ def gateway(
         from rollout.gateway import Gateway
 
         running = Gateway(client, host=host, port=port, aliases=alias or (), **settings)
+    # Each full collection would walk the million objects of vLLM's modules, and stall every agent for half a second.
+    gc.collect()
+    gc.freeze()
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with running, contextlib.suppress(KeyboardInterrupt):
         print(f"Serving {running.model} at {running.url}/v1")

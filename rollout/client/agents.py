@@ -14,11 +14,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
+from pydantic import PositiveFloat
+
 from rollout.client.agent_run import AgentRun
 from rollout.client.episode import Episode
 from rollout.client.loop import ClientLoop
 from rollout.client.tree import failed
 from rollout.common.plain import unwrap
+from rollout.common.strict import check_arguments
 from rollout.errors import InputError, RolloutError, one_line
 from rollout.prompts.history import History, check_history
 from rollout.prompts.rows import Options, sampling_of, split
@@ -160,8 +163,7 @@ class Agents:
             inspect.signature(agent).bind(None, None)
         except TypeError:
             raise InputError("agent must be a function of an episode or session, and an item") from None
-        if not isinstance(timeout_s, int | float) or not timeout_s > 0:
-            raise InputError(f"agent_timeout_s must be a number above 0, not {timeout_s!r}")
+        check_arguments(PositiveFloat, agent_timeout_s=timeout_s)
         if gateway is not None and not hasattr(gateway, "session"):
             raise InputError(f"gateway must be a Gateway, not {type(gateway).__name__}")
         self.gateway = gateway

@@ -22,6 +22,7 @@ from rollout.client.loop import ClientLoop, ServiceInfo, get_loop
 from rollout.client.stream import Group, Stream
 from rollout.common.plain import plain, unwrap
 from rollout.controller.actor import Controller
+from rollout.controller.coordinator import SyncCoordinator
 from rollout.controller.handle import ControllerHandle
 from rollout.errors import InputError, RolloutError, ServiceError
 from rollout.prompts.history import History
@@ -278,15 +279,15 @@ def _one_each(sampling: Samplings, count: int) -> list[Sampling]:
 
 @contextlib.contextmanager
 def pinned(loop: ClientLoop) -> Iterator[int]:
-    controller, pin, ended = loop.service.controller, uuid.uuid4().hex, threading.Event()
+    coordinator, pin, ended = loop.service.controller.coordinator, uuid.uuid4().hex, threading.Event()
     lease_s = loop.service.launch.config.recovery.client_timeout_s
 
     def renew() -> None:
         while not ended.wait(lease_s / 4):
             with contextlib.suppress(RolloutError):  # the end of the block finds out whether it held
-                controller.call(Controller.renew_pin, pin)
+                coordinator.call(SyncCoordinator.renew_pin, pin)
 
-    while (version := controller.call(Controller.pin, pin)) is None:
+    while (version := coordinator.call(SyncCoordinator.pin, pin)) is None:
         pass
     loop.pins[pin] = threading.get_ident()
     loop.min_version = max(loop.min_version, version)  # an engine that missed the last sync gets no request
@@ -298,7 +299,7 @@ def pinned(loop: ClientLoop) -> Iterator[int]:
         del loop.pins[pin]
         now = version
         with contextlib.suppress(ServiceError):  # a service that has stopped moves no version
-            now = controller.call(Controller.unpin, pin)
+            now = coordinator.call(SyncCoordinator.unpin, pin)
     if now != version:
         raise ServiceError(
             f"version {version} was pinned, and the service is at {now}: the controller did not hear from this "

@@ -7,9 +7,10 @@ import contextlib
 import threading
 from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, fields
+from typing import Any, Self
 
+from rollout.common.token_set import TokenSet
 from rollout.protocol.columns import NAMES, TokenColumns
 from rollout.types import Trajectory
 
@@ -33,8 +34,12 @@ class TokenChunk:
     versions: list[int]
     untruncated_logprobs: list[float]
     top_logprobs: list[dict[int, float]]
+    kept_ids: list[TokenSet]
     trajectory: Trajectory | None = None
     """Only a sample's last chunk has it. The ledger is checked then, so earlier chunks may be of an `error`."""
+
+
+_STREAMED = [each.name for each in fields(TokenChunk) if each.name in NAMES]
 
 
 def waker(event: asyncio.Event) -> Callable[[], None]:
@@ -100,7 +105,6 @@ class TokenFeed:
         slot: int,
         indices: tuple[int, int],
         columns: TokenColumns,
-        top_logprobs: list[dict[int, float]],
         trajectory: Trajectory | None = None,
     ) -> None:
         """Queue whatever is new in all of a sample's `columns` so far."""
@@ -109,10 +113,10 @@ class TokenFeed:
             return
         with self._lock:
             if (chunk := self._chunks.get(slot)) is None:
-                chunk = self._chunks[slot] = TokenChunk(*indices, slot, start, [], [], [], [], [])
-            for name in NAMES:
+                lists: dict[str, Any] = {name: [] for name in _STREAMED}
+                chunk = self._chunks[slot] = TokenChunk(*indices, slot, start, **lists)
+            for name in _STREAMED:
                 getattr(chunk, name).extend(getattr(columns, name)[start:])
-            chunk.top_logprobs += top_logprobs[start:]
             chunk.trajectory = trajectory
             wake, self._wake = self._wake, None
         if wake:

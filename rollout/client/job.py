@@ -19,7 +19,6 @@ class Growing(Protocol):
 
     slot: int
     columns: TokenColumns
-    top_logprobs: list[dict[int, float]]
 
     @property
     def indices(self) -> tuple[int, int]: ...
@@ -100,7 +99,7 @@ class Job:
     def _grew(self, *samples: Growing) -> None:
         for feed in self._feeds:
             for sample in samples:
-                feed._push(sample.slot, sample.indices, sample.columns, sample.top_logprobs)
+                feed._push(sample.slot, sample.indices, sample.columns)
 
     def _put(self, slot: int, trajectory: Trajectory) -> None:
         with self._condition:
@@ -126,7 +125,7 @@ class Job:
 
 def _end(feed: TokenFeed, slot: int, trajectory: Trajectory) -> None:
     indices = trajectory.prompt_index, trajectory.sample_index
-    feed._push(slot, indices, TokenColumns.of(trajectory), trajectory.top_logprobs, trajectory)
+    feed._push(slot, indices, TokenColumns.of(trajectory), trajectory)
 
 
 def wait(job: Job) -> list[Trajectory]:

@@ -15,7 +15,6 @@ from typing import Any
 import numpy as np
 
 from rollout.client.job import Job
-from rollout.common.token_set import TokenSet
 from rollout.prompts.codec import Codec, PromptRequest
 from rollout.protocol.columns import TokenColumns
 from rollout.protocol.expert_log import RoutingLog
@@ -46,8 +45,6 @@ class Sample:
     digests: dict[int, str] = field(default_factory=dict)
     other_weights_at: int | None = None
     """The first token from an engine that had another digest than an earlier one, for the same version."""
-    top_logprobs: list[dict[int, float]] = field(default_factory=list)
-    kept_ids: list[TokenSet] = field(default_factory=list)
     stop_string: str | None = None
     routing: RoutingLog | None = None
     routing_shape: tuple[int, int, str] = (0, 0, "")
@@ -72,9 +69,6 @@ class Sample:
         self.stale_kv |= note.get("stale_kv", False)
         if (proof := note.get("digest")) and self.digests.setdefault(*proof) != proof[1]:
             self.other_weights_at = len(self.columns)
-        if top := note.get("top_logprobs"):
-            self.top_logprobs += [dict(zip(*row, strict=True)) for row in zip(*top, strict=True)][:count]
-        self.kept_ids += map(TokenSet, note.get("kept", ())[:count])
         self.stop_string = note.get("stop_string")
         if count and "routed" in note:
             self._take_routing(note, count)
@@ -148,7 +142,7 @@ class Sample:
         prompt_ids = [*self.request.prompt_ids, *tokens[:base]] if base else self.request.prompt_ids
         if hash_output(prompt_ids, tokens[base:], versions[base:]) != self.token_hash:
             detail = (
-                "the prompt, or the tokens or versions from here on, are not those that the scheduler sealed"
+                "the prompt, or the tokens or versions from here on, are not those that the scheduler hashed"
             )
             return self._finding(0, detail)
         return None
@@ -188,8 +182,6 @@ class Sample:
             eos_token_ids=codec.model.eos_token_ids,
             digests=self.digests,
             sampler=codec.model.sampler,
-            top_logprobs=self.top_logprobs,
-            kept_ids=self.kept_ids,
             metadata=dict(request.metadata),
             stop_string=self.stop_string if reason == "stop" else None,
             thinking_ids=() if request.sampling.thinking_budget is None else codec.model.thinking_ids,

@@ -14,6 +14,7 @@ from typing import Any, Self
 
 import msgspec
 import xxhash
+from pydantic import NonNegativeInt, PositiveInt
 
 from rollout.client.agent_run import AgentRun
 from rollout.client.agents import AgentJob, Agents, Run, task_labels
@@ -21,6 +22,7 @@ from rollout.client.job import Job
 from rollout.client.loop import ClientLoop
 from rollout.client.pacing import Ages, Pacer
 from rollout.common.plain import plain
+from rollout.common.strict import check_arguments
 from rollout.controller.actor import Controller
 from rollout.errors import InputError, ServiceError
 from rollout.prompts.image_rows import fingerprint
@@ -112,13 +114,8 @@ class Stream:
         self._agents = agents
         self._pending: dict[int, _PendingGroup] = {}
         self._wake = threading.Event()
-        for name, value, least in (
-            ("max_staleness", max_staleness, 0),
-            ("batch_size", batch_size, 1),
-            ("max_in_flight", max_in_flight, 1),
-        ):
-            if value is not None and not (isinstance(value, int) and value >= least):
-                raise InputError(f"{name} must be an integer of at least {least}, not {value!r}")
+        check_arguments(NonNegativeInt | None, max_staleness=max_staleness)
+        check_arguments(PositiveInt | None, batch_size=batch_size, max_in_flight=max_in_flight)
         try:
             source = items_of(prompts)
         except InputError as error:

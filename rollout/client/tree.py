@@ -10,11 +10,9 @@ import copy
 import dataclasses
 from array import array
 from collections import Counter
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from rollout.common.token_set import TokenSet
 from rollout.prompts.images import Encoded
 from rollout.protocol.columns import NAMES, TokenColumns
 from rollout.protocol.expert_log import RoutingLog
@@ -118,8 +116,8 @@ class Tree:
 def join(leaf: Node, blank: Trajectory, tail: Sequence[int] = (), masked: Container[Node] = ()) -> Trajectory:
     """A path as one sample, without its text. `blank` has the labels, and `tail` was observed after the last turn."""
     root, *nodes = leaf.path()
-    columns = TokenColumns([], [], [], [])
-    whole = dataclasses.replace(blank, resumes=[], turns=[], digests={}, top_logprobs=[], kept_ids=[])
+    columns = TokenColumns.observed(())
+    whole = dataclasses.replace(blank, resumes=[], turns=[], digests={})
     for node in nodes:
         columns.extend(TokenColumns.observed(node.observed))
         if node.turn is None or node in masked:
@@ -138,8 +136,6 @@ def join(leaf: Node, blank: Trajectory, tail: Sequence[int] = (), masked: Contai
         images=list(leaf.images),
         loss_mask=[],  # derived from the versions
         metadata=dict(blank.metadata),
-        top_logprobs=_padded(whole.top_logprobs, len(columns), dict) if whole.top_logprobs else [],
-        kept_ids=_padded(whole.kept_ids, len(columns), TokenSet) if whole.kept_ids else [],
     )
 
 
@@ -172,14 +168,5 @@ def _take_in(whole: Trajectory, turn: Trajectory, start: int) -> None:
     whole.stale_kv |= turn.stale_kv
     whole.digests |= turn.digests
     whole.thinking_ids = whole.thinking_ids or turn.thinking_ids
-    if turn.top_logprobs:
-        whole.top_logprobs = _padded(whole.top_logprobs, start, dict) + turn.top_logprobs
-    if turn.kept_ids:
-        whole.kept_ids = _padded(whole.kept_ids, start, TokenSet) + turn.kept_ids
     if turn.ledger_index is not None:
         whole.ledger_index = start + turn.ledger_index
-
-
-def _padded(column: list[Any], length: int, empty: Callable[[], Any]) -> list[Any]:
-    """A token that was observed, or whose turn did not ask, gets an empty entry."""
-    return column + [empty() for _ in range(length - len(column))]

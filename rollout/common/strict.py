@@ -1,16 +1,18 @@
-"""Reading the settings that users write: their pydantic base class, and their YAML."""
+"""Checks the settings and arguments that users write, with pydantic, and reads their YAML."""
 
 from __future__ import annotations
 
 import difflib
+import functools
 import re
 from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
 import yaml
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError, model_validator
 
-from rollout.errors import ConfigError
+from rollout.common.plain import plain
+from rollout.errors import ConfigError, InputError, RolloutError
 
 _INT, _FLOAT = "tag:yaml.org,2002:int", "tag:yaml.org,2002:float"
 _NUMBERS = {
@@ -55,6 +57,20 @@ class StrictModel(BaseModel):
         if (advice := cls.unsupported.get(key)) is None:
             return unknown_key(key, cls.model_fields)
         return f"{key!r} is unsupported" + (f": {advice}" if advice else "")
+
+
+def check_arguments(kind: Any, error: type[RolloutError] = InputError, /, **arguments: Any) -> None:
+    """Raise `error` for the first argument that is no `kind`. NumPy's and torch's scalars count as Python's."""
+    for name, value in arguments.items():
+        try:
+            _adapter(kind).validate_python(plain(value), strict=True)
+        except ValidationError as invalid:
+            raise error(f"{name}: {_summarise(invalid)}") from None
+
+
+@functools.cache
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(kind)
 
 
 def _summarise(error: ValidationError) -> str:

@@ -10,7 +10,7 @@ import logging
 import os
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,34 +18,25 @@ import ray
 from ray.util.placement_group import placement_group_table, remove_placement_group
 
 from rollout import cluster
-from rollout.controller.bridges import refuse_if_alive
+from rollout.controller.coordinator import SyncCoordinator
 from rollout.controller.launcher import EngineLauncher
 from rollout.controller.metrics import Metrics
-from rollout.controller.pins import Pins
 from rollout.controller.placement import demand
 from rollout.controller.placement.reservation import GpusByNode
 from rollout.controller.recovery import CONFIRM_S, recover
-from rollout.controller.state import FleetState, TrainerProcess
+from rollout.controller.state import FleetState
 from rollout.controller.store import StateStore
 from rollout.controller.supervisor import PING_S, Supervisor
-from rollout.controller.sync import Sync
 from rollout.engine.actor import EngineActor
-from rollout.errors import ServiceError, SyncError
-from rollout.protocol.calls import call
+from rollout.errors import ServiceError
+from rollout.protocol.calls import R, call
 from rollout.protocol.messages import (
-    AdapterOutcome,
-    AdapterRequest,
-    Delivery,
     EngineRoute,
     FleetView,
     Health,
     Launch,
     ModelInfo,
-    SyncOutcome,
-    SyncPlan,
-    SyncRequest,
     Versions,
-    kept_paths,
 )
 from rollout.types import EngineStatus, ServiceStatus, TrainerGpus
 from scheduler_ext.protocol import GAUGES
@@ -53,11 +44,10 @@ from scheduler_ext.protocol import GAUGES
 log = logging.getLogger(__name__)
 
 WATCH_S = 2.0
-_PIN_POLL_S = 0.25
 
 
 class Controller:
-    """The Ray actor. Its supervisor looks after the engines, and a `Sync` runs each weight sync."""
+    """The Ray actor. Its supervisor looks after the engines, and its coordinator after syncs and pins."""
 
     def __init__(self, launch: Launch, anchor: Any) -> None:
         """`anchor` is a placement group that Ray removes when the service's owner dies, if it has one."""
@@ -68,9 +58,6 @@ class Controller:
         )
         self._store = StateStore(self._folder)
         self._taking_over: asyncio.Future[Supervisor] | None = None
-        self._sync: Sync | None = None
-        self._cut_off = ""
-        """The key of the sync that an earlier controller died in."""
         self._stopped = False
         self._metrics = Metrics(launch.config.name)
         # Nobody may call a restarted controller for a while, and its engines need watching meanwhile.
@@ -105,8 +92,7 @@ class Controller:
                 ) from None
         self._metrics.adopt(state.members)
         fleet = Supervisor(launch, state, self._store, launcher, adapters)
-        self._pins = Pins(recovery.client_timeout_s, state.pins, time.monotonic())
-        self._adopted = fleet.adopt()
+        self._coordinator = SyncCoordinator(fleet, self._metrics, fleet.adopt())
         fleet.tasks.spawn(self._tend(fleet))
         return fleet
 
@@ -214,7 +200,8 @@ class Controller:
             last_failure=state.last_failure,
             trainer_gpus=fleet.launcher.placer.reservation.describe(),
             step=state.step,
-            kept=fleet.adapters.kept() and not (state.committed.version and fleet.restorer.kept_copy_fault()),
+            kept=fleet.adapters.all_kept()
+            and not (state.committed.version and fleet.restorer.kept_copy_fault()),
             adapters=state.versions.adapters,
             asleep=bool(state.pause.sleep),
         )
@@ -255,33 +242,6 @@ class Controller:
             return
         await (await self._fleet()).set_asleep(asleep)
 
-    async def pin(self, pin: str) -> int | None:
-        """The version, now pinned. None if a sync comes first: then ask again."""
-        fleet = await self._fleet()
-        await asyncio.shield(self._adopted)
-        syncing = bool(fleet.adapters.pushing) or (self._sync is not None and not self._sync.ended)
-        if not self._pins.take(pin, time.monotonic(), syncing):
-            await fleet.next_change(_PIN_POLL_S)
-            return None
-        self._store_pins(fleet)
-        return fleet.state.version
-
-    async def renew_pin(self, pin: str) -> None:
-        await self._fleet()
-        self._pins.renew(pin, time.monotonic())
-
-    async def unpin(self, pin: str) -> int:
-        """The version at the pin's end. Asked again after a restart, it may be a later one."""
-        fleet = await self._fleet()
-        self._pins.release(pin)
-        self._store_pins(fleet)
-        return fleet.state.version
-
-    def _store_pins(self, fleet: Supervisor) -> None:
-        if fleet.state.pins != (held := self._pins.held(time.monotonic())):
-            fleet.state.pins = held
-            fleet.changed()
-
     async def scale(self, engines: int) -> None:
         fleet, config = await self._fleet(), self._launch.config.replace(engines=engines)
         if fleet.waits_for_wake and engines > len(fleet.state.staying()):
@@ -302,8 +262,7 @@ class Controller:
         if self._stopped:
             return
         fleet, self._stopped = await self._fleet(), True
-        if self._sync:
-            self._sync.abandon("the service stopped", peer="the controller")
+        self._coordinator.stop()
         for member in fleet.state.scale(0) + list(fleet.state.members.values()):
             fleet.lose(member, "the service stopped")
         fleet.launcher.placer.release_all()
@@ -313,147 +272,15 @@ class Controller:
         # Open `watch` calls must return first, or Ray would print that it is retrying them.
         await asyncio.sleep(0.1)
 
-    # For bridges.
+    # For bridges, pins and engines.
 
-    async def attach(self, bridge: str, trainer: TrainerProcess | None = None, force: bool = True) -> None:
-        """Make `bridge` the one that may sync. Without `force`, raise if that would fence out a live trainer."""
-        fleet = await self._fleet()
-        if fleet.state.bridge != bridge:
-            if not force:
-                refuse_if_alive(fleet.state.trainer)
-            fleet.state.bridge, fleet.state.trainer, fleet.linked = bridge, trainer, {}
-            fleet.changed()
-            if self._sync:
-                self._sync.abandon("a newer bridge has taken over", peer="the other bridge")
-
-    async def detach(self, bridge: str) -> None:
-        """`bridge` is closed. The bridges before it stay fenced out."""
-        if (fleet := await self._fleet()).state.bridge == bridge:
-            fleet.state.trainer = None
-            fleet.changed()
-
-    async def _fleet_for(self, bridge: str) -> Supervisor:
-        """Raises if another bridge has attached since this one."""
-        fleet = await self._fleet()
-        fleet.state.bridge = fleet.state.bridge or bridge  # after a lost state, the first to call is the one
-        if fleet.state.bridge != bridge:
-            raise _fenced_out()
-        return fleet
-
-    async def begin(self, bridge: str, request: SyncRequest) -> SyncPlan | None:
-        """None while the version is pinned: then ask again."""
-        await self._fleet_for(bridge)
-        await asyncio.shield(self._adopted)
-        fleet = await self._fleet_for(bridge)
-        if not self._admit_sync(fleet):
-            await fleet.next_change(_PIN_POLL_S)
-            return None
-        if self._sync:
-            self._sync.abandon("the bridge began another sync")
-        self._sync = sync = Sync(fleet, request)
-        fleet.tasks.spawn(self._counted(sync))
-        return await asyncio.shield(sync.plan)
-
-    def _admit_sync(self, fleet: Supervisor) -> bool:
-        admitted = self._pins.admit_sync(time.monotonic())
-        self._store_pins(fleet)
-        return admitted
-
-    async def join(self, bridge: str, key: str, invitations: dict[str, dict[str, Any]]) -> None:
-        (await self._running(bridge, key)).join(invitations)
-
-    async def transfer(self, bridge: str, key: str, direct: bool) -> list[str]:
-        return await (await self._running(bridge, key)).transfer(direct)
-
-    async def losses(self, bridge: str, key: str, known: list[str]) -> dict[str, SyncError]:
-        if (await self._fleet()).state.committed.key == key:
-            return {}
-        return await (await self._running(bridge, key)).losses(known)
-
-    async def reserve(self, bridge: str, key: str) -> list[str]:
-        """The files of the kept copy, for a sync that must write them before its commit."""
-        parts = len((await self._running(bridge, key)).request.trainer_uuids)
-        return kept_paths((await self._fleet()).store.reserve(key, parts), parts)
-
-    async def finish(self, bridge: str, key: str, delivery: Delivery) -> SyncOutcome:
-        fleet = await self._fleet()
-        if fleet.state.committed.key == key and not (self._sync and self._sync.request.key == key):
-            await asyncio.shield(self._adopted)
-            return fleet.state.outcome
-        sync = await self._running(bridge, key)
-        sync.deliver(delivery)
-        return await asyncio.shield(sync.outcome)
-
-    async def write_kept(self, key: str, part: int, offset: int, data: bytes) -> None:
-        await asyncio.to_thread((await self._fleet()).store.write, key, part, offset, data)
+    async def coordinate(self, method: Callable[..., Awaitable[R]], *args: Any, **kwargs: Any) -> R:
+        """Run one of `SyncCoordinator`'s methods."""
+        await self._fleet()
+        return await method(self._coordinator, *args, **kwargs)
 
     async def read_kept(self, key: str, part: int, offset: int) -> bytes:
         return await asyncio.to_thread((await self._fleet()).store.read, key, part, offset)
-
-    async def _running(self, bridge: str, key: str) -> Sync:
-        if self._sync and self._sync.request.key == key:
-            return self._sync
-        await self._fleet_for(bridge)
-        if self._sync is None and self._cut_off != key:
-            self._cut_off = key
-            self._metrics.count("sync_failures")
-        raise SyncError(
-            "it restarted before the commit; the old version serves", "transfer", "the controller"
-        )
-
-    async def _counted(self, sync: Sync) -> None:
-        await sync.run()
-        if not sync.outcome.done() or sync.outcome.exception():
-            self._metrics.count("sync_failures")
-
-    async def abandon(self, key: str, cause: str, phase: str, peer: str) -> None:
-        if self._sync and self._sync.request.key == key:
-            self._sync.abandon(cause, phase, peer)
-
-    async def record_sync(self, paused_s: float, phases: dict[str, float]) -> None:
-        self._metrics.sync(paused_s, phases)
-
-    # For the bridges of adapters.
-
-    async def attach_adapter(self, name: str, bridge: str, trainer: TrainerProcess, force: bool) -> None:
-        """As `attach`, but it fences out only the earlier bridges of that adapter."""
-        fleet = await self._fleet()
-        earlier, process = fleet.state.adapter_bridges.get(name, ("", None))
-        if earlier != bridge and not force:
-            refuse_if_alive(process)
-        fleet.state.adapter_bridges[name] = bridge, trainer
-        fleet.changed()
-
-    async def detach_adapter(self, name: str, bridge: str) -> None:
-        if (fleet := await self._fleet()).state.adapter_bridges.get(name, ("",))[0] == bridge:
-            fleet.state.adapter_bridges[name] = bridge, None
-            fleet.changed()
-        await fleet.adapters.written(name)
-
-    async def push_adapter(self, bridge: str, request: AdapterRequest, data: Any) -> AdapterOutcome | None:
-        """`data` is its packed bytes. None while the version is pinned: then ask again."""
-        fleet = await self._fleet()
-
-        def fence() -> None:
-            if fleet.state.adapter_bridges.setdefault(request.name, (bridge, None))[0] != bridge:
-                raise _fenced_out()
-
-        await asyncio.shield(self._adopted)
-        fence()
-        if not self._admit_sync(fleet):
-            await fleet.next_change(_PIN_POLL_S)
-            return None
-        try:
-            pushed = await fleet.adapters.push(request, data, fence)
-        except SyncError:
-            self._metrics.count("sync_failures")
-            raise
-        self._metrics.sync(pushed.outcome.paused_s, pushed.outcome.phases)
-        return pushed
-
-
-def _fenced_out() -> SyncError:
-    return SyncError("a newer bridge has taken over, and fenced this one out", "check", "the other bridge")
 
 
 def _log_to_stderr() -> None:

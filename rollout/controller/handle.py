@@ -11,6 +11,7 @@ import ray
 
 from rollout import cluster
 from rollout.controller.actor import Controller
+from rollout.controller.coordinator import SyncCoordinator
 from rollout.engine.actor import EngineActor
 from rollout.errors import RolloutError, ServiceError, one_line
 from rollout.protocol.calls import ActorReply, Method, P, R, call
@@ -29,6 +30,10 @@ class ControllerHandle:
 
     def __init__(self, name: str, actor: Any) -> None:
         self.name, self.actor = name, actor
+
+    @property
+    def coordinator(self) -> CoordinatorHandle:
+        return CoordinatorHandle(self)
 
     @classmethod
     def find(cls, name: str) -> ControllerHandle:
@@ -106,3 +111,16 @@ class ControllerHandle:
     def _is_current(self) -> bool:
         """Whether the name is still this controller's, and not a later service's."""
         return self.name in cluster.services() and ray.get_actor(self.name, NAMESPACE) == self.actor
+
+
+class CoordinatorHandle:
+    """Blocking calls to the controller's `SyncCoordinator`."""
+
+    def __init__(self, controller: ControllerHandle) -> None:
+        self._controller, self.result = controller, controller.result
+
+    def start(self, method: Method[SyncCoordinator, P, R], *args: P.args, **kwargs: P.kwargs) -> Future[R]:
+        return self._controller.start(Controller.coordinate, method, *args, **kwargs)
+
+    def call(self, method: Method[SyncCoordinator, P, R], *args: P.args, **kwargs: P.kwargs) -> R:
+        return self.result(self.start(method, *args, **kwargs), method.__name__)

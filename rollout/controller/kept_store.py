@@ -1,4 +1,4 @@
-"""The kept copy's files, in the service's folder on the head node.
+"""The files of the kept copies, the base's and the adapters', in the service's folder on the head node.
 
 A process that can see the folder uses them directly. Any other goes through the controller, a piece at a time.
 """
@@ -7,12 +7,14 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import itertools
 import os
 import weakref
+from collections.abc import Container, Mapping
 from pathlib import Path
 
 from rollout.errors import SyncError
-from rollout.protocol.messages import Committed, kept_paths
+from rollout.protocol.messages import kept_paths
 from rollout.weights import kept_copy
 from rollout.weights.sharding import Corrupt
 
@@ -35,10 +37,13 @@ class WeightStore:
         self.folder = folder
         self._files: dict[str, list[_OpenFile]] = {}
 
-    def reopen(self, committed: Committed) -> None:
-        """Take over the copy that an earlier controller left, if it is still there."""
-        with contextlib.suppress(OSError):
-            self._files[committed.key] = [_OpenFile(path, os.O_RDWR) for path in committed.paths]
+    def reopen(self, parts: Mapping[str, int]) -> None:
+        """Take over the copies that an earlier controller left, if they are still there."""
+        for key, count in parts.items():
+            with contextlib.suppress(OSError):
+                self._files[key] = [
+                    _OpenFile(path, os.O_RDWR) for path in kept_paths(str(self.folder / key), count)
+                ]
 
     def reserve(self, key: str, parts: int) -> str:
         """Create a file for each sender, and return what their paths begin with."""
@@ -55,10 +60,10 @@ class WeightStore:
             ) from None
         return stem
 
-    async def keep_only(self, committed: Committed) -> None:
+    async def keep_only(self, keys: Container[str]) -> None:
         """Remove the copies of other pushes. Freeing a large file takes long, so a thread does it."""
-        doomed = [path for path in self.folder.glob("*.weights") if str(path) not in committed.paths]
-        files = [self._files.pop(key) for key in list(self._files) if key != committed.key]
+        doomed = [path for path in self.folder.glob("*.weights") if path.name.rsplit(".", 2)[0] not in keys]
+        files = [self._files.pop(key) for key in list(self._files) if key not in keys]
 
         def remove() -> None:
             for path in doomed:
@@ -79,7 +84,7 @@ class WeightStore:
             return str(error)
         return None
 
-    def write(self, key: str, part: int, offset: int, data: bytes) -> None:
+    def write(self, key: str, part: int, offset: int, data: bytes | memoryview) -> None:
         """A copy that a later version has replaced is no longer written."""
         try:
             if files := self._files.get(key):
@@ -94,3 +99,15 @@ class WeightStore:
         except (OSError, KeyError) as error:
             cause = error.strerror if isinstance(error, OSError) else "it is gone"
             raise SyncError(f"it cannot be read: {cause}", "verify", "sync.keep_dir") from None
+
+    def write_whole(self, key: str, data: memoryview) -> None:
+        """For a copy of one file, whose bytes the controller has."""
+        for offset, piece in kept_copy.writes(data, b"", 0, kept_copy.PIECE_BYTES):
+            self.write(key, 0, offset, piece)
+
+    def read_whole(self, key: str) -> bytes:
+        """What `write_whole` was given, unless the file has been damaged."""
+        if fault := self.fault(key):
+            raise Corrupt(fault)
+        offsets = itertools.count(kept_copy.DATA_START, kept_copy.PIECE_BYTES)
+        return b"".join(itertools.takewhile(bool, (self.read(key, 0, offset) for offset in offsets)))

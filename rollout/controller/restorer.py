@@ -1,4 +1,4 @@
-"""Brings engines to the committed weights: from what they hold, from a peer, or last from the kept copy.
+"""Brings engines to the committed base and adapters: from what they hold, from a peer, or from a kept copy.
 
 A restore never blocks a sync. A sync interrupts it, and then gives the engine the next version.
 """
@@ -9,29 +9,33 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Iterable
 
 from rollout.common.tasks import wait_awake
+from rollout.controller.adapters import FleetAdapters
 from rollout.controller.fleet import Fleet
 from rollout.controller.state import EngineRecord
 from rollout.engine.updater import EngineUpdater
-from rollout.errors import ServiceError, SyncError, one_line
+from rollout.errors import RolloutError, ServiceError, SyncError, one_line
 from rollout.protocol.messages import Committed
 
 log = logging.getLogger(__name__)
 
 
 class Restorer:
-    """Has a task for each engine that it was given, until that engine is whole or gone."""
+    """Restores engines, with a task for each until it is up to date or gone."""
 
-    def __init__(self, fleet: Fleet, bring_adapters: Callable[[EngineRecord], Awaitable[None]]) -> None:
-        self._fleet, self._bring_adapters = fleet, bring_adapters
+    def __init__(self, fleet: Fleet, adapters: FleetAdapters) -> None:
+        self._fleet, self._adapters = fleet, adapters
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._settled: dict[str, asyncio.Event] = {}
         """For each engine in its care: set once it serves the committed version, or nothing."""
         self._damaged: dict[str, str] = {}
         """Why the kept copy of a push failed to load, by its key."""
         self._peer_sends = 0
+
+    def __contains__(self, member: EngineRecord) -> bool:
+        return member.id in self._tasks
 
     def add(self, member: EngineRecord, partly_loaded: bool = False) -> None:
         """An engine that is `partly_loaded` is known to lack the weights, and gets no new requests from now on."""
@@ -99,9 +103,8 @@ class Restorer:
             fleet.changed()
 
     async def _from_elsewhere(self, member: EngineRecord, target: Committed, asked: set[str]) -> bool:
-        if self._fleet.state.pause.sleep and await self._from_kept(
-            member, target
-        ):  # a peer would have to wake
+        asleep = self._fleet.state.pause.sleep  # so a peer would have to wake
+        if asleep and await self._from_kept(member, target):
             return True
         return await self._from_peers(member, target, asked) or await self._from_kept(member, target)
 
@@ -152,6 +155,28 @@ class Restorer:
             return False
         log.info("%s has version %d from the kept copy", member.id, target.version)
         return True
+
+    async def _bring_adapters(self, member: EngineRecord) -> None:
+        """If it still lacks one afterwards, the supervisor's next ping starts another restore."""
+        adapters = self._adapters
+        for push in adapters.lacking(member):
+            stored = await adapters.fetch(push)
+            if stored is None or push not in adapters.lacking(member):
+                continue
+            try:
+                await adapters.stage(member, push, stored)
+            except SyncError as error:
+                if adapters.holders(push):  # the bytes were right, so the fault is in this engine
+                    raise ServiceError(f"it cannot load adapter {push.name!r}: {error.cause}") from None
+                adapters.give_up(push, f"{member.id} cannot load it ({error.cause})")
+                continue
+            except RolloutError:
+                return
+            try:
+                await adapters.commit(member, push, True)
+            except RolloutError as error:
+                log.warning("%s still lacks adapter %r: %s", member.id, push.name, error)
+            self._fleet.announce()
 
     def _leave_waiting(self, member: EngineRecord, target: Committed) -> None:
         """It goes on looking, since the trainer may still be writing the kept copy."""

@@ -15,6 +15,8 @@ from rollout.types import EngineState
 
 _RESTART_WINDOW_S = 3600.0
 _REMEMBERED_PUSHES = 1024
+BASE = ""
+"""The base model, as the target of a sync. Any other target is an adapter's name."""
 
 
 @dataclass
@@ -49,6 +51,14 @@ class TrainerProcess:
     pid: int
 
 
+@dataclass(frozen=True)
+class Bridge:
+    """The one bridge that may sync a target, and its process until it is closed. That may have died since."""
+
+    id: str
+    trainer: TrainerProcess | None = None
+
+
 @dataclass
 class FleetState:
     """The engines, the committed version and the rules for replacing an engine."""
@@ -61,10 +71,8 @@ class FleetState:
     outcome: SyncOutcome = field(default_factory=SyncOutcome)
     """Of the committed push, for a bridge whose call was cut off by the controller's death."""
     pause: Pause = field(default_factory=Pause)
-    bridge: str = ""
-    """The one bridge that may push."""
-    trainer: TrainerProcess | None = None
-    """The process of that bridge, until the bridge is closed. It may have died since."""
+    bridges: dict[str, Bridge] = field(default_factory=dict)
+    """By target."""
     incarnation: int = 0
     """Numbers the controller's processes."""
     launched: int = 0
@@ -84,8 +92,6 @@ class FleetState:
     adapters: dict[str, AdapterVersion] = field(default_factory=dict)
     adapter_pushes: list[tuple[int, str]] = field(default_factory=list)
     """The version and the name of the latest, by which streams count staleness."""
-    adapter_bridges: dict[str, tuple[str, TrainerProcess | None]] = field(default_factory=dict)
-    """For each adapter, what `bridge` and `trainer` are for the base."""
 
     @property
     def versions(self) -> Versions:
@@ -101,6 +107,12 @@ class FleetState:
         """The trainer's label for that push."""
         pushes: list[Committed | AdapterVersion] = [self.committed, *self.adapters.values()]
         return max(pushes, key=lambda push: push.version).step
+
+    @property
+    def kept_parts(self) -> dict[str, int]:
+        """The number of files of each committed push's kept copy, by the push's key."""
+        adapters = {push.key: 1 for push in self.adapters.values()}
+        return adapters | {self.committed.key: len(self.committed.paths)}
 
     def version_of(self, member: EngineRecord) -> int:
         """The latest version at which the base was the one that an engine has."""

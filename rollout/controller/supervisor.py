@@ -17,7 +17,7 @@ from typing import Any
 import ray
 
 from rollout.common.tasks import BackgroundTasks, first_of, ignore_result, wait_awake
-from rollout.controller.adapters import AdapterCoordinator
+from rollout.controller.adapters import FleetAdapters
 from rollout.controller.kept_store import WeightStore
 from rollout.controller.launcher import EngineLauncher
 from rollout.controller.restorer import Restorer
@@ -27,7 +27,7 @@ from rollout.engine.actor import EngineActor
 from rollout.engine.updater import EngineUpdater
 from rollout.errors import ServiceError, one_line
 from rollout.protocol.calls import Method, P, R, call, cause_of
-from rollout.protocol.messages import Committed, Health, Launch, ModelInfo, NoMemory, Pause, UpdateId
+from rollout.protocol.messages import Health, Launch, ModelInfo, NoMemory, Pause, UpdateId
 
 log = logging.getLogger(__name__)
 
@@ -60,9 +60,9 @@ class Supervisor:
         self.health: dict[str, Health] = {}
         self.weights_lock = asyncio.Lock()
         """Held by a sync. No restore begins, and no engine is retired, meanwhile."""
-        self.store, self.adapters = WeightStore(store.folder), AdapterCoordinator(self, adapters)
-        self.restorer = Restorer(self, self.adapters.bring)
-        self.store.reopen(state.committed)
+        self.store, self.adapters = WeightStore(store.folder), FleetAdapters(self, adapters)
+        self.restorer = Restorer(self, self.adapters)
+        self.store.reopen(state.kept_parts)
         self.linked: dict[str, str] = {}
         """The engines whose group with the bridge is known to work, and each group's transport."""
         self._updates = itertools.count(1)
@@ -79,6 +79,9 @@ class Supervisor:
 
     def started(self) -> list[EngineRecord]:
         return [member for member in self.state.members.values() if member.id in self.handles]
+
+    def up_to_date(self) -> list[EngineRecord]:
+        return list(filter(self.state.is_up_to_date, self.started()))
 
     def next_update(self) -> UpdateId:
         return UpdateId(self.state.incarnation, next(self._updates))
@@ -101,10 +104,6 @@ class Supervisor:
     async def next_change(self, timeout: float) -> None:
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(self._changed.wait(), timeout)
-
-    def commit(self, committed: Committed) -> None:
-        self.decide(lambda state: state.commit(committed))
-        self.announce()
 
     def decide(self, change: Callable[[FleetState], None]) -> None:
         """Store a change of the version, and then make it. If it cannot be stored, raise and change nothing."""
@@ -186,6 +185,8 @@ class Supervisor:
                 self.state.last_failure = f"{member.id}: {cause}"
             self.restorer.add(member, partly_loaded=True)
         self.adapters.seen(member, health.adapters)
+        if self.state.is_up_to_date(member) and self.adapters.lacking(member) and member not in self.restorer:
+            self.restorer.add(member)
 
     async def set_paused(self, paused: bool) -> None:
         await self._tell_all(self.state.pause.then(paused=paused))
@@ -195,9 +196,8 @@ class Supervisor:
         self._changing_hands += 1
         try:
             while asleep and self._shares_gpus and any(m.info is None for m in self.state.members.values()):
-                await self.next_change(
-                    self.ping_s
-                )  # an engine that is starting will take its memory, then sleep
+                # An engine that is starting will take its memory, then sleep.
+                await self.next_change(self.ping_s)
             async with self.weights_lock:
                 if self.state.pause.sleep and self.state.unserved_since is not None:
                     self.state.unserved_since = time.time()  # a replacement may have waited for this
@@ -269,7 +269,8 @@ class Supervisor:
         """Start the engines that the fleet is short of."""
         restarts = self.state.restarts
         while not self.waits_for_wake and (member := self.state.launch(time.time())):
-            if restarts < (restarts := self.state.restarts):
+            if self.state.restarts > restarts:
+                restarts = self.state.restarts
                 log.warning(
                     "restart %d: %s starts, after the loss of %s",
                     restarts,

@@ -154,9 +154,9 @@ class EngineActor:
         updater, timer = self.updater, self._timer
         stats = timer.stats | {
             "tokens": self.manager.tokens,
-            "read_back_failures": updater.read_back_failures,
+            "read_back_failures": updater.read_back.failures,
         }
-        version, active = updater.version if updater.weights_valid else None, len(self.manager.samples)
+        version, active = updater.version if updater.weights.valid else None, len(self.manager.samples)
         adapters = {name: push.version for name, push in self.adapters.held.items()}
         return Health(
             active,
@@ -164,8 +164,8 @@ class EngineActor:
             self._failure(),
             stats,
             version,
-            updater.pause,
-            updater.read_back_error,
+            updater.pause.wanted,
+            updater.read_back.error,
             adapters,
         )
 
@@ -175,7 +175,10 @@ class EngineActor:
             return None
         updater = self.updater
         return HeldWeights(
-            updater.committed, updater.pause, updater.update_id, list(self.adapters.held.values())
+            updater.weights.committed,
+            updater.pause.wanted,
+            updater.order.latest,
+            list(self.adapters.held.values()),
         )
 
     async def set_pause(self, pause: Pause) -> None:
@@ -183,7 +186,7 @@ class EngineActor:
         try:
             await self.updater.set_pause(pause)
             if pause.paused or pause.sleep:
-                await self.updater.await_read_back()
+                await self.updater.read_back.wait()
                 await self.refresh()
                 await await_delivery(list(self.manager.sessions.values()))
         except Exception:
@@ -193,7 +196,7 @@ class EngineActor:
     async def refresh(self) -> dict[str, Any]:
         """Ask the scheduler for its totals. The answer follows every output that came before it."""
         self._timer.answered(await self.core.stats())
-        return self._timer.stats | {"read_back_failures": self.updater.read_back_failures}
+        return self._timer.stats | {"read_back_failures": self.updater.read_back.failures}
 
     async def evict(self, leaving: bool) -> None:
         """Hand every request back to its client, with its receipt, to be carried on elsewhere."""
@@ -223,17 +226,15 @@ class EngineActor:
         """Run a step of a sync, which is one of `EngineUpdater`'s methods."""
         return await step(self.updater, *args, **kwargs)
 
-    async def stage_adapter(self, name: str, key: str, digest: str, data: Any, catch_up: bool) -> None:
+    async def stage_adapter(self, name: str, key: str, digest: str, data: Any) -> None:
         await self.adapters.stage(name, key, digest, data)
-        if catch_up:
-            await self.adapters.catch_up(name, lambda: self.updater.running)
 
     async def commit_adapter(
         self, push: AdapterVersion, clear_cache: bool
     ) -> tuple[CommitResult, tuple[int, str]]:
         """Also returns the base's version and digest."""
         result = await self.adapters.commit(push, clear_cache)
-        await self.updater.await_read_back()
+        await self.updater.read_back.wait()
         return result, (self.updater.version, self.manager.text_digest(self.updater.version))
 
     async def export_adapter(self, name: str) -> bytes:
@@ -251,8 +252,8 @@ class EngineActor:
     async def _keep_time(self) -> None:
         while True:
             await asyncio.sleep(_WATCH_S)
-            has_work = self.updater.running and bool(self.manager.samples)
-            self._timer.advance(_WATCH_S, syncing=self.updater.busy, has_work=has_work)
+            has_work = self.updater.pause.running and bool(self.manager.samples)
+            self._timer.advance(_WATCH_S, syncing=self.updater.order.busy, has_work=has_work)
             self.manager.expire(self.launch.config.recovery.client_timeout_s)
             with contextlib.suppress(OSError):  # a cleaner of the temporary folder may have removed it
                 os.makedirs(self._scratch, mode=0o700, exist_ok=True)

@@ -22,7 +22,6 @@ if TYPE_CHECKING:
 
 OnEachNode = Callable[[Any], contextlib.AbstractAsyncContextManager[list[str]]]
 """Gives a file with some bytes on each of the engine's nodes."""
-_CATCH_UP_POLL_S = 0.002
 T = TypeVar("T")
 
 
@@ -44,13 +43,13 @@ class EngineAdapters:
         async with self._files(data) as paths:
             await self._on_ranks("verify", "stage", name, key, digest, paths)
 
-    async def catch_up(self, name: str, running: Callable[[], bool]) -> None:
-        """Wait until each request that the adapter's last push interrupted gets a token."""
-        while name in self._recomputing and running():
-            if await self._core.call(core_calls.rollout_adapter_recomputing, name):
-                await asyncio.sleep(_CATCH_UP_POLL_S)
-            else:
-                self._recomputing.discard(name)
+    async def is_recomputing(self, name: str) -> bool:
+        """Whether a request that the adapter's last push interrupted has had no token since."""
+        if name in self._recomputing and not await self._core.call(
+            core_calls.rollout_adapter_recomputing, name
+        ):
+            self._recomputing.discard(name)
+        return name in self._recomputing
 
     async def commit(self, push: AdapterVersion, clear_cache: bool) -> CommitResult:
         """Switch between two steps to what was staged."""

@@ -19,6 +19,7 @@ from vllm.lora.request import LoRARequest
 from vllm.v1.engine import FinishReason
 from vllm.v1.engine.async_llm import AsyncLLM
 
+from rollout.common.token_set import TokenSet
 from rollout.engine.args import sampler_of
 from rollout.engine.health import exit_cause, logged_cause
 from rollout.engine.images import ImageInputs
@@ -34,7 +35,15 @@ from rollout.protocol.messages import EngineRequest, Launch, ModelInfo
 from rollout.protocol.outputs import Note
 from rollout.sampling import is_plain
 from scheduler_ext import core_calls
-from scheduler_ext.protocol import RECEIPT, RESUMED_TOKENS, TOKEN_HASHES, UNTRUNCATED, WANTED
+from scheduler_ext.protocol import (
+    KEPT,
+    RECEIPT,
+    RESUMED_TOKENS,
+    TOKEN_HASHES,
+    TOP_LOGPROBS,
+    UNTRUNCATED,
+    WANTED,
+)
 
 Deliver = Callable[[str, TokenColumns, Note | None, Sequence[int]], None]
 
@@ -103,8 +112,9 @@ class VllmCore:
                 if len(logprobs := scores[span]) < len(tokens):
                     # The client turns a NaN into an error that names the position.
                     logprobs = [float("nan")] * len(tokens)
-                if not note or (untruncated := note.pop(UNTRUNCATED, None)) is None:
-                    untruncated = logprobs[:]  # the request did not ask, since the two are one
+                columns = TokenColumns(tokens, logprobs, [version] * len(tokens), logprobs[:])
+                if note and UNTRUNCATED in note:  # or else the request did not ask, since the two are one
+                    _take_details(columns, note)
                 if output.new_prompt_logprobs_tensors is not None:
                     note = dict(note or {}, scores=_prompt_scores(output.new_prompt_logprobs_tensors))
                 if output.finish_reason is not None:
@@ -112,7 +122,6 @@ class VllmCore:
                     note.setdefault(RECEIPT, None)
                     if note["finish"] == "error" and output.error is not None:
                         note["error"] = str(output.error)
-                columns = TokenColumns(tokens, logprobs, [version] * len(tokens), untruncated)
                 deliver(output.request_id, columns, note or None, token_hashes[span])
 
         self._internals.take_outputs(receive)
@@ -138,9 +147,8 @@ class VllmCore:
         else:
             prompt = {"type": "token", "prompt_token_ids": request.prompt_ids}
         if (adapter := request.sampling.adapter) is not None and adapter not in self._loras:
-            self._loras[adapter] = LoRARequest(
-                adapter, len(self._loras) + 1, "memory"
-            )  # the path is never read
+            # The path is never read.
+            self._loras[adapter] = LoRARequest(adapter, len(self._loras) + 1, "memory")
         lora = None if adapter is None else self._loras[adapter]
         return await self._internals.make_request(prompt, params, constraint, -request.priority, lora)
 
@@ -169,6 +177,14 @@ class VllmCore:
 
     async def set_version(self, version: int) -> None:
         await self.llm.update_weight_version(str(version))
+
+
+def _take_details(columns: TokenColumns, note: dict[str, Any]) -> None:
+    """Move what a request asked for beside its logprobs from the scheduler's note to the columns."""
+    columns.untruncated_logprobs = note.pop(UNTRUNCATED)
+    ids, logprobs = note.pop(TOP_LOGPROBS, ((), ()))
+    columns.top_logprobs = [dict(zip(*row, strict=True)) for row in zip(ids, logprobs, strict=True)]
+    columns.kept_ids = list(map(TokenSet, note.pop(KEPT, ())))
 
 
 def _prompt_scores(tensors: Any) -> tuple[list[float], list[dict[int, float]]]:

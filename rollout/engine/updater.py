@@ -1,47 +1,79 @@
-"""An engine's side of a sync: its weights, its version and its pauses.
+"""An engine's side of a sync or a restore, step by step.
 
-The invariant: the engine runs only when no user's pause holds it, and its weights are complete and carry their
-version. `weights_valid` is cleared before the first byte of a load and set after the version is, so no failure,
-cancellation or stray resume in between can let a token out. It then resumes behind a closed gate, and its tokens
-are delivered once the weights have been read back. So that costs the pause nothing.
-
-A sleeping engine is paused, and has given its memory up. It takes the weights' part back for a load, and keeps that
-after a sync, since a wake is likely to follow.
-
-Ray does not keep the order of calls, so each step says whose turn it belongs to. A step of a later turn ends
-those of earlier ones, and a step of an earlier turn is refused.
+Ray does not keep the order of calls, so each step carries the id of its update. A step of a later update ends those
+of earlier ones, and a step of an earlier update is refused.
 """
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-import logging
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import TYPE_CHECKING, Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from rollout.common.tasks import wait_awake
-from rollout.errors import RolloutError, SyncError, one_line
-from rollout.protocol.messages import CommitResult, Committed, NoMemory, Pause, UpdateId
+from rollout.engine.gate import OutputGate, ReadBackGuard
+from rollout.engine.pause import EngineWeights, PauseControl
+from rollout.errors import SyncError, one_line
+from rollout.protocol.messages import CommitResult, Committed, Pause, UpdateId
 
 if TYPE_CHECKING:
     from rollout.engine.adapters import EngineAdapters
     from rollout.engine.core import VllmCore
-    from rollout.engine.gate import OutputGate
     from rollout.engine.loader import WeightLoader
 
-log = logging.getLogger(__name__)
-
-T = TypeVar("T")
 KeptCopy = Callable[[Committed], contextlib.AbstractAsyncContextManager[list[list[str]]]]
 """Gives paths to a version's kept copy, on each of the engine's nodes."""
 
 _CATCH_UP_POLL_S = 0.002
 
 
+class _Hold(NamedTuple):
+    """When an update first paused the engine."""
+
+    update_id: UpdateId
+    since: float
+
+
+class StepOrder:
+    """Lets the steps of syncs and restores run one at a time, and only those of the latest update."""
+
+    def __init__(self, engine_id: str) -> None:
+        self.latest = UpdateId()
+        self.busy = False
+        """A step is running, under its own deadline."""
+        self.lock = asyncio.Lock()
+        self.staging: asyncio.Task[Any] | None = None
+        """A staged transfer. It holds no lock, and any later step ends it."""
+        self._id = engine_id
+        self._running: asyncio.Task[Any] | None = None
+
+    def supersede(self, update_id: UpdateId, phase: str) -> None:
+        """End what earlier updates are doing, or raise if this one is itself outdated."""
+        if update_id < self.latest:
+            raise SyncError("the sync was given up", phase, self._id)
+        if update_id > self.latest and self._running is not None:
+            self._running.cancel()
+        if self.staging is not None:
+            self.staging.cancel()
+        self.latest, self.staging = update_id, None
+
+    @contextlib.asynccontextmanager
+    async def step(self, update_id: UpdateId, phase: str) -> AsyncIterator[None]:
+        self.supersede(update_id, phase)
+        async with self.lock:
+            self.supersede(update_id, phase)
+            self._running, self.busy = asyncio.current_task(), True
+            try:
+                yield
+            except asyncio.CancelledError:
+                raise SyncError("the sync was given up", phase, self._id) from None
+            finally:
+                self._running, self.busy = None, False
+
+
 class EngineUpdater:
-    """Runs the coordinator's steps on one engine, one at a time, and pauses and resumes its core."""
+    """Runs the controller's steps on one engine: those of a sync, those of a restore, and users' pauses."""
 
     def __init__(
         self,
@@ -53,80 +85,49 @@ class EngineUpdater:
         engine_id: str,
         timeout_s: float,
     ) -> None:
-        self.committed = Committed()
-        """The last version that it served. A controller that has lost its state learns it again from this."""
-        self.weights_valid = False
-        """False at first too, until the controller has confirmed that the checkpoint is what to serve."""
-        self.pause, self.update_id = Pause(), UpdateId()
-        self.busy = False
-        """A step of a sync is running, under its own deadline."""
-        self.read_back_failures = 0
-        self.read_back_error: str | None = None
-        """Why the weights that it last loaded failed read-back, if they did."""
-        self._core, self._loader, self._gate, self._kept_copy = core, loader, gate, kept_copy
-        self._reading_back: asyncio.Task[None] | None = None
-        self._adapters, self._id, self._timeout_s = adapters, engine_id, timeout_s
-        self._memory: Literal["none", "weights", "all"] = "all"
-        self._slept = 0
-        """The `sleep` of the last pause that it freed its memory for."""
-        self._away = False
-        """The weights have been off the device since their last read-back."""
-        self._loaded: str | None = ""
-        """The key of the push that the model holds: empty for the checkpoint, None for a mixture."""
-        self._staging: asyncio.Task[Any] | None = None
-        self._paused_at: float | None = None
-        self._held_in: UpdateId | None = None
+        self.weights, self.order = EngineWeights(), StepOrder(engine_id)
+        self.pause = PauseControl(core, loader, self.weights, timeout_s)
+        self.read_back = ReadBackGuard(core, loader, gate, self.weights, self.pause, engine_id)
+        self._core, self._loader, self._adapters = core, loader, adapters
+        self._kept_copy, self._id = kept_copy, engine_id
+        self._held: _Hold | None = None
         self._recomputed_total = 0
         self._recomputing = False
         """The last update cleared running requests' KV, and they may not have it back yet."""
-        self._step_task: asyncio.Task[Any] | None = None
-        self._step_lock, self._pause_lock = asyncio.Lock(), asyncio.Lock()
 
     @property
     def version(self) -> int:
-        return self.committed.version
-
-    @property
-    def running(self) -> bool:
-        return self.weights_valid and not (self.pause.paused or self.pause.sleep) and self._memory == "all"
+        return self.weights.committed.version
 
     async def set_pause(self, pause: Pause) -> None:
         """Pause, resume, sleep or wake for a user, unless a later request has already arrived."""
-        self.pause = max(self.pause, pause)
-        if self.pause.sleep != self._slept:
-            async with self._step_lock:
-                self.busy = True
+        self.pause.wanted = max(self.pause.wanted, pause)
+        if self.pause.must_sleep_or_wake:
+            async with self.order.lock:
+                self.order.busy = True
                 try:
-                    if self.pause.sleep != self._slept:
-                        await (self._sleep() if self.pause.sleep else self._wake())
+                    await self._sleep_or_wake()
                 finally:
-                    self.busy = False
-        await self._apply_pause()
-
-    async def await_read_back(self) -> None:
-        """Afterwards the gate is open, and `weights_valid` is false if the weights failed."""
-        if self._reading_back is not None:
-            await asyncio.shield(self._reading_back)
+                    self.order.busy = False
+        await self.pause.apply()
 
     # The steps of a sync, in order.
 
-    async def catch_up(self) -> bool:
-        """Wait until each request that the last sync interrupted gets a token. Says whether any lacked one.
+    async def catch_up(self, adapter: str | None) -> bool:
+        """Wait until each request that the target's last sync interrupted gets a token. Says whether any lacked one.
 
         It has no deadline of its own: an engine that stops making progress is replaced.
         """
         waited = False
-        while self._recomputing and self.running:
-            self._recomputing = bool((await self._core.stats())["recomputing"])
-            if self._recomputing:
-                waited = True
-                await asyncio.sleep(_CATCH_UP_POLL_S)
+        while self.pause.running and await self._is_recomputing(adapter):
+            waited = True
+            await asyncio.sleep(_CATCH_UP_POLL_S)
         return waited
 
     async def take_weights(self, update_id: UpdateId) -> None:
         """While asleep: get the memory for a direct push."""
         async with self._step(update_id, "check"):
-            await self._take_weights()
+            await self.pause.take_weights()
 
     async def join(self, update_id: UpdateId, invitation: dict[str, Any]) -> None:
         async with self._step(update_id, "join"):
@@ -134,11 +135,12 @@ class EngineUpdater:
 
     async def stage(self, update_id: UpdateId, key: str) -> None:
         """Staged mode: see the weights arrive in spare memory, while the engine decodes. Any later step ends it."""
-        self._supersede_earlier(update_id, "transfer")
-        if self._held_in != update_id:  # or else its commit has overtaken it
-            self._staging = asyncio.ensure_future(self._loader.stage(key))
-            with contextlib.suppress(asyncio.CancelledError):
-                await self._staging
+        self.order.supersede(update_id, "transfer")
+        if self._held is not None and self._held.update_id == update_id:
+            return  # its commit has overtaken it
+        self.order.staging = asyncio.ensure_future(self._loader.stage(key))
+        with contextlib.suppress(asyncio.CancelledError):
+            await self.order.staging
 
     async def receive(self, update_id: UpdateId, key: str, clear_cache: bool) -> None:
         """Direct mode: pause and load from the wire. The engine stays paused until `commit` or `restore`."""
@@ -158,37 +160,39 @@ class EngineUpdater:
     # The steps of a restore, in order.
 
     async def restore(self, update_id: UpdateId, target: Committed) -> bool:
-        """Give up any sync in progress, and serve `target` if that needs no help. Returns `weights_valid`."""
+        """Give up any sync in progress, and serve `target` if that needs no help. Says whether it does."""
         self._refuse_older(target, "restore")
         async with self._step(update_id, "restore"):
             self._refuse_older(target, "restore")
-            await self.await_read_back()
+            await self.read_back.wait()
             key, manifest = target.key, target.manifest
-            # A direct push or a delta that failed read-back has left nothing sound to load a second time.
-            done = self._loaded == key or (self.read_back_error is not None and self.committed.key == key)
+            # A direct push or a delta that failed read-back has left nothing valid to load a second time.
+            done = self.weights.key == key or (
+                self.read_back.error is not None and self.weights.committed.key == key
+            )
             if manifest is not None and not done and await self._loader.holds(key, manifest):
                 await self._load(key, True, lambda: self._loader.load(key, target.version))
             await self._loader.leave()
-            if self.weights_valid and self.version == target.version:
+            if self.weights.valid and self.version == target.version:
                 return True
             await self._hold(clear_cache=self.version != target.version)
-            if self._loaded == key:
+            if self.weights.key == key:
                 await self._release(target)
-                await self.await_read_back()
-            if not self.weights_valid and manifest is None:
+                await self.read_back.wait()
+            if not self.weights.valid and manifest is None:
                 self._core.check_checkpoint()
                 await self._refill(target, self._loader.load_checkpoint)
-            return self.weights_valid
+            return self.weights.valid
 
     async def send_to_peer(
         self, version: int, key: str, host: str, bucket_bytes: int, timeout_s: float
     ) -> Any:
         """Offer the weights to another engine, and go on serving. Returns what `load_from_peer` needs."""
-        if not self.weights_valid or self.version != version:
+        if not self.weights.valid or self.version != version:
             raise SyncError(f"it does not hold version {version}", "restore", self._id)
-        if self.pause.sleep or self._memory != "all":
-            async with self._step_lock:
-                await self._take_weights()
+        if not self.pause.awake:
+            async with self.order.lock:
+                await self.pause.take_weights()
                 return await self._loader.send_to_peer(key, host, bucket_bytes, timeout_s)
         return await self._loader.send_to_peer(key, host, bucket_bytes, timeout_s)
 
@@ -220,125 +224,66 @@ class EngineUpdater:
         await self._load(target.key, True, load)
         await self._loader.leave()
         await self._release(target)
-        await self.await_read_back()
-        if not self.weights_valid:  # the source was sound, so the fault is in this engine
-            raise SyncError(self.read_back_error or self._core.death(), "load", self._id)
+        await self.read_back.wait()
+        if not self.weights.valid:  # the source was right, so the fault is in this engine
+            raise SyncError(self.read_back.error or self._core.death(), "load", self._id)
 
-    async def _sleep(self) -> None:
-        self._slept = self.pause.sleep
-        await self.await_read_back()
-        async with (
-            self._pause_lock
-        ):  # also if it seems to hold nothing, since a cancelled step may have taken some
-            self._memory, self._away = "none", True
-            await self._within_deadline(self._core.pause(True))
-        await self._loader.free_memory()
+    async def _is_recomputing(self, adapter: str | None) -> bool:
+        if adapter is not None:
+            return await self._adapters.is_recomputing(adapter)
+        if self._recomputing:
+            self._recomputing = bool((await self._core.stats())["recomputing"])
+        return self._recomputing
 
-    async def _take_weights(self) -> None:
-        if self._memory == "none":
-            await self._loader.take_memory(False)
-            self._memory = "weights"
-
-    async def _wake(self) -> None:
-        await self.await_read_back()
-        try:
-            await self._loader.take_memory(True)
-        except NoMemory:
-            self._memory, self._away = "none", True
-            raise
-        self._memory = "weights"
-        if self._away and self.weights_valid:
-            await self._release(self.committed)  # which reads the weights back
-        self._memory, self._slept = "all", 0
+    async def _sleep_or_wake(self) -> None:
+        await self.read_back.wait()
+        if not self.pause.must_sleep_or_wake:
+            return
+        if self.pause.wanted.sleep:
+            await self.pause.sleep()
+        else:
+            await self.pause.wake(lambda: self._release(self.weights.committed))
 
     async def _load(self, key: str | None, clear_cache: bool, load: Callable[[], Awaitable[None]]) -> None:
-        await self._take_weights()
+        await self.pause.take_weights()
         await self._hold(clear_cache)
-        self._loaded = None
+        self.weights.key = None
         await load()
-        self._loaded = key
+        self.weights.key = key
 
     async def _hold(self, clear_cache: bool) -> None:
-        await self.await_read_back()
-        self.weights_valid = False
-        async with self._pause_lock:
-            # This is needed under a user's pause too, since that pause cleared nothing.
-            await self._within_deadline(self._core.pause(clear_cache))
-        if self._held_in != self.update_id:  # a direct push holds it twice
-            self._held_in, self._paused_at = self.update_id, time.perf_counter()
+        await self.read_back.wait()
+        self.weights.valid = False
+        await self.pause.pause(clear_cache)
+        if self._held is None or self._held.update_id != self.order.latest:  # a direct push holds it twice
+            self._held = _Hold(self.order.latest, time.perf_counter())
 
     async def _release(self, target: Committed) -> CommitResult:
-        core, version = self._core, target.version
-        await self._take_weights()
+        """Serve what is loaded as `target`. Its tokens are delivered once it has been read back."""
+        core, version, weights = self._core, target.version, self.weights
+        await self.pause.take_weights()
         await self._adapters.rebase(target)
         calls = asyncio.gather(core.set_version(version), core.stats(), self._loader.begin_read_back(version))
-        _, stats, _ = await self._within_deadline(calls)
+        _, stats, _ = await self.pause.within_deadline(calls)
         total = stats["recomputed_tokens"] - self._adapters.recomputed_tokens
         recomputed, self._recomputed_total = total - self._recomputed_total, total
-        self._recomputing, self._away = bool(stats["recomputing"]), False
-        self._gate.close()
-        self.committed, self.weights_valid, self.read_back_error = target, True, None
-        self._reading_back = asyncio.create_task(self._read_back(target))
-        await self._apply_pause()
-        return CommitResult(time.perf_counter() - (self._paused_at or time.perf_counter()), recomputed)
-
-    async def _read_back(self, target: Committed) -> None:
-        try:
-            digest = await self._within_deadline(self._loader.read_back(target.manifest))
-        except Exception as error:  # noqa: BLE001 - weights that were not seen to be right are not served
-            self.weights_valid, self._loaded = False, None
-            if not self._core.dead:  # or else its samples fail over, and the gate never opens
-                await self._withdraw(target.version, error)
-        else:
-            self._gate.open(target.version, digest)
-
-    async def _withdraw(self, version: int, error: Exception) -> None:
-        cause = f"{error.peer}: {error.cause}" if isinstance(error, SyncError) else one_line(error)
-        self.read_back_error = f"version {version} failed read-back: {cause}"
-        self.read_back_failures += 1
-        log.error("%s: %s", self._id, self.read_back_error)
-        with contextlib.suppress(Exception):  # if the core cannot be paused, the gate stays closed
-            async with self._pause_lock:
-                await self._within_deadline(self._core.pause(True))
-            self._gate.discard()
-
-    async def _apply_pause(self) -> None:
-        async with self._pause_lock:
-            if self.weights_valid:
-                await self._within_deadline(self._core.resume() if self.running else self._core.pause(False))
-
-    async def _within_deadline(self, call: Awaitable[T]) -> T:
-        # vLLM's client fails on the reply to a cancelled call, so the call itself is left to finish.
-        try:
-            return await wait_awake(asyncio.shield(call), self._timeout_s)
-        except TimeoutError:
-            raise RolloutError(f"its engine core did not answer within {self._timeout_s:g} s") from None
-
-    def _supersede_earlier(self, update_id: UpdateId, phase: str) -> None:
-        if update_id < self.update_id:
-            raise SyncError("the sync was given up", phase, self._id)
-        if update_id > self.update_id and self._step_task is not None:
-            self._step_task.cancel()
-        if self._staging is not None:
-            self._staging.cancel()
-        self.update_id, self._staging = update_id, None
+        self._recomputing = bool(stats["recomputing"])
+        weights.committed, weights.valid, weights.offloaded = target, True, False
+        self.read_back.start(target)
+        await self.pause.apply()
+        paused_s = 0.0 if self._held is None else time.perf_counter() - self._held.since
+        return CommitResult(paused_s, recomputed)
 
     @contextlib.asynccontextmanager
     async def _step(self, update_id: UpdateId, phase: str) -> AsyncIterator[None]:
-        self._supersede_earlier(update_id, phase)
-        async with self._step_lock:
-            self._supersede_earlier(update_id, phase)
-            self._step_task, self.busy = asyncio.current_task(), True
+        async with self.order.step(update_id, phase):
             try:
                 yield
-                if phase == "restore" and self.pause.sleep:
-                    await self._sleep()
+                if phase == "restore" and self.pause.wanted.sleep:
+                    await self.read_back.wait()
+                    await self.pause.sleep()
             except SyncError:
                 raise
-            except asyncio.CancelledError:
-                raise SyncError("the sync was given up", phase, self._id) from None
             except Exception as error:  # noqa: BLE001 - the controller needs phase and peer, whatever broke
                 cause = self._core.death() if self._core.dead else one_line(error)
                 raise SyncError(cause, phase, self._id) from None
-            finally:
-                self._step_task, self.busy = None, False

@@ -12,12 +12,12 @@ import os
 from collections.abc import Callable
 from multiprocessing.process import BaseProcess
 from typing import Any
-from unittest import mock
 
 import msgspec
 import numpy as np
 from vllm.sampling_params import SamplingParams, StructuredOutputsParams
 
+from rollout.engine import vllm_patches
 from rollout.protocol.messages import Constraint
 
 
@@ -28,7 +28,7 @@ def forking_core() -> contextlib.AbstractContextManager[Any]:
     time, which is half of a CPU engine's start.
     """
     os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "fork")
-    return mock.patch("vllm.utils.system_utils.is_in_ray_actor", lambda: False)
+    return vllm_patches.IN_RAY_ACTOR.applied(lambda: False)
 
 
 def start_workers(config: Any) -> Callable[[], None]:
@@ -56,11 +56,11 @@ class EngineInternals:
 
         nothing = OutputProcessorOutput([], [])
 
-        def process_outputs(outputs: list[Any], *_: Any, weight_version: str) -> Any:
+        def process_outputs(outputs: list[Any], *_: Any, weight_version: str, **__: Any) -> Any:
             receive(outputs, weight_version)
             return nothing
 
-        self._llm.output_processor.process_outputs = process_outputs
+        vllm_patches.PROCESS_OUTPUTS.apply(process_outputs, self._llm.output_processor)
 
     def process_image(self, image: Any) -> Any:
         """vLLM's input for a prompt that has this image and nothing else."""

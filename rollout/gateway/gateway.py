@@ -13,13 +13,15 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 import ray
 import uvicorn
+from pydantic import Field, PositiveFloat
 
 from rollout.client.client import RolloutClient
-from rollout.common.plain import plain, unwrap
+from rollout.common.plain import unwrap
+from rollout.common.strict import check_arguments
 from rollout.common.tasks import ignore_result
 from rollout.errors import ConfigError, InputError, ServiceError
 from rollout.gateway.apis import Apis
@@ -32,6 +34,7 @@ from rollout.prompts.history import History, check_history
 from rollout.prompts.rows import Options
 from rollout.sampling import NEUTRAL, Sampling
 
+_Index = Annotated[int, Field(ge=0, lt=2**63)]
 _HEALTH_S = 1.0
 _BACKLOG = 4096
 _KEEP_ALIVE_S = 620
@@ -72,12 +75,14 @@ class Gateway:
 
         An image must be in its request, unless its URL leads to one of `image_hosts` or into `image_folder`.
         """
-        limits = {"max_sessions": max_sessions, "max_session_tokens": max_session_tokens}
-        for name, limit in (
-            limits | {"max_body_bytes": max_body_bytes, "idle_timeout_s": idle_timeout_s}
-        ).items():
-            if not isinstance(plain(limit), int | float) or not limit > 0:
-                raise ConfigError(f"{name} must be a number above 0, not {limit!r}")
+        check_arguments(
+            PositiveFloat,
+            ConfigError,
+            max_sessions=max_sessions,
+            max_session_tokens=max_session_tokens,
+            max_body_bytes=max_body_bytes,
+            idle_timeout_s=idle_timeout_s,
+        )
         if api_key is not None and not (
             api_key.isascii() and api_key.isprintable() and api_key.split() == [api_key]
         ):
@@ -123,9 +128,7 @@ class Gateway:
         The fields that are set in `sampling` fill those that a request leaves out.
         """
         check_history(history)
-        for name, index in (("prompt_index", prompt_index), ("sample_index", sample_index)):
-            if type(plain(index)) is not int or not 0 <= index < 2**63:
-                raise InputError(f"{name} must be an integer from 0 to 2**63 - 1, not {index!r:.80}")
+        check_arguments(_Index, prompt_index=prompt_index, sample_index=sample_index)
         if not isinstance(labels := unwrap({} if metadata is None else metadata), Mapping):
             raise InputError(f"metadata must be a mapping, not {type(metadata).__name__}")
         if not isinstance(sampling := sampling or NEUTRAL, Sampling):

@@ -21,6 +21,7 @@ from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
 from vllm.entrypoints.openai.responses.utils import construct_chat_messages_with_tool_call
 from vllm.lora.request import LoRARequest
 from vllm.renderers.online_renderer import OnlineRenderer
+from vllm.renderers.types import ChatTemplateConfig
 from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.tool_parsers.tool_strict_level import ToolStrictLevel
 
@@ -138,11 +139,12 @@ class Handlers:
         self._renderer = Renderer(config, tokenizer, codec, template, options, access)
         self._loop, engine = loop, FleetEngine(loop, self._renderer)
         self.models = OpenAIServingModels(engine, [BaseModelPath(name, names[0]) for name in names])
+        defaults = {name: value for name, value in options.items() if name != "chat_template"}
+        self._renderer.set_chat_template_config(
+            ChatTemplateConfig(options.get("chat_template"), "string", default_chat_template_kwargs=defaults)
+        )
         shared = {
             "request_logger": None,
-            "chat_template": options.get("chat_template"),
-            "chat_template_content_format": "string",
-            "default_chat_template_kwargs": {k: v for k, v in options.items() if k != "chat_template"},
             "enable_auto_tools": bool(self.tool_parser),
             "tool_parser": self.tool_parser,
             "reasoning_parser": self.reasoning_parser or "",

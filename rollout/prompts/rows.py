@@ -4,12 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
+
+from pydantic import Field
 
 from rollout.common.plain import KEYS, is_missing, is_ndarray, plain, unwrap
+from rollout.common.strict import check_arguments
 from rollout.errors import ConfigError, InputError
 from rollout.prompts.chat import as_settings, as_tools, is_message
 from rollout.sampling import Sampling
+
+_Priority = Annotated[int, Field(gt=-(2**31), lt=2**31)]
 
 
 @dataclass(frozen=True)
@@ -22,9 +27,8 @@ class Options:
 
     @classmethod
     def of(cls, tools: Any, chat_template_kwargs: Any, priority: Any) -> Options:
-        if type(priority := plain(priority)) is not int or abs(priority) >= 2**31:
-            raise InputError(f"priority must be an integer of 32 bits, not {priority!r}")
-        return cls(_template(tools, chat_template_kwargs), priority)
+        check_arguments(_Priority, priority=priority)
+        return cls(_template(tools, chat_template_kwargs), int(priority))
 
     def for_row(self, metadata: Mapping[str, Any]) -> dict[str, Any]:
         """The template's keywords. A row's own come first."""

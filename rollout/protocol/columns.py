@@ -9,16 +9,23 @@ from itertools import chain
 from operator import attrgetter
 from typing import Any
 
+from rollout.common.token_set import TokenSet
 from rollout.types import ENVIRONMENT_VERSION, Trajectory
 
 
 @dataclass(slots=True)
 class TokenColumns:
-    """Parallel sequences with one entry for each token. They are lists, or arrays where size matters.
+    """Parallel sequences with one entry for each token.
 
-    To add a column, add a field here and one of the same name to `Trajectory`, fill it in `VllmCore`, and
-    list it in `rollout.storage`. `typecode` is that of its array. `observed` is its value for a token that
-    an environment wrote.
+    To add a column, add a field here and one of the same name to `Trajectory`, fill it in `VllmCore.connect`, and
+    list it in `rollout.storage`. Give it to `TokenChunk` too, if it is to be streamed. There are two kinds:
+
+    - One of numbers, which every token has. It is a list, or an array of its `typecode` where size matters.
+      `observed` is its value for a token that an environment wrote.
+    - An optional one, which is empty unless a sample asked for it. `blank` makes the entry of a token that has none.
+
+    Routed experts are no column: they have a row for each position, prompt included, and a position can be routed
+    again. `RoutingLog` keeps them.
     """
 
     token_ids: MutableSequence[int] = field(metadata={"typecode": "i"})
@@ -26,6 +33,8 @@ class TokenColumns:
     """vLLM computes them in float32, so the array loses nothing."""
     versions: MutableSequence[int] = field(metadata={"typecode": "i", "observed": ENVIRONMENT_VERSION})
     untruncated_logprobs: MutableSequence[float] = field(metadata={"typecode": "f", "observed": 0.0})
+    top_logprobs: list[dict[int, float]] = field(default_factory=list, metadata={"blank": dict})
+    kept_ids: list[TokenSet] = field(default_factory=list, metadata={"blank": TokenSet})
 
     @classmethod
     def empty(cls) -> TokenColumns:
@@ -38,15 +47,15 @@ class TokenColumns:
 
     @classmethod
     def observed(cls, token_ids: Sequence[int]) -> TokenColumns:
-        """The columns of tokens that an environment wrote."""
+        """The columns of tokens that an environment wrote, as lists."""
         return cls(list(token_ids), *([value] * len(token_ids) for value in _OBSERVED))
 
     @classmethod
     def concatenate(cls, parts: Sequence[TokenColumns]) -> TokenColumns:
-        """All the parts, end to end, as arrays."""
-        by_column = list(zip(*map(_columns, parts), strict=True)) or [()] * len(NAMES)
+        """The numbers of all the parts, end to end, as arrays. The optional columns are left out."""
+        by_column = list(zip(*map(_numbers, parts), strict=True)) or [()] * len(_NUMBERS)
         sizes = list(map(len, by_column[0]))
-        for name, pieces in zip(NAMES[1:], by_column[1:], strict=True):
+        for name, pieces in zip(_NUMBERS[1:], by_column[1:], strict=True):
             if list(map(len, pieces)) != sizes:  # joining them would give a sample its neighbour's values
                 raise ValueError(f"token_ids and {name} differ in number")
         return cls(*map(_array, _TYPECODES, (list(chain.from_iterable(pieces)) for pieces in by_column)))
@@ -57,8 +66,19 @@ class TokenColumns:
     def __getitem__(self, part: slice) -> TokenColumns:
         return TokenColumns(*[column[part] for column in _columns(self)])
 
+    def optional(self) -> dict[str, list[Any]]:
+        """The optional columns that it has."""
+        return {name: values for name in _BLANKS if (values := getattr(self, name))}
+
     def extend(self, more: TokenColumns) -> None:
-        for column, values in zip(_columns(self), _columns(more)):  # noqa: B905 - `strict` is slow
+        """An optional column that only one of the two has gets blanks for the other's tokens."""
+        if any(_optional(self)) or any(_optional(more)):
+            for name, blank in _BLANKS.items():
+                ours, theirs = getattr(self, name), getattr(more, name)
+                if ours or theirs:
+                    ours += [blank() for _ in range(len(self) - len(ours))]
+                    ours += theirs or [blank() for _ in range(len(more))]
+        for column, values in zip(_numbers(self), _numbers(more)):  # noqa: B905 - `strict` is slow
             column.extend(values)
 
     def truncate(self, length: int) -> None:
@@ -74,8 +94,14 @@ class TokenColumns:
         return lists | {"versions": list(map(shared.get, self.versions))}
 
 
-NAMES = tuple(column.name for column in fields(TokenColumns))
-_TYPECODES: tuple[Any, ...] = tuple(column.metadata["typecode"] for column in fields(TokenColumns))
-_OBSERVED = tuple(column.metadata["observed"] for column in fields(TokenColumns)[1:])
-_array: Callable[..., MutableSequence[Any]] = array
-_columns: Callable[[Any], tuple[MutableSequence[Any], ...]] = attrgetter(*NAMES)
+_METADATA = {column.name: column.metadata for column in fields(TokenColumns)}
+NAMES = tuple(_METADATA)
+_NUMBERS = tuple(name for name in NAMES if "typecode" in _METADATA[name])
+_BLANKS = {name: _METADATA[name]["blank"] for name in NAMES if name not in _NUMBERS}
+_TYPECODES = tuple(_METADATA[name]["typecode"] for name in _NUMBERS)
+_OBSERVED = tuple(_METADATA[name]["observed"] for name in _NUMBERS[1:])
+_Getter = Callable[[Any], tuple[Any, ...]]
+_columns: _Getter = attrgetter(*NAMES)
+_numbers: _Getter = attrgetter(*_NUMBERS)
+_optional: _Getter = attrgetter(*_BLANKS)
+_array: Callable[..., Any] = array

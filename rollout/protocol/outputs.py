@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, TypedDict
 
 from rollout.protocol.columns import TokenColumns
@@ -25,9 +25,6 @@ class Note(TypedDict, total=False):
     """For the actor alone, on the first tokens under a version of an adapter: that version and its digest."""
     digest: tuple[int, str]
     """On a sample's first tokens of a version: that version, and the digest that the engine read back."""
-    top_logprobs: tuple[list[list[int]], list[list[float]]]
-    kept: list[bytes]
-    """These two have an entry for each token of the step, if the sample asked. A stop string may have cut some."""
     routed: list[Any]
     routing_shape: tuple[int, int, str]
     """As the scheduler gives them. `routed` grows to cover the whole segment."""
@@ -60,7 +57,8 @@ class OutputBatch(NamedTuple):
     token_hashes: array[int]
     columns: TokenColumns
     notes: dict[int, Note]
-    """By the segment's position."""
+    optional: dict[int, dict[str, list[Any]]]
+    """The optional columns. Both are by the segment's position."""
     active: int
     """Requests on the engine, from every client."""
 
@@ -72,6 +70,7 @@ class OutputBatch(NamedTuple):
             array("q", [segment.token_hash for segment in segments]),
             TokenColumns.concatenate([segment.columns for segment in segments]),
             {row: segment.note for row, segment in enumerate(segments) if segment.note is not None},
+            {row: some for row, segment in enumerate(segments) if (some := segment.columns.optional())},
             active,
         )
 
@@ -81,4 +80,7 @@ class OutputBatch(NamedTuple):
             zip(self.sample_ids, self.sizes, self.token_hashes, strict=True)
         ):
             start, end = end, end + size
-            yield Segment(sample_id, self.columns[start:end], self.notes.get(row), token_hash)
+            columns = self.columns[start:end]
+            if row in self.optional:
+                columns = replace(columns, **self.optional[row])
+            yield Segment(sample_id, columns, self.notes.get(row), token_hash)

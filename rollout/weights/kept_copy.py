@@ -28,7 +28,7 @@ class Prelude(NamedTuple):
     """What a file begins with, after the magic bytes and the format's number."""
 
     sharding: int
-    """The fingerprint of the shares that its schedule refers to."""
+    """The fingerprint of the sharding that its schedule refers to."""
     data_bytes: int
     schedule_bytes: int
     schedule_checksum: int
@@ -44,13 +44,13 @@ class Prelude(NamedTuple):
 
 
 def writes(
-    last_sent: memoryview, schedule: bytes, sharding: int, chunk_bytes: int
+    weights: memoryview, schedule: bytes, sharding: int, chunk_bytes: int
 ) -> Iterator[tuple[int, bytes | memoryview]]:
     """The offsets and bytes of one file, in the order in which they must be written."""
-    for first, data in ((DATA_START, last_sent), (DATA_START + len(last_sent), memoryview(schedule))):
+    for first, data in ((DATA_START, weights), (DATA_START + len(weights), memoryview(schedule))):
         for start in range(0, len(data), chunk_bytes):
             yield first + start, data[start : start + chunk_bytes]
-    prelude = Prelude(sharding, len(last_sent), len(schedule), xxhash.xxh3_64_intdigest(schedule))
+    prelude = Prelude(sharding, len(weights), len(schedule), xxhash.xxh3_64_intdigest(schedule))
     yield 0, _PRELUDE.pack(_MAGIC, FORMAT, *prelude)
 
 

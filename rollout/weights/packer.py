@@ -22,7 +22,10 @@ _MOST_CHANGED, _MOST_CHANGED_IN_A_ROUND = 1 / 12, 1 / 6
 
 
 class BucketPacker:
-    """If `keeps_last_sent`, it keeps all that it packs in host memory: the base of the next delta, and the kept copy."""
+    """Casts, packs and checksums one sender's rounds.
+
+    With `keeps_last_sent` it keeps them in host memory, as the base of the next delta and for the kept copy.
+    """
 
     @torch.inference_mode(False)  # or only syncs in that mode could write to its buffers
     def __init__(

@@ -225,5 +225,6 @@ class WeightSender:
         if not len(wrong := np.flatnonzero(theirs != sums)):
             return None
         target_slice = self._sharding.target_slices[wrong[0]]
-        cause = f"{self._sharding.specs[target_slice.tensor].name} does not match its checksum: it was damaged on the way"
+        name = self._sharding.specs[target_slice.tensor].name
+        cause = f"{name} does not match its checksum: it was damaged on the way"
         return SyncError(cause, "verify", f"{engine} rank {target_slice.rank}")

@@ -15,6 +15,7 @@ from vllm.v1.core.sched.scheduler import Scheduler
 from vllm.v1.engine import EngineCoreOutputs
 from vllm.v1.request import Request, RequestStatus
 
+from scheduler_ext import patches
 from scheduler_ext.drills import worker
 from scheduler_ext.ledger.steps import LedgerFinding
 from scheduler_ext.protocol import ALL, FAULTS
@@ -55,7 +56,7 @@ class _Faults(Scheduler):
         self._armed, self._max_victims, self._core = name, victims, core
         self._to_drop.clear()
         if name == "early-stamp":
-            core._attach_weight_version = partial(self._stamp_early, core.get_weight_version())
+            patches.ATTACH_VERSION.apply(partial(self._stamp_early, core.get_weight_version()), core)
 
     def _fires(self, name: str, request: Request) -> bool:
         """Return whether fault `name` hits this request, and record it. It must be armed and under its limit."""
@@ -118,7 +119,9 @@ class _Faults(Scheduler):
         ready = super()._handle_blocked_waiting_request(request)
         if compiling and ready:
             grammar = request.structured_output_request.grammar.inner
-            grammar.rollback = partial(self._rollback, request, grammar, grammar.rollback)
+            patches.ROLL_BACK_GRAMMAR.apply(
+                partial(self._rollback, request, grammar, grammar.rollback), grammar
+            )
         return ready
 
     def _rollback(self, request: Request, grammar: Any, rollback: Callable[[int], None], count: int) -> None:

@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+from scheduler_ext import patches
+
 
 class _CountsByRow:
     """Keeps a hybrid model's accepted counts by batch row, and not by request, as vLLM once did.
@@ -19,7 +21,8 @@ class _CountsByRow:
         self.most, self.hit = 0, list[str]()
         self._state, self._counts = state, list[int]()
         self._before, self._after = state.preprocess_state, state.postprocess_state
-        state.preprocess_state, state.postprocess_state = self._read, self._keep
+        patches.PREPROCESS_STATE.apply(self._read, state)
+        patches.POSTPROCESS_STATE.apply(self._keep, state)
 
     def _keep(self, slots: torch.Tensor, *args: Any, **kwargs: Any) -> None:
         self._after(slots, *args, **kwargs)

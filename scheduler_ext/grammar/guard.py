@@ -227,8 +227,6 @@ class GrammarGuards:
             return None
         keep = max(len(output.new_token_ids) - guard.refused, 0)
         output.new_token_ids = output.new_token_ids[:keep]
-        if output.new_logprobs is not None:
-            output.new_logprobs = output.new_logprobs.slice_request(0, keep) if keep else None
         if guard.out_of_time:
             self._budgets.ban(guard.budget)
         position = committed - guard.refused

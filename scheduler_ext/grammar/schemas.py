@@ -5,9 +5,12 @@ In a string with `minLength` or `maxLength`, xgrammar allows raw control charact
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import xgrammar
+
+from scheduler_ext import patches
 
 _LOOSE, _STRICT = r"[^\"\\\r\n]", r"[^\0-\x1f\"\\]"
 
@@ -35,10 +38,8 @@ class StrictCompiler:
         return self._compiler.compile_grammar(str(grammar).replace(_LOOSE, _STRICT))
 
 
+@functools.cache
 def install() -> None:
-    """Make vLLM compile with it. It has no extension point for that."""
-    from vllm.v1.structured_output.backend_xgrammar import XgrammarBackend
-
-    create = XgrammarBackend._create_compiler
-    if create.__module__ != __name__:
-        XgrammarBackend._create_compiler = staticmethod(lambda info: StrictCompiler(create(info)))
+    """Make vLLM compile with it."""
+    create = patches.CREATE_COMPILER.stock()
+    patches.CREATE_COMPILER.apply(staticmethod(lambda info: StrictCompiler(create(info))))

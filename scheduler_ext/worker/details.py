@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
+from scheduler_ext import patches
 from scheduler_ext.protocol import KEPT, TOP_LOGPROBS, UNTRUNCATED, WANTED
 
 _ELEMENTS_AT_ONCE = 1 << 24
@@ -154,12 +155,13 @@ class DetailReader:
         self._reading: _Reading | None = None
         self._details: Details | None = None
         self._sample, self._add_request = runner.sample, runner.sampler.add_request
-        runner.sample, runner.sampler.add_request = self._sample_and_read, self._add
-        self._watch(runner.structured_outputs_worker, "apply_grammar_bitmask")
-        self._watch(runner.sampler, "sample", processed=1)
+        patches.RUNNER_SAMPLE.apply(self._sample_and_read, runner)
+        patches.ADD_REQUEST.apply(self._add, runner.sampler)
+        self._watch(patches.APPLY_GRAMMAR, runner.structured_outputs_worker)
+        self._watch(patches.SAMPLE, runner.sampler, processed=1)
         if (rejection := getattr(runner, "rejection_sampler", None)) is not None:
-            self._watch(rejection, "_verify_in_chunks")
-            self._watch(rejection, "_verify", processed=0)
+            self._watch(patches.VERIFY_DRAFTS, rejection)
+            self._watch(patches.VERIFY_CHUNK, rejection, processed=0)
 
     def take(self) -> Details | None:
         """Those of the step that was just sampled."""
@@ -181,9 +183,9 @@ class DetailReader:
         self._reading = None
         return result
 
-    def _watch(self, owner: Any, name: str, processed: int | None = None) -> None:
+    def _watch(self, patch: patches.Patch, owner: Any, processed: int | None = None) -> None:
         """The method takes the logits first. `processed` is where its result has those that were sampled from."""
-        method: Callable[..., Any] = getattr(owner, name)
+        method: Callable[..., Any] = patch.stock(owner)
 
         def watched(logits: Tensor, *args: Any, **kwargs: Any) -> Any:
             if (reading := self._reading) is not None:
@@ -193,4 +195,4 @@ class DetailReader:
                 reading.read_processed(result[processed])
             return result
 
-        setattr(owner, name, watched)
+        patch.apply(watched, owner)

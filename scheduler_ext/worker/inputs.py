@@ -11,6 +11,7 @@ from torch import Tensor
 from vllm.distributed import get_pp_group, get_tp_group
 from vllm.v1.outputs import ModelRunnerOutput
 
+from scheduler_ext import patches
 from scheduler_ext.ledger.steps import Inputs
 from scheduler_ext.protocol import NO_VERSION
 from scheduler_ext.worker.details import DetailReader, Details
@@ -79,7 +80,7 @@ class RecordedOutput(ModelRunnerOutput):
     """The experts and the KV slot of each token that was fed."""
 
 
-def testify(
+def with_record(
     output: ModelRunnerOutput,
     inputs: Inputs,
     details: Details | None = None,
@@ -106,7 +107,7 @@ class _CountReader:
 
     def __init__(self, state: Any) -> None:
         self._state, self._preprocess, self._before = state, state.preprocess_state, None
-        state.preprocess_state = self._watch
+        patches.PREPROCESS_STATE.apply(self._watch, state)
 
     def take(self, batch: Any) -> torch.Tensor:
         after, before, self._before = self._read(batch), self._before, None
@@ -136,9 +137,8 @@ class InputRecorder:
 
         `adapters` gives the version of the adapter that each of some tokens of the step went through.
         """
-        answers = (
-            runner.is_last_pp_rank and get_tp_group().is_first_rank
-        )  # vLLM drops the other ranks' outputs
+        # vLLM drops the other ranks' outputs.
+        answers = runner.is_last_pp_rank and get_tp_group().is_first_rank
         sample_tokens, reader = runner.sample_tokens, DetailReader(runner) if answers else None
         counts = _CountReader(runner.model_state) if counts_drafts(runner.vllm_config) else None
         group = whole_context_group(runner.kv_cache_config) if routers else None
@@ -175,9 +175,11 @@ class InputRecorder:
                 routing = _to_host(seen.experts, runner.block_tables.slot_mappings[group, : batch.num_tokens])
             output = sample_tokens(*args, **kwargs)
             if isinstance(output, ModelRunnerOutput):
-                return testify(output, inputs, reader.take(), routing)
+                return with_record(output, inputs, reader.take(), routing)
             # On a GPU it is wrapped, until its tokens have been copied.
-            output.model_runner_output = testify(output.model_runner_output, inputs, reader.take(), routing)
+            output.model_runner_output = with_record(
+                output.model_runner_output, inputs, reader.take(), routing
+            )
             return output
 
-        runner.sample_tokens = recorded
+        patches.SAMPLE_TOKENS.apply(recorded, runner)

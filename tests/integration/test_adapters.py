@@ -12,6 +12,7 @@ from pathlib import Path
 import openai
 import peft
 import pytest
+import ray
 import torch
 from typer.testing import CliRunner
 
@@ -21,6 +22,8 @@ from rollout.cli import build
 from rollout.client.client import service_info
 from rollout.gateway import Gateway
 from rollout.types import Resume
+from rollout.weights.adapter_format import _MAGIC
+from rollout.weights.kept_copy import DATA_START
 from tests import hybrids, tiny, trainer_process, trainers
 from tests.rig import LONG, Rig, fresh_model, prompts
 from tests.waiting import until
@@ -47,7 +50,9 @@ def logprobs_of(model, sample):
 def kept_files(rig):
     launch = service_info(rig.client).launch
     folder = Path(launch.config.sync.keep_dir or tempfile.gettempdir(), f"rollout-{launch.service_id}")
-    return sorted(folder.glob("*.adapter"))
+    return sorted(
+        path for path in folder.glob("*.weights") if path.read_bytes()[DATA_START:].startswith(_MAGIC)
+    )
 
 
 def test_adapters_and_the_base_serve_in_one_batch_as_peft_computes_them(small_team):
@@ -335,15 +340,20 @@ def test_a_damaged_push_is_refused_and_the_last_one_serves(small_team, monkeypat
 
 
 @pytest.mark.slow
-def test_a_repeated_push_that_its_only_engine_dies_in_is_served_from_the_kept_copy(ray_cluster, tiny_folder):
+def test_a_push_that_its_only_engine_dies_in_is_served_from_the_kept_copy(ray_cluster, tiny_folder):
     with (
-        Rig(tiny_folder, name="unstaged-adapter", lora={}) as rig,
+        Rig(tiny_folder, name="cut-off-adapter", lora={}) as rig,
         concurrent.futures.ThreadPoolExecutor() as pool,
     ):
-        first, engine = rig.push("a"), rig.client.status().engines[0]
+        rig.push("a")
+        engine, controller = rig.client.status().engines[0], service_info(rig.client).controller.actor
+
+        def is_staging(actor):
+            return (sync := actor._coordinator._syncs["a"])._steps.keys() == {engine.id} and not sync.ended
+
         os.kill(engine.core_pid, signal.SIGSTOP)
         pushing = pool.submit(rig.push, "a")
-        until(lambda: rig.client.version > first.version)  # which a push that had to stage could not reach
+        until(lambda: ray.get(controller.__ray_call__.remote(is_staging)))
         os.kill(engine.core_pid, signal.SIGKILL)
         assert (second := pushing.result()).lost_engines == (engine.id,)
         samples = rig.client.generate(prompts(2), short("a"))
@@ -381,7 +391,7 @@ def test_an_adapter_with_no_copy_left_fails_its_samples_alone_until_it_is_pushed
         rig.push("kept")
         kept = kept_files(rig)
         rig.push("lost")
-        next(path for path in kept_files(rig) if path not in kept).unlink()
+        next(path for path in kept_files(rig) if path not in kept).write_bytes(b"")
         os.kill(rig.client.status().engines[0].pid, signal.SIGKILL)
         until(lambda: rig.client.status().restarts)
         meanwhile = rig.push("meanwhile")  # with no engine up

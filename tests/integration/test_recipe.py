@@ -17,6 +17,7 @@ from rollout import InputError, RolloutError, Sampling, load_trajectories, save_
 from rollout.alignment import audit
 from rollout.client.client import service_info
 from rollout.controller.actor import Controller
+from rollout.controller.coordinator import SyncCoordinator
 from rollout.protocol.messages import SyncRequest
 from tests import tiny
 from tests.rig import LONG, Rig, fresh_model, prompts
@@ -178,9 +179,11 @@ def test_a_score_under_weights_that_overflow_fails_alone(rig):
 
 def test_a_sync_that_fails_before_its_plan_holds_no_pin_back(rig):
     controller, version = service_info(rig.client).controller, rig.client.version
-    controller.call(Controller.attach, "bridge")
+    controller.coordinator.call(SyncCoordinator.attach, "bridge")
     with pytest.raises(RolloutError):
-        controller.call(Controller.begin, "bridge", SyncRequest("key", "staged", True, False, None, {}))
+        controller.coordinator.call(
+            SyncCoordinator.begin, "bridge", SyncRequest("key", "staged", True, False, None, {})
+        )
     with rig.client.pin_version() as pinned:
         assert pinned == version
 
@@ -205,7 +208,7 @@ def test_a_sync_waits_for_a_pin_and_engines_go_on(rig):
 
     def watched(method, *args, **kwargs):
         reply = start(method, *args, **kwargs)
-        if method is Controller.begin:
+        if method is Controller.coordinate and args[0] is SyncCoordinator.begin:
             reply.add_done_callback(lambda _: asked.set())
         return reply
 
@@ -225,7 +228,7 @@ def test_a_sync_waits_for_a_pin_and_engines_go_on(rig):
 
 
 def test_the_pin_of_a_client_that_died_ends(rig):
-    version = service_info(rig.client).controller.call(Controller.pin, "nobody renews this")
+    version = service_info(rig.client).controller.coordinator.call(SyncCoordinator.pin, "nobody renews this")
     assert rig.sync().version == version + 1
 
 

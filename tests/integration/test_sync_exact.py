@@ -146,7 +146,7 @@ def test_a_delta_against_the_wrong_base_falls_back_to_a_full_push(exact):
     model = nudge(original(), 2)
     with TrainerBridge(exact.client, model) as bridge:
         bridge.sync()
-        bridge._sync_client._weight_sender.base.sums[0] += 1
+        bridge._target.sync_client._weight_sender.base.sums[0] += 1
         nudge(model, 2)
         report = bridge.sync()
     assert not is_delta(report) and report.digest == exact.digest and exact.is_cold()

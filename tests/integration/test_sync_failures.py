@@ -12,6 +12,7 @@ import ray
 
 from rollout import SyncError, WeightsError
 from rollout.client.client import service_info
+from rollout.controller.state import BASE
 from rollout.weights.transports import rendezvous
 from tests import trainer_process, trainers
 from tests.rig import LONG, fresh_model, prompts
@@ -62,7 +63,7 @@ def sync_with(rig, mode, action):
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_the_trainer_stops_in_mid_push(rig, mode, fate):
     def has_failed(actor):
-        return actor._sync.outcome.done()
+        return actor._coordinator._syncs[BASE].outcome.done()
 
     process, controller = None, service_info(rig.client).controller
     try:

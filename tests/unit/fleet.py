@@ -20,10 +20,10 @@ from rollout import ServiceConfig, SyncError
 from rollout.cluster import ray_internals
 from rollout.common.tasks import ignore_result
 from rollout.controller import supervisor
+from rollout.controller.base_sync import BaseSync
 from rollout.controller.recovery import recover
 from rollout.controller.state import FleetState
 from rollout.controller.store import StateStore
-from rollout.controller.sync import Sync
 from rollout.engine.actor import EngineActor
 from rollout.engine.adapters import EngineAdapters
 from rollout.engine.follower import Followers
@@ -289,7 +289,7 @@ class Fleet:
         """Start a sync, as a bridge would. Its `bridge` is the task that has the outcome."""
         number = next(self._syncs)
         request = SyncRequest(f"bridge-{number}", mode, clear_cache, rolling, [None], self.endpoints, number)
-        sync = Sync(self.supervisor, request)
+        sync = BaseSync(self.supervisor, request)
         self.supervisor.tasks.spawn(sync.run())
         sync.bridge = asyncio.create_task(self._push(sync, manifest(number)))
         ignore_result(sync.bridge)

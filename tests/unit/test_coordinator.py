@@ -166,13 +166,13 @@ def test_an_engine_that_fails_the_commit_is_replaced_and_the_sync_stands(tmp_pat
 @both_modes
 def test_an_engine_that_the_commit_does_not_reach_at_first_still_gets_the_version(tmp_path, mode):
     async def script(fleet):
-        commit = fleet.supervisor.commit
+        decide = fleet.supervisor.decide
 
-        def commit_and_break_the_connection(committed):
-            commit(committed)
+        def commit_and_break_the_connection(change):
+            decide(change)
             fleet.handles["engine-0"].unreachable_calls = 4
 
-        fleet.supervisor.commit = commit_and_break_the_connection
+        fleet.supervisor.decide = commit_and_break_the_connection
         assert (await fleet.sync(mode)).lost_engines == []
         assert (fleet.core(0).version, fleet.state.last_failure) == (1, None)
 
@@ -185,7 +185,7 @@ def test_a_version_that_cannot_be_stored_is_never_served(tmp_path, mode):
         def refuse(_):
             raise ConnectionError("no GCS")
 
-        fleet.supervisor.commit = refuse
+        fleet.supervisor.decide = refuse
         with pytest.raises(SyncError, match="at the controller: ConnectionError: no GCS"):
             await fleet.sync(mode)
         await fleet.settled()

@@ -19,10 +19,9 @@ from rollout.engine.cpu import (
     engine_args,
     engine_env,
     layers,
-    patching,
     sampling,
 )
-from rollout.errors import ConfigError, ServiceError
+from rollout.errors import ConfigError
 
 quick = settings(derandomize=True, max_examples=40, deadline=None, database=None)
 # For each request: tokens already computed, and tokens in this step.
@@ -281,9 +280,3 @@ def test_activations(op, name):
     x, out = torch.linspace(-4, 4, 50), torch.empty(50)
     layers.OPS[op](out, x)
     torch.testing.assert_close(out, ACT2FN[name](x))
-
-
-@pytest.mark.parametrize("path", ["json.moved", "json.moved.dumps", "json:JSONEncoder.moved"])
-def test_a_name_that_an_upgrade_moved_is_reported(path):
-    with pytest.raises(ServiceError, match=path):
-        patching.replace({path: None})

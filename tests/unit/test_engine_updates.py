@@ -37,7 +37,7 @@ def test_a_resume_does_not_release_half_written_weights():
         core.hooks["receive"] = lambda: updater.set_pause(Pause(1, False))
         await updater.receive(SECOND, "key-2", True)
         await updater.set_pause(Pause(2, False))
-        assert core.paused and not updater.weights_valid
+        assert core.paused and not updater.weights.valid
         await updater.commit(SECOND, version(2), True)
         assert (core.paused, core.version) == (False, 2)
 
@@ -87,7 +87,7 @@ def test_an_engine_that_cannot_get_the_version_stops_serving_the_old_one_and_len
             await updater.load_from_peer(THIRD, version(2), "loan", "damaged")
         with pytest.raises(SyncError, match="does not hold version 1"):
             await updater.send_to_peer(1, "loan", "host", 64, 1)
-        assert core.paused and not updater.weights_valid
+        assert core.paused and not updater.weights.valid
 
     on_an_engine(script)
 
@@ -99,7 +99,7 @@ def test_an_engine_never_goes_back_a_version_or_serves_what_it_lacks():
         assert not core.paused
         with pytest.raises(SyncError, match="no longer holds"):
             await updater.commit(SECOND, version(2), True)
-        assert (core.paused, core.version, updater.committed) == (True, 1, version(1))
+        assert (core.paused, core.version, updater.weights.committed) == (True, 1, version(1))
 
     on_an_engine(script)
 
@@ -112,7 +112,7 @@ def test_a_commit_resumes_at_once_and_delivers_only_after_the_read_back():
         await updater.commit(SECOND, version(2), True)
         assert not core.paused and core.held == {new} and new not in core.ran
         read.set()
-        await updater.await_read_back()
+        await updater.read_back.wait()
         assert new in core.ran
 
     on_an_engine(script)
@@ -123,12 +123,12 @@ def test_weights_that_fail_read_back_deliver_nothing_and_are_loaded_from_elsewhe
         core.spoiled_loads = 1
         await updater.stage(SECOND, "key-2")
         await updater.commit(SECOND, version(2), True)
-        await updater.await_read_back()
-        assert core.paused and not updater.weights_valid
-        assert updater.read_back_error == "version 2 failed read-back: rank 0: w is not what was loaded"
+        await updater.read_back.wait()
+        assert core.paused and not updater.weights.valid
+        assert updater.read_back.error == "version 2 failed read-back: rank 0: w is not what was loaded"
         assert not await updater.restore(THIRD, version(2))
         await updater.load_from_peer(THIRD, version(2), "loan", manifest(2).digest)
-        assert (core.paused, updater.read_back_failures, updater.read_back_error) == (False, 1, None)
+        assert (core.paused, updater.read_back.failures, updater.read_back.error) == (False, 1, None)
 
     on_an_engine(script)
 
@@ -151,6 +151,6 @@ def test_version_0_is_read_back_too_and_loaded_again_if_it_fails():
             core, core, core, EngineAdapters(core, None, None, ""), kept_copy, "engine-0", 30
         )
         assert await updater.restore(FIRST, Committed())
-        assert (updater.read_back_failures, core.ran) == (1, {(0, "")})
+        assert (updater.read_back.failures, core.ran) == (1, {(0, "")})
 
     asyncio.run(main())

@@ -77,7 +77,7 @@ def test_the_store_keeps_only_the_committed_copy_and_knows_whether_it_is_complet
                 store.write(key, part, offset, data)
         if version != 3:  # that push fails
             committed = pushed
-        asyncio.run(store.keep_only(committed))
+        asyncio.run(store.keep_only({committed.key}))
         assert sorted(map(str, tmp_path.iterdir())) == committed.paths and store.fault(committed.key) is None
         assert (
             store.read(committed.key, 1, kept_copy.DATA_START) == bytes([committed.version]) * 9 + b"schedule"

@@ -2,12 +2,16 @@
 
 import ast
 import graphlib
+from collections import Counter
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 PACKAGES = ("scheduler_ext", "rollout", "trainer_bridge")
-"""Each may import those before it."""
-PLAYS_THE_TRAINER = {"rollout.cli.demo", "rollout.cli.operate", "rollout.cli.checks"}
+ORDER = """
+    scheduler_ext errors common sampling types config storage models protocol weights sources prompts cluster engine
+    controller client service rollout alignment gateway checks trainer_bridge cli __main__
+""".split()  # noqa: SIM905
+"""The packages, and the folders and modules of `rollout`. Each may import only those before it."""
 TREES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): (
         path,
@@ -38,12 +42,44 @@ def test_no_imports_form_a_circle():
     ) == set(TREES)
 
 
-def test_imports_run_from_the_bridge_to_the_service_to_the_scheduler():
-    def level(module):
-        return PACKAGES.index(module.partition(".")[0])
+def folder(module):
+    package, *rest = module.split(".")
+    return rest[0] if package == "rollout" and rest else package
 
-    upward = {module for module in TREES if any(level(other) > level(module) for other in imports(module))}
-    assert upward == PLAYS_THE_TRAINER
+
+def test_each_folder_imports_only_those_before_it():
+    upward = [
+        (module, other)
+        for module in TREES
+        for other in imports(module)
+        if ORDER.index(folder(other)) > ORDER.index(folder(module))
+    ]
+    assert upward == []
+
+
+def test_the_code_that_moves_weights_knows_neither_ray_nor_vllm():
+    def libraries(tree):
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                for name in (
+                    [node.module] if isinstance(node, ast.ImportFrom) else [a.name for a in node.names]
+                ):
+                    yield name.partition(".")[0]
+
+    used = {
+        name for module, (_, tree) in TREES.items() if folder(module) == "weights" for name in libraries(tree)
+    }
+    assert "torch" in used and not used & {"ray", "vllm"}
+
+
+def test_each_class_name_has_one_meaning():
+    names = Counter(
+        node.name.lstrip("_")
+        for _, tree in TREES.values()
+        for node in tree.body
+        if isinstance(node, ast.ClassDef)
+    )
+    assert [name for name, count in names.items() if count > 1] == []
 
 
 def test_each_class_has_a_docstring():

@@ -11,15 +11,15 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm.model_executor.kernels.linear import register_linear_kernel
-from vllm.model_executor.kernels.linear.scaled_mm.BlockScaledMMLinearKernel import (
-    Fp8BlockScaledMMLinearKernel,
+from vllm.model_executor.kernels.linear.fp8.block_base import (
+    Fp8BlockLinearKernel,
 )
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUExpertsFp8
 from vllm.platforms import PlatformEnum
 
 from rollout.models.fp8 import Fp8
 
-from . import layers
+from . import layers, patches
 
 
 def product(x: Tensor, values: Tensor, scales: Tensor, block: Any) -> Tensor:
@@ -29,7 +29,7 @@ def product(x: Tensor, values: Tensor, scales: Tensor, block: Any) -> Tensor:
     return torch.nn.functional.linear(rounded, Fp8(tuple(block)).dequantise(values, scales)).to(x.dtype)
 
 
-class Linear(Fp8BlockScaledMMLinearKernel):
+class Linear(Fp8BlockLinearKernel):
     """vLLM picks it, since its own for CPUs need another build."""
 
     apply_input_quant = False
@@ -65,4 +65,7 @@ class Experts(CPUExpertsFp8):
 
 
 register_linear_kernel(Linear, PlatformEnum.CPU, "fp8_block")
-REPLACEMENTS = {"vllm.model_executor.layers.fused_moe.experts.cpu_moe.CPUExpertsFp8": Experts}
+
+
+def install() -> None:
+    patches.FP8_EXPERTS.apply(Experts)

@@ -17,6 +17,8 @@ from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.utils.torch_utils import LayerNameType, _resolve_layer_name
 from vllm.v1.worker.mamba_utils import MambaSpecDecodeGPUContext
 
+from . import patches
+
 
 def attend(mixed_qkv: Tensor, b: Tensor, a: Tensor, core_attn_out: Tensor, layer_name: LayerNameType) -> None:
     """Stands in for vLLM's compiled op, so its signature is fixed."""
@@ -118,9 +120,7 @@ def _aligned_indices_here(context: Any, seq_lens: Tensor, num_reqs: int) -> Tens
     return _aligned_indices(context, seq_lens.as_subclass(_OnDevice), num_reqs)
 
 
-REPLACEMENTS = {
-    "vllm.model_executor.layers.mamba.ops.cpu.gdn_attention.cpu_gdn_attention_core": attend,
-    "vllm.v1.worker.mamba_utils:MambaSpecDecodeGPUContext.compute_aligned_state_indices": _aligned_indices_here,
-    # vLLM would pack a bfloat16 convolution's weight for a kernel that only its CPU build has.
-    "torch.cpu._is_avx512_bf16_supported": lambda: False,
-}
+def install() -> None:
+    patches.GATED_DELTA.apply(attend)
+    patches.STATE_INDICES.apply(_aligned_indices_here)
+    patches.HAS_BFLOAT16.apply(lambda: False)

@@ -11,7 +11,7 @@ from vllm.model_executor.models.qwen3_vl import pos_embed_interpolate_native
 from vllm.triton_utils.dispatcher import KernelOverride
 from vllm.v1.worker.gpu.sample import logprob
 
-from . import sampling
+from . import patches, sampling
 
 _patch_language = interpreter._patch_lang
 _patched_for: set[str] = set()
@@ -32,17 +32,10 @@ def _ranks(out: Tensor, logits: Tensor, _stride: int, tokens: Tensor, _vocab: in
     out.copy_(sampling.token_ranks(logits, tokens))
 
 
-_builder = interpreter.interpreter_builder
-REPLACEMENTS = {
-    "triton.runtime.interpreter._patch_lang": _patch_language_once,
-    # Overflow checks cost several operations for each one, and are reported only in debug mode.
-    "triton.runtime.interpreter:interpreter_builder.options": replace(
-        _builder.options, sanitize_overflow=False
-    ),
-    # The interpreter has no arithmetic in bfloat16.
-    "vllm.model_executor.models.qwen3_vl.triton_pos_embed_interpolate": pos_embed_interpolate_native,
-    # The interpreter cannot run this kernel.
-    "vllm.v1.sample.ops.topk_topp_sampler.apply_top_k_top_p_triton": sampling.top_k_top_p,
-    "vllm.v1.worker.gpu.sample.logprob.compute_token_logprobs": sampling.token_logprobs,
-    "vllm.v1.worker.gpu.sample.logprob._ranks_kernel": KernelOverride(logprob._ranks_kernel, _ranks),
-}
+def install() -> None:
+    patches.PATCH_LANGUAGE.apply(_patch_language_once)
+    patches.INTERPRETER_OPTIONS.apply(replace(patches.INTERPRETER_OPTIONS.stock(), sanitize_overflow=False))
+    patches.POSITION_EMBEDDING.apply(pos_embed_interpolate_native)
+    patches.TRITON_TOP_K_TOP_P.apply(sampling.top_k_top_p)
+    patches.TRITON_LOGPROBS.apply(sampling.token_logprobs)
+    patches.TRITON_RANKS.apply(KernelOverride(logprob._ranks_kernel, _ranks))

@@ -14,10 +14,9 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
-from vllm.v1.engine.core import EngineCore
-from vllm.v1.executor.uniproc_executor import UniProcExecutor
+from . import patches
 
-_call_worker, _post_step = UniProcExecutor.collective_rpc, EngineCore.post_step
+_call_worker, _post_step = patches.CALL_WORKER.stock(), patches.POST_STEP.stock()
 _queued: deque[_QueuedCall] = deque()
 
 
@@ -43,7 +42,7 @@ def _run_queued() -> None:
 
 
 def collective_rpc(
-    executor: UniProcExecutor,
+    executor: Any,
     method: Any,
     timeout: float | None = None,
     args: Any = (),
@@ -61,12 +60,11 @@ def collective_rpc(
     return launch
 
 
-def post_step(core: EngineCore, model_executed: bool) -> None:
+def post_step(core: Any, model_executed: bool) -> None:
     _run_queued()
     _post_step(core, model_executed)
 
 
-REPLACEMENTS = {
-    "vllm.v1.executor.uniproc_executor:UniProcExecutor.collective_rpc": collective_rpc,
-    "vllm.v1.engine.core:EngineCore.post_step": post_step,
-}
+def install() -> None:
+    patches.CALL_WORKER.apply(collective_rpc)
+    patches.POST_STEP.apply(post_step)

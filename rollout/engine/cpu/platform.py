@@ -9,8 +9,7 @@ import torch
 from vllm.platforms.cpu import CpuPlatform
 from vllm.platforms.interface import CpuArchEnum
 
-from . import RUNNER_VARIABLE, batch, layers, sampling, startup, support
-from .patching import replace
+from . import RUNNER_VARIABLE, batch, layers, patches, sampling, startup, support
 from .startup import START_METHOD
 
 startup.begin()
@@ -53,7 +52,7 @@ class RolloutCpuPlatform(CpuPlatform):
     def verify_quantization(cls, quant: str) -> None:
         support.refuse({f"quantisation ({quant})": quant != "fp8"})
         dtypes = staticmethod(lambda: [torch.bfloat16, torch.float16, torch.float32])
-        replace({"vllm.model_executor.layers.quantization.fp8:Fp8Config.get_supported_act_dtypes": dtypes})
+        patches.FP8_DTYPES.apply(dtypes)
 
     @classmethod
     def import_kernels(cls) -> None:
@@ -69,8 +68,7 @@ class RolloutCpuPlatform(CpuPlatform):
 
     @classmethod
     def pre_register_and_update(cls, parser: Any = None) -> None:
-        # vLLM inspects a new architecture in a fresh interpreter, only to keep CUDA out of this one.
-        replace({"vllm.model_executor.models.registry._run_in_subprocess": lambda inspect: inspect()})
+        patches.INSPECT_MODEL.apply(lambda inspect: inspect())
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:

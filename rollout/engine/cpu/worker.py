@@ -11,8 +11,7 @@ from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedE
 from vllm.platforms import current_platform
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from . import launches, layers, sampling, startup
-from .patching import replace
+from . import launches, layers, patches, sampling, startup
 from .support import refuse
 
 _apply_experts = CPUUnquantizedExperts.apply
@@ -26,35 +25,30 @@ def _apply_own_experts(
     _apply_experts(self, topk_ids=layers.own_experts(topk_ids, expert_map), expert_map=expert_map, **rest)
 
 
-REPLACEMENTS = {
-    # With AMX, vLLM would pack weights for kernels that only its CPU build has. torch still uses AMX itself.
-    "torch.cpu._is_amx_tile_supported": lambda: False,
-    "vllm.model_executor.layers.fused_moe.experts.cpu_moe:CPUUnquantizedExperts.apply": _apply_own_experts,
-    "vllm.model_executor.layers.utils.cpu_unquantized_gemm": lambda _layer, *args: layers.linear(*args),
-    "vllm.v1.sample.ops.topk_topp_sampler.apply_top_k_top_p_pytorch": sampling.top_k_top_p,
-    "vllm.v1.worker.cpu.logprob.compute_token_logprobs": sampling.token_logprobs,
-    "vllm.v1.worker.cpu.logprob._compute_token_ranks": sampling.token_ranks,
-}
-
-
 class RolloutCpuWorker(CPUWorker):
     """vLLM's CPU worker, with our functions patched in where vLLM has no extension point."""
 
     def init_device(self) -> None:
         self._sleep = Sleep()
-        replace(REPLACEMENTS | launches.REPLACEMENTS)
+        patches.HAS_AMX.apply(lambda: False)  # torch still uses AMX itself
+        patches.EXPERTS.apply(_apply_own_experts)
+        patches.LINEAR.apply(lambda _layer, *args: layers.linear(*args))
+        patches.TOP_K_TOP_P.apply(sampling.top_k_top_p)
+        patches.LOGPROBS.apply(sampling.token_logprobs)
+        patches.RANKS.apply(sampling.token_ranks)
+        launches.install()
         if not current_platform.uses_standalone_cpu_model_runner():
             from . import interpreter
 
-            replace(interpreter.REPLACEMENTS)
+            interpreter.install()
         if self.model_config.is_hybrid:
             from . import gated_delta
 
-            replace(gated_delta.REPLACEMENTS)
+            gated_delta.install()
         if self.model_config.quantization:
             from . import fp8
 
-            replace(fp8.REPLACEMENTS)
+            fp8.install()
         set_num_threads = torch.set_num_threads
         super().init_device()
         torch.set_num_threads = set_num_threads  # vLLM disables it to protect a binding that we do not make

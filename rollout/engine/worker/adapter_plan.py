@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from rollout.engine import vllm_patches
 from rollout.errors import WeightsError
 from rollout.weights import adapter_format, buffers
 from rollout.weights.adapter_format import factors_in
@@ -27,14 +28,12 @@ from rollout.weights.table import Table
 
 @functools.cache
 def leave_experts_alone() -> None:
-    """Adapters have no factors for experts. Slots for them would take gigabytes, and force a slower kernel."""
-    from vllm.lora import utils
+    """Adapters have no factors for experts."""
     from vllm.lora.layers import FusedMoEWithLoRA
-    from vllm.model_executor.layers.fused_moe import layer
 
-    utils._all_lora_classes = tuple(c for c in utils._all_lora_classes if not issubclass(c, FusedMoEWithLoRA))
-    stock = layer.FusedMoEConfig
-    layer.FusedMoEConfig = lambda **settings: stock(**settings | {"is_lora_enabled": False})
+    classes, config = vllm_patches.LORA_CLASSES.stock(), vllm_patches.MOE_CONFIG.stock()
+    vllm_patches.LORA_CLASSES.apply(tuple(each for each in classes if not issubclass(each, FusedMoEWithLoRA)))
+    vllm_patches.MOE_CONFIG.apply(lambda **settings: config(**settings | {"is_lora_enabled": False}))
 
 
 class LoraLayers:
@@ -84,9 +83,8 @@ class LoraLayers:
 
     def before_each_step(self, activate: Callable[[dict[str, int]], None]) -> None:
         """`activate` takes the place of vLLM's loading, and gets the number of each adapter by its name."""
-        assert callable(self._outer._apply_adapters)
-        self._outer._apply_adapters = lambda requests: activate(
-            {r.lora_name: r.lora_int_id for r in requests}
+        vllm_patches.APPLY_ADAPTERS.apply(
+            lambda requests: activate({r.lora_name: r.lora_int_id for r in requests}), self._outer
         )
 
 

@@ -7,6 +7,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
+from rollout.engine import vllm_patches
+
 if TYPE_CHECKING:  # the command line lists the faults, and starts without torch
     from torch import Tensor
 
@@ -24,10 +26,11 @@ class LoadDrill:
         self._worker, self._fault, self._finish = worker, fault, worker.finish_weight_update
         if fault == "load-does-nothing" or worker.rank == worker.vllm_config.parallel_config.world_size - 1:
             self._before = {name: weight.to("cpu", copy=True) for name, weight in self._parameters().items()}
-            worker.finish_weight_update = self._finish_and_strike
+            vllm_patches.FINISH_UPDATE.apply(self._finish_and_strike, worker)
 
     def disarm(self) -> None:
-        self._worker.finish_weight_update, self._before = self._finish, {}
+        vllm_patches.FINISH_UPDATE.apply(self._finish, self._worker)
+        self._before = {}
 
     def _parameters(self) -> dict[str, Tensor]:
         return {name: weight.data for name, weight in self._worker.get_model().named_parameters()}
@@ -57,10 +60,10 @@ class WakeDrill:
         self.fired = False
         self._worker, self._wake_up = worker, worker.wake_up
         if worker.rank == worker.vllm_config.parallel_config.world_size - 1:
-            worker.wake_up = self._run_out
+            vllm_patches.WAKE_UP.apply(self._run_out, worker)
 
     def disarm(self) -> None:
-        self._worker.wake_up = self._wake_up
+        vllm_patches.WAKE_UP.apply(self._wake_up, self._worker)
 
     def _run_out(self, tags: list[str]) -> None:
         self._wake_up(tags)

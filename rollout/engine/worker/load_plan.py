@@ -24,6 +24,7 @@ from vllm.model_executor.layers.fused_moe.oracle.unquantized import UnquantizedM
 from vllm.model_executor.model_loader.reload import finish_reload, plan_loads, start_reload
 from vllm.model_executor.model_loader.reload.direct import mark_loaded, reloads_directly
 
+from rollout.engine import vllm_patches
 from rollout.models.fp8 import DTYPE, SCALE
 from rollout.models.layout import DRAFT_PREFIX, TensorSpec
 from rollout.weights.parts import can_describe
@@ -155,9 +156,7 @@ class LoadPlan:
         """
         with contextlib.ExitStack() as stack:
             for module in self._experts:
-                stack.enter_context(
-                    mock.patch.object(module.quant_method, "process_weights_after_loading", _leave)
-                )
+                stack.enter_context(vllm_patches.PROCESS_EXPERTS.applied(_leave, module.quant_method))
                 for weight in module.parameters(recurse=False):
                     if getattr(weight, "fill_on_reload", False):  # its padding is still zero
                         stack.enter_context(mock.patch.object(weight, "fill_on_reload", False))
@@ -258,7 +257,7 @@ class LoadPlan:
         return [module for module in self._experts if planned[module] != _unpadded_size(module)]
 
     def _settle(self) -> None:
-        """A module keeps its layout only if none of its tensors comes from the host copy, in the checkpoint's layout."""
+        """A module keeps its layout only if no tensor of it comes from the host copy, which has the checkpoint's."""
         for module, names in list(self._experts.items()):
             if not names or not self.live.keys() >= set(names):
                 del self._experts[module]

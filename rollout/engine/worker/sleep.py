@@ -22,7 +22,10 @@ _KEEP_WEIGHTS_ON_THE_HOST = 1
 
 
 class Memory:
-    """`reserve` makes the space for syncs. Nothing may run on the device, or be about to, during a call."""
+    """One worker's device memory, through sleep and wake.
+
+    `reserve` makes the space for syncs. Nothing may run on the device, or be about to, during a call.
+    """
 
     def __init__(self, worker: Any, receiver: WeightReceiver, reserve: Callable[..., buffers.Space]) -> None:
         self._worker, self._receiver, self._reserve = worker, receiver, reserve
@@ -30,26 +33,21 @@ class Memory:
 
     def free(self) -> None:
         """A staging copy in a GPU's host memory stays, since it is in no trainer's way and is slow to pin."""
-        staging_buffer, nothing = (
-            self._receiver.space.staging_buffer,
-            torch.empty(0, dtype=torch.uint8, device=self._device),
-        )
-        staging_buffer = (
-            staging_buffer if staging_buffer is not None and staging_buffer.device != self._device else None
-        )
+        staging_buffer = self._receiver.space.staging_buffer
+        if staging_buffer is not None and staging_buffer.device == self._device:
+            staging_buffer = None
+        nothing = torch.empty(0, dtype=torch.uint8, device=self._device)
         self._receiver.space = buffers.Space((nothing, nothing), staging_buffer)
         if not self._asleep:
             self._asleep = True
-            with (
-                torch.inference_mode()
-            ):  # or the empty step that follows a cancel would write these to freed memory
+            # Or the empty step that follows a cancel would write these to freed memory.
+            with torch.inference_mode():
                 for _ in range(self._worker.parallel_config.pipeline_parallel_size):
                     self._worker.model_runner.update_pp_decode_requests()
             try:
                 self._worker.sleep(_KEEP_WEIGHTS_ON_THE_HOST)
-            except (
-                AssertionError
-            ) as error:  # its last check, which a trainer that allocates meanwhile can fail
+            except AssertionError as error:
+                # A trainer that allocates meanwhile can fail its last check.
                 if "Memory usage increased" not in str(error):
                     raise
 

@@ -24,7 +24,7 @@ from scheduler_ext import core_calls, notes, preemption
 from scheduler_ext.caches import CacheSalt, SharedPixels
 from scheduler_ext.expert_table import RoutingTable
 from scheduler_ext.grammar import schemas
-from scheduler_ext.grammar.guard import GrammarGuards
+from scheduler_ext.grammar.guards import GrammarGuards
 from scheduler_ext.ledger.accepted_counts import AcceptedCounts
 from scheduler_ext.ledger.adapter_versions import AdapterVersions, Versions
 from scheduler_ext.ledger.frames import Frames

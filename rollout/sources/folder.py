@@ -53,7 +53,7 @@ class CheckpointFolder:
         with _reading(self._path):
             # A link such as `latest` is followed once, so that all the shards come from one checkpoint.
             folder = Path(os.path.realpath(self._path))
-            reader = _ShardReader(_shards(folder))
+            reader = _FileReader(_shards(folder))
             stored = locate_tensors(folder, self._config(folder), self._layout)
         return [
             StoredWeight(name, _placeholder(spec), read=partial(reader.read, file, spec.name))
@@ -74,7 +74,7 @@ class CheckpointFolder:
         return config
 
 
-class _ShardReader:
+class _FileReader:
     """Reads tensors from the files as they were when it was made, and keeps one file open at a time."""
 
     def __init__(self, files: Sequence[Path]) -> None:

@@ -34,7 +34,7 @@ from rollout.weights.sharding import EngineSharding
 from rollout.weights.transports.rendezvous import RendezvousServer
 from rollout.weights.transports.sender import SenderGroups
 
-log = logging.getLogger(__name__)
+log = logging.getLogger("rollout.bridge")
 _WRITE_BYTES = 4 << 20
 
 

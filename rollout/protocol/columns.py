@@ -68,7 +68,11 @@ class TokenColumns:
 
     def optional(self) -> dict[str, list[Any]]:
         """The optional columns that it has."""
-        return {name: values for name in _BLANKS if (values := getattr(self, name))}
+        found = {name: values for name in _BLANKS if (values := getattr(self, name))}
+        for name, values in found.items():
+            if len(values) != len(self):
+                raise ValueError(f"token_ids and {name} differ in number")
+        return found
 
     def extend(self, more: TokenColumns) -> None:
         """An optional column that only one of the two has gets blanks for the other's tokens."""

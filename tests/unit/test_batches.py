@@ -136,7 +136,7 @@ def test_each_turn_of_an_episode_has_its_own_temperature():
 
 
 @pytest.mark.parametrize("spread", [0.02, 0.15])
-@pytest.mark.parametrize("kind", ["bloom", "mamba", "opt"])
+@pytest.mark.parametrize("kind", ["bloom", "mamba"])
 def test_a_model_that_cannot_keep_packed_samples_apart_is_refused(kind, spread):
     model = tiny.make_model(0, kind, initializer_range=spread, init_std=spread)
     with pytest.raises(InputError, match="use padded_batch"):

@@ -129,7 +129,7 @@ def test_the_ledger_names_the_first_token_whose_stamp_is_not_the_workers_version
 
 @quick
 @given(st.lists(st.integers(0, 10**5), min_size=2, max_size=40, unique=True), st.data())
-def test_tokens_without_a_receipt_must_match_their_seals(tokens, data):
+def test_tokens_without_a_receipt_must_match_their_hashes(tokens, data):
     at = data.draw(st.integers(1, len(tokens) - 1))
     assert sample_with([7, *tokens], 1).check_tokens({}) is None
     for damage in (
@@ -141,7 +141,7 @@ def test_tokens_without_a_receipt_must_match_their_seals(tokens, data):
         lambda s: setattr(s.request, "prompt_ids", [6]),
     ):
         damage(sample := sample_with([7, *tokens], 1))
-        assert "the scheduler sealed" in sample.check_tokens({}) and sample.ledger_index == 1
+        assert "the scheduler hashed" in sample.check_tokens({}) and sample.ledger_index == 1
 
 
 def test_two_engines_must_agree_on_a_versions_digest():

@@ -18,7 +18,7 @@ from rollout.sources import WeightSource, conversions
 from rollout.weights.sharding import EngineSharding
 from tests import trainers
 from tests.families import FAMILIES
-from trainer_bridge import bridge
+from trainer_bridge import base_model, bridge
 
 
 @pytest.fixture
@@ -84,10 +84,10 @@ def text_only(tmp_path, monkeypatch):
         fingerprint=checkpoint.fingerprint(old),
     )
     service = SimpleNamespace(
-        model=model, launch=SimpleNamespace(config=ServiceConfig(model=old)), controller=None
+        model=model, launch=SimpleNamespace(config=ServiceConfig(model=old)), controller=mock.Mock()
     )
     client = SimpleNamespace(_loop=SimpleNamespace(service=service))
-    monkeypatch.setattr(bridge, "SyncClient", mock.Mock())
+    monkeypatch.setattr(base_model, "SyncClient", mock.Mock())
     trainer = transformers.AutoModelForCausalLM.from_pretrained(new)
     return bridge.TrainerBridge(client, trainer), trainer, old, new
 

@@ -22,7 +22,8 @@ token_lists = st.lists(st.integers(0, 5), max_size=4)
 
 def test_the_protocol_and_the_decisions_load_neither_vllm_nor_the_service():
     modules = ", ".join(
-        f"scheduler_ext.{name}" for name in ("protocol", "ledger", "frames", "notes", "grammar")
+        f"scheduler_ext.{name}"
+        for name in ("protocol", "ledger.steps", "ledger.frames", "notes", "grammar.guard")
     )
     code = f"import sys, {modules}; assert not {{'vllm', 'torch', 'rollout'}} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", code], check=True)

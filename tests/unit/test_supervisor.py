@@ -62,7 +62,7 @@ def test_a_replacement_asks_a_peer_and_then_the_kept_copy_and_else_waits_for_a_s
         if "kept copy" in broken:
             fleet.supervisor.store.write(fleet.state.committed.key, 0, kept_copy.DATA_START, b"?")
         if "peer" in broken:
-            fleet.core(0).hooks["lend"] = refuse
+            fleet.core(0).hooks["send_to_peer"] = refuse
         fleet.kill("engine-1")
         if len(broken) == 2:
             await until(lambda: fleet.supervisor.top_up() or fleet.state.overdue(time.time() + 2, 1))

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from rollout import Sampling, Trajectory, load_trajectories, save_trajectories
 from rollout.client.sample import Sample
+from rollout.common.token_set import TokenSet
 from rollout.prompts.codec import Codec
 from rollout.protocol.columns import NAMES, TokenColumns
 from rollout.protocol.outputs import OutputBatch, Segment
@@ -90,9 +91,27 @@ def test_an_output_batch_gives_back_its_segments(runs):
 @pytest.mark.parametrize("name", NAMES[1:])
 def test_an_output_batch_refuses_a_column_that_would_shift(name):
     short, long = columns([(1, -1.0, 0)]), columns([(2, -2.0, 0)])
+    for each in (short, long):
+        each.top_logprobs, each.kept_ids = [{1: -1.0}], [TokenSet()]
     getattr(long, name).append(getattr(short, name).pop())
     with pytest.raises(ValueError, match=f"{name} differ in number"):
         OutputBatch.pack([Segment(0, short), Segment(1, long)], 0)
+
+
+@quick
+@given(st.lists(st.tuples(rows, st.booleans())))
+def test_an_optional_column_reaches_only_its_own_sample_and_is_padded_in_a_join(parts):
+    def tops(some, asked):
+        return [{token: logprob} for token, logprob, _ in some] if asked else []
+
+    sent = [dataclasses.replace(columns(some), top_logprobs=tops(some, asked)) for some, asked in parts]
+    batch = pickle.loads(pickle.dumps(OutputBatch.pack([Segment(0, each) for each in sent], 0)))
+    joined = TokenColumns.observed(())
+    for segment, each in zip(batch.segments(), sent, strict=True):
+        assert segment.columns.to_fields() == each.to_fields()
+        joined.extend(segment.columns)
+    padded = [top for some, asked in parts for top in tops(some, asked) or [{}] * len(some)]
+    assert (joined.top_logprobs, joined.kept_ids) == (padded if any(padded) else [], [])
 
 
 @quick

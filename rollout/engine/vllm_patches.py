@@ -30,8 +30,8 @@ MOE_CONFIG = Patch(
     "to keep the experts' fastest kernel on an engine that takes adapters",
 )
 APPLY_ADAPTERS = Patch(
-    "vllm.lora.worker_manager:WorkerLoRAManager._apply_adapters",
-    "adapter_requests",
+    "vllm.lora.worker_manager:LRUCacheWorkerLoRAManager._apply_adapters",
+    "lora_requests",
     "to load adapters from memory and read them back, where vLLM would look on disk",
 )
 PROCESS_EXPERTS = Patch(

@@ -49,7 +49,7 @@ def install(scratch):
     # vLLM would inspect each architecture in a fresh interpreter, which has no pretend driver.
     mock.patch("vllm.model_executor.models.registry._run_in_subprocess", lambda inspect: inspect()).start()
     _be_the_only_rank()
-    kernels = "vllm.model_executor.kernels.linear.scaled_mm.flashinfer"
+    kernels = "vllm.model_executor.kernels.linear.fp8.flashinfer"
     mock.patch(f"{kernels}._dynamic_flashinfer_deepgemm_blockscale_gemm_op", _fp8_product).start()
 
 

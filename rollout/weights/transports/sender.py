@@ -67,7 +67,9 @@ class SenderEndpoint:
         self._beat = self._posted = self._done = self._orders = 0
         self._opening: Future[None] | None = None
         self._flying: deque[dist.Work] = deque()
-        self._symptom: tuple[SyncError, float] | None = None
+        self._symptom: SyncError | None = None
+        self._silent_since: float | None = None
+        """The first news after the symptom. A rank that died before it can have no later heartbeat."""
         self._first_symptom: bytes | None = None
         self._progress: object = None
         self._deadline = 0.0
@@ -140,7 +142,9 @@ class SenderEndpoint:
         self._go, now = go is not None, time.monotonic()
         self._monitor.update(list(map(PeerReport.decode, reports)), now)
         if self._first_symptom and self._symptom is None:
-            self._symptom = monitor.decode_failure(self._first_symptom), now
+            self._symptom = monitor.decode_failure(self._first_symptom)
+        if self._symptom is not None and self._silent_since is None:
+            self._silent_since = now
         if verdict:
             self.fail(monitor.decode_failure(verdict))
 
@@ -170,9 +174,9 @@ class SenderEndpoint:
         behind = [rank for rank, report in enumerate(reports) if report.done < self._goal]
         if self._symptom is not None:
             # A broken connection names no peer. A moment of heartbeats shows the first sender who is gone.
-            if now - self._symptom[1] > (SILENT_S if self._leads else 3 * SILENT_S):
+            if now - (self._silent_since or now) > (SILENT_S if self._leads else 3 * SILENT_S):
                 first = (
-                    monitor.decode_failure(self._first_symptom) if self._first_symptom else self._symptom[0]
+                    monitor.decode_failure(self._first_symptom) if self._first_symptom else self._symptom
                 )
                 self._blame(f" ({first.cause})", first.peer)
         elif left := [rank for rank in behind if reports[rank].left]:
@@ -223,7 +227,7 @@ class SenderEndpoint:
     def _broke(self, error: Exception) -> None:
         if self._symptom is None:
             symptom = SyncError(plain_cause(error), self._phase, self._name)
-            self._symptom = symptom, time.monotonic()
+            self._symptom = symptom
             self._store.ask(offer={SYMPTOM: monitor.encode_failure(symptom)})
 
 

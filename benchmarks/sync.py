@@ -150,7 +150,7 @@ class _Bench:
         }
         runs = interleave(rivals, rounds)
 
-        def over(ours: str, theirs: str, figure: str) -> dict[str, Any]:
+        def over(ours: str, theirs: str, figure: str, **target: float) -> dict[str, Any]:
             """A rival with two settings of `clear_cache` gives two values a round."""
             sides = [[name for name in runs if name.startswith(side)] for side in (ours, theirs)]
             most = max(map(len, sides))
@@ -158,7 +158,7 @@ class _Bench:
                 [run[figure] for name in names * (most // len(names)) for run in runs[name]]
                 for names in sides
             ]
-            return ratio(*values)
+            return ratio(*values, **target)
 
         added = [
             (read["paused_s"] - unread["paused_s"]) / copy["paused_s"]
@@ -178,7 +178,7 @@ class _Bench:
                 name: {key: spread([r[key] for r in rs]) for key in rs[0]} for name, rs in runs.items()
             },
             "wait_over_recipe": over("staged", "recipe", "total_s"),
-            "idle_wait_over_raw": over("idle", "raw", "total_s"),
+            "idle_wait_over_raw": over("idle", "raw", "total_s", at_most=3),
             "staged_pause_over_recipe": over("staged", "recipe", "paused_s"),
             "staged_pause_over_one_copy": over("staged", "copy", "paused_s"),
             "read_back_adds_to_pause_in_copies": spread(added),

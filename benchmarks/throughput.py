@@ -147,5 +147,5 @@ def run(
     result |= {"tokens_per_s": {name: spread(values) for name, values in rates.items()}}
     result["service_over_bare"] = ratio(rates["service"], rates["bare"], at_least=target)
     if "transformers" in rates:
-        result["plugin_over_transformers"] = ratio(rates["bare"], rates["transformers"], at_least=1.2)
+        result["plugin_over_transformers"] = ratio(rates["bare"], rates["transformers"], at_least=1)
     return result

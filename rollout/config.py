@@ -292,11 +292,12 @@ class ServiceConfig(StrictModel):
             raise ValueError("a draft model or head cannot be synced with pipeline_parallel above 1")
         if self.colocate and self.trainer_gpus:
             raise ValueError("with colocate the trainer has the engines' GPUs, so leave trainer_gpus out")
-        for key, value in self.engine_args.items() if self.lora else ():
-            if "lora" in key and value and key not in _LORA_TUNING:
-                raise ValueError(
-                    f"engine_args.{key} is refused: adapters are set up by `lora` at the top level"
-                )
+        if self.lora:
+            for key, value in self.engine_args.items():
+                if "lora" in key and value and key not in _LORA_TUNING:
+                    raise ValueError(
+                        f"engine_args.{key} is refused: adapters are set up by `lora` at the top level"
+                    )
         if self.speculative and self.cpu_runner == "torch":
             raise ValueError("speculation needs cpu_runner 'triton' or 'auto'")
         overrides = self.engine_args.get("hf_overrides") or {}

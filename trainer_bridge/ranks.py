@@ -109,8 +109,7 @@ def _communicating() -> Iterator[None]:
 
 
 def _drain(stream: Named) -> None:
-    with contextlib.suppress(
-        RolloutError
-    ):  # every rank meets it at the same tensor, and the leader reports it
+    with contextlib.suppress(RolloutError):
+        # Every rank meets it at the same tensor, and the leader reports it.
         for _ in stream:
             pass

@@ -102,9 +102,8 @@ def diagnose(cases: Sequence[FailedSample], scorer: Scorer, noise: float) -> Non
     """Fill in each case's kind and detail. `noise` is the error that correct tokens stayed under."""
     budget = _CPU_BUDGET * (100 if scorer.on_gpu else 1) / scorer.parameters
     chosen: list[FailedSample] = []
-    for case in sorted(
-        cases, key=lambda case: case.alarm.certain
-    ):  # only a repair can confirm the uncertain ones
+    # Only a repair can confirm the uncertain ones, so they come first.
+    for case in sorted(cases, key=lambda case: case.alarm.certain):
         _describe(case, noise)
         budget -= 10 * (len(case.sample.prompt_ids) + case.index + case.window) + 2 * search_width(scorer)
         if len(chosen) < _MIN_CASES or (budget > 0 and len(chosen) < MAX_CASES):

@@ -105,9 +105,8 @@ def _changed_by_serving(model: nn.Module, dtype: str | None, quantised: bool) ->
         return {}
     try:
         weights = list_weights(model)
-    except (
-        WeightsError
-    ):  # no bridge could have sent it, so the user has made the engine's weights in another way
+    except WeightsError:
+        # No bridge could have sent it, so the user has made the engine's weights in another way.
         return {}
     return {
         id(weight.base): weight

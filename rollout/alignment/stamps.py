@@ -37,7 +37,9 @@ def wanted_digests(samples: Iterable[Trajectory]) -> dict[int, dict[str, str]]:
 def wrong_digest(sample: Trajectory, length: int, given: GivenDigests) -> Flaw | None:
     """The first token whose version has no digest in the trajectory, or another than the given weights have."""
     stamps = sample.versions[:length]
-    for version in dict.fromkeys(stamps) if sample.digests else ():
+    if not sample.digests:
+        return None
+    for version in dict.fromkeys(stamps):
         if version == ENVIRONMENT_VERSION:
             continue
         if (claimed := sample.digests.get(version)) is None:

@@ -95,10 +95,11 @@ def _endings(sample: Trajectory, context: int) -> Iterator[Flaw]:
 
     for start, end, sampling in spans(sample):
         stops = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else sample.eos_token_ids)}
-        for at in range(start + 1, min(end, count)) if stops else ():
-            if sample.token_ids[at - 1] in stops:
-                yield Flaw(at, "overrun", f"it goes on after stop token {sample.token_ids[at - 1]}")
-                break
+        if stops:
+            for at in range(start + 1, min(end, count)):
+                if sample.token_ids[at - 1] in stops:
+                    yield Flaw(at, "overrun", f"it goes on after stop token {sample.token_ids[at - 1]}")
+                    break
         # A trajectory that was put together by hand may just have the default budget.
         if sample.seed is None and "max_tokens" not in sampling.model_fields_set:
             continue

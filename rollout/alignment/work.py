@@ -97,9 +97,10 @@ class Work:
         for chain in self.chains:
             if chain.sure_until is not None:
                 usable[chain.sure_until : chain.legs[-1].end] = False
-        for turn in spans(self.sample) if usable.any() else ():
-            if (chosen := usable[turn.start : turn.end]).any():
-                yield turn, self.evidence[turn.start : turn.end][chosen]
+        if usable.any():
+            for turn in spans(self.sample):
+                if (chosen := usable[turn.start : turn.end]).any():
+                    yield turn, self.evidence[turn.start : turn.end][chosen]
 
     def case(self) -> FailedSample | None:
         """The mismatch to explain, unless a structural flaw comes first."""

@@ -70,10 +70,8 @@ def verify(
     cluster.acquire(address, trainer_gpus=config.trainer_gpus)
     try:
         device = demand.resolve_device(config, cluster.resources())
-        if config.sync.transport in (
-            "nccl",
-            "ipc",
-        ):  # `auto` is NCCL too wherever this process has a GPU to push from
+        if config.sync.transport in ("nccl", "ipc"):
+            # `auto` is NCCL too wherever this process has a GPU to push from.
             config = config.replace(sync={"transport": "auto"})
         cases, skipped = plan(config, device, quick, fault)
         matrix = Matrix([], skipped)
@@ -219,9 +217,10 @@ class _Runner:
             trust_remote_code=self._args.get("trust_remote_code", False),
         ).to(self.device)
         generator = torch.Generator(self.device).manual_seed(version)
-        for weight in model.parameters() if version else ():
-            noise = torch.randn(weight.shape, generator=generator, device=self.device)
-            weight.data = weight * (1 + _NOISE * noise).to(weight.dtype)
+        if version:
+            for weight in model.parameters():
+                noise = torch.randn(weight.shape, generator=generator, device=self.device)
+                weight.data = weight * (1 + _NOISE * noise).to(weight.dtype)
         return model
 
     def _on_engines(self, *call: Any) -> list[Any]:

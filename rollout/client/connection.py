@@ -88,9 +88,8 @@ class EngineConnection:
                 self._note_load(active)
             fresh = False
             self._to_poll.set()
-            if (
-                self._to_send.is_set()
-            ):  # requests are trickling in, as a gateway's do, and a call costs the same for many
+            if self._to_send.is_set():
+                # Requests are trickling in, as a gateway's do, and a call costs the same for many.
                 await asyncio.sleep(_GATHER_S)
 
     async def _receive(self) -> None:

@@ -112,10 +112,11 @@ class Dispatcher:
         self._gate.start_trials([engines[engine].handle for engine in ready])
         if self._suspects:
             ready = [engine for engine in ready if not self._reserve_for_suspect(engine)]
-        for priority in sorted(self._waiting, reverse=True) if ready else ():
-            self._route(ready, priority)
-            if not self._waiting[priority]:
-                del self._waiting[priority]
+        if ready:
+            for priority in sorted(self._waiting, reverse=True):
+                self._route(ready, priority)
+                if not self._waiting[priority]:
+                    del self._waiting[priority]
 
     def _reserve_for_suspect(self, engine: str) -> bool:
         """Whether the engine must get no other sample, since a suspect is on probation there or is about to be."""

@@ -125,9 +125,10 @@ class ClientLoop:
                 if known
                 else "no bridge has pushed one yet"
             )
-        for request in requests if wanted.difference(known) else ():
-            if (name := request.sampling.adapter) is not None and name not in known:
-                request.error = request.error or f"there is no adapter {name!r}: {cause}"
+        if wanted.difference(known):
+            for request in requests:
+                if (name := request.sampling.adapter) is not None and name not in known:
+                    request.error = request.error or f"there is no adapter {name!r}: {cause}"
 
     def submit(self, requests: Sequence[PromptRequest], *, wait: bool = True) -> Job:
         """Without `wait`, it raises `NoRoom` at once if too many samples are unfinished."""

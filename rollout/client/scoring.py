@@ -52,9 +52,8 @@ def score(loop: ClientLoop, items: Any, top_logprobs: int, priority: int, adapte
             scores[index] = Score([], error=str(error))
     for _ in range(_MOST_ROUNDS):
         for request, last in zip(requests, wait(loop.submit(requests)), strict=True):
-            if (
-                not last.stale_kv
-            ):  # or else a sync that kept the KV landed in its prefill, and it is scored again
+            # If a sync that kept the KV landed in its prefill, it is scored again.
+            if not last.stale_kv:
                 scores[request.index] = _score(request, last)
         if not (requests := [request for request in requests if request.index not in scores]):
             return [scores[index] for index in range(len(batch))]

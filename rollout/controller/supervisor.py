@@ -248,9 +248,10 @@ class Supervisor:
 
         The returned task finishes or undoes the sync that the earlier controller was in.
         """
-        for member in self.state.staying() if self.model is None else ():
-            if self.launcher.find(member.id) is not None:  # told to start, it describes the model again
-                member.state, member.info = "starting", None
+        if self.model is None:
+            for member in self.state.staying():
+                if self.launcher.find(member.id) is not None:  # told to start, it describes the model again
+                    member.state, member.info = "starting", None
         known = [member for member in self.state.members.values() if member.info is not None]
         for member in known:
             if (handle := self.launcher.find(member.id)) is not None:

@@ -77,9 +77,10 @@ def _asks(name: str, value: Any) -> bool:
 
 
 def _others(section: Any, known: Any, path: str = "") -> Iterator[tuple[str, str]]:
-    for name, value in section.items() if isinstance(section, Mapping) else ():
-        if name not in known and _asks(name, value):
-            yield f"{path}{name:.80}", ""
+    if isinstance(section, Mapping):
+        for name, value in section.items():
+            if name not in known and _asks(name, value):
+                yield f"{path}{name:.80}", ""
 
 
 def _unhonoured(api: str, body: Mapping[str, Any], model: Abilities) -> Iterator[tuple[str, str]]:
@@ -166,19 +167,21 @@ def _blocks(body: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     if isinstance(system := body.get("system"), list) and any(block["type"] != "text" for block in system):
         yield "system", "it has a block that is no text"
     for number, message in enumerate(body["messages"]):
-        for block in message["content"] if isinstance(message["content"], list) else ():
-            if block["type"] == "image" and not block.get("source"):
-                yield f"messages.{number}.content", "an image has no source"
-            inner = block.get("content") if block["type"] == "tool_result" else None
-            for each in inner if isinstance(inner, list) else ():
-                kind, source = each.get("type"), each.get("source")
-                is_image = (
-                    kind == "image"
-                    and isinstance(source, Mapping)
-                    and (source.get("data") or source.get("url"))
-                )
-                if kind not in ("text", "tool_reference") and not is_image:
-                    yield (
-                        f"messages.{number}.content",
-                        f"a tool's result has a block of type {kind!r:.80} that cannot be read",
-                    )
+        if isinstance(message["content"], list):
+            for block in message["content"]:
+                if block["type"] == "image" and not block.get("source"):
+                    yield f"messages.{number}.content", "an image has no source"
+                inner = block.get("content") if block["type"] == "tool_result" else None
+                if isinstance(inner, list):
+                    for each in inner:
+                        kind, source = each.get("type"), each.get("source")
+                        is_image = (
+                            kind == "image"
+                            and isinstance(source, Mapping)
+                            and (source.get("data") or source.get("url"))
+                        )
+                        if kind not in ("text", "tool_reference") and not is_image:
+                            yield (
+                                f"messages.{number}.content",
+                                f"a tool's result has a block of type {kind!r:.80} that cannot be read",
+                            )

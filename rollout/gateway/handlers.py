@@ -47,17 +47,19 @@ class Chat(OpenAIServingChat):
 
     async def chat_completion_full_generator(self, *args: Any, **kwargs: Any) -> Any:
         response = await super().chat_completion_full_generator(*args, **kwargs)
-        for choice in getattr(response, "choices", ()) if current.get().session else ():
-            _said(self.renderer, choice.index, [choice.message.model_dump(exclude_none=True)])
+        if current.get().session:
+            for choice in getattr(response, "choices", ()):
+                _said(self.renderer, choice.index, [choice.message.model_dump(exclude_none=True)])
         return response
 
     async def chat_completion_stream_generator_raw(self, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
         heard, records = defaultdict[int, _Heard](_Heard), current.get().session is not None
         async for chunk in super().chat_completion_stream_generator_raw(*args, **kwargs):
-            for choice in getattr(chunk, "choices", ()) if records else ():
-                heard[choice.index].add(choice.delta)
-                if choice.finish_reason:
-                    _said(self.renderer, choice.index, [heard.pop(choice.index).message()])
+            if records:
+                for choice in getattr(chunk, "choices", ()):
+                    heard[choice.index].add(choice.delta)
+                    if choice.finish_reason:
+                        _said(self.renderer, choice.index, [heard.pop(choice.index).message()])
             yield chunk
 
 

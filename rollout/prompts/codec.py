@@ -162,9 +162,8 @@ class Codec:
             tools = options.template.get("tools", ())
             with contextlib.suppress(InputError):  # beside text, a row's `tools` may be a label of the user's
                 tools = as_tools((metadata or {}).get("tools")) or tools
-            if any(
-                (name_of(tool) or "") not in prompt for tool in tools
-            ):  # or else it was rendered with them
+            # A text that names every tool was rendered with them.
+            if any((name_of(tool) or "") not in prompt for tool in tools):
                 raise InputError("tools need a chat, and this prompt is text: give it as a user's message")
             ids, size = self.encode_text(prompt, special_tokens=True) if prompt else [], len(self._opening)
             # Text that has been through a chat template has its BOS already.

@@ -24,16 +24,19 @@ _FILE_NAME = re.compile(r"\.(png|jpe?g|jfif|webp|gif|bmp|tiff?|avif|heic|svg)(\?
 
 def image_column(row: Mapping[str, Any], expected: bool = False) -> tuple[str, list[Any]] | None:
     """The column's name and its images. Unless some are `expected`, it may be a label, such as a container's image."""
-    for name in _COLUMNS if row else ():
-        value = unwrap(row.get(name))
-        if isinstance(value, str) and value.lstrip().startswith("["):  # a list in a CSV cell
-            with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError):
-                value = ast.literal_eval(value.strip())
-        listed = [
-            each for each in (value if isinstance(value, list | tuple) else [value]) if not is_missing(each)
-        ]
-        if any(map(_is_image, listed)) or (expected and any(listed)):
-            return name, listed
+    if row:
+        for name in _COLUMNS:
+            value = unwrap(row.get(name))
+            if isinstance(value, str) and value.lstrip().startswith("["):  # a list in a CSV cell
+                with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError):
+                    value = ast.literal_eval(value.strip())
+            listed = [
+                each
+                for each in (value if isinstance(value, list | tuple) else [value])
+                if not is_missing(each)
+            ]
+            if any(map(_is_image, listed)) or (expected and any(listed)):
+                return name, listed
     return None
 
 

@@ -70,8 +70,9 @@ class KeptWriter:
                 for offset, data in writes:
                     self._stop_if_cancelled()
                     write(offset, data)
-            for sender in range(1, len(self._paths)) if self._sender == 0 else ():
-                self._relay(sender)
+            if self._sender == 0:
+                for sender in range(1, len(self._paths)):
+                    self._relay(sender)
         except _Cancelled:
             pass
         except Exception as error:  # noqa: BLE001 - the sync has returned, and must not fail for this

@@ -44,7 +44,6 @@ def across_a_sync_and_a_failover(rig, model, sampling=SAMPLING, count=3):
     return job.result(), report
 
 
-@pytest.mark.slow
 def test_a_checkpoint_and_each_sync_are_quantised(ray_cluster, tmp_path):
     with Rig(tiny.save_model(tmp_path / "model", **WIDE), name="fp8", quantization="fp8", **PATIENT) as rig:
         model = tiny.make_model(1, **WIDE)

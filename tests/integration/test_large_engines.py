@@ -29,7 +29,6 @@ def workers(processes):
     return [p for p in forked if not any(child in forked for child in p.children())]
 
 
-@pytest.mark.slow
 def test_a_pipeline_of_experts_syncs_and_is_replaced_when_its_first_stage_dies(ray_cluster, tmp_path):
     with experts_rig(tmp_path, pipeline_parallel=2, **PATIENT) as rig:
         cut = SAMPLING.model_copy(update={"top_p": 0.9, "top_logprobs": 2})

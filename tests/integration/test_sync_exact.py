@@ -22,7 +22,7 @@ from tests.trainer_process import damage, midway
 from tests.waiting import until
 from trainer_bridge import TrainerBridge
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.xdist_group("exact")
 SHAPE = {"kind": "qwen3_moe", "num_experts": 5, "vocab_size": 333}  # two ranks split neither evenly
 
 
@@ -95,6 +95,7 @@ def exact(ray_cluster, tmp_path_factory):
         yield rig
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_any_mix_of_pushes_ends_in_the_bits_and_the_digest_of_a_cold_load(exact, seed):
     rng, model = random.Random(seed), original()
@@ -125,6 +126,7 @@ def test_requests_carry_on_under_a_delta_and_an_unchanged_model_sends_nothing(ex
     assert exact.is_cold()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", LOAD_FAULTS)
 def test_a_spoiled_load_on_one_rank_or_all_is_found_and_mended_to_the_bit(exact, fault):
     model, failures = nudge(original(), 9), exact.total("read_back_failures")
@@ -166,6 +168,7 @@ def test_a_damaged_delta_falls_back_and_a_failed_push_leaves_no_base(exact):
     assert not damaging and not is_delta(report) and report.digest == exact.digest and exact.is_cold()
 
 
+@pytest.mark.slow
 def test_two_sharded_ranks_gather_nothing_and_give_the_same_digest(exact, tmp_path):
     exact.sync(nudge(original(), 4, 0.5))
     arguments = tmp_path / "rendezvous", push_shards
@@ -193,6 +196,7 @@ def push_shards(client, group):
         return push(), push()
 
 
+@pytest.mark.slow
 def test_a_new_engine_gets_its_shards_from_a_peer_when_the_kept_copy_is_damaged(exact):
     model = original()
     with TrainerBridge(exact.client, model) as bridge:
@@ -206,6 +210,7 @@ def test_a_new_engine_gets_its_shards_from_a_peer_when_the_kept_copy_is_damaged(
         assert bridge.sync().digest == exact.digest and exact.is_cold()
 
 
+@pytest.mark.slow
 def test_a_direct_push_that_fails_on_every_engine_is_undone_from_the_kept_copy_of_a_delta(exact):
     model = nudge(original(), 6)
     with TrainerBridge(exact.client, model) as bridge:
@@ -221,6 +226,7 @@ def test_a_direct_push_that_fails_on_every_engine_is_undone_from_the_kept_copy_o
     assert exact.is_cold()
 
 
+@pytest.mark.slow
 def test_with_no_copy_left_the_status_and_the_errors_say_so_and_a_sync_mends_it(exact):
     exact.sync(original())
     exact.damage_kept_copy()

@@ -59,9 +59,7 @@ class ReadBack:
         for group in _group_by_parameter(model, plan, placement, tensors):
             if not (outside := via_host.intersection(piece.tensor for piece in group.pieces)):
                 self._addresses |= {s: (getattr(*s).data_ptr(), group.pieces[0].tensor) for s in group.slots}
-            elif (
-                self._tally_pieces(group) == self._tally_slots(group) != [0, 0]
-            ):  # zeros would prove no layout
+            elif self._tally_pieces(group) == self._tally_slots(group) != [0, 0]:  # zeros prove no layout
                 self._relaid.append(group)
             else:
                 self.unread += [specs[index].name for index in sorted(outside)]

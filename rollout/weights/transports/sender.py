@@ -175,9 +175,7 @@ class SenderEndpoint:
         if self._symptom is not None:
             # A broken connection names no peer. A moment of heartbeats shows the first sender who is gone.
             if now - (self._silent_since or now) > (SILENT_S if self._leads else 3 * SILENT_S):
-                first = (
-                    monitor.decode_failure(self._first_symptom) if self._first_symptom else self._symptom
-                )
+                first = monitor.decode_failure(self._first_symptom) if self._first_symptom else self._symptom
                 self._blame(f" ({first.cause})", first.peer)
         elif left := [rank for rank in behind if reports[rank].left]:
             self.fail(SyncError("it left the group", self._phase, self._monitor.peers[left[0]]))

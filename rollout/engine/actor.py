@@ -253,7 +253,8 @@ class EngineActor:
         while True:
             await asyncio.sleep(_WATCH_S)
             has_work = self.updater.pause.running and bool(self.manager.samples)
-            self._timer.advance(_WATCH_S, syncing=self.updater.order.busy, has_work=has_work)
+            update = self.updater.order.latest if self.updater.order.busy else None
+            self._timer.advance(_WATCH_S, update=update, has_work=has_work)
             self.manager.expire(self.launch.config.recovery.client_timeout_s)
             with contextlib.suppress(OSError):  # a cleaner of the temporary folder may have removed it
                 os.makedirs(self._scratch, mode=0o700, exist_ok=True)

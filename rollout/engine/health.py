@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import re
 import signal
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -27,25 +27,35 @@ _ECHO = re.compile(r"root cause|Executor failed|EngineDeadError|: cancelled$")
 
 
 class StallTimer:
-    """Adds up the short intervals that `advance` is given, so that an actor which was frozen does not count that."""
+    """Times how long an engine core has been stalled.
+
+    It adds up the short intervals that `advance` is given, so that an actor which was frozen does not count that.
+    """
 
     def __init__(self) -> None:
         self.stats: dict[str, Any] = {}
         """The scheduler's latest."""
         self._silent_s = self._stuck_s = 0.0
+        self._excused: Hashable | None = None
 
     @property
     def stalled_s(self) -> float:
         """For how long the core has not answered, or has had work and done none."""
         return max(self._silent_s, self._stuck_s)
 
-    def advance(self, seconds: float, *, syncing: bool, has_work: bool) -> None:
-        """A step of a sync has a deadline of its own, so no time counts during one."""
-        self._silent_s = 0.0 if syncing else self._silent_s + seconds
-        self._stuck_s = self._stuck_s + seconds if has_work and not syncing else 0.0
+    def advance(self, seconds: float, *, update: Hashable | None, has_work: bool) -> None:
+        """`update` names the sync or restore whose step is running, which has a deadline of its own.
+
+        Only one update excuses a silence. Each ends the one before it, so together they could excuse it for ever.
+        """
+        if self._excused is None:
+            self._excused = update
+        if update is None or update != self._excused:
+            self._silent_s += seconds
+        self._stuck_s = self._stuck_s + seconds if has_work and update is None else 0.0
 
     def answered(self, stats: Mapping[str, Any]) -> None:
-        self._silent_s = 0.0
+        self._silent_s, self._excused = 0.0, None
         if any(stats.get(key) != self.stats.get(key) for key in _SIGNS_OF_PROGRESS):
             self._stuck_s = 0.0
         self.stats = dict(stats)

@@ -120,16 +120,20 @@ def test_a_controller_that_was_frozen_blames_no_engine(tmp_path):
 
 def test_only_work_without_progress_or_a_silent_core_counts_as_a_stall():
     timer = StallTimer()
-    for has_work, syncing, steps, stalled_s in [
-        (False, False, 0, 0),
-        (True, False, 0, 1),
-        (True, False, 0, 2),
-        (True, False, 1, 0),
-        (True, True, None, 0),
-        (False, False, None, 1),
-        (False, False, None, 2),
+    for has_work, update, steps, stalled_s in [
+        (False, None, 0, 0),
+        (True, None, 0, 1),
+        (True, None, 0, 2),
+        (True, None, 1, 0),
+        (True, "a sync", None, 0),
+        (True, "a sync", None, 0),
+        (False, None, None, 1),
+        (False, "its restore", None, 2),  # a frozen core is found out though updates keep coming
+        (False, "the next sync", None, 3),
+        (False, "the next sync", 1, 0),
+        (False, "the next sync", None, 0),
     ]:
-        timer.advance(1, syncing=syncing, has_work=has_work)
+        timer.advance(1, update=update, has_work=has_work)
         if steps is not None:
             timer.answered({"steps": steps})
         assert timer.stalled_s == stalled_s

@@ -52,7 +52,7 @@ _DEFEATS = {
         *("worker_cls", "worker_extension_cls", "weight_transfer_config", "distributed_executor_backend"),
         *("runner", "convert", "enable_eplb"),
     ],
-    "adapters are set up by `lora` at the top level": ["enable_lora"],
+    "adapters are set up by `lora` at the top level": ["enable_lora", "enable_tower_connector_lora"],
     "version 0 must be the checkpoint in `model`": ["model_weights", "hf_config_path"],
     "logprobs must be those of the policy under the request's own sampling": [
         *("logits_processors", "override_generation_config", "watermark_config", "masked_token_ids"),

@@ -72,6 +72,13 @@ def configure(launch: Launch, folder: Path, draft_folder: Path | None = None) ->
     config = _build_for_gpu(args, everything) if launch.device == "cuda" else _build(args)
     if config.scheduler_config.async_scheduling != launch.async_scheduling:
         raise ConfigError("vLLM turned async scheduling off for this model or these engine_args")
+    # Several engine_args lead vLLM to set these up.
+    if config.kv_transfer_config is not None:
+        raise ConfigError("these engine_args keep KV outside the engine, where it would outlive a sync")
+    if config.model_share_config is not None:
+        raise ConfigError(
+            "engine_args.model_share_config is refused: an engine's weights come from syncs alone"
+        )
     return EngineSetup(args, config, layout, draft_layout, vision)
 
 

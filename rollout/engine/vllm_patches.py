@@ -39,6 +39,11 @@ PROCESS_EXPERTS = Patch(
     "layer",
     "to leave alone the experts that a sync wrote in their kernel's layout",
 )
+TRUNCATION_GRID = Patch(
+    "vllm.v1.sample.ops.topk_topp_triton:capacity",
+    "key, args",
+    "to let top-k and top-p, whose grid must be resident all at once, run beside a receive that waits for its sender",
+)
 
 # Only in drills.
 

@@ -100,6 +100,16 @@ def settings_of_vllm_serve(config):
     return _facts(args.create_engine_config(UsageContext.OPENAI_API_SERVER))
 
 
+def truncation_grid(programs):
+    """The grid of vLLM's top-k and top-p kernel in a worker of ours, if that many programs fill the GPU."""
+    from vllm.v1.sample.ops import topk_topp_triton
+
+    import rollout.engine.worker.extension  # noqa: F401
+
+    with mock.patch.dict(topk_topp_triton._CAPACITY, {(0, 1024): programs}):
+        return topk_topp_triton.capacity((0, 1024), {})
+
+
 def head_parameters(config):
     """The parameters of vLLM's MTP class that the tensors which we send to it leave unloaded, and all of them."""
     from vllm.config import set_current_vllm_config

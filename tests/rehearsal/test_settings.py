@@ -16,10 +16,11 @@ from rollout.checks.matrix import Case, tight_config
 from rollout.engine import fp8_copy
 from rollout.models.fp8 import Fp8
 from rollout.protocol.messages import Rendezvous
+from rollout.weights.transports.nccl import MOST_CTAS
 from tests import hybrids, tiny, vlms
 from tests.families import FAMILIES
 from tests.rehearsal import on_cuda
-from tests.rehearsal.pretend import MEMORY
+from tests.rehearsal.pretend import MEMORY, MULTIPROCESSORS
 
 CONFIGS = Path(__file__).parents[2] / "configs"
 GIB = 1 << 30
@@ -245,3 +246,14 @@ def test_adapters_get_slots_of_a_rank_that_vllm_has_and_need_a_16_bit_dtype(cuda
     assert (found["slots"], found["utilization"], found["graph_requests"]) == ((3, 32), 0.6, 1024)
     with pytest.raises(ConfigError, match="only bfloat16 and float16"):
         cuda(on_cuda.settings, plain.replace(lora={}, dtype="float32"))
+
+
+def test_top_k_and_top_p_fit_on_the_gpu_beside_a_receive_that_waits(cuda):
+    assert cuda(on_cuda.truncation_grid, 3 * MULTIPROCESSORS) == 3 * (MULTIPROCESSORS - MOST_CTAS)
+
+
+@pytest.mark.parametrize("shared", [{}, {"export": True}])
+def test_an_engine_never_serves_its_weights_to_the_network(cuda, tmp_path, shared):
+    config = ServiceConfig(model=tiny.save_model(tmp_path), engine_args={"model_share_config": shared})
+    with pytest.raises(ConfigError, match="model_share_config is refused"):
+        cuda(on_cuda.settings, config)

@@ -24,7 +24,7 @@ USES = [
     (LORA, "vllm/lora/punica_wrapper/punica_gpu.py", "prepare_tensors(self.token_lora_indices)"),
     (MEMORY, "vllm/v1/worker/gpu_worker.py", "Memory usage increased after sleeping."),
     (MEMORY, "vllm/v1/worker/extensible_kv_cache.py", "num_blocks = self.num_committed_blocks"),
-    (MEMORY, "vllm/v1/worker/gpu/model_runner.py", "def update_pp_decode_requests("),
+    (MEMORY, "vllm/v1/worker/gpu/model_runner.py", "def update_pp_decode_requests(self, has_forward"),
     (CORE, "vllm/v1/engine/async_llm.py", "output_processor.process_outputs("),
     (CORE, "vllm/v1/engine/async_llm.py", "weight_version=outputs.weight_version"),
     (CORE, "vllm/v1/engine/async_llm.py", "self.engine_core.pause_generation_async("),

@@ -5,11 +5,29 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+from vllm.platforms import current_platform
+
 import rollout.engine.worker.transfer_engine  # noqa: F401 - registers the weight-transfer engine
+from rollout.engine import vllm_patches
 from rollout.engine.worker.adapter_plan import leave_experts_alone
 from rollout.engine.worker.steps import WorkerSteps
+from rollout.weights.transports.nccl import MOST_CTAS
+
+
+def _leave_room_for_nccl() -> None:
+    whole_gpu = vllm_patches.TRUNCATION_GRID.stock()
+
+    def capacity(key: tuple[Any, ...], args: dict[str, Any]) -> int:
+        multiprocessors = torch.cuda.get_device_properties(key[0]).multi_processor_count
+        return whole_gpu(key, args) // multiprocessors * max(multiprocessors - MOST_CTAS, 1)
+
+    vllm_patches.TRUNCATION_GRID.apply(capacity)
+
 
 leave_experts_alone()
+if current_platform.is_cuda():
+    _leave_room_for_nccl()
 
 
 class WorkerExtension:

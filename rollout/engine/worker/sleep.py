@@ -7,6 +7,7 @@ ranks' replies unread if one rank found no memory.
 from __future__ import annotations
 
 import contextlib
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -40,10 +41,7 @@ class Memory:
         self._receiver.space = buffers.Space((nothing, nothing), staging_buffer)
         if not self._asleep:
             self._asleep = True
-            # Or the empty step that follows a cancel would write these to freed memory.
-            with torch.inference_mode():
-                for _ in range(self._worker.parallel_config.pipeline_parallel_size):
-                    self._worker.model_runner.update_pp_decode_requests()
+            self._drain_pipeline()
             try:
                 self._worker.sleep(_KEEP_WEIGHTS_ON_THE_HOST)
             except AssertionError as error:
@@ -66,6 +64,15 @@ class Memory:
             if cache is not None:  # it forgets its size before it tries to map it
                 cache.num_committed_blocks = blocks
             raise SyncError(self._explain(error, everything), "wake", self._receiver.name) from None
+
+    @torch.inference_mode()
+    def _drain_pipeline(self) -> None:
+        """Take in the last stage's tokens. The empty step after a cancel would write them to freed memory."""
+        take_in = self._worker.model_runner.update_pp_decode_requests
+        # With no forward pass to follow, the GPU runner must post each next receive in this call.
+        options = {"has_forward": False} if "has_forward" in inspect.signature(take_in).parameters else {}
+        for _ in range(self._worker.parallel_config.pipeline_parallel_size):
+            take_in(**options)
 
     def _explain(self, error: Exception, everything: bool) -> str:
         room = ""

@@ -104,7 +104,8 @@ class AdapterSync(Sync):
     def _restore_missed(self) -> list[EngineRecord]:
         missed = [self._members[engine] for engine in self._failures]
         for member in missed:
-            self._fleet.restorer.add(member)
+            if self._fleet.state.is_up_to_date(member):
+                self._fleet.restorer.bring_adapters(member)
         return missed
 
     def _log(self, outcome: SyncOutcome) -> None:

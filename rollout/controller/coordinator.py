@@ -42,7 +42,7 @@ class SyncCoordinator:
         self._fleet, self._metrics, self._adopted = fleet, metrics, adopted
         self._pins = Pins(fleet.launch.config.recovery.client_timeout_s, fleet.state.pins, time.monotonic())
         self._syncs: dict[str, Sync] = {}
-        """Each target's latest."""
+        """The base's latest, and the adapters' running ones."""
         self._cut_off = ""
         """The key of the sync that an earlier controller died in."""
 
@@ -103,6 +103,8 @@ class SyncCoordinator:
             await sync.run()
             if sync.outcome.exception():
                 self._metrics.count("sync_failures")
+            if target != BASE and self._syncs.get(target) is sync:
+                del self._syncs[target]  # it holds the adapter in Ray's object store
 
         if target in self._syncs:
             self._syncs[target].abandon("the bridge began another sync")

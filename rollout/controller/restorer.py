@@ -16,8 +16,8 @@ from rollout.controller.adapters import FleetAdapters
 from rollout.controller.fleet import Fleet
 from rollout.controller.state import EngineRecord
 from rollout.engine.updater import EngineUpdater
-from rollout.errors import RolloutError, ServiceError, SyncError, one_line
-from rollout.protocol.messages import Committed
+from rollout.errors import ServiceError, SyncError, one_line
+from rollout.protocol.messages import AdapterVersion, Committed
 
 log = logging.getLogger(__name__)
 
@@ -30,12 +30,11 @@ class Restorer:
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._settled: dict[str, asyncio.Event] = {}
         """For each engine in its care: set once it serves the committed version, or nothing."""
+        self._bringing: dict[str, asyncio.Task[None]] = {}
+        """The tasks that bring engines their adapters. A sync of the base leaves these alone."""
         self._damaged: dict[str, str] = {}
         """Why the kept copy of a push failed to load, by its key."""
         self._peer_sends = 0
-
-    def __contains__(self, member: EngineRecord) -> bool:
-        return member.id in self._tasks
 
     def add(self, member: EngineRecord, partly_loaded: bool = False) -> None:
         """An engine that is `partly_loaded` is known to lack the weights, and gets no new requests from now on."""
@@ -48,6 +47,13 @@ class Restorer:
             fleet.changed()
         self._settled.setdefault(member.id, asyncio.Event()).clear()
         self._start(member)
+
+    def bring_adapters(self, member: EngineRecord) -> asyncio.Task[None]:
+        """Give an engine that has the committed base each adapter that it lacks, while it serves the others."""
+        if member.id not in self._bringing:
+            self._bringing[member.id] = task = self._fleet.tasks.spawn(self._bring_adapters(member))
+            task.add_done_callback(lambda _: self._bringing.pop(member.id))
+        return self._bringing[member.id]
 
     def discard(self, member: EngineRecord) -> None:
         if (task := self._tasks.pop(member.id, None)) and task is not asyncio.current_task():
@@ -94,7 +100,8 @@ class Restorer:
                         break
                     self._leave_waiting(member, target)
                 await fleet.next_change(fleet.ping_s)
-            await self._bring_adapters(member)
+            if self._adapters.lacking(member):
+                await asyncio.shield(self.bring_adapters(member))
         except Exception as error:  # noqa: BLE001 - an engine that cannot be restored goes, whatever the cause
             fleet.lose(member, one_line(error))
         else:
@@ -157,26 +164,29 @@ class Restorer:
         return True
 
     async def _bring_adapters(self, member: EngineRecord) -> None:
-        """If it still lacks one afterwards, the supervisor's next ping starts another restore."""
+        for push in self._adapters.lacking(member):
+            try:
+                await self._bring_adapter(member, push)
+            except Exception as error:  # noqa: BLE001 - the supervisor's next ping tries again
+                if member.id not in self._fleet.state.members:
+                    return
+                log.warning("%s still lacks adapter %r: %s", member.id, push.name, one_line(error))
+
+    async def _bring_adapter(self, member: EngineRecord, push: AdapterVersion) -> None:
         adapters = self._adapters
-        for push in adapters.lacking(member):
-            stored = await adapters.fetch(push)
-            if stored is None or push not in adapters.lacking(member):
-                continue
-            try:
-                await adapters.stage(member, push, stored)
-            except SyncError as error:
-                if adapters.holders(push):  # the bytes were right, so the fault is in this engine
-                    raise ServiceError(f"it cannot load adapter {push.name!r}: {error.cause}") from None
+        stored = await adapters.fetch(push)
+        if stored is None or push not in adapters.lacking(member):
+            return
+        try:
+            await adapters.stage(member, push, stored)
+        except SyncError as error:
+            if adapters.holders(push):  # the bytes were right, so the fault is in this engine
+                self._fleet.lose(member, f"it cannot load adapter {push.name!r}: {error.cause}")
+            else:
                 adapters.give_up(push, f"{member.id} cannot load it ({error.cause})")
-                continue
-            except RolloutError:
-                return
-            try:
-                await adapters.commit(member, push, True)
-            except RolloutError as error:
-                log.warning("%s still lacks adapter %r: %s", member.id, push.name, error)
-            self._fleet.announce()
+            return
+        await adapters.commit(member, push, True)
+        self._fleet.announce()
 
     def _leave_waiting(self, member: EngineRecord, target: Committed) -> None:
         """It goes on looking, since the trainer may still be writing the kept copy."""

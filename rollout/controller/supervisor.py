@@ -185,8 +185,8 @@ class Supervisor:
                 self.state.last_failure = f"{member.id}: {cause}"
             self.restorer.add(member, partly_loaded=True)
         self.adapters.seen(member, health.adapters)
-        if self.state.is_up_to_date(member) and self.adapters.lacking(member) and member not in self.restorer:
-            self.restorer.add(member)
+        if self.state.is_up_to_date(member) and self.adapters.lacking(member):
+            self.restorer.bring_adapters(member)
 
     async def set_paused(self, paused: bool) -> None:
         await self._tell_all(self.state.pause.then(paused=paused))

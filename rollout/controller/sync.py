@@ -72,6 +72,7 @@ class Sync(abc.ABC):
                     return
                 await self._commit_all(outcome)
                 missed = self._restore_missed()
+                fleet.announce()
                 fleet.tasks.spawn(fleet.store.keep_only(fleet.state.kept_parts))
             await fleet.restorer.settled(missed, _SETTLE_S)
             lost = (m for m in missed if m.id in self._failures or m.id not in fleet.state.members)

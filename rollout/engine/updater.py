@@ -279,9 +279,10 @@ class EngineUpdater:
         async with self.order.step(update_id, phase):
             try:
                 yield
-                if phase == "restore" and self.pause.wanted.sleep:
+                if phase == "restore":
                     await self.read_back.wait()
-                    await self.pause.sleep()
+                    if self.pause.wanted.sleep:
+                        await self.pause.sleep()
             except SyncError:
                 raise
             except Exception as error:  # noqa: BLE001 - the controller needs phase and peer, whatever broke

@@ -3,6 +3,7 @@
 import concurrent.futures
 import copy
 import functools
+import gc
 import itertools
 import os
 import signal
@@ -326,6 +327,16 @@ def test_two_fsdp2_ranks_push_the_adapter_of_one_trainer(small_team, tmp_path):
     )
 
 
+def test_the_controller_lets_go_of_an_adapter_once_it_is_pushed_and_kept(small_team):
+    def syncs_held(actor):
+        gc.collect()
+        return sum(type(each).__name__ == "AdapterSync" for each in gc.get_objects())
+
+    small_team.push("a")
+    controller = service_info(small_team.client).controller.actor
+    until(lambda: not ray.get(controller.__ray_call__.remote(syncs_held)))
+
+
 def test_a_damaged_push_is_refused_and_the_last_one_serves(small_team, monkeypatch):
     rig = small_team
     rig.push("a")
@@ -349,7 +360,7 @@ def test_a_push_that_its_only_engine_dies_in_is_served_from_the_kept_copy(ray_cl
         engine, controller = rig.client.status().engines[0], service_info(rig.client).controller.actor
 
         def is_staging(actor):
-            return (sync := actor._coordinator._syncs["a"])._steps.keys() == {engine.id} and not sync.ended
+            return "a" in (syncs := actor._coordinator._syncs) and engine.id in syncs["a"]._steps
 
         os.kill(engine.core_pid, signal.SIGSTOP)
         pushing = pool.submit(rig.push, "a")

@@ -42,7 +42,10 @@ class CacheSalt:
 
 
 class SharedPixels:
-    """Each sample arrives with its own copy, of tens of megabytes, and keeps it in case it is recomputed."""
+    """One copy of each image's tensors, for all the requests that have it.
+
+    Each sample arrives with its own copy, of tens of megabytes, and keeps it in case it is recomputed.
+    """
 
     def __init__(self) -> None:
         self._items = WeakValueDictionary[str, Any]()

@@ -19,7 +19,10 @@ Experts = NDArray[np.integer[Any]]
 
 
 class RoutingTable:
-    """For a cache of `blocks` blocks of `block_size` slots, and a model of `experts` experts in a layer."""
+    """The routed experts of each slot of the KV cache.
+
+    For a cache of `blocks` blocks of `block_size` slots, and a model of `experts` experts in a layer.
+    """
 
     def __init__(self, blocks: int, block_size: int, experts: int) -> None:
         self._blocks, self._block_size = blocks, block_size

@@ -102,7 +102,10 @@ def _count_resumed_tokens(new: Any) -> None:
 
 
 class RolloutScheduler(Scheduler):
-    """For engines with async scheduling off. `RolloutAsyncScheduler` is the one that the service runs."""
+    """vLLM's `Scheduler`, under the ledger and the guards.
+
+    For engines with async scheduling off. `RolloutAsyncScheduler` is the one that the service runs.
+    """
 
     def __new__(cls, vllm_config: Any, *args: Any, **kwargs: Any) -> RolloutScheduler:
         if _setting(vllm_config, DRILLS) is True:

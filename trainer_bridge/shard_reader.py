@@ -36,7 +36,10 @@ def held_boxes(
 
 
 class ShardReader:
-    """`sources` has the policy, and perhaps the draft model, by the prefix of their names."""
+    """Reads a trainer's weights for a sync: each rank its own shards, or else the first rank whole tensors.
+
+    `sources` has the policy, and perhaps the draft model, by the prefix of their names.
+    """
 
     def __init__(self, sharding: EngineSharding, sources: Mapping[str, WeightSource], ranks: Ranks) -> None:
         self._sharding, self._sources, self._ranks = sharding, sources, ranks

@@ -39,7 +39,10 @@ _WRITE_BYTES = 4 << 20
 
 
 class SyncSession:
-    """While it is used, the controller hears that the trainer lives, and says which engines have failed."""
+    """The first trainer rank's calls to the controller during one sync.
+
+    While it is used, the controller hears that the trainer lives, and says which engines have failed.
+    """
 
     def __init__(self, coordinator: CoordinatorHandle, bridge: str, key: str) -> None:
         self._coordinator, self._bridge, self.key = coordinator, bridge, key

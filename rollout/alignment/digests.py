@@ -30,7 +30,10 @@ from rollout.weights.table import checksums
 
 
 class GivenDigests:
-    """`wanted` has the dtype of each layout tag, for each version. `names` are checkpoints that may have a layout."""
+    """The digests that engines would read back from the weights that `audit` was given.
+
+    `wanted` has the dtype of each layout tag, for each version. `names` are checkpoints that may have a layout.
+    """
 
     def __init__(
         self, wanted: Mapping[int, Mapping[str, str]], names: Iterable[str], scheme: Fp8 | None = None

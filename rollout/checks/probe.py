@@ -30,7 +30,10 @@ _COLUMNS = 1024
 
 
 class Probe:
-    """It acts as the trainer or as a one-rank engine, with random data, and takes the path of a staged sync."""
+    """A Ray actor that tests the transport for `rollout doctor`.
+
+    It acts as the trainer or as a one-rank engine, with random data, and takes the path of a staged sync.
+    """
 
     def __init__(self, device: str, bucket_bytes: int, buckets: int, where: str, loopback: bool) -> None:
         """`where` is the config's `sync.staging`."""

@@ -85,7 +85,9 @@ def _summarise(error: ValidationError) -> str:
 
 
 class YamlLoader(yaml.SafeLoader):
-    """It also refuses a repeated key, of which PyYAML would silently keep the last value.
+    """PyYAML's safe loader, made stricter.
+
+    It also refuses a repeated key, of which PyYAML would silently keep the last value.
 
     Reads numbers as YAML 1.2 does. PyYAML follows 1.1, where `1e6` is text, `010` is 8 and `1:30` is 90.
     It keeps the `yes`, `no`, `on`, `off` and `1_000` of 1.1, which existing configs have.

@@ -13,7 +13,10 @@ _PATIENCE_S = 3.0
 
 
 class Pins:
-    """A pin lasts for `lease_s` from when its client was last heard of."""
+    """The pins that clients hold on the version.
+
+    A pin lasts for `lease_s` from when its client was last heard of.
+    """
 
     def __init__(self, lease_s: float, held: Iterable[str], now: float) -> None:
         self._lease_s, self._heard = lease_s, dict.fromkeys(held, now)

@@ -26,7 +26,10 @@ T = TypeVar("T")
 
 
 class EngineAdapters:
-    """`withdraw` hands an adapter's requests back to their clients."""
+    """The adapters that one engine holds.
+
+    `withdraw` hands an adapter's requests back to their clients.
+    """
 
     def __init__(
         self, core: VllmCore, files: OnEachNode, withdraw: Callable[[str], None], engine_id: str
@@ -90,7 +93,9 @@ class EngineAdapters:
 
 
 class AdapterQueue(Generic[T]):
-    """An item is some requests of one adapter, which go to the engine core together.
+    """The requests that wait for their adapter to get a slot.
+
+    An item is some requests of one adapter, which go to the engine core together.
 
     vLLM passes over a request whose adapter has no slot, and goes on admitting those of the others, perhaps for ever.
     So requests wait here. For each adapter that waits, the one that has run longest gets no new requests until it is

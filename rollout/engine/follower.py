@@ -77,7 +77,10 @@ def _write_file(data: Any, scratch: str) -> str:
 
 
 class FollowerActor:
-    """Only the actor on its engine's first node calls it."""
+    """The Ray actor on one of an engine's further nodes.
+
+    Only the actor on its engine's first node calls it.
+    """
 
     def __init__(self, launch: Launch) -> None:
         self._launch, self._scratch = launch, process.make_scratch()

@@ -36,7 +36,10 @@ class _Processed(NamedTuple):
 
 
 class ImageInputs:
-    """`process` gives vLLM's input for a prompt of one image. Use this from one thread at a time."""
+    """Builds vLLM's inputs for prompts with images.
+
+    `process` gives vLLM's input for a prompt of one image. Use this from one thread at a time.
+    """
 
     def __init__(self, process: Callable[[PIL.Image.Image], Any]) -> None:
         self._process = process

@@ -53,7 +53,9 @@ def engine_args(
 
 
 class WeightLoader:
-    """Every method raises `SyncError` on failure, and leaves the engine alive. Then, or after a cancel, `leave`.
+    """Drives the weight receivers in one engine's workers.
+
+    Every method raises `SyncError` on failure, and leaves the engine alive. Then, or after a cancel, `leave`.
 
     Call `receive`, `load_from_peer` and those that load only while the engine is paused. They tell the workers which
     version they load, and none of them sets the version that the engine core stamps.

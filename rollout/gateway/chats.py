@@ -34,7 +34,10 @@ class SampledReply:
 
 
 class Known(NamedTuple):
-    """`messages[start:end]` are this reply."""
+    """A sampled reply that was found among an agent's messages.
+
+    `messages[start:end]` are this reply.
+    """
 
     start: int
     end: int

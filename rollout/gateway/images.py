@@ -23,7 +23,10 @@ _PORTS = {"http": 80, "https": 443}
 
 
 class ImageAccess:
-    """`hosts` are names, each with its port unless that is the usual one. `folder` is where `file://` URLs may lead."""
+    """Which image URLs the gateway may read.
+
+    `hosts` are names, each with its port unless that is the usual one. `folder` is where `file://` URLs may lead.
+    """
 
     def __init__(self, hosts: Sequence[str] = (), folder: str | os.PathLike[str] | None = None) -> None:
         self._hosts = {host.strip().lower() for host in ([hosts] if isinstance(hosts, str) else hosts)}

@@ -30,7 +30,10 @@ _ALWAYS = ("tools", "add_generation_prompt", "continue_final_message")
 
 
 class Renderer(HfRenderer):
-    """`options` are the gateway's own keywords for the template, whose source is `template`."""
+    """vLLM's renderer, with prompts that go on from a session's tokens.
+
+    `options` are the gateway's own keywords for the template, whose source is `template`.
+    """
 
     def __init__(
         self,

@@ -51,7 +51,10 @@ class Picture:
 
 
 class ImageCodec:
-    """For one service's model. It is safe from any thread, and keeps no image's bytes."""
+    """Gives each image its tokens in a prompt.
+
+    For one service's model. It is safe from any thread, and keeps no image's bytes.
+    """
 
     def __init__(self, model: ModelInfo) -> None:
         self._model, self._lock = model, threading.Lock()

@@ -22,7 +22,10 @@ def apply(experts: Experts, changes: Iterable[Rerouting]) -> Experts:
 
 
 class RoutingLog:
-    """Takes rows in the order in which they were computed. After a gap it gives nothing, since it cannot be whole."""
+    """The experts of one sample's positions.
+
+    Takes rows in the order in which they were computed. After a gap it gives nothing, since it cannot be whole.
+    """
 
     __slots__ = ("_length", "_parts", "_whole", "rerouted")
 

@@ -18,7 +18,10 @@ _WEIGHT = ".weight"
 
 
 class Packer:
-    """`adaptable` has the layers that an engine can adapt. Without it any of the layout's are taken."""
+    """Checks a trainer's LoRA against the served model, and packs it.
+
+    `adaptable` has the layers that an engine can adapt. Without it any of the layout's are taken.
+    """
 
     def __init__(
         self,

@@ -55,7 +55,10 @@ def _quantising(tensors: Named, names: Container[str], scheme: Fp8) -> Named:
 
 
 class QuantisingSource(WeightSource):
-    """Each quantised weight is followed by its scales."""
+    """A source of weights that quantises them for an FP8 engine.
+
+    Each quantised weight is followed by its scales.
+    """
 
     def __init__(self, model: Model, layout: Layout, **options: Any) -> None:
         super().__init__(model, layout.unquantised(), **options)

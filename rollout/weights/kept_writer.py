@@ -31,7 +31,10 @@ class _Cancelled(Exception):
 
 
 class KeptWriter:
-    """The thread is no daemon, so a trainer that exits after its last sync still leaves the copy."""
+    """Writes one sender's file of the kept copy, on a thread.
+
+    The thread is no daemon, so a trainer that exits after its last sync still leaves the copy.
+    """
 
     def __init__(
         self,

@@ -18,7 +18,9 @@ T = TypeVar("T")
 
 
 class GrammarGuard:
-    """Has the methods of vLLM's `StructuredOutputGrammar`.
+    """A wrapper around one request's grammar.
+
+    Has the methods of vLLM's `StructuredOutputGrammar`.
 
     `masks` is a bitmask of the request's own, with a row for its next token and one after each draft token.
     """

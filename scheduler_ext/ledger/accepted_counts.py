@@ -21,7 +21,9 @@ class _Last(NamedTuple):
 
 
 class AcceptedCounts:
-    """`block` is the tokens between two cached states, or None without prefix caching.
+    """Checks a hybrid model's counts of accepted drafts.
+
+    `block` is the tokens between two cached states, or None without prefix caching.
 
     At a block's edge vLLM moves the chosen state to the first slot, and the count is then 1.
     """

@@ -17,7 +17,10 @@ Versions = Mapping[str, tuple[int, str]]
 
 
 class AdapterVersions:
-    """`launch` and `land` go with those of the frames."""
+    """The version of its adapter that each request was scheduled under.
+
+    `launch` and `land` go with those of the frames.
+    """
 
     def __init__(self) -> None:
         self.names: dict[str, str] = {}

@@ -81,7 +81,10 @@ class _Account:
 
 
 class Ledger:
-    """`begin` and `check_commits` surround a step. `check_inputs` comes between `begin` and the step."""
+    """Checks what each request was fed and what it committed.
+
+    `begin` and `check_commits` surround a step. `check_inputs` comes between `begin` and the step.
+    """
 
     def __init__(self) -> None:
         self._slots: dict[str, int] = {}

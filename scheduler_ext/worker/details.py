@@ -25,7 +25,7 @@ _FORCED = 1e6
 
 
 class Details(NamedTuple):
-    """Of one step."""
+    """What one step's logits gave, beside vLLM's logprobs."""
 
     requests: dict[str, tuple[int, int, int, int | None]]
     """Each one's first row, its number of top logprobs and their first row, and its first row of `kept`, if any."""

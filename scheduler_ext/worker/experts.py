@@ -29,7 +29,10 @@ def whole_context_group(kv_cache_config: Any) -> int | None:
 
 
 class RouterReader:
-    """Make it before the model is compiled or captured in CUDA graphs, so that they write to its buffer too."""
+    """Reads which experts a step's tokens were sent to.
+
+    Make it before the model is compiled or captured in CUDA graphs, so that they write to its buffer too.
+    """
 
     def __init__(self, vllm_config: Any, model: torch.nn.Module) -> None:
         self._capturer = RoutedExpertsCapturer(

@@ -21,7 +21,7 @@ _FIELDS = [field.name for field in fields(ModelRunnerOutput)]
 
 
 class StepRecord(NamedTuple):
-    """Of one step, on the device. A part that the model does not have is empty."""
+    """What the model was fed in one step, on the device. A part that the model does not have is empty."""
 
     version: Tensor
     token_ids: Tensor
@@ -43,7 +43,9 @@ class StepRecord(NamedTuple):
 
 
 class Relay:
-    """It runs on the first tensor-parallel rank of each stage.
+    """Passes each step's record down a pipeline, since only the last stage answers the scheduler.
+
+    It runs on the first tensor-parallel rank of each stage.
 
     The first stage knows which ids the model was fed, and each stage knows its own version, positions, accepted
     counts and experts. They travel behind the step's hidden states, in the same group, so no stage waits for its GPU.
@@ -122,7 +124,10 @@ class _CountReader:
 
 
 class InputRecorder:
-    """Whoever loads weights in this worker sets `version`. It is independent of the stamp that the core gives."""
+    """Adds what the model was fed to each of a worker's outputs.
+
+    Whoever loads weights in this worker sets `version`. It is independent of the stamp that the core gives.
+    """
 
     def __init__(self) -> None:
         self.version = 0

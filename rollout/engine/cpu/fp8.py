@@ -30,7 +30,10 @@ def product(x: Tensor, values: Tensor, scales: Tensor, block: Any) -> Tensor:
 
 
 class Linear(Fp8BlockLinearKernel):
-    """vLLM picks it, since its own for CPUs need another build."""
+    """The CPU's kernel for an FP8 linear layer.
+
+    vLLM picks it, since its own for CPUs need another build.
+    """
 
     apply_input_quant = False
 
@@ -43,7 +46,10 @@ class Linear(Fp8BlockLinearKernel):
 
 
 class Experts(CPUExpertsFp8):
-    """It keeps the weights as they are loaded."""
+    """The CPU's kernel for FP8 experts.
+
+    It keeps the weights as they are loaded.
+    """
 
     prepare_fp8_weights = None
 

@@ -36,7 +36,10 @@ class _Adapter:
 
 
 class AdapterSlots:
-    """`stage` has no effect on what runs. `switch` comes between the same two steps on every rank."""
+    """One worker's adapters, and their slots on the device.
+
+    `stage` has no effect on what runs. `switch` comes between the same two steps on every rank.
+    """
 
     def __init__(self, runner: Any) -> None:
         self._layers, self._device = LoraLayers(runner), runner.device

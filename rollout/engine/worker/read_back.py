@@ -44,7 +44,10 @@ class _Relaid(NamedTuple):
 
 
 class ReadBack:
-    """Make it while the model and the host copy hold the checkpoint. `tensors` are those to cover."""
+    """Checksums one rank's parameters after a load.
+
+    Make it while the model and the host copy hold the checkpoint. `tensors` are those to cover.
+    """
 
     def __init__(
         self, model: torch.nn.Module, plan: LoadPlan, placement: Placement, tensors: frozenset[int]

@@ -62,7 +62,10 @@ class UpdateInfo(WeightTransferUpdateInfo):
 
 
 class VllmTransferEngine(WeightTransferEngine):
-    """vLLM builds it after it loads the model, and before it sizes the KV cache."""
+    """Our weight-transfer engine, in each of vLLM's workers.
+
+    vLLM builds it after it loads the model, and before it sizes the KV cache.
+    """
 
     init_info_cls, update_info_cls = InitInfo, UpdateInfo
 

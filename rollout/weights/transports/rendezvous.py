@@ -39,7 +39,10 @@ class Address(NamedTuple):
 
 
 class Request(msgspec.Struct, array_like=True):
-    """Its parts are done in this order. The answer has the value of each key in `get`, or None."""
+    """One request to the rendezvous store.
+
+    Its parts are done in this order. The answer has the value of each key in `get`, or None.
+    """
 
     put: Mapping[str, bytes | None] = {}
     """None removes a key."""

@@ -42,7 +42,9 @@ _HOST_NAP_S = 0.001
 
 
 class SenderEndpoint:
-    """No method waits for another rank. A failure is recorded in `failure`, and ends the group for all its ranks.
+    """One sender's end of the group that joins all senders to one engine.
+
+    No method waits for another rank. A failure is recorded in `failure`, and ends the group for all its ranks.
 
     `names` has a name for each rank of the group. The first sender watches them all, and gives the verdict. The
     other senders watch only the first, so that the store's work grows with the ranks, and not with their square.

@@ -97,7 +97,9 @@ class HostWindow:
 
 
 class CudaWindow:
-    """It bypasses torch's allocator, whose expandable segments can be shared only with rights that containers lack.
+    """GPU memory that other processes read by CUDA IPC.
+
+    It bypasses torch's allocator, whose expandable segments can be shared only with rights that containers lack.
 
     A reader maps it on its own GPU, so it need not see the sender's.
     """

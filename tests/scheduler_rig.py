@@ -42,7 +42,8 @@ class Sample:
     def whole(self):
         return self.receipt["error"] is None and unpack_tokens(self.receipt["tokens"]) == self.tokens
 
-    def take(self, output, version, scores):
+    def take(self, batch, row):
+        output, version = batch.outputs[row], batch.weight_version
         assert self.finish is None, "an output came after the final one"
         notes = output.kv_transfer_params or {}
         if RESUME in notes:
@@ -52,8 +53,8 @@ class Sample:
         self.tokens += output.new_token_ids
         self.versions += [int(version)] * len(output.new_token_ids)
         self.logprobs += notes.get(LOGPROBS, [])
-        if scores is not None:
-            self.logprobs += scores.logprobs[:, 0].tolist()
+        if batch.packed_logprobs is not None:
+            self.logprobs += batch.packed_logprobs.slice_request(row).logprobs[:, 0].tolist()
         assert len(self.logprobs) == len(self.tokens)
         assert (RECEIPT in notes) == (output.finish_reason is not None)
         if output.finish_reason is not None:
@@ -172,8 +173,7 @@ class Rig:
 
     def _deliver(self, batch):
         for row, output in enumerate(batch.outputs):
-            scores = batch.packed_logprobs and batch.packed_logprobs.slice_request(row)
-            self.samples[output.request_id].take(output, batch.weight_version, scores)
+            self.samples[output.request_id].take(batch, row)
 
 
 @cache

@@ -24,8 +24,8 @@ async def scenario(model):
 
     async def get_output():
         batch = await stock_get_output()
-        for output in batch.outputs:
-            samples[output.request_id].take(output, batch.weight_version)
+        for row, output in enumerate(batch.outputs):
+            samples[output.request_id].take(batch, row)
         arrived.set()
         return batch
 

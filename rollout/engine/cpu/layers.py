@@ -29,10 +29,9 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if x.dtype == torch.bfloat16 and not _multiplies_bfloat16():
         wide = x.reshape(rows, -1).float()  # torch's fallback is eight times slower than float32
         return _finished(torch.cat([linear(wide, part.float()) for part in weight.split(_PIECE)], 1), x, bias)
-    if x.dtype == torch.float32 and 8 <= rows <= 64:
-        # For a decoding batch BLAS would rearrange the weight first. With the operands swapped it does not.
-        columns = x.reshape(rows, -1).T.contiguous()
-        return _finished(torch.cat([(part @ columns).T for part in weight.split(_PIECE)], 1), x, bias)
+    if x.dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        # oneDNN, as torch's compiler uses it. On AMD processors torch's BLAS takes twice as long.
+        return torch.ops.mkldnn._linear_pointwise(x.contiguous(), weight.contiguous(), bias, "none", [], "")
     return functional.linear(x, weight, bias)
 
 

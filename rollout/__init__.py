@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from rollout.errors import WeightsError as WeightsError
     from rollout.sampling import Sampling as Sampling
     from rollout.service import RolloutService as RolloutService
+    from rollout.storage import TrajectoryWriter as TrajectoryWriter
+    from rollout.storage import iter_trajectories as iter_trajectories
     from rollout.storage import load_trajectories as load_trajectories
     from rollout.storage import save_trajectories as save_trajectories
     from rollout.types import ServiceStatus as ServiceStatus
@@ -31,7 +33,7 @@ _NAMES = {
     "errors": "ConfigError InputError RolloutError ServiceError SyncError WaitTimeout WeightsError",
     "sampling": "Sampling",
     "service": "RolloutService",
-    "storage": "load_trajectories save_trajectories",
+    "storage": "TrajectoryWriter iter_trajectories load_trajectories save_trajectories",
     "types": "ServiceStatus SyncReport Trajectory",
 }
 _HOMES = {name: module for module, names in _NAMES.items() for name in names.split()}

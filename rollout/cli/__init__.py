@@ -40,5 +40,6 @@ def main() -> None:
     try:
         build()(prog_name="rollout")
     except RolloutError as error:
-        print(f"rollout: {harmless(one_line(error), one_line=True)}", file=sys.stderr)
+        for line in (one_line(error), *getattr(error, "__notes__", ())):
+            print(f"rollout: {harmless(line, one_line=True)}", file=sys.stderr)
         sys.exit(2)

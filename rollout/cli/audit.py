@@ -13,7 +13,7 @@ from rollout.errors import InputError
 
 
 def audit(
-    file: Annotated[Path, typer.Argument(help="A Parquet file of trajectories.", metavar="FILE")],
+    file: Annotated[Path, typer.Argument(help="A trajectory file, or its .partial file.", metavar="FILE")],
     weights: Annotated[
         list[str],
         typer.Option(

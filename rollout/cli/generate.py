@@ -5,7 +5,7 @@ import json
 import signal
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -31,7 +31,9 @@ def generate(
         Path | None,
         typer.Option("--output", "-o", help="By default INPUT's name with .trajectories.parquet."),
     ] = None,
-    key: Annotated[str | None, typer.Option(help="The field or column that holds the prompt.")] = None,
+    key: Annotated[
+        str | None, typer.Option(help="The field or column that holds the prompt. a.b is b inside a.")
+    ] = None,
     chat: Annotated[bool, typer.Option("--chat", help="Send each text prompt as a user's message.")] = False,
     n: Annotated[int, typer.Option("--n", "-n", help="Samples for each prompt.")] = 1,
     max_tokens: int = 256,
@@ -65,7 +67,7 @@ def generate(
     from rollout.prompts.chat import as_settings
     from rollout.prompts.files import read_prompts
     from rollout.sampling import Sampling
-    from rollout.storage import TrajectoryWriter
+    from rollout.storage import TrajectoryWriter, save_trajectories
 
     sampling = Sampling(
         n=n,
@@ -110,15 +112,21 @@ def generate(
         with contextlib.chdir(file.expanduser().parent):  # the paths of its images start there
             job = client.submit(prompts, sampling, chat_template_kwargs=template, priority=priority)
         with _cancel_on_signal(job) as signals:
-            _show_progress(job)
-            kept = [each for each in job.result() if not (signals and each.finish_reason == "aborted")]
+            kept = []
+            with contextlib.closing(_with_progress(job)) as finished:
+                for trajectory in finished:
+                    if signals and trajectory.finish_reason == "aborted":
+                        continue
+                    # With --key, a row may have another field that is named `prompt`.
+                    kept.append(replace(trajectory, metadata=rows[trajectory.prompt_index].metadata))
+                    writer.write(kept[-1])
             if not kept:
                 print("Interrupted before any sample was done, so nothing was written", file=sys.stderr)
                 raise typer.Exit(128 + signals[0])
-            for trajectory in kept:
-                # With --key, a row may have another field that is named `prompt`.
-                writer.write(replace(trajectory, metadata=rows[trajectory.prompt_index].metadata))
-            writer.close()
+            # The writer has them in the order in which they finished, for a run that does not get this far.
+            kept.sort(key=lambda each: (each.prompt_index, each.sample_index))
+            save_trajectories(output, kept)
+            writer.discard()
     failed = _report_failures(file, rows, kept)
     tokens = sum(len(trajectory.token_ids) for trajectory in kept)
     count = f"Interrupted: wrote {len(kept)} of {len(job)}" if len(kept) < len(job) else f"Wrote {len(kept)}"
@@ -153,7 +161,7 @@ def _choose_output(file: Path, output: Path | None, other_inputs: list[Path | No
 
 @contextlib.contextmanager
 def _cancel_on_signal(job: "Job") -> Iterator[list[int]]:
-    """Cancel `job` on SIGINT or SIGTERM, and yield the list of signals received.
+    """Cancel `job` on SIGINT, on SIGTERM or when the block ends, and yield the list of signals received.
 
     The handler does not raise, so a second Ctrl-C cannot spoil the output file.
     """
@@ -167,12 +175,13 @@ def _cancel_on_signal(job: "Job") -> Iterator[list[int]]:
     try:
         yield signals
     finally:
+        job.cancel()
         for number, handler in before.items():
             signal.signal(number, handler)
 
 
-def _show_progress(job: "Job") -> None:
-    """Wait for the job. Show a bar on a terminal, and otherwise print a line every few seconds."""
+def _with_progress(job: "Job") -> "Generator[Trajectory]":
+    """Each sample as it finishes. Show a bar on a terminal, and otherwise print a line every few seconds."""
     from rich.console import Console
     from rich.progress import MofNCompleteColumn, Progress
 
@@ -184,6 +193,7 @@ def _show_progress(job: "Job") -> None:
     with bar if console.is_terminal else contextlib.nullcontext():
         done = 0
         for trajectory in job.as_completed():
+            yield trajectory
             if trajectory.finish_reason == "aborted":
                 continue
             done, now = done + 1, time.monotonic()

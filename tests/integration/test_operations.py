@@ -167,6 +167,7 @@ def test_generate_writes_in_order_names_failures_and_moves_the_metrics(user):
     assert [(t.prompt_index, t.sample_index) for t in samples] == [(p, s) for p in range(4) for s in range(2)]
     assert [len(t.token_ids) for t in samples] == [5, 5, 5, 5, 0, 0, 5, 5]
     assert samples[2].prompt_ids == [1, 9, 8]
+    assert not list(user.work.glob("*.partial"))
     until(lambda: user.metric("tokens_total") == before + 30)
     assert user.metric("serving_engines") == 1
     for name in ("ledger_findings", "repairs", "nonfinite_logits", "sync_failures", "failovers"):
@@ -186,6 +187,20 @@ def test_ctrl_c_keeps_the_finished_samples(user):
     assert f"wrote {len(samples)} of 5000" in out
     assert {(t.finish_reason, len(t.token_ids)) for t in samples} == {("length", 32)}
     assert [t.prompt_index for t in samples] == sorted({t.prompt_index for t in samples})
+    until(lambda: user.metric("active_requests") == 0)
+
+
+def test_a_killed_generate_keeps_the_finished_samples(user):
+    (user.work / "many.txt").write_text("".join(f"prompt {i}\n" for i in range(5000)))
+    output = user.work / "killed.parquet"
+    process = user.start("rollout", "generate", "many.txt", "-o", output, "--max-tokens", 32, "--ignore-eos")
+    read_until(process.stderr, "of 5000 samples")
+    flushed = until(lambda: load_trajectories(output, partial=True))
+    process.kill()
+    user.finish(process, -signal.SIGKILL)
+    samples = load_trajectories(output, partial=True)
+    assert samples[: len(flushed)] == flushed
+    assert {(t.finish_reason, len(t.token_ids)) for t in samples} == {("length", 32)}
     until(lambda: user.metric("active_requests") == 0)
 
 

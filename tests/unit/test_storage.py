@@ -2,18 +2,20 @@ import dataclasses
 import math
 import subprocess
 import sys
+import tracemalloc
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from rollout import storage
 from rollout.common.token_set import TokenSet
 from rollout.errors import InputError
 from rollout.sampling import Sampling
-from rollout.storage import TrajectoryWriter, load_trajectories, save_trajectories
+from rollout.storage import TrajectoryWriter, iter_trajectories, load_trajectories, save_trajectories
 from rollout.types import Image, Rerouting, Resume, Trajectory, Turn
+from tests.copies import COPIERS, assert_same
 
 PLAIN = Trajectory([], [], [], [])
 FULL = Trajectory(
@@ -85,7 +87,8 @@ def test_damaged_trajectories_can_be_saved_for_the_checker(path):
 
 
 def test_the_writer_streams_and_publishes_at_the_end(path, monkeypatch):
-    monkeypatch.setattr(storage, "_GROUP_ROWS", 2)
+    monkeypatch.setattr("rollout.storage.writer._GROUP_ROWS", 2)
+    monkeypatch.setattr("rollout.storage.writer._BLOCK_ROWS", 2)
     with TrajectoryWriter(path) as writer:
         for _ in range(5):
             writer.write(FULL)
@@ -129,7 +132,17 @@ def flip_a_bit(path):
         (lambda path: path.write_bytes(path.read_bytes()[:-20]), "truncated or damaged"),
         (flip_a_bit, "truncated or damaged"),
         (lambda path: pq.write_table(pa.table({"prompt": ["hi"]}), path), "not one of trajectories"),
-        (lambda path: restamp(path, "4"), "format version 4.*upgrade"),
+        (lambda path: restamp(path, "5"), "format version 5.*upgrade"),
+        (lambda path: pd.read_parquet(path).assign(format_version=5).to_parquet(path), "version 5.*upgrade"),
+        (
+            lambda path: pd.read_parquet(path).iloc[:, :20].assign(format_version=4).to_parquet(path),
+            "no column 'untr",
+        ),
+        (
+            lambda path: pd.read_parquet(path).assign(token_ids="a").to_parquet(path),
+            "'token_ids' has the type",
+        ),
+        (lambda path: (path.unlink(), path.mkdir()), "it is a folder"),
         (lambda path: restamp(path, "1", drop=["versions"]), "no column 'versions'"),
     ],
 )
@@ -138,6 +151,35 @@ def test_a_bad_file_gets_a_clear_error(path, damage, message):
     damage(path)
     with pytest.raises(InputError, match=message):
         load_trajectories(path)
+
+
+@pytest.mark.parametrize("copier", COPIERS)
+@pytest.mark.parametrize("kept", [(0, 1, 2), (0,), (1,), ()], ids=["all", "full", "plain", "none"])
+def test_a_filtered_copy_loads_to_equal_trajectories(path, copier, kept):
+    odd = dataclasses.replace(FULL, seed=2**64 - 1, text="", error="", top_logprobs=[{}, {}, {}])
+    samples = [dataclasses.replace(each, sample_index=i) for i, each in enumerate([FULL, PLAIN, odd, FULL])]
+    save_trajectories(path, samples)
+    COPIERS[copier](path, copy := path.with_name("copy"), kept)
+    assert_same(load_trajectories(copy), [samples[index] for index in kept])
+
+
+@pytest.mark.parametrize("partial", [False, True])
+def test_iterating_holds_a_small_part_of_a_file(path, partial, monkeypatch):
+    monkeypatch.setattr("rollout.storage.writer._GROUP_BYTES", 4 << 20)
+    ids = np.random.default_rng(0).integers(1000, 50_000, (300, 2000))
+    writer = TrajectoryWriter(path)
+    for index, row in enumerate(ids):
+        data = np.random.default_rng(index).bytes(100_000)
+        writer.write(Trajectory([1], row.tolist(), [], [], images=[Image(0, 1, 1, data, "")]))
+    writer.flush() if partial else writer.close()
+    tracemalloc.start()
+    try:
+        sums = [sum(each.token_ids) for each in iter_trajectories(path, partial)]
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert sums == ids.sum(1).tolist()
+    assert peak < 15e6  # all of them take over 50 MB
 
 
 def test_it_needs_no_torch():

@@ -1,6 +1,8 @@
 """A run's folder: `log.json`, `curves.png`, and the latest checkpoint."""
 
+import itertools
 import json
+import os
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -21,6 +23,9 @@ def open_run(folder: Path, resume: bool) -> tuple[Log, Path | None]:
         if resume:
             raise InputError(f"{folder} has no checkpoint to resume from")
         folder.mkdir(parents=True, exist_ok=True)
+        if (folder / "log.json").exists():  # of a run that ended before its first checkpoint
+            names = (folder / f"log-{number}.json" for number in itertools.count(1))
+            (folder / "log.json").rename(next(name for name in names if not name.exists()))
         audit = {"tokens": 0, "findings": 0, "inconclusive": 0, "max_error": 0.0}
         return {"format": FORMAT, "steps": [], "audit": audit}, None
     if not resume:
@@ -34,16 +39,28 @@ def open_run(folder: Path, resume: bool) -> tuple[Log, Path | None]:
 def write_log(folder: Path, log: Log) -> None:
     draft = folder / "log.partial"
     draft.write_text(json.dumps(log, indent=1))
+    _sync(draft)
     draft.replace(folder / "log.json")
 
 
 def write_checkpoint(folder: Path, log: Log, save_weights: Callable[[Path], None]) -> None:
     checkpoint = folder / f"checkpoint-{len(log['steps']):08d}"
     save_weights(checkpoint)
+    for path in checkpoint.rglob("*"):
+        _sync(path)
     write_log(checkpoint, log)
+    _sync(checkpoint)  # the earlier checkpoint goes only once this one would outlast a crash of the machine
     for earlier in folder.glob("checkpoint-*/log.json"):
         if earlier.parent != checkpoint:
             shutil.rmtree(earlier.parent)
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def plot(folder: Path, log: Log) -> None:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import ast
-import csv
+import contextlib
+import functools
 import gzip
 import io
+import itertools
 import json
 import os
 import re
-import sys
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -19,6 +20,7 @@ from rollout.common.plain import KEYS
 from rollout.errors import InputError, one_line
 from rollout.prompts.chat import as_messages, is_chat, is_message, text_of
 from rollout.prompts.rows import split
+from rollout.prompts.tables import PromptTable, no_field
 from rollout.types import Prompt
 
 _LISTS = ("messages", "prompt_ids", "conversations", "input_ids")
@@ -27,6 +29,7 @@ _JSON_LINES = (".jsonl", ".ndjson", ".jsonlines", ".json")
 _OTHER_FORMATS = (".xlsx", ".xls", ".yaml", ".yml", ".arrow", ".zip", ".zst")
 _NEWLINE = re.compile(r"\r\n|\r|\n")  # `splitlines` would also cut a prompt at U+2028 or a form feed
 _MOST_NAMED = 5
+_MOST_LIST_ENDS = 20
 
 
 class Row(NamedTuple):
@@ -40,7 +43,7 @@ class Row(NamedTuple):
 
 
 def read_prompts(path: str | os.PathLike[str], key: str | None = None) -> list[Row]:
-    """Every prompt in the file, or an error that names the bad rows. `key` is the prompt's field."""
+    """Every prompt in the file, or an error that names the bad rows. `key` is the prompt's field, such as `a.b`."""
     rows, faults = [], []
     records, parse = _records(Path(path).expanduser(), key)
     for where, record in records:
@@ -74,15 +77,25 @@ def _records(path: Path, key: str | None) -> tuple[list[tuple[str, Any]], Callab
     if data.startswith(b"PAR1") and data.endswith(b"PAR1"):
         return list(_parquet_rows(path, io.BytesIO(data), key)), _as_is
     text = _decode(path, data)
+    table_record = functools.partial(_table_record, key)
     if suffix in (".csv", ".tsv"):
-        return list(_csv_rows(path, text, key, "\t" if suffix == ".tsv" else ",")), _csv_record
+        return _table_rows(path, PromptTable(text, key, "\t" if suffix == ".tsv" else ",")), table_record
     if suffix == ".json" and (items := _document(path, text)) is not None:
         return [(f"item {number}", item) for number, item in enumerate(items, 1)], _as_is
     # Files that were joined with `cat` have a BOM at each seam.
     lines = [(f"line {n}", line.lstrip("\ufeff")) for n, line in enumerate(_NEWLINE.split(text), 1)]
     lines = [(where, line) for where, line in lines if line.strip()]
-    is_json = suffix in _JSON_LINES or key is not None or (lines and _is_object(lines[0][1]))
-    return lines, _parse if is_json else _as_is
+    first = _parse_or_none(lines[0][1]) if lines else None
+    if suffix in _JSON_LINES or isinstance(first, dict) or (is_chat(first) and is_message(first[0])):
+        return lines, _parse
+    table = PromptTable(text, key, "\t")
+    if table.is_in_plain_text() or (key is not None and first is None):
+        return _table_rows(path, table), table_record
+    if key is not None:
+        return lines, _parse
+    with _naming(path):
+        table.check_unquoted()
+    return lines, _as_is
 
 
 def _unpacked(path: Path, file: Any) -> bytes:
@@ -94,63 +107,59 @@ def _unpacked(path: Path, file: Any) -> bytes:
     return bytes(data)
 
 
-def _csv_rows(path: Path, text: str, key: str | None, usual: str) -> Iterator[tuple[str, Any]]:
-    """Each row as its header and its cells. The delimiter is the one under which the header names the prompt."""
-    csv.field_size_limit(sys.maxsize)
-    first = list[str]()
-    for delimiter in dict.fromkeys([usual, *",;\t"]):
-        # Where the names are typed with a space after each delimiter, so are the cells.
-        spaced, lines = f"{delimiter} " in _NEWLINE.split(text, 1)[0], io.StringIO(text, newline=None)
-        reader, line = csv.reader(lines, delimiter=delimiter, strict=True, skipinitialspace=spaced), 1
-        header: list[str] = []
-        try:
-            for cells in reader:
-                if header and any(map(str.strip, cells)):
-                    yield f"line {line}", (header, cells)
-                elif any(map(str.strip, cells)) and not (line == 1 and cells[0].startswith("sep=")):
-                    names = [name.strip() for name in cells]
-                    header, first = (
-                        [n.lower() if n.lower() in KEYS and n != key else n for n in names],
-                        first or names,
-                    )
-                    if not {*header} & {*([key] if key else KEYS)}:
-                        header = []
-                        break
-                line = reader.line_num + 1
-        except csv.Error as error:
-            if header:
-                raise InputError(f"{path}, line {line}: not valid CSV ({error})") from None
-        if header:
-            return
-    if first:
-        raise InputError(f"{path}: its first row has {_no_field(first, key)}")
+def _table_rows(path: Path, table: PromptTable) -> list[tuple[str, Any]]:
+    with _naming(path):
+        return [(f"line {line}", cells) for line, cells in table.rows()]
 
 
-def _csv_record(row: tuple[list[str], list[str]]) -> dict[str, Any]:
-    header, cells = row
-    if any(cells[len(header) :]):
-        raise InputError(
-            f"it has {len(cells)} cells under {len(header)} names; put a cell that has a delimiter in quotes"
-        )
-    named = [name for name in header if name]
-    if len({*named}) < len(named):
-        raise InputError(f"two columns are named {next(name for name in named if named.count(name) > 1)!r}")
-    return {name: _cell(name, cell) for name, cell in zip(header, cells, strict=False) if name}
+@contextlib.contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{path}, {error}") from None
 
 
-def _cell(name: str, cell: str) -> Any:
-    """A cell is text, unless it holds messages or ids: as JSON, or as the Python that pandas writes."""
+def _table_record(key: str | None, cells: dict[str, str] | InputError) -> dict[str, Any]:
+    if isinstance(cells, InputError):
+        raise cells
+    return {name: _cell(name, cell, name == key if key else name in KEYS) for name, cell in cells.items()}
+
+
+def _cell(name: str, cell: str, is_prompt: bool) -> Any:
+    """A cell is text, unless all of it is a list of messages, or a list in a column of lists."""
     if name in KEYS and not cell:
         return None
-    if name not in _LISTS and not re.match(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""", cell):
-        return cell
-    try:
-        return _parse(cell)
-    except InputError:
-        try:
-            return ast.literal_eval(cell.strip())
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            raise InputError(f"{name!r} is no list in JSON or Python; save the table as Parquet") from None
+    value = _literal(cell)
+    if isinstance(value, list) and (
+        name.lower() in (*_LISTS, "attention_mask") or any(map(is_message, value))
+    ):
+        return value
+    if is_prompt and value is None and (name in _LISTS or _is_broken_chat(cell)):
+        raise InputError(
+            f"{name!r} is no whole list in JSON or Python; save the table as Parquet or JSON Lines, "
+            "which tell text from messages"
+        )
+    return cell
+
+
+def _literal(text: str) -> Any:
+    """The list or mapping that `text` spells, as JSON or as the Python that pandas writes. None if there is none."""
+    if not (text := text.strip()).startswith(("[", "{")):
+        return None
+    if (value := _parse_or_none(text)) is not None:
+        return value
+    with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        return ast.literal_eval(text)
+    return None
+
+
+def _is_broken_chat(cell: str) -> bool:
+    """Whether it begins as a chat and is cut short or misspelt. A whole list with words after it is text."""
+    if not (re.match(r"\s*\[\s*\{", cell) and re.search(r"""["'](role|content|from)["']\s*:""", cell)):
+        return False
+    ends = itertools.islice(re.finditer(r"\}\s*\]", cell), _MOST_LIST_ENDS)
+    return not any(isinstance(_literal(cell[: end.end()]), list) for end in ends)
 
 
 def _decode(path: Path, data: bytes) -> str:
@@ -186,11 +195,11 @@ def _parquet_rows(path: Path, file: Any, key: str | None) -> Iterator[tuple[str,
     try:
         parquet = pq.ParquetFile(file)
         names = parquet.schema_arrow.names
-        if not {*names} & {*([key] if key else KEYS)}:
-            raise InputError(f"{path} has {_no_field(names, key)}")
         rows = parquet.read([name for name in names if not name.startswith("__index_level_")]).to_pylist()
     except (pa.ArrowException, OSError, UnicodeError) as error:
         raise InputError(f"{path} is not a whole Parquet file: {one_line(error)}") from None
+    if rows and not any(f"{key}.".startswith(f"{name}.") if key else name in KEYS for name in names):
+        raise InputError(f"{path} has {no_field(_nested_names(rows[0]), key)}")
     return ((f"row {number}", row) for number, row in enumerate(rows, 1))
 
 
@@ -207,27 +216,64 @@ def _parse(line: str) -> Any:
         raise InputError(f"not valid JSON ({one_line(error)})") from None
 
 
-def _is_object(line: str) -> bool:
+def _parse_or_none(line: str) -> Any:
     try:
-        return isinstance(_parse(line), dict)
+        return _parse(line)
     except InputError:
-        return False
+        return None
 
 
 def _is_one_prompt(items: list[Any]) -> bool:
     return bool(items) and (type(items[0]) is int or is_message(items[0]))
 
 
-def _no_field(names: list[str], key: str | None) -> str:
-    wanted = repr(key) if key else f"{', '.join(KEYS[:-1])} or {KEYS[-1]}"
-    return f"no field {wanted}, only {names!s:.200}; name the prompt's with --key"
+def _nested_names(row: dict[str, Any], depth: int = 3) -> list[str]:
+    """The keys that `--key` can name, such as `a.b`."""
+    names = []
+    for name, value in row.items():
+        if isinstance(value, dict) and value and depth:
+            names += [f"{name}.{inner}" for inner in _nested_names(value, depth - 1)]
+        else:
+            names.append(str(name))
+    return names
+
+
+def _take(value: Any, key: str) -> tuple[Any, Any]:
+    """What `a.b` names inside `value`, and a copy of `value` without it. A number picks an item of a list.
+
+    A name may itself have dots. Raises `KeyError` if there is no such thing.
+    """
+    if isinstance(value, str):
+        value = _literal(value)
+    if isinstance(value, list):
+        found, rest = _take({str(index): item for index, item in enumerate(value)}, key)
+        return found, list(rest.values())
+    if isinstance(value, dict):
+        if key in value:
+            return value[key], {name: each for name, each in value.items() if name != key}
+        for name in value:
+            if key.startswith(f"{name}."):
+                with contextlib.suppress(KeyError):
+                    found, rest = _take(value[name], key.removeprefix(f"{name}."))
+                    return found, value | {name: rest}
+    raise KeyError(key)
+
+
+def _split_nested(row: dict[str, Any], key: str) -> tuple[Prompt, dict[str, Any]]:
+    try:
+        prompt, metadata = _take(row, key)
+    except KeyError:
+        raise InputError(no_field(_nested_names(row), key)) from None
+    return _prompt(prompt, key), metadata
 
 
 def _split(value: Any, key: str | None) -> tuple[Prompt, dict[str, Any]]:
     if not isinstance(value, dict):
         return _prompt(value), {}
+    if key and key not in value:
+        return _split_nested(value, key)
     if not (present := [name for name in ([key] if key else KEYS) if name in value]):
-        raise InputError(_no_field(list(value), key))
+        raise InputError(no_field(_nested_names(value), key))
     filled = [name for name in present if value[name] is not None]
     if len(rivals := [name for name in filled if name in KEYS[:4]]) > 1:
         raise InputError(f"it has both {rivals[0]!r} and {rivals[1]!r}; choose one with --key")
@@ -237,10 +283,12 @@ def _split(value: Any, key: str | None) -> tuple[Prompt, dict[str, Any]]:
     metadata = {other: each for other, each in value.items() if other != name}
     # A mask or a system prompt beside it is part of the prompt.
     beside = {other: metadata[other] for other in ("attention_mask", "system") if other in metadata}
-    return _prompt(split(beside | {name: value[name]})[0] if name in KEYS else value[name]), metadata
+    return _prompt(split(beside | {name: value[name]})[0] if name in KEYS else value[name], name), metadata
 
 
-def _prompt(value: Any) -> Prompt:
+def _prompt(value: Any, key: str | None = None) -> Prompt:
+    if key and isinstance(value, dict) and value and not is_message(value):
+        raise InputError(f"{key!r} holds {_nested_names({key: value})!s:.200}; name the prompt's with --key")
     if not isinstance(value, str | list):
         raise InputError(f"a prompt is text, chat messages or token ids, not {_shown(value)}")
     if not value:

@@ -240,7 +240,7 @@ def test_csv_typed_with_spaces_after_the_commas(tmp_path):
     [
         ("prompt,answer\nHi, you,4\n", "line 2: it has 3 cells under 2 names"),
         ('prompt\nHi\n"Open\nBye\n', "line 3: not valid CSV"),
-        ("question,answer\nHi,4\n", "first row has no field prompt"),
+        ("question,answer\nHi,4\n", "line 1: it has no field prompt"),
     ],
 )
 def test_an_ambiguous_csv_is_refused_with_the_line(tmp_path, text, cause):

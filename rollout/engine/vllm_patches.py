@@ -19,6 +19,11 @@ IN_RAY_ACTOR = Patch(
 
 # In the workers.
 
+PREPARE_WEIGHTS = Patch(
+    "vllm.model_executor.model_loader.default_loader:DefaultModelLoader._prepare_weights",
+    "model_name_or_path, subfolder, revision, fall_back_to_pt, allow_patterns_overrides",
+    "to load the files that transformers loads, from a folder that was saved into twice",
+)
 LORA_CLASSES = Patch(
     "vllm.lora.utils:_all_lora_classes",
     None,

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import json
+import logging
+import os
 from pathlib import Path
 from typing import Any
 
@@ -11,17 +14,16 @@ import xxhash
 from rollout.config import ServiceConfig
 from rollout.errors import ConfigError, InputError
 
+log = logging.getLogger(__name__)
 _SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py")
-_INDEXES = {
-    "model.safetensors.index.json": "*.safetensors",
-    "pytorch_model.bin.index.json": "pytorch_model*.bin",
-}
+_FORMATS = {"model.safetensors": "*.safetensors", "pytorch_model.bin": "pytorch_model*.bin"}
+"""The name of a checkpoint that is one file, and the pattern of every file in its format."""
 _NOT_WEIGHTS = ("training_args", "optimizer", "scheduler", "scaler", "adapter_")
 
 
 def locate(model: str, revision: str | None = None, cache_dir: str | None = None) -> Path:
     """The folder of a local checkpoint, or of a hub model, which is downloaded if need be."""
-    for weights in _INDEXES.values():
+    for weights in _FORMATS.values():
         folder = _folder(model, revision, cache_dir, [*_SMALL_FILES, weights])
         if weight_files(folder):
             return folder
@@ -90,20 +92,47 @@ def _download(model: str, revision: str | None, cache_dir: str | None, patterns:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The files that vLLM would load."""
-    for index, pattern in _INDEXES.items():
+    """The files that hold a checkpoint's weights. Engines load these too.
+
+    transformers leaves an earlier save's index or single file behind, and then reads the single file. So does this.
+    """
+    for name, pattern in _FORMATS.items():
         files = [file for file in sorted(folder.glob(pattern)) if not file.name.startswith(_NOT_WEIGHTS)]
-        if files and (folder / index).is_file():
-            try:
-                shards = set(json.loads((folder / index).read_bytes())["weight_map"].values())
-            except (ValueError, KeyError, TypeError, AttributeError):
-                raise InputError(f"{folder / index} is not JSON with a weight_map") from None
-            if missing := sorted(shard for shard in shards if not (folder / shard).is_file()):
-                raise InputError(f"{folder / index} names {missing[0]}, which is not there")
-            return [folder / shard for shard in sorted(shards)]
-        if files:
-            return files
+        if not files:
+            continue
+        single, index = folder / name, folder / f"{name}.index.json"
+        shards = _shards_in(index)
+        missing = [shard for shard in shards if not shard.is_file()]
+        if single in files and single not in shards:
+            if shards and not missing:
+                _warn_of_two_saves(single, index)
+            # transformers has no use for MTP layers, so some checkpoints keep them in a file of their own.
+            return [single, *(file for file in files if "mtp" in file.name)]
+        if missing:
+            raise InputError(f"{index} names {os.path.relpath(missing[0], folder)}, which is not there")
+        return shards or files
     return []
+
+
+def _shards_in(index: Path) -> list[Path]:
+    if not index.is_file():
+        return []
+    try:
+        return [
+            index.parent / name for name in sorted({*json.loads(index.read_bytes())["weight_map"].values()})
+        ]
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise InputError(f"{index} is not JSON with a weight_map") from None
+
+
+@functools.cache
+def _warn_of_two_saves(single: Path, index: Path) -> None:
+    log.warning(
+        "%s holds two saves. Reading %s, as transformers does: delete it to use the shards that %s names",
+        single.parent,
+        single.name,
+        index.name,
+    )
 
 
 def small_files(folder: Path) -> dict[str, bytes]:

@@ -36,6 +36,8 @@ def break_a_direct_push(rig, model):
 
 
 def test_tensor_parallel_bf16_engines_take_fp32_masters(tmp_path):
+    # The save below replaces these shards, and leaves their index behind.
+    tiny.make_model(9, **trainers.UNTIED).save_pretrained(tmp_path, max_shard_size="150KB")
     with Rig(
         tiny.save_model(tmp_path, **trainers.UNTIED), name="tp", tensor_parallel=2, dtype="bfloat16"
     ) as rig:
@@ -60,6 +62,16 @@ def test_tensor_parallel_bf16_engines_take_fp32_masters(tmp_path):
     assert "was stopped" in unfinished.result()[0].error
     with pytest.raises(ServiceError, match="stopped"):
         rig.client.status()
+
+
+@pytest.mark.slow
+def test_engines_load_what_transformers_loads_from_a_folder_that_holds_two_saves(tmp_path):
+    folder = tiny.save_model(tmp_path)
+    tiny.make_model(9).save_pretrained(folder, max_shard_size="150KB")
+    with Rig(folder, name="twice") as rig:
+        rig.assert_serves(0)
+        break_a_direct_push(rig, fresh_model())
+        rig.assert_serves(0)  # read from the folder again
 
 
 @pytest.mark.slow

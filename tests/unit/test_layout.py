@@ -3,9 +3,10 @@ import json
 import pytest
 import torch
 from safetensors.torch import save_file
+from transformers import AutoModelForCausalLM
 
 from rollout.errors import InputError
-from rollout.models.checkpoint import fingerprint, locate
+from rollout.models.checkpoint import fingerprint, locate, weight_files
 from rollout.models.headers import read_draft_layout, read_layout, read_tensors
 from tests import tiny
 
@@ -116,7 +117,7 @@ def test_an_eagle_head_needs_no_model_class(tmp_path):
         ("config.json", "{", "JSONDecodeError"),
         ("model.safetensors", None, "has no weights"),
         ("model.safetensors", "cut short", "SafetensorError"),
-        ("model.safetensors.index.json", '{"weight_map": {"a": "gone.safetensors"}}', "gone"),
+        ("model.safetensors.index.json", '{"weight_map": {"a": "gone", "b": "model.safetensors"}}', "gone"),
     ],
 )
 def test_a_broken_checkpoint_is_named(tmp_path, file, content, message):
@@ -147,7 +148,23 @@ def test_an_adapter_beside_the_weights_does_not_hide_that_they_were_overwritten(
 def test_a_broken_index_is_named(tmp_path, index, cause):
     (tmp_path / "model.safetensors.index.json").write_text(index)
     with pytest.raises(InputError, match=cause):
-        locate(checkpoint(tmp_path, [EMBEDDING]))
+        locate(checkpoint(tmp_path, [EMBEDDING], "model-00001-of-00002.safetensors"))
+
+
+@pytest.mark.parametrize("sizes", [("150KB", "1GB"), ("1GB", "150KB"), ("150KB", "300KB")])
+def test_a_folder_that_was_saved_into_twice_is_read_as_transformers_reads_it(tmp_path, sizes, caplog):
+    for seed, size in enumerate(sizes):
+        tiny.make_model(seed).save_pretrained(tmp_path, max_shard_size=size)
+    expected = dict(AutoModelForCausalLM.from_pretrained(tmp_path).named_parameters())
+    specs = read_layout(str(locate(str(tmp_path))), "float32").tensors
+    torch.testing.assert_close(dict(read_tensors(str(tmp_path), specs)), expected, rtol=0, atol=0)
+    assert ("holds two saves" in caplog.text) == (sizes[0] == "1GB")
+
+
+def test_a_single_file_is_read_with_its_mtp_layers_and_without_a_backup(tmp_path):
+    for file in ("model.safetensors", "model_old.safetensors", "mtp.safetensors"):
+        checkpoint(tmp_path, [EMBEDDING], file)
+    assert [file.name for file in weight_files(tmp_path)] == ["model.safetensors", "mtp.safetensors"]
 
 
 @pytest.mark.parametrize("file", ["model.safetensors", "pytorch_model.bin"])

@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 from vllm.platforms import current_platform
 
 import rollout.engine.worker.transfer_engine  # noqa: F401 - registers the weight-transfer engine
 from rollout.engine import vllm_patches
 from rollout.engine.worker.adapter_plan import leave_experts_alone
 from rollout.engine.worker.steps import WorkerSteps
+from rollout.models.checkpoint import weight_files
 from rollout.weights.transports.nccl import MOST_CTAS
 
 
@@ -25,7 +28,28 @@ def _leave_room_for_nccl() -> None:
     vllm_patches.TRUNCATION_GRID.apply(capacity)
 
 
+def _load_our_weight_files() -> None:
+    stock = vllm_patches.PREPARE_WEIGHTS.stock()
+
+    def prepare(
+        self: Any,
+        model_name_or_path: str,
+        subfolder: str | None,
+        revision: str | None,
+        fall_back_to_pt: bool,
+        allow_patterns_overrides: list[str] | None,
+    ) -> tuple[str, list[str], bool, str]:
+        is_whole_folder = subfolder is None and allow_patterns_overrides is None
+        if is_whole_folder and (files := weight_files(Path(model_name_or_path))):
+            is_safetensors = files[0].suffix == ".safetensors"
+            return model_name_or_path, list(map(str, files)), is_safetensors, SAFE_WEIGHTS_INDEX_NAME
+        return stock(self, model_name_or_path, subfolder, revision, fall_back_to_pt, allow_patterns_overrides)
+
+    vllm_patches.PREPARE_WEIGHTS.apply(prepare)
+
+
 leave_experts_alone()
+_load_our_weight_files()
 if current_platform.is_cuda():
     _leave_room_for_nccl()
 

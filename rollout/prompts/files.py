@@ -86,7 +86,11 @@ def _records(path: Path, key: str | None) -> tuple[list[tuple[str, Any]], Callab
     lines = [(f"line {n}", line.lstrip("\ufeff")) for n, line in enumerate(_NEWLINE.split(text), 1)]
     lines = [(where, line) for where, line in lines if line.strip()]
     first = _parse_or_none(lines[0][1]) if lines else None
-    if suffix in _JSON_LINES or isinstance(first, dict) or (is_chat(first) and is_message(first[0])):
+    if (
+        suffix in _JSON_LINES
+        or isinstance(first, dict)
+        or (isinstance(first, list) and any(map(is_message, first)))
+    ):
         return lines, _parse
     table = PromptTable(text, key, "\t")
     if table.is_in_plain_text() or (key is not None and first is None):

@@ -133,8 +133,9 @@ class Handlers:
     ) -> None:
         codec, self._folder = loop.service.codec, tempfile.TemporaryDirectory(prefix="rollout-gateway-")
         config = _model_config(loop, Path(self._folder.name), names[0])
-        tokenizer = cached_tokenizer_from_config(config)
-        template = options.get("chat_template") or codec.template.source
+        if options.get("chat_template"):  # some of vLLM's parsers read their tokenizer's template
+            Path(self._folder.name, "chat_template.jinja").write_text(codec.template.source(options), "utf-8")
+        tokenizer, template = cached_tokenizer_from_config(config), codec.template.sources(options)
         choice = ParserChoice(codec, tokenizer, template, options)
         self.tool_parser = choice.tool_parser() if tool_parser == "auto" else tool_parser
         self.reasoning_parser = choice.reasoning_parser() if reasoning_parser == "auto" else reasoning_parser

@@ -76,20 +76,33 @@ class ChatTemplate:
         self._forms, self._lock = LRUCache[bytes, _Form | str](4096), threading.Lock()
         self._warn = functools.cache(log.warning)
 
-    @property
-    def source(self) -> str:
-        return str(self._tokenizer.chat_template or self._for_images)
+    def source(self, options: Mapping[str, Any], has_images: bool = False) -> str:
+        """The Jinja text that renders a chat with these keywords. It is empty if there is none."""
+        given, own = options.get("chat_template"), self._tokenizer.chat_template
+        if not given and self._for_images and (has_images or not own):
+            return self._for_images
+        if not given and not own:
+            return ""
+        try:  # a tokenizer may have several, which are picked by name or by `tools`
+            return str(self._tokenizer.get_chat_template(given or None, options.get("tools")))
+        except (ValueError, TypeError) as error:
+            raise InputError(f"no chat template can be picked: {one_line(error)}") from None
+
+    def sources(self, options: Mapping[str, Any]) -> str:
+        """Every text that may render a chat with these keywords, with or without tools and images."""
+        plain, with_tools = self.source(options), self.source({**options, "tools": []})
+        return "\n".join(dict.fromkeys([plain, with_tools, self.source(options, has_images=True)]))
 
     def render(self, messages: Sequence[Message], options: Mapping[str, Any]) -> str:
         """`messages` come from `as_messages`."""
-        if self._for_images and (not self._tokenizer.chat_template or any(map(images_of, messages))):
-            options = {"chat_template": self._for_images, **options}
-        if not (self._tokenizer.chat_template or options.get("chat_template")):
+        if not (source := self.source(options, any(map(images_of, messages)))):
             raise InputError("this model has no chat template; give text or token ids")
+        if source is self._for_images:
+            options = {**options, "chat_template": source}
         for key in options:
             if key in _OURS:
                 raise InputError(f"chat_template_kwargs cannot set {key!r}")
-            if key not in _TRANSFORMERS and key not in str(options.get("chat_template") or self.source):
+            if key not in _TRANSFORMERS and key not in source:
                 self._warn(f"the chat template never reads {key!r}, so it has no effect")
         if messages[-1]["role"] == "assistant" and not {*options} & {*_TRANSFORMERS[-2:]}:
             self._warn(

@@ -13,7 +13,7 @@ from itertools import takewhile
 from typing import Any
 
 from rollout.errors import InputError
-from rollout.prompts.chat import Message, name_of, text_of
+from rollout.prompts.chat import Message, images_of, name_of, text_of
 from rollout.prompts.codec import Codec
 from rollout.prompts.images import Encoded
 
@@ -150,6 +150,7 @@ def _already_sampled(
     if ending and reply[-len(ending) :] == ending:
         return max(shared, closing + 1)
     is_end = any(token in tokens for token in own[closing:])
-    if is_end and last in eos and last in tokens and tokens[last].content in codec.template.source:
+    source = codec.template.source(options, any(map(images_of, [*history, *added])))
+    if is_end and last in eos and last in tokens and tokens[last].content in source:
         return closing + 1
     return closing if calls else 0

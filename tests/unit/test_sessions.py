@@ -227,5 +227,5 @@ def test_each_token_of_any_tree_is_sampled_in_one_trajectory_after_its_own_conte
 )
 def test_parsers_are_picked_where_they_read_the_template(name, parsers):
     codec = codec_with_ends(name)
-    choice = ParserChoice(codec, codec.tokenizer, codec.template.source, {})
+    choice = ParserChoice(codec, codec.tokenizer, codec.template.sources({}), {})
     assert (choice.tool_parser(), choice.reasoning_parser()) == parsers

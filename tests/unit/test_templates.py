@@ -15,6 +15,7 @@ from rollout import InputError, Sampling
 from rollout.prompts.chat import as_messages
 from rollout.prompts.codec import Codec
 from rollout.prompts.rows import Options
+from rollout.prompts.template import ChatTemplate
 from rollout.prompts.turns import continuation
 
 FOLDER = resources.files("trl") / "chat_templates"
@@ -107,7 +108,7 @@ def prompt(name, item, **options):
 def play(name, scene):
     """What follows the reply's last word in the template's own text and in an episode, or why there is no such text."""
     codec, (reply, observed) = codec_of(name), SCENES[scene]
-    options = {"tools": TOOLS} if "tool_calls" in reply and "tools" in codec.template.source else {}
+    options = {"tools": TOOLS} if "tool_calls" in reply and "tools" in codec.template.source({}) else {}
     chat = as_messages([*USER, {"role": "assistant", **reply}])
     try:
         whole = codec.template.render([*chat, *observed], options).rpartition("LAST")[2]
@@ -176,6 +177,33 @@ def test_each_end_of_a_turn_is_followed_by_the_next_turn(name, reply, following)
     said = ids_of(codec, reply)
     codec.model.eos_token_ids = (257, *(token for token in said[-1:] if token >= 256))
     assert text_of(codec, continuation(codec, USER, said, AGAIN, {})[0].ids).startswith(following)
+
+
+@pytest.mark.parametrize("way", ["keyword", "name", "tools", "processor"])
+def test_the_template_that_renders_a_chat_is_the_one_that_is_inspected(way, caplog):
+    codec, other = Codec(codec_of("llama3_1").model, 1000), codec_of("qwen3").tokenizer.chat_template
+    llama, question = codec.tokenizer.chat_template, USER
+    codec.tokenizer.chat_template = (
+        {"default": other, "tool_use": llama} if way in ("name", "tools") else other
+    )
+    options = {
+        "keyword": {"chat_template": llama},
+        "name": {"chat_template": "tool_use"},
+        "tools": {"tools": TOOLS},
+    }
+    if way == "processor":
+        codec.template = ChatTemplate(codec.tokenizer, llama)
+        question = [{"role": "user", "content": [{"type": "image", "image": None}]}]
+        assert codec.template.source({}) == other
+    options = options.get(way, {})
+    assert codec.template.source(options, has_images=question is not USER) == llama
+    assert llama in codec.template.sources(options)
+    if question is USER:
+        said = ids_of(codec, "Hi<|eom_id|>")
+        codec.model.eos_token_ids = (257, said[-1])
+        (ids, _), _ = continuation(codec, USER, said, AGAIN, options | {"enable_thinking": True})
+        assert text_of(codec, ids).startswith("<|start_header_id|>user")
+        assert "never reads 'enable_thinking'" in caplog.text
 
 
 def test_gpt_oss_takes_a_result_for_the_tool_that_the_reply_called():

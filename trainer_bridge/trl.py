@@ -41,6 +41,8 @@ except ModuleNotFoundError as error:
         f"RolloutGRPOTrainer needs TRL: pip install 'rollout-service[trl]' ({error})"
     ) from error
 
+_SAMPLING_MASK = 5
+"""Its place in what TRL's `_generate` returns."""
 _FAILED_PROMPT_TOKENS = 64
 """A failed sample keeps only the end of its prompt, which may be too long for the trainer as well."""
 
@@ -49,7 +51,7 @@ class RolloutGRPOTrainer(GRPOTrainer):
     """A `GRPOTrainer` that generates on the rollout service.
 
     It takes `GRPOTrainer`'s arguments, and `client`. With several processes, each passes its own client.
-    The `vllm_importance_sampling_*` settings of `GRPOConfig` apply, although `use_vllm` stays off.
+    The loss is the one that TRL has with `use_vllm`, although that stays off.
     With `adapter`, a PEFT model's LoRA is pushed alone under that name. A colocated service sleeps while it trains.
 
     Example:
@@ -88,6 +90,7 @@ class RolloutGRPOTrainer(GRPOTrainer):
             regex=self.args.vllm_structured_outputs_regex,
             stop_token_ids=tuple(token for token in self.eos_token_ids if token is not None),
             adapter=adapter,
+            return_kept_ids=_normalises_over_kept(self.args),
         )
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
@@ -129,9 +132,21 @@ class RolloutGRPOTrainer(GRPOTrainer):
             torch.cuda.empty_cache()
             self._sync_if_due()
         self._set_asleep(False)
-        sampled = super()._generate(*args, **kwargs)
+        sampled = list(super()._generate(*args, **kwargs))
         self._set_asleep(True)
-        return sampled
+        if self._sampling.return_kept_ids:  # TRL takes no mask from a `rollout_func`
+            sampled[_SAMPLING_MASK] = list(map(_candidates, self.last_trajectories, sampled[1]))
+        return tuple(sampled)
+
+    def _logprobs_of(self, sample: Trajectory) -> list[float]:
+        """A new list, since TRL appends to it.
+
+        TRL's vLLM gives those of the distribution that was sampled. The correction compares them with the trainer's,
+        so without kept sets it needs those of the whole vocabulary, which leave out a penalty and a regex.
+        """
+        if self.args.vllm_importance_sampling_correction and not self._sampling.return_kept_ids:
+            return list(sample.untruncated_logprobs)
+        return list(sample.logprobs)
 
     def _set_asleep(self, asleep: bool) -> None:
         """Once every rank has finished with the memory that is to change hands."""
@@ -192,7 +207,9 @@ class RolloutGRPOTrainer(GRPOTrainer):
         )
 
         self._wait_for_all()
-        rows = [_row(sample, self._sampling.stop_token_ids[0]) for sample in samples]
+        rows = [
+            _row(sample, self._logprobs_of(sample), self._sampling.stop_token_ids[0]) for sample in samples
+        ]
         columns = {key: [row[key] for row in rows] for key in rows[0]}
         if self.tools:  # TRL makes the mask then
             del columns["env_mask"]
@@ -224,7 +241,7 @@ class RolloutGRPOTrainer(GRPOTrainer):
         ids = [[] if failed(turn) else list(turn.token_ids) for turn in turns]
         return (
             ids,
-            [turn.untruncated_logprobs[: len(own)] for turn, own in zip(turns, ids, strict=True)],
+            [self._logprobs_of(turn)[: len(own)] for turn, own in zip(turns, ids, strict=True)],
             None,
         )
 
@@ -275,7 +292,20 @@ def _off_the_engines(client: RolloutClient, config: GRPOConfig) -> GRPOConfig:
     return config
 
 
-def _row(sample: Trajectory, filler: int) -> dict[str, list[Any]]:
+def _normalises_over_kept(config: GRPOConfig) -> bool:
+    """Whether TRL, on its own vLLM, takes each softmax over the tokens that the sampler kept."""
+    truncates = config.top_p < 1 or (config.top_k or 0) > 0 or (config.min_p or 0) > 0
+    return bool(config.vllm_importance_sampling_correction and truncates)
+
+
+def _candidates(sample: Trajectory, ids: list[int]) -> list[Any]:
+    """The ids that each of a row's tokens was drawn among. A masked token is its own only candidate, as in TRL."""
+    if failed(sample):
+        return [[token] for token in ids]
+    return [kept.ids() if kept.data else [token] for token, kept in zip(ids, sample.kept_ids, strict=True)]
+
+
+def _row(sample: Trajectory, logprobs: list[float], filler: int) -> dict[str, list[Any]]:
     """TRL needs a row for every sample, so a failed one becomes a single masked token."""
     if failed(sample):
         prompt_ids = sample.prompt_ids[-_FAILED_PROMPT_TOKENS:] or [filler]
@@ -283,8 +313,7 @@ def _row(sample: Trajectory, filler: int) -> dict[str, list[Any]]:
     return {
         "prompt_ids": sample.prompt_ids,
         "completion_ids": sample.token_ids,
-        # TRL compares them with its own, over the whole vocabulary, and appends to the list.
-        "logprobs": list(sample.untruncated_logprobs),
+        "logprobs": logprobs,
         "env_mask": sample.loss_mask,
     }
 
@@ -308,6 +337,14 @@ def _refusals(given: Mapping[str, Any], adapter: str | None = None) -> Iterator[
         yield "`temperature` 0: a group's samples would all be the same"
     if getattr(config.parallelism_config, "tp_enabled", False):
         yield "`parallelism_config.tp_size`: its ranks need the same samples, and each draws its own"
+
+    if _normalises_over_kept(config):  # TRL refuses both on its own vLLM
+        instead = "or `vllm_importance_sampling_correction=False`"
+        if (config.top_k or 0) < 1:
+            name = "top_p" if config.top_p < 1 else "min_p"
+            yield f"`{name}` without `top_k`, which bounds the kept tokens that the loss holds: set `top_k=512`, {instead}"
+        if config.repetition_penalty not in (None, 1.0):
+            yield f"`repetition_penalty` beside `top_k`, since it biases the correction: set it to 1, {instead}"
 
     corrected = config.vllm_importance_sampling_correction
     if (

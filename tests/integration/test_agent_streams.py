@@ -250,6 +250,7 @@ def test_trl_calls_tools_between_the_services_turns(rig, tmp_path, tools):
         max_completion_length=170,
         max_tool_calling_iterations=3,
         vllm_structured_outputs_regex=call,
+        top_k=0 if "tools" in tools else 6,
         chat_template_kwargs=NO_THINKING,
         logging_steps=1,
         use_cpu=True,
@@ -280,6 +281,8 @@ def test_trl_calls_tools_between_the_services_turns(rig, tmp_path, tools):
         assert f"<tool_response>\n{completion[1]['content']}\n</tool_response>" in whole.text
         assert len(whole.turns) == 3 and len(whole.token_ids) == 170
     rig.assert_sound(trainer.last_trajectories)
+    if config.top_k:  # the bias moves only tags, and the regex leaves them one other spelling
+        assert trainer.state.log_history[0]["sampling/sampling_logp_difference/mean"] < 0.1
     assert 2 <= trainer.state.log_history[0]["tools/call_frequency"] <= 3  # a cut-off third call may parse
 
 

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from rollout import ConfigError, RolloutClient, RolloutError, ServiceError
 from tests import tiny
@@ -174,16 +175,18 @@ def test_a_failed_sample_is_in_neither_the_loss_nor_its_groups_baseline(service,
         make_trainer(service.client, tmp_path, [TOO_LONG] * 2).train()
 
 
-def test_narrowed_sampling_reaches_the_engine_and_leaves_the_importance_ratio_at_1(service, tmp_path):
-    settings = dict(
-        vllm_structured_outputs_regex="[ab]{3}",
-        top_k=5,
-        top_p=0.9,
-        min_p=0.1,
-        repetition_penalty=1.1,
-        max_steps=1,
-    )
-    trainer = make_trainer(service.client, tmp_path, logging_steps=1, **settings)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"vllm_structured_outputs_regex": "[ab]{3}", "top_k": 5, "top_p": 0.9, "min_p": 0.1},
+        {"vllm_structured_outputs_regex": "[ab]{3}", "repetition_penalty": 1.1},
+    ],
+    ids=["kept tokens", "whole vocabulary"],
+)
+def test_narrowed_sampling_reaches_the_engine_and_leaves_the_importance_ratio_at_1(
+    service, tmp_path, settings
+):
+    trainer = make_trainer(service.client, tmp_path, max_steps=1, **settings)
     trainer.train()
     ratios = [
         trainer.state.log_history[0][f"sampling/importance_sampling_ratio/{end}"] for end in ("min", "max")
@@ -191,7 +194,50 @@ def test_narrowed_sampling_reaches_the_engine_and_leaves_the_importance_ratio_at
     assert ratios == pytest.approx([1, 1], abs=1e-3)
     for sample in trainer.last_trajectories:
         assert len(sample.text) == 3 and set(sample.text) <= {"a", "b"}
-        assert (sample.sampling.top_k, sample.sampling.top_p) == (5, 0.9)
+        assert sample.sampling.top_k == settings.get("top_k", 0)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"top_k": 4},
+        {"top_k": 200, "top_p": 0.6, "temperature": 0.7},
+        {"top_k": 200, "min_p": 0.3, "temperature": 1.3},
+        {"top_p": 0.6, "vllm_importance_sampling_correction": False},
+    ],
+    ids="-".join,
+)
+def test_the_gradient_is_over_the_kept_tokens_where_it_is_on_trls_own_vllm(service, tmp_path, settings):
+    """The reference truncates with transformers' own processors, and knows nothing of the engine's sets."""
+    trainer = make_trainer(service.client, tmp_path, loss_type="bnpo", **settings)
+    args, model = trainer.args, trainer.model
+    rows = [{"prompt": prompt} for prompt in ["one", "one", TOO_LONG, "one"]]
+    with trainer._own_bridge(), pytest.warns(UserWarning, match="1 failed"):
+        inputs = trainer._generate_and_score_completions(rows)
+    (ours,) = torch.autograd.grad(trainer.compute_loss(model, inputs), model.model.norm.weight)
+
+    cuts = [TopKLogitsWarper(args.top_k or tiny.VOCAB), TopPLogitsWarper(args.top_p)]
+    terms = []
+    for row, sample in enumerate(trainer.last_trajectories):
+        if sample.error:
+            continue
+        ids = torch.tensor(sample.prompt_ids + sample.token_ids)
+        whole = kept = model(ids[None]).logits[0, len(sample.prompt_ids) - 1 : -1] / args.temperature
+        for cut in [MinPLogitsWarper(args.min_p or 0.0), *cuts]:
+            kept = cut(None, kept)
+        tokens = torch.tensor(sample.token_ids)[:, None]
+        sampled = kept.log_softmax(-1).gather(1, tokens)[:, 0]
+        given = inputs["sampling_per_token_logps"][row, : len(tokens)]
+        torch.testing.assert_close(given, sampled.detach(), atol=1e-4, rtol=0)
+        logprobs = (
+            sampled
+            if args.vllm_importance_sampling_correction
+            else whole.log_softmax(-1).gather(1, tokens)[:, 0]
+        )
+        terms.append(-inputs["advantages"][row] * logprobs)
+    (expected,) = torch.autograd.grad(torch.cat(terms).mean(), model.model.norm.weight)
+    assert expected.abs().max() > 1e-2
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -202,6 +248,9 @@ def test_narrowed_sampling_reaches_the_engine_and_leaves_the_importance_ratio_at
         {"generation_kwargs": {"num_beams": 2}},
         {"temperature": 0.0},
         {"loss_type": "vespo"},
+        {"top_p": 0.9},
+        {"min_p": 0.1},
+        {"repetition_penalty": 1.1, "top_k": 5},
         {"rollout_func": print},
         {"quantization_config": {"load_in_4bit": True}},
     ],

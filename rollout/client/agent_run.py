@@ -7,6 +7,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+from rollout.client.tree import failed
 from rollout.common.plain import unwrap
 from rollout.errors import InputError
 from rollout.prompts.codec import Codec
@@ -25,15 +26,22 @@ class AgentRun(abc.ABC):
         self._codec, self._indices = codec, (prompt_index, sample_index)
         self._reward: float | None = None
         self._min_version = 0
+        self._has_bad_prompt = False
+        """Its first prompt was refused, so no run of its task can begin."""
 
     @property
     def reward(self) -> float | None:
-        """If it is set, each trajectory has it as `metadata["reward"]`."""
+        """If it is set, each trajectory has it as `metadata["reward"]`, unless the run has an `error`."""
         return self._reward
 
     @reward.setter
     def reward(self, value: Any) -> None:
         self._reward = as_reward(value)
+
+    @property
+    @abc.abstractmethod
+    def error(self) -> str | None:
+        """Why the service left a turn unanswered that no retry got past. All its trajectories have then failed."""
 
     @property
     @abc.abstractmethod
@@ -50,7 +58,7 @@ class AgentRun(abc.ABC):
 
     def _blank(self) -> Trajectory:
         """A trajectory with the labels and no token."""
-        model = self._codec.model
+        model, is_rewarded = self._codec.model, self._reward is not None and self.error is None
         return Trajectory(
             [],
             **TokenColumns.empty().to_fields(),
@@ -61,11 +69,14 @@ class AgentRun(abc.ABC):
             quantization=model.quantization,
             eos_token_ids=model.eos_token_ids,
             sampler=model.sampler,
-            metadata=self.metadata | ({} if self._reward is None else {"reward": self._reward}),
+            metadata=self.metadata | ({"reward": self._reward} if is_rewarded else {}),
             strict_json=True,
         )
 
-    def _with_text(self, whole: Trajectory) -> Trajectory:
+    def _completed(self, whole: Trajectory) -> Trajectory:
+        """With its text, and with the run's error."""
+        if (error := self.error) is not None and not failed(whole):
+            whole.finish_reason, whole.error = "error", error
         whole.text = functools.partial(self._codec.backend.decode, list(whole.token_ids))
         return whole
 

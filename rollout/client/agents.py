@@ -114,6 +114,10 @@ class AgentJob:
     """The runs of one item. A stream waits for it as it does for a `Job`."""
 
     def __init__(self, size: int) -> None:
+        self.is_invalid = False
+        """The item's prompt or its `sampling` was refused."""
+        self.service_failed = False
+        """A run failed through no fault of its agent."""
         self._runs: list[Run | None] = [None] * size
         self._stops: list[Callable[[str], None]] = []
         self._done: concurrent.futures.Future[None] = concurrent.futures.Future()
@@ -198,6 +202,8 @@ class Agents:
                 blank = Trajectory(
                     [], [], [], [], prompt_index=index, sample_index=sample, metadata=dict(metadata)
                 )
+                job.is_invalid |= isinstance(error, InputError)
+                job.service_failed |= not isinstance(error, InputError)
                 job._put(sample, _failed([blank], {}, one_line(error)))
             else:
                 record._min_version = version
@@ -213,7 +219,11 @@ class Agents:
                 call_off()
                 for future in running:
                     future.cancel()
-                job._put(sample, _conclude(record, error, reward))
+                run = _conclude(record, error, reward)
+                with job._lock:
+                    job.is_invalid |= record._has_bad_prompt
+                    job.service_failed |= record.error is not None
+                job._put(sample, run)
 
         def raised(error: BaseException) -> None:
             if not once.locked() and not self._logged:
@@ -263,12 +273,14 @@ def _conclude(record: AgentRun, error: str | None, reward: Any) -> Run:
         record.metadata = dict(record.metadata)
     except Exception as wrong:  # noqa: BLE001 - the agent may have left anything in these
         error, record.metadata = f"the agent's reward or metadata is refused: {one_line(wrong)}", {}
-    trajectories = record.trajectories() or [record._blank()]
+    trajectories, error = record.trajectories() or [record._blank()], error or record.error
     if error is None and not any(each.turns for each in trajectories):
         error = trajectories[0].error or "the agent sampled nothing"
     elif error is None and (trajectories[-1].finish_reason == "error" or all(map(failed, trajectories))):
         error = trajectories[-1].error or "the agent hung up on every reply: end a reply early with `stop`"
     if error is not None:
+        for each in trajectories:
+            each.metadata = dict(record.metadata)  # without the reward
         return _failed(trajectories, record.forks, error)
     return Run(trajectories, record.reward, record.forks)
 

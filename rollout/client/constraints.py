@@ -61,6 +61,7 @@ class ConstraintGate:
             return False
         with contextlib.suppress(KeyError):
             request.error = self._verdicts[key := constraint_key(constraint)]
+            request.is_invalid = request.error is not None
             return False
         if key not in self._trials:
             self._trials[key] = _Trial(constraint)
@@ -90,8 +91,10 @@ class ConstraintGate:
     async def _try(self, key: bytes, engine: Any) -> None:
         trial = self._trials[key]
         trial.attempts += 1
+        is_invalid = False
         try:
             verdict = self._verdicts[key] = await call(engine, EngineActor.check_constraint, trial.constraint)
+            is_invalid = verdict is not None
         except Exception as error:  # noqa: BLE001 - no sample may be left waiting here
             if isinstance(error, ray.exceptions.RayError) and trial.attempts < _MOST_ATTEMPTS:
                 await asyncio.sleep(_RETRY_S)  # the engine has probably died, and will have left the fleet
@@ -101,6 +104,6 @@ class ConstraintGate:
             verdict = f"the {trial.constraint[0]} could not be checked: {one_line(error)}"
         groups = self._trials.pop(key).groups
         for group in groups:
-            group[0].request.error = verdict
+            group[0].request.error, group[0].request.is_invalid = verdict, is_invalid
         self._running -= 1
         self._release(groups)

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import random
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from rollout.client.agent_run import AgentRun
 from rollout.client.job import Job, await_job, wait
 from rollout.client.loop import ClientLoop
-from rollout.client.tree import Node, join
+from rollout.client.tree import Node, failed, join
 from rollout.common.plain import unwrap
-from rollout.errors import InputError
+from rollout.errors import InputError, ServiceError, one_line
 from rollout.prompts.chat import Message, is_chat, is_message, text_of
 from rollout.prompts.history import History, HistoryRule
 from rollout.prompts.images import Encoded
@@ -87,6 +88,14 @@ class Episode(AgentRun):
         self._closed = False
         self._running, self._ended = False, request.error is not None
         self._ending: tuple[FinishReason, str | None] = "error" if request.error else "stop", request.error
+        self._has_bad_prompt = request.error is not None
+        self._error: str | None = None
+        self._may_retry = False
+        """Nothing was observed since the `_error`, so the next turn is a retry."""
+
+    @property
+    def error(self) -> str | None:
+        return self._error
 
     @property
     def remaining(self) -> int:
@@ -100,22 +109,18 @@ class Episode(AgentRun):
     def generate(self, sampling: Sampling | None = None) -> Trajectory:
         """Sample the next turn, and return that turn alone. With no budget left it is empty."""
         sampling = self._begin(sampling)
-        try:
-            return (
-                self._append(wait(self._submit(sampling))[0]) if self.remaining else self._nothing(sampling)
-            )
-        finally:
-            self._running = False
+        with self._generating():
+            if not self.remaining:
+                return self._nothing(sampling)
+            return self._append(wait(self._submit(sampling))[0])
 
     async def agenerate(self, sampling: Sampling | None = None) -> Trajectory:
         sampling = self._begin(sampling)
-        try:
+        with self._generating():
             if not self.remaining:
                 await asyncio.sleep(0)  # a caller that loops on empty turns must not block its event loop
                 return self._nothing(sampling)
             return self._append((await await_job(self._submit, sampling))[0])
-        finally:
-            self._running = False
 
     def observe(self, observation: Prompt | Mapping[str, Any]) -> None:
         """Append what the environment says: chat messages, token ids, or bare text.
@@ -153,7 +158,7 @@ class Episode(AgentRun):
         last = join(self._node, blank, self._observed.tokens.ids)
         last.images = list(self._node.context().then(self._observed.tokens).images)
         last.finish_reason, last.error = self._ending
-        return [self._with_text(each) for each in (*(join(end, blank) for end in self._segments), last)]
+        return [self._completed(each) for each in (*(join(end, blank) for end in self._segments), last)]
 
     def _close(self) -> None:
         self._ended = self._closed = True
@@ -178,6 +183,7 @@ class Episode(AgentRun):
         self._accept(replace(seen, tokens=seen.tokens.then(more), bare=seen.bare + ids, prompt=prompt))
 
     def _accept(self, observed: _Observed) -> None:
+        self._may_retry = False
         if self._room(observed) < 1:
             self._ended, self._ending = True, ("length", self._ending[1])
         else:
@@ -210,6 +216,25 @@ class Episode(AgentRun):
         self._running = True
         return sampling
 
+    @contextlib.contextmanager
+    def _generating(self) -> Iterator[None]:
+        """An agent may catch what a turn raises, and be graded all the same."""
+        try:
+            yield
+        except ServiceError as error:
+            self._fail(one_line(error))
+            raise
+        except asyncio.CancelledError:
+            if self.remaining:
+                self._fail("the agent stopped waiting for a turn, and did not ask again")
+            raise
+        finally:
+            self._running = False
+
+    def _fail(self, cause: str) -> None:
+        if self._error is None:
+            self._error, self._may_retry = cause, True
+
     def _submit(self, sampling: Sampling) -> Job:
         (index, sample), options = self._indices, Options(priority=self._options.priority)
         # A new segment samples at positions that an earlier one has used.
@@ -222,6 +247,10 @@ class Episode(AgentRun):
 
     def _append(self, turn: Trajectory) -> Trajectory:
         self._ending, self._job = (turn.finish_reason, turn.error), None
+        if failed(turn) and not self._request.is_invalid:
+            self._fail(turn.error or "the turn was cancelled")
+        elif not failed(turn) and self._may_retry:
+            self._error, self._may_retry = None, False
         if not turn.token_ids:  # such as a bad grammar: nothing happened, and the caller may try again
             return turn
         seen, parent = self._observed, self._node

@@ -60,7 +60,9 @@ def label(session: Session, body: dict[str, Any]) -> dict[str, Any]:
 def describe(session: Session) -> dict[str, Any]:
     counts = {"turns": session._tree.turns, "tokens": session._tree.tokens, "forks": session.forks}
     metadata = {str(key): as_json(value) for key, value in session.metadata.items()}
-    return {"id": session.id, "model": session.model, "reward": session.reward, "metadata": metadata} | counts
+    error = session.error
+    outcome = {"reward": session.reward if error is None else None, "error": error}
+    return {"id": session.id, "model": session.model, **outcome, "metadata": metadata} | counts
 
 
 def export_json(session: Session) -> bytes:

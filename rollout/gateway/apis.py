@@ -54,8 +54,10 @@ class Apis:
         }
 
     async def models(self) -> str:
-        await self.handlers.find_adapters()
-        return (await self.handlers.models.show_available_models()).model_dump_json()
+        adapters, models = await self.handlers.find_adapters(), self.handlers.models
+        listed = await models.show_available_models()
+        listed.data = [each for each in listed.data if each.id in adapters or models.is_base_model(each.id)]
+        return listed.model_dump_json()
 
     async def answer(self, route: str, call: Call) -> str | AsyncIterator[str]:
         """Raises only `HttpError`.
@@ -65,22 +67,25 @@ class Apis:
         api = self.routes[route]
         call.only_counts = api.request is AnthropicCountTokensRequest
         try:
-            await self._check_model((request := self._read(api, call)).model)
+            await self._check_model(call, (request := self._read(api, call)).model)
             reply = await api.handle(request)
             if isinstance(reply, ErrorResponse):
                 raise _from_vllm(reply)
             if isinstance(reply, pydantic.BaseModel):
-                return reply.model_dump_json(**api.dump, warnings=False)
+                text = reply.model_dump_json(**api.dump, warnings=False)
+                call.answered()
+                return text
             held = []
             async for event in reply:
                 held.append(event)
-                if call.refusal:
-                    raise call.refusal
+                _check_event(call, event)
                 if call.has_output:
                     break
+            call.answered()
             return _events(api, call, held, reply)
         except Exception as error:  # noqa: BLE001 - vLLM tells a bad request from a fault by the error's type
-            raise _explain(call, error) from None
+            call.fail(refusal := _explain(call, error))
+            raise refusal from None
 
     def _read(self, api: Api, call: Call) -> Any:
         body = call.body
@@ -103,12 +108,14 @@ class Apis:
                 setattr(request, name, most)
         return request
 
-    async def _check_model(self, name: str | None) -> None:
+    async def _check_model(self, call: Call, name: str | None) -> None:
         models = self.handlers.models
         if name and not models.is_base_model(name) and name not in models.lora_requests:
-            await self.handlers.find_adapters()
-            if name not in models.lora_requests:
-                served = ", ".join([*(each.name for each in models.base_model_paths), *models.lora_requests])
+            adapters = await self.handlers.find_adapters()
+            if name not in adapters and call.session and name == call.session._spec.sampling.adapter:
+                raise HttpError(503, f"the service has no adapter {name!r}, which is this session's model")
+            if name not in adapters:
+                served = ", ".join([*(each.name for each in models.base_model_paths), *adapters])
                 cause = (
                     f"the model {name!r:.80} is not served: ask for {served}, or give the gateway `aliases`"
                 )
@@ -152,15 +159,22 @@ async def _events(api: Api, call: Call, held: list[Any], rest: AsyncIterator[Any
     try:
         yield "".join(map(_frame, held))
         async for event in rest:
-            if call.refusal:
-                raise call.refusal
+            _check_event(call, event)
             yield _frame(event)
     except Exception as error:  # noqa: BLE001 - the status has been sent
-        refusal = _explain(call, error)
+        call.fail(refusal := _explain(call, error))
         data = refusal.as_anthropic() if api.name == "messages" else refusal.as_openai()
         if api.name == "responses":
             data |= data["error"] | {"type": "error"}
         yield ("event: error\n" if "type" in data else "") + f"data: {json.dumps(data)}\n\n"
+
+
+def _check_event(call: Call, event: Any) -> None:
+    """vLLM's handlers raise nothing in a stream: they turn their own errors into events."""
+    if call.refusal:
+        raise call.refusal
+    if isinstance(event, str) and event.startswith(('data: {"error"', "event: error")):
+        raise HttpError(500, json.loads(event.partition("data: ")[2])["error"]["message"])
 
 
 def _frame(event: Any) -> str:

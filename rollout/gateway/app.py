@@ -80,7 +80,9 @@ class App:
 
     async def _sample(self, api: str, request: Request) -> ASGIApp:
         session, data = self._session_of(request), await self._read(request)
-        return functools.partial(self._answer, api, Call(session, _decode(data), len(data) > _LARGE_BYTES))
+        call = Call(session, _decode(data), len(data) > _LARGE_BYTES)
+        call.begin(api, data)
+        return functools.partial(self._answer, api, call)
 
     async def _answer(self, api: str, call: Call, scope: Scope, receive: Receive, send: Send) -> None:
         """A client that hangs up cancels its samples, also before the first byte of the reply."""
@@ -174,7 +176,13 @@ class App:
         if owner is not None and name not in (None, owner):
             raise _only_samples()
         name = name or owner or request.headers.get("x-session-id")
-        return self._use(name) if name else None
+        if not name:
+            return None
+        try:
+            return self._use(name)
+        except HttpError as refusal:
+            self._registry.fail_if_expired(name, refusal.message)
+            raise
 
     def _managed(self, request: Request) -> Session:
         self._require_gateway_key(request)

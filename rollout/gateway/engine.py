@@ -58,6 +58,7 @@ class FleetEngine:
             defaults = call.session._spec.sampling if call.session else NEUTRAL
             if lora := hints.get("lora_request"):
                 defaults = defaults.model_copy(update={"adapter": lora.lora_name})
+            call.samples(placement, defaults.adapter)
             scores = await self._score(placement.prompt, params.prompt_logprobs, -priority, defaults.adapter)
             output = functools.partial(
                 RequestOutput, request_id, prompt.get("prompt"), placement.ids, scores, num_cached_tokens=0
@@ -145,6 +146,6 @@ def _conclude(call: Call, choices: Choices, choice: int, turn: Trajectory) -> No
     if turn.finish_reason == "aborted":
         closed = call.session and call.session._closed
         raise HttpError(*closed.args) if closed else HttpError(503, "the request was cancelled")
-    if any(request.error for request in choices.requests):  # such as a grammar that does not compile
+    if any(request.is_invalid for request in choices.requests):  # such as a grammar that does not compile
         raise InputError(turn.error)
     raise HttpError(500, turn.error or "the sample failed")

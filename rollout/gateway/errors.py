@@ -26,6 +26,11 @@ class HttpError(RolloutError):
     def __str__(self) -> str:
         return self.message
 
+    @property
+    def is_fault(self) -> bool:
+        """Whether the service is to blame, and not the request."""
+        return self.status == 429 or self.status >= 500
+
     def as_openai(self) -> dict[str, Any]:
         kind = _TYPES.get(self.status, "invalid_request_error" if self.status < 500 else "server_error")
         return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}

@@ -6,7 +6,7 @@ import asyncio
 import logging
 import tempfile
 from collections import defaultdict
-from collections.abc import AsyncIterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -169,12 +169,16 @@ class Handlers:
             engine, self.models, online_renderer=online, request_logger=None
         )
 
-    async def find_adapters(self) -> None:
-        """Make each of the service's adapters a model that can be asked for."""
-        known = self.models.lora_requests
-        for name in await asyncio.to_thread(self._loop.adapters):
+    async def find_adapters(self) -> Collection[str]:
+        """Make each of the service's adapters a model that can be asked for, and return their names.
+
+        One that was removed stays known, so that asking for it is a fault of the service and not a bad request.
+        """
+        known, names = self.models.lora_requests, await asyncio.to_thread(self._loop.adapters)
+        for name in names:
             if name not in known and not self.models.is_base_model(name):
                 known[name] = LoRARequest(name, len(known) + 1, name)
+        return names
 
     def close(self) -> None:
         self._renderer.shutdown()

@@ -6,6 +6,7 @@ import hmac
 import secrets
 import threading
 from collections import Counter
+from weakref import WeakValueDictionary
 
 from rollout.gateway.errors import HttpError
 from rollout.gateway.session import Session, SessionSpec
@@ -20,6 +21,7 @@ class Registry:
         self._codec, self._url, self._model, self._api_key = codec, url, model, api_key
         self._secret = secrets.token_bytes(32)
         self._open: dict[str, Session] = {}
+        self._expired = WeakValueDictionary[str, Session]()
         self._lock = threading.RLock()  # the collector may close a stream's sessions on any thread
         self._past = Counter[str]()
         self._past_forks = Counter[str]()
@@ -56,6 +58,11 @@ class Registry:
             )
         return session
 
+    def fail_if_expired(self, name: str, cause: str) -> None:
+        """Its agent has come back, so the idle timeout cut its run short."""
+        if (session := self._expired.get(name)) and session.error is None:
+            session._fail(cause)
+
     def sweep(self) -> None:
         for session in self.sessions():
             self._expire(session)
@@ -81,6 +88,7 @@ class Registry:
     def _expire(self, session: Session) -> bool:
         if expired := session._idle_s() > self.idle_s:
             self._past["expired"] += 1
+            self._expired[session.id] = session
             session.close()
         return expired
 

@@ -12,14 +12,15 @@ from typing import Any, Self
 
 from rollout.client.agent_run import AgentRun
 from rollout.client.job import Job
-from rollout.client.tree import Node, Tree
+from rollout.client.tree import Node, Tree, failed
 from rollout.gateway.errors import HttpError
 from rollout.gateway.prompts import PlacedPrompt, Prompts
+from rollout.gateway.request_log import RequestLog
 from rollout.prompts.chat import Message
 from rollout.prompts.codec import Codec, PromptRequest
 from rollout.prompts.history import History
 from rollout.sampling import Sampling, sample_seed
-from rollout.types import Trajectory
+from rollout.types import FinishReason, Trajectory
 
 _MOST_IMAGE_BYTES = 1 << 30
 
@@ -70,6 +71,11 @@ class Session(AgentRun):
         self._image_bytes = 0
         self._used_at = time.monotonic()
         self._closed: HttpError | None = None
+        self._log = RequestLog()
+
+    @property
+    def error(self) -> str | None:
+        return self._log.error
 
     @property
     def forks(self) -> dict[str, int]:
@@ -79,7 +85,7 @@ class Session(AgentRun):
     def trajectories(self) -> list[Trajectory]:
         """One for each leaf, in the order in which they ended. A turn that several share is sampled in one."""
         with self._lock:
-            return list(map(self._with_text, self._tree.trajectories(self._blank())))
+            return list(map(self._completed, self._tree.trajectories(self._blank())))
 
     def close(self) -> None:
         """Refuse its key from now on, and cancel its requests, which leave no trajectory."""
@@ -92,7 +98,14 @@ class Session(AgentRun):
         self.close()
 
     def _close(self) -> None:
+        if (
+            self._closed and self._closed.is_fault
+        ):  # the gateway closed first, so the agent could not reach it
+            self._fail(self._closed.message)
         self.close()
+
+    def _fail(self, cause: str) -> None:
+        self._log.fail(self._log.begin(), cause)
 
     def _end(self, why: HttpError) -> None:
         with self._lock:
@@ -101,6 +114,7 @@ class Session(AgentRun):
             self._closed, jobs = why, list(self._jobs)
             self._prompts, self._responses = Prompts(self._codec, None), ResponseStore()
         self._forget(self)
+        self._log.abandon_all()
         for job in jobs:
             job.cancel()
 
@@ -167,6 +181,12 @@ class Session(AgentRun):
             self._prompts.sampled(placement, node)
             self._engine = engine
             return node
+
+    def _discard(self, node: Node, reason: FinishReason, error: str | None) -> None:
+        """The agent never got this turn, so it must not be trained on."""
+        with self._lock:
+            if node.turn and not failed(node.turn):
+                node.turn.finish_reason, node.turn.error = reason, error
 
     def _said(self, placement: PlacedPrompt, node: Node, messages: list[Message]) -> None:
         with self._lock:

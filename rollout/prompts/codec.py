@@ -14,7 +14,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from rollout.common.plain import KEYS, plain, unwrap
-from rollout.errors import InputError
+from rollout.errors import InputError, one_line
 from rollout.prompts.chat import Message, as_messages, as_tools, is_chat, name_of
 from rollout.prompts.image_rows import has_places, image_column, with_images
 from rollout.prompts.images import LEAST_TOKENS, Encoded, ImageCodec, is_path
@@ -42,6 +42,8 @@ class PromptRequest:
     seed: int
     error: str | None = None
     """Why its samples fail, if they do."""
+    is_invalid: bool = field(default=False, kw_only=True)
+    """The `error` lies in the request itself, and is no fault of the service."""
     engine: str | None = None
     """The engine that it should go to if it can, and afterwards the one that it went to."""
     min_version: int = 0
@@ -106,7 +108,9 @@ class Codec:
             request.max_tokens = min(sampling.max_tokens, self.model.max_model_len - len(request.prompt_ids))
             self.check(request)
         except InputError as error:
-            request.error = str(error)
+            request.error, request.is_invalid = str(error), True
+        except (ValueError, TypeError, OverflowError, RecursionError) as error:  # a row may hold any object
+            request.error, request.is_invalid = f"the row cannot be read: {one_line(error)}", True
         if self.model.vision and (column := image_column(metadata)) and not all(map(is_path, column[1])):
             del metadata[column[0]]  # the trajectory has them as `images`
         return request

@@ -70,9 +70,10 @@ def evaluate(client: RolloutClient, gateway: Gateway, count: int, seed: int) -> 
 
 
 def checked(group: Any) -> list[Any]:
-    if not (good := [run for run in group.runs if run.error is None]):
-        raise RolloutError(f"every run of a group failed: {group.runs[0].error}")
-    return good
+    """The runs that have a reward."""
+    if group.error is not None:
+        raise RolloutError(f"every run of a group failed: {group.error}")
+    return [run for run in group.runs if run.error is None]
 
 
 def train(
@@ -99,6 +100,7 @@ def train(
                 if pstdev(rewards := [run.reward for run in runs])
                 for run in runs
                 for sample in run.trajectories
+                if sample.finish_reason in ("stop", "length")  # not a turn that failed, and was retried
             ]
             if telling and not args.control:
                 learner.update(*map(list, zip(*telling, strict=True)))

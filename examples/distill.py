@@ -8,12 +8,11 @@ import json
 import random
 import sys
 from contextlib import ExitStack, closing
-from itertools import islice
 from pathlib import Path
 
 import reference
 import torch
-from learner import Learner, load_policy
+from learner import Learner, load_policy, take_groups
 from matplotlib.figure import Figure
 from serving import make_parser, open_client
 from tasks import POLICY, SUBJECTS
@@ -57,7 +56,7 @@ def main(argv: list[str] | None = None) -> list[float]:
         )
         stream = stack.enter_context(student.stream(endless, sampling, batch_size=args.batch))
         for step in range(1, args.steps + 1):
-            samples = [sample for group in islice(stream, args.batch) for sample in group if not sample.error]
+            samples = [sample for group in take_groups(stream, args.batch) for sample in group]
             # There is no reward: the KL term towards the teacher is the whole loss.
             row = learner.update(samples, [0.0] * len(samples), reference.served(teacher)(samples), 1.0)
             learner.sync(step)

@@ -13,7 +13,6 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import closing
-from itertools import islice
 from pathlib import Path
 from statistics import fmean, pstdev
 from typing import Any
@@ -23,7 +22,7 @@ import reference
 import torch
 from auditor import Auditor
 from evaluation import Evaluator
-from learner import Learner, load_policy
+from learner import Learner, load_policy, take_groups
 from serving import make_parser, open_client
 from tasks import POLICY, TASKS, Row
 
@@ -44,10 +43,8 @@ def train(args: argparse.Namespace, client: RolloutClient, learner: Learner) -> 
         score = reference.frozen(client.status().model, DEVICE)
 
     def is_telling(group: Any) -> bool:
-        """Score a group's samples that did not fail. One whose rewards are all alike teaches nothing."""
-        if not (good := [sample for sample in group if sample.finish_reason in ("stop", "length")]):
-            raise RolloutError(f"every sample of a group failed: {group[0].error}")
-        group[:], group.rewards = good, task.rewards(good)
+        """It gets only the samples that did not fail. A group whose rewards are all alike teaches nothing."""
+        group.rewards = task.rewards(group)
         return max(group.rewards) - min(group.rewards) > 1e-5
 
     def sync(step: int) -> dict[str, float | None]:
@@ -75,7 +72,7 @@ def train(args: argparse.Namespace, client: RolloutClient, learner: Learner) -> 
     with stream:
         for step in range(first, args.steps):
             began = time.monotonic()
-            groups = list(islice(stream, args.groups))
+            groups = take_groups(stream, args.groups)
             samples = [sample for group in groups for sample in group]
             advantages = [
                 (r - fmean(g.rewards)) / (pstdev(g.rewards) + 0.01) for g in groups for r in g.rewards

@@ -1,6 +1,8 @@
 """The policy, its optimizer and its bridge: everything in GRPO that touches the weights."""
 
 import warnings
+from collections.abc import Iterable
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -24,10 +26,19 @@ def load_policy(name: str) -> Any:
     return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
 
 
+def take_groups(stream: Iterable[Any], count: int) -> list[Any]:
+    """The next groups that have results, without their failed samples. A failure is no reward, and in no baseline."""
+    groups = list(islice((group for group in stream if group.error is None), count))
+    for group in groups:
+        group[:] = [sample for sample in group if sample.finish_reason in ("stop", "length")]
+    return groups
+
+
 def advantages_of(rewards: list[float]) -> list[float]:
     """Each reward of one group, against the group's mean and spread."""
     values = torch.tensor(rewards)
-    return ((values - values.mean()) / (values.std() + 1e-4)).tolist()
+    spread = values.std() if len(rewards) > 1 else 0.0  # the other samples may have failed
+    return ((values - values.mean()) / (spread + 1e-4)).tolist()
 
 
 class Learner:

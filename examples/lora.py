@@ -10,8 +10,9 @@ import sys
 from contextlib import closing
 
 import torch
-from learner import Learner, advantages_of, load_policy
+from learner import Learner, advantages_of, load_policy, take_groups
 from peft import LoraConfig, get_peft_model
+from reference import served
 from serving import make_parser, open_client
 from tasks import POLICY, TASKS
 
@@ -41,11 +42,11 @@ def main(argv: list[str] | None = None) -> list[float]:
             learner.sync(0)  # the service learns the name from its first push
             with client.stream(itertools.cycle(task.prompts), sampling, batch_size=args.groups) as stream:
                 for step in range(1, args.steps + 1):
-                    groups = list(itertools.islice(stream, args.groups))
+                    groups = take_groups(stream, args.groups)
                     rewards = [task.rewards(group) for group in groups]
                     samples = [sample for group in groups for sample in group]
                     advantages = [advantage for group in rewards for advantage in advantages_of(group)]
-                    reference = [score.logprobs for score in client.score(samples)]  # the base's
+                    reference = served(client)(samples)  # the base's logprobs
                     kl = learner.update(samples, advantages, reference, args.kl)["kl"]
                     report = learner.sync(step)
                     curve.append(statistics.fmean(itertools.chain(*rewards)))

@@ -40,6 +40,8 @@ async def play(client: RolloutClient, index: int, sample: int) -> tuple[Trajecto
     calls = []
     for schema in TURNS:
         turn = await episode.agenerate(Sampling(json_schema=schema, max_tokens=128, seed=len(calls)))
+        if turn.error:  # a reward of 0 would blame the model
+            raise RolloutError(f"a turn failed: {turn.error}")
         if turn.finish_reason != "stop":  # the turn was cut short, so its JSON is incomplete
             break
         calls.append(call := json.loads(turn.text))

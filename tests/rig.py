@@ -1,5 +1,6 @@
 """A running service, with a record of which weights each version has, so that any sample can be audited."""
 
+import contextlib
 import copy
 import itertools
 
@@ -26,6 +27,18 @@ def prompts(count, length=8):
 def fresh_model(kind="llama", **overrides):
     """Weights that no engine has seen, so that a sync which does nothing is caught."""
     return tiny.make_model(next(_seeds), kind, **overrides)
+
+
+@contextlib.contextmanager
+def diverged(rig):
+    """Within the block the weights are finite and the logits overflow, so every sample fails at its first token."""
+    model, before = fresh_model(), rig.base
+    model.model.norm.weight.data.fill_(3e38)
+    rig.sync(model)
+    try:
+        yield
+    finally:
+        rig.sync(load_language_model(before) if isinstance(before, str) else before)
 
 
 class Rig:

@@ -342,7 +342,7 @@ def _refusals(given: Mapping[str, Any], adapter: str | None = None) -> Iterator[
         instead = "or `vllm_importance_sampling_correction=False`"
         if (config.top_k or 0) < 1:
             name = "top_p" if config.top_p < 1 else "min_p"
-            yield f"`{name}` without `top_k`, which bounds the kept tokens that the loss holds: set `top_k=512`, {instead}"
+            yield f"`{name}` without `top_k`, which bounds the kept tokens: set `top_k=512`, {instead}"
         if config.repetition_penalty not in (None, 1.0):
             yield f"`repetition_penalty` beside `top_k`, since it biases the correction: set it to 1, {instead}"
 

@@ -4,35 +4,37 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import logging
 import math
 import random
-import re
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import msgspec
-import xxhash
 from pydantic import NonNegativeInt, PositiveInt
 
 from rollout.client.agent_run import AgentRun
 from rollout.client.agents import AgentJob, Agents, Run, task_labels
+from rollout.client.failed_groups import FailedGroups, GroupFailure
 from rollout.client.job import Job
 from rollout.client.loop import ClientLoop
 from rollout.client.pacing import Ages, Pacer
-from rollout.common.plain import plain
+from rollout.client.stream_state import FORMAT, RowReader, SavedState
+from rollout.client.tree import failed
 from rollout.common.strict import check_arguments
 from rollout.controller.actor import Controller
-from rollout.errors import InputError, ServiceError
-from rollout.prompts.image_rows import fingerprint
+from rollout.errors import InputError, ServiceError, one_line
+from rollout.prompts.codec import PromptRequest
 from rollout.prompts.rows import Options, items_of, split
 from rollout.sampling import Sampling
 from rollout.types import ENVIRONMENT_VERSION, Trajectory
 
-_FORMAT = 1
+log = logging.getLogger(__name__)
+
 _MOST_DROPS = 16
-_MOST_FILTERED = 10_000
+_WARN_FILTERED, _MOST_FILTERED = 128, 1024
 
 
 class Group(list[Trajectory]):
@@ -46,19 +48,46 @@ class Group(list[Trajectory]):
     """How many pushes had changed its weights, between its oldest token and when it was handed out."""
     runs: Sequence[Run] = ()
     """Of a stream that has an agent."""
+    error: str | None = None
+    """Set if it holds only failed samples. `keep` has not accepted such a group."""
+    failed: Sequence[Trajectory] = ()
+    """Of a stream that has `keep`: its failed samples, which are not in the list, nor their runs in `runs`."""
+
+
+@dataclass(frozen=True)
+class _QueuedPrompt:
+    """A prompt that has been read, and waits for a place."""
+
+    item: Any
+    drops: int = 0
+    was_retried: bool = False
+    error_group: Group | None = None
+    """If it is set, this goes out in place of new samples."""
 
 
 @dataclass
 class _PendingGroup:
     """A group that was submitted at version `admitted`, and has not been handed out."""
 
-    item: Any
+    prompt: _QueuedPrompt
     job: Job | AgentJob
     admitted: int
-    drops: int
     adapter: str | None
+    number: int
+    """How many groups the stream had started before it."""
+    request: PromptRequest | None = None
+    """Of a stream that has no agent."""
+    is_bad_row: bool = False
+    """The client refused it, and no engine saw it."""
     kept: Group | None = None
-    """Set once it is finished, and the filter has kept it."""
+    """Set once it is finished, and is to be handed out."""
+
+    @property
+    def service_failed(self) -> bool:
+        """Whether a sample failed for which neither the row nor an agent is known to be to blame."""
+        if isinstance(self.job, AgentJob):
+            return self.job.service_failed
+        return any(map(failed, self.job.result())) and not (self.request and self.request.is_invalid)
 
     @functools.cached_property
     def oldest(self) -> set[tuple[str | None, int]]:
@@ -72,27 +101,6 @@ class _PendingGroup:
         """That of its oldest token or, while it runs, the most that this can be."""
         starts = self.oldest if self.job.done() else [(self.adapter, self.admitted)]
         return max((ages.age(*start) for start in starts), default=0)
-
-
-class _SavedState(msgspec.Struct):
-    """A stream's `state_dict`. A key that is added later needs a default, so that older states still load."""
-
-    format: int
-    seed: int
-    read: int
-    last_hash: str
-    pending: list[int]
-    dropped: int
-    filtered: int = 0
-
-    @classmethod
-    def parse(cls, state: Any) -> Self:
-        if isinstance(state, Mapping) and state.get("format", _FORMAT) not in range(1, _FORMAT + 1):
-            raise InputError(f"the stream's state has format {state['format']}; this release reads {_FORMAT}")
-        try:
-            return msgspec.convert(state, cls, strict=False)
-        except msgspec.ValidationError as error:
-            raise InputError(f"this is not the state_dict of a stream: {error}") from None
 
 
 class Stream:
@@ -113,6 +121,7 @@ class Stream:
     ) -> None:
         self._agents = agents
         self._pending: dict[int, _PendingGroup] = {}
+        self._probe: Job | None = None
         self._wake = threading.Event()
         check_arguments(NonNegativeInt | None, max_staleness=max_staleness)
         check_arguments(PositiveInt | None, batch_size=batch_size, max_in_flight=max_in_flight)
@@ -128,7 +137,7 @@ class Stream:
         """Groups that were too old when they finished. Their prompts were sampled again."""
         self.filtered = 0
         """Groups that `keep` turned down."""
-        self._loop, self._source, self._sampling = loop, source, sampling
+        self._loop, self._reader, self._sampling = loop, RowReader(source), sampling
         self._keep, self._options, self._filtered_in_a_row = keep, options or Options(), 0
         self._next: asyncio.Future[tuple[int, int] | None] | None = None
         self._lock = threading.RLock()
@@ -146,9 +155,12 @@ class Stream:
         self._most = min(max_in_flight or room, room)
         self._most_kept = math.inf if max_in_flight else max(fleet, batch_size or 1)
         self._seed = random.SystemRandom().getrandbits(63) if sampling.seed is None else sampling.seed
-        self._read, self._last_hash = 0, ""
-        self._again: dict[int, tuple[Any, int]] = {}
-        """Prompts that have been read and must be admitted (again), each with its drops so far."""
+        self._again: dict[int, _QueuedPrompt] = {}
+        """Prompts that have been read and must be admitted (again)."""
+        self._failures, self._failed = FailedGroups(), dict[int, _QueuedPrompt]()
+        self._left_pending: set[int] = set()
+        """Prompts that the service failed at the source's end. They go out as errors, and a resume samples them."""
+        self._started, self._has_warned = 0, False
         self._closed = False
 
     def __iter__(self) -> Self:
@@ -192,8 +204,15 @@ class Stream:
                     del born[position]
                     self._drop(position)
                 self._admit(waiting=True)
-                if not self._pending:
+                if any(
+                    self._pending[position].kept is not None
+                    for position in self._pending.keys() - born.keys()
+                ):
+                    continue  # an error group has come in, and may be the oldest
+                if not self._pending and not self._failed:
                     break
+                if not self._pending and self._settle_failures():
+                    continue
                 oldest = min(done, key=lambda position: (born[position], position), default=None)
                 if oldest is not None and pacer.may_take(born[oldest], [born[p] for p in born.keys() - done]):
                     self._admit(waiting=False, leaving=1)  # now, so that a source that raises loses no group
@@ -211,105 +230,194 @@ class Stream:
     def _judge_finished(self) -> None:
         """If `keep` raises, the group stays, and is judged again at the next call."""
         for position, pending in list(self._pending.items()):
-            if pending.kept is not None or not pending.job.done() or self._closed:
-                continue
-            group = Group(pending.job.result())
-            group.prompt_index, group.metadata = position, split(pending.item)[1]
-            if isinstance(pending.job, AgentJob):
-                group.runs, group.metadata = pending.job.runs, task_labels(pending.item)
-            group.staleness = pending.age(self._ages)
-            self._pacer.judged(kept := self._keep is None or bool(self._keep(group)))
-            if kept:
-                pending.kept, self._filtered_in_a_row = group, 0
-                continue
+            if pending.kept is None and pending.job.done() and not self._closed:
+                self._judge(position, pending)
+
+    def _judge(self, position: int, pending: _PendingGroup) -> None:
+        whole = Group(pending.job.result())
+        whole.prompt_index, whole.metadata = position, split(pending.prompt.item)[1]
+        whole.staleness, is_bad_row = pending.age(self._ages), pending.is_bad_row
+        if isinstance(job := pending.job, AgentJob):
+            whole.runs, whole.metadata = job.runs, task_labels(pending.prompt.item)
+            is_bad_row = job.is_invalid and not job.service_failed
+        results, errors = _split_failed(whole)
+        if not results and is_bad_row:
+            pending.kept = errors
+            return
+        if not results:
+            # An agent's run is not repeated unasked, and nor is a request that was refused or blamed for a crash.
+            self._hold(position, errors, retry=pending.request is not None and pending.request.error is None)
+            return
+        self._pacer.judged(kept := self._keep is None or bool(self._keep(results)))
+        if not kept and pending.service_failed:  # the missing samples might have changed the verdict
+            self._hold(position, errors, retry=True)
+            return
+        self._release(self._failures.succeeded(pending.number))
+        if kept:
+            pending.kept, self._filtered_in_a_row = whole if self._keep is None else results, 0
+        else:
             del self._pending[position]
-            self.filtered, self._filtered_in_a_row = self.filtered + 1, self._filtered_in_a_row + 1
-            if not self._filtered_in_a_row % _MOST_FILTERED:
-                raise InputError(f"keep has turned down {self._filtered_in_a_row:,} groups in a row")
+            self._count_filtered()
+
+    def _count_filtered(self) -> None:
+        self.filtered, self._filtered_in_a_row = self.filtered + 1, self._filtered_in_a_row + 1
+        message = (
+            f"keep has turned down {self._filtered_in_a_row:,} groups in a row: "
+            "the policy may have collapsed, or its rewards may be all alike"
+        )
+        if not self._filtered_in_a_row % _MOST_FILTERED:
+            raise InputError(message)
+        if not self._filtered_in_a_row % _WARN_FILTERED:
+            log.warning(message)
+
+    def _hold(self, position: int, errors: Group, *, retry: bool) -> None:
+        pending = self._pending.pop(position)
+        again = pending.prompt.was_retried
+        self._failed[position] = replace(pending.prompt, error_group=errors)
+        failure = GroupFailure(
+            str(errors.error), pending.service_failed, again, retry and not again, self._started
+        )
+        self._failures.add(position, failure)
+
+    def _release(self, failures: Mapping[int, GroupFailure]) -> None:
+        for position, failure in failures.items():
+            prompt = self._failed.pop(position)
+            self._again[position] = (
+                replace(prompt, was_retried=True, error_group=None) if failure.retry else prompt
+            )
+
+    def _settle_failures(self) -> bool:
+        """Only failed groups are left: queue them, or raise their cause. False means to wait for the probe."""
+        failures = self._failures
+        if failures.is_outage(source_ended=not self._again and not self._reader.has_more()):
+            raise ServiceError(failures.report_outage())
+        if retries := failures.take_retries():
+            self._release(retries)
+            return True
+        if (works := self._service_works()) is None:
+            return False
+        if not (last := failures.take_last(works, self._reader.count)):
+            raise ServiceError(failures.report_outage())
+        self._left_pending |= {position for position, each in last.items() if each.by_service or not works}
+        self._release(last)
+        return True
+
+    def _service_works(self) -> bool | None:
+        """Whether it can sample a few tokens of a trivial prompt. None until that is known."""
+        if self._probe is None:
+            sampling = self._sampling.model_copy(update={"n": 1, "max_tokens": 4, "min_tokens": 0})
+            request = self._service.codec.prepare(
+                0, "Hello", sampling, 0, Options(priority=self._options.priority)
+            )
+            self._probe = self._loop.submit([request])
+            self._probe._when_done(self._wake.set)
+        if not self._probe.done():
+            return None
+        probe, self._probe = self._probe, None
+        return not failed(probe.result()[0])
 
     def _hand_out(self, position: int, staleness: int) -> Group:
         self._pacer.took()
         group = self._pending.pop(position).kept
         assert group is not None
         group.staleness = staleness
+        if group.error is not None and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                "prompt %d failed, and later ones say so only in `group.error`: %s", position, group.error
+            )
         return group
 
     def _drop(self, position: int) -> None:
-        pending = self._pending.pop(position)
-        self._again[position] = pending.item, (pending.drops + 1) % _MOST_DROPS
+        prompt = self._pending.pop(position).prompt
+        self._again[position] = replace(prompt, drops=(prompt.drops + 1) % _MOST_DROPS)
         self.dropped += 1
-        if pending.drops + 1 == _MOST_DROPS:
+        if prompt.drops + 1 == _MOST_DROPS:
             raise ServiceError(
                 f"prompt {position} was too old {_MOST_DROPS} times running: syncs come faster than a group "
                 "can finish; raise max_staleness or sync less often"
             )
 
     def _admit(self, *, waiting: bool, leaving: int = 0) -> None:
+        if self._failures.too_many:
+            return
         assert self._ages.now is not None
         version = self._ages.now.latest
         ready = sum(pending.kept is not None for pending in self._pending.values()) - leaving
         places = self._pacer.places(self._ages.clock, waiting=waiting, taking=leaving)
-        allowed = min(
-            ready + self._pacer.room(places, ready), self._most, self._most_kept / self._pacer.share
-        )
-        while len(self._pending) - leaving < allowed and (self._again or self._read_one()):
+        paced = ready + self._pacer.room(places, ready)
+        allowed = min(paced, self._most, self._most_kept / self._pacer.share)
+        while (count := len(self._pending) - leaving) < paced:
+            if not self._again and not (count < allowed and self._read_one()):
+                break
             position = min(self._again)
-            item, drops = self._again[position]
-            job, adapter = self._start(position, item, version)
-            self._pending[position] = _PendingGroup(item, job, version, drops, adapter)
+            if (
+                count >= allowed and self._again[position].error_group is None
+            ):  # an error group needs no engine
+                break
+            self._pending[position] = pending = self._start(position, self._again[position], version)
             del self._again[position]
-            job._when_done(self._wake.set)
+            self._started += 1
+            pending.job._when_done(self._wake.set)
 
-    def _start(self, position: int, item: Any, version: int) -> tuple[Job | AgentJob, str | None]:
-        """Also returns the adapter that it is expected to use."""
+    def _start(self, position: int, prompt: _QueuedPrompt, version: int) -> _PendingGroup:
+        if prompt.error_group is not None:
+            nothing = Job(0, lambda _: None)
+            return _PendingGroup(prompt, nothing, version, None, self._started, kept=prompt.error_group)
         if self._agents:
-            job = self._agents.start(position, item, self._sampling, self._seed, self._options, version)
-            return job, self._sampling.adapter
-        request = self._service.codec.prepare(position, item, self._sampling, self._seed, self._options)
-        if isinstance(item, AgentRun) or callable(item):
-            request.error = "a stream's items are prompts: give the function that runs an episode as `agent=`"
-        request.min_version = version
-        return self._loop.submit([request]), request.sampling.adapter
+            runs = self._agents.start(
+                position, prompt.item, self._sampling, self._seed, self._options, version
+            )
+            return _PendingGroup(prompt, runs, version, self._sampling.adapter, self._started)
+        request = self._prepare(position, prompt.item)
+        request.min_version, is_bad_row = version, request.is_invalid
+        job = self._loop.submit([request])
+        return _PendingGroup(
+            prompt, job, version, request.sampling.adapter, self._started, request, is_bad_row
+        )
+
+    def _prepare(self, position: int, item: Any) -> PromptRequest:
+        """Whatever is wrong with a row goes in its request. An exception would come again at each call."""
+        try:
+            if isinstance(item, AgentRun) or callable(item):
+                raise InputError(
+                    "a stream's items are prompts: give the function that runs an episode as `agent=`"
+                )
+            request = self._service.codec.prepare(position, item, self._sampling, self._seed, self._options)
+            if request.sampling.n > self._sampling.n:
+                self._loop.check_size(request.sampling.n)
+        except InputError as error:
+            return PromptRequest(position, [], self._sampling, 0, 0, one_line(error), is_invalid=True)
+        return request
 
     def _read_one(self) -> bool:
-        for item in self._source:
-            self._again[self._read] = item, 0
-            self._read, self._last_hash = self._read + 1, _hash(item)
-            return True
-        return False
+        if has_more := self._reader.has_more():
+            position, item = self._reader.take()
+            self._again[position] = _QueuedPrompt(item)
+        return has_more
 
     def state_dict(self) -> dict[str, Any]:
         """Plain data that says which prompts have been handed out. Unfinished groups are sampled again."""
         with self._lock:
-            pending, counts = sorted({*self._pending, *self._again}), (self.dropped, self.filtered)
-            return msgspec.structs.asdict(
-                _SavedState(_FORMAT, self._seed, self._read, self._last_hash, pending, *counts)
+            state = SavedState(
+                format=FORMAT,
+                seed=self._seed,
+                read=self._reader.count,
+                pending=sorted({*self._pending, *self._again, *self._failed, *self._left_pending}),
+                dropped=self.dropped,
+                filtered=self.filtered,
+                rows_hash=self._reader.rows_hash,
+                source_errors=self._reader.errors,
             )
+            return dict(msgspec.to_builtins(state))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from `state`. The stream must be new, and its prompts must start from their beginning."""
-        if self._read:
+        if self._reader.count:
             raise InputError("load_state_dict needs a new stream, and this one has already read prompts")
-        saved = _SavedState.parse(state)
-        pending, again, item = set(saved.pending), {}, None
-        for position in range(saved.read):
-            if (item := next(self._source, _END)) is _END:
-                raise InputError(
-                    f"the saved stream had read {saved.read} prompts, and this one has {position}"
-                )
-            if position in pending:
-                again[position] = item, 0
-        if saved.read and saved.last_hash not in (
-            _hash(item),
-            _hash(item, False, False),
-            _hash(item, True, False),
-        ):
-            raise InputError(
-                f"prompt {saved.read - 1} differs from the saved stream's; "
-                "give the same prompts in the same order, from the beginning"
-            )
-        self._again, self._seed, self.dropped = again, saved.seed, saved.dropped
-        self._read, self._last_hash, self.filtered = saved.read, saved.last_hash, saved.filtered
+        saved = SavedState.parse(state)
+        self._again = {position: _QueuedPrompt(item) for position, item in self._reader.replay(saved).items()}
+        self._seed, self.dropped, self.filtered = saved.seed, saved.dropped, saved.filtered
 
     def close(self) -> None:
         """Cancel what is still generating. `state_dict` goes on counting it as not handed out."""
@@ -317,6 +425,8 @@ class Stream:
         self._wake.set()
         for pending in list(self._pending.values()):
             pending.job.cancel()
+        if probe := self._probe:
+            probe.cancel()
 
     def __enter__(self) -> Self:
         return self
@@ -334,14 +444,15 @@ class Stream:
         self.close()
 
 
-_END = object()
-
-
-def _hash(item: Any, as_given: bool = False, images: bool = True) -> str:
-    """The first release hashed a prompt `as_given`, with the containers inside it, and without its row's images."""
-    prompt, row = split(item)
-    prompt = plain(prompt) if not as_given else prompt.tolist() if hasattr(prompt, "tolist") else prompt
-    if not isinstance(prompt, str | list):  # an agent's task may be any object
-        return xxhash.xxh3_64_hexdigest(re.sub(" at 0x[0-9a-f]+", "", ascii(prompt)).encode())
-    text = re.sub(r"<PIL\.[^<>]* at 0x\w+>", "", ascii(prompt)) + (fingerprint(prompt, row) if images else "")
-    return xxhash.xxh3_64_hexdigest(text.encode())
+def _split_failed(whole: Group) -> tuple[Group, Group]:
+    """Its results, and its failed samples."""
+    results = Group(each for each in whole if not failed(each))
+    errors = Group(filter(failed, whole))
+    for part in (results, errors):
+        vars(part).update(vars(whole))
+    if whole.runs:
+        results.runs = [run for run in whole.runs if run.error is None]
+        errors.runs = [run for run in whole.runs if run.error is not None]
+    causes = [*(run.error for run in errors.runs), *(each.error or each.finish_reason for each in errors)]
+    results.failed, errors.error = list(errors), next(iter(causes), None)
+    return results, errors

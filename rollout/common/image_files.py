@@ -12,6 +12,7 @@ MOST_BYTES = 32 << 20
 MOST_PIXELS = 1 << 26
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 _DAMAGE = (OSError, ValueError, SyntaxError, EOFError)
+_CAUSE = "rollout_damage"
 
 
 def decode(data: bytes) -> Image.Image:
@@ -34,10 +35,22 @@ def encode(image: Image.Image) -> bytes:
     return file.getvalue()
 
 
-def _as_shown(image: Image.Image) -> Image.Image:
-    """As a viewer shows it: upright, in RGB, and on white where it is transparent."""
+def load(image: Image.Image) -> None:
+    """Decode its pixels. PIL reports some damage only the first time, so the image keeps the cause."""
     if not 0 < image.width * image.height <= MOST_PIXELS:
         raise InputError(f"it has {image.width} by {image.height} pixels, and the most is {MOST_PIXELS:,}")
+    if _CAUSE not in image.info:
+        try:
+            image.load()
+        except (*_DAMAGE, AssertionError) as error:  # PIL asserts that its file is still open
+            image.info[_CAUSE] = one_line(error)
+    if _CAUSE in image.info:
+        raise InputError(f"it is damaged: {image.info[_CAUSE]}")
+
+
+def _as_shown(image: Image.Image) -> Image.Image:
+    """As a viewer shows it: upright, in RGB, and on white where it is transparent."""
+    load(image)
     if image.mode in ("I", "F"):
         raise InputError("its pixels are numbers with no stated range: convert it to RGB")
     try:

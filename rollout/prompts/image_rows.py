@@ -71,7 +71,7 @@ def with_images(messages: list[Message], images: list[Any]) -> list[Message]:
 
 
 def fingerprint(prompt: Any, row: Mapping[str, Any]) -> str:
-    """Tells apart rows that differ only in images. It is empty if there are none."""
+    """How a stream's state of format 1 tells apart rows that differ only in images. It is empty if there are none."""
     contents = (
         [each.get("content") for each in prompt if isinstance(each, dict)] if isinstance(prompt, list) else []
     )

@@ -76,7 +76,22 @@ def items_of(prompts: Any) -> Iterator[Any]:
         raise InputError(
             f"prompts must be a list of text, chats, token ids or rows, not {type(prompts).__name__}"
         )
+    if type(prompts).__name__ == "Dataset" and hasattr(prompts, "with_format"):
+        return _dataset_rows(prompts)
     return iter(prompts)
+
+
+def _dataset_rows(dataset: Any) -> Iterator[Any]:
+    """`datasets` stops for good at an image that it cannot decode. That row comes undecoded, and so fails alone."""
+    position = 0
+    while position < len(dataset):
+        try:
+            for row in dataset.skip(position) if position else dataset:
+                position += 1
+                yield row
+        except (OSError, SyntaxError):  # PIL raises both
+            position += 1
+            yield dataset.with_format("arrow")[position - 1].to_pylist()[0]
 
 
 def split(item: Any) -> tuple[Any, dict[str, Any]]:

@@ -1,15 +1,20 @@
 """Streams and episodes, on two real engines."""
 
 import asyncio
+import collections
+import dataclasses
+import io
 import itertools
 import json
 
+import PIL.Image
 import pytest
 
-from rollout import InputError, Sampling
+from rollout import InputError, Sampling, ServiceError
+from rollout.client.sample import Sample
 from rollout.sampling import sample_seed
 from tests import tiny
-from tests.rig import fresh_model, prompts
+from tests.rig import diverged, fresh_model, prompts
 from tests.stored import V1
 from tests.waiting import until
 from trainer_bridge import TrainerBridge
@@ -71,13 +76,136 @@ def test_a_restarted_stream_skips_and_repeats_no_prompt(rig):
     assert sorted(seen + [group.prompt_index for group in resumed]) == list(range(20))
     with pytest.raises(InputError, match="same prompts in the same order"):
         rig.client.stream(map(str, range(99)), GROUP).load_state_dict(state)
-    with pytest.raises(InputError, match="format 2"):
-        start().load_state_dict(state | {"format": 2})
+    with pytest.raises(InputError, match="format 3"):
+        start().load_state_dict(state | {"format": 3})
 
 
 def test_a_stream_hands_out_a_bad_prompt_as_errors(rig):
     groups = sorted(rig.client.stream(["fine", ""], GROUP), key=lambda group: group.prompt_index)
     assert [{t.error for t in group} for group in groups] == [{None}, {"the prompt is empty"}]
+
+
+def numbered(count):
+    return [{"prompt": f"p{i}", "id": i} for i in range(count)]
+
+
+def only_results(group):
+    assert group and not any(t.error for t in group) and not any(run.error for run in group.runs)
+    return True
+
+
+async def careless(episode, _):
+    await episode.agenerate()
+    return 0.0
+
+
+@pytest.mark.parametrize("count", [7, 60], ids=["at the end", "midway"])
+@pytest.mark.parametrize(
+    "setting",
+    [{}, {"keep": only_results}, {"keep": only_results, "agent": careless}],
+    ids=["plain", "keep", "agent"],
+)
+def test_an_outage_is_raised_and_uses_up_no_prompt(rig, setting, count):
+    def start():
+        return rig.client.stream(
+            numbered(count), Sampling(n=2, max_tokens=2), max_staleness=0, batch_size=4, **setting
+        )
+
+    with start() as stream:
+        before = list(itertools.islice(stream, 4))
+        with diverged(rig):
+            for _ in range(2):
+                with pytest.raises(
+                    ServiceError, match=r"groups failed, and their prompts stay pending.*finite"
+                ):
+                    next(stream)
+            state = json.loads(json.dumps(stream.state_dict()))
+        assert state["pending"] == list(range(4, state["read"])) and state["read"] < 30
+        went_on = list(stream)
+        assert stream.filtered == 0
+    with start() as stream:
+        stream.load_state_dict(state)
+        resumed = list(stream)
+    for after in (went_on, resumed):
+        assert sorted(group.metadata["id"] for group in before + after if only_results(group)) == list(
+            range(count)
+        )
+
+
+def test_a_last_group_that_the_service_failed_is_an_error_and_stays_pending(rig):
+    with diverged(rig), rig.client.stream(["one"], GROUP, keep=only_results) as stream:
+        (group,) = stream
+    assert "finite" in group.error and stream.state_dict()["pending"] == [0]
+
+
+@pytest.mark.parametrize("setting", [{"regex": "(("}, {"adapter": "absent"}], ids=["regex", "adapter"])
+def test_a_sampling_that_fails_every_prompt_is_raised(rig, setting):
+    with (
+        rig.client.stream(rows(), Sampling(**setting)) as stream,
+        pytest.raises(ServiceError, match=next(iter(setting))),
+    ):
+        next(stream)
+
+
+@pytest.mark.parametrize("setting", [{}, {"agent": careless}], ids=["plain", "agent"])
+def test_bad_rows_come_once_as_error_groups_and_never_reach_the_filter(rig, setting):
+    PIL.Image.effect_noise((64, 64), 50).save(file := io.BytesIO(), "PNG")
+    cut = PIL.Image.open(io.BytesIO(file.getvalue()[:1500]))
+    bad = {i: {"prompt": "x" * 2000} for i in range(2, 14)}
+    bad |= {15: {"prompt": [{"role": "user", "content": [{"type": "image", "image": cut}]}]}}
+    bad |= {i: {"sampling": {"regex": "(("}} for i in (17, 19)}
+    source = [row | bad.get(row["id"], {}) for row in numbered(20)]
+    with rig.client.stream(
+        source, Sampling(max_tokens=2), batch_size=1, keep=only_results, **setting
+    ) as stream:
+        groups = list(stream)
+    assert sorted((group.prompt_index, group.metadata["id"]) for group in groups) == [
+        (i, i) for i in range(20)
+    ]
+    assert {group.prompt_index for group in groups if group.error} == set(bad)
+    assert (stream.filtered, stream.state_dict()["pending"]) == (0, [])
+
+
+def fail_samples(monkeypatch, fails):
+    """The rows' samples for which `fails(prompt_index, sample_index, attempt)` holds end as errors."""
+    finish, attempts = Sample.trajectory, collections.Counter()
+
+    def trajectory(sample, *args):
+        attempts[sample.indices] += 1
+        whole = finish(sample, *args)
+        if whole.metadata and fails(*sample.indices, attempts[sample.indices]):
+            return dataclasses.replace(whole, finish_reason="error", error="planted")
+        return whole
+
+    monkeypatch.setattr(Sample, "trajectory", trajectory)
+
+
+def test_a_group_that_fails_once_is_sampled_again_and_one_that_always_does_is_an_error(rig, monkeypatch):
+    fail_samples(
+        monkeypatch, lambda prompt, _, attempt: prompt in (2, 8, 9) or (prompt == 4 and attempt == 1)
+    )
+    groups = list(
+        rig.client.stream(numbered(10), Sampling(n=2, max_tokens=2), batch_size=1, keep=only_results)
+    )
+    assert sorted((group.prompt_index, group.error) for group in groups) == [
+        (i, "planted" if i in (2, 8, 9) else None) for i in range(10)
+    ]
+
+
+def test_the_filter_sees_no_failed_sample_and_a_failure_filters_no_prompt(rig, monkeypatch):
+    lost = {0: {0}, 1: {0, 2}, 2: {0, 2}}
+    fail_samples(monkeypatch, lambda i, sample, attempt: sample in lost.get(i, ()) and (i, attempt) != (1, 2))
+    stream = rig.client.stream(numbered(3), GROUP, keep=lambda group: only_results(group) and len(group) > 1)
+    partial, retried, hopeless = sorted(stream, key=lambda group: group.prompt_index)
+    assert ([t.sample_index for t in partial], [t.sample_index for t in partial.failed]) == ([1, 2], [0])
+    assert (len(retried), hopeless.error, stream.filtered) == (3, "planted", 0)
+
+
+def test_a_filter_that_turns_everything_down_is_logged_and_then_raised(rig, caplog):
+    with rig.client.stream(rows(), Sampling(max_tokens=1), keep=lambda _: False) as stream:
+        with pytest.raises(InputError, match="1,024 groups in a row"):
+            next(stream)
+        assert "128 groups in a row" in caplog.text
 
 
 def test_an_episode_has_the_templates_separators_and_one_bos(rig):

@@ -200,7 +200,7 @@ def test_narrowed_sampling_reaches_the_engine_and_leaves_the_importance_ratio_at
 @pytest.mark.parametrize(
     "settings",
     [
-        {"top_k": 4},
+        {"top_k": 30},
         {"top_k": 200, "top_p": 0.6, "temperature": 0.7},
         {"top_k": 200, "min_p": 0.3, "temperature": 1.3},
         {"top_p": 0.6, "vllm_importance_sampling_correction": False},

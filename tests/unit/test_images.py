@@ -20,12 +20,12 @@ from hypothesis import strategies as st
 
 from rollout import ConfigError, InputError, Sampling, Trajectory
 from rollout.alignment.reference import load_tokenizer
-from rollout.client import stream
 from rollout.common import image_files
 from rollout.gateway.images import ImageAccess
 from rollout.models import checkpoint
 from rollout.models.vision import find_vision
 from rollout.prompts.codec import Codec
+from rollout.prompts.row_hash import hash_row
 from rollout.prompts.rows import as_batch
 from scheduler_ext.caches import SharedPixels
 from tests import tiny, vlms
@@ -190,7 +190,30 @@ def test_a_streams_state_knows_rows_by_their_images():
         lambda seed: {"prompt": chat("?"), "image": picture(seed)},
     ):
         first, same, other = row(0), row(0), row(1)
-        assert stream._hash(first) == stream._hash(same) != stream._hash(other)
+        assert hash_row(first) == hash_row(same) != hash_row(other)
+
+
+@pytest.mark.parametrize("damage", ["cut", "overwritten"])
+def test_a_damaged_image_is_refused_however_often_it_is_read(damage):
+    data = as_file(picture())
+    data = data[: len(data) // 2] if damage == "cut" else data[:41] + bytes(40) + data[81:]
+    image = PIL.Image.open(io.BytesIO(data))
+    assert hash_row(image) == hash_row(image)
+    for _ in range(2):
+        with pytest.raises(InputError, match="damaged"):
+            image_files.encode(image)
+
+
+def test_a_dataset_goes_on_past_an_image_that_it_cannot_decode():
+    import datasets
+
+    files = [as_file(picture(seed)) for seed in range(4)]
+    files[1] = files[1][:100]
+    table = datasets.Dataset.from_dict({"prompt": list("abcd"), "image": [{"bytes": each} for each in files]})
+    rows = as_batch(table.cast_column("image", datasets.Image()).select([3, 1, 0, 2]))
+    assert [row["prompt"] for row in rows] == list("dbac")
+    assert [isinstance(row["image"], PIL.Image.Image) for row in rows] == [True, False, True, True]
+    assert rows[1]["image"]["bytes"] == files[1]
 
 
 def test_an_image_is_seen_as_a_viewer_shows_it():

@@ -12,6 +12,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rollout.types import Image
+
 
 class Inexact(IntEnum):
     """Why a softmax at the sample's temperature cannot reproduce a token's behaviour logprob."""
@@ -67,6 +69,8 @@ class Batch:
     """If any trajectory has images: the model's keywords for all of them in order, such as `pixel_values`."""
     image_mask: Tensor | None = None
     """With those: true where an image's embedding replaces the token's."""
+    smallest_image: tuple[Image, int] | None = None
+    """With those: an image and its number of embeddings, for a rank of a sharded trainer that has none."""
 
     def __post_init__(self) -> None:
         if self.untruncated_logprobs is None:  # it was put together by hand

@@ -140,7 +140,7 @@ def _extras(
 
 def _images(rows: Iterable[tuple[Trajectory, int, int]], shape: torch.Size) -> dict[str, Any]:
     """Each row has its start and length. A masked sample keeps its images, so that it can keep a rank in step."""
-    mask, images = torch.zeros(shape.numel(), dtype=torch.bool), []
+    mask, images, sizes = torch.zeros(shape.numel(), dtype=torch.bool), [], []
     for sample, start, length in rows:
         if sample.images and length > 1:
             own, stray = images_in(sample)
@@ -152,7 +152,11 @@ def _images(rows: Iterable[tuple[Trajectory, int, int]], shape: torch.Size) -> d
                 torch.tensor([*sample.prompt_ids, *sample.token_ids]), own
             )
             images += own
-    return {"image_inputs": pixel_inputs(images), "image_mask": mask.view(shape)} if images else {}
+            sizes += [int(mask[start + image.start : start + image.end].sum()) for image in own]
+    if not images:
+        return {}
+    smallest = min(zip(images, sizes, strict=True), key=lambda pair: pair[1])
+    return {"image_inputs": pixel_inputs(images), "image_mask": mask.view(shape), "smallest_image": smallest}
 
 
 def _kept(placed: list[tuple[Trajectory, int]], shape: torch.Size) -> NDArray[np.object_]:

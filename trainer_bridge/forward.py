@@ -20,6 +20,7 @@ from rollout.models.image_inputs import (
 )
 from rollout.sources.unwrap import is_fsdp2
 from trainer_bridge.batch import Batch
+from trainer_bridge.lockstep_images import with_shared_image
 
 _ATTENTION_LAYERS = frozenset({"full_attention", "sliding_attention", "chunked_attention"})
 # How far the logits of two packed copies of one sequence may differ, as a share of their spread.
@@ -45,6 +46,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 def logits_of(model: nn.Module, batch: Batch, at: Tensor) -> Tensor:
     """The logits at the true positions of `at`, one row each."""
+    batch, at = with_shared_image(model, batch, at)
     inputs: dict[str, Any] = {"input_ids": batch.input_ids, "position_ids": batch.position_ids}
     # transformers keeps packed sequences apart only when it has neither a cache nor a mask.
     inputs |= {"attention_mask": batch.attention_mask, "use_cache": False}

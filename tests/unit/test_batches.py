@@ -49,6 +49,7 @@ def test_the_packed_layout():
         "routed_experts",
         "image_inputs",
         "image_mask",
+        "smallest_image",
     ]
 
 

@@ -8,6 +8,7 @@ import json
 import pickle
 import weakref
 from collections import UserDict
+from datetime import timedelta
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,8 +16,10 @@ import numpy as np
 import PIL.Image
 import pyarrow as pa
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.distributed.fsdp import fully_shard
 
 from rollout import ConfigError, InputError, Sampling, Trajectory
 from rollout.alignment.reference import load_tokenizer
@@ -30,7 +33,7 @@ from rollout.prompts.rows import as_batch
 from scheduler_ext.caches import SharedPixels
 from tests import tiny, vlms
 from tests.vlms import as_file, chat, picture
-from trainer_bridge import padded_batch, token_logprobs
+from trainer_bridge import packed_batch, padded_batch, token_logprobs
 
 
 def codec_of(folder, **engine_args):
@@ -182,6 +185,37 @@ def test_a_masked_sample_takes_a_rank_through_the_tower_and_changes_no_logprob(c
     assert logprobs.sum().item() == pytest.approx(
         token_logprobs(model, padded_batch([text])).sum().item(), abs=1e-5
     )
+
+
+def mixed_ranks(rank, rendezvous, samples):
+    torch.distributed.init_process_group(
+        "gloo", f"file://{rendezvous}", timedelta(seconds=60), rank=rank, world_size=2
+    )
+    for kind, by_rank in samples.items():
+        for make in (padded_batch, packed_batch):
+            whole, sharded = vlms.make_vlm(0, kind), vlms.make_vlm(0, kind)
+            for module in list(sharded.modules()):
+                if type(module).__name__.endswith(("DecoderLayer", "EncoderLayer", "VisionBlock")):
+                    fully_shard(module)
+            fully_shard(sharded)
+            expected = [token_logprobs(whole, make(own)) for own in by_rank]
+            (sum(each.sum() for each in expected) / 2).backward()
+            logprobs = token_logprobs(sharded, make(by_rank[rank]))
+            logprobs.sum().backward()
+            torch.testing.assert_close(logprobs, expected[rank], atol=1e-4, rtol=0)
+            for ours, theirs in zip(sharded.parameters(), whole.parameters(), strict=True):
+                torch.testing.assert_close(ours.grad.full_tensor(), theirs.grad, atol=1e-3, rtol=1e-3)
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.slow
+def test_an_fsdp2_rank_with_no_image_stays_in_step_and_has_the_right_gradient(codecs, tmp_path):
+    chats = [chat("?"), chat("A longer one?")], [chat(picture(), "?"), chat("?")]
+    samples = {
+        kind: [[sample_of(prepare(codec, each)) for each in own] for own in chats]
+        for kind, codec in codecs.items()
+    }
+    torch.multiprocessing.spawn(mixed_ranks, (tmp_path / "rendezvous", samples), nprocs=2)
 
 
 def test_a_streams_state_knows_rows_by_their_images():

@@ -13,6 +13,7 @@ import torch
 from rollout import RolloutClient, ServiceError
 from rollout.client.client import service_info
 from rollout.models import checkpoint
+from rollout.models.float32 import restore_float32
 from rollout.models.pretrained import load_language_model
 from tests import waiting
 
@@ -83,6 +84,7 @@ def trainer_model(client: RolloutClient) -> torch.nn.Module:
         dtype=getattr(torch, service_info(client).model.dtype),
         trust_remote_code=launch.config.engine_args.get("trust_remote_code", False),
     )
+    restore_float32(model)
     device = "cpu"
     if launch.device == "cuda" and torch.cuda.is_available():
         if not (gpus := client.trainer_gpus()) and client.status().trainer_gpus:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 
 import ray
 import torch.distributed as dist
+from torch import nn
 
 from rollout.client.client import service_info
 from rollout.config import SyncConfig
@@ -21,12 +22,14 @@ from rollout.errors import InputError, RolloutError
 from rollout.protocol.messages import AdapterRequest
 from rollout.sampling import Sampling
 from rollout.sources.lockstep import Lockstep, widest_mesh
-from rollout.sources.lora import Factors, Lora, open_lora
+from rollout.sources.lora import Factors, Lora, LoraFolder, open_lora
 from rollout.sources.lora_packer import Packer
 from rollout.sources.snapshot import write_adapter
 from rollout.types import SyncReport
 from rollout.weights.adapter_format import digest_of
 from trainer_bridge.ranks import Ranks
+from trainer_bridge.served_base import BaseCheck
+from trainer_bridge.settings import SettingsCheck
 from trainer_bridge.sync import as_label
 
 if TYPE_CHECKING:
@@ -49,9 +52,11 @@ class AdapterSender:
     ) -> None:
         self._name, self._ranks, self._group = name, ranks, group
         self._id, self._count = uuid.uuid4().hex[:12], itertools.count()
-        self._source = open_lora(model, name)
+        self._model, self._source = model, open_lora(model, name)
+        # Only the first rank reads a folder's base.
+        self._base = BaseCheck(client, ranks, group) if isinstance(model, nn.Module) else BaseCheck(client)
 
-        def attach() -> None:
+        def attach() -> SettingsCheck:
             assert client is not None
             if not isinstance(name, str) or Sampling(adapter=name).adapter != name:
                 raise InputError(f"`adapter` must be a name, not {name!r:.80}")
@@ -59,14 +64,17 @@ class AdapterSender:
             self._packer = adapter_packer(client)
             self._coordinator = self._service.controller.coordinator
             self._coordinator.call(SyncCoordinator.attach, self._id, name, this_process(), force)
+            return SettingsCheck(client)
 
-        ranks.decide(attach)
+        self._settings = ranks.decide(attach)
 
     def check(self) -> None:
         """An adapter is checked as it is read."""
 
     def push(self, options: SyncConfig, step: int | None, began: float) -> SyncReport:
         lora, clear_cache = self._gather(), options.clear_cache
+        self._ranks.decide(lambda: self._packer.check(lora))
+        self._check_base()
 
         def send() -> SyncReport:
             data = self._packer.pack(lora)
@@ -115,6 +123,14 @@ class AdapterSender:
         if self._ranks.rank == 0:
             with contextlib.suppress(RolloutError):
                 self._coordinator.call(SyncCoordinator.detach, self._id, self._name)
+
+    def _check_base(self) -> None:
+        """The adapter travels alone, so the rest of the trainer's forward pass must be the engines' already."""
+        if isinstance(folder := self._source, LoraFolder):
+            self._ranks.decide(lambda: self._base.check_folder(folder))
+        elif isinstance(model := self._model, nn.Module):
+            self._ranks.gather(lambda: self._settings.check(model))
+            self._base.check_model(model)
 
     def _gather(self) -> Lora:
         lora: Lora = {}

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import itertools
 import os
+from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
 import torch.distributed as dist
+from torch import nn
 
 from rollout.client.client import service_info
 from rollout.config import SyncConfig
 from rollout.errors import InputError
-from rollout.models import checkpoint
-from rollout.models.fp8 import Fp8
-from rollout.models.headers import read_tensors
-from rollout.models.layout import DRAFT_PREFIX, Layout, TensorSpec
+from rollout.models.float32 import refuse_rounded, rounded_error
+from rollout.models.headers import stays_float32
+from rollout.models.layout import DRAFT_PREFIX, Layout
 from rollout.sources import Transform, WeightSource
 from rollout.sources.names import held_head
-from rollout.sources.quantised import open_source, read_quantised
+from rollout.sources.quantised import open_source
 from rollout.sources.rounding import MergeLossReporter
 from rollout.sources.snapshot import write_snapshot
 from rollout.sources.unwrap import Model
@@ -26,6 +27,8 @@ from rollout.types import SyncReport
 from rollout.weights.sender import TrainerWeights
 from rollout.weights.sharding import EngineSharding
 from trainer_bridge.ranks import Passes, Ranks
+from trainer_bridge.served_base import read_version_zero
+from trainer_bridge.settings import SettingsCheck
 from trainer_bridge.shard_reader import ShardReader
 from trainer_bridge.sync import SyncClient
 
@@ -62,13 +65,15 @@ class BaseModelSender:
                 served.sharding,
             )
 
-        def attach() -> None:
+        def attach() -> tuple[SettingsCheck, Mapping[str, int]]:
             assert client is not None
             self.sync_client.attach(service_info(client).controller.coordinator, force)
+            return SettingsCheck(client), service_info(client).model.rounded_hashes
 
         defaults, layout, draft_layout, mtp_layout, sharding = ranks.decide(describe)
         self.sync_client = SyncClient(EngineSharding.decode(sharding), defaults)
-        ranks.decide(attach)
+        self._settings, self._rounded_hashes = ranks.decide(attach)
+        self._model, self._transformed = model, transform is not None
         in_head = held_head(model, layout) if mtp_layout and transform is None else None
         rest = in_head and (lambda name: not in_head(name))
         self.policy = open_source(model, layout, transform=transform, group=group, only=rest)
@@ -97,7 +102,28 @@ class BaseModelSender:
         def send(weights: TrainerWeights) -> SyncReport:
             return self._merge_loss.add_to(self.sync_client.push(weights, options, step, began))
 
+        if (
+            isinstance(self._model, nn.Module) or not self._transformed
+        ):  # or the folder may be of another model
+            self._ranks.gather(lambda: self._settings.check(self._model))
+        if self._rounded_hashes:
+            self._refuse_rounded()
         return self._reader.run(send)
+
+    def _refuse_rounded(self) -> None:
+        """The small tensors are read too, since they may have been cast back to float32."""
+        hashes = self._rounded_hashes
+        small = set(filter(stays_float32, hashes))
+
+        def check(passes: Passes) -> None:
+            for name, _, dtype in self.policy.offered:
+                if name in hashes and dtype in ("bfloat16", "float16"):
+                    raise rounded_error(name)
+            with passes() as tensors:
+                for name, tensor in tensors:
+                    refuse_rounded(name, tensor, hashes)
+
+        self._ranks.lead(check, lambda: self.policy.tensors_called(small), self.policy.sharded)
 
     def snapshot(self, path: str | os.PathLike[str]) -> None:
         saved = [self.policy] if self._head is None else [self.policy, self._head]
@@ -108,9 +134,12 @@ class BaseModelSender:
             lacking = model.layout.lacking(self.policy.specs)
             if self._head is None and model.mtp_layout and model.mtp_layout == model.draft_layout:
                 lacking += model.mtp_layout.tensors
-            frozen = _from_checkpoint(self._client, lacking) if lacking else ()
+            frozen = read_version_zero(self._client, lacking) if lacking else ()
+            files = dict(model.files)
+            if self._settings.is_overridden:
+                files["config.json"] = self._settings.served.encode()
             with passes() as tensors:
-                write_snapshot(path, itertools.chain(tensors, frozen), [*specs, *lacking], model.files)
+                write_snapshot(path, itertools.chain(tensors, frozen), [*specs, *lacking], files)
 
         def tensors() -> Named:
             for source in saved:
@@ -122,11 +151,3 @@ class BaseModelSender:
 
     def close(self) -> None:
         self.sync_client.close()
-
-
-def _from_checkpoint(client: RolloutClient, specs: list[TensorSpec]) -> Named:
-    folder = checkpoint.locate_policy(config := service_info(client).launch.config)
-    if checkpoint.fingerprint(folder) != service_info(client).model.fingerprint:
-        raise InputError(f"a snapshot needs {specs[0].name} from version 0, which {folder} no longer holds")
-    scheme, stored = service_info(client).model.layout.fp8, Fp8.of_config(checkpoint.read_config(config))
-    return read_tensors(str(folder), specs) if stored or not scheme else read_quantised(folder, specs, scheme)

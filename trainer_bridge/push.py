@@ -8,6 +8,7 @@ import torch
 
 from rollout.client.client import RolloutClient, service_info
 from rollout.errors import InputError, ServiceError, SyncError, WeightsError
+from rollout.models.float32 import refuse_rounded
 from rollout.sources import WeightSource
 from rollout.sources.lora import LoraFolder
 from rollout.sources.quantised import open_source
@@ -15,6 +16,8 @@ from rollout.types import SyncReport
 from rollout.weights.tensors import finite
 from trainer_bridge.adapter import adapter_packer
 from trainer_bridge.bridge import TrainerBridge
+from trainer_bridge.served_base import BaseCheck
+from trainer_bridge.settings import SettingsCheck
 
 
 class _DeferentialBridge(TrainerBridge):
@@ -31,6 +34,7 @@ def push_folder(
     source = None
     if adapter is not None:
         adapter_packer(client).pack(LoraFolder(folder).read())
+        BaseCheck(client).check_folder(LoraFolder(folder))
     elif (transport := service.launch.config.sync.transport) in ("nccl", "ipc"):
         raise InputError(
             f"a folder is sent from host memory, which sync.transport {transport!r} rules out; use 'auto'"
@@ -38,6 +42,9 @@ def push_folder(
     else:
         source = open_source(folder, service.model.layout)
         source.check()
+        SettingsCheck(client).check(folder)
+        for name, tensor in source.tensors_called(service.model.rounded_hashes):
+            refuse_rounded(name, tensor, service.model.rounded_hashes)
     bridge: TrainerBridge
     try:
         bridge = _DeferentialBridge(client, folder, adapter=adapter)

@@ -42,15 +42,24 @@ class AdapterWeights:
     @contextlib.contextmanager
     def open(self, version: int, opener: Opener) -> Iterator[Reference]:
         source = loaded(self._weights[version])
+        reader = self._reader(source)
+        lora = _read(reader, version)
+        if isinstance(reader, LoraModel) and lora and reader.is_active():
+            with self._own_forward(source, opener) as reference:
+                self.digests.add_adapter(version, lora)
+                if others := reader.stacked_on():
+                    self.digests.give_up(
+                        version, f"the model also runs adapter {others[0]!r}, and no engine did"
+                    )
+                yield reference
+            return
         with contextlib.ExitStack() as stack:
-            if (lora := self._lora_in(source, version)) is not None:
-                source = (
-                    source if isinstance(source, nn.Module) else self._base_of(LoraFolder(source), version)
-                )
-                if isinstance(source, nn.Module):
-                    stack.enter_context(BaseLayers(source).alone())
+            if isinstance(reader, LoraFolder):
+                source = self._base_of(reader, version)
+            if reader is not None and isinstance(source, nn.Module):
+                stack.enter_context(BaseLayers(source).alone())
             reference = stack.enter_context(opener(source))
-            del source  # the reference alone decides how long a loaded model lives
+            del source, reader  # the reference alone decides how long a loaded model lives
             if self._adapter is not None:
                 lora = lora or self._earlier(version)
                 self.digests.add_adapter(version, lora)
@@ -60,14 +69,26 @@ class AdapterWeights:
                 stack.enter_context(module.register_forward_hook(self._adding(*factors, module)))
             yield reference
 
-    def _lora_in(self, source: Any, version: int) -> Lora | None:
+    @contextlib.contextmanager
+    def _own_forward(self, model: nn.Module, opener: Opener) -> Iterator[Reference]:
+        """Scores through PEFT's own layers, so that whatever a push left out of the forward pass shows."""
+        modes = [(module, module.training) for module in model.modules()]
         try:
-            if is_adapter_folder(source):
-                return LoraFolder(source).read()
-            if self._adapter is not None and has_lora(source):
-                return LoraModel(source, self._adapter, trained_alone=False).read()
-        except WeightsError as error:
-            raise InputError(f"version {version}: {error.cause}") from None
+            with contextlib.ExitStack() as stack:
+                with BaseLayers(model).alone():  # the digest and the rounding are the base's
+                    reference = stack.enter_context(opener(model))
+                for module, _ in modes:
+                    module.training = False
+                yield reference
+        finally:
+            for module, training in modes:
+                module.training = training
+
+    def _reader(self, source: Any) -> LoraFolder | LoraModel | None:
+        if is_adapter_folder(source):
+            return LoraFolder(source)
+        if self._adapter is not None and has_lora(source):
+            return LoraModel(source, self._adapter, trained_alone=False)
         return None
 
     def _before(self, version: int) -> Iterator[tuple[int, Any]]:
@@ -88,9 +109,8 @@ class AdapterWeights:
             return None
         for earlier, source in self._before(version):
             with contextlib.suppress(InputError, WeightsError):
-                if (lora := self._lora_in(source, earlier)) and self.digests.of_adapter(
-                    lora, claimed
-                ) == adapter:
+                lora = _read(self._reader(source), earlier)
+                if lora and self.digests.of_adapter(lora, claimed) == adapter:
                     return lora
         return None
 
@@ -101,6 +121,13 @@ class AdapterWeights:
             each.detach().to(self._dtype).to(device, torch.float32) for each in (down, up.float() * scale)
         )
         return lambda _, inputs, output: (output + inputs[0].float() @ down.T @ up.T).to(output.dtype)
+
+
+def _read(reader: LoraFolder | LoraModel | None, version: int) -> Lora | None:
+    try:
+        return None if reader is None else reader.read()
+    except WeightsError as error:
+        raise InputError(f"version {version}: {error.cause}") from None
 
 
 def _on_modules(reference: Reference, lora: Lora) -> Iterator[tuple[nn.Module, tuple[Tensor, Tensor, float]]]:

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from rollout.alignment.served import as_served
 from rollout.errors import InputError, one_line
 from rollout.models import checkpoint
+from rollout.models.float32 import restore_float32
 from rollout.models.fp8 import Fp8
 from rollout.models.image_inputs import (
     image_mask,
@@ -29,6 +30,7 @@ from rollout.models.image_inputs import (
 )
 from rollout.models.layout import Layout
 from rollout.models.pretrained import load_language_model
+from rollout.models.rotary import exact_frequencies
 from rollout.models.routers import replaying
 from rollout.models.wrappers import unwrap
 from rollout.types import Image, Trajectory
@@ -181,6 +183,7 @@ def open_reference(
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             for module, _ in modes:
                 module.training = False
+            stack.enter_context(exact_frequencies(model))
             on_open(version, given, model)
             folder = checkpoint.find_local(given) if isinstance(given, str) else None
             if folder is None or not Fp8.of_config(json.loads((folder / "config.json").read_bytes())):
@@ -225,6 +228,8 @@ def _load(name: str, version: int, device: str | None, dtype: str, towers: bool)
     logging.disable_progress_bar()
     try:
         model, loading = load_language_model(name, towers=towers, dtype=dtype, output_loading_info=True)
+        if model.dtype.itemsize < 4:
+            restore_float32(model, name)
         model.to(device or _roomy_device(model))
     except Exception as error:
         raise InputError(f"version {version}: cannot load {name!r}: {one_line(error)}") from error

@@ -22,6 +22,7 @@ from rollout.engine.actor import EngineActor
 from rollout.engine.worker.drills import LOAD_FAULTS
 from rollout.errors import ServiceError
 from rollout.models import checkpoint
+from rollout.models.float32 import restore_float32
 from rollout.models.pretrained import load_language_model
 from rollout.sampling import Sampling
 from rollout.service import RolloutService
@@ -216,6 +217,7 @@ class _Runner:
             dtype=getattr(torch, service_info(self._client).model.dtype),
             trust_remote_code=self._args.get("trust_remote_code", False),
         ).to(self.device)
+        restore_float32(model, self._folder)
         generator = torch.Generator(self.device).manual_seed(version)
         if version:
             for weight in model.parameters():

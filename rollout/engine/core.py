@@ -28,6 +28,7 @@ from rollout.engine.setup import configure
 from rollout.engine.vllm_internals import EngineInternals, forking_core
 from rollout.errors import ConfigError, ServiceError
 from rollout.models import checkpoint
+from rollout.models.float32 import rounded_hashes
 from rollout.models.headers import read_mtp_layout
 from rollout.protocol.calls import P, R
 from rollout.protocol.columns import TokenColumns
@@ -93,6 +94,8 @@ class VllmCore:
             thinking_ids=tuple(tuple(ids or ()) for ids in markers),
             vision=None if isinstance(setup.vision, str) else setup.vision,
             why_no_images=setup.vision if isinstance(setup.vision, str) else "",
+            rounded_hashes=rounded_hashes(str(folder)),
+            published_in_fp8=setup.layout.fp8 is not None and folder == folders.given,
         )
 
     def connect(self, deliver: Deliver) -> None:

@@ -67,6 +67,8 @@ class WeightLoader:
         """How long a transfer may keep the engine from decoding, which must not get the engine replaced."""
         self._reply_s, self._paced = _REPLY_S, False
         self._read_sums: list[bytes | None] = [None]
+        self.checkpoint_manifest: WeightManifest | None = None
+        """That of version 0, once it has been read back."""
 
     async def start(self) -> dict[str, Any]:
         """Where the engine stages, the GPU of each rank, the size of a rank's KV cache, and the ranks' shares."""
@@ -159,7 +161,9 @@ class WeightLoader:
             joined, towers = np.frombuffer(b"".join(filter(None, sums)), np.int64), self._towers
             text = self._sharding.manifest(joined, self._covered)
             whole = self._sharding.manifest(joined, self._covered + towers) if towers else text
-            if manifest is not None:
+            if manifest is None:
+                self.checkpoint_manifest = whole
+            else:
                 require_checksums(text, manifest)
                 if pushed := towers and list({*towers} & {*manifest.specs}):
                     require_checksums(self._sharding.manifest(joined, pushed), manifest)

@@ -45,6 +45,7 @@ def configure(launch: Launch, folder: Path, draft_folder: Path | None = None) ->
         raise ConfigError(f"engine_args: {'; '.join(strangers)}")
     model = _engine_args(args).create_model_config()
     support.check_model(model)
+    context = support.agreed_context(model, chosen=launch.config.max_model_len is not None)
 
     dtype = str(model.dtype).removeprefix("torch.")
     if launch.config.lora and launch.device == "cuda" and dtype == "float32":
@@ -60,6 +61,8 @@ def configure(launch: Launch, folder: Path, draft_folder: Path | None = None) ->
         staging_request(launch), launch.config.sync.bucket_bytes, everything, images
     )
     args = vllm_args(launch, receiver, images) | {"model": str(folder), "dtype": dtype}
+    if context is not None:
+        args["max_model_len"] = context
     tokenizer = cached_tokenizer_from_config(model_config=model)
     if not all(tokenizer.encode(text, add_special_tokens=False) for text in launch.config.thinking_markers):
         del args["reasoning_config"]  # only a request with a thinking budget needs them

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
+from rollout.engine import config_rules
 from rollout.errors import ConfigError
 from rollout.models.fp8 import SCALE, Fp8
 from rollout.models.layout import FLOATS, Layout
@@ -35,6 +36,25 @@ def check_model(model: Any) -> None:
     }
     for kind in filter(kinds.get, kinds):
         raise ConfigError(f"this is {kind} model, and the service samples only from decoders, token by token")
+
+
+def agreed_context(model: Any, chosen: bool) -> int | None:
+    """Refuse a `ModelConfig` that transformers would compute differently.
+
+    Where only the context is at fault and the user has not `chosen` it, returns the longest in which they agree.
+    """
+    text, native = model.hf_text_config, not model.using_transformers_backend()
+    for difference in config_rules.differences(text, native):
+        raise ConfigError(f"vLLM and transformers would compute this model differently: {difference}")
+    limit = config_rules.context_limit(text, native)
+    if limit is None or model.max_model_len <= limit.tokens:
+        return None
+    if chosen:
+        raise ConfigError(
+            f"max_model_len is {model.max_model_len}, and the engines would match a trainer only up to {limit.tokens}: "
+            f"{limit.cause}. Set max_model_len to at most {limit.tokens}"
+        )
+    return limit.tokens
 
 
 def check_layout(layout: Layout) -> None:

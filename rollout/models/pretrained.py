@@ -64,23 +64,37 @@ def _auto_classes(config: Any) -> list[Any]:
     return [auto for auto in both if type(config) in auto._model_mapping] or both[:1]
 
 
+def parse_config(config_json: str) -> Any:
+    """A `config.json` as transformers reads it, or None if it cannot. Remote code is never run."""
+    from transformers import CONFIG_MAPPING, AutoConfig
+
+    stored = json.loads(config_json)
+    if not isinstance(stored, dict) or stored.get("model_type") not in CONFIG_MAPPING:
+        return None
+    try:
+        # Only from a file does transformers decode values such as infinity.
+        with tempfile.TemporaryDirectory() as folder:
+            Path(folder, "config.json").write_text(config_json, encoding="utf-8")
+            return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # noqa: BLE001 - vLLM reads configs that transformers' own classes refuse
+        log.warning(
+            "transformers cannot read this config, so tensors are matched by name: %s", one_line(error)
+        )
+        return None
+
+
 def empty_models(config_json: str) -> list[Any]:
     """Each model that a trainer could load from the checkpoint, on the meta device, the most complete last.
 
     There is none if transformers does not know the architecture. Remote code is never run.
     """
     import torch
-    from transformers import CONFIG_MAPPING, AutoConfig
     from transformers.models.auto.auto_factory import _get_model_class
 
-    if json.loads(config_json).get("model_type") not in CONFIG_MAPPING:
+    if (config := parse_config(config_json)) is None:
         return []
     models = {}
     try:
-        # Only from a file does transformers decode values such as infinity.
-        with tempfile.TemporaryDirectory() as folder:
-            Path(folder, "config.json").write_text(config_json)
-            config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         for auto in _auto_classes(config):
             kind = _get_model_class(config, auto._model_mapping)
             text_only = kind.config_class is config.sub_configs.get("text_config")

@@ -86,6 +86,9 @@ class ModelInfo:
     why_no_images: str = "its service was started without them"
     adaptable: tuple[str, ...] = ()
     """The checkpoint's layers that an adapter may have factors for."""
+    rounded_hashes: Mapping[str, int] = field(default_factory=dict)
+    """For each of the checkpoint's tensors that a trainer must keep in float32, a hash of what a cast leaves of it."""
+    published_in_fp8: bool = False
 
     @property
     def quantization(self) -> str | None:

@@ -59,10 +59,11 @@ class LoraModel:
     """The model's adapter called `name` if it has one, or else its active one. Each `read` sees its present state."""
 
     def __init__(self, model: nn.Module, name: str, trained_alone: bool = True) -> None:
-        """If `trained_alone`, any other parameter that takes gradients is refused, since it would not be sent."""
+        """If `trained_alone`, what would not be sent is refused: another trained parameter, or a stacked adapter."""
         self._model, self._name, self._trained_alone = model, name, trained_alone
         self._owner: Any = None
         self._config: Any = None
+        self._outline: Any = None
 
     def read(self) -> Lora:
         """The trainer's own tensors, which may be sharded."""
@@ -74,20 +75,50 @@ class LoraModel:
                 f"`adapter=` needs a PEFT model, and this {type(self._model).__name__} has no adapter"
             )
         key = self._choose()
-        if self._owner.peft_config[key] is not self._config:  # a walk would be most of a small push's time
-            self._survey(key)
+        outline = key, [(name, id(config)) for name, config in self._owner.peft_config.items()]
+        if outline != self._outline or self._owner.peft_config[key] is not self._config:
+            self._survey(key)  # a walk would be much of a small push's time
+            self._outline = outline
         for module in self._sharded:
             module.reshard()
         if self._trained_alone and (name := next((n for n, p in self._others if p.requires_grad), None)):
             raise WeightsError(
                 f"{name} is trained too, and is no part of an adapter: freeze it, or {MERGE_INSTEAD}"
             )
-        if self._layers[0][1].disable_adapters or self._layers[0][1].merged:
-            raise WeightsError("the model's adapters are disabled or merged: enable or unmerge them first")
+        self._check_state(key)
+        if self._trained_alone and (others := self.stacked_on()):
+            raise WeightsError(
+                f"the model runs adapter {key!r} together with {', '.join(map(repr, others))}, and an engine runs "
+                f"one alone: make it the only active one with set_adapter, or {MERGE_INSTEAD}"
+            )
         return {
             name: Factors(down._parameters["weight"], up._parameters["weight"], layer.scaling[key])
             for name, layer, down, up in self._layers
         }
+
+    def is_active(self) -> bool:
+        """Whether the model's forward pass runs the adapter that was read."""
+        key = self._choose()
+        return any(key in layer.active_adapters for _, layer, _, _ in self._layers)
+
+    def stacked_on(self) -> list[str]:
+        """The other adapters that the forward pass runs together with the one that was read."""
+        if not self.is_active():
+            return []
+        return sorted({name for _, layer in self._tuned for name in layer.active_adapters} - {self._choose()})
+
+    def _check_state(self, key: str) -> None:
+        """PEFT keeps it in each layer, and another adapter's layers may be others than this one's."""
+        for name, layer in self._tuned:
+            if layer.merged:
+                raise WeightsError(
+                    f"adapter {layer.merged_adapters[0]!r} is merged into {name}: unmerge it first, and reload a "
+                    "16-bit base, which unmerging does not restore"
+                )
+        active = self.is_active()
+        for name, layer, _, _ in self._layers:
+            if layer.disable_adapters or (active and key not in layer.active_adapters):
+                raise WeightsError(f"the model's adapter is disabled in {name}: enable it first")
 
     def _choose(self) -> str:
         if self._name in self._owner.peft_config:
@@ -106,11 +137,14 @@ class LoraModel:
         _check_config(config.to_dict())
         self._layers: list[tuple[str, Any, Any, Any]] = []
         self._sharded: list[Any] = []
+        self._tuned: list[tuple[str, Any]] = []
         for path, module in self._model.named_modules():
             layer: Any = module
             name = unwrapped_name(f"{path}.").removesuffix(".")
             if is_fsdp2(module):
                 self._sharded.append(module)
+            if "merged_adapters" in vars(module):
+                self._tuned.append((name, module))
             if key in (module._modules.get("modules_to_save") or ()):
                 raise _unserved(f"modules_to_save, for {name}")
             if key in (module._modules.get("lora_embedding_A") or ()):

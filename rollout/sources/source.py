@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from itertools import zip_longest
 from typing import Any
 
@@ -104,6 +104,11 @@ class WeightSource:
         return self._specs
 
     @property
+    def offered(self) -> Sequence[TensorSpec]:
+        """The tensors in the trainer's own dtypes, as of the last check."""
+        return self._offered
+
+    @property
     def sharded(self) -> bool:
         """Whether the model had DTensors at the last check. Only then must every rank run each pass."""
         return bool(self.specs) and self._mesh is not None
@@ -163,6 +168,19 @@ class WeightSource:
         """
         lockstep = Lockstep(self._mesh if self.sharded else None, self._group)
         return lockstep.hand_out(self._pass(lockstep))
+
+    def tensors_called(self, names: Container[str]) -> Named:
+        """Like `tensors`, for a few that at most have another name in the model. After a transform there are none."""
+        lockstep = Lockstep(self._mesh if self.sharded else None, self._group)
+
+        def read() -> Named:
+            if self._transform is not None:
+                return
+            for weight in self._weights():
+                if (name := self._names.find(weight.name)) and name in names:
+                    yield name, weight.build(lockstep.gather(weight.pieces))
+
+        return lockstep.hand_out(read())
 
     def _shared(self, name: str) -> str:
         return self._layout.ties.get(name, name)

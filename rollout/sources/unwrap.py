@@ -36,11 +36,12 @@ def open_model(model: Model, layout: Layout, transformed: bool) -> Model | Check
     return CheckpointFolder(model, layout, transformed) if isinstance(model, str | os.PathLike) else model
 
 
-def list_weights(model: Model | CheckpointFolder) -> list[Weight]:
+def list_weights(model: Model | CheckpointFolder, adapters: bool = True) -> list[Weight]:
+    """Without `adapters`, a PEFT model's weights are those of its base."""
     if isinstance(model, CheckpointFolder):
         weights = model.weights()
     elif isinstance(model, nn.Module):
-        weights = list(_walk(model, ""))
+        weights = list(_walk(model, "", adapters))
     elif isinstance(model, Mapping):
         weights = [Weight(str(name), value) for name, value in model.items()]
         weights = [weight for weight in weights if not weight.name.endswith("_extra_state")]
@@ -76,7 +77,7 @@ def _bases(kind: type) -> frozenset[str]:
     return frozenset(name for name, base in loaded.items() if issubclass(kind, base))
 
 
-def _walk(module: nn.Module, prefix: str) -> Iterator[Weight]:
+def _walk(module: nn.Module, prefix: str, adapters: bool) -> Iterator[Weight]:
     """Unlike `state_dict`, this sees each adapter layer, and so its scaling and whether it is active."""
     layer: Any = module
     kinds = _kinds(module)
@@ -88,18 +89,21 @@ def _walk(module: nn.Module, prefix: str) -> Iterator[Weight]:
     if "PeftModel" in kinds:
         check_method(module)
     if isinstance(module, DATA_PARALLEL):
-        yield from _walk(module.module, prefix)
+        yield from _walk(module.module, prefix, adapters)
     elif "BaseTunerLayer" in kinds:
-        yield from merged(module, prefix, _walk(layer.base_layer, prefix))
+        base = _walk(layer.base_layer, prefix, adapters)
+        yield from merged(module, prefix, base) if adapters else base
     elif "AuxiliaryTrainingWrapper" in kinds:
-        yield from _walk(module_in_use(module, prefix), prefix)
+        yield from _walk(
+            module_in_use(module, prefix) if adapters else layer.original_module, prefix, adapters
+        )
     else:
         for name, tensor in (module._parameters | module._buffers).items():
             if tensor is not None and name not in module._non_persistent_buffers_set:
                 yield Weight(prefix + name, tensor)
         for name, child in module._modules.items():
             if child is not None:
-                yield from _walk(child, f"{prefix}{name}.")
+                yield from _walk(child, f"{prefix}{name}.", adapters)
 
 
 def check_readable(name: str, value: object) -> None:

@@ -82,6 +82,7 @@ def text_only(tmp_path, monkeypatch):
         sharding=EngineSharding((), ()).encode(),
         files=checkpoint.small_files(old),
         fingerprint=checkpoint.fingerprint(old),
+        rounded_hashes={},
     )
     service = SimpleNamespace(
         model=model, launch=SimpleNamespace(config=ServiceConfig(model=old)), controller=mock.Mock()

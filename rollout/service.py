@@ -34,6 +34,7 @@ class RolloutService:
     def __init__(self, config: ServiceConfig, controller: ControllerHandle, service_id: str) -> None:
         self.config = config
         self._controller, self._id, self._closed = controller, service_id, False
+        self._owner = os.getpid()
 
     @classmethod
     def start(cls, config: ServiceConfig, *, address: str | None = None, detached: bool = False) -> Self:
@@ -76,7 +77,7 @@ class RolloutService:
 
     def close(self) -> None:
         """Stop every engine. Unfinished samples come back as errors, with the tokens that they had."""
-        if self._closed:
+        if self._closed or os.getpid() != self._owner:  # a forked child that exits runs this too
             return
         self._closed = True
         atexit.unregister(self.close)

@@ -46,6 +46,12 @@ def rollout_switch_adapter(
     return time.perf_counter() - began, recomputed
 
 
+def rollout_remove_adapter(core: Any, name: str) -> None:
+    """Frees an adapter in the workers. A request of it that is still there is aborted, since no step could run it."""
+    rollout_finish(core, core.scheduler.adapter_requests(name))
+    core.collective_rpc(ADAPTER_STEPS, args=("remove", (name,)))
+
+
 def rollout_adapter_recomputing(core: Any, name: str) -> bool:
     return core.scheduler.adapter_recomputing(name)
 
@@ -88,7 +94,8 @@ def install() -> None:
     from vllm.v1.engine.core import EngineCore
 
     drills = rollout_arm, rollout_victims, rollout_preempt
-    for call in (rollout_finish, rollout_stats, rollout_switch_adapter, rollout_adapter_recomputing, *drills):
+    adapters = rollout_switch_adapter, rollout_remove_adapter, rollout_adapter_recomputing
+    for call in (rollout_finish, rollout_stats, *adapters, *drills):
         setattr(EngineCore, call.__name__, call)
     stock_set_version = patches.SET_VERSION.stock()
     stock_send_final = patches.SEND_FINAL.stock()

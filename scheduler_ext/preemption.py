@@ -1,6 +1,6 @@
 """Which running requests make way for those of a higher priority, and what a cleared cache costs. Pure.
 
-vLLM orders its queue by priority, but admits a request only when a place and KV blocks are free.
+vLLM orders its queue by priority, but admits a request only when a place, KV blocks and its adapter's slot are free.
 """
 
 from __future__ import annotations
@@ -19,13 +19,31 @@ class Claim(NamedTuple):
     arrival: float
     blocks: int
     request_id: str
+    adapter: str | None = None
 
 
-def victims(waiting: Sequence[Claim], running: Sequence[Claim], places: int, blocks: int) -> list[str]:
-    """`places` and `blocks` are free now. The youngest of the lowest priority go first, and none goes in vain."""
+def victims(
+    waiting: Sequence[Claim], running: Sequence[Claim], places: int, blocks: int, slots: int = 0
+) -> list[str]:
+    """`places` and `blocks` are free now, and adapters have `slots` in all.
+
+    The youngest of the lowest priority go first, and none goes in vain.
+    """
     spare, chosen = sorted(running), list[str]()
+    in_slots: dict[str, int] = {}  # the most urgent priority of each adapter that runs
+    for claim in reversed(spare):
+        if claim.adapter is not None:
+            in_slots[claim.adapter] = claim.priority
     for claim in sorted(waiting):
         taken: list[Claim] = []
+        if claim.adapter is not None and claim.adapter not in in_slots and len(in_slots) >= slots:
+            loser = max(in_slots, key=in_slots.__getitem__)
+            if in_slots[loser] <= claim.priority:
+                continue  # vLLM passes over it too
+            del in_slots[loser]
+            taken = [each for each in spare if each.adapter == loser]
+            spare = [each for each in spare if each.adapter != loser]
+            places, blocks = places + len(taken), blocks + sum(each.blocks for each in taken)
         while (places < 1 or blocks < claim.blocks) and spare and spare[-1].priority > claim.priority:
             taken.append(spare.pop())
             places, blocks = places + 1, blocks + taken[-1].blocks
@@ -33,6 +51,8 @@ def victims(waiting: Sequence[Claim], running: Sequence[Claim], places: int, blo
             break
         chosen += [each.request_id for each in taken]
         places, blocks = places - 1, blocks - claim.blocks
+        if claim.adapter is not None:
+            in_slots[claim.adapter] = min(claim.priority, in_slots.get(claim.adapter, claim.priority))
     return chosen
 
 

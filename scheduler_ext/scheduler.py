@@ -174,6 +174,9 @@ class RolloutScheduler(Scheduler):
         self.totals.recomputed_tokens += (tokens := cached_tokens(running, self.hash_block_size))
         return tokens
 
+    def adapter_requests(self, name: str) -> list[str]:
+        return [request_id for request_id in self.requests if self._adapters.names.get(request_id) == name]
+
     def adapter_recomputing(self, name: str) -> bool:
         return name in map(self._adapters.names.get, self._recomputation.pending)
 
@@ -261,7 +264,10 @@ class RolloutScheduler(Scheduler):
 
         def claim(request: Request) -> preemption.Claim:
             blocks = groups * (request.num_tokens // self.block_size + 1)
-            return preemption.Claim(request.priority, request.arrival_time, blocks, request.request_id)
+            adapter = self._adapters.names.get(request.request_id)
+            return preemption.Claim(
+                request.priority, request.arrival_time, blocks, request.request_id, adapter
+            )
 
         waiting = [
             claim(each) for each in self.requests.values() if each.priority < lowest and _could_start(each)
@@ -269,7 +275,8 @@ class RolloutScheduler(Scheduler):
         if not waiting:
             return
         free = self.max_num_active_reqs - len(self.running), cache.block_pool.get_num_free_blocks()
-        for request_id in preemption.victims(waiting, list(map(claim, self.running)), *free):
+        slots = self.lora_config.max_loras if self.lora_config else 0
+        for request_id in preemption.victims(waiting, list(map(claim, self.running)), *free, slots):
             self._preempt_now(self.requests[request_id])
 
     def _preempt_now(self, request: Request) -> None:

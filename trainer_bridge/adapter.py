@@ -16,8 +16,8 @@ from torch import nn
 
 from rollout.client.client import service_info
 from rollout.config import SyncConfig
-from rollout.controller.bridges import this_process
 from rollout.controller.coordinator import SyncCoordinator
+from rollout.controller.liveness import this_process
 from rollout.errors import InputError, RolloutError
 from rollout.protocol.messages import AdapterRequest
 from rollout.sampling import Sampling

@@ -20,9 +20,9 @@ import ray
 
 from rollout import cluster
 from rollout.config import SyncConfig
-from rollout.controller.bridges import this_process
 from rollout.controller.coordinator import SyncCoordinator
 from rollout.controller.handle import CoordinatorHandle
+from rollout.controller.liveness import this_process
 from rollout.controller.state import BASE
 from rollout.errors import SENDER, RolloutError, SyncError, one_line
 from rollout.protocol.messages import Delivery, EnginesLost, SyncOutcome, SyncPlan, SyncRequest
@@ -139,11 +139,13 @@ class SyncClient:
     def close(self) -> None:
         """Wait for the kept copy, and leave the groups. A controller that is slow or gone is not waited for."""
         self._disconnect()
-        if self._coordinator is not None:
-            with contextlib.suppress(RolloutError):
-                concurrent.futures.wait(
-                    [self._coordinator.start(SyncCoordinator.detach, self._id)], timeout=2
-                )
+        if self._coordinator is None:
+            return
+        with contextlib.suppress(RolloutError):
+            detached = self._coordinator.start(SyncCoordinator.detach, self._id)
+            answered = concurrent.futures.wait([detached], timeout=2).done
+            if answered and self._coordinator.result(detached, "detach"):
+                self._coordinator.call(SyncCoordinator.await_kept)
 
     def _prepare(self, weights: TrainerWeights, options: SyncConfig) -> None:
         """Plan the route at the first sync, and again if the trainer has resharded or moved its weights.
@@ -312,8 +314,15 @@ class SyncClient:
             assert self._coordinator is not None
             self._coordinator.call(SyncCoordinator.write_kept, key, part, offset, data)
 
+        def report_failure() -> None:
+            if self._coordinator is not None:
+                with contextlib.suppress(RolloutError):
+                    self._coordinator.start(SyncCoordinator.kept_copy_failed, key)
+
         mailboxes = (sender.store if sender.senders == 1 else sender.store.clone()).within(f"kept/{key}")
-        self._writer = KeptWriter(paths, sender.rank, writes(), mailboxes, upload, self._defaults.timeout_s)
+        self._writer = KeptWriter(
+            paths, sender.rank, writes(), mailboxes, upload, report_failure, self._defaults.timeout_s
+        )
 
     def _keep_now(self, weights: TrainerWeights, key: str) -> None:
         """With no engine to hold the weights, the commit waits for the kept copy."""

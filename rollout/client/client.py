@@ -24,6 +24,7 @@ from rollout.common.plain import plain, unwrap
 from rollout.controller.actor import Controller
 from rollout.controller.coordinator import SyncCoordinator
 from rollout.controller.handle import ControllerHandle
+from rollout.controller.liveness import this_process
 from rollout.errors import InputError, RolloutError, ServiceError
 from rollout.prompts.history import History
 from rollout.prompts.rows import Options, as_batch
@@ -134,7 +135,10 @@ class RolloutClient:
         )
 
     def pin_version(self) -> contextlib.AbstractContextManager[int]:
-        """Until the `with` block ends or this process dies, a sync waits, and engines go on. It gives the version."""
+        """Until the `with` block ends or this process dies, engines go on under one version, which it gives.
+
+        A sync, a pause and a sleep wait for it, and it waits for them.
+        """
         return pinned(self._loop)
 
     def stream(
@@ -202,25 +206,46 @@ class RolloutClient:
         return Episode(self._loop, prompt, most, indices[0], indices[1], options, history)
 
     def pause(self) -> None:
-        """Stop generating, for every client, and keep the requests. A sync leaves the pause in place."""
-        self._controller.call(Controller.set_paused, True)
+        """Stop generating, for every client, and keep the requests. A sync leaves the pause in place.
+
+        It first waits for other threads' and processes' pins. It ends with `resume`, or when this process does.
+        """
+        self._set_stopped(SyncCoordinator.set_paused, True)
 
     def resume(self) -> None:
-        self._controller.call(Controller.set_paused, False)
+        self._set_stopped(SyncCoordinator.set_paused, False)
 
     def sleep(self) -> None:
-        """Stop generating, for every client, keep the requests, and free the engines' memory for the trainer.
+        """Like `pause`, and also frees the engines' memory for the trainer.
 
         A sync works meanwhile, and takes the weights' part of the memory back. Another `sleep` frees that again.
         """
-        self._controller.call(Controller.set_asleep, True)
+        self._set_stopped(SyncCoordinator.set_asleep, True)
 
     def wake(self) -> None:
         """Take the memory back, and carry the same requests on.
 
         If there is too little, it raises a `ServiceError`, and the engines sleep on with every request.
         """
-        self._controller.call(Controller.set_asleep, False)
+        self._set_stopped(SyncCoordinator.set_asleep, False)
+
+    def _set_stopped(self, method: Callable[..., Any], stop: bool) -> None:
+        cluster.refuse_if_forked()
+        loop = self._loop
+        while not self._controller.coordinator.call(method, stop, this_process(), _holds_pin(loop)):
+            pass
+        if stop:
+            loop.stops[method.__name__] = threading.get_ident()
+        else:
+            loop.stops.pop(method.__name__, None)
+
+    def remove_adapter(self, name: str) -> None:
+        """Free an adapter on every engine, and its kept copy. Its unfinished samples end as errors that say so."""
+        if not isinstance(name, str) or name not in self._loop.adapters():
+            names = ", ".join(map(repr, self._loop.adapters())) or "none"
+            raise InputError(f"there is no adapter {name!r:.80}: the service has {names:.200}")
+        self._controller.coordinator.call(SyncCoordinator.remove_adapter, name)
+        self._loop.adapters()  # so that this process's next sample of it is refused at once
 
     def status(self) -> ServiceStatus:
         return self._controller.call(Controller.status)
@@ -259,10 +284,14 @@ def service_info(client: RolloutClient) -> ServiceInfo:
 
 def refuse_sync_under_own_pin(client: RolloutClient) -> None:
     """For the bridge."""
-    if threading.get_ident() in list(client._loop.pins.values()):
+    if _holds_pin(client._loop):
         raise InputError(
             "this thread is inside `pin_version`, so its sync would wait for ever: leave the block first"
         )
+
+
+def _holds_pin(loop: ClientLoop) -> bool:
+    return threading.get_ident() in list(loop.pins.values())
 
 
 def _one_each(sampling: Samplings, count: int) -> list[Sampling]:
@@ -287,7 +316,8 @@ def pinned(loop: ClientLoop) -> Iterator[int]:
             with contextlib.suppress(RolloutError):  # the end of the block finds out whether it held
                 coordinator.call(SyncCoordinator.renew_pin, pin)
 
-    while (version := coordinator.call(SyncCoordinator.pin, pin)) is None:
+    at_once = _holds_pin(loop) or threading.get_ident() in list(loop.stops.values())
+    while (version := coordinator.call(SyncCoordinator.pin, pin, at_once)) is None:
         pass
     loop.pins[pin] = threading.get_ident()
     loop.min_version = max(loop.min_version, version)  # an engine that missed the last sync gets no request

@@ -23,7 +23,7 @@ from rollout.client.suspects import Suspects, is_proven
 from rollout.errors import ServiceError, one_line
 from rollout.prompts.codec import Codec
 from rollout.protocol.calls import cause_of
-from rollout.protocol.messages import FleetView, SessionLost, Versions
+from rollout.protocol.messages import FleetView, SessionLost, Versions, why_removed
 from rollout.protocol.outputs import Note, OutputBatch
 from rollout.types import FinishReason
 
@@ -63,7 +63,9 @@ class Dispatcher:
         self._enqueue([group for group in groups if not self._gate.hold(group)])
 
     def update(self, view: FleetView) -> None:
-        self.view = view
+        before, self.view = self.view, view
+        for adapter in before.versions.adapters.keys() - view.versions.adapters.keys():
+            self._fail_adapter(adapter, why_removed(adapter))
         for engine in self.connections.keys() - view.engines.keys():
             self._fail_over(self.connections[engine], "it left the fleet")
         self._resting = {engine: until for engine, until in self._resting.items() if engine in view.engines}
@@ -106,17 +108,31 @@ class Dispatcher:
         if self.view.fatal:
             return self._finish_waiting(lambda _: True, "error", self.view.fatal)
         for adapter, why in self.view.lost_adapters.items():
-            self._finish_waiting(lambda sample: sample.request.sampling.adapter == adapter, "error", why)  # noqa: B023
+            self._fail_adapter(adapter, why)
         now, engines = time.monotonic(), self.view.engines
         ready = [e for e, route in engines.items() if route.open and self._resting.get(e, 0) <= now]
         self._gate.start_trials([engines[engine].handle for engine in ready])
         if self._suspects:
             ready = [engine for engine in ready if not self._reserve_for_suspect(engine)]
         if ready:
+            unserved = set[str]()
             for priority in sorted(self._waiting, reverse=True):
-                self._route(ready, priority)
+                unserved |= self._route(ready, priority)
                 if not self._waiting[priority]:
                     del self._waiting[priority]
+            for adapter in unserved - self.view.versions.adapters.keys():
+                self._fail_adapter(adapter, why_removed(adapter))
+
+    def _fail_adapter(self, adapter: str, why: str) -> None:
+        """End its waiting samples, except those of a later push than the view knows of."""
+        latest = self.view.versions.latest
+        self._finish_waiting(
+            lambda sample: (
+                sample.request.sampling.adapter == adapter and sample.request.min_version <= latest
+            ),
+            "error",
+            why,
+        )
 
     def _reserve_for_suspect(self, engine: str) -> bool:
         """Whether the engine must get no other sample, since a suspect is on probation there or is about to be."""
@@ -130,7 +146,8 @@ class Dispatcher:
             self._send(engine, [suspect])
         return True
 
-    def _route(self, ready: list[str], priority: int) -> None:
+    def _route(self, ready: list[str], priority: int) -> set[str]:
+        """Returns the adapters of the samples that it passed over."""
         engines, waiting = self.view.engines, self._waiting[priority]
         loads = load_balancing.Loads({engine: self._load(engine, priority) for engine in ready})
         oldest = min(engines[engine].version for engine in ready)
@@ -158,6 +175,7 @@ class Dispatcher:
             if not group:
                 waiting.popleft()
         waiting.extendleft(reversed(held))
+        return {name for group in held if (name := group[0].request.sampling.adapter) is not None}
 
     def _load(self, engine: str, priority: int) -> int:
         """However busy others keep an engine, this client may hold a part of its window. Lower priorities yield."""

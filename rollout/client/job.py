@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Protocol, cast
 
 from rollout.client.feed import TokenFeed, waker
+from rollout.cluster import refuse_if_forked
 from rollout.errors import WaitTimeout
 from rollout.protocol.columns import TokenColumns
 from rollout.types import Trajectory
@@ -73,6 +74,7 @@ class Job:
 
     def as_completed(self) -> Iterator[Trajectory]:
         """Each sample once, as it finishes."""
+        self._refuse_endless_wait()
         for position in range(len(self)):
             with self._condition:
                 while len(self._finished) <= position:
@@ -81,6 +83,7 @@ class Job:
 
     def tokens(self) -> TokenFeed:
         """Each sample's tokens as they arrive, from its first, each once. For `for` or `async for`."""
+        self._refuse_endless_wait()
         feed = TokenFeed(len(self))
         with self._condition:
             self._feeds += (feed,)
@@ -95,6 +98,10 @@ class Job:
         """End the unfinished samples. They come back as `aborted`, with the tokens that they had."""
         if not self.done():
             self._cancel(self)
+
+    def _refuse_endless_wait(self) -> None:
+        if not self.done():
+            refuse_if_forked()
 
     def _grew(self, *samples: Growing) -> None:
         for feed in self._feeds:
@@ -116,6 +123,7 @@ class Job:
 
     def _when_done(self, callback: Callable[[], None]) -> None:
         """`callback` may run on the client loop's thread, so it must be quick and must not raise."""
+        self._refuse_endless_wait()
         with self._condition:
             if not self.done():
                 self._callbacks.append(callback)

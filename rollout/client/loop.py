@@ -12,7 +12,7 @@ import threading
 import time
 import uuid
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,7 @@ import ray
 from rollout.client.dispatcher import Dispatcher
 from rollout.client.job import Job
 from rollout.client.sample import Sample
+from rollout.cluster import refuse_if_forked
 from rollout.common.tasks import BackgroundTasks
 from rollout.controller.actor import Controller
 from rollout.controller.handle import SILENCE_S, ControllerHandle
@@ -88,8 +89,10 @@ class ClientLoop:
         self._dispatcher = Dispatcher(codec, launch.config.recovery.max_failovers, self._finished_one)
         self.pins: dict[str, int] = {}
         """The thread that holds each of this process's pins."""
+        self.stops: dict[str, int] = {}
+        """The thread that asked for this process's pause, and for its sleep."""
         self.min_version = 0
-        self._adapters: Collection[str] = ()
+        self._adapters: Mapping[str, int] = {}
         self._room = threading.Condition()
         self._pending = 0
         self._arrived: list[list[Sample]] = []
@@ -106,12 +109,16 @@ class ClientLoop:
             limit = f"limits.max_pending is {self._limits.max_pending}"
             raise InputError(f"the job is too large: it has {size} samples, and {limit}; submit it in parts")
 
-    def adapters(self, wanted: Collection[str] | None = None) -> Collection[str]:
-        """The names that have been pushed. None ever goes, so it asks only if one of `wanted` is new."""
-        if self.service.launch.config.lora and (
-            wanted is None or any(n not in self._adapters for n in wanted)
-        ):
-            self._adapters = self._controller.call(Controller.versions).adapters.keys()
+    def adapters(self, wanted: Collection[str] | None = None) -> Mapping[str, int]:
+        """A version of each adapter. It asks only if one of `wanted` is new, or was last seen to be lost or gone."""
+        view = self._dispatcher.view
+
+        def known(name: str) -> bool:
+            gone = name not in view.versions.adapters and view.versions.latest >= self._adapters.get(name, 0)
+            return name in self._adapters and not gone and name not in view.lost_adapters
+
+        if self.service.launch.config.lora and (wanted is None or not all(map(known, wanted))):
+            self._adapters = self._controller.call(Controller.versions).adapters
         return self._adapters
 
     def _refuse_unknown_adapters(self, requests: Sequence[PromptRequest]) -> None:
@@ -123,15 +130,18 @@ class ClientLoop:
             cause = (
                 f"the service has {', '.join(map(repr, known)):.200}"
                 if known
-                else "no bridge has pushed one yet"
+                else "the service has none; a bridge must push it first"
             )
-        if wanted.difference(known):
-            for request in requests:
-                if (name := request.sampling.adapter) is not None and name not in known:
-                    request.error = request.error or f"there is no adapter {name!r}: {cause}"
+        for request in requests:
+            if (name := request.sampling.adapter) in known:
+                # So that a view from before its push is not taken for one from after its loss or removal.
+                request.min_version = max(request.min_version, known[name])
+            elif name is not None:
+                request.error = request.error or f"there is no adapter {name!r}: {cause}"
 
     def submit(self, requests: Sequence[PromptRequest], *, wait: bool = True) -> Job:
         """Without `wait`, it raises `NoRoom` at once if too many samples are unfinished."""
+        refuse_if_forked()
         job = Job(sum(request.sampling.n for request in requests), self._cancel, self._soon)
         self.check_size(len(job))
         self._refuse_unknown_adapters(requests)

@@ -1,6 +1,14 @@
 """Joining or starting a Ray cluster, and asking what is on it."""
 
-from rollout.cluster.connection import acquire, address, endpoints, reachable, release, started_by_hand
+from rollout.cluster.connection import (
+    acquire,
+    address,
+    endpoints,
+    reachable,
+    refuse_if_forked,
+    release,
+    started_by_hand,
+)
 from rollout.cluster.nodes import (
     HEAD,
     available,
@@ -8,6 +16,7 @@ from rollout.cluster.nodes import (
     is_loopback,
     live_nodes,
     memory_domain,
+    raylet,
     remove_groups,
     resources,
     services,
@@ -45,9 +54,11 @@ __all__ = [
     "live_nodes",
     "memory_domain",
     "private_folder",
+    "raylet",
     "reachable",
     "recall",
     "records",
+    "refuse_if_forked",
     "release",
     "remember",
     "remove_groups",

@@ -19,6 +19,24 @@ from rollout.errors import ServiceError, one_line
 _lock = threading.RLock()
 _users = 0
 _connected_here = False
+_forked = False
+
+
+def _note_fork() -> None:
+    global _forked
+    _forked = ray.is_initialized()
+
+
+os.register_at_fork(after_in_child=_note_fork)
+
+
+def refuse_if_forked() -> None:
+    """A fork copies the connection to Ray without the threads that serve it, so any wait on it would never end."""
+    if _forked:
+        raise ServiceError(
+            "this process was forked from one that is connected to Ray, and so cannot reach the service. Start it "
+            "with 'spawn' or 'forkserver', as in DataLoader(multiprocessing_context='spawn'), or use num_workers=0"
+        )
 
 
 def acquire(
@@ -32,6 +50,7 @@ def acquire(
     If `hold` is true, the caller must call `release` later. Otherwise a new connection lasts until exit.
     """
     global _users, _connected_here
+    refuse_if_forked()
     with _lock:
         if not ray.is_initialized():
             _users = 0

@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+import psutil
 import ray
 from ray.util.placement_group import PlacementGroup, remove_placement_group
 
@@ -73,3 +74,9 @@ def remove_groups(prefix: str) -> None:
         if group["name"].startswith(prefix) and group["state"] != "REMOVED":
             identity = ray.PlacementGroupID(bytes.fromhex(group["placement_group_id"]))
             remove_placement_group(PlacementGroup(identity))
+
+
+def raylet() -> psutil.Process:
+    """Return the process that runs this worker's node."""
+    parents = psutil.Process().parents()
+    return next((parent for parent in parents if parent.name() == "raylet"), parents[0])

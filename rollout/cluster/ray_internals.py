@@ -29,13 +29,38 @@ def free_resources_by_node() -> dict[str, dict[str, float]]:
 
 
 def worker_is_alive(worker_id: str) -> bool:
-    """Return whether a driver or worker is still connected. Ray's public state API needs the dashboard."""
+    """Return whether a driver or worker is still connected."""
+    return (record := _worker_record(worker_id)) is not None and record.is_alive
+
+
+def worker_was_dismissed(worker_id: str) -> bool:
+    """Return whether Ray ended a worker in good order, as it does one that is idle or has run its `max_calls`."""
+    from ray.core.generated.common_pb2 import WorkerExitType
+
+    intended = WorkerExitType.INTENDED_SYSTEM_EXIT, WorkerExitType.INTENDED_USER_EXIT
+    return (record := _worker_record(worker_id)) is not None and record.exit_type in intended
+
+
+def _worker_record(worker_id: str) -> Any:
+    """Ray's public state API needs the dashboard."""
     from ray import WorkerID
     from ray._private.state import state
     from ray.core.generated.gcs_pb2 import WorkerTableData
 
     record = state._connect_and_get_accessor().get_worker_info(WorkerID.from_hex(worker_id))
-    return record is not None and WorkerTableData.FromString(record).is_alive
+    return None if record is None else WorkerTableData.FromString(record)
+
+
+def job_is_alive(job_id: str) -> bool:
+    from ray._private.state import jobs
+
+    return any(job["JobID"] == job_id and not job["IsDead"] for job in jobs())
+
+
+def in_driver() -> bool:
+    from ray._private.worker import WORKER_MODE, global_worker
+
+    return global_worker.mode != WORKER_MODE
 
 
 def machine_gpu_count() -> int:

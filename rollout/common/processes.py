@@ -5,12 +5,20 @@ from __future__ import annotations
 import contextlib
 import os
 import subprocess
+import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from multiprocessing import resource_tracker
 
 import psutil
 
 _SCRIPT = 'exec 3<&0; (read -r _ <&3; [ -z "$1" ] || kill -s KILL -- "-$1"; rm -rf -- "$2") &'
+_REMOVE_AFTER = """
+folder=$1; shift
+running() { for pid; do read -r stat <"/proc/$pid/stat" && [ "${stat%) Z *}" = "$stat" ] && return; done; false; }
+(while [ -d "$folder" ] && running "$@"; do sleep 0.5; done; running "$@" || rm -rf -- "$folder") >/dev/null &
+echo $!
+"""
 
 
 def family(root: psutil.Process) -> list[psutil.Process]:
@@ -47,7 +55,7 @@ def kill(processes: list[psutil.Process]) -> None:
     await_exit(processes, 5)
 
 
-# The watcher is a grandchild in its own session, so that nothing aimed at us or our children hits it.
+# Each watcher below is a grandchild in its own session, so that nothing aimed at us or our children hits it.
 
 
 def reap_on_exit(folder: str, *, descendants: bool = False) -> Callable[[], None]:
@@ -76,3 +84,30 @@ def reap_on_exit(folder: str, *, descendants: bool = False) -> Callable[[], None
     )
     os.close(watched)
     return let_go
+
+
+def remove_after(folder: str, processes: Sequence[psutil.Process]) -> psutil.Process:
+    """Remove `folder` once all the processes have ended. Returns the watcher, which also ends if the folder goes."""
+    command = ["sh", "-c", _REMOVE_AFTER, "rollout-reaper", folder, *(str(each.pid) for each in processes)]
+    return psutil.Process(
+        int(subprocess.check_output(command, stderr=subprocess.DEVNULL, start_new_session=True))
+    )
+
+
+def reap_shared_memory() -> None:
+    """Remove the shared memory and semaphores of this process and its later descendants, once all have ended.
+
+    That is the job of multiprocessing's resource tracker, which would otherwise be a child, and be killed with them.
+    """
+    watched, held = os.pipe()
+    track = f"from multiprocessing.resource_tracker import main; main({watched})"
+    subprocess.run(
+        ["sh", "-c", '"$@" &', "rollout-reaper", sys.executable, "-I", "-S", "-c", track],
+        pass_fds=[watched],
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+        check=True,
+    )
+    os.close(watched)
+    resource_tracker._resource_tracker._fd = held  # type: ignore[attr-defined]  # as in a spawned child

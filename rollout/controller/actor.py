@@ -14,10 +14,12 @@ from collections.abc import Awaitable, Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+import psutil
 import ray
 from ray.util.placement_group import placement_group_table, remove_placement_group
 
 from rollout import cluster
+from rollout.common import processes
 from rollout.controller.coordinator import SyncCoordinator
 from rollout.controller.launcher import EngineLauncher
 from rollout.controller.metrics import Metrics
@@ -31,6 +33,7 @@ from rollout.engine.actor import EngineActor
 from rollout.errors import ServiceError
 from rollout.protocol.calls import R, call
 from rollout.protocol.messages import (
+    UNSYNCED,
     EngineRoute,
     FleetView,
     Health,
@@ -59,6 +62,7 @@ class Controller:
         self._store = StateStore(self._folder)
         self._taking_over: asyncio.Future[Supervisor] | None = None
         self._stopped = False
+        self._watcher: psutil.Process | None = None
         self._metrics = Metrics(launch.config.name)
         # Nobody may call a restarted controller for a while, and its engines need watching meanwhile.
         call(ray.get_runtime_context().current_actor, Controller.status)
@@ -105,6 +109,8 @@ class Controller:
                     ray.kill(ray.get_runtime_context().current_actor)
                     return
                 fleet.top_up()
+                self._guard_folder()
+                await self._coordinator.tend()
                 overdue = fleet.state.overdue(time.time(), self._launch.config.sync.hold_timeout_s)
                 for member in overdue:
                     if member.id not in evicted:
@@ -116,6 +122,11 @@ class Controller:
             except Exception:
                 log.exception("the controller's round failed, and will be tried again")
             await asyncio.sleep(fleet.ping_s)
+
+    def _guard_folder(self) -> None:
+        """If Ray's node ends, nobody calls `stop`. A watcher ends with its folder, which may come back."""
+        if self._folder.exists() and not (self._watcher and processes.is_running(self._watcher)):
+            self._watcher = processes.remove_after(str(self._folder), [cluster.raylet(), psutil.Process()])
 
     def _fatal(self, fleet: Supervisor) -> str | None:
         return fleet.state.fatal(time.time(), self._launch.config.sync.hold_timeout_s)
@@ -228,20 +239,6 @@ class Controller:
             raise ServiceError(fatal)
         return fleet.state.ready
 
-    async def set_paused(self, paused: bool) -> None:
-        fleet = await self._fleet()
-        await fleet.set_paused(paused)
-
-    async def set_asleep(self, asleep: bool) -> None:
-        config = self._launch.config
-        if self._launch.device == "cuda" and not (
-            config.colocate or config.engine_args.get("enable_sleep_mode")
-        ):
-            if asleep:
-                raise ServiceError("GPU engines can sleep only if they were started with `colocate: true`")
-            return
-        await (await self._fleet()).set_asleep(asleep)
-
     async def scale(self, engines: int) -> None:
         fleet, config = await self._fleet(), self._launch.config.replace(engines=engines)
         if fleet.waits_for_wake and engines > len(fleet.state.staying()):
@@ -267,6 +264,7 @@ class Controller:
             fleet.lose(member, "the service stopped")
         fleet.launcher.placer.release_all()
         self._store.remove()
+        processes.kill([self._watcher] if self._watcher else [])
         if self._anchor:
             remove_placement_group(self._anchor)
         # Open `watch` calls must return first, or Ray would print that it is retrying them.
@@ -278,6 +276,9 @@ class Controller:
         """Run one of `SyncCoordinator`'s methods."""
         await self._fleet()
         return await method(self._coordinator, *args, **kwargs)
+
+    async def read_unsynced(self) -> bytes:
+        return await asyncio.to_thread((await self._fleet()).store.read_whole, UNSYNCED)
 
     async def read_kept(self, key: str, part: int, offset: int) -> bytes:
         return await asyncio.to_thread((await self._fleet()).store.read, key, part, offset)

@@ -17,7 +17,7 @@ import ray
 from rollout.controller.fleet import Fleet
 from rollout.controller.state import EngineRecord
 from rollout.engine.actor import EngineActor
-from rollout.errors import RolloutError, SyncError
+from rollout.errors import RolloutError, ServiceError, SyncError
 from rollout.protocol.messages import AdapterRequest, AdapterVersion, CommitResult
 from rollout.weights.adapter_format import require_digest
 from rollout.weights.sharding import Corrupt
@@ -63,15 +63,38 @@ class FleetAdapters:
     def forget(self, member: EngineRecord) -> None:
         self._held.pop(member.id, None)
 
-    def give_up(self, push: AdapterVersion, why: str) -> None:
+    async def give_up(self, push: AdapterVersion, why: str) -> None:
+        """Declare an adapter lost, unless an engine holds it. A sync that is still committing it ends first."""
         state = self._fleet.state
-        if state.adapters[push.name] == push:
-            cause = (
-                f"no engine holds version {push.version}, of adapter {push.name!r}, and {why}: push it again"
-            )
-            state.last_failure = self.lost[push.name] = cause
-            log.error("%s", cause)
-            self._fleet.changed()
+        async with self._fleet.weights_lock:
+            if state.adapters.get(push.name) != push or self.holders(push):
+                return
+        cause = f"no engine holds version {push.version}, of adapter {push.name!r}, and {why}: push it again"
+        state.last_failure = self.lost[push.name] = cause
+        log.error("%s", cause)
+        self._fleet.changed()
+
+    # Removing one.
+
+    async def remove(self, name: str) -> None:
+        """Call it with the fleet's `weights_lock` held."""
+        fleet = self._fleet
+        if name in fleet.state.adapters:
+            fleet.decide(lambda state: state.remove_adapter(name))
+            log.info("adapter %r is removed", name)
+        self.lost.pop(name, None)
+        fleet.announce()
+        await asyncio.gather(*(self.remove_from(member, name) for member in fleet.started()))
+        await self.written(name)
+        self._writing.pop(name, None)
+        await fleet.store.keep_only(fleet.state.kept_parts)
+
+    async def remove_from(self, member: EngineRecord, name: str) -> None:
+        fleet, version = self._fleet, self._fleet.state.version
+        with contextlib.suppress(RolloutError):  # if the engine lives, its next ping shows what is left
+            await fleet.until_reached(lambda: fleet.call(member, EngineActor.remove_adapter, name, version))
+        if self._held.get(member.id, {}).get(name, 0) <= version:
+            self._held.get(member.id, {}).pop(name, None)
 
     # Giving one to an engine.
 
@@ -85,6 +108,8 @@ class FleetAdapters:
         )
         held = self._held.setdefault(member.id, {})
         held[push.name] = max(push.version, held.get(push.name, 0))  # a restore may be overtaken by a sync
+        if push.name in self.served_by(member):
+            self.lost.pop(push.name, None)
         return result
 
     def base_digest(self, version: int) -> str:
@@ -93,7 +118,7 @@ class FleetAdapters:
 
     # The copies.
 
-    def keep(self, request: AdapterRequest, content: np.ndarray) -> asyncio.Task[str | None]:
+    def keep(self, request: AdapterRequest | AdapterVersion, content: np.ndarray) -> asyncio.Task[str | None]:
         """Start to write the kept copy. The task's result says why there is none, if there is none."""
         store, fault = self._fleet.store, None
         try:
@@ -130,6 +155,19 @@ class FleetAdapters:
     def all_kept(self) -> bool:
         return not any(self._fleet.store.fault(push.key) for push in self._fleet.state.adapters.values())
 
+    async def write_missing(self) -> None:
+        """Write each kept copy that is missing again, from an engine that holds the adapter."""
+        fleet = self._fleet
+        for push in list(fleet.state.adapters.values()):
+            await self.written(push.name)
+            if not fleet.store.fault(push.key) or not (holders := self.holders(push)):
+                continue
+            content = await fleet.call(holders[-1], EngineActor.export_adapter, push.name)
+            if fleet.state.adapters.get(push.name) != push:
+                continue
+            if why := await asyncio.shield(self.keep(push, np.frombuffer(content, np.uint8))):
+                raise ServiceError(why)
+
     async def fetch(self, push: AdapterVersion) -> Any:
         """It in Ray's object store, from the kept copy, which holds no engine up, or else from a peer. Or None."""
         fleet = self._fleet
@@ -147,7 +185,6 @@ class FleetAdapters:
             with contextlib.suppress(RolloutError):
                 exported = await fleet.call(peer, EngineActor.export_adapter, push.name)
                 return await asyncio.to_thread(checked, exported)
-        if not self.holders(push):
-            keep = fleet.launch.config.sync.keep
-            self.give_up(push, f"its kept copy cannot be read ({kept})" if keep else "sync.keep is off")
+        keep = fleet.launch.config.sync.keep
+        await self.give_up(push, f"its kept copy cannot be read ({kept})" if keep else "sync.keep is off")
         return None

@@ -170,9 +170,7 @@ class BaseSync(Sync):
     def _spare_one(self) -> None:
         """A direct push that fails leaves its engines half-written. One stays out if nothing else could mend them."""
         state = self._fleet.state
-        unkept = (
-            self._settings.keep and state.committed.version and self._fleet.store.fault(state.committed.key)
-        )
+        unkept = self._settings.keep and state.committed.version and self._fleet.restorer.kept_copy_fault()
         if unkept and len(self._healthy()) > 1:
             self._spared = [member for member in self._healthy() if state.is_up_to_date(member)][-1:]
         for member in self._spared:
@@ -184,7 +182,7 @@ class BaseSync(Sync):
         try:
             path = self._fleet.store.reserve(request.key, parts) if self._settings.keep else None
         except SyncError as error:
-            log.warning("%s. Until the next sync, only the engines hold this version", error.cause)
+            log.warning("%s. Only the engines hold this version, until one can write it", error.cause)
         assert delivery.manifest is not None
         version, adapters = self.plan.result().version, dict(fleet.state.versions.adapters)
         committed = Committed(version, request.key, delivery.manifest, path, request.step, parts, adapters)

@@ -43,6 +43,7 @@ class ControllerHandle:
             raise ServiceError(f"no service named {name!r} is running on this Ray cluster") from None
 
     def start(self, method: Method[Controller, P, R], *args: P.args, **kwargs: P.kwargs) -> Future[R]:
+        cluster.refuse_if_forked()
         if not ray.is_initialized():  # a call would quietly start a new Ray
             raise ServiceError(f"service {self.name!r} has stopped")
         try:

@@ -10,7 +10,7 @@ import contextlib
 import itertools
 import os
 import weakref
-from collections.abc import Container, Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from rollout.errors import SyncError
@@ -35,6 +35,8 @@ class WeightStore:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.unfinished: set[str] = set()
+        """The keys of copies that are being written again, which `keep_only` spares."""
         self._files: dict[str, list[_OpenFile]] = {}
 
     def reopen(self, parts: Mapping[str, int]) -> None:
@@ -60,8 +62,9 @@ class WeightStore:
             ) from None
         return stem
 
-    async def keep_only(self, keys: Container[str]) -> None:
+    async def keep_only(self, keys: Iterable[str]) -> None:
         """Remove the copies of other pushes. Freeing a large file takes long, so a thread does it."""
+        keys = {*keys, *self.unfinished}
         doomed = [path for path in self.folder.glob("*.weights") if path.name.rsplit(".", 2)[0] not in keys]
         files = [self._files.pop(key) for key in list(self._files) if key not in keys]
 
@@ -83,6 +86,9 @@ class WeightStore:
         except (Corrupt, OSError) as error:
             return str(error)
         return None
+
+    def size(self, key: str) -> int:
+        return sum(os.fstat(file.descriptor).st_size for file in self._files.get(key, ()))
 
     def write(self, key: str, part: int, offset: int, data: bytes | memoryview) -> None:
         """A copy that a later version has replaced is no longer written."""

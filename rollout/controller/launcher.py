@@ -69,6 +69,8 @@ class EngineLauncher:
     def _actor(self, kind: type, name: str, group: Any, *args: Any) -> Any:
         (need,), gpu_ids = group.bundle_specs, self.placer.gpu_ids(name)
         launch = dataclasses.replace(self._launch, kv_cache_bytes=self._state.kv_cache_bytes, gpu_ids=gpu_ids)
+        if self._state.committed.version and self._state.fingerprint:
+            launch = dataclasses.replace(launch, fingerprint=self._state.fingerprint)
         return (
             ray.remote(kind)
             .options(

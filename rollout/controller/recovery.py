@@ -49,13 +49,15 @@ async def recover(state: FleetState, launcher: EngineLauncher, timeout_s: float)
 
     answers = zip(list(state.members), await asyncio.gather(*map(ask, state.members.values())), strict=True)
     held_weights = {engine: answer for engine, answer in answers if answer is not None}
-    for committed, pause, update_id, adapters in held_weights.values():
+    stored_version = state.version  # an adapter up to this, which the state lacks, has been removed
+    for committed, pause, update_id, adapters, removed in held_weights.values():
         if committed.version > state.committed.version:
             log.warning("an engine holds version %d, which the stored state lacked", committed.version)
             state.commit(committed)
         for push in adapters:
-            if push.version > state.versions.adapters.get(push.name, 0):
+            if push.version > max(stored_version, state.versions.adapters.get(push.name, 0)):
                 state.commit_adapter(push)
+        state.removed = max(state.removed, removed)
         state.was_ready |= bool(unknown or state.version)  # so an engine that dies now is replaced
         state.pause = max(state.pause, pause)
         state.incarnation = max(state.incarnation, update_id.incarnation + 1)

@@ -33,7 +33,7 @@ class Restorer:
         self._bringing: dict[str, asyncio.Task[None]] = {}
         """The tasks that bring engines their adapters. A sync of the base leaves these alone."""
         self._damaged: dict[str, str] = {}
-        """Why the kept copy of a push failed to load, by its key."""
+        """Why a kept copy failed to load, by its key."""
         self._peer_sends = 0
 
     def add(self, member: EngineRecord, partly_loaded: bool = False) -> None:
@@ -73,8 +73,8 @@ class Restorer:
 
     def kept_copy_fault(self) -> str | None:
         """Why the committed version cannot be had from the kept copy, if that is so."""
-        committed = self._fleet.state.committed
-        return self._damaged.get(committed.key) or self._fleet.store.fault(committed.key)
+        key = self._fleet.state.committed.kept_key
+        return self._damaged.get(key) or self._fleet.store.fault(key)
 
     def _start(self, member: EngineRecord) -> None:
         if (task := self._tasks.get(member.id)) is not None:
@@ -149,8 +149,9 @@ class Restorer:
 
     async def _from_kept(self, member: EngineRecord, target: Committed) -> bool:
         fleet = self._fleet
-        if self.kept_copy_fault():
+        if self.kept_copy_fault() or fleet.state.committed.key != target.key:
             return False
+        target = fleet.state.committed  # its copy may have been written again, to other files
         try:
             await fleet.until_reached(
                 lambda: fleet.update(member, EngineUpdater.load_kept, fleet.next_update(), target)
@@ -158,7 +159,9 @@ class Restorer:
         except SyncError as error:
             if error.phase != "verify":
                 raise
-            self._damaged = {target.key: f"it is damaged: {error.cause}"}  # another engine would do no better
+            self._damaged = {
+                target.kept_key: f"it is damaged: {error.cause}"
+            }  # another engine would do no better
             return False
         log.info("%s has version %d from the kept copy", member.id, target.version)
         return True
@@ -183,7 +186,7 @@ class Restorer:
             if adapters.holders(push):  # the bytes were right, so the fault is in this engine
                 self._fleet.lose(member, f"it cannot load adapter {push.name!r}: {error.cause}")
             else:
-                adapters.give_up(push, f"{member.id} cannot load it ({error.cause})")
+                await adapters.give_up(push, f"{member.id} cannot load it ({error.cause})")
             return
         await adapters.commit(member, push, True)
         self._fleet.announce()

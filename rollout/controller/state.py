@@ -8,12 +8,22 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from rollout.protocol.messages import AdapterVersion, Committed, EngineInfo, Pause, SyncOutcome, Versions
+from rollout.protocol.messages import (
+    UNSYNCED,
+    AdapterVersion,
+    ClientProcess,
+    Committed,
+    EngineInfo,
+    Pause,
+    SyncOutcome,
+    Versions,
+)
 from rollout.types import EngineState
 
 _RESTART_WINDOW_S = 3600.0
+_FIRST_BACK_OFF_S, _LONGEST_BACK_OFF_S = 2.0, 30.0
 _REMEMBERED_PUSHES = 1024
 BASE = ""
 """The base model, as the target of a sync. Any other target is an adapter's name."""
@@ -30,6 +40,9 @@ class EngineRecord:
     waiting_since: float | None = None
     """Since when it has waited for a sync, because neither a peer nor the kept copy could restore it."""
     why_lost: str = "it left the fleet"
+    has_served: bool = False
+    restarted_at: float | None = None
+    """When it was launched, if it replaces another."""
 
     @classmethod
     def numbered(cls, number: int) -> EngineRecord:
@@ -42,21 +55,11 @@ class EngineRecord:
 
 
 @dataclass(frozen=True)
-class TrainerProcess:
-    """The process that made a bridge: Ray's ids for it and its node, and how a user would find it."""
-
-    worker_id: str
-    node_id: str
-    host: str
-    pid: int
-
-
-@dataclass(frozen=True)
 class Bridge:
     """The one bridge that may sync a target, and its process until it is closed. That may have died since."""
 
     id: str
-    trainer: TrainerProcess | None = None
+    trainer: ClientProcess | None = None
 
 
 @dataclass
@@ -81,21 +84,32 @@ class FleetState:
     """Engines lost and not yet replaced."""
     restarts: int = 0
     recent_restarts: list[float] = field(default_factory=list)
+    failed_starts: int = 0
+    """How many engines in a row were lost before they served. The cause is then likely outside them."""
+    next_start: float = 0.0
+    """While starts fail, the time before which no replacement is tried."""
     last_failure: str | None = None
     was_ready: bool = False
     unserved_since: float | None = None
     """When the last serving engine was lost, if none has served since."""
+    wake_failed_since: float | None = None
+    """Since when the engines have found no memory to wake in, after their sleep's holder died."""
     kv_cache_bytes: int | None = None
     """The size of the first engine's KV cache, on each of its ranks."""
+    fingerprint: str | None = None
+    """Of the checkpoint, if it is a folder and the controller has all that an engine needs to start without it."""
     pins: tuple[str, ...] = ()
     """The `pin_version` blocks that are open."""
     adapters: dict[str, AdapterVersion] = field(default_factory=dict)
     adapter_pushes: list[tuple[int, str]] = field(default_factory=list)
     """The version and the name of the latest, by which streams count staleness."""
+    removed: int = 0
+    """As in `Versions`."""
 
     @property
     def versions(self) -> Versions:
-        return Versions(self.committed.version, {name: push.version for name, push in self.adapters.items()})
+        adapters = {name: push.version for name, push in self.adapters.items()}
+        return Versions(self.committed.version, adapters, removed=self.removed)
 
     @property
     def version(self) -> int:
@@ -112,7 +126,7 @@ class FleetState:
     def kept_parts(self) -> dict[str, int]:
         """The number of files of each committed push's kept copy, by the push's key."""
         adapters = {push.key: 1 for push in self.adapters.values()}
-        return adapters | {self.committed.key: len(self.committed.paths)}
+        return adapters | {self.committed.kept_key: len(self.committed.paths), UNSYNCED: 1}
 
     def version_of(self, member: EngineRecord) -> int:
         """The latest version at which the base was the one that an engine has."""
@@ -130,21 +144,29 @@ class FleetState:
         )
 
     def launch(self, now: float) -> EngineRecord | None:
-        """A new member, if the fleet is short of one and, for a replacement, the cap on restarts allows."""
+        """A new member, if the fleet is short of one and, for a replacement, the back-off and the cap allow."""
         missing = self.target - len(self.staying())
         self.owed = min(self.owed, max(missing, 0))
         if missing <= 0 or (self.owed and not self.was_ready):
             return None
+        member = EngineRecord.numbered(self.launched)
         if missing == self.owed:
-            if self._capped(now):
+            if self._capped(now) or now < self.next_start:
                 return None
             self.owed -= 1
             self.restarts += 1
             self.recent_restarts.append(now)
-        member = EngineRecord.numbered(self.launched)
+            member.restarted_at = now
+            self._back_off(now)
         self.launched += 1
         self.members[member.id] = member
         return member
+
+    def _back_off(self, now: float) -> None:
+        """While starts fail, the whole fleet tries one at a time, at growing intervals."""
+        if self.failed_starts:
+            doubled = _FIRST_BACK_OFF_S * 2 ** min(self.failed_starts - 1, 16)
+            self.next_start = now + min(doubled, _LONGEST_BACK_OFF_S)
 
     def _capped(self, now: float) -> bool:
         self.recent_restarts = [at for at in self.recent_restarts if now - at < _RESTART_WINDOW_S]
@@ -155,6 +177,8 @@ class FleetState:
         if weights_valid:
             member.version, member.waiting_since = self.committed.version, None
             self.unserved_since = None
+            if not member.has_served:
+                member.has_served, self.failed_starts, self.next_start = True, 0, 0.0
         elif member.waiting_since is None:
             member.waiting_since = now
         if member.state != "draining":
@@ -167,6 +191,11 @@ class FleetState:
         if member.state != "draining":
             self.owed += 1
             self.last_failure = f"{member.id}: {cause}"
+            if not member.has_served:  # the back-off limits these, so an outage does not spend the cap
+                self.failed_starts += 1
+                self._back_off(now)
+                if member.restarted_at in self.recent_restarts:
+                    self.recent_restarts.remove(member.restarted_at)
             if self.unserved_since is None and all(
                 other.state != "serving" for other in self.members.values()
             ):
@@ -179,6 +208,7 @@ class FleetState:
         whole nodes come free. Otherwise the newest go.
         """
         self.target, self.owed, self.recent_restarts = target, 0, []
+        self.failed_starts, self.next_start = 0, 0.0
         where = {member.id: (nodes or {}).get(member.id, "") for member in self.staying()}
         crowd, seniority = Counter(where.values()), list(where.values()).index
 
@@ -199,6 +229,13 @@ class FleetState:
         """Like `commit`, it changes no container in place, so that it can be tried on a shallow copy."""
         self.adapters = self.adapters | {push.name: push}
         self.adapter_pushes = [*self.adapter_pushes, (push.version, push.name)][-_REMEMBERED_PUSHES:]
+
+    def remove_adapter(self, name: str) -> None:
+        self.removed = max(self.removed, self.adapters[name].version)
+        self.adapters = {other: push for other, push in self.adapters.items() if other != name}
+
+    def move_kept_copy(self, path: str, parts: int) -> None:
+        self.committed = replace(self.committed, path=path, parts=parts)
 
     @property
     def ready(self) -> bool:
@@ -223,6 +260,8 @@ class FleetState:
         ):
             outage = f"no engine has served for {self.outage_timeout_s:g} s"
             return f"{outage}; the last failure was {self.last_failure}"
+        if self.wake_failed_since is not None and now - self.wake_failed_since > hold_timeout_s:
+            return f"the process that put the engines to sleep has died, and they cannot wake: {self.last_failure}"
         if staying and len(self.overdue(now, hold_timeout_s)) >= len(staying):
             return (
                 f"no engine holds version {self.committed.version} whole, there is no kept copy of it that loads, "

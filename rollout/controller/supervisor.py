@@ -11,7 +11,7 @@ import copy
 import itertools
 import logging
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Any
 
 import ray
@@ -27,7 +27,16 @@ from rollout.engine.actor import EngineActor
 from rollout.engine.updater import EngineUpdater
 from rollout.errors import ServiceError, one_line
 from rollout.protocol.calls import Method, P, R, call, cause_of
-from rollout.protocol.messages import Health, Launch, ModelInfo, NoMemory, Pause, UpdateId
+from rollout.protocol.messages import (
+    UNSYNCED,
+    ClientProcess,
+    Health,
+    Launch,
+    ModelInfo,
+    NoMemory,
+    Pause,
+    UpdateId,
+)
 
 log = logging.getLogger(__name__)
 
@@ -67,6 +76,8 @@ class Supervisor:
         """The engines whose group with the bridge is known to work, and each group's transport."""
         self._updates = itertools.count(1)
         self._shares_gpus, self._changing_hands = launch.config.colocate and launch.device == "cuda", 0
+        self._slept_by = state.pause.slept_by
+        """The holders of the last sleep, who hold it again if a wake fails."""
         self.revision = 0
         self.tasks = BackgroundTasks()
         self._store, self._recovery = store, launch.config.recovery
@@ -185,26 +196,38 @@ class Supervisor:
                 self.state.last_failure = f"{member.id}: {cause}"
             self.restorer.add(member, partly_loaded=True)
         self.adapters.seen(member, health.adapters)
+        for name, version in health.adapters.items():
+            if name not in self.state.adapters and version <= self.state.removed:
+                self.tasks.spawn(self.adapters.remove_from(member, name))
         if self.state.is_up_to_date(member) and self.adapters.lacking(member):
             self.restorer.bring_adapters(member)
 
-    async def set_paused(self, paused: bool) -> None:
-        await self._tell_all(self.state.pause.then(paused=paused))
+    async def set_paused(self, paused: bool, by: Sequence[ClientProcess] = ()) -> None:
+        await self._tell_all(self.state.pause.then(paused=paused, by=by))
 
-    async def set_asleep(self, asleep: bool) -> None:
-        """It waits for a sync to end. If an engine finds no memory to wake in, all sleep on, and it raises."""
+    async def set_asleep(
+        self, asleep: bool, by: Sequence[ClientProcess] = (), only_sleep: int | None = None
+    ) -> None:
+        """It waits for a sync to end. If an engine finds no memory to wake in, all sleep on, and it raises.
+
+        With `only_sleep`, it does nothing unless that sleep is still the one in force.
+        """
         self._changing_hands += 1
         try:
             while asleep and self._shares_gpus and any(m.info is None for m in self.state.members.values()):
                 # An engine that is starting will take its memory, then sleep.
                 await self.next_change(self.ping_s)
             async with self.weights_lock:
+                if only_sleep not in (None, self.state.pause.sleep):
+                    return
                 if self.state.pause.sleep and self.state.unserved_since is not None:
                     self.state.unserved_since = time.time()  # a replacement may have waited for this
                 if asleep:
                     self.linked.clear()
-                if failure := await self._tell_all(self.state.pause.then(asleep=asleep), surely=True):
+                self._slept_by = self.state.pause.slept_by or self._slept_by
+                if failure := await self._tell_all(self.state.pause.then(asleep=asleep, by=by), surely=True):
                     raise failure
+                self.state.wake_failed_since = None
         finally:
             self._changing_hands -= 1
         self.top_up()
@@ -235,7 +258,7 @@ class Supervisor:
             if not self.state.pause.sleep:
                 self.state.last_failure = str(error)
                 self.linked.clear()
-                await self._tell_all(self.state.pause.then(asleep=True), surely)
+                await self._tell_all(self.state.pause.then(asleep=True, by=self._slept_by), surely)
             return error
         except Exception as error:  # noqa: BLE001 - an engine that cannot be paused goes, whatever the cause
             self.lose(member, one_line(error))
@@ -311,6 +334,8 @@ class Supervisor:
             raise ServiceError("its ranks divide the weights in another way than those of the other engines")
         elif model.fingerprint != self.model.fingerprint and self.state.committed.version == 0:
             raise ServiceError(f"its copy of {self.launch.config.model!r} is not the fleet's version 0")
+        if self.state.fingerprint is None and info.from_folder:
+            await self._keep_unsynced(handle, model)
         told = Pause()
         while told != self.state.pause:  # it must know of a pause before a sync or a restore lets it run
             told = self.state.pause
@@ -320,6 +345,19 @@ class Supervisor:
         if member.state == "starting":
             member.state = "restoring"
         self.changed()
+
+    async def _keep_unsynced(self, handle: Any, model: ModelInfo) -> None:
+        """From now on an engine can start without the checkpoint's folder. If this fails, the next engine tries."""
+        self.state.fingerprint = model.fingerprint
+        try:
+            if model.unsynced:
+                exported = call(handle, EngineActor.export_unsynced)
+                content = await wait_awake(exported, self._recovery.start_timeout_s)
+                self.store.reserve(UNSYNCED, 1)
+                await asyncio.to_thread(self.store.write_whole, UNSYNCED, memoryview(content))
+        except Exception as error:  # noqa: BLE001 - the engine itself is sound
+            self.state.fingerprint = None
+            log.warning("new engines will need %s: %s", self.launch.config.model, one_line(error))
 
     async def retire(self, member: EngineRecord) -> None:
         """Move a draining engine's requests, then end it. It is left alone during a sync that it is part of."""

@@ -17,14 +17,14 @@ from tokenizers import Tokenizer
 
 from rollout import cluster
 from rollout.common.tasks import BackgroundTasks
-from rollout.engine import process
+from rollout.engine import process, stand_in
 from rollout.engine.adapters import EngineAdapters
 from rollout.engine.constraints import ConstraintChecker
 from rollout.engine.follower import Followers
 from rollout.engine.gate import OutputGate
 from rollout.engine.health import StallTimer, logged_cause
 from rollout.engine.requests import RequestManager
-from rollout.engine.sessions import ClientSession, await_delivery
+from rollout.engine.sessions import ClientSession, EngineSample, await_delivery
 from rollout.engine.updater import EngineUpdater
 from rollout.errors import RolloutError, ServiceError, one_line
 from rollout.protocol.calls import R
@@ -39,6 +39,7 @@ from rollout.protocol.messages import (
     Launch,
     ModelInfo,
     Pause,
+    why_removed,
 )
 from rollout.protocol.outputs import OutputBatch
 
@@ -86,6 +87,8 @@ class EngineActor:
         self.updater = EngineUpdater(
             self.core, self._loader, gate, self.adapters, kept_copy, self.id, patience
         )
+        if self._followers.stand_in:
+            self.updater.weights.key, self.updater.weights.has_checkpoint = None, False
         await self.core.set_version(0)
         self.core.connect(gate.deliver)
         for job in (self.manager.run(), self._watch(), self._keep_time()):
@@ -93,13 +96,16 @@ class EngineActor:
         gc.freeze()  # or each full collection would walk vLLM's modules, and hold up every token meanwhile
         node = ray.util.get_node_ip_address()
         machine = cluster.memory_domain() if config.nodes_per_engine == 1 else ""
-        return EngineInfo(os.getpid(), self.core.pid, node, **found, machine=machine), model
+        from_folder = os.path.isdir(config.model) and not self._followers.stand_in  # noqa: ASYNC240
+        return EngineInfo(
+            os.getpid(), self.core.pid, node, **found, machine=machine, from_folder=from_folder
+        ), model
 
     def build(self) -> tuple[Any, Any]:
         """The engine core and its weight loader. A missing or refused model is found before any slow step."""
         process.set_environment(self.launch, self._scratch)
         folders = process.locate_models(self.launch, self._scratch)
-        launch = self._followers.start(folders.given)
+        launch = self._followers.start(folders)
         from rollout.engine.core import VllmCore
         from rollout.engine.loader import WeightLoader
 
@@ -179,6 +185,7 @@ class EngineActor:
             updater.pause.wanted,
             updater.order.latest,
             list(self.adapters.held.values()),
+            self.adapters.removed,
         )
 
     async def set_pause(self, pause: Pause) -> None:
@@ -236,6 +243,22 @@ class EngineActor:
         result = await self.adapters.commit(push, clear_cache)
         await self.updater.read_back.wait()
         return result, (self.updater.version, self.manager.text_digest(self.updater.version))
+
+    async def remove_adapter(self, name: str, version: int) -> None:
+        """`version` is the service's at the removal."""
+
+        def its_samples() -> list[EngineSample]:
+            return [sample for sample in self.manager.samples.values() if sample.adapter == name]
+
+        async def end_samples() -> None:
+            self.manager.end(its_samples(), "error", why_removed(name))
+            while its_samples() and not self._failure():  # noqa: ASYNC110 - a stalled engine is replaced
+                await asyncio.sleep(0.01)
+
+        await self.adapters.remove(name, version, end_samples)
+
+    async def export_unsynced(self) -> bytes:
+        return await asyncio.to_thread(stand_in.export_unsynced, self.core.folder, self.core.model)
 
     async def export_adapter(self, name: str) -> bytes:
         return await self.adapters.export(name)

@@ -8,7 +8,9 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Callable, Collection
+import math
+from collections.abc import Awaitable, Callable, Collection, Iterable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from rollout.errors import SyncError
@@ -35,6 +37,8 @@ class EngineAdapters:
         self, core: VllmCore, files: OnEachNode, withdraw: Callable[[str], None], engine_id: str
     ) -> None:
         self.held: dict[str, AdapterVersion] = {}
+        self.removed = 0
+        """As in `Versions`."""
         self.recomputed_tokens = 0
         self._core, self._files, self._withdraw, self._id = core, files, withdraw, engine_id
         self._base, self._lock = Committed(), asyncio.Lock()
@@ -80,6 +84,17 @@ class EngineAdapters:
                 del self.held[name]
                 self._withdraw(name)
 
+    async def remove(self, name: str, version: int, end_samples: Callable[[], Awaitable[None]]) -> None:
+        """Free an adapter, unless it has been pushed again since `version`."""
+        async with self._lock:
+            if name in self.held and self.held[name].version > version:
+                return
+            self.held.pop(name, None)
+            self.removed = max(self.removed, version)
+            self._recomputing.discard(name)
+            await end_samples()
+            await self._core.call(core_calls.rollout_remove_adapter, name)
+
     async def export(self, name: str) -> bytes:
         return b"".join(await self._on_ranks("restore", "export", name))
 
@@ -92,49 +107,88 @@ class EngineAdapters:
         return [reply["value"] for reply in replies]
 
 
+@dataclass
+class _Waiting(Generic[T]):
+    """An item of the `AdapterQueue`, with those of its requests that have not been cancelled."""
+
+    item: T
+    priority: int
+    request_ids: set[str]
+
+
 class AdapterQueue(Generic[T]):
     """The requests that wait for their adapter to get a slot.
 
-    An item is some requests of one adapter, which go to the engine core together.
+    An item is some requests of one adapter and one priority, which go to the engine core together.
 
     vLLM passes over a request whose adapter has no slot, and goes on admitting those of the others, perhaps for ever.
     So requests wait here. For each adapter that waits, the one that has run longest gets no new requests until it is
-    done.
+    done. An item that has fewer adapters ahead of it in priority than there are slots does not wait: the scheduler
+    takes a slot from lower priorities for it.
     """
 
     def __init__(self, slots: int) -> None:
         self._slots = slots
-        self._running: dict[str, set[str]] = {}
-        self._waiting: dict[str, list[tuple[T, set[str]]]] = {}
+        self._running: dict[str, dict[str, int]] = {}
+        """The priority of each request in the core."""
+        self._waiting: dict[str, list[_Waiting[T]]] = {}
         """Both have the adapter that came first at their start."""
 
-    def add(self, adapter: str, item: T, request_ids: Collection[str]) -> list[T]:
+    def add(self, adapter: str, item: T, request_ids: Collection[str], priority: int = 0) -> list[T]:
         """Returns the items that may now go to the core."""
-        self._waiting.setdefault(adapter, []).append((item, set(request_ids)))
+        self._waiting.setdefault(adapter, []).append(_Waiting(item, priority, set(request_ids)))
         return self._release()
 
     def remove(self, adapter: str, request_id: str) -> list[T]:
         """A request has ended, or was cancelled while it waited. Returns the items that may now go to the core."""
-        if request_id in (running := self._running.get(adapter, set())):
-            running.remove(request_id)
-            if running:
-                return []
-            del self._running[adapter]
+        if request_id in (running := self._running.get(adapter, {})):
+            priority = running.pop(request_id)
+            if running and priority <= next(iter(running.values())):
+                return []  # nothing has changed for the others
+            if not running:
+                del self._running[adapter]
         elif adapter in self._waiting:
-            for _, request_ids in self._waiting[adapter]:
-                request_ids.discard(request_id)
-            self._waiting[adapter] = [each for each in self._waiting[adapter] if each[1]]
+            for each in self._waiting[adapter]:
+                each.request_ids.discard(request_id)
+            self._waiting[adapter] = [each for each in self._waiting[adapter] if each.request_ids]
             if not self._waiting[adapter]:
                 del self._waiting[adapter]
-        return self._release()
+        return self._release() if self._waiting else []
 
     def _release(self) -> list[T]:
-        outside = [adapter for adapter in self._waiting if adapter not in self._running]
-        entering = outside[: self._slots - len(self._running)]
-        staying = list(self._running)[len(outside) - len(entering) :]
+        adapters = self._running.keys() | self._waiting.keys()
+        if len(adapters) <= self._slots:
+            return self._admit(list(self._waiting))
+        tops = {adapter: self._top_priority(adapter) for adapter in adapters}
         released = []
-        for adapter in (*staying, *entering):
-            for item, request_ids in self._waiting.pop(adapter, ()):
-                self._running.setdefault(adapter, set()).update(request_ids)
-                released.append(item)
+        for adapter in list(self._waiting):
+            ahead = sorted((top for other, top in tops.items() if other != adapter), reverse=True)
+            released += self._admit([adapter], above=ahead[self._slots - 1])
+        if len(self._running) > self._slots:  # those that lost their slot come first
+            return released
+        outside = sorted(
+            (each for each in self._waiting if each not in self._running), key=lambda a: -tops[a]
+        )
+        entering = outside[: self._slots - len(self._running)]
+        staying = sorted(self._running, key=tops.__getitem__)[len(outside) - len(entering) :]
+        return released + self._admit([*staying, *entering])
+
+    def _top_priority(self, adapter: str) -> int:
+        waiting = (each.priority for each in self._waiting.get(adapter, ()))
+        return max([*self._running.get(adapter, {}).values(), *waiting])
+
+    def _admit(self, adapters: Iterable[str], above: float = -math.inf) -> list[T]:
+        """Release these adapters' items of a priority `above` that."""
+        released = []
+        for adapter in adapters:
+            waiting = self._waiting.get(adapter, [])
+            for each in waiting:
+                if each.priority > above:
+                    self._running.setdefault(adapter, {}).update(
+                        dict.fromkeys(each.request_ids, each.priority)
+                    )
+                    released.append(each.item)
+            waiting[:] = [each for each in waiting if each.priority <= above]
+            if not waiting:
+                self._waiting.pop(adapter, None)
         return released

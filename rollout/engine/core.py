@@ -61,7 +61,7 @@ class VllmCore:
             self.llm = AsyncLLM.from_vllm_config(
                 setup.config, disable_log_stats=setup.args["disable_log_stats"]
             )
-        self._internals, self._folder = EngineInternals(self.llm), folder
+        self._internals, self.folder = EngineInternals(self.llm), folder
         self._fingerprint = checkpoint.fingerprint(folder)
         self._images = ImageInputs(self._internals.process_image)
         self._process = self._internals.core_process
@@ -89,7 +89,7 @@ class VllmCore:
             layout=setup.layout,
             draft_layout=setup.draft_layout,
             mtp_layout=read_mtp_layout(str(folder), setup.args["dtype"]),
-            fingerprint=checkpoint.fingerprint(folders.given),
+            fingerprint=folders.fingerprint,
             sampler=None if config.model_config.use_fp64_gumbel else sampler_of(launch),
             thinking_ids=tuple(tuple(ids or ()) for ids in markers),
             vision=None if isinstance(setup.vision, str) else setup.vision,
@@ -169,8 +169,8 @@ class VllmCore:
         return await self._internals.call_core(command.__name__, *args)
 
     def check_checkpoint(self) -> None:
-        if checkpoint.fingerprint(self._folder) != self._fingerprint:
-            raise ServiceError(f"{self._folder} was overwritten, and no longer holds version 0")
+        if checkpoint.fingerprint(self.folder) != self._fingerprint:
+            raise ServiceError(f"{self.folder} was overwritten or removed, and no longer holds version 0")
 
     async def pause(self, clear_cache: bool) -> None:
         await self._internals.pause(clear_cache)

@@ -29,7 +29,6 @@ from rollout.common.threads import spawn
 from rollout.engine import process
 from rollout.engine.health import logged_cause
 from rollout.errors import ServiceError, one_line
-from rollout.models import checkpoint
 from rollout.protocol.calls import call, cause_of
 from rollout.protocol.messages import NAMESPACE, Committed, Launch, Rendezvous
 from rollout.weights.kept_copy import PIECE_BYTES
@@ -59,7 +58,7 @@ async def kept_copy(launch: Launch, committed: Committed, scratch: str) -> Async
         for part, copy in enumerate(copies):
             with await asyncio.to_thread(copy.open, "wb") as file:
                 for offset in itertools.count(0, PIECE_BYTES):
-                    reply = call(controller, _KeptCopyHost.read_kept, committed.key, part, offset)
+                    reply = call(controller, _KeptCopyHost.read_kept, committed.kept_key, part, offset)
                     if await asyncio.to_thread(file.write, await wait_awake(reply, timeout_s)) < PIECE_BYTES:
                         break
         yield list(map(str, copies))
@@ -86,11 +85,11 @@ class FollowerActor:
         self._launch, self._scratch = launch, process.make_scratch()
         self._kept, self._kept_lock = contextlib.AsyncExitStack(), asyncio.Lock()
 
-    async def prepare(self) -> str:
-        """Fetch the checkpoint, which may take longer than the ranks would wait to meet. Returns its fingerprint."""
+    async def prepare(self) -> process.Folders:
+        """Fetch the checkpoint, which may take longer than the ranks would wait to meet."""
         process.set_environment(self._launch, self._scratch)
         self._folders = process.locate_models(self._launch, self._scratch)
-        return checkpoint.fingerprint(self._folders.given)
+        return self._folders
 
     async def follow(self, rendezvous: Rendezvous) -> str:
         """Run this node's workers. Returns why they ended."""
@@ -129,16 +128,19 @@ class Followers:
         self._actors = [ray.get_actor(name, NAMESPACE) for name in part_names(launch, engine_id)[1:]]
         self._prepared = [call(actor, FollowerActor.prepare).future() for actor in self._actors]
         self.failure: str | None = None
+        self.stand_in = False
+        """Some node of the engine started from a stand-in for the checkpoint."""
 
-    def start(self, folder: Path) -> Launch:
-        """Start their workers, once they have the checkpoint in `folder`. Returns the launch for this node."""
+    def start(self, own: process.Folders) -> Launch:
+        """Start their workers, once they have the same checkpoint as this node. Returns the launch for this node."""
+        self.stand_in = own.stand_in
         if not self._actors:
             return self._launch
-        own = checkpoint.fingerprint(folder)
         for node, prepared in enumerate(self._prepared, 1):
             if error := prepared.exception():
                 raise ServiceError(f"on its node {node}: {cause_of(error)}")
-            if prepared.result() != own:
+            self.stand_in |= prepared.result().stand_in
+            if prepared.result().fingerprint != own.fingerprint:
                 raise ServiceError(
                     f"its nodes 0 and {node} have different copies of {self._launch.config.model!r}"
                 )

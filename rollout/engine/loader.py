@@ -189,6 +189,21 @@ class WeightLoader:
             await self.free_memory()
             raise NoMemory(f"{error.peer} {error.cause}") from None
 
+    # Writing the kept copy.
+
+    async def begin_keeping(self, paths: list[str]) -> None:
+        await self._all("seal", WorkerSteps.begin_keeping, paths, self._reply_s)
+
+    async def kept_writes(self) -> list[tuple[int, int, bytes]] | None:
+        """Each file's number, an offset and bytes, from ranks that cannot see their file. None once all have ended."""
+        ranks = await self._all("seal", WorkerSteps.kept_writes)
+        if all(writes is None for writes in ranks):
+            return None
+        return [(rank, offset, data) for rank, writes in enumerate(ranks) for offset, data in writes or ()]
+
+    async def stop_keeping(self) -> None:
+        await self._all("seal", WorkerSteps.stop_keeping)
+
     # A restore.
 
     async def send_to_peer(

@@ -38,6 +38,8 @@ class EngineWeights:
     """Of the push that is loaded: empty for the checkpoint, None for a mixture."""
     offloaded: bool = False
     """They have been off the device since their last read-back."""
+    has_checkpoint: bool = True
+    """False if it started from a stand-in, which must never be served as version 0."""
 
 
 class PauseControl:
@@ -57,6 +59,10 @@ class PauseControl:
     @property
     def awake(self) -> bool:
         return not self.wanted.sleep and self._memory == "all"
+
+    @property
+    def has_weights(self) -> bool:
+        return self._memory != "none"
 
     @property
     def running(self) -> bool:

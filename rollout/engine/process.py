@@ -12,16 +12,18 @@ import os
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import ray
 
-from rollout.common.processes import reap_on_exit
-from rollout.engine import fp8_copy, support
+from rollout.common.processes import reap_on_exit, reap_shared_memory
+from rollout.engine import fp8_copy, stand_in, support
 from rollout.engine.args import engine_env
+from rollout.errors import RolloutError
 from rollout.models import checkpoint
 from rollout.models.fp8 import Fp8
-from rollout.protocol.messages import Launch
+from rollout.protocol.calls import call
+from rollout.protocol.messages import NAMESPACE, Launch, ModelInfo
 
 log = logging.getLogger(__name__)
 _TRAINERS_OWN = (
@@ -57,6 +59,7 @@ def make_scratch() -> str:
     """A folder that goes when this process does, as does every process that it starts from now on."""
     scratch = tempfile.mkdtemp(prefix="rollout-engine-")
     reap_on_exit(scratch, descendants=True)
+    reap_shared_memory()
     return scratch
 
 
@@ -81,24 +84,60 @@ def set_environment(launch: Launch, scratch: str) -> None:
 class Folders(NamedTuple):
     """The checkpoints on this node."""
 
-    given: Path
-    """That of the config's `model`."""
     policy: Path
-    """The same, or its FP8 copy."""
+    """That of the config's `model`, its FP8 copy, or a stand-in."""
     draft: Path | None
+    fingerprint: str
+    """Of the config's `model`."""
+    stand_in: bool = False
+
+
+class _ModelHost(Protocol):
+    """The controller, as an engine that is starting calls it."""
+
+    async def describe(self) -> tuple[Launch, ModelInfo]: ...
+
+    async def read_unsynced(self) -> bytes: ...
 
 
 def locate_models(launch: Launch, scratch: str) -> Folders:
     """A model that no engine takes is refused before its download."""
-    config = launch.config
-    support.check_config_file(declared := checkpoint.read_config(config))
-    given = policy = checkpoint.locate_policy(config)
-    if config.quantization == "fp8" and not Fp8.of_config(declared):
-        policy = fp8_copy.make(given, Path(scratch, "fp8"), config.tensor_parallel)
-    if (spec := config.speculative) is None or spec.method == "ngram":
-        return Folders(given, policy, None)
-    cache = config.engine_args.get("download_dir")
-    return Folders(given, policy, checkpoint.locate(spec.model, cache_dir=cache) if spec.model else policy)
+    config, fingerprint = launch.config, launch.fingerprint
+    if fingerprint is not None and (replaced := not _still_holds(Path(config.model), fingerprint)):
+        log.warning(
+            "%s no longer holds the service's checkpoint, so the engine starts without it", config.model
+        )
+        policy = _write_stand_in(launch, Path(scratch, "stand-in"))
+    else:
+        support.check_config_file(declared := checkpoint.read_config(config))
+        policy, replaced = checkpoint.locate_policy(config), False
+        fingerprint = checkpoint.fingerprint(policy)
+        if config.quantization == "fp8" and not Fp8.of_config(declared):
+            policy = fp8_copy.make(policy, Path(scratch, "fp8"), config.tensor_parallel)
+    draft = None
+    if (spec := config.speculative) is not None and spec.method != "ngram":
+        cache = config.engine_args.get("download_dir")
+        draft = checkpoint.locate(spec.model, cache_dir=cache) if spec.model else policy
+    return Folders(policy, draft, fingerprint, replaced)
+
+
+def _still_holds(folder: Path, fingerprint: str) -> bool:
+    try:
+        return (folder / "config.json").is_file() and checkpoint.fingerprint(folder) == fingerprint
+    except (OSError, RolloutError):  # it is half removed
+        return False
+
+
+def _write_stand_in(launch: Launch, folder: Path) -> Path:
+    controller, timeout_s = (
+        ray.get_actor(launch.config.name, NAMESPACE),
+        launch.config.recovery.start_timeout_s,
+    )
+    _, model = call(controller, _ModelHost.describe).future().result(timeout_s)
+    unsynced = (
+        call(controller, _ModelHost.read_unsynced).future().result(timeout_s) if model.unsynced else b""
+    )
+    return stand_in.write(folder, model, unsynced)
 
 
 def trainers_own(names: Iterable[str]) -> list[str]:

@@ -79,7 +79,8 @@ class RequestManager:
         elif adapter is None:
             self._queue([arrival])
         else:
-            self._queue(self._adapter_queue.add(adapter, arrival, [sample.request_id for sample in samples]))
+            request_ids = [sample.request_id for sample in samples]
+            self._queue(self._adapter_queue.add(adapter, arrival, request_ids, request.priority))
 
     def _queue(self, arrivals: Iterable[_Arrival]) -> None:
         for arrival in arrivals:
@@ -92,12 +93,13 @@ class RequestManager:
             return False
         return sum(sample.priority >= priority for sample in self.samples.values()) >= self._capacity
 
-    def end(self, samples: Iterable[EngineSample], finish: Finish) -> None:
+    def end(self, samples: Iterable[EngineSample], finish: Finish, error: str | None = None) -> None:
         for sample in list(samples):
+            note: Note = {"finish": finish} if error is None else {"finish": finish, "error": error}
             if not sample.in_core:
-                self._close(sample, {"finish": finish})
+                self._close(sample, note)
             elif sample.ending is None:
-                self._finish_soon(sample, {"finish": finish})
+                self._finish_soon(sample, note)
 
     def withdraw(self, adapter: str | None = None) -> None:
         """Hand back every sample, or an adapter's, at once. Whatever the core still gives out for them is dropped."""

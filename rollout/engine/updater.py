@@ -179,7 +179,7 @@ class EngineUpdater:
             if self.weights.key == key:
                 await self._release(target)
                 await self.read_back.wait()
-            if not self.weights.valid and manifest is None:
+            if not self.weights.valid and manifest is None and self.weights.has_checkpoint:
                 self._core.check_checkpoint()
                 await self._refill(target, self._loader.load_checkpoint)
             return self.weights.valid
@@ -209,6 +209,20 @@ class EngineUpdater:
         assert manifest is not None
         async with self._step(update_id, "restore"), self._kept_copy(target) as paths:
             await self._refill(target, lambda: self._loader.load_kept(paths, manifest, target.version))
+
+    # The steps of writing the kept copy, in order.
+
+    async def begin_keeping(self, version: int, paths: list[str]) -> bool:
+        """Have each rank write its share, and go on serving. Says no if the weights are not at hand."""
+        if able := self.weights.valid and self.version == version and self.pause.has_weights:
+            await self._loader.begin_keeping(paths)
+        return able
+
+    async def kept_writes(self) -> list[tuple[int, int, bytes]] | None:
+        return await self._loader.kept_writes()
+
+    async def stop_keeping(self) -> None:
+        await self._loader.stop_keeping()
 
     # Their parts.
 

@@ -26,7 +26,7 @@ from rollout.models.pretrained import as_saved, empty_models, outside_text_model
 if TYPE_CHECKING:
     from torch import Tensor
 
-_SAFETENSORS_DTYPES = {
+SAFETENSORS_DTYPES = {
     "F64": "float64",
     "F32": "float32",
     "F16": "float16",
@@ -199,7 +199,7 @@ def _safetensors_header(file: Path) -> list[TensorSpec]:
     with opened:
         views = {name: opened.get_slice(name) for name in opened.offset_keys()}
         return [
-            TensorSpec(name, tuple(view.get_shape()), _SAFETENSORS_DTYPES[view.get_dtype()])
+            TensorSpec(name, tuple(view.get_shape()), SAFETENSORS_DTYPES[view.get_dtype()])
             for name, view in views.items()
         ]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
@@ -11,13 +12,15 @@ import xxhash
 
 from rollout.config import ServiceConfig
 from rollout.errors import RolloutError, ServiceError, SyncError
-from rollout.models.layout import Layout
+from rollout.models.layout import Layout, TensorSpec
 from rollout.models.vision import Vision
 from rollout.protocol.manifest import Transport, WeightManifest
 from rollout.sampling import ConstraintKind, Sampling
 from rollout.types import Image, TrainerGpus
 
 NAMESPACE = "rollout"
+UNSYNCED = "unsynced"
+"""The key under which the controller keeps the values of `ModelInfo.unsynced`."""
 Constraint = tuple[ConstraintKind, str]
 """As `Sampling.constraint` gives it."""
 TRIALS_AT_ONCE = 4
@@ -55,6 +58,8 @@ class Launch:
     rendezvous: Rendezvous | None = None
     gpu_ids: tuple[str, ...] = ()
     """For a colocated engine, which Ray gives no GPU: those that it is to use on this node."""
+    fingerprint: str | None = None
+    """Of the service's checkpoint, for an engine that can do without it, since a later version is committed."""
 
 
 @dataclass(frozen=True)
@@ -94,6 +99,13 @@ class ModelInfo:
     def quantization(self) -> str | None:
         return str(self.layout.fp8) if self.layout.fp8 else None
 
+    @property
+    def unsynced(self) -> list[TensorSpec]:
+        """The checkpoint's tensors that the engines use, and that a sync may leave out."""
+        towers = self.layout.lacking(()) if self.vision else []
+        uses_mtp = self.mtp_layout is not None and self.mtp_layout == self.draft_layout
+        return [*towers, *(self.mtp_layout.tensors if self.mtp_layout and uses_mtp else ())]
+
 
 @dataclass(frozen=True)
 class EngineInfo:
@@ -108,6 +120,8 @@ class EngineInfo:
     kv_cache_bytes: int | None = None
     machine: str = ""
     """As `memory_domain` names it. It is empty for an engine on several nodes."""
+    from_folder: bool = False
+    """It started from a folder of the user's, and not from the hub or a stand-in."""
 
 
 class EngineRequest(NamedTuple):
@@ -137,6 +151,20 @@ class SessionLost(RolloutError):
     """The engine gave up on a silent client, and dropped its requests."""
 
 
+class ClientProcess(NamedTuple):
+    """A process that uses the service: Ray's ids for it and its node, and how a user would find it."""
+
+    worker_id: str
+    node_id: str
+    host: str
+    pid: int
+    job_id: str = ""
+    """Given only for a Ray task."""
+
+    def __str__(self) -> str:
+        return f"pid {self.pid} on {self.host}"
+
+
 class Pause(NamedTuple):
     """Whether users want generation paused. Of two, the one with the higher `serial` was asked for later."""
 
@@ -144,11 +172,26 @@ class Pause(NamedTuple):
     paused: bool = False
     sleep: int = 0
     """The serial of the `sleep` call that is in force, or 0. Each call frees whatever the engines have taken since."""
+    paused_by: tuple[ClientProcess, ...] = ()
+    slept_by: tuple[ClientProcess, ...] = ()
+    """Who asked. Each ends once all of those have died."""
 
-    def then(self, *, paused: bool | None = None, asleep: bool | None = None) -> Pause:
+    @property
+    def stopped(self) -> bool:
+        return self.paused or bool(self.sleep)
+
+    def then(
+        self, *, paused: bool | None = None, asleep: bool | None = None, by: Sequence[ClientProcess] = ()
+    ) -> Pause:
         """The next request, which changes only what is given."""
-        sleep = self.sleep if asleep is None else asleep * (self.serial + 1)
-        return Pause(self.serial + 1, self.paused if paused is None else paused, sleep)
+        later = self._replace(serial=self.serial + 1)
+        if paused is not None:
+            holders = tuple(dict.fromkeys([*self.paused_by, *by])) if paused else ()
+            later = later._replace(paused=paused, paused_by=holders)
+        if asleep is not None:
+            holders = tuple(dict.fromkeys([*self.slept_by, *by])) if asleep else ()
+            later = later._replace(sleep=later.serial if asleep else 0, slept_by=holders)
+        return later
 
 
 class NoMemory(ServiceError):
@@ -201,10 +244,12 @@ class Versions(NamedTuple):
     adapters: Mapping[str, int] = {}
     pushes: Sequence[tuple[int, str]] = ()
     """The version and the name of each adapter's push that was asked for, as far as they are remembered."""
+    removed: int = 0
+    """The latest version of an adapter that has been removed. Its number is not used again."""
 
     @property
     def latest(self) -> int:
-        return max([self.base, *self.adapters.values()])
+        return max([self.base, self.removed, *self.adapters.values()])
 
     def stamp(self, adapter: str | None) -> int:
         """That of a token which is sampled now."""
@@ -247,6 +292,11 @@ class Committed:
     def paths(self) -> list[str]:
         return [] if self.path is None else kept_paths(self.path, self.parts)
 
+    @property
+    def kept_key(self) -> str:
+        """Names the kept copy. It differs from `key` once an engine has written the copy again."""
+        return self.key if self.path is None else os.path.basename(self.path)
+
 
 @dataclass(frozen=True)
 class AdapterVersion:
@@ -263,6 +313,10 @@ class AdapterVersion:
     def fits(self, base: Committed) -> bool:
         """Whether the two were, or are, the committed ones at the same time."""
         return base.version >= self.base and self.version >= base.adapters.get(self.name, 0)
+
+
+def why_removed(adapter: str) -> str:
+    return f"adapter {adapter!r} was removed"
 
 
 def kept_paths(stem: str, parts: int) -> list[str]:
@@ -361,6 +415,8 @@ class HeldWeights(NamedTuple):
     pause: Pause
     update_id: UpdateId
     adapters: Sequence[AdapterVersion] = ()
+    removed: int = 0
+    """As in `Versions`."""
 
 
 def constraint_key(constraint: Constraint) -> bytes:

@@ -47,10 +47,15 @@ def writes(
     weights: memoryview, schedule: bytes, sharding: int, chunk_bytes: int
 ) -> Iterator[tuple[int, bytes | memoryview]]:
     """The offsets and bytes of one file, in the order in which they must be written."""
-    for first, data in ((DATA_START, weights), (DATA_START + len(weights), memoryview(schedule))):
-        for start in range(0, len(data), chunk_bytes):
-            yield first + start, data[start : start + chunk_bytes]
-    prelude = Prelude(sharding, len(weights), len(schedule), xxhash.xxh3_64_intdigest(schedule))
+    for start in range(0, len(weights), chunk_bytes):
+        yield DATA_START + start, weights[start : start + chunk_bytes]
+    yield from ending(len(weights), schedule, sharding)
+
+
+def ending(data_bytes: int, schedule: bytes, sharding: int) -> Iterator[tuple[int, bytes]]:
+    """The writes that follow those of the weights."""
+    yield DATA_START + data_bytes, schedule
+    prelude = Prelude(sharding, data_bytes, len(schedule), xxhash.xxh3_64_intdigest(schedule))
     yield 0, _PRELUDE.pack(_MAGIC, FORMAT, *prelude)
 
 

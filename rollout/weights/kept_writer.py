@@ -43,11 +43,12 @@ class KeptWriter:
         writes: Writes,
         mailboxes: dist.Store,
         upload: Upload,
+        on_failure: Callable[[], None],
         timeout_s: float,
     ) -> None:
         self.failure: SyncError | None = None
         self._paths, self._sender, self._mailboxes = paths, sender, mailboxes
-        self._upload, self._timeout_s = upload, timeout_s
+        self._upload, self._on_failure, self._timeout_s = upload, on_failure, timeout_s
         self._cancelled = False
         self._thread = threading.Thread(
             target=self._run, args=(writes,), name="rollout-kept-copy", daemon=False
@@ -82,7 +83,10 @@ class KeptWriter:
             cause = error.cause if isinstance(error, SyncError) else one_line(error)
             self.failure = SyncError(f"cannot write the kept copy: {cause}", "seal", "sync.keep_dir")
             if not self._cancelled and not isinstance(error, ServiceError):
-                log.warning("%s. Until the next sync, only the engines hold this version", self.failure.cause)
+                log.warning(
+                    "%s. Only the engines hold this version, until one can write it", self.failure.cause
+                )
+                self._on_failure()
 
     @contextlib.contextmanager
     def _opened(self, sender: int) -> Iterator[Callable[[int, bytes | memoryview], None]]:

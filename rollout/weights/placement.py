@@ -82,8 +82,8 @@ class Placement:
         """The checksums of the parts, while they hold a whole push. Those of tensors that it lacked are 0."""
         self.pushed: frozenset[int] = frozenset()
         """The tensors of that push."""
-        self.peer_sends: list[Future[None]] = []
-        """The threads that read it for other engines."""
+        self.readers: list[Future[None]] = []
+        """The threads that read it for other engines, or for the kept copy."""
         self._described = describe(self.parts)
         self._measured: tuple[frozenset[int], Table] | None = None
 
@@ -103,9 +103,17 @@ class Placement:
     def write_tensors(self, tensors: NamedTensors) -> None:
         """Take the rank's boxes from whole tensors."""
         for name, tensor in tensors:
-            span, values = self._own_parts(name, tensor)
-            for part, value in zip(self.parts[span], values, strict=True):
-                part.write(value.data)
+            self.write_parts(
+                self.sharding.index[name], [part.data for part in self._own_parts(name, tensor)[1]]
+            )
+
+    def cut(self, name: str, tensor: Tensor) -> list[Tensor]:
+        """Copies of the rank's parts of a whole tensor, for `write_parts`."""
+        return [part.data.clone() for part in self._own_parts(name, tensor)[1]]
+
+    def write_parts(self, index: int, values: Sequence[Tensor]) -> None:
+        for part, value in zip(self.parts[self._spans[index]], values, strict=True):
+            part.write(value)
 
     def measure(self, tensors: frozenset[int]) -> Sums:
         """Checksum the parts of these tensors as they are now."""

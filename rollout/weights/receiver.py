@@ -1,13 +1,16 @@
-"""One engine rank's side of the data: receiving a sync, sending its share to a peer, and loading the kept copy."""
+"""One engine rank's side of the data: receiving a sync, sending its share to a peer, and the kept copy."""
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
+import queue
 import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any, BinaryIO
 
 import torch
@@ -19,7 +22,7 @@ from rollout.protocol.manifest import WeightManifest
 from rollout.weights import buffers, kept_copy, receive_loop
 from rollout.weights.packer import BucketPacker
 from rollout.weights.placement import Placement, Unpacker, digest_of
-from rollout.weights.plan import Schedule, SourceSlice, plan_transfer
+from rollout.weights.plan import Round, Schedule, SourceSlice, TransferPlan, plan_transfer
 from rollout.weights.receive_loop import ReceiveLoop
 from rollout.weights.sharding import Corrupt, Sums
 from rollout.weights.transports.group import POLL_S
@@ -177,20 +180,10 @@ def send_to_peer(
     invitation = sender.invite(_PEER, [_PEER], "gloo", key)
 
     def send() -> None:
-        sharding, rank = placement.sharding, placement.rank
-        target_slices = zip(placement.target_slices, placement.parts, strict=True)
-        held = [
-            (SourceSlice(target_slice.tensor, target_slice.rect), part)
-            for target_slice, part in target_slices
-            if target_slice.tensor in placement.pushed
-        ]
-        source_slices = [source_slice for source_slice, _ in held]
         try:
-            route = plan_transfer(sharding, [source_slices], bucket_bytes, only=rank)
+            route, packer = _pack_share(placement, bucket_bytes)
             header = TransferHeader(key, "direct", f"schedule/{secrets.token_hex(8)}")
             sender.store.set(header.schedule, route.receivers[0].encode())
-            packer = BucketPacker(sharding, route, 0, source_slices, buffers.HOST, keeps_last_sent=False)
-            packer.begin(part.read() for _, part in held)
             sender.connect([_PEER], dict)
             with buffers.beside_decoding(placement.device):
                 sender.send([_PEER], [header], packer.schedule.sizes, packer.round, dict)
@@ -198,10 +191,87 @@ def send_to_peer(
             sender.drop([_PEER])
             server.close()
 
-    placement.peer_sends = [peer_send for peer_send in placement.peer_sends if not peer_send.done()] + [
-        spawn("send_to_peer", send)
-    ]
+    _read_on_thread(placement, "send_to_peer", send)
     return invitation
+
+
+def _pack_share(placement: Placement, bucket_bytes: int) -> tuple[TransferPlan, BucketPacker]:
+    """A plan that takes what was pushed to this rank to one like it, and a packer that has begun its pass."""
+    held = [
+        (SourceSlice(target_slice.tensor, target_slice.rect), part)
+        for target_slice, part in zip(placement.target_slices, placement.parts, strict=True)
+        if target_slice.tensor in placement.pushed
+    ]
+    source_slices = [source_slice for source_slice, _ in held]
+    route = plan_transfer(placement.sharding, [source_slices], bucket_bytes, only=placement.rank)
+    packer = BucketPacker(placement.sharding, route, 0, source_slices, buffers.HOST, keeps_last_sent=False)
+    packer.begin(part.read() for _, part in held)
+    return route, packer
+
+
+def _read_on_thread(placement: Placement, name: str, read: Callable[[], None]) -> Future[None]:
+    placement.readers = [*(each for each in placement.readers if not each.done()), spawn(name, read)]
+    return placement.readers[-1]
+
+
+class ShareWriter:
+    """Writes this rank's share as one file of the kept copy, on a thread, while the engine decodes.
+
+    If it cannot see `path`, its writes wait to be taken, for the controller to make.
+    """
+
+    def __init__(self, placement: Placement, path: str, timeout_s: float) -> None:
+        self._placement, self._sums, self._timeout_s = placement, placement.sums, timeout_s
+        self._writes = queue.Queue[tuple[int, bytes]](1)
+        self._stopped = False
+        self._ended = _read_on_thread(placement, "kept-copy", lambda: self._run(path))
+
+    def take(self) -> list[tuple[int, bytes]] | None:
+        """The offsets and bytes that are waiting. None once it has ended, and if it failed, it raises."""
+        ended = self._ended.done()
+        if not self._writes.empty():
+            return [self._writes.get()]
+        return self._ended.result() if ended else []
+
+    def stop(self) -> None:
+        self._stopped = True
+
+    def _run(self, path: str) -> None:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(buffers.beside_decoding(self._placement.device))
+            file = stack.enter_context(open(path, "r+b", buffering=0)) if os.access(path, os.W_OK) else None
+            for offset, data in self._contents():
+                if file is not None:
+                    kept_copy.write_at(file.fileno(), offset, data)
+                    continue
+                deadline = time.monotonic() + self._timeout_s
+                while self._writes.full():
+                    if self._stopped or time.monotonic() > deadline:
+                        return
+                    time.sleep(POLL_S)
+                self._writes.put((offset, bytes(data)))
+
+    def _contents(self) -> Iterator[tuple[int, bytes | memoryview]]:
+        """It ends early, and so without the prelude, if it is stopped or a load changes the weights under it."""
+        placement, rank = self._placement, self._placement.rank
+        _, packer = _pack_share(placement, kept_copy.PIECE_BYTES)
+        for number, span in enumerate(packer.schedule.spans):
+            if self._stopped or placement.sums is not self._sums:
+                return
+            yield kept_copy.DATA_START + span.start, packer.round(number).numpy().data
+        sums = packer.end()
+        if self._sums is None or placement.sums is not self._sums:
+            return
+        if sums is None or (sums != self._sums[packer.target_slices - placement.first_need]).any():
+            raise Corrupt("its weights no longer match their checksums")
+        # In a file, a piece's peer is the rank that loads it.
+        rounds = [
+            Round([piece._replace(peer=rank) for piece in pieces], [0] * rank + sizes)
+            for pieces, sizes in packer.schedule.rounds
+        ]
+        yield from kept_copy.ending(
+            packer.schedule.nbytes, Schedule(rounds).encode(), placement.sharding.fingerprint
+        )
 
 
 def load_kept(placement: Placement, paths: Sequence[str], manifest: WeightManifest) -> Iterator[None]:

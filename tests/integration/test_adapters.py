@@ -12,6 +12,7 @@ from pathlib import Path
 
 import openai
 import peft
+import psutil
 import pytest
 import ray
 import torch
@@ -447,3 +448,55 @@ def test_adapters_and_sleep_on_other_layouts(ray_cluster, tmp_path, kind, settin
         samples = job.result()
         assert [sorted(set(sample.versions)) for sample in samples] == [[1, 2, 3], [0, 3]]
         assert set(rig.assert_sound(samples).stamps.values()) == {"digests"}
+
+
+def test_an_urgent_sample_takes_a_slot_from_long_ones_of_a_lower_priority(small_team):
+    rig, client = small_team, small_team.client
+    names = ["a", "b", "c"]
+    for name in names:
+        rig.push(name)
+    job = rig.hold(prompts(8), [using(name, max_tokens=400) for name in "aaaabbbb"])
+    urgent = client.submit(prompts(1), short("c"), priority=10)
+    until(lambda: rig.active() == 9)
+    for _ in range(20):
+        rig.step()
+    assert urgent.done() and not job.done()
+    client.resume()
+    assert any(
+        resume.cause in ("preemption", "pause") and resume.recomputed
+        for s in job.result()
+        for resume in s.resumes
+    )
+    rig.assert_sound(job.result() + urgent.result())
+
+
+def test_a_removed_adapter_is_freed_everywhere_and_its_samples_say_so(small_team):
+    def mapped():
+        cores = [psutil.Process(engine.core_pid) for engine in client.status().engines]
+        return sum(
+            area.path.endswith("(deleted)") for core in cores for area in core.memory_maps(grouped=False)
+        )
+
+    rig, client = small_team, small_team.client
+    rig.push("a")
+    files, maps = kept_files(rig), mapped()
+    version = rig.push("gone").version
+    job = rig.hold(prompts(4), [using("gone"), using("a")] * 2)
+    queued = client.submit(prompts(1), using("gone", n=300))
+    assert mapped() > maps
+    client.remove_adapter("gone")
+    assert {sample.error for sample in queued.result(60)} == {"adapter 'gone' was removed"}
+    assert kept_files(rig) == files and mapped() == maps
+    assert client.version == version and "gone" not in client.status().adapters
+    client.resume()
+    assert all(
+        sample.error == "adapter 'gone' was removed" and sample.token_ids for sample in job.result()[::2]
+    )
+    rig.assert_sound(job.result()[1::2])
+    assert "there is no adapter 'gone'" in client.generate(prompts(1), short("gone"))[0].error
+    with pytest.raises(InputError, match="there is no adapter 'gone'"):
+        client.remove_adapter("gone")
+    assert rig.push("gone").version == version + 1
+    rig.assert_sound(client.generate(prompts(2), short("gone")))
+    os.truncate(next(iter({*kept_files(rig)} - {*files})), 0)
+    until(lambda: client.status().kept and len(kept_files(rig)) == len(files) + 1)

@@ -21,6 +21,8 @@ from rollout import RolloutService, ServiceConfig, ServiceError, cluster
 from rollout.cli import build
 from rollout.common.env import environment
 from rollout.controller.actor import Controller
+from rollout.controller.coordinator import SyncCoordinator
+from rollout.controller.liveness import this_process
 from rollout.engine.args import engine_env
 from rollout.models.layout import Layout
 from rollout.protocol.messages import EngineInfo, Health, ModelInfo
@@ -232,14 +234,16 @@ def colocated():
 
         # A replacement would take memory that the trainer is using, so it waits for the wake.
         before, held = fleet.call(Controller.status), fleet.gpus()
-        fleet.call(Controller.set_asleep, True)
+        fleet.coordinator.call(SyncCoordinator.set_asleep, True, this_process())
         os.kill(before.engines[0].pid, signal.SIGKILL)
         until(lambda: len(fleet.call(Controller.status).engines) == 2)
         with pytest.raises(ServiceError, match="wake the service first"):
             fleet.scale(3)
         assert fleet.call(Controller.status).restarts == before.restarts
-        fleet.call(Controller.set_asleep, False)
-        fleet.call(Controller.set_asleep, True)  # waits for the engine that is starting
+        fleet.coordinator.call(SyncCoordinator.set_asleep, False, this_process())
+        fleet.coordinator.call(
+            SyncCoordinator.set_asleep, True, this_process()
+        )  # waits for the engine that is starting
         assert fleet.gpus() == held
     all_free()
 

@@ -14,13 +14,15 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import ray
 
 from rollout import ServiceConfig, SyncError
 from rollout.cluster import ray_internals
 from rollout.common.tasks import ignore_result
-from rollout.controller import supervisor
+from rollout.controller import coordinator, kept_repair, liveness, pins, state, supervisor
 from rollout.controller.base_sync import BaseSync
+from rollout.controller.coordinator import SyncCoordinator
 from rollout.controller.recovery import recover
 from rollout.controller.state import FleetState
 from rollout.controller.store import StateStore
@@ -31,8 +33,19 @@ from rollout.engine.health import StallTimer
 from rollout.engine.updater import EngineUpdater
 from rollout.models.layout import Layout, TensorSpec
 from rollout.protocol.manifest import WeightManifest
-from rollout.protocol.messages import Delivery, Digests, EngineInfo, Launch, ModelInfo, SyncRequest
+from rollout.protocol.messages import (
+    AdapterRequest,
+    Delivery,
+    Digests,
+    EngineInfo,
+    Launch,
+    ModelInfo,
+    NoMemory,
+    SyncRequest,
+)
+from rollout.weights import adapter_format
 from rollout.weights.kept_copy import DATA_START, writes
+from scheduler_ext import core_calls
 
 MODEL = ModelInfo(1, 2, "float32", (), 1, 1, "", b"", {}, Layout(()), None, "checkpoint", b"shares")
 
@@ -62,6 +75,8 @@ class Core:
         self.ran, self.running_requests, self.recomputing, self.recomputed = set(), 0, 0, 0
         self.held, self.spoiled_loads = None, 0
         """What it ran with behind the closed gate, and how many of the next loads go wrong without a word."""
+        self.asleep, self.no_memory, self.llm = False, False, self
+        self.adapters, self._keeping = {}, None
         self.arrived = set()
         """The keys of the pushes that it could load."""
         self.hooks = {}
@@ -166,6 +181,41 @@ class Core:
     async def load_checkpoint(self):
         await self._load("load_checkpoint", "")
 
+    async def free_memory(self):
+        await self._hook("free_memory")
+        self.asleep = True
+
+    async def take_memory(self, everything):
+        await self._hook("take_memory")
+        if self.no_memory:
+            raise NoMemory("rank 0 found no memory")
+        self.asleep &= not everything
+
+    async def begin_keeping(self, _paths):
+        self._keeping = [(0, *write) for write in writes(memoryview(self.weights.encode()), b"", 0, 64)]
+
+    async def kept_writes(self):
+        await self._hook("kept_writes")
+        return [self._keeping.pop(0)] if self._keeping else None
+
+    async def stop_keeping(self):
+        self._keeping = None
+
+    async def collective_rpc(self, _, args):
+        """An adapter's `stage` and `export`. Its bytes are its name."""
+        step, (name, *_) = args
+        await self._hook(f"{step}_adapter")
+        return [{"value": name.encode()}]
+
+    async def call(self, command, name, *args):
+        await self._hook(command.__name__)
+        if command is core_calls.rollout_switch_adapter:
+            self.adapters[name] = args[1]
+            return 0.0, 0
+        if command is core_calls.rollout_remove_adapter:
+            self.adapters.pop(name, None)
+        return None
+
 
 @contextlib.asynccontextmanager
 async def kept_copy(committed):
@@ -177,9 +227,11 @@ async def kept_copy(committed):
 class Engine(EngineActor):
     async def _start(self):
         self.core, self._timer = Core(), StallTimer()
-        self.manager = SimpleNamespace(samples={}, sessions={}, tokens=0, end=lambda *_: None)
+        self.manager = SimpleNamespace(
+            samples={}, sessions={}, tokens=0, end=lambda *_: None, text_digest=str
+        )
         self._followers = Followers(self.launch, self.id)
-        self.adapters = EngineAdapters(self.core, None, lambda _: None, self.id)
+        self.adapters = EngineAdapters(self.core, contextlib.nullcontext, lambda _: None, self.id)
         self.updater = EngineUpdater(self.core, self.core, self.core, self.adapters, kept_copy, self.id, 30)
         return EngineInfo(0, None, "node", "host", [None]), MODEL
 
@@ -247,6 +299,8 @@ class Fleet:
         self.launch, self.folder = Launch(config, "id", "cpu", 1, True), folder
         self.handles, self.records, self.weights = {}, {}, {0: ""}
         self.endpoints, self.writes_kept_copy = {}, True
+        self.dead = set()
+        """The users' processes that have died."""
         self._rng, self._syncs = random.Random(seed), itertools.count(1)
 
     def find(self, engine_id):
@@ -277,7 +331,35 @@ class Fleet:
         state.incarnation += 1
         adapters = await recover(state, self, 30)
         self.supervisor = supervisor.Supervisor(self.launch, state, store, self, adapters)
-        await self.supervisor.adopt()
+        adopted = self.supervisor.adopt()
+        self.coordinator = SyncCoordinator(self.supervisor, mock.Mock(), adopted)
+        await adopted
+
+    def keep_tending(self):
+        """Run the controller's round from now on."""
+
+        async def tend():
+            while True:
+                self.supervisor.top_up()
+                await self.coordinator.tend()
+                await asyncio.sleep(0.002)
+
+        self.supervisor.tasks.spawn(tend())
+
+    async def push_adapter(self, name, bridge="bridge"):
+        content = np.frombuffer(name.encode(), np.uint8)
+        request = AdapterRequest(name, f"{name}-{next(self._syncs)}", adapter_format.digest_of(content), True)
+        while (pushed := await self.coordinator.push_adapter(bridge, request, content)) is None:
+            pass
+        return pushed
+
+    async def sync_as(self, bridge, mode):
+        """A sync that waits for its turn, as `begin` does not."""
+        number = next(self._syncs)
+        request = SyncRequest(f"bridge-{number}", mode, True, False, [None], {}, number)
+        while await self.coordinator.begin(bridge, request) is None:
+            pass
+        return await self._push(self.coordinator._find(request.key), manifest(number))
 
     async def kill_controller(self):
         self.supervisor.tasks.cancel()
@@ -359,5 +441,11 @@ def play(script, folder, **settings):
         mock.patch.multiple(ray_internals, **records),
         mock.patch.object(supervisor, "PING_S", 0.002),
         mock.patch.object(supervisor, "_PINGS_A_SECOND", 1000),
+        mock.patch.multiple(state, _FIRST_BACK_OFF_S=0.002, _LONGEST_BACK_OFF_S=0.02),
+        mock.patch.multiple(kept_repair, _FIRST_RETRY_S=0.002, _LONGEST_RETRY_S=0.02, _POLL_S=0.001),
+        mock.patch.multiple(coordinator, _PIN_POLL_S=0.002, _WAKE_RETRY_S=0.002),
+        mock.patch.multiple(pins, _PATIENCE_S=0.1, _FIRST_INTERVAL_S=0.02),
+        mock.patch.object(liveness, "has_died", fleet.dead.__contains__),
+        mock.patch.object(ray, "put", lambda value: value),
     ):
         asyncio.run(main())

@@ -133,6 +133,27 @@ def test_adapters_never_outnumber_the_slots_and_each_request_gets_its_turn(seed)
         assert all(number - int(item) < 100 for item in waiting)
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_an_urgent_request_never_waits_behind_lower_priorities_and_the_others_get_their_turn(seed):
+    chance, queue, running, waiting = random.Random(seed), AdapterQueue(2), {}, {}
+
+    def admit(items):
+        running.update((item, waiting.pop(item)) for item in items)
+        for adapter, priority in waiting.values():
+            ahead = {other for other, theirs in [*running.values(), *waiting.values()] if theirs >= priority}
+            assert len(ahead - {adapter}) >= 2
+
+    for number in range(600):
+        waiting[item := f"{number:03}"] = adapter, priority = (
+            chance.choice("aaabbbcd"),
+            int(chance.random() < 0.1),
+        )
+        admit(queue.add(adapter, item, [item], priority))
+        while len(running) + len(waiting) > 12:
+            admit(queue.remove(running.pop(oldest := min(running))[0], oldest))
+        assert all(number - int(item) < 100 for item in waiting)
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_an_age_counts_the_pushes_of_the_base_and_of_that_adapter(seed):
     chance, ages, log = random.Random(seed), Ages(), []

@@ -6,7 +6,7 @@ import pytest
 
 from rollout.controller.kept_store import WeightStore
 from rollout.controller.state import FleetState
-from rollout.protocol.messages import Committed
+from rollout.protocol.messages import AdapterVersion, Committed
 from rollout.weights import kept_copy
 
 
@@ -41,10 +41,33 @@ def test_restarts_are_capped_for_an_hour():
     state = ready(target=1)
     for now in (10, 20):
         state.lose(*state.members.values(), "died")
-        assert state.fatal(now, 60) is None and state.launch(now)
+        assert state.fatal(now, 60) is None
+        state.restored(state.launch(now), True, now)
     state.lose(*state.members.values(), "out of memory")
     assert state.launch(30) is None and "out of memory" in state.fatal(30, 60)
     assert state.launch(3611) and state.restarts == 3
+
+
+@pytest.mark.parametrize("engines", [1, 8])
+def test_an_outage_spends_none_of_the_cap_and_the_fleet_is_soon_whole_after_it(engines):
+    state, tries = ready(engines, max_restarts=8), []
+    for now in range(3100):
+        for member in list(state.members.values()):
+            if now < 3000:
+                state.lose(member, "no such folder", now)
+            else:
+                state.restored(member, True, now)
+        tries += [now for _ in iter(lambda: state.launch(now), None)]  # noqa: B023
+        assert state.fatal(now, 60) is None
+    assert state.ready and tries[-1] <= 3032 and len(state.recent_restarts) == engines
+    assert sum(at < 40 for at in tries) <= engines + 4 and len(tries) < 105 + 2 * engines
+
+
+def test_a_removed_adapters_version_is_not_used_again():
+    state = ready()
+    state.commit_adapter(AdapterVersion("a", 1, "key", "digest", 0))
+    state.remove_adapter("a")
+    assert (state.version, state.adapters) == (1, {}) and "key" not in state.kept_parts
 
 
 def test_scaling_is_no_restart_and_sheds_what_does_not_serve():
@@ -89,7 +112,7 @@ def test_requests_do_not_wait_for_ever_on_replacements_that_fail_slowly():
     state.outage_timeout_s = 1800
     for now in (0, 1000):
         state.lose(*state.members.values(), "no node", now)
-        replacement = state.launch(now)
+        replacement = state.launch(now + 10)
     assert state.fatal(1799, 60) is None and "no node" in state.fatal(1801, 60)
     state.restored(replacement, True, 1900)
     assert state.fatal(1901, 60) is None

@@ -22,7 +22,7 @@ def start(tmp_path, each_writes, sees=(True,)):
     for sender, visible in enumerate(sees):
         paths = [f"{stem if visible else tmp_path / 'elsewhere'}.{part}.weights" for part in range(len(sees))]
         upload = None if sender else lambda *args: store.write("key", *args)  # only the first is on Ray
-        writers.append(KeptWriter(paths, sender, each_writes(sender), mailboxes, upload, 30))
+        writers.append(KeptWriter(paths, sender, each_writes(sender), mailboxes, upload, list, 30))
     return store, writers
 
 
@@ -54,5 +54,5 @@ def test_a_full_disk_is_a_warning_and_gets_its_room_back(tmp_path, monkeypatch, 
     monkeypatch.setattr(kept_copy.os, "pwrite", pwrite)
     store, (writer,) = start(tmp_path, writes)
     writer.wait()
-    assert "No space left" in writer.failure.cause and "only the engines hold this version" in caplog.text
+    assert "No space left" in writer.failure.cause and "Only the engines hold this version" in caplog.text
     assert store.read("key", 0, 0) == b""

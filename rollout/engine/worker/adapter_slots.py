@@ -105,6 +105,12 @@ class AdapterSlots:
                 del self._staged[earlier]
         adapter.version, self._held[adapter.name] = version, adapter
 
+    def remove(self, name: str) -> None:
+        """Its file is unmapped with the last reference to it. Its slot goes to the next adapter that needs one."""
+        self._held.pop(name, None)
+        self._staged = {key: each for key, each in self._staged.items() if each.name != name}
+        self._slots = [None if each is None or each.name == name else each for each in self._slots]
+
     def export(self, name: str) -> bytes:
         return bytes(self._held[name].data) if self._layers.is_first_rank else b""
 

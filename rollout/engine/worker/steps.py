@@ -26,7 +26,7 @@ from rollout.models.headers import read_tensors
 from rollout.models.layout import DRAFT_PREFIX
 from rollout.protocol.manifest import WeightManifest
 from rollout.weights import buffers
-from rollout.weights.receiver import load_kept, send_to_peer
+from rollout.weights.receiver import ShareWriter, load_kept, send_to_peer
 from rollout.weights.sharding import Corrupt, Sums
 from rollout.weights.tensors import NamedTensors
 from rollout.weights.transports.group import device_uuid
@@ -54,13 +54,18 @@ class WorkerSteps:
         self.receiver, self.placement = self.transfer_engine.receiver, self.transfer_engine.receiver.placement
         specs = self.placement.sharding.specs
         self._draft = frozenset(i for i, spec in enumerate(specs) if spec.name.startswith(DRAFT_PREFIX))
+        optional = [specs[index] for index in sorted(self.transfer_engine.optional)]
+        tensors = read_tensors(worker.vllm_config.model_config.model, optional) if optional else ()
+        self._original = {name: self.placement.cut(name, tensor) for name, tensor in tensors}
+        """The checkpoint's values of the tensors that a push may lack. Its folder may be gone when they are needed."""
         self._not_original = self.transfer_engine.optional.intersection(self.placement.via_host)
-        """The optional tensors for which the placement does not hold the checkpoint's values."""
+        """Those of them for which the placement may hold other values."""
         self._reading: Iterator[None] = iter(())
         self._updating = self._draft_pushed = self._draft_partly_loaded = False
         self._input_recorder = InputRecorder()
         self._drill: LoadDrill | WakeDrill | None = None
         self._reading_back: Future[Sums] | None = None
+        self._keeping: ShareWriter | None = None
         self.adapters = AdapterSlots(worker.model_runner) if worker.vllm_config.lora_config else None
         self._memory = Memory(worker, self.receiver, self.transfer_engine.reserve_space)
 
@@ -77,6 +82,7 @@ class WorkerSteps:
         if self.receiver.endpoint is not None and step not in (
             self.send_to_peer.__name__,
             self.read_back.__name__,
+            self.kept_writes.__name__,
         ):
             self.receiver.endpoint.fail(failure.cause, failure.phase)
         return {"error": [failure.cause, failure.phase, failure.peer]}
@@ -229,8 +235,9 @@ class WorkerSteps:
     # Sleep.
 
     def unread(self) -> bool:
-        """Whether no thread is reading the weights, for a read-back or for a peer."""
-        return all(each.done() for each in filter(None, [self._reading_back, *self.placement.peer_sends]))
+        """Whether no thread is reading the weights, for a read-back, a peer or the kept copy."""
+        self.stop_keeping()
+        return all(each.done() for each in filter(None, [self._reading_back, *self.placement.readers]))
 
     def free_memory(self) -> None:
         if self.adapters:
@@ -239,6 +246,20 @@ class WorkerSteps:
 
     def take_memory(self, everything: bool) -> None:
         self._memory.take(everything)
+
+    # Writing the kept copy.
+
+    def begin_keeping(self, paths: list[str], timeout_s: float) -> None:
+        self.stop_keeping()
+        self._keeping = ShareWriter(self.placement, paths[self.worker.rank], timeout_s)
+
+    def kept_writes(self) -> list[tuple[int, bytes]] | None:
+        return None if self._keeping is None else self._keeping.take()
+
+    def stop_keeping(self) -> None:
+        if self._keeping is not None:
+            self._keeping.stop()
+        self._keeping = None
 
     # A restore.
 
@@ -277,9 +298,8 @@ class WorkerSteps:
     def complete(self, version: int) -> None:
         """Finish the update of a model whose placement holds a whole push."""
         placement, optional = self.placement, self.transfer_engine.optional
-        if stale := sorted(self._not_original - placement.pushed):
-            specs = [placement.sharding.specs[index] for index in stale]
-            placement.write_tensors(read_tensors(self.worker.vllm_config.model_config.model, specs))
+        for index in self._not_original - placement.pushed:
+            placement.write_parts(index, self._original[placement.sharding.specs[index].name])
         self._not_original = optional & placement.pushed
         via_host = [index for index in placement.via_host if index in placement.pushed or index in optional]
         self._load_host_copy([index for index in via_host if index not in self._draft])

@@ -12,7 +12,7 @@ import sys
 from contextlib import closing
 
 import grpo_fsdp
-from learner import Learner, advantages_of, load_policy
+from learner import Learner, advantages_of, load_policy, take_groups
 from serving import make_parser, open_client
 from tasks import POLICY, TASKS
 
@@ -27,7 +27,7 @@ def train(args: argparse.Namespace, client: RolloutClient, learner: Learner) -> 
         itertools.cycle(task.prompts), sampling, max_staleness=1, batch_size=args.groups
     ) as stream:
         for step in range(1, args.steps + 1):
-            groups = list(itertools.islice(stream, args.groups))
+            groups = take_groups(stream, args.groups)
             client.sleep()
             rewards = [task.rewards(group) for group in groups]
             samples = [sample for group in groups for sample in group]

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import json
-import logging
 import os
 from pathlib import Path
 from typing import Any
@@ -14,7 +12,6 @@ import xxhash
 from rollout.config import ServiceConfig
 from rollout.errors import ConfigError, InputError
 
-log = logging.getLogger(__name__)
 _SMALL_FILES = ("*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken", "*.py")
 _FORMATS = {"model.safetensors": "*.safetensors", "pytorch_model.bin": "pytorch_model*.bin"}
 """The name of a checkpoint that is one file, and the pattern of every file in its format."""
@@ -94,7 +91,8 @@ def _download(model: str, revision: str | None, cache_dir: str | None, patterns:
 def weight_files(folder: Path) -> list[Path]:
     """The files that hold a checkpoint's weights. Engines load these too.
 
-    transformers leaves an earlier save's index or single file behind, and then reads the single file. So does this.
+    transformers leaves an earlier save's index or single file behind, and then reads the single file. That is the
+    later save only if the shards are gone.
     """
     for name, pattern in _FORMATS.items():
         files = [file for file in sorted(folder.glob(pattern)) if not file.name.startswith(_NOT_WEIGHTS)]
@@ -105,7 +103,10 @@ def weight_files(folder: Path) -> list[Path]:
         missing = [shard for shard in shards if not shard.is_file()]
         if single in files and single not in shards:
             if shards and not missing:
-                _warn_of_two_saves(single, index)
+                raise InputError(
+                    f"{folder} holds two saves, and transformers would read {single.name} even if it is the older: "
+                    f"delete that file, or {index.name}"
+                )
             # transformers has no use for MTP layers, so some checkpoints keep them in a file of their own.
             return [single, *(file for file in files if "mtp" in file.name)]
         if missing:
@@ -123,16 +124,6 @@ def _shards_in(index: Path) -> list[Path]:
         ]
     except (ValueError, KeyError, TypeError, AttributeError):
         raise InputError(f"{index} is not JSON with a weight_map") from None
-
-
-@functools.cache
-def _warn_of_two_saves(single: Path, index: Path) -> None:
-    log.warning(
-        "%s holds two saves. Reading %s, as transformers does: delete it to use the shards that %s names",
-        single.parent,
-        single.name,
-        index.name,
-    )
 
 
 def small_files(folder: Path) -> dict[str, bytes]:

@@ -65,9 +65,9 @@ def test_tensor_parallel_bf16_engines_take_fp32_masters(tmp_path):
 
 
 @pytest.mark.slow
-def test_engines_load_what_transformers_loads_from_a_folder_that_holds_two_saves(tmp_path):
+def test_engines_load_what_transformers_loads_from_a_folder_that_was_saved_into_twice(tmp_path):
+    tiny.make_model(9).save_pretrained(tmp_path, max_shard_size="150KB")
     folder = tiny.save_model(tmp_path)
-    tiny.make_model(9).save_pretrained(folder, max_shard_size="150KB")
     with Rig(folder, name="twice") as rig:
         rig.assert_serves(0)
         break_a_direct_push(rig, fresh_model())

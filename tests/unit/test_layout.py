@@ -151,14 +151,20 @@ def test_a_broken_index_is_named(tmp_path, index, cause):
         locate(checkpoint(tmp_path, [EMBEDDING], "model-00001-of-00002.safetensors"))
 
 
-@pytest.mark.parametrize("sizes", [("150KB", "1GB"), ("1GB", "150KB"), ("150KB", "300KB")])
-def test_a_folder_that_was_saved_into_twice_is_read_as_transformers_reads_it(tmp_path, sizes, caplog):
+@pytest.mark.parametrize("sizes", [("150KB", "1GB"), ("150KB", "300KB")])
+def test_a_folder_that_was_saved_into_twice_is_read_as_transformers_reads_it(tmp_path, sizes):
     for seed, size in enumerate(sizes):
         tiny.make_model(seed).save_pretrained(tmp_path, max_shard_size=size)
     expected = dict(AutoModelForCausalLM.from_pretrained(tmp_path).named_parameters())
     specs = read_layout(str(locate(str(tmp_path))), "float32").tensors
     torch.testing.assert_close(dict(read_tensors(str(tmp_path), specs)), expected, rtol=0, atol=0)
-    assert ("holds two saves" in caplog.text) == (sizes[0] == "1GB")
+
+
+def test_shards_that_were_saved_over_a_single_file_are_refused_since_transformers_reads_the_older(tmp_path):
+    for seed, size in enumerate(["1GB", "150KB"]):
+        tiny.make_model(seed).save_pretrained(tmp_path, max_shard_size=size)
+    with pytest.raises(InputError, match="holds two saves"):
+        locate(str(tmp_path))
 
 
 def test_a_single_file_is_read_with_its_mtp_layers_and_without_a_backup(tmp_path):

@@ -143,8 +143,8 @@ class SyncClient:
             return
         with contextlib.suppress(RolloutError):
             detached = self._coordinator.start(SyncCoordinator.detach, self._id)
-            answered = concurrent.futures.wait([detached], timeout=2).done
-            if answered and self._coordinator.result(detached, "detach"):
+            concurrent.futures.wait([detached], timeout=2)
+            if detached.done() and self._coordinator.result(detached, "detach"):
                 self._coordinator.call(SyncCoordinator.await_kept)
 
     def _prepare(self, weights: TrainerWeights, options: SyncConfig) -> None:

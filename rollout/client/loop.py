@@ -133,7 +133,7 @@ class ClientLoop:
                 else "the service has none; a bridge must push it first"
             )
         for request in requests:
-            if (name := request.sampling.adapter) in known:
+            if (name := request.sampling.adapter) is not None and name in known:
                 # So that a view from before its push is not taken for one from after its loss or removal.
                 request.min_version = max(request.min_version, known[name])
             elif name is not None:

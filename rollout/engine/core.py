@@ -95,7 +95,7 @@ class VllmCore:
             vision=None if isinstance(setup.vision, str) else setup.vision,
             why_no_images=setup.vision if isinstance(setup.vision, str) else "",
             rounded_hashes=rounded_hashes(str(folder)),
-            published_in_fp8=setup.layout.fp8 is not None and folder == folders.given,
+            published_in_fp8=setup.layout.fp8 is not None and not folders.quantized_here,
         )
 
     def connect(self, deliver: Deliver) -> None:

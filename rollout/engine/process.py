@@ -90,6 +90,8 @@ class Folders(NamedTuple):
     fingerprint: str
     """Of the config's `model`."""
     stand_in: bool = False
+    quantized_here: bool = False
+    """The config's `model` is not in FP8, and the engines are."""
 
 
 class _ModelHost(Protocol):
@@ -103,6 +105,7 @@ class _ModelHost(Protocol):
 def locate_models(launch: Launch, scratch: str) -> Folders:
     """A model that no engine takes is refused before its download."""
     config, fingerprint = launch.config, launch.fingerprint
+    quantized_here = False
     if fingerprint is not None and (replaced := not _still_holds(Path(config.model), fingerprint)):
         log.warning(
             "%s no longer holds the service's checkpoint, so the engine starts without it", config.model
@@ -112,13 +115,13 @@ def locate_models(launch: Launch, scratch: str) -> Folders:
         support.check_config_file(declared := checkpoint.read_config(config))
         policy, replaced = checkpoint.locate_policy(config), False
         fingerprint = checkpoint.fingerprint(policy)
-        if config.quantization == "fp8" and not Fp8.of_config(declared):
+        if quantized_here := config.quantization == "fp8" and not Fp8.of_config(declared):
             policy = fp8_copy.make(policy, Path(scratch, "fp8"), config.tensor_parallel)
     draft = None
     if (spec := config.speculative) is not None and spec.method != "ngram":
         cache = config.engine_args.get("download_dir")
         draft = checkpoint.locate(spec.model, cache_dir=cache) if spec.model else policy
-    return Folders(policy, draft, fingerprint, replaced)
+    return Folders(policy, draft, fingerprint, replaced, quantized_here)
 
 
 def _still_holds(folder: Path, fingerprint: str) -> bool:

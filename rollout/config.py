@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Mapping
+from itertools import pairwise
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import yaml
 from pydantic import BeforeValidator, Field, field_validator, model_validator
@@ -121,24 +123,68 @@ class SpeculativeConfig(StrictModel):
         ServiceConfig(model="./policy", speculative={"method": "ngram", "num_speculative_tokens": 4})
     """
 
-    method: Literal["ngram", "draft_model", "eagle", "eagle3", "mtp"]
+    unsupported: ClassVar[Mapping[str, str]] = {
+        "suffix_decoding_max_cached_requests": "set suffix_decoding_corpus_tokens, which may be 0",
+        "suffix_decoding_max_spec_factor": "vLLM ignores it, so leave it out",
+        "suffix_decoding_min_token_prob": "vLLM ignores it, so leave it out",
+    }
+
+    method: Literal["ngram", "suffix", "draft_model", "eagle", "eagle3", "mtp"]
     model: ShellPath | None = None
     """The draft model or EAGLE head: a hub id or a folder. MTP layers come from the policy's checkpoint."""
     num_speculative_tokens: int = Field(default=3, ge=1, le=32)
+    num_speculative_tokens_per_batch_size: list[tuple[int, int, int]] | None = None
+    """Ranges of `[first, last, count]`: a step of `first` to `last` requests drafts `count` tokens for each."""
     prompt_lookup_min: int = Field(default=2, ge=1)
     """For ngram, the shortest match."""
     prompt_lookup_max: int = Field(default=4, ge=1)
     """For ngram, the longest match."""
+    suffix_decoding_max_tree_depth: int = Field(default=24, ge=2, le=1024)
+    """For suffix, the longest match."""
+    suffix_decoding_corpus_tokens: int = Field(default=1 << 20, ge=0, lt=1 << 31)
+    """For suffix, how many tokens of finished responses an engine keeps to draft from."""
+
+    @field_validator("num_speculative_tokens_per_batch_size")
+    @classmethod
+    def _check_ranges(cls, given: list[tuple[int, int, int]] | None) -> list[tuple[int, int, int]] | None:
+        """vLLM's own rules, which it applies only once the model has loaded."""
+        if given is None:
+            return None
+        ranges = sorted(given)
+        if not ranges or ranges[0][0] != 1:
+            raise ValueError(
+                "the first range must start at a batch size of 1, as in [[1, 32, 3], [33, 64, 0]]"
+            )
+        for first, last, count in ranges:
+            if last < first:
+                raise ValueError(f"{[first, last, count]} ends before it starts: write [first, last, count]")
+            if count < 0:
+                raise ValueError(f"{[first, last, count]} has a negative count")
+        for earlier, later in pairwise(ranges):
+            if later[0] <= earlier[1]:
+                raise ValueError(f"{list(earlier)} and {list(later)} overlap: a range includes both its ends")
+        return ranges
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if (self.model is None) != (self.method in ("ngram", "mtp")):
+        if (self.model is None) != (self.method in ("ngram", "suffix", "mtp")):
             raise ValueError(
                 f"method {self.method!r} {'takes no' if self.model else 'needs a'} draft `model`"
             )
         if self.prompt_lookup_min > self.prompt_lookup_max:
             raise ValueError("prompt_lookup_min is above prompt_lookup_max")
+        for _, _, count in self.num_speculative_tokens_per_batch_size or ():
+            if count > self.num_speculative_tokens:  # vLLM would lower it, and say nothing
+                raise ValueError(
+                    f"num_speculative_tokens_per_batch_size has a count of {count}, above "
+                    f"num_speculative_tokens={self.num_speculative_tokens}: raise that to the largest count"
+                )
         return self
+
+    @property
+    def has_weights(self) -> bool:
+        """Whether the drafter is a model or a head. The others look their drafts up in earlier tokens."""
+        return self.method not in ("ngram", "suffix")
 
 
 class LoraConfig(StrictModel):
@@ -287,7 +333,7 @@ class ServiceConfig(StrictModel):
                 f"an engine's {self.ranks} rank(s), which is tensor_parallel times pipeline_parallel, "
                 f"cannot be spread evenly over nodes_per_engine={self.nodes_per_engine}"
             )
-        if self.speculative and self.speculative.method != "ngram" and self.pipeline_parallel > 1:
+        if self.speculative and self.speculative.has_weights and self.pipeline_parallel > 1:
             # The last stage's head has its own copy of the embeddings, which a sync does not bring.
             raise ValueError("a draft model or head cannot be synced with pipeline_parallel above 1")
         if self.colocate and self.trainer_gpus:

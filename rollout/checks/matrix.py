@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -96,15 +97,33 @@ def tight_config(
     changes["speculative"] = None
     if case.speculation:
         changes["speculative"] = config.speculative or {"method": "ngram", "prompt_lookup_min": 1}
+        if config.speculative and (ranges := config.speculative.num_speculative_tokens_per_batch_size):
+            changes["speculative"] = {
+                "num_speculative_tokens_per_batch_size": _fit_ranges(ranges, samples, crowd)
+            }
         if case.fault == "grammar-rollback":  # only this drafter can be made to propose EOS
             changes["speculative"] = {
                 "method": "ngram",
                 "model": None,
+                "num_speculative_tokens_per_batch_size": None,
                 "prompt_lookup_min": 1,
                 "prompt_lookup_max": 1,
             }
         changes["cpu_runner"] = "auto"
     return config.replace(**changes), crowd
+
+
+def _fit_ranges(ranges: list[tuple[int, int, int]], samples: int, crowd: int) -> list[tuple[int, int, int]]:
+    """The user's draft counts, moved to the batch sizes that the cases have.
+
+    A batch of `samples` gets the largest count, so that every case drafts. The cases with preemption start
+    with `crowd` requests, and pass through the smaller counts as their batch shrinks.
+    """
+    largest, *smaller = sorted({count for _, _, count in ranges}, reverse=True)
+    width = max((crowd - samples) // (len(smaller) + 1), 1)
+    starts = itertools.count(samples + 1, width)
+    later = [(first, first + width - 1, count) for first, count in zip(starts, smaller, strict=False)]
+    return [(1, samples, largest), *later]
 
 
 @dataclass

@@ -28,6 +28,11 @@ _COLOCATED_UTILIZATION = 0.6
 """The rest is for what a colocated trainer keeps on the GPU while the engines are awake."""
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 """Those that vLLM has slots for."""
+_DRAFTER_KEYS = {
+    "ngram": ("prompt_lookup_min", "prompt_lookup_max"),
+    "suffix": ("suffix_decoding_max_tree_depth", "suffix_decoding_corpus_tokens"),
+}
+"""The keys of `speculative` that only one method reads."""
 
 
 def _cpu_runner(config: ServiceConfig) -> Literal["torch", "triton"]:
@@ -180,5 +185,5 @@ def _measured_memory(launch: Launch) -> dict[str, Any]:
 def _speculative(config: ServiceConfig) -> dict[str, Any] | None:
     if (spec := config.speculative) is None:
         return None
-    unused = set() if spec.method == "ngram" else {"prompt_lookup_min", "prompt_lookup_max"}
+    unused = {key for method, keys in _DRAFTER_KEYS.items() if method != spec.method for key in keys}
     return spec.model_dump(exclude=unused, exclude_none=True)

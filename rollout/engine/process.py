@@ -115,7 +115,7 @@ def locate_models(launch: Launch, scratch: str) -> Folders:
         if config.quantization == "fp8" and not Fp8.of_config(declared):
             policy = fp8_copy.make(policy, Path(scratch, "fp8"), config.tensor_parallel)
     draft = None
-    if (spec := config.speculative) is not None and spec.method != "ngram":
+    if (spec := config.speculative) is not None and spec.has_weights:
         cache = config.engine_args.get("download_dir")
         draft = checkpoint.locate(spec.model, cache_dir=cache) if spec.model else policy
     return Folders(policy, draft, fingerprint, replaced)

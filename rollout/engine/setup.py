@@ -75,6 +75,13 @@ def configure(launch: Launch, folder: Path, draft_folder: Path | None = None) ->
     config = _build_for_gpu(args, everything) if launch.device == "cuda" else _build(args)
     if config.scheduler_config.async_scheduling != launch.async_scheduling:
         raise ConfigError("vLLM turned async scheduling off for this model or these engine_args")
+    spec = launch.config.speculative
+    by_batch_size = spec is not None and spec.num_speculative_tokens_per_batch_size is not None
+    if by_batch_size and not config.speculative_config.uses_dynamic_speculative_decoding():
+        raise ConfigError(
+            "vLLM turned speculative.num_speculative_tokens_per_batch_size off, as it does for a mixture of "
+            "experts under its own data parallelism: remove that from engine_env and engine_args, and use `engines`"
+        )
     # Several engine_args lead vLLM to set these up.
     if config.kv_transfer_config is not None:
         raise ConfigError("these engine_args keep KV outside the engine, where it would outlive a sync")

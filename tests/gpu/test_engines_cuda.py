@@ -48,6 +48,12 @@ def test_an_engine_shares_its_gpu_with_a_trainer_that_keeps_working(life, tmp_pa
     [
         {"head_dtype": "float32"},
         {"speculative": {"method": "ngram"}},
+        {
+            "speculative": {
+                "method": "suffix",
+                "num_speculative_tokens_per_batch_size": [[1, 2, 3], [3, 4, 0]],
+            }
+        },
         {"engines": 2},
         {"tensor_parallel": 2},
         {"engines": 2, "tensor_parallel": 2},

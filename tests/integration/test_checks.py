@@ -75,6 +75,16 @@ def test_verify_passes_a_sound_engine_and_says_what_it_left_out(config, tmp_path
     assert "sync + grammar + preemption" in (tmp_path / "v.html").read_text()
 
 
+@pytest.mark.slow
+def test_verify_meets_drafts_though_its_batches_are_in_a_range_without_any(config):
+    with open(config, "a") as file:
+        file.write("speculative:\n  method: suffix\n  suffix_decoding_max_tree_depth: 4\n")
+        file.write("  num_speculative_tokens_per_batch_size: [[1, 1, 2], [2, 64, 0]]\n")
+    code, report = run_json("verify", config, "--quick", "--samples", "2", "--max-tokens", "48")
+    assert [(row["verdict"], row["problems"]) for row in report["rows"]] == [("pass", [])] * 6, report["rows"]
+    assert code == 0
+
+
 @pytest.mark.parametrize(
     ("fault", "sign"),
     [

@@ -1,5 +1,8 @@
 """The guards under speculation, on vLLM's GPU model runner. Its interpreter is slow, so runs are short."""
 
+from itertools import pairwise
+from unittest import mock
+
 import pytest
 import torch
 
@@ -46,14 +49,17 @@ def speculative_config(method, folder):
     config = {"method": method, "num_speculative_tokens": DRAFTS}
     if method == "ngram":
         return config | {"prompt_lookup_min": 1, "prompt_lookup_max": 3}
+    if method == "suffix":
+        return config | {"suffix_decoding_max_tree_depth": 4}
     return config | {"model": (save_eagle_head if method == "eagle" else save_draft_model)(folder)}
 
 
 @pytest.fixture(scope="class")
 def engine(request, process, target, tmp_path_factory):
+    drafter = speculative_config(request.cls.method, tmp_path_factory.mktemp("drafter"))
     process.start(
         target,
-        speculative_config=speculative_config(request.cls.method, tmp_path_factory.mktemp("drafter")),
+        speculative_config=drafter | {"num_speculative_tokens_per_batch_size": request.cls.ranges},
         async_scheduling=request.cls.async_scheduling,
         num_gpu_blocks_override=KV_BLOCKS,
         max_model_len=64,
@@ -67,8 +73,25 @@ def add_all(rig):
     return rig.add(PROMPTS[:2], regex=REGEX, **GREEDY) + rig.add(PROMPTS[2:], **GREEDY)
 
 
+def drafts_by_step(rig, ids):
+    """Runs requests to their end. Returns, for each step, how many drafts each of its requests was given."""
+    scheduler, steps = rig.core.scheduler, []
+    schedule = scheduler.schedule
+
+    def watched(*args, **kwargs):
+        step = schedule(*args, **kwargs)
+        drafts = step.scheduled_spec_decode_tokens
+        steps.append({each: len(drafts.get(each, ())) for each in step.num_scheduled_tokens})
+        return step
+
+    with mock.patch.object(scheduler, "schedule", watched):
+        rig.run(ids)
+    return [step for step in steps if step]
+
+
 class Speculation:
     async_scheduling = True
+    ranges = None
 
     @pytest.fixture
     def rig(self, engine):
@@ -177,3 +200,62 @@ class TestEagleWithAsyncOff(Speculation):
 
     def test_drafts_that_outlive_a_preemption_are_removed(self, rig, plain):
         self.check_repair(rig, plain, "stale-drafts")
+
+
+class TestSuffix(Speculation):
+    method = "suffix"
+
+    def test_it_drafts_from_finished_responses_even_after_a_sync(self, rig):
+        def accepted():
+            with rig.counting() as growth:
+                (sample,) = rig.generate(prompts(1, seed=5), temperature=0, max_tokens=13)
+            assert sample.whole and first_misaligned(sample) is None
+            return growth["drafts_accepted"]
+
+        first = accepted()
+        rig.swap(clear_cache=True)
+        assert first < accepted() == 8  # all but the first token, and the last of each step
+
+    def test_drafts_from_an_earlier_response_leave_the_logprobs_right(self, rig):
+        options = {"temperature": 0.3, "top_k": 3}
+        rig.generate(prompts(1, seed=6), temperature=0, max_tokens=10)
+        with rig.counting() as growth:
+            samples = rig.generate(prompts(1, seed=6) * 3, max_tokens=10, **options)
+        assert 0 < growth["drafts_accepted"] < growth["drafts_proposed"]
+        assert [first_misaligned(sample, **options) for sample in samples] == [None] * 3
+
+
+class CountByBatchSize(Speculation):
+    ranges = [(1, 1, 2), (2, 2, 1), (3, 4, 0)]  # noqa: RUF012 - vLLM takes only a list
+
+    def test_the_count_follows_the_batch(self, rig):
+        """The first request has no grammar, since with async off vLLM drops the drafts that would break one."""
+        free, constrained = {"temperature": 0.3}, {"temperature": 0.3, "regex": REGEX}
+        short = prompts(3, length=4)
+        with rig.counting() as growth:
+            ids = rig.add(short[:1], max_tokens=27, **free)
+            rig.run(ids, until=2)
+            ids += rig.add(short[1:2], max_tokens=7, **constrained)
+            ids += rig.add(short[2:], max_tokens=3, **constrained)
+            steps = rig.apply(drafts_by_step, ids)
+        # A step verifies the drafts of the step before it.
+        counts = {(len(before), step[ids[0]]) for before, step in pairwise(steps) if ids[0] in step}
+        assert counts == {(1, 2), (2, 1), (3, 0)}
+        assert growth["repairs"] == growth["ledger_findings"] == 0
+        for sample, options in zip(rig.run(ids), (free, constrained, constrained), strict=True):
+            assert sample.whole and first_misaligned(sample, **options) is None
+
+
+class TestSuffixByBatchSize(CountByBatchSize):
+    method = "suffix"
+
+
+@pytest.mark.slow
+class TestEagleByBatchSize(CountByBatchSize):
+    method = "eagle"
+
+
+@pytest.mark.slow
+class TestDraftModelByBatchSizeWithAsyncOff(CountByBatchSize):
+    method = "draft_model"
+    async_scheduling = False

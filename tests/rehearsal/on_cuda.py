@@ -25,7 +25,7 @@ def configure(config, **switches):
     from rollout.engine import setup
 
     launch = Launch(config, "rehearsal", "cuda", 1, True, **switches)
-    draft = config.speculative and config.speculative.method != "ngram"
+    draft = config.speculative and config.speculative.has_weights
     with environment(engine_env(launch)):
         return setup.configure(
             launch, Path(config.model), Path(config.speculative.model or config.model) if draft else None
@@ -80,6 +80,26 @@ def _facts(config):
 def settings(config, **switches):
     """What an engine of this service would start with."""
     return _facts(configure(config, **switches).config)
+
+
+def speculation(config):
+    """vLLM's drafter, and for each draft count the largest batch that has a decode graph."""
+    from vllm.config.compilation import decode_cudagraph_capture_max_tokens, decode_cudagraph_capture_shapes
+
+    built = configure(config).config
+    spec, graphs = built.speculative_config, built.compilation_config
+    shapes = decode_cudagraph_capture_shapes(
+        graphs.decode_cudagraph_capture_request_sizes,
+        built.get_decode_cudagraph_query_lens(built.uniform_decode_query_len),
+        decode_cudagraph_capture_max_tokens(graphs),
+    )
+    return {
+        "method": spec.method,
+        "corpus_tokens": spec.suffix_decoding_corpus_tokens,
+        "async": built.scheduler_config.async_scheduling,
+        "graphs": graphs.cudagraph_mode.name,
+        "graph_requests": {length - 1: requests for requests, length in sorted(shapes)},
+    }
 
 
 def settings_of_vllm_serve(config):

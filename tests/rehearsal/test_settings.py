@@ -125,6 +125,43 @@ def test_graphs_cover_the_whole_batch_under_speculation(cuda, plain, sequences, 
 
 
 @pytest.mark.parametrize(
+    ("sequences", "ranges", "graph_requests"),
+    [
+        (None, None, {7: 1024}),
+        (None, [[1, 100, 7], [101, 600, 2], [601, 700, 0]], {7: 100, 2: 600, 0: 1024}),
+        (None, [[1, 8, 7], [300, 400, 1]], {7: 299, 1: 1024}),
+        # vLLM's own graphs reach a full batch here, but only because it has no drafts.
+        (256, [[1, 200, 7], [201, 256, 0]], {7: 200, 0: 256}),
+    ],
+)
+def test_suffix_has_graphs_for_every_count_and_batch_size(cuda, plain, sequences, ranges, graph_requests):
+    speculative = {
+        "method": "suffix",
+        "suffix_decoding_corpus_tokens": 4096,
+        "num_speculative_tokens": 7,
+        "num_speculative_tokens_per_batch_size": ranges,
+    }
+    config = plain.replace(speculative=speculative, engine_args={"max_num_seqs": sequences})
+    assert cuda(on_cuda.speculation, config) == {
+        "method": "suffix",
+        "corpus_tokens": 4096,
+        "async": True,
+        "graphs": "FULL_AND_PIECEWISE",
+        "graph_requests": graph_requests,
+    }
+
+
+def test_a_count_by_batch_size_that_vllm_turns_off_is_refused(cuda, tmp_path):
+    config = ServiceConfig(
+        model=FAMILIES["Qwen3-Next"].save(tmp_path, 0),
+        speculative={"method": "suffix", "num_speculative_tokens_per_batch_size": [[1, 8, 3], [9, 16, 0]]},
+        engine_env={"VLLM_DP_SIZE": 2},
+    )
+    with pytest.raises(ConfigError, match=r"turned speculative\.num_speculative_tokens_per_batch_size off"):
+        cuda(on_cuda.speculation, config)
+
+
+@pytest.mark.parametrize(
     ("given", "expected"),
     [
         ({"max_num_batched_tokens": 128}, {"tokens": 128, "sequences": 128}),

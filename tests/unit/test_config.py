@@ -236,3 +236,60 @@ def test_a_quantised_checkpoint_is_refused_by_its_config_alone(tmp_path, scheme,
 def test_a_head_is_refused_in_a_pipeline():
     with pytest.raises(ConfigError, match="cannot be synced with pipeline_parallel"):
         ServiceConfig(model="m", pipeline_parallel=2, speculative={"method": "mtp"})
+
+
+def test_suffix_needs_no_model_and_gets_only_its_own_keys():
+    speculative = {"method": "suffix", "suffix_decoding_corpus_tokens": 0}
+    config = ServiceConfig(model="m", pipeline_parallel=2, speculative=speculative)
+    assert vllm_args(launch(config, "cuda"))["speculative_config"] == speculative | {
+        "num_speculative_tokens": 3,
+        "suffix_decoding_max_tree_depth": 24,
+    }
+    other = vllm_args(launch(config.replace(speculative={"method": "ngram"}), "cuda"))["speculative_config"]
+    assert other.keys() == {"method", "num_speculative_tokens", "prompt_lookup_min", "prompt_lookup_max"}
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"model": "m"}, "takes no draft `model`"),
+        ({"suffix_decoding_max_tree_depth": 1}, "suffix_decoding_max_tree_depth"),
+        ({"suffix_decoding_corpus_tokens": 1 << 31}, "suffix_decoding_corpus_tokens"),
+        ({"suffix_decoding_max_cached_requests": 0}, "unsupported: set suffix_decoding_corpus_tokens"),
+        ({"suffix_decoding_min_token_prob": 0.1}, "unsupported: vLLM ignores it"),
+    ],
+)
+def test_bad_suffix_settings_are_refused(keys, message):
+    with pytest.raises(ConfigError, match=message):
+        ServiceConfig(model="m", speculative={"method": "suffix"} | keys)
+
+
+def test_draft_counts_may_be_unordered_and_have_gaps_as_in_vllm(tmp_path):
+    key = "num_speculative_tokens_per_batch_size"
+    (tmp_path / "c.yaml").write_text(
+        f"model: m\nspeculative:\n  method: mtp\n  {key}: [[65, 99, 0], [1, 8, 3]]"
+    )
+    config = ServiceConfig.load(tmp_path / "c.yaml").replace(engines=2)
+    assert vllm_args(launch(config, "cuda"))["speculative_config"][key] == [(1, 8, 3), (65, 99, 0)]
+
+
+@pytest.mark.parametrize(
+    ("ranges", "message"),
+    [
+        ([], "must start at a batch size of 1"),
+        ([[0, 8, 3]], "must start at a batch size of 1"),
+        ([[2, 8, 3]], "must start at a batch size of 1"),
+        ([[1, 8, 3], [16, 9, 1]], "ends before it starts"),
+        ([[1, 8, 3], [8, 16, 1]], "overlap"),
+        ([[1, 8, -1]], "negative count"),
+        ([[1, 8, 4]], "count of 4, above num_speculative_tokens=3"),
+        ([[1, 8]], "required"),
+        ([[1, 8, 1.5]], "valid integer"),
+        ([1, 8, 3], "valid tuple"),
+    ],
+)
+def test_bad_draft_counts_are_refused(ranges, message):
+    with pytest.raises(ConfigError, match=f"num_speculative_tokens_per_batch_size.*{message}"):
+        ServiceConfig(
+            model="m", speculative={"method": "ngram", "num_speculative_tokens_per_batch_size": ranges}
+        )

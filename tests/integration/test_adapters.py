@@ -12,7 +12,6 @@ from pathlib import Path
 
 import openai
 import peft
-import psutil
 import pytest
 import ray
 import torch
@@ -472,10 +471,8 @@ def test_an_urgent_sample_takes_a_slot_from_long_ones_of_a_lower_priority(small_
 
 def test_a_removed_adapter_is_freed_everywhere_and_its_samples_say_so(small_team):
     def mapped():
-        cores = [psutil.Process(engine.core_pid) for engine in client.status().engines]
-        return sum(
-            area.path.endswith("(deleted)") for core in cores for area in core.memory_maps(grouped=False)
-        )
+        maps = [Path(f"/proc/{engine.core_pid}/maps").read_text() for engine in client.status().engines]
+        return sum(text.count("(deleted)") for text in maps)
 
     rig, client = small_team, small_team.client
     rig.push("a")

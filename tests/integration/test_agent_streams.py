@@ -281,8 +281,8 @@ def test_trl_calls_tools_between_the_services_turns(rig, tmp_path, tools):
         assert f"<tool_response>\n{completion[1]['content']}\n</tool_response>" in whole.text
         assert len(whole.turns) == 3 and len(whole.token_ids) == 170
     rig.assert_sound(trainer.last_trajectories)
-    if config.top_k:  # the bias moves only tags, and the regex leaves them one other spelling
-        assert trainer.state.log_history[0]["sampling/sampling_logp_difference/mean"] < 0.1
+    if config.top_k:  # the bias on tags leaves about 0.1, and a softmax over all ids would give several nats
+        assert trainer.state.log_history[0]["sampling/sampling_logp_difference/mean"] < 0.5
     assert 2 <= trainer.state.log_history[0]["tools/call_frequency"] <= 3  # a cut-off third call may parse
 
 

@@ -254,7 +254,7 @@ def test_audit_loads_the_published_folder_and_tells_its_weights_from_others(publ
 
 
 def test_the_manual_lists_exactly_these_families():
-    page = (Path(__file__).parents[2] / "docs/models.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/models.md").read_text().split("\n## ")[1]
     rows = re.findall(r"^\| ([^|]+) \| `(\w+)` \|", page, re.MULTILINE)
     assert dict(rows) == {name: family.architecture for name, family in FAMILIES.items()}
 

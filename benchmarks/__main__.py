@@ -32,6 +32,8 @@ from benchmarks import (
     throughput,
 )
 from benchmarks.common import targets
+from benchmarks.fleet import h100s
+from benchmarks.fleet import real as real_fleet
 from benchmarks.wire import syncs as wire
 from rollout import RolloutError, ServiceConfig, cluster
 from tests.tiny import save_model
@@ -69,6 +71,8 @@ def suite(
         "shards": shards.run,
         "plans": plans.run,
         "wire": lambda: wire.run(rates),
+        "whole_run": lambda: real_fleet.run(small.replace(dtype="bfloat16"), min(rounds, 2)),
+        "whole_run_h100s": lambda: h100s.run(min(rounds, 3)),
         "long_tail": lambda: long_tail.run(given or pair, rounds, 256 if given else 24),
         "filtering": lambda: filtering.run(toy.replace(engine_args={"max_num_seqs": 32}), rounds),
         "synthetic_fleet": with_many_cpus,

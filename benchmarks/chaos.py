@@ -1,11 +1,14 @@
 """Sample under continuous syncs while processes are killed or frozen, files are lost and bad requests arrive.
 
+Samples and agents need more than the KV cache, so runs also wait for room and give it up.
+
 Run: python -m benchmarks.chaos
 """
 
 from __future__ import annotations
 
 import argparse
+import asyncio
 import contextlib
 import functools
 import itertools
@@ -16,6 +19,7 @@ import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import psutil
@@ -23,7 +27,7 @@ import torch
 
 from benchmarks.common import random_prompts, until
 from benchmarks.faults import FAULTS, MEMORY_ROOM, THRESHOLD_VARIABLE, Faults
-from rollout import RolloutClient, RolloutService, Sampling, ServiceConfig, SyncError
+from rollout import RolloutClient, RolloutService, Sampling, ServiceConfig, SyncError, Trajectory
 from rollout.alignment import audit
 from rollout.cluster import family, is_running
 from rollout.common.env import environment
@@ -31,7 +35,7 @@ from rollout.weights import kept_writer
 from tests import tiny, trainer_process
 from trainer_bridge import TrainerBridge
 
-_GROUP = 4
+_GROUP, _TURNS = 4, 4
 _STALL_S = 3.0
 """A tiny model's kept copy is written at once, so a fault that is to land in the write stretches it."""
 _SETTINGS: list[dict[str, Any]] = [{}, {"top_p": 0.9}, {"regex": "[a-z ]{30,60}"}, {"stop": ["ee", "t "]}]
@@ -92,8 +96,16 @@ class Trainer:
                     self._weights[news[0]] = functools.partial(tiny.make_model, news[1])
 
 
+async def play(episode: Any, _: Any) -> None:
+    for _ in range(_TURNS - 1):
+        await episode.agenerate()
+        await asyncio.sleep(0.1)
+        episode.observe(*random_prompts(1, 20))
+    await episode.agenerate()
+
+
 class Chaos:
-    """Sends waves of samples, and injects one fault into each."""
+    """Sends waves of samples, with a fifth as many agents, and injects one fault into each."""
 
     def __init__(self, client: RolloutClient, weights: dict[int, Any], seed: int) -> None:
         self.client, self.weights, self._rng = client, weights, random.Random(seed)
@@ -104,6 +116,8 @@ class Chaos:
         client, first, order = self.client, self.client.version, self._rng.sample(faults, len(faults))
         samplings = [Sampling(n=_GROUP, max_tokens=64, seed=1, **settings) for settings in _SETTINGS]
         groups, trajectories, asked = -(-samples // (len(order) * _GROUP)), [], 0
+        runs: list[tuple[int, Trajectory]] = []
+        agents, tasks = ThreadPoolExecutor(1), max(groups // 5, 1)
         self._trainer.start()
         try:
             for wave, fault in enumerate(order):
@@ -113,39 +127,60 @@ class Chaos:
                 job = client.submit(
                     random_prompts(groups, 12, wave), [samplings[i % 4] for i in range(groups)]
                 )
+                played = agents.submit(self._play, tasks)
                 tokens = self._rng.uniform(2, 12) * len(job)
                 self._wait(lambda job=job, tokens=tokens: job.num_tokens > tokens or job.done())
                 print(f"wave {wave}: {fault}", file=sys.stderr)
                 self.faults.inject(fault)
                 self._wait(job.done)
+                self._wait(played.done)
+                runs += [(wave, run) for run in played.result()]
                 asked += len(job)
                 trajectories += [(wave, sample) for sample in job.result()]
         finally:
             self._trainer.stop()
+            agents.shutdown(wait=False)
         TrainerBridge(client, {}).close()  # ends a push that the last trainer may have left half done
         done = [sample for _, sample in trajectories]
-        report = audit(done, self.weights, tokenizer=tiny.make_tokenizer())
+        episodes = [run for _, run in runs]
+        report = audit(done + episodes, self.weights, tokenizer=tiny.make_tokenizer())
         result = {
             "asked": asked,
             "returned": len(done),
             "distinct": len({(wave, t.prompt_index, t.sample_index) for wave, t in trajectories}),
+            "agents_asked": len(order) * tasks * _GROUP,
+            "agents_whole": len(
+                {
+                    (wave, t.prompt_index, t.sample_index)
+                    for wave, t in runs
+                    if len(t.turns) == _TURNS and not t.error
+                }
+            ),
             "finish_reasons": Counter(t.finish_reason for t in done),
-            "errors": Counter(t.error for t in done if t.error),
+            "errors": Counter(t.error for t in done + episodes if t.error),
             "faults": Counter(order),
             "complaints": self.faults.complaints,
             "syncs": client.version - first,
             "failed_syncs": self._trainer.errors,
             "carried_on_in_mid_request": sum(any(r.cause == "failover" for r in t.resumes) for t in done),
             "crossed_a_sync": sum(len(set(t.versions)) > 1 for t in done),
-            "tokens": sum(len(t.token_ids) for t in done),
+            "tokens": sum(sum(t.loss_mask) for t in done + episodes),
             "audit": report.summary(),
         }
         whole = asked == len(done) == result["distinct"] and set(result["finish_reasons"]) <= {
             "stop",
             "length",
         }
+        whole &= result["agents_asked"] == len(runs) == result["agents_whole"]
         proven = report.ok and report.checked_tokens == result["tokens"]
         return result | {"ok": whole and proven and not self.faults.complaints}
+
+    def _play(self, tasks: int) -> list[Trajectory]:
+        sampling = Sampling(n=_GROUP, max_tokens=8, ignore_eos=True)
+        with self.client.stream(
+            random_prompts(tasks, 16), sampling, max_staleness=None, agent=play
+        ) as stream:
+            return [run for group in stream for run in group]
 
     def _serving(self) -> bool:
         return any(engine.state == "serving" for engine in self.client.status().engines)
@@ -171,7 +206,7 @@ def run(samples: int, kills: int, seed: int) -> dict[str, Any]:
             max_model_len=128,
             sync={"bucket_mb": 0.04, "timeout_s": 20},
             recovery={"stall_timeout_s": 20, "max_restarts": 4 * kills},
-            engine_args={"max_num_seqs": 48},
+            engine_args={"max_num_seqs": 48, "block_size": 16, "num_gpu_blocks_override": 129},
         )
         with RolloutService.start(config) as service:
             chaos = Chaos(service.client(), {0: folder}, seed)

@@ -54,7 +54,7 @@ def judged(figures: dict[str, Any], **target: float) -> dict[str, Any]:
 def targets(result: Any, path: str) -> Iterator[str]:
     """A line for each figure that has a target."""
     if isinstance(result, dict) and "met" in result:
-        goal = next(
+        goal = ", ".join(
             f"{key.replace('_', ' ')} {result[key]:g}" for key in ("at_least", "at_most") if key in result
         )
         yield f"{'met   ' if result['met'] else 'MISSED'} {path}: {result['median']:g} ({goal})"

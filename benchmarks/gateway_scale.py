@@ -24,6 +24,7 @@ from rollout.client.client import service_info
 from rollout.engine.actor import EngineActor
 from rollout.engine.sessions import POLL_S
 from rollout.models import checkpoint
+from rollout.protocol.kv_room import Demands
 from rollout.protocol.outputs import OutputBatch
 from tests.agents import make_agent_tokenizer, save_agent_model
 
@@ -53,7 +54,7 @@ class ChatEngine(SyntheticEngine):
     async def _release(self) -> None:
         self._held = False
 
-    async def poll(self, name: str, interval_s: float, low: int) -> OutputBatch:
+    async def poll(self, name: str, interval_s: float, low: int, demands: Demands) -> OutputBatch:
         """It makes tokens only when polled, and an agent's next turn would otherwise wait out an empty poll."""
         session, deadline = self.manager.session(name), time.monotonic() + POLL_S
         while not session._ready.is_set() and time.monotonic() < deadline:
@@ -61,7 +62,7 @@ class ChatEngine(SyntheticEngine):
             if not self._held:
                 self.core.catch_up()
         session.wake()
-        return await EngineActor.poll(self, name, 0, low)
+        return await EngineActor.poll(self, name, 0, low, demands)
 
 
 def _at_once(client: RolloutClient, gateway: Any, load: Any, turns: int = 3) -> dict[str, float]:

@@ -14,7 +14,7 @@ import ray
 from benchmarks.common import interleave, random_prompts, ratio, spread, trainer_model
 from rollout import RolloutClient, RolloutService, Sampling, ServiceConfig
 from rollout.client.client import service_info
-from rollout.client.load_balancing import Loads
+from rollout.client.load_balancing import RunScheduler
 from rollout.engine.actor import EngineActor
 from trainer_bridge import TrainerBridge
 
@@ -46,10 +46,10 @@ class _Bench:
         """As `keep`, but the samples are dealt to the engines in turn, up front."""
         turns = itertools.count()
 
-        def deal(size: int, loads: Loads, *_: Any) -> tuple[str, int] | None:
-            return (sorted(loads.of)[next(turns) % len(loads.of)], size) if loads.of else None
+        def deal(_: RunScheduler, claim: Any, left: int, fleet: Any, since: float) -> Any:
+            return fleet.rooms[sorted(fleet.rooms)[next(turns) % len(fleet.rooms)]]
 
-        with mock.patch("rollout.client.load_balancing.route", deal):
+        with mock.patch.object(RunScheduler, "_choose", deal):
             self.keep(work)
 
     def timed(self, rival: Callable[[Work], None]) -> Callable[[], dict[str, float]]:

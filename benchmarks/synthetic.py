@@ -39,6 +39,22 @@ def _request_cost(client: RolloutClient, count: int = 8192) -> float:
     return (time.process_time() - began) / count * 1e6
 
 
+def _turn_cost(client: RolloutClient, agents: int = 1024, turns: int = 4) -> float:
+    """The same for each turn of an agent."""
+
+    async def agent(episode: Any, _: Any) -> None:
+        for _ in range(turns):
+            await episode.agenerate()
+            episode.observe([5, 6, 7])
+
+    prompts, began = random_prompts(agents, 32), time.process_time()
+    sampling, limits = Sampling(max_tokens=1), {"max_staleness": None, "max_in_flight": agents}
+    with client.stream(prompts, sampling, agent=agent, **limits) as stream:
+        if error := next((group.error for group in stream if group.error), None):
+            raise RuntimeError(error)
+    return (time.process_time() - began) / (agents * turns) * 1e6
+
+
 def _sync_cost(client: RolloutClient, syncs: int = 10) -> float:
     """Milliseconds for the control steps of a staged sync, with nothing on the wire."""
     coordinator, endpoints, times = service_info(client).controller.coordinator, dict[str, str](), []
@@ -191,14 +207,14 @@ def run(model: str, rounds: int, most: int = 64) -> dict[str, Any]:
     with start(2) as few:
         small = few.client()
         result["growth"] = _growth(small, rounds)
-        with start(most // 2) as many:
+        with start(most) as many:
             large = many.client()
             for name, unit, cost, turns, at_most in (
                 ("request_cpu", "us", _request_cost, 3 * rounds, 1.1),
-                ("sync_control", "ms", _sync_cost, rounds, most / 4),
+                ("turn_cpu", "us", _turn_cost, rounds, 1.1),
+                ("sync_control", "ms", _sync_cost, rounds, most / 2),
             ):
-                runs = interleave({"2": partial(cost, small), str(most // 2): partial(cost, large)}, turns)
+                runs = interleave({"2": partial(cost, small), str(most): partial(cost, large)}, turns)
                 result[f"{name}_{unit}"] = {size: spread(values) for size, values in runs.items()}
-                result[f"{name}_ratio"] = ratio(runs[str(most // 2)], runs["2"], at_most=at_most)
-    with start(most) as fleet:
-        return result | {"intake": _intake(fleet.client(), most, rounds)}
+                result[f"{name}_ratio"] = ratio(runs[str(most)], runs["2"], at_most=at_most)
+            return result | {"intake": _intake(large, most, rounds)}

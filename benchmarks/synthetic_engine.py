@@ -11,6 +11,7 @@ from rollout.engine.actor import EngineActor
 from rollout.models import checkpoint
 from rollout.models.layout import Layout
 from rollout.protocol.columns import TokenColumns
+from rollout.protocol.kv_room import Demands, KvCache
 from rollout.protocol.messages import Digests, EngineRequest, ModelInfo
 from rollout.protocol.outputs import OutputBatch
 from scheduler_ext.ledger.steps import hash_output
@@ -78,8 +79,12 @@ class _Core:
             self._left[name][1].append(self._version)
             self._end(name, 1, "aborted")
 
+    async def kv_cache(self) -> KvCache:
+        """That of an 8B model on two H100s."""
+        return KvCache(750_000 // 16, 1 / 16, 1)
+
     async def stats(self) -> dict[str, int]:
-        return {"steps": self._steps, "recomputed_tokens": 0, "recomputing": 0}
+        return {"steps": self._steps, "cleared_tokens": 0, "recomputing": 0}
 
     async def set_version(self, version: int) -> None:
         self._version = version
@@ -93,7 +98,7 @@ class _Core:
     async def _nothing(self, *_: Any) -> None:
         """There is no model to pause and there are no weights to load."""
 
-    pause = resume = join = stage = load = leave = begin_read_back = _nothing
+    pause = resume = join = stage = load = leave = release = begin_read_back = _nothing
 
 
 class SyntheticEngine(EngineActor):
@@ -101,8 +106,8 @@ class SyntheticEngine(EngineActor):
         core = _Core(self.launch.config.model)
         return core, core
 
-    async def poll(self, name: str, interval_s: float, low: int) -> OutputBatch:
+    async def poll(self, name: str, interval_s: float, low: int, demands: Demands) -> OutputBatch:
         session = self.manager.session(name)
         await asyncio.sleep(max(session._last_batch_at + interval_s - time.monotonic(), BATCH / OFFERED_RATE))
         self.core.catch_up()
-        return await super().poll(name, 0, low)
+        return await super().poll(name, 0, low, demands)

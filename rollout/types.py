@@ -40,6 +40,13 @@ class Resume(NamedTuple):
     recomputed: bool
 
 
+class KeptKv(NamedTuple):
+    """The turn that begins at token `index` took its first `positions` from its run's KV of before a sync."""
+
+    index: int  # type: ignore[assignment]
+    positions: int
+
+
 class Turn(NamedTuple):
     """In an episode, `token_ids[start:end]` came from one `generate` call, with this sampling."""
 
@@ -165,6 +172,8 @@ class Trajectory:
     """The engine's scheme, such as `fp8-128x128`, by which the checker quantises its reference."""
     images: list[Image] = field(default_factory=list)
     """Those of its prompt and of its observations, in order."""
+    kept_kv: list[KeptKv] = field(default_factory=list)
+    """Which the checker needs to replay an agent's `stale_kv`."""
 
     def __post_init__(self) -> None:
         if not self.loss_mask:
@@ -212,6 +221,8 @@ class EngineStatus:
     kv_usage: float = 0.0
     counters: Mapping[str, int] = field(default_factory=dict)
     """Totals since the engine started: tokens, preemptions, drafts, repairs and so on."""
+    kv_claimed: float = 0.0
+    """The share of its KV cache that all clients' runs are expected to need."""
 
     @property
     def draft_acceptance(self) -> float | None:

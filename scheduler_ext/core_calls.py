@@ -30,6 +30,16 @@ def rollout_stats(core: Any) -> dict[str, float]:
     return core.scheduler.rollout_stats()
 
 
+def rollout_kv_cache(core: Any) -> tuple[int, float, int, list[tuple[int, float]], bool]:
+    """The cache's blocks, what `runs.describe_cache` says of them, and whether it keeps prefixes."""
+    return core.scheduler.kv_cache_shape
+
+
+def rollout_release(core: Any, keys: list[str]) -> None:
+    """Has these runs' KV evicted before that of any other run."""
+    core.scheduler.runs.release(keys)
+
+
 def rollout_switch_adapter(
     core: Any, name: str, key: str, version: int, digest: str, clear_cache: bool
 ) -> tuple[float, int] | str:
@@ -95,7 +105,7 @@ def install() -> None:
 
     drills = rollout_arm, rollout_victims, rollout_preempt
     adapters = rollout_switch_adapter, rollout_remove_adapter, rollout_adapter_recomputing
-    for call in (rollout_finish, rollout_stats, *adapters, *drills):
+    for call in (rollout_finish, rollout_stats, rollout_kv_cache, rollout_release, *adapters, *drills):
         setattr(EngineCore, call.__name__, call)
     stock_set_version = patches.SET_VERSION.stock()
     stock_send_final = patches.SEND_FINAL.stock()

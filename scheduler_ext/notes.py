@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from scheduler_ext.ledger.steps import LedgerStep
-from scheduler_ext.protocol import LOGPROBS, RESUME, STALE_KV, Cause
+from scheduler_ext.protocol import KEPT_KV, LOGPROBS, RESUME, STALE_KV, Cause
 
 NONFINITE_LOGITS = (
     "the model's logits are NaN or infinite: its activations overflowed, as they do once training diverges "
@@ -24,6 +24,7 @@ class _Pending:
 
     resumes: list[tuple[int, Cause, bool]] = field(default_factory=list)
     stale_steps: range = range(0)
+    kept_kv: int = 0
 
 
 class Notes:
@@ -44,9 +45,12 @@ class Notes:
             stale = pending.stale_steps
             pending.stale_steps = range(stale.start, min(stale.stop, next_step))
 
-    def kept_old_kv(self, request_id: str, next_step: int) -> None:
-        if request_id not in self._told_stale:
-            self.pending.setdefault(request_id, _Pending()).stale_steps = range(next_step, sys.maxsize)
+    def kept_old_kv(self, request_id: str, next_step: int, from_earlier_turns: int = 0) -> None:
+        if request_id in self._told_stale:
+            return
+        pending = self.pending.setdefault(request_id, _Pending())
+        if pending.stale_steps.stop != sys.maxsize:  # or else an earlier step has old KV already
+            pending.stale_steps, pending.kept_kv = range(next_step, sys.maxsize), from_earlier_turns
 
     def take(self, request_id: str, step: int) -> dict[str, Any]:
         """The notes for tokens that `step` produced."""
@@ -57,7 +61,7 @@ class Notes:
             paused = any(cause == "pause" for _, cause, _ in due)
             notes[RESUME] = ["pause" if paused else "preemption", any(again for _, _, again in due)]
         if step in pending.stale_steps:
-            notes[STALE_KV] = True
+            notes |= {STALE_KV: True} | ({KEPT_KV: pending.kept_kv} if pending.kept_kv else {})
             self._told_stale.add(request_id)
         if step >= pending.stale_steps.start:
             pending.stale_steps = range(0)

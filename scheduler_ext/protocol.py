@@ -4,6 +4,7 @@ Notes ride in `EngineCoreOutput.kv_transfer_params`, so they arrive in order wit
 
     {"resume": ["pause", True]}     first tokens after a pause or a preemption; True if KV was recomputed
     {"stale_kv": True}              first tokens that attended to KV from older weights
+    {"kept_kv": 6016}               with that, on a run's first tokens: the positions that have its earlier turns' KV
     {"adapter": [3, "c0ffee"]}      first tokens under a version of the request's adapter, with its digest
     {"receipt": {"tokens": b"...", "error": None, "index": None, "versions": [[0, 3]]}}     on every final output
     {"logprobs": [-0.7]}            with `FLAT_LOGPROBS` and no recorded inputs, on every output that has tokens
@@ -18,10 +19,11 @@ from __future__ import annotations
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Literal, TypedDict
+from typing import Literal, NamedTuple, TypedDict
 
 RESUME = "resume"
 STALE_KV = "stale_kv"
+KEPT_KV = "kept_kv"
 RECEIPT = "receipt"
 ADAPTER = "adapter"
 LOGPROBS = "logprobs"
@@ -42,6 +44,13 @@ whether to send `KEPT`."""
 RESUMED_TOKENS = "resumed_tokens"
 """Key of `SamplingParams.extra_args`: how many of the prompt's last tokens were sampled, as grammar and penalties
 must know."""
+
+RUN = "run"
+"""Key of `SamplingParams.extra_args`, for a turn of an agent's run. Its value is a `RunTurn`."""
+
+COMPUTED = "computed"
+"""Key of `SamplingParams.extra_args`: how many of the prompt's tokens had their KV computed before, and whether that
+was on an engine that has failed them. It serves only the counts of recomputed tokens."""
 
 DRILLS = "rollout_drills"
 """Key of vLLM's `additional_config`. Unless it is True, the fault code is not even loaded."""
@@ -69,6 +78,14 @@ NO_VERSION = -2
 """What a worker's `InputRecorder` says while its weights are not whole. No token can rightly be stamped with this."""
 
 Cause = Literal["pause", "preemption"]
+
+
+class RunTurn(NamedTuple):
+    """Names a request as the turn `number` of the run `key`. Its prompt extends the turn that it `follows`, or 0."""
+
+    key: str
+    number: int
+    follows: int
 
 
 class Receipt(TypedDict):

@@ -21,7 +21,7 @@ from vllm.v1.engine import EngineCoreOutput, EngineCoreOutputs, FinishReason
 from vllm.v1.request import Request, RequestStatus
 
 from scheduler_ext import core_calls, notes, preemption
-from scheduler_ext.caches import CacheSalt, SharedPixels
+from scheduler_ext.caches import CacheSalt, SharedPixels, has_stale_kv
 from scheduler_ext.expert_table import RoutingTable
 from scheduler_ext.grammar import schemas
 from scheduler_ext.grammar.guards import GrammarGuards
@@ -31,7 +31,9 @@ from scheduler_ext.ledger.frames import Frames
 from scheduler_ext.ledger.steps import Inputs, Ledger, LedgerFinding, LedgerStep
 from scheduler_ext.notes import Notes
 from scheduler_ext.preemption import Recomputation, cached_tokens
+from scheduler_ext.prefills import Loss, Prefills
 from scheduler_ext.protocol import (
+    COMPUTED,
     CONSTRAINT_BUDGET,
     DRILLS,
     FLAT_LOGPROBS,
@@ -43,6 +45,7 @@ from scheduler_ext.protocol import (
     Receipt,
     make_receipt,
 )
+from scheduler_ext.runs import RunCache, describe_cache
 from scheduler_ext.worker.experts import whole_context_group
 from scheduler_ext.worker.inputs import RecordedOutput
 
@@ -51,7 +54,7 @@ logger = init_logger("vllm.rollout")  # vLLM prints only what is logged under it
 
 @dataclass
 class Totals:
-    """The counters that `rollout_stats` reports."""
+    """The counters that `rollout_stats` reports, beside those of `Prefills`."""
 
     steps: int = 0
     preemptions: int = 0
@@ -61,8 +64,7 @@ class Totals:
     drafts_accepted: int = 0
     repairs: int = 0
     ledger_findings: int = 0
-    prefill_tokens: int = 0
-    recomputed_tokens: int = 0
+    cleared_tokens: int = 0
     nonfinite_logits: int = 0
     faults_fired: int = 0
 
@@ -134,7 +136,12 @@ class RolloutScheduler(Scheduler):
         self._routing: RoutingTable | None = None
         self._routed_group = whole_context_group(self.kv_cache_config)
         self._findings: dict[str, LedgerFinding] = {}
-        self._prefill_left: dict[str, int] = {}
+        self._prefills, groups = Prefills(), self.kv_cache_config.kv_cache_groups
+        self.runs = RunCache(self.kv_cache_manager.block_pool, groups)
+        # The whole cache, even under `KV_REQUESTS`, whose purpose is that clients overfill it.
+        blocks, shape = kv_cache_config.num_blocks - 1, describe_cache(groups, self.vllm_config)
+        self.kv_cache_shape = blocks, *shape, bool(cache.enable_prefix_caching)
+        self._clearing = False
         self._ended: dict[str, Request] = {}  # since the last step, and still owed a receipt
         self._priorities = Counter[int]()
         core_calls.install()
@@ -145,19 +152,27 @@ class RolloutScheduler(Scheduler):
     def rollout_stats(self) -> dict[str, float]:
         running, waiting = self.get_request_counts()
         gauges = {"running": running, "waiting": waiting, "kv_usage": float(self.get_kv_cache_usage())}
-        return gauges | {"recomputing": len(self._recomputation.pending)} | asdict(self.totals)
+        gauges["recomputing"] = len(self._recomputation.pending)
+        return gauges | asdict(self.totals) | self._prefills.counts
 
     def weights_changed(self) -> None:
         if self._frames.in_flight:
             raise RuntimeError("the weight version cannot change while tokens are in flight: pause first")
         self._salt.retire()
+        self.runs.weights_changed()
         for request in self.running:
-            self._notes.kept_old_kv(request.request_id, self._frames.next_step)
+            self._keep_old_kv(request)
+
+    def _keep_old_kv(self, request: Request) -> None:
+        self._notes.kept_old_kv(request.request_id, self._frames.next_step)
+        computed = min(request.num_computed_tokens, request.num_tokens)
+        self._salt.keep(request, request.block_hashes[: computed // self.hash_block_size])
 
     def adapter_changed(self, name: str, version: int, digest: str, clear_cache: bool) -> int:
         """The workers have a new version for every later step. Returns the tokens that will be computed again."""
         adapters, step = self._adapters, self._frames.next_step
         adapters.switch(name, version, digest)
+        self.runs.weights_changed(name, cleared=clear_cache)
         ours = [each for each in self.requests.values() if adapters.names.get(each.request_id) == name]
         for request in ours:
             if request.status in (RequestStatus.RUNNING, RequestStatus.PREEMPTED):
@@ -167,11 +182,11 @@ class RolloutScheduler(Scheduler):
         ]
         if not clear_cache:
             for request in running:
-                self._notes.kept_old_kv(request.request_id, step)
+                self._keep_old_kv(request)
             return 0
         adapters.outdated.update(request.request_id for request in running)
         self._recomputation.begin([request.request_id for request in running])
-        self.totals.recomputed_tokens += (tokens := cached_tokens(running, self.hash_block_size))
+        self.totals.cleared_tokens += (tokens := cached_tokens(running, self.hash_block_size))
         return tokens
 
     def adapter_requests(self, name: str) -> list[str]:
@@ -204,8 +219,39 @@ class RolloutScheduler(Scheduler):
         return super()._handle_blocked_waiting_request(request)
 
     def _get_local_prefix_cache_hit(self, request: Request, *args: Any, **kwargs: Any) -> Any:
+        if self._follows_old_kv(request):
+            found = super()._get_local_prefix_cache_hit(request, *args, **kwargs)
+            # One image is never half of one version and half of another.
+            places = [feature.mm_position for feature in request.mm_features or ()]
+            if found[1] and not any(0 < found[1] - place.offset < place.length for place in places):
+                return found
+            self.runs.forget(request)
         self._salt.admit(request, self._adapters.version_for(request.request_id))
         return super()._get_local_prefix_cache_hit(request, *args, **kwargs)
+
+    def _follows_old_kv(self, request: Request) -> bool:
+        """Whether its run's last turn has left KV from before a sync that kept it. It then gets that turn's hashes."""
+        if (last := self.runs.last_turn(request)) is None or not last.lends_old_kv(request):
+            return False
+        if not has_stale_kv(request):  # or else it has been here before, and found no room
+            # A turn that a stop string has cut ran on for a few tokens, which its client never saw.
+            known, _ = request.sampling_params.extra_args.get(COMPUTED, (request.num_tokens, False))
+            shared = min(last.shared_with(request), known) - self.num_hash_lookahead_tokens
+            self._salt.keep(request, last.hashes[: max(shared, 0) // self.hash_block_size])
+        return True
+
+    def _note_admission(self, request: Request, cached: int) -> None:
+        if has_stale_kv(request):
+            self._notes.kept_old_kv(request.request_id, self._frames.next_step, cached)
+        extra = request.sampling_params and request.sampling_params.extra_args
+        if extra and not request.num_preemptions:
+            tokens, failed_over = extra.get(COMPUTED, (0, False))
+            cause: Loss = "failover" if failed_over else "eviction"
+            if last := self.runs.last_turn(request):
+                tokens = max(tokens, last.shared_with(request))
+                cause = "sync" if last.is_stale and not has_stale_kv(request) and not failed_over else cause
+            self._prefills.lost(request.request_id, tokens, cause, 1 if failed_over else self.block_size)
+        self._prefills.admitted(request.request_id, cached, request.num_tokens)
 
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
         self._ledger.close(request.request_id)
@@ -215,7 +261,12 @@ class RolloutScheduler(Scheduler):
             del self._priorities[request.priority]
         self._recomputation.pending.discard(request.request_id)
         self._ended[request.request_id] = request
-        return super()._free_request(request, *args, **kwargs)
+        self._prefills.forget(request.request_id)
+        freed = super()._free_request(request, *args, **kwargs)
+        if request.status != RequestStatus.FINISHED_ERROR:
+            is_cleared = request.request_id in self._adapters.outdated
+            self.runs.finished(request, is_stale=is_cleared or has_stale_kv(request), is_cleared=is_cleared)
+        return freed
 
     # Interruptions.
 
@@ -228,16 +279,22 @@ class RolloutScheduler(Scheduler):
 
     def reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
         if reset_running_requests:
-            self.totals.recomputed_tokens += cached_tokens(self.running, self.hash_block_size)
+            self.totals.cleared_tokens += cached_tokens(self.running, self.hash_block_size)
             self._recomputation.begin([request.request_id for request in self.running])
+        self._clearing = True
         done = super().reset_prefix_cache(reset_running_requests, reset_connector)
+        self._clearing = False
+        if done:
+            self.runs.weights_changed(cleared=True)
         if done and not self.running and (reset_connector or self.connector is None):
             self._salt.cleared()
         return done
 
     def _preempt_request(self, request: Request, timestamp: float, drop_stale_output: bool = False) -> None:
+        request_id, computed = request.request_id, min(request.num_computed_tokens, request.num_tokens)
+        is_sync = self._clearing or request_id in self._adapters.outdated
+        self._prefills.lost(request_id, computed, "sync" if is_sync else "preemption")
         super()._preempt_request(request, timestamp, drop_stale_output)
-        request_id = request.request_id
         cause: Cause = "pause" if self.pause_state == PauseState.PAUSED_ALL else "preemption"
         self._notes.interrupted(request_id, self._frames.next_step, cause, recomputed=True)
         self.totals.preemptions += 1
@@ -287,10 +344,10 @@ class RolloutScheduler(Scheduler):
 
     def schedule(self, *args: Any, **kwargs: Any) -> SchedulerOutput:
         # Not at the push itself, when a step may be scheduled and not yet sampled.
-        while self._adapters.outdated:
-            request = self.requests.get(self._adapters.outdated.pop())
-            if request is not None and request.status == RequestStatus.RUNNING:
-                self._preempt_now(request)
+        for request_id in [each for each in self._adapters.outdated if each in self.requests]:
+            if self.requests[request_id].status == RequestStatus.RUNNING:
+                self._preempt_now(self.requests[request_id])
+        self._adapters.outdated.clear()
         if len(self._priorities) > 1 and self.running and self.pause_state == PauseState.UNPAUSED:
             self._make_way()
         return super().schedule(*args, **kwargs)
@@ -298,20 +355,14 @@ class RolloutScheduler(Scheduler):
     def _update_after_schedule(self, scheduler_output: SchedulerOutput) -> None:
         super()._update_after_schedule(scheduler_output)
         scheduled = scheduler_output.num_scheduled_tokens
+        for new in scheduler_output.scheduled_new_reqs:
+            _count_resumed_tokens(new)
+            self._note_admission(self.requests[new.req_id], new.num_computed_tokens)
         self._frames.launch(scheduled)
         self._adapters.launch()
         self.totals.steps += bool(scheduled)
-        for new in scheduler_output.scheduled_new_reqs:
-            _count_resumed_tokens(new)
-            self._prefill_left[new.req_id] = self.requests[new.req_id].num_tokens - new.num_computed_tokens
-        for request_id, left in list(self._prefill_left.items()):
-            computed = min(left, scheduled.get(request_id, 0))
-            self.totals.prefill_tokens += computed
-            if computed < left and request_id in self.requests:
-                self._prefill_left[request_id] = left - computed
-            else:
-                del self._prefill_left[request_id]
-        self._recomputation.scheduled(scheduled, self._prefill_left)
+        self._prefills.scheduled(scheduled)
+        self._recomputation.scheduled(scheduled, self._prefills.left)
 
     def get_grammar_bitmask(self, scheduler_output: SchedulerOutput) -> Any:
         if not scheduler_output.has_structured_output_requests:
@@ -457,6 +508,7 @@ class RolloutScheduler(Scheduler):
 
     def _end_failed(self, batches: dict[int, EngineCoreOutputs]) -> None:
         self._salt.retire()  # a failed request's cached blocks may not hold the tokens that name them
+        self.runs.weights_changed(cleared=True)
         failed = [
             request_id
             for request_id, finding in self._findings.items()

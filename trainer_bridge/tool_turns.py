@@ -47,7 +47,7 @@ class ToolTurns:
     def _join(self, first: Trajectory, ids: list[int], mask: list[int]) -> Trajectory:
         if failed(first) or len(ids) == len(first.token_ids):
             return first
-        node, at, observed = Node.root(first.prompt_ids).child([], first, None), len(first.token_ids), []
+        node, at, observed = Node.root(first.prompt_ids).child([], first, 0), len(first.token_ids), []
         for sampled, run in groupby(mask[at:]):
             part = ids[at : (at := at + len(list(run)))]
             if not sampled:
@@ -59,9 +59,9 @@ class ToolTurns:
             if (turn.prompt_index, turn.sample_index) != (first.prompt_index, first.sample_index):
                 # It was taken for a twin row's, so the checker could not derive its seed.
                 turn = replace(turn, sampling=turn.sampling.model_copy(update={"seed": None}))
-            node, observed = node.child(observed, turn, None), []
+            node, observed = node.child(observed, turn, 0), []
         if observed and (lost := next(filter(failed, self._turns[(*node.ids(), *observed)]), None)):
-            node, observed = node.child(observed, lost, None), []
+            node, observed = node.child(observed, lost, 0), []
         whole = join(node, first, observed)
         whole.text = service_info(self._client).codec.backend.decode(whole.token_ids)
         return whole

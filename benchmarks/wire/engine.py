@@ -221,7 +221,7 @@ class Core:
         await self._call(lambda: None)
 
     async def stats(self) -> dict[str, int]:
-        return await self._call(lambda: {"steps": len(self.steps), "recomputing": 0, "recomputed_tokens": 0})
+        return await self._call(lambda: {"steps": len(self.steps), "recomputing": 0, "cleared_tokens": 0})
 
     async def _call(self, work: Callable[[], Any]) -> Any:
         answer = asyncio.get_running_loop().create_future()
@@ -295,6 +295,7 @@ class Engine(EngineActor):
         self.manager = SimpleNamespace(
             samples={"one": None},
             sessions={},
+            demands=list,
             tokens=0,
             deliver=lambda: self.tokens.append(cuda.clock.now),
             set_digest=lambda *_: None,

@@ -35,6 +35,8 @@ class Leg:
     """The first of `start:end` whose untruncated logprob, top logprobs or kept ids are wrong, and how."""
     strays: tuple[int, int] = (0, 0)
     """How many of the replayed experts its own routers would not have picked, and how many were replayed."""
+    is_context: bool = False
+    """It scores nothing, and only computes KV up to `end` for the legs after it. Another chain has its tokens."""
 
     @property
     def scored(self) -> bool:
@@ -101,6 +103,7 @@ def plan(sample: Trajectory, length: int, contrast: int = CONTRAST) -> list[Chai
         kept = {resume.index for resume in sample.resumes if not resume.recomputed}
         paused = {resume.index for resume in sample.resumes if resume.cause == "pause"}
 
+    inherited = dict(sample.kept_kv)
     chains: list[Chain] = []
     legs: list[Leg] = []
     for index, version in enumerate(sample.versions[:length]):
@@ -110,7 +113,19 @@ def plan(sample: Trajectory, length: int, contrast: int = CONTRAST) -> list[Chai
             legs[-1].end = legs[-1].high = index + 1
             continue
         leg = Leg(version, index, index + 1, index, index + 1)
-        if not legs or not sample.stale_kv or index in rebuilt:
+        if index in inherited:
+            edge = inherited[index] - (len(sample.prompt_ids) - 1)
+            # Its run's earlier turns may be in another trajectory.
+            unsure = not chains or chains[-1].sure_until is not None or index in paused
+            earlier = _context(chains[-1].legs, edge) if chains else []
+            if earlier and earlier[-1].version == version:
+                earlier.pop()
+            last = chains[-1].legs if chains else []
+            if not unsure and last[-1].version == version and _ends(earlier) == _ends(last[:-1]):
+                legs[-1].end = legs[-1].high = index + 1  # the same weights computed the same KV again
+                continue
+            chains.append(Chain(sample, [*earlier, leg], index if unsure else None))
+        elif not legs or not sample.stale_kv or index in rebuilt:
             # A pause that keeps KV may land in a prefill or a recomputation, at an unrecorded place.
             same_weights = bool(legs) and legs[-1].version == version
             unsure = index in kept | paused and not same_weights
@@ -131,6 +146,23 @@ def plan(sample: Trajectory, length: int, contrast: int = CONTRAST) -> list[Chai
             if id(after) in first_legs:
                 after.low = max(before.start, before.end - contrast)
     return chains
+
+
+def _context(legs: list[Leg], edge: int) -> list[Leg]:
+    """Legs that compute the KV which these left, up to `edge`. That is where the prefix cache's last block ended."""
+    context: list[Leg] = []
+    for leg in legs:
+        if context and context[-1].end == edge:
+            break
+        if context and context[-1].version == leg.version:
+            context.pop()
+        end = min(leg.end, edge)
+        context.append(Leg(leg.version, end, end, end, end, is_context=True))
+    return context
+
+
+def _ends(legs: list[Leg]) -> list[tuple[int, int]]:
+    return [(leg.version, leg.end) for leg in legs]
 
 
 def _explains_staleness(chains: list[Chain]) -> bool:

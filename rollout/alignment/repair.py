@@ -37,6 +37,7 @@ def splice(sample: Trajectory, at: int, remove: int = 0, insert: int | None = No
         loss_mask=[],
         **_NO_DETAILS,
         resumes=[resume._replace(index=move(resume.index)) for resume in sample.resumes],
+        kept_kv=[kept._replace(index=move(kept.index)) for kept in sample.kept_kv],
         # Routing is kept by the engine's own positions, which a true repair gives the tokens back.
         rerouted=[change._replace(index=move(change.index)) for change in sample.rerouted],
         turns=[turn._replace(start=move(turn.start), end=move(turn.end)) for turn in sample.turns],

@@ -181,7 +181,9 @@ class Scorer:
         """Scores one leg on top of `cache`, and returns the cache as the next leg finds it."""
         leg, offset = chain.legs[step], len(chain.sample.prompt_ids) - 1
         reading = _Pass(self, reference, [(chain, leg)])
-        cache = reading.run(offset + leg.start if step else 0, offset + leg.end, cache, keep=True)
+        cache = reading.run(
+            offset + chain.legs[step - 1].end if step else 0, offset + leg.end, cache, keep=True
+        )
         if leg.high > leg.end:
             reading.run(offset + leg.end, None, copy.deepcopy(cache), keep=False)
         return cache

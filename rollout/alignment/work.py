@@ -53,7 +53,7 @@ class Work:
 
     @property
     def legs(self) -> list[Leg]:
-        return [leg for chain in self.chains for leg in chain.legs]
+        return [leg for chain in self.chains for leg in chain.legs if not leg.is_context]
 
     @property
     def coarse(self) -> bool:

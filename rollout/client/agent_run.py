@@ -7,6 +7,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+from rollout.client.run_claims import RunClaims
 from rollout.client.tree import failed
 from rollout.common.plain import unwrap
 from rollout.errors import InputError
@@ -19,11 +20,17 @@ class AgentRun(abc.ABC):
     """One run of an agent: its labels, its reward and its trajectories."""
 
     def __init__(
-        self, codec: Codec, prompt_index: int, sample_index: int, metadata: Mapping[str, Any]
+        self,
+        codec: Codec,
+        prompt_index: int,
+        sample_index: int,
+        metadata: Mapping[str, Any],
+        claims: RunClaims,
     ) -> None:
         self.metadata = dict(metadata)
         """Goes into each trajectory's."""
         self._codec, self._indices = codec, (prompt_index, sample_index)
+        self._claims = claims
         self._reward: float | None = None
         self._min_version = 0
         self._has_bad_prompt = False
@@ -55,6 +62,10 @@ class AgentRun(abc.ABC):
     @abc.abstractmethod
     def _close(self) -> None:
         """Cancel what is being sampled, and take no more turns."""
+
+    @abc.abstractmethod
+    def _time_out(self) -> None:
+        """The same, but a turn that is cut off is no fault."""
 
     def _blank(self) -> Trajectory:
         """A trajectory with the labels and no token."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+import functools
 import inspect
 import logging
 import os
@@ -16,7 +17,7 @@ from typing import Any, Protocol
 
 from pydantic import PositiveFloat
 
-from rollout.client.agent_run import AgentRun
+from rollout.client.agent_run import AgentRun, as_reward
 from rollout.client.episode import Episode
 from rollout.client.loop import ClientLoop
 from rollout.client.tree import failed
@@ -31,6 +32,7 @@ from rollout.types import Trajectory
 log = logging.getLogger(__name__)
 
 _BLOCKED_S = 5.0
+_NEGLIGIBLE_S = 0.25
 _lock = threading.Lock()
 Agent = Callable[[Any, Any], Any]
 """Takes an episode or a session, and the stream's item. It returns the reward, or None."""
@@ -108,6 +110,8 @@ class Run:
     forks: dict[str, int]
     error: str | None = None
     """Why it failed. Its trajectories then end as `error`, which keeps them out of a batch's loss."""
+    timed_out: bool = False
+    """It was cut off at `agent_timeout_s`, and has the stream's `timeout_reward`."""
 
 
 class AgentJob:
@@ -135,7 +139,7 @@ class AgentJob:
 
     def cancel(self) -> None:
         for stop in self._stops:
-            stop("the stream was closed")
+            stop("its group was cancelled")
 
     def _when_done(self, callback: Callable[[], None]) -> None:
         self._done.add_done_callback(lambda _: callback())
@@ -161,6 +165,7 @@ class Agents:
         gateway: Sessions | None,
         timeout_s: float,
         history: History | None,
+        timeout_reward: float | None = None,
     ) -> None:
         check_history(history)
         try:
@@ -170,6 +175,10 @@ class Agents:
         check_arguments(PositiveFloat, agent_timeout_s=timeout_s)
         if gateway is not None and not hasattr(gateway, "session"):
             raise InputError(f"gateway must be a Gateway, not {type(gateway).__name__}")
+        try:
+            self._timeout_reward = as_reward(timeout_reward)
+        except InputError as error:
+            raise InputError(f"timeout_reward: {error}") from None
         self.gateway = gateway
         self._client, self._agent, self._timeout_s, self._history = loop, agent, timeout_s, history
         self._is_async = any(map(inspect.iscoroutinefunction, (agent, type(agent).__call__)))
@@ -178,8 +187,8 @@ class Agents:
     def start(
         self, index: int, item: Any, sampling: Sampling, seed: int, options: Options, version: int
     ) -> AgentJob:
-        """No token of these runs is older than `version`."""
-        metadata, job = task_labels(item), AgentJob(sampling.n)
+        """No token of these runs is older than `version`. Each agent is called once an engine has room for it."""
+        metadata, job, runs, request = task_labels(item), AgentJob(sampling.n), [], None
         for sample in range(sampling.n):
             record: AgentRun
             try:
@@ -188,6 +197,7 @@ class Agents:
                     record = Episode(
                         self._client, item, None, index, sample, options, self._history, own, seed
                     )
+                    request = record._request
                 else:
                     own = sampling_of(metadata, sampling)
                     record = self.gateway.session(
@@ -207,19 +217,25 @@ class Agents:
                 job._put(sample, _failed([blank], {}, one_line(error)))
             else:
                 record._min_version = version
-                self._run(job, sample, record, _copied(item))
+                runs.append((record._claims, self._prepare(job, sample, record, _copied(item))))
+        self._client.when_room(runs, request)
         return job
 
-    def _run(self, job: AgentJob, sample: int, record: AgentRun, item: Any) -> None:
+    def _prepare(self, job: AgentJob, sample: int, record: AgentRun, item: Any) -> Callable[[], None]:
+        """Returns the quick call that starts the run."""
         once, running = threading.Lock(), list[concurrent.futures.Future[None]]()
+        timers, claims = list[Callable[[], None]](), record._claims
 
-        def end(error: str | None, reward: Any = None) -> None:
+        def end(error: str | None, reward: Any = None, timed_out: bool = False) -> None:
             """The first of the agent, its deadline and the stream's end decides. A stuck agent is not waited for."""
             if once.acquire(blocking=False):
-                call_off()
+                if timed_out:
+                    record._time_out()
+                while timers:
+                    timers.pop()()
                 for future in running:
                     future.cancel()
-                run = _conclude(record, error, reward)
+                run = _conclude(record, error, reward, timed_out)
                 with job._lock:
                     job.is_invalid |= record._has_bad_prompt
                     job.service_failed |= record.error is not None
@@ -237,26 +253,48 @@ class Agents:
             except BaseException as error:  # noqa: BLE001 - even `sys.exit` ends only this run
                 raised(error)
 
-        def play_plain() -> None:
+        def begin() -> None:
+            """On a thread of its own, since finding an event loop that is not blocked can take seconds."""
+            loop = agent_loop()
+            if once.locked():
+                return
+            claims.began_at = time.monotonic()
+            timers.append(self._client.later(self._timeout_s, functools.partial(check_deadline, loop, 0.0)))
             try:
-                if inspect.isawaitable(result := self._agent(record, item)):  # such as a lambda's coroutine
+                result = None if self._is_async else self._agent(record, item)
+                if self._is_async or inspect.isawaitable(result):  # such as a lambda's coroutine
                     running.append(loop.run(play(result)))
+                    if once.locked():
+                        running[0].cancel()
                 else:
                     end(None, result)
             except BaseException as error:  # noqa: BLE001
                 raised(error)
 
-        def late() -> None:
+        def check_deadline(loop: AgentLoop, excused_s: float) -> None:
+            """The deadline moves by the time for which the service kept the run waiting."""
+            if once.locked():
+                return
+            waited_s = claims.waited_s(time.monotonic())
+            if waited_s - excused_s > min(_NEGLIGIBLE_S, self._timeout_s / 10):
+                again = functools.partial(check_deadline, loop, waited_s)
+                timers[:] = [self._client.later(waited_s - excused_s, again)]
+                return
             loop.probe()
-            end(f"the agent did not end within agent_timeout_s, which is {self._timeout_s:g}")
+            if self._timeout_reward is None:
+                end(f"the agent did not end within agent_timeout_s, which is {self._timeout_s:g}")
+            else:
+                end(None, self._timeout_reward, timed_out=True)
 
-        loop = agent_loop()
-        call_off = self._client.later(self._timeout_s, late)
+        def start() -> None:
+            try:
+                threading.Thread(target=begin, name="rollout-agent", daemon=True).start()
+            except RuntimeError as error:
+                end(f"the agent could not be started: {error}")
+
+        claims.began_at = None
         job._stops.append(end)
-        if self._is_async:
-            running.append(loop.run(play()))
-        else:
-            threading.Thread(target=play_plain, name="rollout-agent", daemon=True).start()
+        return start
 
 
 def task_labels(item: Any) -> dict[str, Any]:
@@ -265,7 +303,7 @@ def task_labels(item: Any) -> dict[str, Any]:
     return dict(row) if prompt is item and isinstance(row := unwrap(item), Mapping) else metadata
 
 
-def _conclude(record: AgentRun, error: str | None, reward: Any) -> Run:
+def _conclude(record: AgentRun, error: str | None, reward: Any, timed_out: bool) -> Run:
     record._close()
     try:
         if reward is not None:
@@ -282,7 +320,10 @@ def _conclude(record: AgentRun, error: str | None, reward: Any) -> Run:
         for each in trajectories:
             each.metadata = dict(record.metadata)  # without the reward
         return _failed(trajectories, record.forks, error)
-    return Run(trajectories, record.reward, record.forks)
+    if timed_out:
+        last = next(each for each in reversed(trajectories) if not failed(each))
+        last.finish_reason, last.stop_string = "length", None
+    return Run(trajectories, record.reward, record.forks, timed_out=timed_out)
 
 
 def _failed(trajectories: list[Trajectory], forks: dict[str, int], error: str) -> Run:

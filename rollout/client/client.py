@@ -19,6 +19,7 @@ from rollout.client.agents import Agent, Agents, Sessions
 from rollout.client.episode import Episode
 from rollout.client.job import Job, await_job, wait
 from rollout.client.loop import ClientLoop, ServiceInfo, get_loop
+from rollout.client.pacing import Stragglers
 from rollout.client.stream import Group, Stream
 from rollout.common.plain import plain, unwrap
 from rollout.controller.actor import Controller
@@ -149,6 +150,7 @@ class RolloutClient:
         max_staleness: int | None = 1,
         batch_size: int | None = None,
         max_in_flight: int | None = None,
+        stragglers: Stragglers = "wait",
         keep: Callable[[Group], object] | None = None,
         tools: Sequence[Any] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
@@ -156,6 +158,7 @@ class RolloutClient:
         agent: Agent | None = None,
         gateway: Sessions | None = None,
         agent_timeout_s: float = 3600.0,
+        timeout_reward: float | None = None,
         history: History | None = None,
     ) -> Stream:
         """Whole groups as they finish, none more than `max_staleness` versions old. 0 is on-policy.
@@ -164,22 +167,33 @@ class RolloutClient:
         for it. `batch_size` is the groups that the trainer takes between two syncs; without it the
         stream learns it, and is slow for the first batch. `max_in_flight` caps the groups held at once.
 
+        A group that would get too old holds the trainer if `stragglers` is "wait". With "keep" it comes late, and
+        with "drop" it is cancelled and sampled again.
+
         With `agent`, a group is `n` runs of `agent(episode, item)`, or of `agent(session, item)` on a `gateway`.
+        A run that passes `agent_timeout_s` fails, unless there is a `timeout_reward` for it.
         """
         options, limits = (
             Options.of(tools, chat_template_kwargs, priority),
             (max_staleness, batch_size, max_in_flight),
         )
-        if agent is None and (gateway is not None or history is not None):
-            raise InputError("gateway and history are for a stream that has an agent")
+        if agent is None and (gateway, history, timeout_reward) != (None, None, None):
+            raise InputError("gateway, history and timeout_reward are for a stream that has an agent")
         if gateway is not None and options.template:
             raise InputError("on a gateway, the agent's requests have the tools and chat_template_kwargs")
-        agents = (
-            None if agent is None else Agents(self._loop, agent, gateway, plain(agent_timeout_s), history)
-        )
+        agents = None
+        if agent is not None:
+            agents = Agents(self._loop, agent, gateway, plain(agent_timeout_s), history, timeout_reward)
         sampling = sampling or Sampling()
         return Stream(
-            self._loop, prompts, sampling, *plain(limits), keep=keep, options=options, agents=agents
+            self._loop,
+            prompts,
+            sampling,
+            *plain(limits),
+            keep=keep,
+            options=options,
+            agents=agents,
+            stragglers=stragglers,
         )
 
     def episode(

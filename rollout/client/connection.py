@@ -12,12 +12,13 @@ import itertools
 import uuid
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from rollout.client.sample import Sample, engine_request
 from rollout.common.tasks import BackgroundTasks
 from rollout.engine.actor import EngineActor
 from rollout.protocol.calls import call
+from rollout.protocol.kv_room import Demand, Demands, EngineLoad
 from rollout.protocol.messages import EngineRequest
 from rollout.protocol.outputs import OutputBatch
 
@@ -32,34 +33,44 @@ class Pace(NamedTuple):
     """It wants it sooner if the engine has fewer of its samples than this."""
 
 
+class Listener(Protocol):
+    """The dispatcher, as a connection calls it."""
+
+    def on_outputs(self, connection: EngineConnection, batch: OutputBatch) -> Pace: ...
+
+    def on_load(self, connection: EngineConnection, load: EngineLoad) -> None:
+        """The engine has answered for the first time."""
+
+    def on_failure(self, connection: EngineConnection, error: BaseException) -> None: ...
+
+    def demands(self, engine: str) -> list[Demand]: ...
+
+
 class EngineConnection:
     """Sends samples to one engine, and polls for their tokens. The dispatcher decides what a failure means."""
 
-    def __init__(
-        self,
-        engine: str,
-        handle: Any,
-        on_outputs: Callable[[EngineConnection, OutputBatch], Pace],
-        on_failure: Callable[[EngineConnection, BaseException], None],
-    ) -> None:
+    def __init__(self, engine: str, handle: Any, listener: Listener) -> None:
         self.engine, self.handle, self.session = engine, handle, uuid.uuid4().hex
         self.samples: dict[int, Sample] = {}
         self.others = 0
         """How many requests other clients had on the engine, when it last reported."""
-        self._on_outputs = on_outputs
+        self._listener = listener
+        self._reported = Demands()
+        self._releases: list[str] = []
         self._ids = itertools.count()
         self._requests: list[EngineRequest] = []
         self._cancels: list[int] = []
         self._unconfirmed = 0
         self._to_send, self._to_poll = asyncio.Event(), asyncio.Event()
-        self._tasks = BackgroundTasks(partial(on_failure, self))
+        self._tasks = BackgroundTasks(partial(listener.on_failure, self))
+        self._to_send.set()
         self._tasks.spawn(self._send())
         self._tasks.spawn(self._receive())
 
-    def add(self, samples: list[Sample], stamp: int) -> None:
+    def add(self, samples: list[Sample], stamp: int, failed_over: bool = False) -> None:
         numbered = {next(self._ids): sample for sample in samples}
         self.samples |= numbered
-        self._requests.append(engine_request(numbered, stamp))
+        self._requests.append(engine_request(numbered, stamp, failed_over))
         self._unconfirmed += len(samples)
         self._to_send.set()
 
@@ -67,6 +78,20 @@ class EngineConnection:
         if ids := [number for number, sample in self.samples.items() if chosen(sample)]:
             self._cancels += ids
             self._to_send.set()
+
+    def release(self, key: str) -> None:
+        self._releases.append(key)
+        self._to_send.set()
+
+    def report(self) -> None:
+        """Tell the engine of a change in the client's claims, if no poll is about to."""
+        if not self.samples and self._listener.demands(self.engine) != self._reported.each:
+            self._to_send.set()
+
+    def count_others(self, load: EngineLoad) -> int:
+        if not self._unconfirmed:  # otherwise it is unknown how many of `active` are ours
+            self.others = max(load.active - len(self.samples), 0)
+        return self.others
 
     def close(self) -> list[Sample]:
         """Stop, and hand back the unfinished samples."""
@@ -82,10 +107,20 @@ class EngineConnection:
             await self._to_send.wait()
             self._to_send.clear()
             requests, cancels, self._requests, self._cancels = self._requests, self._cancels, [], []
-            active = await call(self.handle, EngineActor.send, self.session, fresh, requests, cancels)
+            releases, self._releases = self._releases, []
+            load = await call(
+                self.handle,
+                EngineActor.send,
+                self.session,
+                fresh,
+                requests,
+                cancels,
+                releases,
+                self._demands(),
+            )
             self._unconfirmed -= sum(len(request.seeds) for request in requests)
             if fresh:
-                self._note_load(active)
+                self._listener.on_load(self, load)
             fresh = False
             self._to_poll.set()
             if self._to_send.is_set():
@@ -96,10 +131,10 @@ class EngineConnection:
         await self._to_poll.wait()
         pace = Pace(0.0, 1)
         while True:
-            batch = await call(self.handle, EngineActor.poll, self.session, *pace)
-            pace = self._on_outputs(self, batch)
-            self._note_load(batch.active)
+            batch = await call(self.handle, EngineActor.poll, self.session, *pace, self._demands())
+            pace = self._listener.on_outputs(self, batch)
 
-    def _note_load(self, active: int) -> None:
-        if not self._unconfirmed:  # otherwise it is unknown how many of `active` are ours
-            self.others = max(active - len(self.samples), 0)
+    def _demands(self) -> Demands:
+        if (each := self._listener.demands(self.engine)) != self._reported.each:
+            self._reported = Demands(self._reported.serial + 1, each)
+        return self._reported

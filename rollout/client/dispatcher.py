@@ -1,7 +1,7 @@
 """Takes samples from waiting, through engines, to done. It runs on the client loop's thread alone.
 
-The invariant: an unfinished sample is in exactly one place, a queue or a connection, and `_finish` is called on
-it exactly once. Whenever a connection ends, for whatever reason, its samples go back to a queue with their tokens.
+The invariant: an unfinished sample is in exactly one place, the queue or a connection, and `_finish` is called on
+it exactly once. Whenever a connection ends, for whatever reason, its samples go back to the queue with their tokens.
 """
 
 from __future__ import annotations
@@ -9,20 +9,23 @@ from __future__ import annotations
 import logging
 import math
 import time
-from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable, Set
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Sequence, Set
 
 import ray
 
-from rollout.client import load_balancing
 from rollout.client.connection import EngineConnection, Pace
 from rollout.client.constraints import ConstraintGate, Group
 from rollout.client.job import Job
+from rollout.client.kv_room import Chunks, Claim, chunks_of
+from rollout.client.load_balancing import Eligible, RunScheduler
+from rollout.client.run_claims import RunClaims, ranks
 from rollout.client.sample import Sample
 from rollout.client.suspects import Suspects, is_proven
 from rollout.errors import ServiceError, one_line
-from rollout.prompts.codec import Codec
+from rollout.prompts.codec import Codec, PromptRequest
 from rollout.protocol.calls import cause_of
+from rollout.protocol.kv_room import Demand, EngineLoad
 from rollout.protocol.messages import FleetView, SessionLost, Versions, why_removed
 from rollout.protocol.outputs import Note, OutputBatch
 from rollout.types import FinishReason
@@ -50,17 +53,38 @@ class Dispatcher:
         self.batches = 0
         """How many batches with output have arrived."""
         self._codec, self._max_failovers, self._on_finish = codec, max_failovers, on_finish
-        self._limit = load_balancing.window(codec.model.max_num_seqs)
-        self._waiting: defaultdict[int, deque[Group]] = defaultdict(deque)
-        """A queue for each priority."""
-        self._lowest = 0
-        """The lowest priority since it last had no connection."""
+        model = codec.model
+        self.scheduler = RunScheduler(model.kv_cache, model.max_num_seqs, model.max_model_len)
+        self._ready: dict[str, None] = {}
+        """The engines that take samples, as of the last dispatch."""
         self._gate, self._suspects = ConstraintGate(self._enqueue), Suspects()
         self._resting: dict[str, float] = {}
+        self._shared: set[str] = set()
+        """The engines that other clients have claims on."""
 
     def add(self, groups: list[Group]) -> None:
         self.backlog += sum(map(len, groups))
+        for sample in (group[0] for group in groups):
+            if sample.run:
+                sample.run.note(sample, False, time.monotonic())
         self._enqueue([group for group in groups if not self._gate.hold(group)])
+
+    def add_runs(
+        self, runs: Sequence[tuple[RunClaims, Callable[[], None]]], request: PromptRequest | None
+    ) -> None:
+        """Make each run's call once an engine has room for it. They are one group, whose prompt may be known."""
+        claims = []
+        for run, begin in runs:
+            if not run.is_closed:
+                run.rank, run.work = runs[0][0].rank, "stream's agent"
+                claims.append(run.open(self.scheduler).claim)
+                claims[-1].owner = begin
+        self.scheduler.ask_start(claims, _chunks(request) if request else ())
+        self.dispatch()
+
+    def end_run(self, run: RunClaims, is_sure: bool) -> None:
+        run.end(self.scheduler, is_sure=is_sure)
+        self.dispatch()
 
     def update(self, view: FleetView) -> None:
         before, self.view = self.view, view
@@ -68,6 +92,7 @@ class Dispatcher:
             self._fail_adapter(adapter, why_removed(adapter))
         for engine in self.connections.keys() - view.engines.keys():
             self._fail_over(self.connections[engine], "it left the fleet")
+        self.scheduler.keep_engines(view.engines)
         self._resting = {engine: until for engine, until in self._resting.items() if engine in view.engines}
         self.dispatch()
 
@@ -84,44 +109,96 @@ class Dispatcher:
         for connection in list(self.connections.values()):
             for sample in self._disconnect(connection):
                 self._finish(sample, "error", error)
-        self._finish_waiting(lambda _: True, "error", error)
+        self._fail_waiting(error)
 
     def close_idle(self) -> None:
         for connection in [each for each in self.connections.values() if not each.samples]:
             self._disconnect(connection)
 
-    # From the queues to engines.
+    # From the queue to engines.
 
     def _enqueue(self, groups: Iterable[Group]) -> None:
         for group in groups:
             if (error := group[0].request.error) is None:
-                self._waiting[group[0].request.priority].append(group)
+                self._ask_turn(group)
             else:
                 self.backlog -= len(group)
                 for sample in group:
                     self._finish(sample, "error", error)
         self.dispatch()
 
+    def _ask_turn(self, group: Group) -> None:
+        request, run, scheduler = group[0].request, group[0].run, self.scheduler
+        if run:
+            (sample,) = group
+            sample.context = run.context_for(request, scheduler)
+            claims, deadline = [sample.context.claim], time.time() + run.patience_s
+        else:
+            kind = request.priority, next(ranks), request.sampling.max_tokens
+            claims, deadline = [scheduler.new_claim(*kind, "sample") for _ in group], math.inf
+        for sample, claim in zip(group, claims, strict=True):
+            sample.claim, claim.owner = claim, sample
+        chunks = () if claims[0].turns else _chunks(request)
+        scheduler.ask_turn(claims, chunks, len(request.prompt_ids), request.max_tokens, deadline)
+
     def dispatch(self) -> None:
-        if not self.backlog:
-            return
+        unserved = set[str]()
+        if self.backlog or self.scheduler.waiting:
+            self._prepare_to_place()
+        for engine, claims in self.scheduler.place(time.time(), self._ready, self._eligible(unserved)):
+            if claims[0].has_turn:
+                self._send(engine, [claim.owner for claim in claims])
+            else:
+                self._connect(engine)
+                _begin(claims)
+        for adapter in unserved - self.view.versions.adapters.keys():
+            self._fail_adapter(adapter, why_removed(adapter))
+        self._tell_engines()
+
+    def _prepare_to_place(self) -> None:
         if self.view.fatal:
-            return self._finish_waiting(lambda _: True, "error", self.view.fatal)
+            self._fail_waiting(self.view.fatal)
         for adapter, why in self.view.lost_adapters.items():
             self._fail_adapter(adapter, why)
         now, engines = time.monotonic(), self.view.engines
         ready = [e for e, route in engines.items() if route.open and self._resting.get(e, 0) <= now]
         self._gate.start_trials([engines[engine].handle for engine in ready])
+        self._ready = dict.fromkeys(ready)
         if self._suspects:
-            ready = [engine for engine in ready if not self._reserve_for_suspect(engine)]
-        if ready:
-            unserved = set[str]()
-            for priority in sorted(self._waiting, reverse=True):
-                unserved |= self._route(ready, priority)
-                if not self._waiting[priority]:
-                    del self._waiting[priority]
-            for adapter in unserved - self.view.versions.adapters.keys():
-                self._fail_adapter(adapter, why_removed(adapter))
+            self._ready = {engine: None for engine in ready if not self._reserve_for_suspect(engine)}
+
+    def _eligible(self, unserved: set[str]) -> Eligible:
+        """`unserved` gets the adapters of the samples that no engine may take."""
+        known: dict[tuple[str | None, int], Collection[str] | None] = {}
+
+        def engines_for(claim: Claim) -> Collection[str] | None:
+            if not isinstance(sample := claim.owner, Sample):
+                return None
+            if self._suspects and self._suspects.include(sample.request):
+                return ()
+            if (need := (sample.request.sampling.adapter, sample.min_version)) not in known:
+                engines = [engine for engine in self._ready if self.view.engines[engine].serves(*need)]
+                known[need] = None if len(engines) == len(self._ready) else engines
+                if not engines and need[0] is not None:
+                    unserved.add(need[0])
+            return known[need]
+
+        return engines_for
+
+    def _tell_engines(self) -> None:
+        """Of the KV that runs have given up, and of claims that other clients should know."""
+        released, self.scheduler.released = self.scheduler.released, []
+        for engine, claim in released:
+            if engine in self.connections:
+                self.connections[engine].release(claim.key)
+        if self.scheduler.blocked:  # only an open connection hears when other clients make room
+            for engine in self._ready:
+                self._connect(engine)
+        for engine in self._shared & self.connections.keys():
+            self.connections[engine].report()
+
+    def demands(self, engine: str) -> list[Demand]:
+        return self.scheduler.demands(engine)
 
     def _fail_adapter(self, adapter: str, why: str) -> None:
         """End its waiting samples, except those of a later push than the view knows of."""
@@ -143,63 +220,39 @@ class Dispatcher:
         connection = self.connections.get(engine)
         if connection is None or all(map(is_proven, connection.samples.values())):
             self._suspects.begin_probation(engine, suspect)
+            assert suspect.claim is not None
+            self.scheduler.start(suspect.claim, engine)
             self._send(engine, [suspect])
         return True
 
-    def _route(self, ready: list[str], priority: int) -> set[str]:
-        """Returns the adapters of the samples that it passed over."""
-        engines, waiting = self.view.engines, self._waiting[priority]
-        loads = load_balancing.Loads({engine: self._load(engine, priority) for engine in ready})
-        oldest = min(engines[engine].version for engine in ready)
-        everywhere = frozenset.intersection(*(engines[engine].adapters for engine in ready))
-        held = []
-        while waiting:
-            group = waiting[0]
-            request, floor = group[0].request, group[0].min_version
-            adapter = request.sampling.adapter
-            anywhere = floor <= oldest and (adapter is None or adapter in everywhere)
-            fit = loads if anywhere else loads.among(e for e in ready if engines[e].serves(adapter, floor))
-            # It waits for a commit to reach an engine, or for a sibling's probation, and holds up nobody.
-            if not fit.of or self._suspects.include(request):
-                held.append(waiting.popleft())
-                continue
-            shares_prefix = len(request.prompt_ids) > self._codec.model.block_size
-            prefer = request.engine if request.sampling.n == 1 else None
-            choice = load_balancing.route(len(group), fit, self._limit, self.backlog, shares_prefix, prefer)
-            if choice is None:
-                break
-            engine, count = choice
-            self._send(engine, group[:count])
-            loads.add(engine, count)
-            del group[:count]
-            if not group:
-                waiting.popleft()
-        waiting.extendleft(reversed(held))
-        return {name for group in held if (name := group[0].request.sampling.adapter) is not None}
-
-    def _load(self, engine: str, priority: int) -> int:
-        """However busy others keep an engine, this client may hold a part of its window. Lower priorities yield."""
-        if (connection := self.connections.get(engine)) is None:
-            return 0
-        own = len(connection.samples)
-        if priority > self._lowest:
-            own = sum(sample.request.priority >= priority for sample in connection.samples.values())
-        return own + (0 if priority > 0 else min(connection.others, self._limit * 3 // 4))
+    def _connect(self, engine: str) -> EngineConnection:
+        if engine not in self.connections:
+            self.connections[engine] = EngineConnection(engine, self.view.engines[engine].handle, self)
+        return self.connections[engine]
 
     def _send(self, engine: str, samples: Group) -> None:
-        priority = samples[0].request.priority
-        self._lowest = min(self._lowest, priority) if self.connections else priority
-        if engine not in self.connections:
-            handle = self.view.engines[engine].handle
-            self.connections[engine] = EngineConnection(engine, handle, self._on_outputs, self._on_failure)
-        self.connections[engine].add(samples, self.view.versions.stamp(samples[0].request.sampling.adapter))
-        samples[0].request.engine = engine
+        first, failed_over = samples[0], False
+        if first.run and first.context:
+            first.run.note(first, True, time.monotonic())
+            failed_over = first.context.engine is not None and first.context.engine not in self._ready
+            first.context.engine = engine
+        self._connect(engine).add(
+            samples, self.view.versions.stamp(first.request.sampling.adapter), failed_over
+        )
         self.backlog -= len(samples)
 
-    # From engines to done, or back to the queues.
+    # From engines to done, or back to the queue.
 
-    def _on_outputs(self, connection: EngineConnection, batch: OutputBatch) -> Pace:
-        samples, freed = connection.samples, False
+    def on_load(self, connection: EngineConnection, load: EngineLoad) -> None:
+        self._hear(connection, load)
+        self.dispatch()
+
+    def _hear(self, connection: EngineConnection, load: EngineLoad) -> None:
+        self.scheduler.hear(connection.engine, load, connection.count_others(load))
+        (self._shared.add if load.others else self._shared.discard)(connection.engine)
+
+    def on_outputs(self, connection: EngineConnection, batch: OutputBatch) -> Pace:
+        samples, freed, now, grew = connection.samples, False, time.monotonic(), self.scheduler.grew
         self.batches += bool(batch.sample_ids)
         for segment in batch.segments():
             sample, note = samples[segment.sample_id], segment.note
@@ -207,7 +260,11 @@ class Dispatcher:
                 sample.take_note(note, len(segment.columns))
             sample.columns.extend(segment.columns)
             sample.token_hash = segment.token_hash
-            sample.job.num_tokens += len(segment.columns.token_ids)
+            sample.job.num_tokens += (count := len(segment.columns.token_ids))
+            assert sample.claim is not None
+            grew(sample.claim, count)
+            if sample.run:
+                sample.run.note(sample, True, now)
             if note is not None and "finish" in note:
                 del samples[segment.sample_id]
                 self._conclude(connection.engine, sample, note)
@@ -217,6 +274,7 @@ class Dispatcher:
         if (suspect := self._suspects.on_probation.get(connection.engine)) and is_proven(suspect):
             self._suspects.end_probation(connection.engine)
             freed = True
+        self._hear(connection, batch.load)
         if freed or self._suspects or not batch.sample_ids:
             self.dispatch()
         # While samples wait here, an engine with an empty place should not wait for its turn to say so.
@@ -245,7 +303,7 @@ class Dispatcher:
             self._finish(sample, "error", error)
         return not error
 
-    def _on_failure(self, connection: EngineConnection, error: BaseException) -> None:
+    def on_failure(self, connection: EngineConnection, error: BaseException) -> None:
         if self.connections.get(connection.engine) is not connection:
             return
         cause = error.cause if isinstance(error, ray.exceptions.RayTaskError) else error
@@ -289,6 +347,7 @@ class Dispatcher:
     def _disconnect(self, connection: EngineConnection) -> list[Sample]:
         """Returns the connection's samples whose tokens match their hashes."""
         del self.connections[connection.engine]
+        self.scheduler.hear(connection.engine, None)
         self._suspects.end_probation(connection.engine)
         return [sample for sample in connection.close() if self._passes_ledger(sample, {})]
 
@@ -304,11 +363,15 @@ class Dispatcher:
                 if sample.columns:
                     sample.resume("failover", True)
                 self.backlog += 1
+                assert sample.claim is not None
+                if sample.run:
+                    sample.run.note(sample, False, time.monotonic())
                 # Probation would tell nothing of a sample that had run well on the engine it has just left.
                 if sample.failovers >= max(self._max_failovers, 1) and not is_proven(sample):
+                    self.scheduler.release(sample.claim)
                     self._suspects.add(sample)
                 else:
-                    self._waiting[sample.request.priority].appendleft([sample])
+                    self.scheduler.ask_again(sample.claim)
 
     def _stop(self, chosen: Callable[[Sample], bool], reason: FinishReason, error: str | None = None) -> None:
         """End the chosen samples. Those on engines come back through `_requeue`, which must know why."""
@@ -316,15 +379,17 @@ class Dispatcher:
         for connection in self.connections.values():
             connection.cancel(chosen)
 
+    def _fail_waiting(self, error: str) -> None:
+        """Runs that have not begun do so now, and learn the cause from their first turn."""
+        self._finish_waiting(lambda _: True, "error", error)
+        _begin(self.scheduler.take(lambda _: True))
+
     def _finish_waiting(
         self, chosen: Callable[[Sample], bool], reason: FinishReason, error: str | None
     ) -> None:
         """End the waiting samples that `chosen` picks. It must treat all samples of a prompt alike."""
-        ended = [self._suspects.take(chosen), *self._gate.take(chosen)]
-        waiting, self._waiting = self._waiting, defaultdict(deque)
-        for priority, queue in waiting.items():
-            for group in queue:
-                (ended if chosen(group[0]) else self._waiting[priority]).append(group)
+        queued = self.scheduler.take(lambda claim: claim.has_turn and chosen(claim.owner))
+        ended = [self._suspects.take(chosen), *self._gate.take(chosen), [claim.owner for claim in queued]]
         for group in ended:
             self.backlog -= len(group)
             for sample in group:
@@ -332,5 +397,25 @@ class Dispatcher:
 
     def _finish(self, sample: Sample, reason: FinishReason, error: str | None = None) -> None:
         trajectory = sample.trajectory(self._codec, reason, error)
+        if sample.claim:
+            sample.claim.owner = None
+        if sample.run:
+            sample.run.note(sample, None, time.monotonic())
+        if sample.run and sample.context:
+            sample.run.end_turn(sample.context, sample.request, len(sample.columns), self.scheduler)
+        elif sample.claim:
+            self.scheduler.end(sample.claim, is_whole=reason in ("stop", "length"))
         self._on_finish()
         sample.job._put(sample.slot, trajectory)
+
+
+def _begin(claims: Iterable[Claim]) -> None:
+    for claim in claims:
+        begin, claim.owner = claim.owner, None
+        begin()
+
+
+def _chunks(request: PromptRequest) -> Chunks:
+    return chunks_of(
+        request.prompt_ids, (request.sampling.adapter, *(image.data for image in request.images))
+    )

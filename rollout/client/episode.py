@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import random
+import weakref
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -12,6 +13,7 @@ from typing import Any
 from rollout.client.agent_run import AgentRun
 from rollout.client.job import Job, await_job, wait
 from rollout.client.loop import ClientLoop
+from rollout.client.run_claims import RunClaims
 from rollout.client.tree import Node, failed, join
 from rollout.common.plain import unwrap
 from rollout.errors import InputError, ServiceError, one_line
@@ -58,7 +60,9 @@ class Episode(AgentRun):
         if max_tokens is not None and max_tokens < 1:
             raise InputError(f"max_tokens must be at least 1, not {max_tokens}")
         chat, metadata = split(prompt)
-        super().__init__(loop.service.codec, prompt_index, sample_index, metadata)
+        claims = RunClaims(options.priority, max_tokens or loop.service.model.max_model_len)
+        super().__init__(loop.service.codec, prompt_index, sample_index, metadata, claims)
+        weakref.finalize(self, loop.end_run, claims).atexit = False
         self._loop, self._options, self._rule = loop, options, HistoryRule(self._codec, history)
         self._request = request = self._codec.prepare(prompt_index, prompt, sampling, 0, options)
         self.metadata = dict(request.metadata)
@@ -154,6 +158,8 @@ class Episode(AgentRun):
 
     def trajectories(self) -> list[Trajectory]:
         """One for each segment. Only `history="template"` makes more than one."""
+        if not self._closed and not self._running:  # nothing else says that the caller is done with it
+            self._loop.end_run(self._claims, is_sure=False)
         blank = self._blank()
         last = join(self._node, blank, self._observed.tokens.ids)
         last.images = list(self._node.context().then(self._observed.tokens).images)
@@ -164,6 +170,10 @@ class Episode(AgentRun):
         self._ended = self._closed = True
         if self._job:
             self._job.cancel()
+        self._loop.end_run(self._claims)
+
+    def _time_out(self) -> None:
+        self._close()
 
     def _observe_messages(self, messages: list[Message]) -> None:
         if not self._node.reply or self._observed.bare:
@@ -186,6 +196,7 @@ class Episode(AgentRun):
         self._may_retry = False
         if self._room(observed) < 1:
             self._ended, self._ending = True, ("length", self._ending[1])
+            self._loop.end_run(self._claims)
         else:
             self._observed = observed
 
@@ -241,11 +252,14 @@ class Episode(AgentRun):
         seed = self._seed + len(self._segments) + bool(self._observed.prompt)
         self._request = request = self._codec.prepare(index, self._context(), sampling, seed, options)
         request.max_tokens, request.first_sample = min(request.max_tokens, self.remaining), sample
-        request.engine, request.min_version = self._node.engine, max(self._min_version, self._node.version)
-        self._job = self._loop.submit([request])
+        request.follows = 0 if self._observed.prompt else self._node.number
+        request.min_version = max(self._min_version, self._node.version)
+        self._job = self._loop.submit([request], run=self._claims)
         return self._job
 
     def _append(self, turn: Trajectory) -> Trajectory:
+        if self._closed:  # its run was concluded without this turn
+            return turn
         self._ending, self._job = (turn.finish_reason, turn.error), None
         if failed(turn) and not self._request.is_invalid:
             self._fail(turn.error or "the turn was cancelled")
@@ -261,10 +275,12 @@ class Episode(AgentRun):
         if seen.prompt:
             self._segments.append(parent)
             parent = Node.root(*seen.prompt)
-        self._node = parent.child([] if seen.prompt else seen.tokens.ids, turn, self._request.engine)
+        self._node = parent.child([] if seen.prompt else seen.tokens.ids, turn, self._request.turn)
         self._left -= len(seen.tokens.ids) + len(turn.token_ids)
         self._length, self._observed = len(turn.prompt_ids) + len(turn.token_ids), _Observed()
         self._ended |= turn.finish_reason == "error"
+        if not self.remaining:
+            self._loop.end_run(self._claims)
         return turn
 
     def _nothing(self, sampling: Sampling) -> Trajectory:

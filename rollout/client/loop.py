@@ -20,6 +20,7 @@ import ray
 
 from rollout.client.dispatcher import Dispatcher
 from rollout.client.job import Job
+from rollout.client.run_claims import RunClaims
 from rollout.client.sample import Sample
 from rollout.cluster import refuse_if_forked
 from rollout.common.tasks import BackgroundTasks
@@ -139,8 +140,13 @@ class ClientLoop:
             elif name is not None:
                 request.error = request.error or f"there is no adapter {name!r}: {cause}"
 
-    def submit(self, requests: Sequence[PromptRequest], *, wait: bool = True) -> Job:
-        """Without `wait`, it raises `NoRoom` at once if too many samples are unfinished."""
+    def submit(
+        self, requests: Sequence[PromptRequest], *, wait: bool = True, run: RunClaims | None = None
+    ) -> Job:
+        """Without `wait`, it raises `NoRoom` at once if too many samples are unfinished.
+
+        The requests may be turns of a `run`, and then each is of one sample.
+        """
         refuse_if_forked()
         job = Job(sum(request.sampling.n for request in requests), self._cancel, self._soon)
         self.check_size(len(job))
@@ -151,7 +157,7 @@ class ClientLoop:
             indices = range(request.first_sample, request.first_sample + request.sampling.n)
             groups.append(
                 [
-                    Sample(job, request, i, next(slots), sample_seed(request.seed, request.index, i))
+                    Sample(job, request, i, next(slots), sample_seed(request.seed, request.index, i), run=run)
                     for i in indices
                 ]
             )
@@ -172,6 +178,25 @@ class ClientLoop:
                 self._soon(self._add)
             self._arrived += groups
         return job
+
+    def when_room(
+        self, runs: Sequence[tuple[RunClaims, Callable[[], None]]], request: PromptRequest | None
+    ) -> None:
+        """Make each run's quick call on the loop's thread, once an engine has room for it or none ever will."""
+
+        def add() -> None:
+            self._start_watching()
+            self._dispatcher.add_runs(runs, request)
+
+        with self._room:
+            if not self._closed:
+                return self._soon(add)
+        for _, begin in runs:
+            begin()
+
+    def end_run(self, run: RunClaims, *, is_sure: bool = True) -> None:
+        """Free its room. It is safe from any thread, and from the garbage collector."""
+        self._soon(self._dispatcher.end_run, run, is_sure)
 
     def later(self, delay_s: float, callback: Callable[[], None]) -> Callable[[], None]:
         """Run a quick call on the loop's thread after a while. Returns a call that cancels it."""
@@ -222,17 +247,24 @@ class ClientLoop:
     def _add(self) -> None:
         with self._room:
             groups, self._arrived = self._arrived, []
+        self._start_watching()
+        self._dispatcher.add(groups)
+
+    def _start_watching(self) -> None:
         if self._watching is None or self._watching.done():
             self._dispatcher.forget_fleet()
             self._watching = self._tasks.spawn(self._watch())
-        self._dispatcher.add(groups)
+
+    @property
+    def _has_work(self) -> bool:
+        return bool(self._pending or self._dispatcher.scheduler.waiting)
 
     async def _watch(self) -> None:
         """Follow the fleet while there is work. This is also the client's check that the service lives."""
         dispatcher, busy_at = self._dispatcher, time.monotonic()
         seen: FleetView | None = None
         try:
-            while self._pending or dispatcher.counts or time.monotonic() - busy_at < _LINGER_S:
+            while self._has_work or dispatcher.counts or time.monotonic() - busy_at < _LINGER_S:
                 counts, dispatcher.counts = dispatcher.counts, Counter()
                 watch = self._controller.start(
                     Controller.watch,
@@ -249,7 +281,7 @@ class ClientLoop:
                         view.last_failure,
                     )
                 dispatcher.update(seen := view)
-                if self._pending:
+                if self._has_work:
                     busy_at = time.monotonic()
             dispatcher.close_idle()
         except ray.exceptions.RayError as error:

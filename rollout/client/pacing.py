@@ -6,18 +6,27 @@ groups than there are places, and holds back a young group when an older, slower
 Whenever the trainer is waiting there is at least one place, so neither side can wait on the other for ever.
 
 With a filter, a group that is still running takes only the share of a place that the filter is likely to keep.
+
+If the trainer is not to wait for stragglers, no young group is held back, and a running one that is too old takes
+no place.
 """
 
 from __future__ import annotations
 
 import math
+import statistics
 from collections import deque
 from collections.abc import Collection
+from typing import Literal
 
 from rollout.protocol.messages import Versions
 
+Stragglers = Literal["wait", "keep", "drop"]
+_SPARE = 4
+"""On-policy, one group in this many is started as a spare, if the trainer is not to wait for stragglers."""
 _MEMORY = 4
 _VERDICTS = 64
+_FIRST_REPORT_S = 2.0
 _CAUTION = 0.5
 """In standard deviations. A group too many is wasted, and one too few is only late."""
 
@@ -25,7 +34,10 @@ _CAUTION = 0.5
 class Pacer:
     """Learns how many groups the trainer takes between syncs. A group is `born` at its oldest token's version."""
 
-    def __init__(self, max_staleness: int | None, batch_size: int | None) -> None:
+    def __init__(
+        self, max_staleness: int | None, batch_size: int | None, stragglers: Stragglers = "wait"
+    ) -> None:
+        self.stragglers = stragglers
         self._staleness, self._given = max_staleness, batch_size
         self._version: int | None = None
         self._taken = 0
@@ -71,10 +83,14 @@ class Pacer:
         left = max(batch - taken, 0)
         if waiting and not left:
             left = batch - taken % batch if self._given else 1
+        if waiting and not self._staleness and self.stragglers != "wait":
+            left += math.ceil(batch / _SPARE)  # or no other group could take a straggler's place
         return left + (born + self._staleness - self._version) // max(self._strides) * batch
 
     def may_take(self, born: int, running: Collection[int]) -> bool:
         """Whether a finished group can go out without taking a place that an older, running one needs."""
+        if self.stragglers != "wait":
+            return True
         older = sorted(other for other in running if other < born and not self.too_old(other))
         return all(
             count * self.share <= self.places(other, waiting=True) - 1 for count, other in enumerate(older, 1)
@@ -83,6 +99,26 @@ class Pacer:
     def too_old(self, born: int) -> bool:
         assert self._version is not None
         return self._staleness is not None and self._version - born > self._staleness
+
+
+class WaitReports:
+    """Decides when to say that the trainer waits for a straggler: after 2 s, and at ever longer waits until a sync."""
+
+    def __init__(self) -> None:
+        self._durations: deque[float] = deque(maxlen=_VERDICTS)
+        self._clock, self._after_s = -1, _FIRST_REPORT_S
+
+    def finished(self, seconds: float) -> None:
+        self._durations.append(seconds)
+
+    def is_due(self, clock: int, waited_s: float, running_s: float, holds_others: bool) -> bool:
+        """`running_s` is the oldest group's. It `holds_others` if finished groups are kept back for it."""
+        if clock != self._clock:
+            self._clock, self._after_s = clock, _FIRST_REPORT_S
+        is_slow = bool(self._durations) and running_s > 2 * statistics.median(self._durations.copy())
+        if due := waited_s >= self._after_s and (holds_others or is_slow):
+            self._after_s = 4 * waited_s
+        return due
 
 
 class Ages:

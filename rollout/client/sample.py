@@ -15,14 +15,16 @@ from typing import Any
 import numpy as np
 
 from rollout.client.job import Job
+from rollout.client.kv_room import Claim
+from rollout.client.run_claims import Context, RunClaims
 from rollout.prompts.codec import Codec, PromptRequest
 from rollout.protocol.columns import TokenColumns
 from rollout.protocol.expert_log import RoutingLog
 from rollout.protocol.messages import EngineRequest
 from rollout.protocol.outputs import Note
-from rollout.types import FinishReason, Resume, ResumeCause, Trajectory
+from rollout.types import FinishReason, KeptKv, Resume, ResumeCause, Trajectory
 from scheduler_ext.ledger.steps import hash_output
-from scheduler_ext.protocol import Receipt, pack_tokens, unpack_tokens
+from scheduler_ext.protocol import Receipt, RunTurn, pack_tokens, unpack_tokens
 
 
 @dataclass(slots=True, eq=False)
@@ -38,6 +40,7 @@ class Sample:
     columns: TokenColumns = field(default_factory=TokenColumns.empty)
     resumes: list[Resume] = field(default_factory=list)
     stale_kv: bool = False
+    kept_kv: int = 0
     base: int = 0
     """How many tokens it had when it was sent to its present engine."""
     token_hash: int = 0
@@ -52,6 +55,11 @@ class Sample:
     lost_on: str | None = None
     """The engine that its last failover was counted for."""
     ledger_index: int | None = None
+    run: RunClaims | None = None
+    """Of the episode or session whose turn it is."""
+    context: Context | None = None
+    claim: Claim | None = None
+    """Both are set once it is queued."""
 
     @property
     def indices(self) -> tuple[int, int]:
@@ -67,6 +75,7 @@ class Sample:
         if resume := note.get("resume"):
             self.resume(*resume)
         self.stale_kv |= note.get("stale_kv", False)
+        self.kept_kv = note.get("kept_kv", self.kept_kv)
         if (proof := note.get("digest")) and self.digests.setdefault(*proof) != proof[1]:
             self.other_weights_at = len(self.columns)
         self.stop_string = note.get("stop_string")
@@ -173,6 +182,7 @@ class Sample:
             sample_index=self.index,
             sampling=request.sampling,
             stale_kv=self.stale_kv,
+            kept_kv=[KeptKv(0, self.kept_kv)] if self.kept_kv else [],
             loss_mask=[1] * length,
             seed=self.seed,
             resumes=[resume for resume in self.resumes if resume.index < length],
@@ -191,16 +201,21 @@ class Sample:
         )
 
 
-def engine_request(samples: Mapping[int, Sample], stamp: int) -> EngineRequest:
+def engine_request(samples: Mapping[int, Sample], stamp: int, failed_over: bool) -> EngineRequest:
     """The message for samples of one prompt, by their ids. A sample that has tokens must be the only one.
 
     `stamp` is the last version that changed their own weights, which is all that an engine knows of.
+    `failed_over` says that the engine of their run's last turn has failed or left.
     """
     first = next(iter(samples.values()))
     request, done = first.request, len(first.columns)
     first.base, first.token_hash = done, 0
     prompt_ids = [*request.prompt_ids, *first.columns.token_ids] if done else request.prompt_ids
     seeds = {number: sample.seed for number, sample in samples.items()}
+    run, computed = None, (len(prompt_ids) - 1 if done else 0, bool(done))
+    if (context := first.context) is not None:
+        run = RunTurn(context.claim.key, request.turn, 0 if done else request.follows)
+        computed = computed if done else (context.computed, failed_over)
     return EngineRequest(
         prompt_ids,
         request.sampling,
@@ -211,4 +226,6 @@ def engine_request(samples: Mapping[int, Sample], stamp: int) -> EngineRequest:
         request.priority,
         request.scored,
         request.images,
+        run,
+        computed,
     )

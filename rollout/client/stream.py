@@ -8,8 +8,9 @@ import logging
 import math
 import random
 import threading
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import msgspec
@@ -20,7 +21,7 @@ from rollout.client.agents import AgentJob, Agents, Run, task_labels
 from rollout.client.failed_groups import FailedGroups, GroupFailure
 from rollout.client.job import Job
 from rollout.client.loop import ClientLoop
-from rollout.client.pacing import Ages, Pacer
+from rollout.client.pacing import Ages, Pacer, Stragglers, WaitReports
 from rollout.client.stream_state import FORMAT, RowReader, SavedState
 from rollout.client.tree import failed
 from rollout.common.strict import check_arguments
@@ -34,6 +35,7 @@ from rollout.types import ENVIRONMENT_VERSION, Trajectory
 log = logging.getLogger(__name__)
 
 _MOST_DROPS = 16
+_LOOK_EVERY_S = 1.0
 _WARN_FILTERED, _MOST_FILTERED = 128, 1024
 
 
@@ -81,6 +83,7 @@ class _PendingGroup:
     """The client refused it, and no engine saw it."""
     kept: Group | None = None
     """Set once it is finished, and is to be handed out."""
+    began: float = field(default_factory=time.monotonic)
 
     @property
     def service_failed(self) -> bool:
@@ -118,6 +121,7 @@ class Stream:
         keep: Callable[[Group], object] | None = None,
         options: Options | None = None,
         agents: Agents | None = None,
+        stragglers: Stragglers = "wait",
     ) -> None:
         self._agents = agents
         self._pending: dict[int, _PendingGroup] = {}
@@ -125,6 +129,7 @@ class Stream:
         self._wake = threading.Event()
         check_arguments(NonNegativeInt | None, max_staleness=max_staleness)
         check_arguments(PositiveInt | None, batch_size=batch_size, max_in_flight=max_in_flight)
+        check_arguments(Stragglers, stragglers=stragglers)
         try:
             source = items_of(prompts)
         except InputError as error:
@@ -134,7 +139,7 @@ class Stream:
         if not isinstance(sampling, Sampling):
             raise InputError(f"a stream takes one Sampling, not {type(sampling).__name__}")
         self.dropped = 0
-        """Groups that were too old when they finished. Their prompts were sampled again."""
+        """Groups that got too old. Their prompts were sampled again."""
         self.filtered = 0
         """Groups that `keep` turned down."""
         self._loop, self._reader, self._sampling = loop, RowReader(source), sampling
@@ -142,7 +147,9 @@ class Stream:
         self._next: asyncio.Future[tuple[int, int] | None] | None = None
         self._lock = threading.RLock()
         self._service = service = loop.service
-        self._pacer, self._ages = Pacer(max_staleness, batch_size), Ages()
+        self._pacer, self._ages = Pacer(max_staleness, batch_size, stragglers), Ages()
+        self._wait_reports, self._late = WaitReports(), 0
+        """How many running groups are too old already, and are to be kept."""
         fleet = (
             2
             * service.controller.call(Controller.status).target_engines
@@ -188,7 +195,7 @@ class Stream:
 
     def _find_next(self) -> tuple[int, int] | None:
         """Wait for the group that goes out next. Returns its position and its staleness."""
-        pacer = self._pacer
+        pacer, asked_at = self._pacer, time.monotonic()
         while not self._closed:
             self._wake.clear()
             with self._lock:
@@ -199,10 +206,13 @@ class Stream:
                 born = {
                     position: clock - pending.age(self._ages) for position, pending in self._pending.items()
                 }
-                for position in [position for position in done if pacer.too_old(born[position])]:
-                    done.remove(position)
-                    del born[position]
-                    self._drop(position)
+                late = [position for position in born if pacer.too_old(born[position])]
+                self._late = len(set(late) - done) if pacer.stragglers == "keep" else 0
+                for position in late:
+                    if pacer.stragglers == "drop" or (pacer.stragglers == "wait" and position in done):
+                        done.discard(position)
+                        del born[position]
+                        self._drop(position)
                 self._admit(waiting=True)
                 if any(
                     self._pending[position].kept is not None
@@ -217,8 +227,23 @@ class Stream:
                 if oldest is not None and pacer.may_take(born[oldest], [born[p] for p in born.keys() - done]):
                     self._admit(waiting=False, leaving=1)  # now, so that a source that raises loses no group
                     return oldest, clock - born[oldest]
-            self._wake.wait()  # every job ends, if only in an error, so this has the client's liveness check
+            # Every job ends, if only in an error, so this has the client's liveness check.
+            while not self._wake.wait(_LOOK_EVERY_S):
+                self._report_wait(clock, time.monotonic() - asked_at, len(done))
+            self._report_wait(clock, time.monotonic() - asked_at, len(done))
         return None
+
+    def _report_wait(self, clock: int, waited_s: float, ready: int) -> None:
+        if self._pacer.stragglers != "wait" or waited_s < _LOOK_EVERY_S:
+            return
+        running = ((position, each) for position, each in self._pending.items() if not each.job.done())
+        position, slow = next(running, (0, None))  # they are in the order in which they began
+        if slow and self._wait_reports.is_due(clock, waited_s, time.monotonic() - slow.began, ready > 0):
+            log.warning(
+                "the trainer has waited %.0f s for the group of prompt %d, which began at version %d, while %d "
+                'others are ready; stragglers="keep" or "drop" would go on without it',
+                *(waited_s, position, slow.admitted, ready),
+            )
 
     def _read_clock(self) -> int:
         since = self._ages.now.latest if self._ages.now else None
@@ -329,14 +354,28 @@ class Stream:
         return group
 
     def _drop(self, position: int) -> None:
-        prompt = self._pending.pop(position).prompt
-        self._again[position] = replace(prompt, drops=(prompt.drops + 1) % _MOST_DROPS)
+        pending = self._pending.pop(position)
+        pending.job.cancel()
+        self._again[position] = prompt = replace(
+            pending.prompt, drops=(pending.prompt.drops + 1) % _MOST_DROPS
+        )
         self.dropped += 1
-        if prompt.drops + 1 == _MOST_DROPS:
-            raise ServiceError(
-                f"prompt {position} was too old {_MOST_DROPS} times running: syncs come faster than a group "
-                "can finish; raise max_staleness or sync less often"
-            )
+        if prompt.drops:
+            return
+        cause = (
+            f"prompt {position} was too old {_MOST_DROPS} times running: syncs come faster than its group "
+            "can finish; raise max_staleness or sync less often"
+        )
+        if self._pacer.stragglers == "wait":
+            raise ServiceError(cause)
+        # Other groups do finish, and one slow prompt should not end the training.
+        metadata = task_labels(prompt.item) if self._agents else split(prompt.item)[1]
+        blank = Trajectory([], [], [], [], finish_reason="error", error=cause, prompt_index=position)
+        errors = Group(
+            replace(blank, sample_index=i, metadata=dict(metadata)) for i in range(self._sampling.n)
+        )
+        errors.prompt_index, errors.metadata, errors.error = position, metadata, cause
+        self._again[position] = replace(prompt, error_group=errors)
 
     def _admit(self, *, waiting: bool, leaving: int = 0) -> None:
         if self._failures.too_many:
@@ -345,8 +384,8 @@ class Stream:
         version = self._ages.now.latest
         ready = sum(pending.kept is not None for pending in self._pending.values()) - leaving
         places = self._pacer.places(self._ages.clock, waiting=waiting, taking=leaving)
-        paced = ready + self._pacer.room(places, ready)
-        allowed = min(paced, self._most, self._most_kept / self._pacer.share)
+        paced = ready + self._late + self._pacer.room(places, ready)
+        allowed = min(paced, self._most, self._late + self._most_kept / self._pacer.share)
         while (count := len(self._pending) - leaving) < paced:
             if not self._again and not (count < allowed and self._read_one()):
                 break
@@ -358,7 +397,9 @@ class Stream:
             self._pending[position] = pending = self._start(position, self._again[position], version)
             del self._again[position]
             self._started += 1
-            pending.job._when_done(self._wake.set)
+            pending.job._when_done(
+                functools.partial(_finished, self._wait_reports, pending.began, self._wake)
+            )
 
     def _start(self, position: int, prompt: _QueuedPrompt, version: int) -> _PendingGroup:
         if prompt.error_group is not None:
@@ -442,6 +483,12 @@ class Stream:
 
     def __del__(self) -> None:
         self.close()
+
+
+def _finished(reports: WaitReports, began: float, wake: threading.Event) -> None:
+    """It holds no reference to the stream, which closes when it is collected."""
+    reports.finished(time.monotonic() - began)
+    wake.set()
 
 
 def _split_failed(whole: Group) -> tuple[Group, Group]:

@@ -27,8 +27,8 @@ class Node:
     observed: array[int]
     turn: Trajectory | None = None
     """Without its `prompt_ids`, which would make a long path's memory quadratic."""
-    engine: str | None = None
-    """The engine that has the path's KV."""
+    number: int = 0
+    """The turn's, in its run. By this a later turn finds the path's KV."""
     version: int = 0
     """The newest on its path."""
     is_leaf: bool = True
@@ -41,12 +41,12 @@ class Node:
     def root(cls, prompt_ids: Sequence[int], images: Sequence[Image] = ()) -> Node:
         return cls(None, array("i", prompt_ids), images=images)
 
-    def child(self, observed: Sequence[int], turn: Trajectory, engine: str | None) -> Node:
+    def child(self, observed: Sequence[int], turn: Trajectory, number: int) -> Node:
         stored = object.__new__(Trajectory)  # `replace` would decode its text
         vars(stored).update(vars(turn), prompt_ids=[], text="", images=[])
         for name in NAMES:  # the caller has the turn too, and may change it
             setattr(stored, name, copy.copy(getattr(turn, name)))
-        node = Node(self, array("i", observed), stored, engine, max([self.version, *turn.versions[-1:]]))
+        node = Node(self, array("i", observed), stored, number, max([self.version, *turn.versions[-1:]]))
         node.images = tuple(turn.images)
         if (rows := turn.routed_experts) is not None:
             node.routed_from = int([*_routing(self.path()).changed(0, rows)[:1], len(rows)][0])
@@ -89,11 +89,9 @@ class Tree:
         self._leaves: dict[Node, None] = {}
         """In the order in which they ended."""
 
-    def add(
-        self, parent: Node, observed: Sequence[int], turn: Trajectory, engine: str | None, why: str
-    ) -> Node:
+    def add(self, parent: Node, observed: Sequence[int], turn: Trajectory, number: int, why: str) -> Node:
         """`why` names the fork, if this makes one. A failed turn leaves its parent a leaf, to be trained on."""
-        node, goes_on = parent.child(observed, turn, engine), parent in self._leaves and not failed(turn)
+        node, goes_on = parent.child(observed, turn, number), parent in self._leaves and not failed(turn)
         if goes_on:
             del self._leaves[parent]
         elif self._leaves:
@@ -117,7 +115,7 @@ def join(leaf: Node, blank: Trajectory, tail: Sequence[int] = (), masked: Contai
     """A path as one sample, without its text. `blank` has the labels, and `tail` was observed after the last turn."""
     root, *nodes = leaf.path()
     columns = TokenColumns.observed(())
-    whole = dataclasses.replace(blank, resumes=[], turns=[], digests={})
+    whole = dataclasses.replace(blank, resumes=[], kept_kv=[], turns=[], digests={})
     for node in nodes:
         columns.extend(TokenColumns.observed(node.observed))
         if node.turn is None or node in masked:
@@ -164,6 +162,7 @@ def _take_in(whole: Trajectory, turn: Trajectory, start: int) -> None:
         whole.sampling, whole.seed = turn.sampling, turn.seed
     whole.finish_reason, whole.error, whole.stop_string = turn.finish_reason, turn.error, turn.stop_string
     whole.resumes += [resume._replace(index=start + resume.index) for resume in turn.resumes]
+    whole.kept_kv += [kept._replace(index=start + kept.index) for kept in turn.kept_kv]
     whole.turns.append(Turn(start, start + len(turn.token_ids), turn.sampling))
     whole.stale_kv |= turn.stale_kv
     whole.digests |= turn.digests

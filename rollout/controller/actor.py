@@ -195,6 +195,7 @@ class Controller:
                     core_pid=info.core_pid if info else None,
                     node=info.node if info else None,
                     kv_usage=health.stats.get("kv_usage", 0.0),
+                    kv_claimed=health.kv_claimed,
                     counters={name: value for name, value in health.stats.items() if name not in GAUGES},
                 )
             )

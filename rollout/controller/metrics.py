@@ -17,7 +17,12 @@ _ENGINE_COUNTERS = {
     "preemptions": "Requests preempted",
     "drafts_proposed": "Draft tokens proposed",
     "drafts_accepted": "Draft tokens accepted",
-    "recomputed_tokens": "Context tokens whose KV a sync cleared",
+    "recomputed_tokens": "Context tokens prefilled again, for any of the next four causes",
+    "recomputed_by_sync": "Context tokens prefilled again after a sync or a sleep cleared their KV",
+    "recomputed_by_eviction": "Context tokens prefilled again since a run lost its KV between turns",
+    "recomputed_by_preemption": "Context tokens prefilled again after a preemption",
+    "recomputed_by_failover": "Context tokens prefilled again after their engine failed or left",
+    "partial_block_tokens": "Context tokens prefilled again since a turn ended in mid-block",
     "nonfinite_logits": "Samples that failed on NaN or infinite logits",
     "repairs": "Scheduler states repaired by a guard",
     "read_back_failures": "Loads after which the model did not hold the weights",
@@ -27,6 +32,7 @@ _ENGINE_GAUGES = {
     "queue_depth": "Requests on the engine that are not running",
     "active_requests": "Requests on the engine",
     "kv_usage": "Share of the KV cache in use",
+    "kv_claimed": "Share of the KV cache that runs are expected to need, in tool calls too",
     "draft_acceptance": "Share of draft tokens accepted since the engine started",
     "engine_version": "The weight version that the engine holds",
 }
@@ -97,7 +103,7 @@ class Metrics:
         self._gauges["client_queue_depth"].set(sum(backlog for _, backlog in self._backlogs.values()))
         for engine in self._last.keys() - healths.keys():
             del self._last[engine]
-            for name in ("tokens_per_second", "queue_depth", "active_requests", "kv_usage"):
+            for name in ("tokens_per_second", "queue_depth", "active_requests", "kv_usage", "kv_claimed"):
                 self._gauges[name].set(0, {"engine": engine})
         for engine, health in healths.items():
             stats = health.stats
@@ -111,6 +117,7 @@ class Metrics:
                 "queue_depth": max(health.active - stats.get("running", 0), 0),
                 "active_requests": health.active,
                 "kv_usage": stats.get("kv_usage", 0),
+                "kv_claimed": health.kv_claimed,
                 "draft_acceptance": stats.get("drafts_accepted", 0) / (stats.get("drafts_proposed") or 1),
                 "engine_version": state.version_of(state.members[engine]),
             }

@@ -28,6 +28,7 @@ from rollout.engine.sessions import ClientSession, EngineSample, await_delivery
 from rollout.engine.updater import EngineUpdater
 from rollout.errors import RolloutError, ServiceError, one_line
 from rollout.protocol.calls import R
+from rollout.protocol.kv_room import Demands, EngineLoad, KvCache
 from rollout.protocol.messages import (
     AdapterVersion,
     CommitResult,
@@ -54,7 +55,7 @@ class EngineActor:
     def __init__(self, launch: Launch, engine_id: str) -> None:
         self.launch, self.id = launch, engine_id
         self._starting: asyncio.Future[tuple[EngineInfo, ModelInfo]] | None = None
-        self._timer = StallTimer()
+        self._timer, self._kv_cache = StallTimer(), KvCache()
         self._tasks = BackgroundTasks()
 
     async def start(self) -> tuple[EngineInfo, ModelInfo]:
@@ -72,8 +73,12 @@ class EngineActor:
         except Exception as error:  # noqa: BLE001 - vLLM raises many kinds, and the user needs one line
             cause = logged_cause() if "root cause" in str(error) else None
             raise ServiceError(self._followers.failure or cause or one_line(error)) from None
+        self._kv_cache = await self.core.kv_cache()
         model = dataclasses.replace(
-            self.core.model, sharding=found.pop("sharding"), adaptable=found.pop("adaptable", ())
+            self.core.model,
+            sharding=found.pop("sharding"),
+            adaptable=found.pop("adaptable", ()),
+            kv_cache=self._kv_cache,
         )
         config, tokenizer = self.launch.config, Tokenizer.from_str(model.tokenizer_json)
         slots = config.lora.max_adapters if config.lora else 0
@@ -114,16 +119,30 @@ class EngineActor:
 
     # The data path.
 
-    async def send(self, name: str, fresh: bool, requests: list[EngineRequest], cancels: list[int]) -> int:
-        """Take a client's new requests and cancellations, and return the engine's load."""
+    async def send(
+        self,
+        name: str,
+        fresh: bool,
+        requests: list[EngineRequest],
+        cancels: list[int],
+        releases: list[str],
+        demands: Demands,
+    ) -> EngineLoad:
+        """Take a client's new requests and cancellations, and the keys of runs whose KV may go first."""
         self._raise_if_failed()
         if fresh:
             self.manager.sessions.setdefault(name, ClientSession(name))
         session = self.manager.session(name)
+        self.manager.note_demands(session, demands)
+        if releases:  # the answer waits for a step, and the requests should not
+            self._tasks.spawn(self.core.release(releases))
         for request in requests:
             self.manager.accept(session, request, self._stamp(request.sampling.adapter))
         self.manager.end((session.samples[i] for i in cancels if i in session.samples), "aborted")
-        return len(self.manager.samples)
+        return self._load(session)
+
+    def _load(self, session: ClientSession) -> EngineLoad:
+        return EngineLoad(len(self.manager.samples), self._kv_cache.blocks, self.manager.demands(session))
 
     def _stamp(self, adapter: str | None) -> int:
         if adapter is None:
@@ -134,11 +153,12 @@ class EngineActor:
             else -1
         )
 
-    async def poll(self, name: str, interval_s: float, low: int) -> OutputBatch:
-        segments = await self.manager.session(name).take(interval_s, low)
+    async def poll(self, name: str, interval_s: float, low: int, demands: Demands) -> OutputBatch:
+        self.manager.note_demands(session := self.manager.session(name), demands)
+        segments = await session.take(interval_s, low)
         if not segments:
             self._raise_if_failed()
-        return OutputBatch.pack(segments, len(self.manager.samples))
+        return OutputBatch.pack(segments, self._load(session))
 
     async def drop(self, name: str) -> None:
         self.manager.drop(name)
@@ -173,6 +193,7 @@ class EngineActor:
             updater.pause.wanted,
             updater.read_back.error,
             adapters,
+            sum(demand.peak for demand in self.manager.demands()) / self._kv_cache.blocks,
         )
 
     async def held_weights(self) -> HeldWeights | None:

@@ -32,14 +32,17 @@ from rollout.models.float32 import rounded_hashes
 from rollout.models.headers import read_mtp_layout
 from rollout.protocol.calls import P, R
 from rollout.protocol.columns import TokenColumns
+from rollout.protocol.kv_room import KvCache
 from rollout.protocol.messages import EngineRequest, Launch, ModelInfo
 from rollout.protocol.outputs import Note
 from rollout.sampling import is_plain
 from scheduler_ext import core_calls
 from scheduler_ext.protocol import (
+    COMPUTED,
     KEPT,
     RECEIPT,
     RESUMED_TOKENS,
+    RUN,
     TOKEN_HASHES,
     TOP_LOGPROBS,
     UNTRUNCATED,
@@ -161,6 +164,17 @@ class VllmCore:
     async def finish(self, request_ids: list[str]) -> None:
         await self.call(core_calls.rollout_finish, request_ids)
 
+    async def release(self, keys: list[str]) -> None:
+        await self.call(core_calls.rollout_release, keys)
+
+    async def kv_cache(self) -> KvCache:
+        blocks, per_token, per_request, windows, caches_prefixes = await self.call(
+            core_calls.rollout_kv_cache
+        )
+        return KvCache(
+            blocks, per_token, per_request, tuple((n, each) for n, each in windows), caches_prefixes
+        )
+
     async def stats(self) -> dict[str, Any]:
         return await self.call(core_calls.rollout_stats)
 
@@ -199,6 +213,10 @@ def _prompt_scores(tensors: Any) -> tuple[list[float], list[dict[int, float]]]:
 def _sampling_params(request: EngineRequest) -> SamplingParams:
     sampling, scored = request.sampling, request.scored
     extra: dict[str, Any] = {RESUMED_TOKENS: request.resumed} if request.resumed else {}
+    if request.run:
+        extra[RUN] = list(request.run)
+    if request.computed[0]:
+        extra[COMPUTED] = list(request.computed)
     if sampling.top_logprobs or sampling.return_kept_ids or not is_plain(sampling):
         extra[WANTED] = [sampling.top_logprobs, sampling.return_kept_ids]
     return SamplingParams(

@@ -15,10 +15,13 @@ from rollout.engine.adapters import AdapterQueue
 from rollout.engine.sessions import ClientSession, EngineSample, StopScanner
 from rollout.errors import one_line
 from rollout.protocol.columns import TokenColumns
+from rollout.protocol.kv_room import Demand, Demands
 from rollout.protocol.messages import Digests, EngineRequest, SessionLost
 from rollout.protocol.outputs import Finish, Note
 from rollout.weights.adapter_format import join_digests
 
+_SILENCE_S = 5.0
+"""A client that has not been heard of for this long may be dead, and no other waits for its room."""
 _Arrival = tuple[int, int, EngineRequest, list[EngineSample]]
 """It sorts by priority, and then by its serial number."""
 
@@ -59,6 +62,19 @@ class RequestManager:
         if name not in self.sessions:
             raise SessionLost(name)
         return self.sessions[name]
+
+    def demands(self, leave_out: ClientSession | None = None) -> list[Demand]:
+        """What live clients claim of the KV cache."""
+        since = time.monotonic() - _SILENCE_S
+        live = [each for each in self.sessions.values() if each is not leave_out and each.seen > since]
+        return [demand for session in live for demand in session.demands.each]
+
+    def note_demands(self, session: ClientSession, demands: Demands) -> None:
+        if demands.serial > session.demands.serial:
+            session.demands = demands
+            for other in self.sessions.values():
+                if other is not session and any(demand.wanted for demand in other.demands.each):
+                    other.notify()
 
     def accept(self, session: ClientSession, request: EngineRequest, version: int) -> None:
         """Queue a request, or hand it back if this engine is full, leaving, or behind the request's version.
@@ -142,6 +158,7 @@ class RequestManager:
                 columns.truncate(0)
                 note.pop("resume", None)
                 note.pop("stale_kv", None)
+                note.pop("kept_kv", None)
                 note.pop("error", None)
             elif (keep := sample.scanner.scan(columns.token_ids)) is not None:
                 columns.truncate(keep)

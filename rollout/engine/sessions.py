@@ -16,6 +16,7 @@ from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
 from rollout.protocol.columns import TokenColumns
+from rollout.protocol.kv_room import Demands
 from rollout.protocol.outputs import Note, Segment
 
 POLL_S = 1.0
@@ -52,6 +53,7 @@ class ClientSession:
         self.name = name
         self.samples: dict[int, EngineSample] = {}
         self.seen = time.monotonic()
+        self.demands = Demands()
         self._outbox: list[Segment] = []
         self._latest: dict[int, Segment] = {}
         self._ready, self._urgent = asyncio.Event(), asyncio.Event()
@@ -71,6 +73,10 @@ class ClientSession:
         self._ready.set()
         if note is not None and "finish" in note and len(self.samples) < self._low:
             self._urgent.set()
+
+    def notify(self) -> None:
+        """Have its poll return at the usual interval, with or without tokens."""
+        self._ready.set()
 
     def wake(self) -> None:
         self._ready.set()

@@ -279,7 +279,7 @@ class EngineUpdater:
         await self._adapters.rebase(target)
         calls = asyncio.gather(core.set_version(version), core.stats(), self._loader.begin_read_back(version))
         _, stats, _ = await self.pause.within_deadline(calls)
-        total = stats["recomputed_tokens"] - self._adapters.recomputed_tokens
+        total = stats["cleared_tokens"] - self._adapters.recomputed_tokens
         recomputed, self._recomputed_total = total - self._recomputed_total, total
         self._recomputing = bool(stats["recomputing"])
         weights.committed, weights.valid, weights.offloaded = target, True, False

@@ -84,6 +84,7 @@ def _row(trajectory: Trajectory) -> dict[str, Any]:
         for turn in trajectory.turns
     ]
     row["resumes"] = [resume._asdict() for resume in trajectory.resumes]
+    row["kept_kv"] = [kept._asdict() for kept in trajectory.kept_kv]
     row["kept_ids"] = list(map(list, trajectory.kept_ids))
     row["routed_experts"] = None if trajectory.routed_experts is None else trajectory.routed_experts.tolist()
     row["rerouted"] = [each._asdict() | {"experts": each.experts.tolist()} for each in trajectory.rerouted]

@@ -31,7 +31,7 @@ class Choices:
         self.requests = session._requests_for(placement, request) if session else [request]
         for each in self.requests:
             each.needs_text = False
-        self.job: Job = loop.submit(self.requests, wait=False)
+        self.job: Job = loop.submit(self.requests, wait=False, run=session._claims if session else None)
         self._session, self._placement = session, placement
         self._nodes: dict[int, Node | None] = {}
         self._discarded: tuple[FinishReason, str | None] | None = None
@@ -45,8 +45,8 @@ class Choices:
                 if self._discarded and not failed(turn):
                     turn = replace(turn, finish_reason=self._discarded[0], error=self._discarded[1])
                 is_first = not any(self._nodes.values())
-                engine = self.requests[choice].engine
-                self._nodes[choice] = self._session._add(self._placement, turn, engine, is_first)
+                number = self.requests[choice].turn
+                self._nodes[choice] = self._session._add(self._placement, turn, number, is_first)
 
     def discard(self, reason: FinishReason, error: str | None = None) -> None:
         """The agent gets no whole reply, so even the samples that ended well are recorded as failed."""

@@ -104,9 +104,7 @@ class Gateway:
             handlers = Handlers(loop, names, options, tool_parser, reasoning_parser, access)
             stack.callback(handlers.close)
             self.tool_parser, self.reasoning_parser = handlers.tool_parser, handlers.reasoning_parser
-            self._registry = Registry(
-                loop.service.codec, self.url, self.model, self.api_key, max_sessions, idle_timeout_s
-            )
+            self._registry = Registry(loop, self.url, self.model, self.api_key, max_sessions, idle_timeout_s)
             _allow_many_files()
             app = App(Apis(handlers), self._registry, self.session, self._health, max_body_bytes)
             stack.callback(Server(app, listener, self._registry.sweep).close)

@@ -8,17 +8,19 @@ import threading
 from collections import Counter
 from weakref import WeakValueDictionary
 
+from rollout.client.loop import ClientLoop
 from rollout.gateway.errors import HttpError
 from rollout.gateway.session import Session, SessionSpec
-from rollout.prompts.codec import Codec
 
 
 class Registry:
     """A session's key is its id with a signature, so a closed session is told from a wrong key with no memory of it."""
 
-    def __init__(self, codec: Codec, url: str, model: str, api_key: str, most: int, idle_s: float) -> None:
+    def __init__(
+        self, loop: ClientLoop, url: str, model: str, api_key: str, most: int, idle_s: float
+    ) -> None:
         self.most, self.idle_s = most, idle_s
-        self._codec, self._url, self._model, self._api_key = codec, url, model, api_key
+        self._loop, self._url, self._model, self._api_key = loop, url, model, api_key
         self._secret = secrets.token_bytes(32)
         self._open: dict[str, Session] = {}
         self._expired = WeakValueDictionary[str, Session]()
@@ -30,7 +32,9 @@ class Registry:
     def open(self, spec: SessionSpec) -> Session:
         name = secrets.token_hex(12)
         model = spec.sampling.adapter or self._model
-        session = Session(self._codec, spec, name, self._url, self._key_of(name), model, self._forget)
+        session = Session(
+            self._loop.service.codec, spec, name, self._url, self._key_of(name), model, self._forget
+        )
         with self._lock:
             if self._shut:
                 raise HttpError(*self._shut.args)
@@ -93,6 +97,7 @@ class Registry:
         return expired
 
     def _forget(self, session: Session) -> None:
+        self._loop.end_run(session._claims)
         forks = session.forks
         with self._lock:
             del self._open[session.id]

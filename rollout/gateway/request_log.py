@@ -68,6 +68,11 @@ class RequestLog:
                 attempt.failed = attempt.began  # its retry may arrive before its end is noticed
             self._waiting.discard(attempt)
 
+    def excuse_waiting(self) -> None:
+        """Their run is cut off, and the service has not failed them."""
+        with self._lock:
+            self._waiting.clear()
+
     def abandon_all(self) -> None:
         with self._lock:
             for attempt in list(self._waiting):

@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from rollout.client.agent_run import AgentRun
 from rollout.client.job import Job
+from rollout.client.run_claims import RunClaims
 from rollout.client.tree import Node, Tree, failed
 from rollout.gateway.errors import HttpError
 from rollout.gateway.prompts import PlacedPrompt, Prompts
@@ -23,6 +24,8 @@ from rollout.sampling import Sampling, sample_seed
 from rollout.types import FinishReason, Trajectory
 
 _MOST_IMAGE_BYTES = 1 << 30
+_PATIENCE_S = 240.0
+"""The longest that a request waits for KV room. Some agents give up on one after 300 s."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,8 @@ class Session(AgentRun):
         model: str,
         forget: Callable[[Session], None],
     ) -> None:
-        super().__init__(codec, spec.prompt_index, spec.sample_index, spec.metadata)
+        claims = RunClaims(spec.priority, codec.model.max_model_len, _PATIENCE_S)
+        super().__init__(codec, spec.prompt_index, spec.sample_index, spec.metadata, claims)
         self.id, self.api_key, self.model = name, api_key, model
         self.base_url = f"{url}/sessions/{name}/v1"
         """For the `openai` and `anthropic` clients alike."""
@@ -67,7 +71,6 @@ class Session(AgentRun):
         self._answered: set[bytes] = set()
         self._lock, self._requests = threading.RLock(), itertools.count()
         self._jobs: set[Job] = set()
-        self._engine: str | None = None
         self._image_bytes = 0
         self._used_at = time.monotonic()
         self._closed: HttpError | None = None
@@ -104,6 +107,10 @@ class Session(AgentRun):
             self._fail(self._closed.message)
         self.close()
 
+    def _time_out(self) -> None:
+        self._log.excuse_waiting()
+        self._close()
+
     def _fail(self, cause: str) -> None:
         self._log.fail(self._log.begin(), cause)
 
@@ -119,7 +126,9 @@ class Session(AgentRun):
             job.cancel()
 
     def _idle_s(self) -> float:
-        return 0.0 if self._jobs else time.monotonic() - self._used_at
+        if self._claims.began_at is None:  # its stream has not started its agent yet
+            return 0.0
+        return 0.0 if self._jobs else time.monotonic() - max(self._used_at, self._claims.began_at)
 
     def _place_chat(self, messages: list[Message], options: Mapping[str, Any]) -> PlacedPrompt:
         with self._lock:
@@ -150,7 +159,7 @@ class Session(AgentRun):
             own = sampling.model_copy(update={"n": 1, "seed": seed})
             requests.append(each := PromptRequest(index, request.prompt_ids, own, request.max_tokens, seed))
             each.first_sample, each.priority = sample, request.priority or self._spec.priority
-            each.engine, each.images = placement.parent.engine or self._engine, request.images
+            each.follows, each.images = placement.parent.number, request.images
             each.min_version = max(self._min_version, placement.parent.version)
         return requests
 
@@ -165,21 +174,18 @@ class Session(AgentRun):
             self._jobs.discard(job)
             self._used_at = time.monotonic()
 
-    def _add(
-        self, placement: PlacedPrompt, turn: Trajectory, engine: str | None, is_first: bool
-    ) -> Node | None:
+    def _add(self, placement: PlacedPrompt, turn: Trajectory, number: int, is_first: bool) -> Node | None:
         """`is_first` says that no other choice of its request has been added."""
         with self._lock:
             if self._closed or not turn.token_ids:
                 return None
             key = placement.place + placement.setting
             why = "choices" if not is_first else "retry" if key in self._answered else placement.why
-            node = self._tree.add(placement.parent, placement.observed, turn, engine, why)
+            node = self._tree.add(placement.parent, placement.observed, turn, number, why)
             known = len(placement.parent.images) if placement.parent.turn else 0
             self._image_bytes += is_first * sum(len(image.data) for image in turn.images[known:])
             self._answered.add(key)
             self._prompts.sampled(placement, node)
-            self._engine = engine
             return node
 
     def _discard(self, node: Node, reason: FinishReason, error: str | None) -> None:

@@ -44,8 +44,10 @@ class PromptRequest:
     """Why its samples fail, if they do."""
     is_invalid: bool = field(default=False, kw_only=True)
     """The `error` lies in the request itself, and is no fault of the service."""
-    engine: str | None = None
-    """The engine that it should go to if it can, and afterwards the one that it went to."""
+    follows: int = field(default=0, kw_only=True)
+    """For a turn of a run: the `turn` that its prompt extends, or 0."""
+    turn: int = field(default=0, kw_only=True)
+    """Its number in that run, once the dispatcher has it."""
     min_version: int = 0
     first_sample: int = 0
     """The `sample_index` of its first sample."""

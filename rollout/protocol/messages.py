@@ -14,9 +14,11 @@ from rollout.config import ServiceConfig
 from rollout.errors import RolloutError, ServiceError, SyncError
 from rollout.models.layout import Layout, TensorSpec
 from rollout.models.vision import Vision
+from rollout.protocol.kv_room import KvCache
 from rollout.protocol.manifest import Transport, WeightManifest
 from rollout.sampling import ConstraintKind, Sampling
 from rollout.types import Image, TrainerGpus
+from scheduler_ext.protocol import RunTurn
 
 NAMESPACE = "rollout"
 UNSYNCED = "unsynced"
@@ -94,6 +96,8 @@ class ModelInfo:
     rounded_hashes: Mapping[str, int] = field(default_factory=dict)
     """For each of the checkpoint's tensors that a trainer must keep in float32, a hash of what a cast leaves of it."""
     published_in_fp8: bool = False
+    kv_cache: KvCache = field(default_factory=KvCache)
+    """That of the first engine. Each one reports its own number of blocks."""
 
     @property
     def quantization(self) -> str | None:
@@ -138,6 +142,9 @@ class EngineRequest(NamedTuple):
     scored: int = 0
     """How many of the prompt's last tokens to give the logprobs of."""
     images: Sequence[Image] = ()
+    run: RunTurn | None = None
+    computed: tuple[int, bool] = (0, False)
+    """As the scheduler's `COMPUTED`."""
 
 
 class Digests(NamedTuple):
@@ -220,6 +227,7 @@ class Health:
     """Why its weights are not valid, if they failed read-back."""
     adapters: Mapping[str, int] = field(default_factory=dict)
     """The version of each that it holds."""
+    kv_claimed: float = 0.0
 
 
 class EngineRoute(NamedTuple):

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple, TypedDict
 
 from rollout.protocol.columns import TokenColumns
+from rollout.protocol.kv_room import EngineLoad
 from scheduler_ext.protocol import Cause, Receipt
 
 Finish = Literal["stop", "length", "aborted", "error", "moved"]
@@ -15,10 +16,11 @@ Finish = Literal["stop", "length", "aborted", "error", "moved"]
 
 
 class Note(TypedDict, total=False):
-    """What an engine says beside a sample's tokens. The first three keys are the scheduler's."""
+    """What an engine says beside a sample's tokens. The first four keys are the scheduler's."""
 
     resume: tuple[Cause, bool]
     stale_kv: bool
+    kept_kv: int
     receipt: Receipt | None
     """Absent if the engine core did not end the request, and None if it ended it without one."""
     adapter: tuple[int, str]
@@ -59,11 +61,10 @@ class OutputBatch(NamedTuple):
     notes: dict[int, Note]
     optional: dict[int, dict[str, list[Any]]]
     """The optional columns. Both are by the segment's position."""
-    active: int
-    """Requests on the engine, from every client."""
+    load: EngineLoad
 
     @classmethod
-    def pack(cls, segments: Sequence[Segment], active: int) -> OutputBatch:
+    def pack(cls, segments: Sequence[Segment], load: EngineLoad) -> OutputBatch:
         return cls(
             array("q", [segment.sample_id for segment in segments]),
             array("i", [len(segment.columns.token_ids) for segment in segments]),
@@ -71,7 +72,7 @@ class OutputBatch(NamedTuple):
             TokenColumns.concatenate([segment.columns for segment in segments]),
             {row: segment.note for row, segment in enumerate(segments) if segment.note is not None},
             {row: some for row, segment in enumerate(segments) if (some := segment.columns.optional())},
-            active,
+            load,
         )
 
     def segments(self) -> Iterator[Segment]:

@@ -17,7 +17,7 @@ from rollout.common.plain import plain
 from rollout.common.token_set import TokenSet
 from rollout.errors import InputError
 from rollout.sampling import Sampling
-from rollout.types import Experts, Image, Rerouting, Resume, Trajectory, Turn
+from rollout.types import Experts, Image, KeptKv, Rerouting, Resume, Trajectory, Turn
 
 FORMAT_VERSION = 4
 VERSION_COLUMN = "format_version"
@@ -26,6 +26,7 @@ _FORMAT_KEY = b"rollout.trajectories.format"
 _INTS = pa.list_(pa.int64())
 _RESUME = pa.struct([("index", pa.int64()), ("cause", pa.string()), ("recomputed", pa.bool_())])
 _TURN = pa.struct([("start", pa.int64()), ("end", pa.int64()), ("sampling", pa.string())])
+_KEPT_KV = pa.struct([("index", pa.int64()), ("positions", pa.int64())])
 _DIGEST = pa.struct([("version", pa.int64()), ("digest", pa.string())])
 _TOP_LOGPROB = pa.struct([("token_id", pa.int64()), ("logprob", pa.float64())])
 _REROUTING = pa.struct([("index", pa.int64()), ("start", pa.int64()), ("experts", pa.large_binary())])
@@ -69,6 +70,7 @@ SCHEMA = pa.schema(
         ("rerouted", pa.list_(_REROUTING)),
         ("quantization", pa.string()),
         ("images", pa.list_(_IMAGE)),
+        ("kept_kv", pa.list_(_KEPT_KV)),
         (VERSION_COLUMN, pa.int64()),
     ],
     metadata={_FORMAT_KEY: str(FORMAT_VERSION)},
@@ -76,7 +78,7 @@ SCHEMA = pa.schema(
 _FIELDS = [name for name in SCHEMA.names if name != VERSION_COLUMN]
 _ADDED_IN = {
     name: version
-    for version, first in ((2, "digests"), (3, "routed_experts"))
+    for version, first in ((2, "digests"), (3, "routed_experts"), (4, "kept_kv"))
     for name in _FIELDS[_FIELDS.index(first) :]
 }
 """The format version that brought each column after those of version 1. An older file's trajectories get the
@@ -177,6 +179,7 @@ def _to_row(trajectory: Trajectory) -> dict[str, Any]:
     row["sampling"] = _dump_sampling(trajectory.sampling)
     row["resumes"] = [tuple(resume) for resume in trajectory.resumes]
     row["turns"] = [(start, end, _dump_sampling(sampling)) for start, end, sampling in trajectory.turns]
+    row["kept_kv"] = [tuple(kept) for kept in trajectory.kept_kv]
     row["digests"] = list(trajectory.digests.items())
     row["kept_ids"] = [kept.data for kept in trajectory.kept_ids]
     row["metadata"] = json.dumps({str(key): as_json(value) for key, value in trajectory.metadata.items()})
@@ -195,6 +198,7 @@ def _from_row(row: dict[str, Any], images: dict[bytes, bytes]) -> Trajectory:
     row["sampling"] = _parse_sampling(row["sampling"])
     row["resumes"] = [Resume(**resume) for resume in row["resumes"]]
     row["turns"] = [Turn(t["start"], t["end"], _parse_sampling(t["sampling"])) for t in row["turns"]]
+    row["kept_kv"] = [KeptKv(**kept) for kept in row.get("kept_kv", ())]
     row["eos_token_ids"] = tuple(row["eos_token_ids"])
     row["digests"] = {entry["version"]: entry["digest"] for entry in row.get("digests", ())}
     row["kept_ids"] = list(map(TokenSet, row.get("kept_ids", ())))

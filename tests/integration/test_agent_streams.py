@@ -113,14 +113,17 @@ def test_an_agent_that_raises_hangs_or_returns_no_reward_fails_alone(rig, gatewa
 
     def later(_, callback):
         timers.append(callback)
-        return lambda: timers.remove(callback)
+        return lambda: callback in timers and timers.remove(callback)
+
+    def expire():
+        until(lambda: rest._waiters and len(timers) == 1)
+        while timers:  # the first may only move the deadline, by the time that the service took
+            timers.pop()()
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(rig.client._loop, "later", later)
         stream = rig.client.stream(rows(1), WORD.model_copy(update={"n": 5}), **setting | {"agent": agent})
-        threading.Thread(
-            target=lambda: until(lambda: rest._waiters and len(timers) == 1) and timers[0]()
-        ).start()
+        threading.Thread(target=expire).start()
         (group,) = stream
     causes = ["KeyError: 'tool'", "SystemExit", "finite number", "agent_timeout_s"]
     assert group.runs[0].error is None
@@ -178,6 +181,110 @@ def test_agents_that_spin_or_block_their_loop_do_not_stop_later_ones(rig, monkey
     stream = rig.client.stream(["", "block", "fine"], Sampling(max_tokens=2), max_in_flight=1, agent=agent)
     assert [bool(group.runs[0].error) for group in stream] == [True, True, False]
     release.set()
+
+
+def test_a_run_that_times_out_keeps_its_tokens_and_gets_the_timeout_reward(rig, setting):
+    async def agent(record, row):
+        reward = await setting["agent"](record, row)
+        while record._indices[1] == 1:  # its deadline most likely finds it in a turn
+            row["prompt"] = row["prompt"][:1]
+            await (asyncio.Event().wait() if setting.get("history") else setting["agent"](record, row))
+        if record._indices[1] == 2:
+            await asyncio.Event().wait()
+        return reward
+
+    options = setting | {"agent": agent, "agent_timeout_s": 4, "timeout_reward": -1}
+    with rig.client.stream(rows(1), WORD, **options) as stream:
+        (group,) = stream
+    assert [(run.error, run.timed_out) for run in group.runs] == [(None, False), (None, True), (None, True)]
+    for run in group.runs[1:]:
+        assert run.reward == -1 and {each.metadata["reward"] for each in run.trajectories} == {-1}
+        assert run.trajectories[-1].finish_reason == "length" and len(run.trajectories[0].turns) == 2
+    assert padded_batch(group).loss_mask.any(1).all()
+    rig.assert_sound(group)
+
+
+def test_a_timeout_in_mid_turn_drops_that_turn_and_one_after_a_fault_is_no_reward(rig):
+    async def agent(episode, row):
+        if row["number"] == 0:
+            await episode.agenerate(Sampling(max_tokens=4, ignore_eos=True))
+            episode.observe([5, 6])
+            await episode.agenerate(Sampling(max_tokens=2000, ignore_eos=True))
+        elif row["number"] == 1:
+            await episode.agenerate(Sampling(max_tokens=4, ignore_eos=True))
+            episode._fail("a fault of the service")
+        await asyncio.Event().wait()
+
+    with rig.client.stream(
+        rows(3), batch_size=3, agent=agent, agent_timeout_s=1, timeout_reward=0.5
+    ) as stream:
+        cut, failed, silent = (
+            group.runs[0] for group in sorted(stream, key=lambda group: group.prompt_index)
+        )
+    assert (cut.reward, cut.error, sum(cut.trajectories[0].loss_mask)) == (0.5, None, 4)
+    assert (failed.reward, failed.error) == (None, "a fault of the service")
+    assert (silent.reward, silent.error) == (None, "the agent sampled nothing")
+    with pytest.raises(InputError, match="timeout_reward: a reward must be a finite number"):
+        rig.client.stream(rows(1), agent=agent, timeout_reward="low")
+
+
+@pytest.mark.parametrize("staleness", [0, 1])
+@pytest.mark.parametrize("stragglers", ["keep", "drop"])
+def test_the_trainer_goes_on_without_a_straggler(rig, stragglers, staleness):
+    release, attempts = threading.Event(), []
+
+    def agent(episode, row):
+        episode.generate(Sampling(max_tokens=2))
+        if row["number"] == 0:
+            attempts.append(episode)
+            release.wait(120)
+        return 1
+
+    options = {"max_staleness": staleness, "batch_size": 2, "stragglers": stragglers, "agent": agent}
+    with rig.client.stream(rows(12), **options) as stream:
+        groups = []
+        for _ in range(staleness + 2):
+            groups += islice(stream, 2)
+            until(lambda: attempts)
+            rig.sync(fresh_model())
+        assert 0 not in [group.prompt_index for group in groups]
+        release.set()
+        groups += stream
+    assert sorted(group.prompt_index for group in groups) == list(range(12))
+    late = next(group for group in groups if group.prompt_index == 0)
+    if stragglers == "keep":
+        assert (late.staleness, len(attempts), stream.dropped) == (staleness + 2, 1, 0)
+    else:
+        assert max(group.staleness for group in groups) <= staleness
+        assert len(attempts) > 1 and stream.dropped and attempts[0]._closed
+    rig.assert_sound([each for group in groups for each in group])
+
+
+def test_a_prompt_that_is_always_dropped_comes_as_an_error_group(rig, monkeypatch):
+    monkeypatch.setattr("rollout.client.stream._MOST_DROPS", 2)
+
+    async def agent(episode, row):
+        await (episode.agenerate(Sampling(max_tokens=2)) if row["number"] else asyncio.Event().wait())
+
+    with rig.client.stream(rows(20), max_staleness=0, batch_size=1, stragglers="drop", agent=agent) as stream:
+        while (group := next(stream)).prompt_index:
+            rig.sync(fresh_model())
+    assert "too old 2 times" in group.error and group.metadata == {"number": 0} and group[0].error
+
+
+def test_the_stream_says_which_group_the_trainer_waits_for(rig, caplog):
+    def agent(episode, row):
+        episode.generate(Sampling(max_tokens=2))
+        if row["number"] == 1:
+            until(lambda: "the group of prompt 1," in caplog.text)
+
+    with rig.client.stream(rows(8), max_staleness=1, batch_size=2, agent=agent) as stream:
+        groups = list(islice(stream, 2))
+        rig.sync(fresh_model())
+        groups += islice(stream, 2)
+    assert next(group for group in groups if group.prompt_index == 1).runs[0].error is None
+    with pytest.raises(InputError, match="stragglers"):
+        rig.client.stream(rows(1), stragglers="skip")
 
 
 def test_a_stream_says_how_to_give_it_episodes(rig):

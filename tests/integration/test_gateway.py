@@ -480,12 +480,12 @@ def test_a_sessions_turns_go_to_the_engine_that_has_its_prefix(rig, gateway):
     homes, sessions = set(), [gateway.session(sampling=Sampling(regex="[a-z]{3}")) for _ in range(6)]
 
     def play(session):
-        client, messages = client_of(session), list(ASK)
+        client, messages, engines = client_of(session), list(ASK), set()
         for _ in range(4):
             reply = client.chat.completions.create(model="policy", messages=messages, extra_body=NO_THINKING)
             messages += [reply.choices[0].message, *ASK]
-        (leaf,) = session._tree._leaves
-        homes.add(tuple({node.engine for node in leaf.path()[1:]}))
+            engines |= {context.engine for context in session._claims._contexts}
+        homes.add(tuple(engines))
 
     rig.client.pause()
     with concurrent.futures.ThreadPoolExecutor(6) as pool:

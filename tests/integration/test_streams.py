@@ -236,7 +236,8 @@ def test_an_episode_has_the_templates_separators_and_one_bos(rig):
 def test_an_episode_keeps_its_budget_its_ids_and_its_engine(rig):
     episode, turn = rig.client.episode([5, 6, 7], max_tokens=30), Sampling(max_tokens=12, ignore_eos=True)
     first = episode.generate(turn)
-    home = episode._node.engine
+    (context,) = episode._claims._contexts
+    home = context.engine
     assert "bad regex" in episode.generate(Sampling(regex="((")).error
     with pytest.raises(InputError, match="outside the vocabulary"):
         episode.observe([999])
@@ -247,7 +248,7 @@ def test_an_episode_keeps_its_budget_its_ids_and_its_engine(rig):
     rig.client.resume()
     second = episode.generate(turn)
     others.result()
-    assert (episode._node.engine, len(second.token_ids), episode.remaining) == (home, 8, 0)
+    assert (context.engine, len(second.token_ids), episode.remaining) == (home, 8, 0)
     assert episode.generate(turn).token_ids == []
     whole = episode.trajectory()
     assert (whole.token_ids, whole.finish_reason) == (

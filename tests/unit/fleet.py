@@ -110,7 +110,7 @@ class Core:
 
     async def stats(self):
         await self._hook("stats")
-        return {"recomputing": self.recomputing, "recomputed_tokens": self.recomputed}
+        return {"recomputing": self.recomputing, "cleared_tokens": self.recomputed}
 
     def check_checkpoint(self):
         pass
@@ -228,7 +228,7 @@ class Engine(EngineActor):
     async def _start(self):
         self.core, self._timer = Core(), StallTimer()
         self.manager = SimpleNamespace(
-            samples={}, sessions={}, tokens=0, end=lambda *_: None, text_digest=str
+            samples={}, sessions={}, demands=list, tokens=0, end=lambda *_: None, text_digest=str
         )
         self._followers = Followers(self.launch, self.id)
         self.adapters = EngineAdapters(self.core, contextlib.nullcontext, lambda _: None, self.id)

@@ -11,49 +11,17 @@ from hypothesis import strategies as st
 from rollout import Sampling
 from rollout.client.dispatcher import Dispatcher
 from rollout.client.job import Job
-from rollout.client.load_balancing import Loads, route
 from rollout.client.pacing import Pacer
 from rollout.client.sample import Sample
 from rollout.prompts.codec import PromptRequest
 from rollout.protocol.columns import TokenColumns
+from rollout.protocol.kv_room import EngineLoad, KvCache
 from rollout.protocol.messages import EngineRoute, FleetView, Versions
 from rollout.protocol.outputs import OutputBatch, Segment
 from scheduler_ext.ledger.steps import hash_output
 from scheduler_ext.protocol import make_receipt
 
 quick = settings(derandomize=True, max_examples=150, deadline=None)
-
-
-@quick
-@given(st.lists(st.integers(1, 16), min_size=1, max_size=30), st.integers(1, 6), st.booleans())
-def test_routing_places_every_sample_and_leaves_no_engine_idle(groups, engines, shares_prefix):
-    loads, backlog = Loads(dict.fromkeys(map(str, range(engines)), 0)), sum(groups)
-    for size in groups:
-        while size:
-            engine, count = route(size, loads, 1000, backlog, shares_prefix)
-            assert 1 <= count <= size
-            loads.add(engine, count)
-            size, backlog = size - count, backlog - count
-    assert max(loads.of.values()) <= 1.25 * -(-sum(groups) // engines)
-    assert min(loads.of.values()) > 0 or sum(groups) < engines
-
-
-@quick
-@given(st.lists(st.integers(0, 3), min_size=1, max_size=6), st.data())
-def test_loads_agree_with_a_scan_of_every_engine(start, data):
-    plain = {str(engine): load for engine, load in enumerate(start)}
-    loads = Loads(dict(plain))
-    for engine, count in data.draw(st.lists(st.tuples(st.sampled_from(list(plain)), st.integers(1, 4)))):
-        loads.add(engine, count)
-        plain[engine] += count
-        assert loads.least() == min(plain, key=plain.get)
-        assert (loads.total, loads.idle) == (sum(plain.values()), list(plain.values()).count(0))
-
-
-def test_routing_waits_for_room_and_honours_a_home():
-    assert route(4, Loads({"a": 10, "b": 10}), 10, 4, True) is None
-    assert route(1, Loads({"a": 9, "b": 0}), 10, 1, True, prefer="a") == ("a", 1)
-    assert route(1, Loads({"b": 0}), 10, 1, True, prefer="gone") == ("b", 1)
 
 
 @quick
@@ -163,6 +131,7 @@ def play(script, count=5, n=1):
         model = SimpleNamespace(
             quantization=None, max_num_seqs=8, block_size=16, dtype="float32", eos_token_ids=(), sampler=None
         )
+        model.kv_cache, model.max_model_len = KvCache(), 128
         dispatcher = Dispatcher(SimpleNamespace(model=model, text=lambda *_: ""), 2, lambda: None)
         job = Job(count * n, None)
         requests = [PromptRequest(i, [i], Sampling(n=n), 50, 0) for i in range(count)]
@@ -191,7 +160,7 @@ def advance(dispatcher, engine, tokens, version=0, finish=False):
         )
         note = {"finish": "stop", "receipt": make_receipt(here)} if finish else None
         segments.append(Segment(key, columns(tokens, version), note, token_hash))
-    return dispatcher._on_outputs(connection, OutputBatch.pack(segments, 0))
+    return dispatcher.on_outputs(connection, OutputBatch.pack(segments, EngineLoad()))
 
 
 @pytest.mark.parametrize("poison", range(5))

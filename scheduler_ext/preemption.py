@@ -12,7 +12,7 @@ _PATIENCE_STEPS = 8
 """If this many steps in a row have no room for a pending request, the cache is full of others that do progress."""
 
 
-class Claim(NamedTuple):
+class RequestBlocks(NamedTuple):
     """A request, and the KV blocks that it holds or needs. As in vLLM, a lower `priority` goes first."""
 
     priority: int
@@ -23,7 +23,11 @@ class Claim(NamedTuple):
 
 
 def victims(
-    waiting: Sequence[Claim], running: Sequence[Claim], places: int, blocks: int, slots: int = 0
+    waiting: Sequence[RequestBlocks],
+    running: Sequence[RequestBlocks],
+    places: int,
+    blocks: int,
+    slots: int = 0,
 ) -> list[str]:
     """`places` and `blocks` are free now, and adapters have `slots` in all.
 
@@ -35,7 +39,7 @@ def victims(
         if claim.adapter is not None:
             in_slots[claim.adapter] = claim.priority
     for claim in sorted(waiting):
-        taken: list[Claim] = []
+        taken: list[RequestBlocks] = []
         if claim.adapter is not None and claim.adapter not in in_slots and len(in_slots) >= slots:
             loser = max(in_slots, key=in_slots.__getitem__)
             if in_slots[loser] <= claim.priority:

@@ -319,10 +319,10 @@ class RolloutScheduler(Scheduler):
         lowest, cache = max(request.priority for request in self.running), self.kv_cache_manager
         groups = len(self.kv_cache_config.kv_cache_groups)
 
-        def claim(request: Request) -> preemption.Claim:
+        def claim(request: Request) -> preemption.RequestBlocks:
             blocks = groups * (request.num_tokens // self.block_size + 1)
             adapter = self._adapters.names.get(request.request_id)
-            return preemption.Claim(
+            return preemption.RequestBlocks(
                 request.priority, request.arrival_time, blocks, request.request_id, adapter
             )
 

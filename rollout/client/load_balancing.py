@@ -240,7 +240,7 @@ class RunScheduler:
         self, now: float, ready: Collection[str], eligible: Eligible
     ) -> Iterator[tuple[str, list[Claim]]]:
         before, self.blocked, passed_over = self.blocked, None, []
-        fleets: dict[tuple[int, frozenset[str] | None], _Fleet] = {}
+        fleets: dict[tuple[int, frozenset[str] | None], _RoomHeap] = {}
         since = self._blocked_since if before else now
         while self.blocked is None and (shares := [share for share in self._shares.values() if share.queue]):
             queue = min(shares, key=lambda share: (share.queue[0][0], share.tokens)).queue
@@ -254,7 +254,7 @@ class RunScheduler:
                     passed_over.append((queue, queue[0]))
                     break
                 if (key := (claim.priority, frozenset(some) if some else None)) not in fleets:
-                    fleets[key] = _Fleet([self.room(engine) for engine in some or ready], claim.priority)
+                    fleets[key] = _RoomHeap([self.room(engine) for engine in some or ready], claim.priority)
                 if (room := self._choose(claim, len(claims), fleets[key], since)) is None:
                     self.blocked, self._blocked_since = claim, since
                     break
@@ -268,7 +268,7 @@ class RunScheduler:
         for queue, entry in passed_over:
             heapq.heappush(queue, entry)
 
-    def _choose(self, claim: Claim, left: int, fleet: _Fleet, since: float) -> EngineRoom | None:
+    def _choose(self, claim: Claim, left: int, fleet: _RoomHeap, since: float) -> EngineRoom | None:
         """It is the first of `left` waiting runs of its prompt."""
         priority = claim.priority
         # A claim that has faded may still have its KV there.
@@ -283,7 +283,7 @@ class RunScheduler:
         self._last = claim.chunks, room, count + 1
         return room
 
-    def _stays_with_siblings(self, claim: Claim, left: int, fleet: _Fleet) -> bool:
+    def _stays_with_siblings(self, claim: Claim, left: int, fleet: _RoomHeap) -> bool:
         """Long samples come in groups, so they are spread unless their prompt is long beside their output."""
         chunks, room, count = self._last
         if not chunks or not claim.chunks or chunks[0] != claim.chunks[0]:
@@ -303,7 +303,7 @@ class RunScheduler:
     ) -> Iterator[tuple[str, list[Claim]]]:
         for claim in list(itertools.takewhile(lambda each: self._deadlines[each] <= now, self._deadlines)):
             if engines := (ready if (some := eligible(claim)) is None else some):
-                room = _Fleet(list(map(self.room, engines)), claim.priority).emptiest()
+                room = _RoomHeap(list(map(self.room, engines)), claim.priority).emptiest()
                 if room.has_place(claim.priority):
                     self.start(claim, room.name)
                     yield room.name, [claim]
@@ -341,7 +341,7 @@ class RunScheduler:
             self._deadlines.pop(claim, None)
 
 
-class _Fleet:
+class _RoomHeap:
     """Engines by how full they are, kept so that placing a run costs the same in a fleet of any size."""
 
     def __init__(self, rooms: list[EngineRoom], priority: int) -> None:

@@ -103,7 +103,7 @@ class RunClaims:
     @staticmethod
     def _end(context: Context, scheduler: RunScheduler) -> None:
         if not context.has_ended:
-            context.has_ended = context.claim.turns > 0
+            context.has_ended, context.claim.owner = context.claim.turns > 0, None
             scheduler.end(context.claim, is_whole=context.has_ended)
 
     def note(self, turn: object, is_on_engine: bool | None, now: float) -> None:

@@ -17,6 +17,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 
+from rollout.common.files import fsync
 from rollout.errors import InputError, WeightsError, one_line
 from rollout.models.layout import FLOATS, TensorSpec
 from rollout.protocol.manifest import nbytes_of
@@ -85,10 +86,10 @@ def _snapshot_folder(path: str | os.PathLike[str]) -> Iterator[Path]:
         yield draft
         (draft / MARKER).write_bytes(_json({"format": _FORMAT, "files": sorted(_files_in(draft))}))
         for entry in [*draft.rglob("*"), draft]:
-            _flush(entry)
+            fsync(entry)
         _check_replaceable(target)
         _publish(draft, target)
-        _flush(target.parent)
+        fsync(target.parent)
     except (OSError, SafetensorError) as error:
         raise InputError(f"cannot write a snapshot to {target}: {one_line(error)}") from error
     finally:
@@ -185,14 +186,6 @@ def _exchange(one: Path, other: Path) -> bool:
     return (
         rename is not None and rename(_AT_FDCWD, bytes(one), _AT_FDCWD, bytes(other), _RENAME_EXCHANGE) == 0
     )
-
-
-def _flush(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _json(value: object) -> bytes:

@@ -15,6 +15,7 @@ from typing import Self
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from rollout.common.files import fsync
 from rollout.errors import InputError, one_line
 from rollout.storage import partial
 from rollout.storage.rows import SCHEMA, to_batch
@@ -79,7 +80,7 @@ class TrajectoryWriter:
                 return
             self._write_block()
             with self._keeping_rows():
-                _sync(self._partial)
+                fsync(self._partial)
             self._failed = False
             self._stop_timer()
 
@@ -216,12 +217,12 @@ def _write_parquet(path: Path, batches: Iterable[pa.RecordBatch]) -> None:
         ):
             for group in _row_groups(batches):
                 parquet.write_table(pa.Table.from_batches(group).combine_chunks())
-        _sync(draft)
+        fsync(draft)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
     with contextlib.suppress(OSError):  # not every file system can sync a folder
-        _sync(path.parent)
+        fsync(path.parent)
 
 
 def _row_groups(batches: Iterable[pa.RecordBatch]) -> Iterator[list[pa.RecordBatch]]:
@@ -234,14 +235,6 @@ def _row_groups(batches: Iterable[pa.RecordBatch]) -> Iterator[list[pa.RecordBat
             group, rows, size = [], 0, 0
     if group:
         yield group
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 @contextlib.contextmanager

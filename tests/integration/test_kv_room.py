@@ -1,10 +1,12 @@
 """Scheduling by KV room on a real engine, whose cache holds 4,096 tokens, and what runs keep through a sync."""
 
 import asyncio
+import gc
 import os
 import random
 import signal
 import threading
+import weakref
 from collections import Counter
 
 import httpx
@@ -14,6 +16,7 @@ import ray
 from rollout import Sampling, load_trajectories, save_trajectories
 from rollout.alignment import audit
 from rollout.client.client import service_info
+from rollout.client.episode import Episode
 from rollout.gateway import Gateway
 from tests import tiny
 from tests.hybrids import make_hybrid, save_hybrid
@@ -175,6 +178,20 @@ def test_an_agents_own_call_to_the_service_does_not_wait_behind_the_agents_that_
     counts = Counts(rig)
     assert [len(each.turns) for each in in_a_stream(rig, agent=judged)] == [TURNS] * RUNS
     assert counts["recomputed_tokens"] < 0.25 * counts["prefill_tokens"]
+
+
+def test_a_closed_stream_frees_the_runs_that_waited_and_their_room(rig, monkeypatch):
+    episodes, make = weakref.WeakSet(), Episode.__init__
+    monkeypatch.setattr(Episode, "__init__", lambda self, *args: (episodes.add(self), make(self, *args))[1])
+    with rig.client.stream([ids(48) for _ in range(RUNS)], TURN, batch_size=RUNS, agent=play) as stream:
+        next(stream)
+        rig.client.pause()
+        assert rig.client._loop._dispatcher.scheduler.waiting
+        until(lambda: rig.client.status().engines[0].kv_claimed > 0)
+    del stream
+    until(lambda: (gc.collect(), not episodes)[1])
+    until(lambda: not rig.client.status().engines[0].kv_claimed)
+    assert not rig.client._loop._dispatcher.scheduler.waiting
 
 
 def test_waiting_for_room_or_a_resume_is_not_an_agents_time(rig):

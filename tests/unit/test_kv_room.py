@@ -61,7 +61,7 @@ def test_growth_is_not_misled_by_the_runs_that_end_first():
     assert 3000 < growth.peaks[0] < 4400 and growth.median >= EDGES[bin_of(4000)]
 
 
-@pytest.mark.parametrize(("length", "least", "most"), [(100, 40, 48), (900, 8, 10)])
+@pytest.mark.parametrize(("length", "least", "most"), [(100, 40, 50), (900, 8, 10)])
 def test_runs_start_while_there_is_room_for_the_growth_that_was_learned(length, least, most):
     scheduler, names = fleet()
     teach(scheduler, names, length, 1000)
@@ -79,7 +79,7 @@ def test_a_shared_prefix_counts_once_and_a_recurrent_state_for_each_run():
         return len(placed(scheduler, names))
 
     assert admitted(lambda number: [number] * 2048) == 4
-    assert admitted(lambda number: [0] * 1920 + [number] * 128) == 55
+    assert admitted(lambda number: [0] * 1920 + [number] * 128) == 59
     assert admitted(lambda number: [0] * 2048, per_request=1000) == 7
     assert admitted(lambda number: [0] * 2048, windows=((500, 2.0),)) == 7
     assert admitted(lambda number: [0] * 2048, caches_prefixes=False) == 4

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from rollout import ServiceError
 from rollout.client.pacing import Pacer
 from rollout.controller.pins import Pins
-from scheduler_ext.preemption import Claim, victims
+from scheduler_ext.preemption import RequestBlocks, victims
 
 claims = st.lists(st.tuples(st.integers(-2, 2), st.integers(0, 9), st.integers(1, 5)), max_size=6)
 
@@ -19,8 +19,8 @@ claims = st.lists(st.tuples(st.integers(-2, 2), st.integers(0, 9), st.integers(1
 def test_only_lower_priorities_make_way_and_only_for_a_request_that_then_fits(
     waiting, running, places, blocks
 ):
-    waiting = sorted(Claim(*each, f"waiting {i}") for i, each in enumerate(waiting))
-    running = sorted(Claim(*each, f"running {i}") for i, each in enumerate(running))
+    waiting = sorted(RequestBlocks(*each, f"waiting {i}") for i, each in enumerate(waiting))
+    running = sorted(RequestBlocks(*each, f"running {i}") for i, each in enumerate(running))
     chosen = victims(waiting, running, places, blocks)
     gone = running[len(running) - len(chosen) :]
     assert chosen == [each.request_id for each in reversed(gone)]
@@ -34,16 +34,20 @@ def test_only_lower_priorities_make_way_and_only_for_a_request_that_then_fits(
 
 def test_an_urgent_request_takes_the_slot_of_the_least_urgent_adapter_and_of_no_other():
     running = [
-        Claim(0, 0, 1, "a1", "a"),
-        Claim(-3, 1, 1, "b1", "b"),
-        Claim(0, 2, 1, "b2", "b"),
-        Claim(0, 3, 1, "a2", "a"),
+        RequestBlocks(0, 0, 1, "a1", "a"),
+        RequestBlocks(-3, 1, 1, "b1", "b"),
+        RequestBlocks(0, 2, 1, "b2", "b"),
+        RequestBlocks(0, 3, 1, "a2", "a"),
     ]
-    urgent = [Claim(-2, 4, 1, "c1", "c"), Claim(-2, 5, 1, "c2", "c"), Claim(-2, 6, 1, "d1", "d")]
+    urgent = [
+        RequestBlocks(-2, 4, 1, "c1", "c"),
+        RequestBlocks(-2, 5, 1, "c2", "c"),
+        RequestBlocks(-2, 6, 1, "d1", "d"),
+    ]
     assert victims(urgent, running, 9, 9, slots=2) == ["a1", "a2"]
     assert (
         victims(urgent, running, 9, 9, slots=4)
-        == victims([Claim(-2, 4, 1, "a3", "a")], running, 9, 9, 2)
+        == victims([RequestBlocks(-2, 4, 1, "a3", "a")], running, 9, 9, 2)
         == []
     )
 

@@ -78,7 +78,8 @@ class BaseSync(Sync):
         if self._failures.keys() <= set(known) and not self.outcome.done():
             self._news.clear()
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._news.wait(), min(_HEARTBEAT_S, self._settings.timeout_s / 4))
+                async with asyncio.timeout(min(_HEARTBEAT_S, self._settings.timeout_s / 4)):
+                    await self._news.wait()
         if self.outcome.done():
             self.outcome.result()
         return self._failures

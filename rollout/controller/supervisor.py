@@ -114,7 +114,9 @@ class Supervisor:
 
     async def next_change(self, timeout: float) -> None:
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(self._changed.wait(), timeout)
+            # Python 3.11's `wait_for` would lose a cancellation that comes together with the change.
+            async with asyncio.timeout(timeout):
+                await self._changed.wait()
 
     def decide(self, change: Callable[[FleetState], None]) -> None:
         """Store a change of the version, and then make it. If it cannot be stored, raise and change nothing."""

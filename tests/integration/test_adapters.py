@@ -472,18 +472,18 @@ def test_an_urgent_sample_takes_a_slot_from_long_ones_of_a_lower_priority(small_
 def test_a_removed_adapter_is_freed_everywhere_and_its_samples_say_so(small_team):
     def mapped():
         maps = [Path(f"/proc/{engine.core_pid}/maps").read_text() for engine in client.status().engines]
-        return sum(text.count("(deleted)") for text in maps)
+        return {line.split()[-2] for text in maps for line in text.splitlines() if line.endswith("(deleted)")}
 
     rig, client = small_team, small_team.client
     rig.push("a")
     files, maps = kept_files(rig), mapped()
     version = rig.push("gone").version
+    assert (its_own := mapped() - maps)
     job = rig.hold(prompts(4), [using("gone"), using("a")] * 2)
     queued = client.submit(prompts(1), using("gone", n=300))
-    assert mapped() > maps
     client.remove_adapter("gone")
     assert {sample.error for sample in queued.result(60)} == {"adapter 'gone' was removed"}
-    assert kept_files(rig) == files and mapped() == maps
+    assert kept_files(rig) == files and not its_own & mapped()
     assert client.version == version and "gone" not in client.status().adapters
     client.resume()
     assert all(

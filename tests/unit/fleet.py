@@ -359,7 +359,7 @@ class Fleet:
         request = SyncRequest(f"bridge-{number}", mode, True, False, [None], {}, number)
         while await self.coordinator.begin(bridge, request) is None:
             pass
-        return await self._push(self.coordinator._find(request.key), manifest(number))
+        return await self._push(self.coordinator._running(bridge, request.key), manifest(number))
 
     async def kill_controller(self):
         self.supervisor.tasks.cancel()

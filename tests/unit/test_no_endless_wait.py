@@ -212,3 +212,15 @@ def test_an_engine_that_missed_a_removal_frees_the_adapter_and_no_controller_bri
         assert not fleet.state.adapters and (await fleet.push_adapter("b")).version == 2
 
     play(script, tmp_path)
+
+
+def test_a_task_that_is_cancelled_just_as_the_fleet_changes_ends(tmp_path):
+    async def script(fleet):
+        waiting = asyncio.create_task(fleet.supervisor.next_change(5))
+        await asyncio.sleep(0.01)
+        fleet.supervisor.changed()
+        waiting.cancel()
+        await asyncio.wait([waiting])
+        assert waiting.cancelled()
+
+    play(script, tmp_path)

@@ -237,7 +237,7 @@ def test_older_kv_is_noted_once():
 
 
 def admitted(salt, own=None):
-    request = SimpleNamespace(cache_salt=own, block_hashes=[own])
+    request = SimpleNamespace(cache_salt=own, block_hashes=[own], _block_hasher=None)
     request.update_block_hashes = lambda: request.block_hashes.append(request.cache_salt)
     salt.admit(request)
     assert request.block_hashes == [request.cache_salt]

@@ -14,7 +14,7 @@ from rollout.common.token_set import TokenSet
 from rollout.errors import InputError
 from rollout.sampling import Sampling
 from rollout.storage import TrajectoryWriter, iter_trajectories, load_trajectories, save_trajectories
-from rollout.types import Image, Rerouting, Resume, Trajectory, Turn
+from rollout.types import Image, KeptKv, Rerouting, Resume, Trajectory, Turn
 from tests.copies import COPIERS, assert_same
 
 PLAIN = Trajectory([], [], [], [])
@@ -47,6 +47,7 @@ FULL = Trajectory(
     thinking_ids=((1,), (2, 3)),
     strict_json=True,
     routed_experts=np.arange(16, dtype=np.uint8).reshape(4, 2, 2),
+    kept_kv=[KeptKv(2, 3)],
     rerouted=[Rerouting(2, 1, np.full((1, 2, 2), 300, np.uint16))],
     quantization="fp8-128x128",
     images=[Image(0, 2, 1, b"\x89PNG\0", '{"class": "A"}')],

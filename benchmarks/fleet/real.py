@@ -163,7 +163,7 @@ def run(
             if "one_batch" in parts:
                 result["one_batch"] = _one_batch(bench, range(seeds))
             if "overflow" in parts:
-                tried = {str(most): functools.partial(Recipe, most=most) for most in (8, 10, 13)}
+                tried = {str(most): functools.partial(Recipe, most=most) for most in (6, 8, 10)}
                 tuning = {
                     name: rates[0] for name, rates in _rates(bench, OVERFLOW, tried, range(1), 2).items()
                 }

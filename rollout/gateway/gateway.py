@@ -2,44 +2,31 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
-import ipaddress
 import os
 import random
-import resource
 import secrets
-import socket
-import threading
-import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Self
 
-import ray
-import uvicorn
 from pydantic import Field, PositiveFloat
 
 from rollout.client.client import RolloutClient
 from rollout.common.plain import unwrap
 from rollout.common.strict import check_arguments
-from rollout.common.tasks import ignore_result
-from rollout.errors import ConfigError, InputError, ServiceError
+from rollout.errors import ConfigError, InputError
 from rollout.gateway.apis import Apis
 from rollout.gateway.app import App
 from rollout.gateway.handlers import Handlers
 from rollout.gateway.images import ImageAccess
 from rollout.gateway.registry import Registry
+from rollout.gateway.server import Server, listen, url_of
 from rollout.gateway.session import Session, SessionSpec
 from rollout.prompts.history import History, check_history
 from rollout.prompts.rows import Options
 from rollout.sampling import NEUTRAL, Sampling
 
 _Index = Annotated[int, Field(ge=0, lt=2**63)]
-_HEALTH_S = 1.0
-_BACKLOG = 4096
-_KEEP_ALIVE_S = 620
-"""Longer than clients and proxies keep a connection, so that no request is sent on one that is being closed."""
-_GRACE_S = 2
 
 
 class Gateway:
@@ -95,18 +82,16 @@ class Gateway:
         self.api_key = api_key or f"rg-{secrets.token_hex(24)}"
         """Opens sessions, and samples outside any. Give an agent its session's key instead."""
         self.max_sessions = max_sessions
-        self._client, self._history, self._max_session_tokens = client, history, max_session_tokens
-        self._checked_at, self._check = 0.0, None
+        self._history, self._max_session_tokens = history, max_session_tokens
         names = [self.model, *([aliases] if isinstance(aliases, str) else aliases)]
         with contextlib.ExitStack() as stack:
             listener = stack.enter_context(listen(host, port))
-            self.url = _url(*listener.getsockname()[:2])
+            self.url = url_of(listener)
             handlers = Handlers(loop, names, options, tool_parser, reasoning_parser, access)
             stack.callback(handlers.close)
             self.tool_parser, self.reasoning_parser = handlers.tool_parser, handlers.reasoning_parser
             self._registry = Registry(loop, self.url, self.model, self.api_key, max_sessions, idle_timeout_s)
-            _allow_many_files()
-            app = App(Apis(handlers), self._registry, self.session, self._health, max_body_bytes)
+            app = App(client, Apis(handlers), self._registry, self.session, max_body_bytes)
             stack.callback(Server(app, listener, self._registry.sweep).close)
             stack.callback(self._registry.shut)
             self._stack = stack.pop_all()
@@ -151,78 +136,3 @@ class Gateway:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    async def _health(self) -> None:
-        """It needs no key, so callers share one question to the controller."""
-        check: asyncio.Future[int] | None = self._check
-        if check is None or (check.done() and time.monotonic() - self._checked_at > _HEALTH_S):
-            check = asyncio.ensure_future(asyncio.to_thread(lambda: self._client.version))
-            ignore_result(check)
-            self._checked_at, self._check = time.monotonic(), check  # type: ignore[assignment]
-        try:
-            await asyncio.shield(check)
-        except ServiceError:
-            raise ServiceError("the service does not answer") from None
-
-
-def _url(host: str, port: int) -> str:
-    if ipaddress.ip_address(host).is_unspecified:
-        host = ray.util.get_node_ip_address()
-    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
-
-
-def _allow_many_files() -> None:
-    """Each agent holds a connection, and the usual soft limit is 1,024."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1 << 16)), hard))
-
-
-def listen(host: str, port: int) -> socket.socket:
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
-    except (OSError, OverflowError) as error:
-        raise ConfigError(f"the gateway cannot listen on {host}:{port}: {error}") from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
-
-
-class Server(uvicorn.Server):
-    """Serves `app` from its construction until `close`. `each_second` runs on its thread."""
-
-    def __init__(self, app: Any, listener: socket.socket, each_second: Callable[[], None]) -> None:
-        config = uvicorn.Config(
-            app,
-            interface="asgi3",
-            lifespan="off",
-            ws="none",
-            log_config=None,
-            access_log=False,
-            proxy_headers=False,
-            backlog=_BACKLOG,
-            timeout_keep_alive=_KEEP_ALIVE_S,
-            timeout_graceful_shutdown=_GRACE_S,
-        )
-        super().__init__(config)
-        self._each_second, self._tried = each_second, threading.Event()
-        self.thread = threading.Thread(target=self._run, args=[listener], name="rollout-gateway", daemon=True)
-        self.thread.start()
-        self._tried.wait()
-        if not self.started:
-            raise ServiceError("the gateway's server did not start; its log has the cause")
-
-    def close(self) -> None:
-        self.should_exit = True
-        self.thread.join(_GRACE_S + 10)
-
-    async def on_tick(self, counter: int) -> bool:
-        self._tried.set()
-        if not counter % 10:
-            self._each_second()
-        return await super().on_tick(counter)
-
-    def _run(self, listener: socket.socket) -> None:
-        try:
-            self.run([listener])
-        finally:
-            self._tried.set()

@@ -30,10 +30,12 @@ from benchmarks import (
     sync,
     synthetic,
     throughput,
+    trainer_endpoint,
 )
 from benchmarks.common import targets
 from benchmarks.fleet import h100s
 from benchmarks.fleet import real as real_fleet
+from benchmarks.wire import relay
 from benchmarks.wire import syncs as wire
 from rollout import RolloutError, ServiceConfig, cluster
 from tests.tiny import save_model
@@ -71,6 +73,7 @@ def suite(
         "shards": shards.run,
         "plans": plans.run,
         "wire": lambda: wire.run(rates),
+        "wire_relay": lambda: relay.run(rates),
         "whole_run": lambda: real_fleet.run(small.replace(dtype="bfloat16"), min(rounds, 2)),
         "whole_run_h100s": lambda: h100s.run(min(rounds, 3)),
         "long_tail": lambda: long_tail.run(given or pair, rounds, 256 if given else 24),
@@ -78,6 +81,8 @@ def suite(
         "synthetic_fleet": with_many_cpus,
         "gateway": lambda: gateway.run(given or toy, rounds, starts),
         "gateway_sessions": lambda: gateway_scale.run(rounds),
+        "trainer_endpoint": lambda: trainer_endpoint.throughput(given or toy, rounds),
+        "relay_memory": lambda: trainer_endpoint.memory(small.replace(dtype="bfloat16"), rounds),
         "gcs": lambda: gcs.run(toy),
         "scheduler": scheduler_overhead.run,
     }

@@ -47,7 +47,7 @@ def _groups(count: int) -> Iterator[list[list[dict[str, str]]]]:
 
 
 @contextlib.contextmanager
-def _vllm_serve(launch: Launch, key: str) -> Iterator[tuple[str, int]]:
+def vllm_serve(launch: Launch, key: str, *flags: str) -> Iterator[tuple[str, int]]:
     """With the service's engine settings, and vLLM's own scheduler. Gives its URL and its process."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -56,7 +56,7 @@ def _vllm_serve(launch: Launch, key: str) -> Iterator[tuple[str, int]]:
         "serve",
         str(checkpoint.locate_policy(launch.config)),
     ]
-    command += ["--host=127.0.0.1", f"--port={port}", "--disable-uvicorn-access-log"]
+    command += ["--host=127.0.0.1", f"--port={port}", "--disable-uvicorn-access-log", *flags]
     for name, value in vllm_args(launch).items():
         flag = name.replace("_", "-")
         if isinstance(value, bool):
@@ -118,7 +118,7 @@ class _Service:
 
     def __init__(self, stack: contextlib.ExitStack, config: ServiceConfig, batch: int, length: int) -> None:
         self.client = stack.enter_context(RolloutService.start(config)).client()
-        self._front, self._load = _actor(stack, Ours), _actor(stack, Load)
+        self._front, self._load = start_actor(stack, Ours), start_actor(stack, Load)
         self._batch, self._length = batch, length
         starts = [self._front.start.remote(self.client), self._load.pid.remote()]
         self._pids = [self.client.status().engines[0].pid, *ray.get(starts)]
@@ -130,7 +130,7 @@ class _Service:
         return Rival(lambda: ray.get(self._front.served.remote(self._load, self._batch, request)), self._pids)
 
 
-def _actor(stack: contextlib.ExitStack, kind: type) -> Any:
+def start_actor(stack: contextlib.ExitStack, kind: type) -> Any:
     stack.callback(ray.kill, actor := ray.remote(kind).options(num_cpus=0).remote())
     return actor
 
@@ -142,10 +142,10 @@ def _rates(
     request, key = {"max_completion_tokens": length, "ignore_eos": True}, secrets.token_hex(8)
     with contextlib.ExitStack() as stack:
         one = other = _Service(stack, config, batch, length)
-        launch, load = service_info(one.client).launch, _actor(stack, Load)
+        launch, load = service_info(one.client).launch, start_actor(stack, Load)
         if can_slice(launch.device):  # both sides then have a batch under way, so each needs an engine
             other = _Service(stack, config.replace(name=f"{config.name}-twin"), batch, length)
-        url, server = stack.enter_context(_vllm_serve(launch, key))
+        url, server = stack.enter_context(vllm_serve(launch, key))
 
         def serve(extra: dict[str, Any]) -> Rival:
             def work() -> int:

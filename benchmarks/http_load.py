@@ -79,6 +79,11 @@ class Load:
         began = time.perf_counter()
         return sum(await asyncio.gather(*(one(*agent) for agent in agents))), time.perf_counter() - began
 
+    async def sample(self, url: str, key: str, bodies: list[dict[str, Any]]) -> int:
+        """Send all at once, as a trainer does. Returns how many token ids came back."""
+        replies = await asyncio.gather(*(self._post(url, key, body) for body in bodies))
+        return sum(len(each["token_ids"]) for text in replies for each in json.loads(text)["choices"])
+
     async def _post(self, url: str, key: str, body: dict[str, Any]) -> str:
         idle = self._idle[(parts := urlsplit(url)).netloc]
         while idle and idle[-1].transport.is_closing():

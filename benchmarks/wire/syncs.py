@@ -116,21 +116,21 @@ def describe_plan(cluster: Cluster) -> dict[str, Any]:
     }
 
 
-async def _later_sync(cluster: Cluster) -> dict[str, Any]:
+async def later_sync(cluster: Cluster) -> dict[str, Any]:
     """A bridge's first sync also plans and connects, and has no delta to look for."""
     await timed_sync(cluster)
     return await timed_sync(cluster) | describe_plan(cluster)
 
 
 async def every_kind(cluster: Cluster) -> dict[str, Any]:
-    staged, delta = await _later_sync(cluster), await timed_sync(cluster, 0.01)
+    staged, delta = await later_sync(cluster), await timed_sync(cluster, 0.01)
     direct = await timed_sync(cluster, mode="direct")
     await freeze_the_trainer(cluster)
     frozen = await watch_decoding(cluster, cluster.launch.config.sync.timeout_s + 10)
     return {"staged": staged, "delta": delta, "direct": direct, "beside_a_frozen_trainer": frozen}
 
 
-def _fleet(engines: int) -> ServiceConfig:
+def fleet(engines: int) -> ServiceConfig:
     return ServiceConfig(model="simulated", engines=engines, tensor_parallel=_RANKS)
 
 
@@ -144,7 +144,7 @@ def _against_targets(name: str, runs: dict[str, Any]) -> dict[str, Any]:
     return figures | runs | {"wait_s_by_engines": {str(_ENGINES): staged["wait_s"]}, "targets": targets}
 
 
-def _layouts(settings: dict[str, Any], senders: int, config: ServiceConfig) -> layouts.Layouts:
+def find_layouts(settings: dict[str, Any], senders: int, config: ServiceConfig) -> layouts.Layouts:
     layout = config.model_dump(include={"tensor_parallel", "pipeline_parallel", "expert_parallel"})
     with (
         tempfile.TemporaryDirectory() as root,
@@ -153,34 +153,41 @@ def _layouts(settings: dict[str, Any], senders: int, config: ServiceConfig) -> l
         return cuda.submit(layouts.find, Path(root, "model"), settings, senders, **layout).result()
 
 
-def _rounded(value: Any) -> Any:
+def rounded(value: Any) -> Any:
     if isinstance(value, dict):
-        return {key: _rounded(each) for key, each in value.items()}
+        return {key: rounded(each) for key, each in value.items()}
     return float(f"{value:.3g}") if isinstance(value, float) else value
 
 
-def run(measured: Path | None = None) -> dict[str, Any]:
+def read_rates(measured: Path | None) -> Rates:
     """`measured` is a JSON file of rates, to use in place of the assumed ones."""
     try:
-        rates = msgspec.json.decode(measured.read_bytes(), type=Rates) if measured else Rates()
+        return msgspec.json.decode(measured.read_bytes(), type=Rates) if measured else Rates()
     except (OSError, msgspec.DecodeError) as error:
         raise InputError(f"cannot read rates from {measured}: {error}") from None
+
+
+def run(measured: Path | None = None) -> dict[str, Any]:
+    rates = read_rates(measured)
     models, shipped = (
         dict(zip(_TARGETS, large_models.MODELS.values(), strict=True)),
         ServiceConfig.load(_SHIPPED),
     )
-    found, results = {name: _layouts(each, _SENDERS, _fleet(_ENGINES)) for name, each in models.items()}, {}
-    pipelined = _layouts(models["235b"], shipped.trainer_gpus, shipped)
+    found, results = (
+        {name: find_layouts(each, _SENDERS, fleet(_ENGINES)) for name, each in models.items()},
+        {},
+    )
+    pipelined = find_layouts(models["235b"], shipped.trainer_gpus, shipped)
     # Each simulation has a process of its own, since its threads never end and keep its memory.
     with ProcessPoolExecutor(2, _SPAWN, torch.set_num_threads, (1,), max_tasks_per_child=1) as pool:
         for name in models:  # one at a time, since real CPU time is charged
-            runs = pool.submit(simulate, every_kind, _fleet(_ENGINES), found[name], rates).result()
+            runs = pool.submit(simulate, every_kind, fleet(_ENGINES), found[name], rates).result()
             results[name] = _against_targets(name, runs)
-        results[_SHIPPED.stem] = pool.submit(simulate, _later_sync, shipped, pipelined, rates).result()
+        results[_SHIPPED.stem] = pool.submit(simulate, later_sync, shipped, pipelined, rates).result()
         larger = {
-            (name, engines): pool.submit(simulate, _later_sync, _fleet(engines), found[name], rates)
+            (name, engines): pool.submit(simulate, later_sync, fleet(engines), found[name], rates)
             for engines, name in reversed(list(itertools.product(_LARGER_FLEETS, models)))
         }
         for (name, engines), sync in reversed(larger.items()):
             results[name]["wait_s_by_engines"][str(engines)] = sync.result()["wait_s"]
-    return {"simulation": True, "rates": msgspec.structs.asdict(rates)} | _rounded(results)
+    return {"simulation": True, "rates": msgspec.structs.asdict(rates)} | rounded(results)

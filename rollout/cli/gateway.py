@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from rollout.client.client import RolloutClient
 
 KEY_VARIABLE = "ROLLOUT_GATEWAY_KEY"
+SECRET_VARIABLE = "ROLLOUT_TRAINER_SECRET"
 _RETRY_S = 2.0
 _Parser = Annotated[str, typer.Option(metavar="NAME", help="vLLM's name for it, auto or none.")]
 
@@ -48,44 +49,81 @@ def gateway(
     image_folder: Annotated[
         Path | None, typer.Option(help="Images may be read from it, as file:// URLs.")
     ] = None,
+    trainer_port: Annotated[
+        int | None,
+        typer.Option(
+            min=0, max=65535, help="Also serve a trainer here, as one vLLM server. 0 is any free one."
+        ),
+    ] = None,
+    trainer_host: Annotated[str | None, typer.Option(help="Where that port listens (127.0.0.1).")] = None,
+    trainer_vllm: Annotated[
+        str | None, typer.Option(metavar="VERSION", help="The trainer's vLLM, if it is on another machine.")
+    ] = None,
+    relay_device: Annotated[
+        str | None, typer.Option(metavar="cuda:N", help="The GPU that receives the trainer's broadcast.")
+    ] = None,
+    record: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Keep the trainer's trajectories, for `rollout audit`."),
+    ] = None,
     wait: Annotated[float, typer.Option(min=0, metavar="SECONDS", help="For the service to appear.")] = 0,
     name: Name = None,
     address: Address = None,
 ) -> None:
-    """Serve agents until Ctrl-C. The key is $ROLLOUT_GATEWAY_KEY, or else a new one, which is printed."""
+    """Serve agents until Ctrl-C. The key is $ROLLOUT_GATEWAY_KEY, or else a new one, which is printed.
+
+    The secret in a trainer's URL is $ROLLOUT_TRAINER_SECRET, or else a new one.
+    """
     from rollout.prompts.history import check_history
 
     check_history(history)
-    given: dict[str, Any] = {
-        "history": history,
-        "max_sessions": max_sessions,
-        "max_session_tokens": max_session_tokens,
-        "max_body_bytes": max_body_bytes,
-        "idle_timeout_s": idle_timeout_s,
-        "image_hosts": image_host,
-        "image_folder": image_folder,
-        "api_key": (key := os.environ.get(KEY_VARIABLE)) and key.strip(),
-        "chat_template_kwargs": chat_template and {"chat_template": _read_template(chat_template)},
-    }
-    settings = {name: value for name, value in given.items() if value is not None}
-    settings |= {"tool_parser": _parser(tool_parser), "reasoning_parser": _parser(reasoning_parser)}
+    for_trainer = _given(host=trainer_host, trainer_vllm=trainer_vllm, device=relay_device, record=record)
+    if for_trainer and trainer_port is None:
+        raise InputError("--trainer-host, --trainer-vllm, --relay-device and --record need --trainer-port")
+    for_trainer |= _given(secret=(secret := os.environ.get(SECRET_VARIABLE)) and secret.strip())
+    for_agents = _given(
+        history=history,
+        max_sessions=max_sessions,
+        max_session_tokens=max_session_tokens,
+        idle_timeout_s=idle_timeout_s,
+        image_hosts=image_host,
+        image_folder=image_folder,
+        api_key=(key := os.environ.get(KEY_VARIABLE)) and key.strip(),
+    )
+    for_both = _given(
+        aliases=alias,
+        max_body_bytes=max_body_bytes,
+        chat_template_kwargs=chat_template and {"chat_template": _read_template(chat_template)},
+    )
+    for_both |= {"tool_parser": _parser(tool_parser), "reasoning_parser": _parser(reasoning_parser)}
     client = _connect(name, address, wait)
-    with busy("Starting the gateway"):
-        from rollout.gateway import Gateway
+    with contextlib.ExitStack() as stack:
+        with busy("Starting the gateway"):
+            from rollout.gateway import Gateway, TrainerEndpoint
 
-        running = Gateway(client, host=host, port=port, aliases=alias or (), **settings)
-    # Each full collection would walk the million objects of vLLM's modules, and stall every agent for half a second.
-    gc.collect()
-    gc.freeze()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with running, contextlib.suppress(KeyboardInterrupt):
+            running = stack.enter_context(Gateway(client, host=host, port=port, **for_agents, **for_both))
+            if trainer_port is not None:
+                endpoint = TrainerEndpoint(client, port=trainer_port, **for_trainer, **for_both)
+                stack.enter_context(endpoint)
+        # Each full collection would walk the million objects of vLLM's modules, and stall every agent for 0.5 s.
+        gc.collect()
+        gc.freeze()
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        stack.enter_context(contextlib.suppress(KeyboardInterrupt))
         print(f"Serving {running.model} at {running.url}/v1")
         print(
             f"Parsers: {running.tool_parser or 'none'} for tools, {running.reasoning_parser or 'none'} for reasoning"
         )
+        if trainer_port is not None:
+            shown = f"{endpoint.url.rpartition('/')[0]}/${SECRET_VARIABLE}" if secret else endpoint.url
+            print(f"Trainer: {shown} (its weights come through {endpoint.device})")
         print(f"Key: {f'${KEY_VARIABLE}' if key else running.api_key}", flush=True)
         while True:
             signal.pause()
+
+
+def _given(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def _parser(name: str) -> str | None:

@@ -233,6 +233,8 @@ class FleetState:
     def remove_adapter(self, name: str) -> None:
         self.removed = max(self.removed, self.adapters[name].version)
         self.adapters = {other: push for other, push in self.adapters.items() if other != name}
+        # A trainer that pushes each step under a new name would otherwise leave a closed bridge here for each.
+        self.bridges = {other: each for other, each in self.bridges.items() if other != name or each.trainer}
 
     def move_kept_copy(self, path: str, parts: int) -> None:
         self.committed = replace(self.committed, path=path, parts=parts)

@@ -2,5 +2,6 @@
 
 from rollout.gateway.gateway import Gateway
 from rollout.gateway.session import Session
+from rollout.gateway.trainer.endpoint import TrainerEndpoint
 
-__all__ = ["Gateway", "Session"]
+__all__ = ["Gateway", "Session", "TrainerEndpoint"]

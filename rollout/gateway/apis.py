@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,7 +54,7 @@ class Apis:
         }
 
     async def models(self) -> str:
-        adapters, models = await self.handlers.find_adapters(), self.handlers.models
+        adapters, models = await self._listed_adapters(), self.handlers.models
         listed = await models.show_available_models()
         listed.data = [each for each in listed.data if each.id in adapters or models.is_base_model(each.id)]
         return listed.model_dump_json()
@@ -72,9 +72,10 @@ class Apis:
             if isinstance(reply, ErrorResponse):
                 raise _from_vllm(reply)
             if isinstance(reply, pydantic.BaseModel):
-                text = reply.model_dump_json(**api.dump, warnings=False)
+                reply = reply.model_dump_json(**api.dump, warnings=False)
+            if isinstance(reply, str):
                 call.answered()
-                return text
+                return reply
             held = []
             async for event in reply:
                 held.append(event)
@@ -87,6 +88,9 @@ class Apis:
             call.fail(refusal := _explain(call, error))
             raise refusal from None
 
+    async def _listed_adapters(self) -> Collection[str]:
+        return await self.handlers.find_adapters()
+
     def _read(self, api: Api, call: Call) -> Any:
         body = call.body
         if api.name == "responses":
@@ -96,9 +100,7 @@ class Apis:
         try:  # vLLM would take only four stop strings, so `to_sampling` reads those from the body
             request = api.request.model_validate({k: v for k, v in body.items() if k not in fields.STOPS})
         except pydantic.ValidationError as error:
-            # Of the members of a union, the one that got furthest is the one that was meant.
-            worst = max(error.errors(include_url=False), key=lambda each: len(each["loc"]))
-            raise HttpError(400, worst["msg"], clean_loc_for_param(worst["loc"]) or None) from None
+            raise invalid_field(error) from None
         except (KeyError, AttributeError) as error:  # some of vLLM's checks run before the types are known
             raise HttpError(400, f"the request is malformed: {one_line(error)}") from None
         fields.check(api.name, body, self.handlers.abilities)
@@ -120,6 +122,12 @@ class Apis:
                     f"the model {name!r:.80} is not served: ask for {served}, or give the gateway `aliases`"
                 )
                 raise HttpError(404, cause, "model", "model_not_found")
+
+
+def invalid_field(error: pydantic.ValidationError) -> HttpError:
+    """Of the members of a union, the one that got furthest is the one that was meant."""
+    worst = max(error.errors(include_url=False), key=lambda each: len(each["loc"]))
+    return HttpError(400, worst["msg"], clean_loc_for_param(worst["loc"]) or None)
 
 
 def _prepare_responses(call: Call) -> None:

@@ -86,6 +86,9 @@ class Call:
     refusal: HttpError | None = None
     """Why it failed. vLLM's streams would keep only that it did."""
     on_response: Callable[[Any], None] | None = None
+    on_sample: Callable[[Trajectory], None] | None = None
+    """For each sample that ends well, before it is in a reply."""
+    on_close: Callable[[], None] | None = None
     _attempt: Attempt | None = None
     """Its entry in its session's log."""
     _is_answered: bool = False
@@ -124,6 +127,8 @@ class Call:
             if not self._is_answered:
                 choices.discard("aborted")
             choices.close()
+        if self.on_close:
+            self.on_close()
 
 
 current: contextvars.ContextVar[Call] = contextvars.ContextVar("call")

@@ -72,8 +72,8 @@ class FleetEngine:
             request = self._request(call, placement, params, defaults, hints)
             request.priority = -priority  # in vLLM's API the lowest goes first
             call.choices.append(choices := Choices(self._loop, call.session, placement, request))
-            tokenizer, left = self.renderer.tokenizer, params.n
-            writers = [Writer(tokenizer, placement.ids, params, request.sampling, i) for i in range(left)]
+            left = params.n
+            writers = [self._writer(placement.ids, params, request.sampling, i) for i in range(left)]
             if params.output_kind != RequestOutputKind.DELTA:
                 turns = await finished(choices.job)
                 for choice, turn in enumerate(turns):
@@ -93,6 +93,9 @@ class FleetEngine:
         except (RolloutError, ValueError) as error:
             call.refusal = call.refusal or http_error_of(error)
             raise GenerationError(call.refusal.message) from None
+
+    def _writer(self, prompt_ids: list[int], params: Any, sampling: Sampling, index: int) -> Writer:
+        return Writer(self.renderer.tokenizer, prompt_ids, params, sampling, index)
 
     async def _paced(self, job: Job, count: int) -> AsyncGenerator[TokenChunk]:
         self._streams += count
@@ -142,6 +145,8 @@ class FleetEngine:
 def _conclude(call: Call, choices: Choices, choice: int, turn: Trajectory) -> None:
     choices.record(choice, turn)
     if not failed(turn):
+        if call.on_sample:
+            call.on_sample(turn)
         return
     if turn.finish_reason == "aborted":
         closed = call.session and call.session._closed

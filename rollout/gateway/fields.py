@@ -19,6 +19,11 @@ _CHATTING = "tools tool_choice parallel_tool_calls top_logprobs include_reasonin
 _LABELS = """user metadata client_metadata store safety_identifier prompt_cache_key prompt_cache_retention
     prompt_cache_options"""
 """These do not bear on what is sampled."""
+_SAMPLING_PARAMS = frozenset(
+    f"""{_SAMPLING} n logprobs prompt_logprobs max_tokens min_tokens allowed_token_ids detokenize output_kind
+    flat_logprobs routed_experts_prompt_start""".split()
+) - {"model", "stream", "priority", "request_id"}
+"""Those of `/inference/v1/generate`. The last four do not change its reply, which has no text and no experts."""
 STOPS = ("stop", "stop_sequences")
 LENGTHS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
@@ -26,6 +31,7 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "context_management": ({"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}, {"edits": []}),
     "length_penalty": (1,),
     "modalities": (["text"],),
+    "output_mode": ("tokens",),
     "service_tier": ("auto", "default", "standard_only"),
     "truncation": ("disabled",),
     "verbosity": ("medium",),
@@ -45,6 +51,7 @@ HONOURED = {
             reasoning text include""",
         "messages": """model messages system max_tokens min_tokens metadata output_config thinking stop_sequences
             stream temperature top_k top_p tools tool_choice chat_template_kwargs cache_control""",
+        "generate": "model token_ids sampling_params priority request_id return_token_ids",
     }.items()
 }
 
@@ -85,6 +92,9 @@ def _others(section: Any, known: Any, path: str = "") -> Iterator[tuple[str, str
 
 def _unhonoured(api: str, body: Mapping[str, Any], model: Abilities) -> Iterator[tuple[str, str]]:
     yield from _others(body, HONOURED[api])
+    if api == "generate":
+        body = body["sampling_params"]
+        yield from _others(body, _SAMPLING_PARAMS, "sampling_params.")
     yield from _others(body.get("structured_outputs"), _CONSTRAINTS, "structured_outputs.")
     yield from _others(body.get("text"), ("format",), "text.")
     yield from _others(body.get("output_config"), ("format", "effort"), "output_config.")

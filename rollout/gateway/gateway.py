@@ -17,7 +17,7 @@ from rollout.common.strict import check_arguments
 from rollout.errors import ConfigError, InputError
 from rollout.gateway.apis import Apis
 from rollout.gateway.app import App
-from rollout.gateway.handlers import Handlers
+from rollout.gateway.handlers import Handlers, model_names
 from rollout.gateway.images import ImageAccess
 from rollout.gateway.registry import Registry
 from rollout.gateway.server import Server, listen, url_of
@@ -83,7 +83,7 @@ class Gateway:
         """Opens sessions, and samples outside any. Give an agent its session's key instead."""
         self.max_sessions = max_sessions
         self._history, self._max_session_tokens = history, max_session_tokens
-        names = [self.model, *([aliases] if isinstance(aliases, str) else aliases)]
+        names = model_names(loop, aliases)
         with contextlib.ExitStack() as stack:
             listener = stack.enter_context(listen(host, port))
             self.url = url_of(listener)

@@ -130,6 +130,7 @@ class Handlers:
         tool_parser: str | None,
         reasoning_parser: str | None,
         access: ImageAccess,
+        engine_class: type[FleetEngine] = FleetEngine,
     ) -> None:
         codec, self._folder = loop.service.codec, tempfile.TemporaryDirectory(prefix="rollout-gateway-")
         config = _model_config(loop, Path(self._folder.name), names[0])
@@ -140,7 +141,8 @@ class Handlers:
         self.tool_parser = choice.tool_parser() if tool_parser == "auto" else tool_parser
         self.reasoning_parser = choice.reasoning_parser() if reasoning_parser == "auto" else reasoning_parser
         self._renderer = Renderer(config, tokenizer, codec, template, options, access)
-        self._loop, engine = loop, FleetEngine(loop, self._renderer)
+        self._loop = loop
+        self.engine = engine = engine_class(loop, self._renderer)
         self.models = OpenAIServingModels(engine, [BaseModelPath(name, names[0]) for name in names])
         defaults = {name: value for name, value in options.items() if name != "chat_template"}
         self._renderer.set_chat_template_config(
@@ -183,6 +185,11 @@ class Handlers:
     def close(self) -> None:
         self._renderer.shutdown()
         self._folder.cleanup()
+
+
+def model_names(loop: ClientLoop, aliases: Sequence[str]) -> list[str]:
+    """The base model's own, and then the others."""
+    return [loop.service.launch.config.model, *([aliases] if isinstance(aliases, str) else aliases)]
 
 
 def _abilities(template: str, parser: Any, thinking_end: str) -> Abilities:

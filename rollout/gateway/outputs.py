@@ -42,19 +42,24 @@ class Writer:
     def write(self, new: TokenChunk | Trajectory, whole: Trajectory | None) -> CompletionOutput:
         """`whole` comes with the last tokens."""
         by_token = whole is not None and whole.finish_reason == "stop" and whole.stop_string is None
-        text = self._at_once(new.token_ids[: len(new.token_ids) - by_token]) if new is whole else None
-        if text is None:
-            self._stopped = self._stopped or self._text.update(new.token_ids, by_token) is not None
-            text = self._text.get_next_output_text(whole is not None, delta=True)
-        logprobs = None
-        if self._logprobs is not None:
-            logprobs = as_logprobs(new.token_ids, new.untruncated_logprobs, new.top_logprobs, self._logprobs)
+        text = self._decode(new, whole, by_token) if self._params.detokenize else ""
+        logprobs = None if self._logprobs is None else self._rows(new)
         output = CompletionOutput(self._index, text, new.token_ids, None, logprobs)
         if whole is not None:
             output.finish_reason, output.weight_versions = whole.finish_reason, _spans(whole.versions)
             named = by_token and whole.token_ids[-1] in whole.sampling.stop_token_ids
             output.stop_reason = whole.token_ids[-1] if named else whole.stop_string
         return output
+
+    def _rows(self, new: TokenChunk | Trajectory) -> list[dict[int, Logprob]]:
+        return as_logprobs(new.token_ids, new.untruncated_logprobs, new.top_logprobs, self._logprobs)
+
+    def _decode(self, new: TokenChunk | Trajectory, whole: Trajectory | None, by_token: bool) -> str:
+        text = self._at_once(new.token_ids[: len(new.token_ids) - by_token]) if new is whole else None
+        if text is None:
+            self._stopped = self._stopped or self._text.update(new.token_ids, by_token) is not None
+            text = self._text.get_next_output_text(whole is not None, delta=True)
+        return text
 
     def _at_once(self, ids: list[int]) -> str | None:
         """A whole reply's text in one call, which is many times faster, where that gives the same."""

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 from rollout.controller.kept_store import WeightStore
-from rollout.controller.state import FleetState
+from rollout.controller.state import Bridge, FleetState
 from rollout.protocol.messages import AdapterVersion, Committed
 from rollout.weights import kept_copy
 
@@ -68,6 +68,15 @@ def test_a_removed_adapters_version_is_not_used_again():
     state.commit_adapter(AdapterVersion("a", 1, "key", "digest", 0))
     state.remove_adapter("a")
     assert (state.version, state.adapters) == (1, {}) and "key" not in state.kept_parts
+
+
+def test_a_removed_adapter_leaves_no_closed_bridge_behind():
+    state, live = ready(), Bridge("open", trainer=object())
+    state.bridges = {"a": Bridge("closed"), "b": live}
+    for version, name in enumerate("ab", 1):
+        state.commit_adapter(AdapterVersion(name, version, name, "digest", 0))
+        state.remove_adapter(name)
+    assert state.bridges == {"b": live}
 
 
 def test_scaling_is_no_restart_and_sheds_what_does_not_serve():

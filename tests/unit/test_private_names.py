@@ -72,6 +72,11 @@ USES = [
         "vllm/v1/core/sched/scheduler.py",
         "self.max_num_encoder_input_tokens = ",
     ),
+    (
+        "rollout/gateway/trainer/handshake.py",
+        "vllm/distributed/utils.py",
+        "recv_obj = pickle.loads(self.store.get(key))",
+    ),
     ("trainer_bridge/trl.py", "transformers/training_args.py", "return self._n_gpu"),
 ]
 

@@ -9,7 +9,7 @@ ROOT = Path(__file__).parents[2]
 PACKAGES = ("scheduler_ext", "rollout", "trainer_bridge")
 ORDER = """
     scheduler_ext errors common sampling types config storage models protocol weights sources prompts cluster engine
-    controller client service rollout alignment gateway checks trainer_bridge cli __main__
+    controller client service rollout alignment checks trainer_bridge gateway cli __main__
 """.split()  # noqa: SIM905
 """The packages, and the folders and modules of `rollout`. Each may import only those before it."""
 TREES = {

@@ -1,0 +1,58 @@
+"""The routes that sample for a trainer: the gateway's two kinds of completions, and vLLM's token route."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import AsyncIterator, Collection
+
+from vllm.entrypoints.scale_out.token_in_token_out.protocol import GenerateRequest
+
+from rollout.errors import InputError
+from rollout.gateway.apis import Api, Apis
+from rollout.gateway.call import Call
+from rollout.gateway.errors import HttpError
+from rollout.gateway.handlers import Handlers
+from rollout.gateway.trainer.adapters import AdapterLoader
+from rollout.gateway.trainer.admission import Admission
+from rollout.gateway.trainer.generate import generate
+from rollout.storage import TrajectoryWriter
+from rollout.types import Trajectory
+
+
+class TrainerApis(Apis):
+    """The keys of `routes` are whole paths. With a `record`, each sample is written to it before it is in a reply."""
+
+    def __init__(
+        self,
+        handlers: Handlers,
+        admission: Admission,
+        adapters: AdapterLoader,
+        record: TrajectoryWriter | None,
+    ) -> None:
+        super().__init__(handlers)
+        self._admission, self._adapters, self._record = admission, adapters, record
+        self.routes = {f"/v1/{name}": self.routes[name] for name in ("completions", "chat/completions")}
+        self.routes["/inference/v1/generate"] = Api(
+            "generate", GenerateRequest, functools.partial(generate, handlers), {}
+        )
+
+    async def answer(self, route: str, call: Call) -> str | AsyncIterator[str]:
+        call.body.pop(
+            "cache_salt", None
+        )  # trainers salt by version, and no request reuses another version's KV
+        if isinstance(name := call.body.get("model"), str) and name in self._adapters.unloaded:
+            raise HttpError(404, f"the adapter {name!r:.80} has been unloaded", "model", "model_not_found")
+        if self._record is not None:
+            call.on_sample = functools.partial(_write, self._record)
+        await self._admission.admit(call)
+        return await super().answer(route, call)
+
+    async def _listed_adapters(self) -> Collection[str]:
+        return {*await super()._listed_adapters()} - {*self._adapters.unloaded}
+
+
+def _write(record: TrajectoryWriter, sample: Trajectory) -> None:
+    try:
+        record.write(sample)
+    except InputError as error:  # a full disk is no fault of the request
+        raise HttpError(503, str(error)) from None

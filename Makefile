@@ -22,7 +22,11 @@ demo: setup
 test: setup
 	$(ISOLATE) $(BIN)/python -m pytest $(WORKERS) -m 'not slow' $(ARGS)
 
-test-all: setup
+# It has a folder of its own, since accelerate and TRL would import it in every test.
+.venv/deepspeed: | setup
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --target $@ --no-deps deepspeed hjson py-cpuinfo
+
+test-all: setup .venv/deepspeed
 	$(ISOLATE) $(BIN)/python -m pytest $(WORKERS) $(ARGS)
 
 test-gpu: setup

@@ -19,6 +19,7 @@ import torch
 from benchmarks import (
     adapters,
     colocation,
+    export,
     filtering,
     gateway,
     gateway_scale,
@@ -68,6 +69,7 @@ def suite(
         ),
         "adapters_float32": lambda: {} if given else adapters.run(small, rounds, 32, 16),
         "colocation": lambda: colocation.run(small.replace(dtype="bfloat16"), rounds),
+        "export": lambda: export.run(given or small.replace(dtype="bfloat16"), rounds),
         "shards": shards.run,
         "plans": plans.run,
         "wire": lambda: wire.run(rates),

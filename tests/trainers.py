@@ -8,6 +8,7 @@ Those in `RANK_KINDS` need a default process group, and are built alike on every
 """
 
 import copy
+import random
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -156,6 +157,34 @@ def fsdp2(model, **settings):
     return fully_shard(wrap_layers(model, partial(fully_shard, **settings)), **settings)
 
 
+def fsdp1(model, **settings):
+    """Each decoder layer is a unit, and so is each LoRA factor, as PEFT's own policy has it."""
+    from torch.distributed.fsdp import FullyShardedDataParallel
+    from torch.distributed.fsdp.wrap import CustomPolicy
+
+    def is_unit(module):
+        is_factor = has_lora and isinstance(module, nn.Linear) and module.weight.requires_grad
+        return is_factor or type(module).__name__.endswith("DecoderLayer")
+
+    has_lora = hasattr(model, "peft_config")
+    policy, device = CustomPolicy(is_unit), torch.device("cpu")
+    return FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=device, **settings)
+
+
+def export_of(weights, seed=None):
+    """An export that overwrites each tensor once the next is asked for, and with a seed shuffles them."""
+
+    def export():
+        pairs = list((weights.state_dict() if isinstance(weights, nn.Module) else weights).items())
+        if seed is not None:
+            random.Random(seed() if callable(seed) else seed).shuffle(pairs)
+        for name, tensor in pairs:
+            yield name, (lent := tensor.clone(memory_format=torch.contiguous_format))
+            lent.view(-1).view(torch.uint8).fill_(255)
+
+    return export
+
+
 KINDS = {
     "module": plain,
     "state_dict": partial(plain, wrap=lambda model: model.state_dict()),
@@ -198,5 +227,9 @@ RANK_KINDS = {
     "fsdp2_nested": partial(plain, wrap=lambda model: compiled(fsdp2(checkpointed(model)))),
     "fsdp2_lora": partial(lora, wrap=fsdp2, r=3),  # a rank that two shards cannot split evenly
     "fsdp2_lora_tokens": partial(lora, wrap=fsdp2, trainable_token_indices=[9, 5, 300]),
+    "fsdp1": partial(plain, wrap=fsdp1),
+    "fsdp1_own_parameters": partial(plain, wrap=partial(fsdp1, use_orig_params=True)),
+    "fsdp1_lora": partial(lora, wrap=fsdp1, r=3),
+    "fsdp1_moe": partial(plain, kind="qwen3_moe", wrap=fsdp1),
     "fsdp2_moe": partial(plain, kind="qwen3_moe", wrap=fsdp2),
 }

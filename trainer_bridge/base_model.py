@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
+import abc
+import functools
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch.distributed as dist
 from torch import nn
@@ -36,20 +37,20 @@ if TYPE_CHECKING:
     from rollout.client.client import RolloutClient
 
 
-class BaseModelSender:
+class BaseModelSender(abc.ABC):
     """Syncs a whole model, with its draft model or MTP head if the engines use one. Its methods are collective."""
 
     def __init__(
         self,
         client: RolloutClient | None,
-        model: Model,
+        model: Any,
         draft: Model | None,
         transform: Transform | None,
         ranks: Ranks,
         group: dist.ProcessGroup | None,
         force: bool,
     ) -> None:
-        self._client, self._ranks, self._grouped = client, ranks, group is not None
+        self._client, self._ranks, self._group = client, ranks, group
 
         def describe() -> tuple[SyncConfig, Layout, Layout | None, Layout | None, bytes]:
             assert client is not None
@@ -70,24 +71,74 @@ class BaseModelSender:
             self.sync_client.attach(service_info(client).controller.coordinator, force)
             return SettingsCheck(client), service_info(client).model.rounded_hashes
 
-        defaults, layout, draft_layout, mtp_layout, sharding = ranks.decide(describe)
+        defaults, self._layout, draft_layout, self._mtp_layout, sharding = ranks.decide(describe)
         self.sync_client = SyncClient(EngineSharding.decode(sharding), defaults)
         self._settings, self._rounded_hashes = ranks.decide(attach)
+        self._timeout_s = defaults.timeout_s
+        self._uses_mtp = draft_layout is not None and draft_layout == self._mtp_layout
+        self._draft: WeightSource | None = None
+        if draft is not None and draft_layout is not None:
+            self._draft = open_source(draft, draft_layout, group=group)
+        self._open(model, transform)
+
+    @abc.abstractmethod
+    def _open(self, model: Any, transform: Transform | None) -> None: ...
+
+    @abc.abstractmethod
+    def check(self) -> None:
+        """Refuse what can be seen to be wrong before a pass. It does not communicate."""
+
+    @abc.abstractmethod
+    def push(self, options: SyncConfig, step: int | None, began: float) -> SyncReport: ...
+
+    @abc.abstractmethod
+    def snapshot(self, path: str | os.PathLike[str]) -> None: ...
+
+    def close(self) -> None:
+        self.sync_client.close()
+
+    def _require_group(self) -> None:
+        if self._group is None and dist.get_world_size() > 1:
+            raise InputError("the model is sharded: pass `group=` and call the bridge on every rank")
+
+    def _write_snapshot(self, path: str | os.PathLike[str], passes: Passes) -> None:
+        """On the first rank. What the pass lacks of the tensors that the engines use comes from version 0."""
+        assert self._client is not None
+        client, head = self._client, self._mtp_layout.tensors if self._mtp_layout else ()
+
+        def filled(tensors: Named) -> Named:
+            unseen = {spec.name: spec for spec in (*self._layout.tensors, *(head if self._uses_mtp else ()))}
+            for name, tensor in tensors:
+                unseen.pop(name, None)
+                yield name, tensor
+            if unseen:
+                yield from read_version_zero(client, list(unseen.values()))
+
+        files = dict(service_info(client).model.files)
+        if self._settings.is_overridden:
+            files["config.json"] = self._settings.served.encode()
+        specs, optional = [*self._layout.tensors, *head], frozenset(spec.name for spec in head)
+        with passes() as tensors:
+            write_snapshot(path, filled(tensors), specs, files, optional=optional)
+
+
+class ModelSender(BaseModelSender):
+    """Syncs from a Module, a mapping or a folder, which can be read in any order and more than once."""
+
+    def _open(self, model: Model, transform: Transform | None) -> None:
+        layout, mtp_layout, group = self._layout, self._mtp_layout, self._group
         self._model, self._transformed = model, transform is not None
         in_head = held_head(model, layout) if mtp_layout and transform is None else None
         rest = in_head and (lambda name: not in_head(name))
         self.policy = open_source(model, layout, transform=transform, group=group, only=rest)
         self._sources = {"": self.policy}
-        self._head: WeightSource | None = None
+        self._head = self._draft if self._uses_mtp else None
         """The trainer's MTP head. A snapshot holds it even if the engines do not use it."""
-        uses_mtp = draft_layout == mtp_layout
-        if draft is not None and draft_layout is not None:
-            self._sources[DRAFT_PREFIX] = open_source(draft, draft_layout, group=group)
-            if uses_mtp:
-                self._head = self._sources[DRAFT_PREFIX]
+        if self._draft is not None:
+            self._sources[DRAFT_PREFIX] = self._draft
         if in_head and mtp_layout and self._head is None:
             self._head = open_source(model, mtp_layout, group=group, only=in_head)
-            if uses_mtp:
+            if self._uses_mtp:
                 self._sources[DRAFT_PREFIX] = self._head
         self._reader = ShardReader(self.sync_client.sharding, self._sources, self._ranks)
         self._merge_loss = MergeLossReporter(source.rounding for source in self._sources.values())
@@ -95,12 +146,15 @@ class BaseModelSender:
     def check(self) -> None:
         for source in self._sources.values():
             source.check()
-        if self._reader.sharded and not self._grouped and dist.get_world_size() > 1:
-            raise InputError("the model is sharded: pass `group=` and call the bridge on every rank")
+        if self._reader.sharded:
+            self._require_group()
 
     def push(self, options: SyncConfig, step: int | None, began: float) -> SyncReport:
         def send(weights: TrainerWeights) -> SyncReport:
-            return self._merge_loss.add_to(self.sync_client.push(weights, options, step, began))
+            report = self.sync_client.push(weights, options, step, began)
+            if not weights.views:  # or nothing was merged
+                return weights.rank_group.decide(lambda: self._merge_loss.add_to(report))
+            return report
 
         if (
             isinstance(self._model, nn.Module) or not self._transformed
@@ -128,26 +182,11 @@ class BaseModelSender:
     def snapshot(self, path: str | os.PathLike[str]) -> None:
         saved = [self.policy] if self._head is None else [self.policy, self._head]
 
-        def write(passes: Passes) -> None:
-            assert self._client is not None
-            model, specs = service_info(self._client).model, [spec for each in saved for spec in each.specs]
-            lacking = model.layout.lacking(self.policy.specs)
-            if self._head is None and model.mtp_layout and model.mtp_layout == model.draft_layout:
-                lacking += model.mtp_layout.tensors
-            frozen = read_version_zero(self._client, lacking) if lacking else ()
-            files = dict(model.files)
-            if self._settings.is_overridden:
-                files["config.json"] = self._settings.served.encode()
-            with passes() as tensors:
-                write_snapshot(path, itertools.chain(tensors, frozen), [*specs, *lacking], files)
-
         def tensors() -> Named:
             for source in saved:
                 yield from source.tensors()
 
         if self._head is not None and self._head not in self._sources.values():
             self._ranks.gather(self._head.check)
-        self._ranks.lead(write, tensors, any(source.sharded for source in saved))
-
-    def close(self) -> None:
-        self.sync_client.close()
+        sharded = any(source.sharded for source in saved)
+        self._ranks.lead(functools.partial(self._write_snapshot, path), tensors, sharded)

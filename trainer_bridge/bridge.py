@@ -8,15 +8,18 @@ import time
 from typing import TYPE_CHECKING, Any, Self
 
 import torch.distributed as dist
+from torch import nn
 
 from rollout.client.client import refuse_sync_under_own_pin, service_info
 from rollout.config import SyncConfig, SyncMode
 from rollout.errors import InputError
 from rollout.sources import Transform
+from rollout.sources.export import Export
 from rollout.sources.unwrap import Model
 from rollout.types import SyncReport
 from trainer_bridge.adapter import AdapterSender
-from trainer_bridge.base_model import BaseModelSender
+from trainer_bridge.base_model import BaseModelSender, ModelSender
+from trainer_bridge.export import ExportSender
 from trainer_bridge.ranks import Ranks
 
 if TYPE_CHECKING:
@@ -27,7 +30,8 @@ class TrainerBridge:
     """Sends a trainer's weights to the engines. Only the newest bridge may sync.
 
     `model` and `draft` are each a Module, a mapping of name to tensor or a checkpoint folder, read at every sync.
-    An MTP head among the tensors of a Module or a mapping needs no `draft`.
+    `model` may also be an export: a function that returns an iterator of `(name, tensor)`, which each rank calls
+    once for each sync. An MTP head among the tensors of a Module, a mapping or an export needs no `draft`.
 
     With `adapter`, `model` is a PEFT model or its folder, and only its LoRA is pushed, under that name. The bridge
     then fences out only the earlier ones of that adapter.
@@ -40,7 +44,7 @@ class TrainerBridge:
     def __init__(
         self,
         client: RolloutClient | None,
-        model: Model,
+        model: Model | Export,
         *,
         group: dist.ProcessGroup | None = None,
         transform: Transform | None = None,
@@ -63,7 +67,8 @@ class TrainerBridge:
         self._defaults, force = self._ranks.decide(defaults), self._fences_live_trainer
         self._target: BaseModelSender | AdapterSender
         if adapter is None:
-            self._target = BaseModelSender(client, model, draft, transform, self._ranks, group, force)
+            kind = ExportSender if callable(model) and not isinstance(model, nn.Module) else ModelSender
+            self._target = kind(client, model, draft, transform, self._ranks, group, force)
         else:
             self._target = AdapterSender(client, model, adapter, self._ranks, group, force)
 

@@ -5,13 +5,16 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import torch
 import torch.distributed as dist
 
 from rollout.errors import InputError, RolloutError, SyncError, one_line
 from rollout.sources.weight import Named
+from rollout.weights.transports.group import close_gloo
 
 T = TypeVar("T")
 Passes = Callable[[], contextlib.AbstractContextManager[Named]]
@@ -66,12 +69,8 @@ class Ranks:
             assert tensors is not None
             if together:
                 self._share(None)
-            stream = tensors()
-            try:
+            with read_to_end(tensors()) if together else contextlib.nullcontext(tensors()) as stream:
                 yield stream
-            finally:
-                if together:  # the others are waiting in the next gather, whatever happened here
-                    _drain(stream)
 
         if self.size == 1:
             return work(open_pass)
@@ -84,6 +83,32 @@ class Ranks:
         if ending[1] is not None:
             raise ending[1]
         return ending[0]
+
+    def start_count(self, choice: int, choices: int) -> Future[list[int]]:
+        """How many ranks have made each choice. It is quicker than `gather`, and need not be waited for at once."""
+        counts, result = torch.zeros(choices, dtype=torch.int32, device="cpu"), Future[list[int]]()
+        counts[choice] = 1
+
+        def finish(summed: torch.futures.Future[Any]) -> None:
+            try:
+                with _communicating():
+                    summed.wait()
+            except SyncError as error:
+                result.set_exception(error)
+            else:
+                result.set_result(counts.tolist())
+
+        with _communicating():
+            dist.all_reduce(counts, group=self._group, async_op=True).get_future().add_done_callback(finish)
+        return result
+
+    def abort_trainer_groups(self) -> None:
+        """From any thread, end every collective that this process waits in, but for these ranks' own."""
+        for group in list(dist.distributed_c10d._world.pg_map):
+            if group is not self._group:
+                for device in group._device_types:
+                    backend = group._get_backend(device)
+                    close_gloo(backend) if isinstance(backend, dist.ProcessGroupGloo) else backend.abort()
 
     def _share(self, value: Any) -> Any:
         box = [value]
@@ -98,6 +123,15 @@ class Ranks:
             return None, error
         except Exception as error:  # noqa: BLE001 - the other ranks would wait for ever
             return None, SyncError(one_line(error), "check", f"trainer rank {dist.get_rank(self._group)}")
+
+
+@contextlib.contextmanager
+def read_to_end(stream: Named) -> Iterator[Named]:
+    """For a collective pass. The other ranks are waiting in its next gather, whatever happens in the block."""
+    try:
+        yield stream
+    finally:
+        _drain(stream)
 
 
 @contextlib.contextmanager

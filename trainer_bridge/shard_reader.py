@@ -1,4 +1,4 @@
-"""Chooses how a sync reads the trainer: each rank its own shards if it can, or else the first rank whole tensors."""
+"""Chooses how a sync reads the trainer: each rank its own shards if it can, or else its share of whole tensors."""
 
 from __future__ import annotations
 
@@ -17,10 +17,10 @@ from rollout.sources import WeightSource
 from rollout.sources.shards import NoView
 from rollout.sources.weight import Named
 from rollout.weights.plan import SourceSlice
-from rollout.weights.sender import SingleRank, TrainerWeights, whole_blocks, whole_slices
+from rollout.weights.sender import EvenShares, SingleRank, TrainerWeights, whole_blocks, whole_slices
 from rollout.weights.sharding import Box, EngineSharding, blocks_of, rects_of, tiles
 from rollout.weights.transports.group import device_uuid
-from trainer_bridge.ranks import Passes, Ranks
+from trainer_bridge.ranks import Ranks, read_to_end
 
 T = TypeVar("T")
 
@@ -36,8 +36,9 @@ def held_boxes(
 
 
 class ShardReader:
-    """Reads a trainer's weights for a sync: each rank its own shards, or else the first rank whole tensors.
+    """Reads a trainer's weights for a sync: each rank its own shards, or else its share of gathered tensors.
 
+    An unsharded trainer is read on the first rank alone.
     `sources` has the policy, and perhaps the draft model, by the prefix of their names.
     """
 
@@ -45,7 +46,9 @@ class ShardReader:
         self._sharding, self._sources, self._ranks = sharding, sources, ranks
         self._revisions: list[list[int]] | None = None
         self._source_slices: list[list[SourceSlice]] | None = None
-        """Each rank's, if they send their own shards."""
+        """Each rank's, if they all send."""
+        self._shares: EvenShares | None = None
+        """If they must gather."""
 
     @property
     def sharded(self) -> bool:
@@ -60,6 +63,19 @@ class ShardReader:
         if revisions != self._revisions:
             self._survey()
             self._revisions = revisions
+        if self._source_slices is not None and self._shares is not None:
+            return work(
+                TrainerWeights(
+                    ranks,
+                    self._specs,
+                    self._source_slices,
+                    uuids,
+                    device,
+                    self._open_shares,
+                    False,
+                    gathers=True,
+                )
+            )
         if self._source_slices is not None:
             for source in sources:
                 source.confer(ranks.gather)
@@ -69,20 +85,14 @@ class ShardReader:
                 )
             )
 
-        def alone(passes: Passes) -> T:
-            @contextlib.contextmanager
-            def open_pass() -> Iterator[Iterator[Tensor]]:
-                with passes() as tensors:
-                    yield whole_blocks(self._specs, tensors)
-
-            views = all(source.only_views for source in sources)
-            return work(
+        views = all(source.only_views for source in sources)
+        return ranks.decide(
+            lambda: work(
                 TrainerWeights(
-                    SingleRank(), self._specs, self._whole, uuids[:1], device, open_pass, views, self.sharded
+                    SingleRank(), self._specs, self._whole, uuids[:1], device, self._open_whole, views
                 )
             )
-
-        return ranks.lead(alone, self._tensors, self.sharded)
+        )
 
     def _survey(self) -> None:
         sources = self._sources.items()
@@ -90,13 +100,21 @@ class ShardReader:
             spec._replace(name=prefix + spec.name) for prefix, source in sources for spec in source.specs
         ]
         self._whole, self._source_slices = [whole_slices(self._sharding, self._specs)], None
+        self._shares = None
         if not self.sharded or self._ranks.size == 1:
             return
         found = self._ranks.gather(self._boxes)
         held = [each for each in found if not isinstance(each, str)]
         if obstacle := next((each for each in found if isinstance(each, str)), None) or self._gap(held):
             if self._ranks.rank == 0:
-                log.info("syncs will gather the weights and send them from one rank, because %s", obstacle)
+                log.info("syncs will gather the weights and then send them, because %s", obstacle)
+            self._shares, names = (
+                EvenShares(self._sharding, self._ranks.size),
+                [spec.name for spec in self._specs],
+            )
+            self._source_slices = [
+                self._shares.source_slices(names, rank) for rank in range(self._ranks.size)
+            ]
             return
         rects = functools.cache(rects_of)
         self._source_slices = [
@@ -137,6 +155,16 @@ class ShardReader:
             for name, box, view in source.shards()
             for block in blocks_of(view, box, self._spec(prefix + name).shape)
         )
+
+    @contextlib.contextmanager
+    def _open_shares(self) -> Iterator[Iterator[Tensor]]:
+        assert self._shares is not None
+        with read_to_end(self._tensors()) as tensors:
+            yield (block for _, block in self._shares.cut(tensors, self._ranks.rank))
+
+    @contextlib.contextmanager
+    def _open_whole(self) -> Iterator[Iterator[Tensor]]:
+        yield whole_blocks(self._specs, self._tensors())
 
     def _spec(self, name: str) -> TensorSpec:
         return self._sharding.specs[self._sharding.index[name]]

@@ -112,6 +112,7 @@ class SyncClient:
         self, weights: TrainerWeights, options: SyncConfig, step: int | None, began: float
     ) -> SyncReport:
         self._phases, self._since = dict[str, float](), began
+        self._has_read = False
         try:
             self._prepare(weights, options)
             self._lap("check")
@@ -126,6 +127,8 @@ class SyncClient:
         except BaseException as error:
             if self._coordinator is not None:
                 log.warning("%s (step %s)", one_line(error), step)
+            if self._weight_sender is not None:
+                self._weight_sender.packer.release()
             raise
         if self._coordinator is not None:
             self._coordinator.start(SyncCoordinator.record_sync, report.paused_s, dict(report.phases))
@@ -186,15 +189,8 @@ class SyncClient:
             key, plan, writing = rank_group.decide(lambda: self._begin(weights, options, step))
             direct = plan.mode == "direct" and bool(plan.engines)
             self._make_way(weights, direct, writing)
-            with weights.open_pass() as blocks:
-                based = (
-                    options.delta
-                    and plan.engines
-                    and weight_sender.base
-                    and weight_sender.base.key == plan.base
-                )
-                weight_sender.begin(weights, blocks)
-                self._is_delta = bool(based) and weight_sender.scan(plan.no_staging, self._check)
+            with contextlib.ExitStack() as stack:
+                self._is_delta = self._read(weights, stack, plan, options.delta)
                 if self._is_delta:
                     direct = False  # a delta is always staged
                 if direct and not weights.views and weight_sender.packer.last_sent is not None:
@@ -265,13 +261,31 @@ class SyncClient:
         )
         return key, plan, self._writer is not None and self._writer.running
 
+    def _read(
+        self, weights: TrainerWeights, stack: contextlib.ExitStack, plan: SyncPlan, delta: bool
+    ) -> bool:
+        """Begin the pass over the weights, which `stack` ends. Returns whether it has found a delta to send."""
+        weight_sender = self._weight_sender
+        assert weight_sender is not None
+        if weights.once and self._has_read:
+            weight_sender.resume()
+            return False
+        self._has_read, base = True, weight_sender.base
+        has_base = delta and bool(plan.engines) and base is not None and base.key == plan.base
+        if weights.gathers:
+            return weight_sender.read_whole(weights, has_base, plan.no_staging, self._check)
+        weight_sender.begin(weights, stack.enter_context(weights.open_pass()))
+        return has_base and weight_sender.scan(plan.no_staging, self._check)
+
     def _make_way(self, weights: TrainerWeights, direct: bool, writing: bool) -> None:
         """Free `last_sent`. Weights with a NaN must cost neither a pause nor the last version's kept copy."""
         weight_sender, writer = self._weight_sender, self._writer
         assert weight_sender is not None
 
         def test_and_wait() -> None:
-            if weights.views or (direct and weight_sender.packer.last_sent is None):
+            if weights.once or weights.gathers:  # it is tested as it is read into `last_sent`
+                weight_sender.packer.keep_last_sent()
+            elif weights.views or (direct and weight_sender.packer.last_sent is None):
                 weight_sender.refuse_unless_finite(weights, self._check)
             if direct and writer is not None:  # the copy is what mends the engines if this push fails
                 writer.wait(self._check)

@@ -63,7 +63,7 @@ class _Quantiser:
     def apply(self, name: str, weight: Tensor, rounded: Tensor) -> Tensor:
         """`rounded` is what it is where it is not quantised."""
         served = rounded.to(torch.float32, copy=True)
-        given, out = (self._names.conform(iter([(name, each)]), native=True) for each in (weight, served))
+        given, out = (self._names.conform(iter([(name, each)]), lambda: True) for each in (weight, served))
         for (stored, part), (_, target) in zip(given, out, strict=True):
             if stored in self._quantised:
                 if target.untyped_storage() is not served.untyped_storage():

@@ -25,6 +25,14 @@ class TensorSpec(NamedTuple):
     dtype: str
     """torch's name without the prefix, such as `bfloat16`."""
 
+    def misfit(self, offered: TensorSpec) -> str | None:
+        """Why that cannot be cast to this, if it cannot."""
+        if tuple(offered.shape) != self.shape:
+            return f"{offered.name} has shape {list(offered.shape)}, not {list(self.shape)}"
+        if offered.dtype != self.dtype and not {offered.dtype, self.dtype}.issubset(FLOATS):
+            return f"{offered.name} has dtype {offered.dtype}, not {self.dtype}"
+        return None
+
 
 def spec_of(name: str, tensor: Any) -> TensorSpec:
     return TensorSpec(name, tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."))
@@ -77,23 +85,12 @@ class Layout:
         config = json.loads(self.config or "{}") | {"quantization_config": scheme.to_config(others)}
         return Layout(tuple(tensors), self.ties, self.optional, json.dumps(config), scheme)
 
-    def lacking(self, offered: Sequence[TensorSpec]) -> list[TensorSpec]:
-        """The optional tensors that `offered` leaves out. They keep the checkpoint's values."""
-        names = self.optional - {spec.name for spec in offered}
-        return [spec for spec in self.tensors if spec.name in names]
-
     def check(self, offered: Sequence[TensorSpec]) -> None:
         """Refuse, by name, whatever is missing, extra, repeated, misshapen or of a dtype that cannot be cast."""
         wanted = {spec.name: spec for spec in self.tensors}
         counts = Counter(spec.name for spec in offered)
-        misfits = []
-        for name, shape, dtype in offered:
-            if (want := wanted.get(self.ties.get(name, name))) is None:
-                continue
-            if tuple(shape) != want.shape:
-                misfits.append(f"{name} has shape {list(shape)}, not {list(want.shape)}")
-            elif dtype != want.dtype and not {dtype, want.dtype}.issubset(FLOATS):
-                misfits.append(f"{name} has dtype {dtype}, not {want.dtype}")
+        pairs = ((wanted.get(self.ties.get(spec.name, spec.name)), spec) for spec in offered)
+        misfits = [misfit for want, spec in pairs if want and (misfit := want.misfit(spec))]
         present = {self.ties.get(name, name) for name in counts} | self.optional
         problems = {
             "missing": [name for name in wanted if name not in present],

@@ -13,7 +13,7 @@ from torch import nn
 DATA_PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
 """These wrappers hold their model in `module`."""
 
-_INNER_WRAPPER = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module)\.")
+_INNER_WRAPPER = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
 _OUTER_WRAPPERS = re.compile(r"^(module\.|base_model\.model\.)+")
 
 

@@ -106,7 +106,7 @@ class ModelInfo:
     @property
     def unsynced(self) -> list[TensorSpec]:
         """The checkpoint's tensors that the engines use, and that a sync may leave out."""
-        towers = self.layout.lacking(()) if self.vision else []
+        towers = [spec for spec in self.layout.tensors if self.vision and spec.name in self.layout.optional]
         uses_mtp = self.mtp_layout is not None and self.mtp_layout == self.draft_layout
         return [*towers, *(self.mtp_layout.tensors if self.mtp_layout and uses_mtp else ())]
 

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from rollout.errors import SyncError, WeightsError, one_line
-from rollout.sources.unwrap import is_dtensor
+from rollout.sources.unwrap import is_dtensor, is_sharded
 from rollout.sources.weight import Named
 
 # Small tensors are handed out together, so that thousands of experts do not cost a vote each.
@@ -24,13 +24,13 @@ _BYTES_PER_VOTE = 16 << 20
 
 
 def widest_mesh(tensors: Iterable[Tensor]) -> Any:
-    """The largest device mesh among the DTensors, or None if there are none."""
+    """The largest device mesh among the sharded tensors, or None if there are none."""
     meshes = [mesh for tensor in tensors if (mesh := _mesh(tensor)) is not None]
     return max(meshes, key=lambda mesh: mesh.size(), default=None)
 
 
 def _mesh(tensor: Any) -> Any:
-    return tensor.device_mesh if is_dtensor(tensor) else None
+    return tensor.device_mesh if is_sharded(tensor) else None
 
 
 class Lockstep:
@@ -47,8 +47,9 @@ class Lockstep:
         sharded = [index for index, piece in enumerate(pieces) if _mesh(piece) is not None]
         if not sharded:
             return pieces
-        for index in sharded:  # with CPU offload, shards are not on the mesh's device
-            pieces[index] = pieces[index].to(_mesh(pieces[index]).device_type)
+        for index in sharded:
+            if is_dtensor(pieces[index]):  # with CPU offload, shards are not on the mesh's device
+                pieces[index] = pieces[index].to(_mesh(pieces[index]).device_type)
         self._vote()
         with self._communicating():
             for index in sharded:

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from rollout.errors import WeightsError, one_line
 from rollout.models.wrappers import unwrapped_name
+from rollout.sources.flat import FlatShards, without_fsdp1
 from rollout.sources.unwrap import check_readable, is_fsdp2
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
@@ -91,8 +92,9 @@ class LoraModel:
                 f"the model runs adapter {key!r} together with {', '.join(map(repr, others))}, and an engine runs "
                 f"one alone: make it the only active one with set_adapter, or {MERGE_INSTEAD}"
             )
+        resolve = FlatShards(self._model if self._is_fsdp1 else None).resolve
         return {
-            name: Factors(down._parameters["weight"], up._parameters["weight"], layer.scaling[key])
+            name: Factors(resolve(name, down.weight), resolve(name, up.weight), layer.scaling[key])
             for name, layer, down, up in self._layers
         }
 
@@ -138,7 +140,9 @@ class LoraModel:
         self._layers: list[tuple[str, Any, Any, Any]] = []
         self._sharded: list[Any] = []
         self._tuned: list[tuple[str, Any]] = []
+        self._is_fsdp1 = False
         for path, module in self._model.named_modules():
+            self._is_fsdp1 |= without_fsdp1(module) is not module
             layer: Any = module
             name = unwrapped_name(f"{path}.").removesuffix(".")
             if is_fsdp2(module):
@@ -150,7 +154,7 @@ class LoraModel:
             if key in (module._modules.get("lora_embedding_A") or ()):
                 raise _unserved(f"LoRA on the embedding {name}")
             if key in (module._modules.get("lora_A") or ()):
-                if layer.lora_variant.get(key) or not isinstance(layer.lora_A[key], nn.Linear):
+                if layer.lora_variant.get(key) or not isinstance(without_fsdp1(layer.lora_A[key]), nn.Linear):
                     raise _unserved(
                         f"a variant of LoRA, or LoRA on another layer than a linear one, in {name}"
                     )

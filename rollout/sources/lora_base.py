@@ -14,7 +14,7 @@ from rollout.models.fp8 import SCALE
 from rollout.models.headers import stays_float32
 from rollout.models.wrappers import unwrap
 from rollout.sources.shards import local_tensor
-from rollout.sources.unwrap import is_dtensor, list_weights
+from rollout.sources.unwrap import is_sharded, list_weights
 from rollout.weights.parts import Part, can_describe
 from rollout.weights.table import checksums
 
@@ -32,7 +32,7 @@ def base_tensors(model: nn.Module) -> tuple[dict[str, Tensor], bool]:
     def is_quantised(name: str, tensor: Tensor) -> bool:
         if method and _IN_LAYER.search(name):  # packed weights may pass for floats, as under FSDP
             return tensor.ndim > 1 or method in _RESCALES_NORMS
-        plain = type(tensor) in (Tensor, nn.Parameter) or is_dtensor(tensor)
+        plain = type(tensor) in (Tensor, nn.Parameter) or is_sharded(tensor)
         packed = not tensor.is_floating_point() or tensor.element_size() < 2
         return not plain or (packed and (tensor.ndim > 1 or name.endswith(".weight")))
 

@@ -71,7 +71,16 @@ class Names:
         """Whether these are a loaded transformers model's weights, with no name that only the checkpoint uses."""
         if any(isinstance(weight, StoredWeight) for weight in weights):
             return False  # a conversion may keep every name and shape, and a saved model has been through it
-        return all(weight.name in self._conversions or weight.name not in self._order for weight in weights)
+        return not any(self.is_only_stored(weight.name) for weight in weights)
+
+    def is_only_stored(self, name: str) -> bool:
+        return name in self._order and name not in self._conversions
+
+    def is_ambiguous(self, name: str, shape: tuple[int, ...]) -> bool:
+        """Whether the checkpoint and transformers both have such a tensor, with different values."""
+        if (conversion := self._conversions.get(name)) is None or self._shapes.get(name) != shape:
+            return False
+        return conversion.held[name] == shape if conversion.revert else conversion.stored[0] != name
 
     def find(self, name: str) -> str | None:
         """The checkpoint's name for the same tensor."""
@@ -88,21 +97,24 @@ class Names:
         found = self.find(name) or self._stack_of(name) or next(iter(self._split_of(name, 1)), "")
         return self._order.get(found, -1)
 
-    def conform(self, tensors: Named, native: bool) -> Named:
+    def conform(self, tensors: Named, is_native: Callable[[], bool], copy_held: bool = False) -> Named:
         """Yield the tensors under the checkpoint's names, and in its shapes.
 
-        Unless the tensors are `native` to transformers, one that already fits the checkpoint is left as it is.
+        Unless the tensors are native to transformers, one that already fits the checkpoint is left as it is.
+        With `copy_held`, a tensor need be valid only until the next is asked for.
         """
         waiting: defaultdict[str, dict[str, tuple[str, Tensor]]] = defaultdict(dict)
         gathered: defaultdict[Conversion, dict[str, Tensor]] = defaultdict(dict)
         for name, tensor in tensors:
-            conversion = (
-                self._conversions.get(name) if native or self._shapes.get(name) != tensor.shape else None
-            )
+            fits = not is_native() and self._shapes.get(name) == tensor.shape
+            conversion = None if fits else self._conversions.get(name)
             if conversion and conversion.revert is None:
                 yield conversion.stored[0], tensor
             elif conversion and conversion.revert and conversion.held[name] == tensor.shape:
-                gathered[conversion][name] = tensor
+                if name in gathered[conversion]:
+                    raise WeightsError(f"repeated tensors: {name}")
+                waits = len(gathered[conversion]) + 1 < len(conversion.held)
+                gathered[conversion][name] = tensor.clone() if copy_held and waits else tensor
                 if len(gathered[conversion]) == len(conversion.held):
                     yield from conversion.revert(gathered.pop(conversion))
             elif found := self.find(name):
@@ -112,7 +124,7 @@ class Names:
                 matrices = (matrix for expert in tensor for matrix in expert.tensor_split(each))
                 yield from zip(parts, matrices, strict=True)
             elif (stack := self._stack_of(name)) and common_key(name) not in waiting[stack]:
-                waiting[stack][common_key(name)] = name, tensor
+                waiting[stack][common_key(name)] = name, tensor.clone() if copy_held else tensor
                 if (whole := self._stacked(stack, waiting[stack])) is not None:
                     del waiting[stack]
                     yield stack, whole

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from rollout.sources.unwrap import is_dtensor
+from rollout.sources.flat import FlatShard
+from rollout.sources.unwrap import is_dtensor, is_sharded
 from rollout.weights.sharding import Box, extent, whole
 
 
@@ -22,6 +23,8 @@ class Shard(NamedTuple):
     name: str
     box: Box
     weight: int
+    held: int
+    """Which of the rank's boxes of that weight it lies in."""
     corner: tuple[int, ...]
     """Its first element, within the shard."""
     dims: tuple[int | None, ...]
@@ -41,7 +44,14 @@ class NoView(Exception):
 
 def local_tensor(weight: Any) -> Tensor:
     with torch.no_grad():
-        return weight.to_local().detach() if is_dtensor(weight) else weight.detach()
+        return weight.to_local().detach() if is_sharded(weight) else weight.detach()
+
+
+def local_views(weight: Tensor) -> list[Tensor]:
+    """One for each of the boxes that this rank holds."""
+    if isinstance(weight, FlatShard):
+        return [view for _, view in weight.local_boxes()]
+    return [local_tensor(weight)]
 
 
 def find_shards(
@@ -54,27 +64,30 @@ def find_shards(
     for name, view in converted:
         if (index := sources.get(view.untyped_storage())) is None or view.dtype != metas[index].dtype:
             raise NoView(f"{name} is computed, and is no part of one weight")
-        if (box := held[index]) is not None and view.numel():
-            shards += _overlap(name, view, index, metas[index], box)
+        if view.numel():
+            for number, box in enumerate(held[index]):
+                shards += _overlap(name, view, (index, number), metas[index], box)
     return shards
 
 
-def _held(weight: Any, leads: bool) -> Box | None:
+def _held(weight: Any, leads: bool) -> list[Box]:
+    if isinstance(weight, FlatShard):
+        return [box for box, _ in weight.local_boxes()]
     if not is_dtensor(weight):
-        return whole(tuple(weight.shape)) if leads else None
+        return [whole(tuple(weight.shape))] if leads else []
     if any(placement.is_partial() for placement in weight.placements):
         raise NoView("a weight is a partial sum")
     if weight.device_mesh.get_coordinate() is None:
-        return None
+        return []
     (chunk,) = weight.__create_chunk_list__()
     if not (local := local_tensor(weight)).numel():
-        return None
+        return []
     if tuple(chunk.sizes) != tuple(local.shape):
         raise NoView("a shard is not one box of its weight")
-    return tuple((start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True))
+    return [tuple((start, start + size) for start, size in zip(chunk.offsets, chunk.sizes, strict=True))]
 
 
-def _overlap(name: str, view: Tensor, index: int, source: Tensor, held: Box) -> list[Shard]:
+def _overlap(name: str, view: Tensor, which: tuple[int, int], source: Tensor, held: Box) -> list[Shard]:
     by_stride = {stride: dim for dim, stride in enumerate(source.stride()) if source.shape[dim] > 1}
     dims = tuple(
         by_stride.get(stride, -1) if size > 1 else None
@@ -96,4 +109,4 @@ def _overlap(name: str, view: Tensor, index: int, source: Tensor, held: Box) -> 
     if any(start >= stop for start, stop in common):
         return []
     box = tuple((0, 1) if d is None else (common[d][0] - first[d], common[d][1] - first[d]) for d in dims)
-    return [Shard(name, box, index, tuple(a - c for (a, _), (c, _) in zip(common, held, strict=True)), dims)]
+    return [Shard(name, box, *which, tuple(a - c for (a, _), (c, _) in zip(common, held, strict=True)), dims)]

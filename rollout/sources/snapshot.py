@@ -19,10 +19,10 @@ from safetensors.torch import save_file
 
 from rollout.common.files import fsync
 from rollout.errors import InputError, WeightsError, one_line
-from rollout.models.layout import FLOATS, TensorSpec
+from rollout.models.layout import FLOATS, Layout, TensorSpec, spec_of
 from rollout.protocol.manifest import nbytes_of
 from rollout.sources.lora import CONFIG_FILE, WEIGHTS_FILE, Lora
-from rollout.weights.tensors import finite, in_order
+from rollout.weights.tensors import finite
 
 MARKER = "rollout_snapshot.json"
 """This file lists a snapshot's files. A folder that holds any other file is never replaced."""
@@ -38,16 +38,17 @@ def write_snapshot(
     specs: Sequence[TensorSpec],
     files: Mapping[str, bytes],
     *,
+    optional: frozenset[str] = frozenset(),
     shard_bytes: int = 1 << 30,
 ) -> None:
-    """`tensors` come in the order of `specs`. Host memory holds one shard at a time.
+    """`tensors` has each of `specs`, or all but some that are `optional`, in any order.
 
-    `path` must be new, an empty folder or an earlier snapshot. After an error it is as it was, and
-    `tensors` may not have been read to its end.
+    Host memory holds one shard at a time. `path` must be new, an empty folder or an earlier snapshot.
+    After an error it is as it was, and `tensors` may not have been read to its end.
     """
     with _snapshot_folder(path) as draft:
         contents = _small_files(files, specs)
-        contents[_INDEX] = _write_shards(draft, tensors, specs, shard_bytes)
+        contents[_INDEX] = _write_shards(draft, tensors, Layout(tuple(specs), optional=optional), shard_bytes)
         for name, content in contents.items():
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
             (draft / name).write_bytes(content)
@@ -130,25 +131,36 @@ def _small_files(files: Mapping[str, bytes], specs: Sequence[TensorSpec]) -> dic
 
 
 def _write_shards(
-    folder: Path, tensors: Iterator[tuple[str, torch.Tensor]], specs: Sequence[TensorSpec], shard_bytes: int
+    folder: Path, tensors: Iterator[tuple[str, torch.Tensor]], layout: Layout, shard_bytes: int
 ) -> bytes:
-    """Returns the index of the shards."""
-    shards: list[list[TensorSpec]] = [[]]
+    """Returns the index of the shards. Their names hold their count, so they get those at the end."""
+    specs, offered = {spec.name: spec for spec in layout.tensors}, list[TensorSpec]()
+    shards: list[list[str]] = []
+    held: dict[str, torch.Tensor] = {}
+
+    def save() -> None:
+        _save(held, folder / str(len(shards)))
+        shards.append(list(held))
+        held.clear()
+
     filled = total = 0
-    for spec in specs:
-        nbytes = nbytes_of(spec)
-        if shards[-1] and filled + nbytes > shard_bytes:
-            shards.append([])
+    for name, tensor in tensors:
+        offered.append(spec_of(name, tensor))
+        if (spec := specs.get(name)) is None or spec.misfit(offered[-1]):
+            continue  # the check names it
+        if held and filled + nbytes_of(spec) > shard_bytes:
+            save()
             filled = 0
-        shards[-1].append(spec)
-        filled, total = filled + nbytes, total + nbytes
+        held[name] = _copy_as(spec, tensor.detach())
+        filled, total = filled + nbytes_of(spec), total + nbytes_of(spec)
+    layout.check(offered)
+    save()
     weight_map: dict[str, str] = {}
-    ordered = in_order(specs, tensors, "snapshot")
-    for number, shard in enumerate(shards, 1):
-        file = folder / f"model-{number:05d}-of-{len(shards):05d}.safetensors"
-        _save({spec.name: _copy_as(spec, next(ordered)) for spec in shard}, file)
-        weight_map |= {spec.name: file.name for spec in shard}
-    next(ordered, None)  # raises if there is a tensor too many
+    for number, names in enumerate(shards):
+        file = (folder / str(number)).rename(
+            folder / f"model-{number + 1:05d}-of-{len(shards):05d}.safetensors"
+        )
+        weight_map |= dict.fromkeys(names, file.name)
     return _json({"metadata": {"total_size": total}, "weight_map": weight_map})
 
 

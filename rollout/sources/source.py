@@ -14,10 +14,11 @@ from torch import Tensor
 from rollout.errors import WeightsError, one_line
 from rollout.models.layout import Layout, TensorSpec, spec_of
 from rollout.sources.adapters import refuse_adapter_keys
+from rollout.sources.flat import FlatShard
 from rollout.sources.lockstep import Lockstep, widest_mesh
 from rollout.sources.names import Names
 from rollout.sources.rounding import RoundingMeter
-from rollout.sources.shards import NoView, Shard, find_shards, local_tensor
+from rollout.sources.shards import NoView, Shard, find_shards, local_views
 from rollout.sources.unwrap import Model, is_dtensor, list_weights, open_model
 from rollout.sources.weight import Named, Weight
 from rollout.weights.sharding import Box
@@ -110,7 +111,7 @@ class WeightSource:
 
     @property
     def sharded(self) -> bool:
-        """Whether the model had DTensors at the last check. Only then must every rank run each pass."""
+        """Whether the model had sharded tensors at the last check. Only then must every rank run each pass."""
         return bool(self.specs) and self._mesh is not None
 
     @property
@@ -148,12 +149,10 @@ class WeightSource:
         weights = self._weights()
         if _outline(weights) != self._outline:
             raise WeightsError("the model changed after its check")
-        local, seen = (
-            [local_tensor(weight.base) for weight in weights],
-            dict[tuple[str, Box], tuple[str, Tensor]](),
-        )
+        local = [local_views(weight.base) for weight in weights]
+        seen: dict[tuple[str, Box], tuple[str, Tensor]] = {}
         for shard in self._shards:
-            name, view = self._shared(shard.name), shard.view(local[shard.weight])
+            name, view = self._shared(shard.name), shard.view(local[shard.weight][shard.held])
             if (name, shard.box) in seen:
                 _check_tie((shard.name, view), seen[name, shard.box])
             else:
@@ -210,9 +209,9 @@ class WeightSource:
     def _converted(self, weights: list[Weight], read: Callable[[Weight], Tensor]) -> Named:
         tensors: Named = ((weight.name, read(weight)) for weight in weights)
         if self._transform is not None:
-            tensors = _transformed(self._transform, tensors)
+            tensors = transformed(self._transform, tensors)
         native = self._transform is None and self._names.as_in_transformers(weights)
-        return self._names.conform(tensors, native)
+        return self._names.conform(tensors, lambda: native)
 
     def _rehearse(self, weights: list[Weight]) -> list[TensorSpec]:
         def offer(read: Callable[[Weight], Tensor]) -> list[TensorSpec]:
@@ -252,6 +251,8 @@ def _outline(weights: list[Weight]) -> list[Any]:
     """All that a check depends on."""
 
     def of(piece: Any) -> tuple[Any, ...]:
+        if isinstance(piece, FlatShard):
+            return piece.shape, piece.dtype, (piece.device_mesh, piece.offset, len(piece.shard))
         return piece.shape, piece.dtype, (piece.device_mesh, piece.placements) if is_dtensor(piece) else None
 
     return [(weight.name, type(weight), *map(of, weight.pieces)) for weight in weights]
@@ -263,7 +264,7 @@ def _device_of(weights: list[Weight]) -> torch.device:
     return largest.device if mesh is None else torch.empty(0, device=mesh.device_type).device
 
 
-def _transformed(transform: Transform, tensors: Named) -> Named:
+def transformed(transform: Transform, tensors: Named) -> Named:
     try:
         for name, tensor in transform(tensors):
             if not isinstance(name, str) or not isinstance(tensor, Tensor):
@@ -283,10 +284,14 @@ def _check_tie(one: tuple[str, Tensor], other: tuple[str, Tensor]) -> None:
         return
     # A NaN differs from itself, but is no fault of the tying.
     if not bool(((left == right) | (left.isnan() & right.isnan())).all()):
-        raise WeightsError(
-            f"{one[0]} differs from {other[0]}, but the engine's model ties them: tie them in the trainer "
-            "(with PEFT, set ensure_weight_tying), or serve a checkpoint with tie_word_embeddings off"
-        )
+        raise tie_error(one[0], other[0])
+
+
+def tie_error(name: str, other: str) -> WeightsError:
+    return WeightsError(
+        f"{name} differs from {other}, but the engine's model ties them: tie them in the trainer "
+        "(with PEFT, set ensure_weight_tying), or serve a checkpoint with tie_word_embeddings off"
+    )
 
 
 def _show(spec: TensorSpec | None) -> str:

@@ -15,7 +15,7 @@ from rollout.weights.parts import SLOT, Part
 from rollout.weights.plan import SourceSlice, TransferPlan
 from rollout.weights.sharding import EngineSharding, Sums
 from rollout.weights.table import Table, checksums
-from rollout.weights.tensors import describe_round, refuse_unless_finite, views_in
+from rollout.weights.tensors import describe_round, views_in
 
 _MOST_CHANGED, _MOST_CHANGED_IN_A_ROUND = 1 / 12, 1 / 6
 """Shares of the words. A change costs three words, and is slower to apply than to copy."""
@@ -41,13 +41,9 @@ class BucketPacker:
         self._sharding, self._route, self._sender = sharding, route, sender
         self._source_slices, self._device = source_slices, device
         self._buffers = [buffers.allocate(schedule.largest, device) for _ in range(2)]
-        neighbours = min(len(route.senders), torch.cuda.device_count() or len(route.senders))
-        on_gpu = device.type == "cuda"  # or else rounds are sent from `last_sent` itself
-        self.last_sent = (
-            buffers.allocate_on_host(schedule.nbytes, neighbours, on_gpu, not on_gpu)
-            if keeps_last_sent
-            else None
-        )
+        self.last_sent: Tensor | None = None
+        if keeps_last_sent:
+            self.keep_last_sent()
         self.target_slices: NDArray[np.int64] = np.unique(
             np.array([piece.target_slice for each in schedule.rounds for piece in each.pieces], np.int64)
         )
@@ -63,6 +59,15 @@ class BucketPacker:
             [Part(torch.zeros(1, 1, device=device))]
         )  # compiles the kernel before any engine waits for it
         self.begin(iter(()))
+
+    @torch.inference_mode(False)
+    def keep_last_sent(self) -> None:
+        """From the next pass on."""
+        if self.last_sent is None:
+            senders = len(self._route.senders)
+            neighbours = min(senders, torch.cuda.device_count() or senders)
+            on_gpu = self._device.type == "cuda"  # or else rounds are sent from `last_sent` itself
+            self.last_sent = buffers.allocate_on_host(self.schedule.nbytes, neighbours, on_gpu, not on_gpu)
 
     def begin(self, blocks: Iterator[Tensor]) -> None:
         """Start a pass. `blocks` has a matrix for each source slice, which need be valid only until the next."""
@@ -118,11 +123,14 @@ class BucketPacker:
     def end(self) -> Sums | None:
         """Its part of the checksum of each of `target_slices`, or None if the pass was cut short.
 
-        `last_sent` is whole.
+        A pass that was cut short can go on.
         """
-        self._blocks, self._block = iter(()), torch.empty(0)
         sums = self._sums.cpu().numpy()  # waits for the copies to `last_sent`
         return sums if self._packed == len(self.schedule.rounds) else None
+
+    def release(self) -> None:
+        """Let go of the trainer's tensors."""
+        self._blocks, self._block = iter(()), torch.empty(0)
 
     def _memory(self, number: int) -> tuple[Tensor | None, Tensor]:
         span = self.schedule.spans[number]
@@ -131,7 +139,7 @@ class BucketPacker:
 
     @torch.no_grad()
     def _pack(self, number: int, data: Tensor) -> None:
-        pieces, table, sources = self.schedule.rounds[number].pieces, self._tables[number], []
+        pieces, table, dtypes = self.schedule.rounds[number].pieces, self._tables[number], []
         if (key := (number, data.data_ptr())) not in self._views:
             with torch.inference_mode(False):
                 self._views[key] = views_in(data, pieces, self._sharding.specs)
@@ -140,15 +148,18 @@ class BucketPacker:
         for piece, view in zip(pieces, self._views[key], strict=True):
             while self._held < piece.source_slice:
                 self._held, self._block = self._held + 1, next(self._blocks)
-            sources.append(piece.rect.within(self._source_slices[piece.source_slice].rect, self._block))
-            view.copy_(sources[-1])
+            view.copy_(piece.rect.within(self._source_slices[piece.source_slice].rect, self._block))
+            dtypes.append(self._block.dtype)
         broken = torch.zeros(len(pieces), dtype=torch.int64, device=self._device)
         table.add_checksums(self._sums, data, broken)
         for index in np.flatnonzero(broken.cpu().numpy()):
-            spec = self._sharding.specs[pieces[index].tensor]
-            refuse_unless_finite([(spec, sources[index])])  # which says whether the cast is to blame
-            raise WeightsError(f"{spec.name} holds NaN or infinity")
+            spec, view = self._sharding.specs[pieces[index].tensor], self._views[key][index]
+            may_overflow = dtypes[index] != view.dtype and not view.float().isnan().any()
+            raise WeightsError(
+                f"{spec.name} holds NaN or infinity" + f" once cast to {spec.dtype}" * may_overflow
+            )
         self._packed = number + 1
         if self._packed == len(self.schedule.rounds):
             for _ in self._blocks:  # a source may find a fault at its very end
                 pass
+            self.release()

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -18,12 +19,15 @@ from rollout.weights.delta import Changes
 from rollout.weights.packer import BucketPacker
 from rollout.weights.placement import digest_of
 from rollout.weights.plan import Round, Schedule, SourceSlice, buffer_size, plan_transfer
-from rollout.weights.sharding import EngineSharding, Sums, rects_of, whole
+from rollout.weights.sharding import Box, EngineSharding, Sums, blocks_of, extent, rects_of, slices, whole
 from rollout.weights.tensors import NamedTensors, in_order, refuse_unless_finite
 from rollout.weights.transports.monitor import TransferHeader
 from rollout.weights.transports.sender import Check, SenderGroups
 
 T = TypeVar("T")
+
+_UNCUT_IN_A_SHARE = 64
+"""Tensors so small that a share holds this many are sent whole, so that thousands of experts make few pieces."""
 
 
 class RankGroup(Protocol):
@@ -67,7 +71,50 @@ class TrainerWeights:
     views: bool
     """A pass only makes views, so one more costs little."""
     gathers: bool = False
-    """A pass runs collectives on the trainer's own group."""
+    """A pass runs collectives on the trainer's own groups. So it is read whole before any is sent: ranks that waited
+    both for a round and for each other could deadlock, and our communicators must not run beside the trainer's."""
+    once: bool = False
+    """Only one pass can be opened."""
+
+
+class EvenShares:
+    """Divides the sending among ranks that all have every tensor. A large tensor is cut along its first dimension."""
+
+    def __init__(self, sharding: EngineSharding, ranks: int) -> None:
+        self._sharding, self._ranks = sharding, ranks
+        sizes = [math.prod(spec.shape) for spec in sharding.specs]
+        largest_uncut, loads = sum(sizes) // (ranks * _UNCUT_IN_A_SHARE), [0] * ranks
+        self._owners: list[int | None] = []
+        for spec, size in zip(sharding.specs, sizes, strict=True):
+            owner = None
+            if size <= largest_uncut or not spec.shape:
+                owner = loads.index(min(loads))
+                loads[owner] += size
+            self._owners.append(owner)
+
+    def box(self, name: str, rank: int) -> Box | None:
+        index = self._sharding.index[name]
+        box, owner = whole(self._sharding.specs[index].shape), self._owners[index]
+        if owner is None:
+            rows = box[0][1]
+            box = ((rows * rank // self._ranks, rows * (rank + 1) // self._ranks), *box[1:])
+        return box if owner in (None, rank) and 0 not in extent(box) else None
+
+    def source_slices(self, names: Iterable[str], rank: int) -> list[SourceSlice]:
+        index, specs = self._sharding.index, self._sharding.specs
+        return [
+            SourceSlice(index[name], rect)
+            for name in names
+            if (box := self.box(name, rank)) is not None
+            for rect in rects_of(box, specs[index[name]].shape)
+        ]
+
+    def cut(self, tensors: NamedTensors, rank: int) -> Iterator[tuple[str, Tensor]]:
+        """A rank's share of each whole tensor, as a matrix for each of `source_slices`."""
+        for name, tensor in tensors:
+            if (box := self.box(name, rank)) is not None:
+                (block,) = blocks_of(tensor[slices(box)], box, tuple(tensor.shape))
+                yield name, block
 
 
 def whole_slices(sharding: EngineSharding, specs: Sequence[TensorSpec]) -> list[SourceSlice]:
@@ -105,7 +152,7 @@ class WeightSender:
 
     Its methods are collective over the trainer's ranks.
 
-    A push is `begin`, perhaps `scan`, and then `send`.
+    A push is `begin` and perhaps `scan`, or else `read_whole` or `resume`, and then `send`.
     """
 
     def __init__(
@@ -141,20 +188,44 @@ class WeightSender:
 
     def begin(self, weights: TrainerWeights, blocks: Iterator[Tensor]) -> None:
         """From here on `last_sent` is a mixture, until the caller names its `base`."""
-        self._weights, self._old, self.base = weights, self.base, None
-        self._changes: list[Changes] = []
-        self._inbound = self._route.receivers
+        self._weights, self._old = weights, self.base
+        self.resume()
         self.packer.begin(blocks)
+
+    def resume(self) -> None:
+        """After a failed push, send the same pass again in full. What has been read of it is in `last_sent`."""
+        self.base, self._inbound = None, self._route.receivers
+        self._changes: list[Changes] = []
 
     def scan(self, no_staging: bool, check: Check) -> bool:
         """Find what has changed since the base. Returns whether that is what `send` will send."""
+        return self._choose_delta(
+            self._weights.rank_group.gather(lambda: self._find_changes(check)), no_staging
+        )
 
-        def find() -> list[list[int]] | None:
-            found = self.packer.scan(check)
-            self._changes = found or []
-            return None if found is None else [each.sizes for each in found]
+    def read_whole(self, weights: TrainerWeights, scan: bool, no_staging: bool, check: Check) -> bool:
+        """Like `begin` and `scan`, but it opens a pass and reads it to its end, into `last_sent`."""
 
-        sizes = self._weights.rank_group.gather(find)
+        def beat() -> None:
+            with contextlib.suppress(SyncError):  # the next check raises it, when no rank waits for this one
+                check()
+
+        def read() -> list[list[int]] | None:
+            with weights.open_pass() as blocks:
+                self.packer.keep_last_sent()
+                self.begin(weights, blocks)
+                sizes = self._find_changes(beat) if scan else None
+                self.packer.pack_all(beat)
+            return sizes
+
+        return self._choose_delta(weights.rank_group.gather(read), no_staging)
+
+    def _find_changes(self, check: Callable[[], object]) -> list[list[int]] | None:
+        found = self.packer.scan(check)
+        self._changes = found or []
+        return None if found is None else [each.sizes for each in found]
+
+    def _choose_delta(self, sizes: list[list[list[int]] | None], no_staging: bool) -> bool:
         if None not in sizes:
             by_receiver = np.array(sizes).transpose().tolist()
             inbound = [Schedule([Round([], each) for each in rounds]) for rounds in by_receiver]
@@ -181,9 +252,7 @@ class WeightSender:
                     engines, orders, sizes, lambda number: changes[number].data.to(weights.device), check
                 )
             else:
-                # Our communicators must not run beside a gather on the trainer's own.
-                overlap = not weights.gathers or weights.device.type == "cpu"
-                sender.send(engines, orders, packer.schedule.sizes, packer.round, check, overlap)
+                sender.send(engines, orders, packer.schedule.sizes, packer.round, check)
             if not engines:
                 packer.pack_all(check)
             return packer.target_slices, packer.end(), sender.failures

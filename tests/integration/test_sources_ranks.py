@@ -52,7 +52,7 @@ def fail_on_rank_1(at, tensors):
 
 def scenarios(folder):
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolicy
+    from torch.distributed.fsdp import MixedPrecision, MixedPrecisionPolicy
     from torch.distributed.tensor import DTensor
 
     rank = dist.get_rank()
@@ -71,7 +71,12 @@ def scenarios(folder):
     seen["at_the_end"] = outcome(model, layout, transform=partial(fail_on_rank_1, "lm_head.weight"))
     seen["hybrid"] = outcome(hybrid, layout, transform=partial(fail_on_rank_1, UP))
     seen["untied"] = outcome(fsdp2(make_model(1, **trainers.UNTIED)), layout)
-    seen["fsdp1"] = outcome(FullyShardedDataParallel(make_model(1), device_id=torch.device("cpu")), layout)
+    seen["fsdp1_parameters"] = outcome(dict(trainers.fsdp1(make_model(1)).named_parameters()), layout)
+    for own in (False, True):
+        policy = MixedPrecision(torch.bfloat16)
+        mixed = trainers.plain(wrap=partial(trainers.fsdp1, mixed_precision=policy, use_orig_params=own))
+        mixed.model(torch.tensor([[5, 6]]))  # which leaves the root gathered, in bfloat16
+        seen[f"fsdp1_mixed_{own}"] = worst_error(mixed, folder / f"mixed_{own}")
     if rank == 0:  # neither may wait for rank 1
         WeightSource(model, layout, transform=lambda ts: ((n, t + t.max().item()) for n, t in ts)).check()
     replica = trainers.ddp(make_model(1))
@@ -115,7 +120,10 @@ def ranks(tmp_path_factory):
     return [pickle.loads((folder / f"{rank}.pickle").read_bytes()) for rank in range(2)]
 
 
-@pytest.mark.parametrize("kind", [*RANK_KINDS, "after_forward", "after_step"])
+@pytest.mark.parametrize(
+    "kind",
+    [*RANK_KINDS, "after_forward", "after_step", "fsdp1_mixed_False", "fsdp1_mixed_True"],
+)
 def test_every_rank_gets_the_reference_weights(ranks, kind):
     assert max(seen[kind] for seen in ranks) < 1e-6
 
@@ -127,7 +135,7 @@ def test_every_rank_gets_the_reference_weights(ranks, kind):
         ("at_the_end", "trainer rank 1: the transform failed"),
         ("hybrid", "trainer rank 1: the transform failed"),
         ("untied", "lm_head.weight differs from model.embed_tokens.weight"),
-        ("fsdp1", "FSDP1"),
+        ("fsdp1_parameters", "FSDP1"),
     ],
 )
 def test_all_ranks_raise_the_same_error_at_the_same_tensor(ranks, scenario, message):

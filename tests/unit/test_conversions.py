@@ -15,6 +15,7 @@ from rollout import InputError, ServiceConfig, WeightsError
 from rollout.models import checkpoint
 from rollout.models.headers import read_layout, read_mtp_layout
 from rollout.sources import WeightSource, conversions
+from rollout.sources.export import ExportConverter
 from rollout.weights.sharding import EngineSharding
 from tests import trainers
 from tests.families import FAMILIES
@@ -62,6 +63,19 @@ def test_a_folder_is_not_converted_again_when_only_values_tell_it_from_a_loaded_
     save_file(weights, tmp_path / "model.safetensors")
     got = dict(WeightSource(tmp_path, read_layout(str(tmp_path), "float32")).tensors())
     torch.testing.assert_close({name: got[name] for name in queries}, queries, atol=0, rtol=0)
+
+
+def test_an_export_in_either_form_gives_the_checkpoint_or_an_error(converted):
+    def convert(weights):
+        return {name: tensor.clone() for name, tensor in converter.convert(trainers.export_of(weights)())}
+
+    model, layout, stored = converted
+    converter = ExportConverter(layout, None, None, {})
+    torch.testing.assert_close(convert(model), stored, atol=0, rtol=0)
+    queries_first = dict(sorted(stored.items(), key=lambda pair: "q_proj" not in pair[0]))
+    with pytest.raises(WeightsError, match=r"q_proj\.weight was taken to be as transformers holds it"):
+        convert(queries_first)
+    torch.testing.assert_close(convert(queries_first), stored, atol=0, rtol=0)
 
 
 def test_half_of_a_fused_tensor_is_refused(converted):

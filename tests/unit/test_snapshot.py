@@ -78,9 +78,9 @@ def test_nothing_else_is_ever_replaced(tmp_path):
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"tensors": [("a", torch.ones(2))]}, WeightsError, "expected b.*got nothing"),
+        ({"tensors": [("a", torch.ones(2))]}, WeightsError, "missing tensors: b"),
         ({"tensors": [("a", torch.ones(1))]}, WeightsError, r"a has shape \[1\]"),
-        ({"tensors": [(name, torch.ones(2)) for name in "abc"]}, WeightsError, "got c after the last"),
+        ({"tensors": [(name, torch.ones(2)) for name in "abc"]}, WeightsError, "unexpected tensors: c"),
         ({"value": 1e9}, WeightsError, "a holds a NaN or an infinity as float16"),
         ({"files": {}}, InputError, r"config\.json"),
         ({"files": FILES | {"../outside": b""}}, InputError, "outside"),

@@ -177,8 +177,13 @@ class TransferGroup:
         if self.transport != "gloo":
             group.abort()
             return
-        # Gloo's abort() does nothing, but a receive that times out closes every connection. Left open,
-        # they would let a frozen sender wake up and write into a buffer that a later sync has verified.
-        for peer in set(range(self.size)) - {self.rank}:
-            with contextlib.suppress(RuntimeError):
-                group.recv([torch.empty(1, device="cpu")], peer, _ABORT_TAG).wait(timedelta(milliseconds=1))
+        close_gloo(
+            group
+        )  # or a frozen sender could wake, and write into a buffer that a later sync has verified
+
+
+def close_gloo(group: Any) -> None:
+    """Gloo's abort() does nothing, but a receive that times out closes every connection."""
+    for peer in set(range(group.size())) - {group.rank()}:
+        with contextlib.suppress(RuntimeError):
+            group.recv([torch.empty(1, device="cpu")], peer, _ABORT_TAG).wait(timedelta(milliseconds=1))

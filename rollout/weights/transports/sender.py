@@ -297,19 +297,17 @@ class SenderGroups:
         sizes: Sequence[Sequence[int]],
         data_of: Callable[[int], Tensor],
         check: Check,
-        overlap: bool = True,
     ) -> None:
         """Send each round to the engines, and wait until they have checksummed all. It ends early if all fail.
 
-        `data_of` may reuse the memory of the round before the last. Without `overlap`, nothing is in flight
-        while it runs.
+        `data_of` may reuse the memory of the round before the last.
         """
         endpoints = [endpoint for engine in engines if (endpoint := self.endpoints[engine]).failure is None]
         with self._phase("transfer"), self._watchdog(endpoints):
             for endpoint in endpoints:
                 endpoint.begin(orders, len(sizes))
             for number, segments in enumerate(sizes):
-                self._until(lambda endpoint: endpoint.landed(but=overlap), endpoints, check)
+                self._until(lambda endpoint: endpoint.landed(but=1), endpoints, check)
                 if not (endpoints := [endpoint for endpoint in endpoints if endpoint.failure is None]):
                     return
                 data = data_of(number)

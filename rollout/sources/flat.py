@@ -35,7 +35,7 @@ class FlatShard(Tensor):
         return made
 
     @classmethod
-    def __torch_dispatch__(cls, operation: Any, *_: Any) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, operation: Any, *_: Any) -> Any:
         raise WeightsError(f"{operation} needs a whole weight, and this one is partitioned among the ranks")
 
     def detach(self) -> FlatShard:
@@ -97,7 +97,7 @@ def flat_boxes(start: int, stop: int, shape: Shape) -> list[Box]:
 
 
 def without_fsdp1(module: nn.Module) -> nn.Module:
-    return module.module if isinstance(module, _fsdp1()) else module  # type: ignore[return-value]
+    return module.module if isinstance(module, _fsdp1()) else module
 
 
 class FlatShards:

@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from rollout.errors import WeightsError
 from rollout.models.fp8 import Fp8
 from rollout.models.headers import read_layout, read_mtp_layout
+from rollout.models.layout import Layout, TensorSpec
 from rollout.sources.export import ExportConverter
 from rollout.sources.quantised import open_source
 from tests import tiny, trainers
@@ -62,8 +63,8 @@ def test_a_vision_tower_may_be_left_out_but_not_half_of_an_mtp_head(tmp_path):
         name: each for name, each in load_file(f"{folder}/model.safetensors").items() if "visual" not in name
     }
     assert converted(text.items(), layout, head).keys() == text.keys()
-    del text["mtp.fc.weight"]
-    with pytest.raises(WeightsError, match=r"missing tensors: mtp\.fc\.weight"):
+    head = Layout((*head.tensors, TensorSpec("mtp.last.weight", (4,), "bfloat16")))
+    with pytest.raises(WeightsError, match=r"missing tensors: mtp\.last\.weight"):
         converted(text.items(), layout, head)
 
 

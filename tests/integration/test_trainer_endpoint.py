@@ -3,13 +3,19 @@
 import copy
 import os
 import pickle
+import re
 import shutil
+import signal
 import socket
+import subprocess
+import sys
 import threading
+from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import httpx
 import pytest
+import ray
 import torch
 from vllm.distributed.utils import StatelessProcessGroup
 from vllm.distributed.weight_transfer import HTTPVLLMWeightSyncClient, ModuleSource
@@ -441,3 +447,29 @@ def test_bad_settings_are_refused(rig):
         ]:
             with pytest.raises(ConfigError, match=cause):
                 TrainerEndpoint(rig.client, **settings)
+
+
+@pytest.mark.slow
+def test_the_command_serves_a_trainer_and_finishes_its_record_when_it_is_stopped(rig, tmp_path):
+    where = ["--name", "shared", "--address", ray.get_runtime_context().gcs_address]
+    command = [sys.executable, "-m", "rollout", "gateway", "--port", "0", *where]
+    command += ["--record", record := tmp_path / "run.parquet"]
+    env = os.environ | {"ROLLOUT_TRAINER_SECRET": (secret := "only-the-trainer-knows")}
+    refused = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
+    assert refused.returncode and "need --trainer-port" in refused.stderr
+    fresh_model().save_pretrained(folder := str(tmp_path / "weights"))
+    with subprocess.Popen(
+        [*command, "--trainer-port", "0"], env=env, stdout=subprocess.PIPE, text=True
+    ) as process:
+        try:
+            shown = next(found[1] for line in process.stdout if (found := re.match(r"Trainer: (\S+)", line)))
+            assert secret not in shown
+            endpoint = SimpleNamespace(url=shown.replace("$ROLLOUT_TRAINER_SECRET", secret))
+            assert_serves(
+                rig, version := ok(call(endpoint, "/update_weights", weight_dir=folder))["version"], folder
+            )
+            assert versions(generate(endpoint, max_tokens=4)) == [str(version)]
+        finally:
+            process.send_signal(signal.SIGTERM)
+    assert process.returncode == 0 and len(samples := load_trajectories(record)) == 1
+    rig.assert_sound(samples)

@@ -37,9 +37,8 @@ class TrainerApis(Apis):
         )
 
     async def answer(self, route: str, call: Call) -> str | AsyncIterator[str]:
-        call.body.pop(
-            "cache_salt", None
-        )  # trainers salt by version, and no request reuses another version's KV
+        # Trainers salt by version, and no request reuses another version's KV anyway.
+        call.body.pop("cache_salt", None)
         if isinstance(name := call.body.get("model"), str) and name in self._adapters.unloaded:
             raise HttpError(404, f"the adapter {name!r:.80} has been unloaded", "model", "model_not_found")
         if self._record is not None:

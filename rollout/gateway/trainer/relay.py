@@ -70,9 +70,8 @@ class WeightRelay:
                     raise InputError("no update is open: call /start_weight_update first")
                 tensors = self._joined().expect(update_info)
             except InputError as error:
-                self.leave(
-                    str(error)
-                )  # its broadcast may be on its way, and must not be taken for a later one
+                # Its broadcast may be on its way, and must not be taken for a later one.
+                self.leave(str(error))
                 raise
             self._is_receiving = True
         try:

@@ -13,7 +13,7 @@ from rollout.common.threads import spawn
 WAIT_S = 60
 
 
-def call(endpoint, path, method="POST", params=None, **body):
+def call(endpoint, path, method="POST", /, params=None, **body):
     url = endpoint.url + path
     return httpx.request(method, url, params=params, json=body or None, timeout=WAIT_S, trust_env=False)
 

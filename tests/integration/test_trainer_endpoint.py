@@ -471,5 +471,6 @@ def test_the_command_serves_a_trainer_and_finishes_its_record_when_it_is_stopped
             assert versions(generate(endpoint, max_tokens=4)) == [str(version)]
         finally:
             process.send_signal(signal.SIGTERM)
-    assert process.returncode == 0 and len(samples := load_trajectories(record)) == 1
+    samples = load_trajectories(record)
+    assert process.returncode == 0 and len(samples) == 1
     rig.assert_sound(samples)

@@ -54,33 +54,33 @@ _NOT_SERVED = {
 }
 
 
-class _Pause(pydantic.BaseModel):
+class _PauseQuery(pydantic.BaseModel):
     """The query of `/pause`."""
 
     mode: Literal["abort", "wait", "keep"] = "keep"
     clear_cache: bool | None = None
 
 
-class _Start(pydantic.BaseModel):
+class _StartBody(pydantic.BaseModel):
     """The body of `/start_weight_update`."""
 
     is_checkpoint_format: Literal[True] = True
 
 
-class _Finish(pydantic.BaseModel):
+class _FinishBody(pydantic.BaseModel):
     """The body of `/finish_weight_update`."""
 
     weight_version: str | None = None
     baseline: None = None
 
 
-class _Label(pydantic.BaseModel):
+class _LabelBody(pydantic.BaseModel):
     """The body of `/update_weight_version`."""
 
     new_version: str
 
 
-class _Folder(pydantic.BaseModel):
+class _FolderBody(pydantic.BaseModel):
     """The body of prime-rl's `/update_weights`."""
 
     weight_dir: str = pydantic.Field(min_length=1)
@@ -187,7 +187,7 @@ class TrainerApp(BaseApp):
     # Pausing.
 
     async def _pause(self, request: Request) -> dict[str, Any]:
-        asked = _validate(_Pause, dict(request.query_params))
+        asked = _validate(_PauseQuery, dict(request.query_params))
         self._admission.pause(asked.clear_cache)
         if asked.mode == "wait":
             await self._admission.until_idle()
@@ -213,20 +213,20 @@ class TrainerApp(BaseApp):
         return {"message": "Weight transfer initialized"}
 
     async def _start(self, request: Request) -> dict[str, Any]:
-        await self._body(request, _Start)
+        await self._body(request, _StartBody)
         self._relay.start(self._admission.clear_cache)
         return {"message": "Weight update started"}
 
     async def _update(self, request: Request) -> dict[str, Any]:
         body = decode_body(await self._read(request))
         if "weight_dir" in body:
-            folder, sync = _validate(_Folder, body).weight_dir, self._relay.bridges.sync_folder
+            folder, sync = _validate(_FolderBody, body).weight_dir, self._relay.bridges.sync_folder
             return await _repeatable(on_thread(sync, folder, None, self._admission.clear_cache))
         await on_thread(self._relay.receive, body.get("update_info"))
         return {"message": "Weights updated"}
 
     async def _finish(self, request: Request) -> dict[str, Any]:
-        asked = await self._body(request, _Finish)
+        asked = await self._body(request, _FinishBody)
         report = await on_thread(self._relay.finish)
         if asked.weight_version is not None:
             self._labels[str(report.version)] = asked.weight_version
@@ -237,7 +237,7 @@ class TrainerApp(BaseApp):
         return {"message": "Weight transfer shut down"}
 
     async def _label(self, request: Request) -> dict[str, Any]:
-        label = (await self._body(request, _Label)).new_version
+        label = (await self._body(request, _LabelBody)).new_version
         self._labels[await self._version()] = label
         return {"success": True, "new_version": label}
 

@@ -7,7 +7,7 @@ import functools
 import itertools
 import random
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import replace
 from typing import Any
 
@@ -114,6 +114,7 @@ class Bench:
         return Machine(1, CACHE, step_s, 0, token_s, max(kv_s, 0), 0, most, batch_tokens=2048, block=BLOCK)
 
 
+_BOTH: dict[str, Policy] = {"ours": RunScheduler, "a7ff696": ByRequests}
 _COUNTS = ("steps", "prefill_tokens", "recomputed_tokens", "partial_block_tokens")
 
 
@@ -140,13 +141,39 @@ def _one_batch(bench: Bench, seeds: range) -> dict[str, Any]:
     return result
 
 
-def _rates(bench: Bench, work: Workload, policies: dict[str, Policy], seeds: range, steps: int) -> Any:
-    """The policies take turns to go first."""
-    rates: dict[str, list[float]] = {name: [] for name in policies}
+def _runs(bench: Bench, work: Workload, policies: dict[str, Policy], seeds: range, steps: int) -> Any:
+    """Each figure by policy, with a value for each seed. The policies take turns to go first."""
+    figures: defaultdict[str, defaultdict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
     for seed in seeds:
         for name in list(policies)[:: -1 if seed % 2 else 1]:
-            rates[name].append(bench.run(work, policies[name], seed, steps)["tokens_per_s"])
-    return rates
+            for figure, value in bench.run(work, policies[name], seed, steps).items():
+                figures[figure][name].append(value)
+    return figures
+
+
+def _overflow(bench: Bench, seeds: range) -> dict[str, Any]:
+    tried: dict[str, Policy] = {str(most): functools.partial(Recipe, most=most) for most in (6, 8, 10, 13)}
+    tuning = {
+        name: rate for name, (rate,) in _runs(bench, OVERFLOW, tried, range(1), 2)["tokens_per_s"].items()
+    }
+    policies = _BOTH | {"recipe": tried[max(tuning, key=tuning.__getitem__)]}
+    rates = _runs(bench, OVERFLOW, policies, seeds, 3)["tokens_per_s"]
+    return {
+        "recipe_by_runs_at_once": tuning,
+        "tokens_per_s": {name: spread(values) for name, values in rates.items()},
+        "over_a7ff696": ratio(rates["ours"], rates["a7ff696"], at_least=2),
+        "over_recipe": ratio(rates["ours"], rates["recipe"], at_least=1.3),
+    }
+
+
+def _with_room(bench: Bench, work: Workload, seeds: range) -> dict[str, Any]:
+    """The counts tell a policy's cost from the machine's drift."""
+    figures = _runs(bench, work, _BOTH, seeds, 4)
+    targets: dict[str, Any] = {"tokens_per_s": {"at_least": 0.97}, "steps": {}, "prefill_tokens": {}}
+    return {
+        f"{name}_over_a7ff696": ratio(figures[name]["ours"], figures[name]["a7ff696"], **target)
+        for name, target in targets.items()
+    }
 
 
 def run(
@@ -157,26 +184,14 @@ def run(
     with RolloutService.start(config.replace(engine_args=cache)) as service:
         client = service.client()
         with TrainerBridge(client, model := trainer_model(client)) as bridge:
-            bench, both = Bench(client, bridge, model), {"ours": RunScheduler, "a7ff696": ByRequests}
+            bench = Bench(client, bridge, model)
             bridge.sync()
             bench.run(FIT, RunScheduler, -1, 1)
             if "one_batch" in parts:
                 result["one_batch"] = _one_batch(bench, range(seeds))
             if "overflow" in parts:
-                tried = {str(most): functools.partial(Recipe, most=most) for most in (6, 8, 10)}
-                tuning = {
-                    name: rates[0] for name, rates in _rates(bench, OVERFLOW, tried, range(1), 2).items()
-                }
-                best = max(tuning, key=tuning.__getitem__)
-                rates = _rates(bench, OVERFLOW, both | {"recipe": tried[best]}, range(seeds), 3)
-                result["overflow"] = {
-                    "recipe_by_runs_at_once": tuning,
-                    "tokens_per_s": {name: spread(values) for name, values in rates.items()},
-                    "over_a7ff696": ratio(rates["ours"], rates["a7ff696"], at_least=2),
-                    "over_recipe": ratio(rates["ours"], rates["recipe"], at_least=1.3),
-                }
+                result["overflow"] = _overflow(bench, range(seeds))
             for name, work in (("fit", FIT), ("single", SINGLE)):
                 if name in parts:
-                    rates = _rates(bench, work, both, range(2 * seeds), 4)
-                    result[name] = {"over_a7ff696": ratio(rates["ours"], rates["a7ff696"], at_least=0.97)}
+                    result[name] = _with_room(bench, work, range(3 * seeds))
     return result

@@ -8,10 +8,13 @@ Those in `RANK_KINDS` need a default process group, and are built alike on every
 """
 
 import copy
+import os
 import random
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -169,6 +172,21 @@ def fsdp1(model, **settings):
     has_lora = hasattr(model, "peft_config")
     policy, device = CustomPolicy(is_unit), torch.device("cpu")
     return FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=device, **settings)
+
+
+DEEPSPEED = Path(sys.prefix, "deepspeed")
+
+
+def zero3(model, bfloat16=False):
+    sys.path.append(str(DEEPSPEED))
+    os.environ["LOCAL_RANK"] = str(torch.distributed.get_rank())
+    import deepspeed
+
+    sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # optional, and minutes to compile
+    zero = {"stage": 3, "stage3_param_persistence_threshold": 100, "reduce_bucket_size": 100_000}
+    config = {"train_micro_batch_size_per_gpu": 2, "bf16": {"enabled": bfloat16}, "zero_optimization": zero}
+    optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], 1e-2)
+    return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
 
 
 def export_of(weights, seed=None):

@@ -8,6 +8,7 @@ import itertools
 import os
 import signal
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import openai
@@ -311,16 +312,19 @@ def test_the_gateway_serves_each_adapter_as_a_model(small_team):
     rig.assert_sound([first, second])
 
 
-def push_sharded(client, group):
+def push_sharded(wrap, client, group):
     with TrainerBridge(
-        client, trainers.fsdp2(tiny.with_lora(tiny.make_model(), r=3)), group=group, adapter="a"
+        client, wrap(tiny.with_lora(tiny.make_model(), r=3)), group=group, adapter="a"
     ) as bridge:
         return bridge.sync()
 
 
 @pytest.mark.slow
-def test_two_fsdp2_ranks_push_the_adapter_of_one_trainer(small_team, tmp_path):
-    first, second = trainer_process.on_two_ranks("lora", tmp_path / "meet", push_sharded)
+@pytest.mark.parametrize("wrap", [trainers.fsdp2, trainers.fsdp1, trainers.zero3])
+def test_two_ranks_push_the_adapter_of_one_trainer(small_team, tmp_path, wrap):
+    if wrap is trainers.zero3 and not trainers.DEEPSPEED.exists():
+        pytest.skip("`make test-all` installs DeepSpeed")
+    first, second = trainer_process.on_two_ranks("lora", tmp_path / "meet", partial(push_sharded, wrap))
     assert (
         first == second
         and first.digest == small_team.push("a", tiny.with_lora(tiny.make_model(), r=3)).digest

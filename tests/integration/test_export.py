@@ -6,7 +6,6 @@ import sys
 import time
 import weakref
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -22,7 +21,6 @@ from tests.trainers import export_of
 from trainer_bridge import TrainerBridge, export_pass
 
 UP = "model.layers.1.mlp.up_proj.weight"
-DEEPSPEED = Path(sys.prefix, "deepspeed")
 both_modes = pytest.mark.parametrize("mode", ["direct", "staged"])
 
 
@@ -158,14 +156,14 @@ def outcome(call):
 
 def export_on_two_ranks(folder, client, group):
     export_pass._VOTE_WAIT_S = 0.5
-    model, fault, seen = trainers.fsdp2(trainers.make_model(300)), None, {}
+    model, fault, culprit, seen = trainers.fsdp2(trainers.make_model(300)), None, 0, {}
 
     def export():
         gathered = ((name, weight.full_tensor()) for name, weight in reversed(model.state_dict().items()))
         return spoiled(gathered, fault if dist.get_rank() == culprit else None)
 
     with TrainerBridge(client, export, group=group) as bridge:
-        culprit, seen["full"] = 0, bridge.sync()
+        seen["full"] = bridge.sync()
         nudge(model)
         seen["delta"] = bridge.sync(mode="direct")
         bridge.snapshot(folder)
@@ -262,21 +260,14 @@ def test_fsdp1_sends_its_shards_as_they_are(rig, tmp_path, own_parameters):
 
 
 def under_zero3(bfloat16, model):
-    sys.path.append(str(DEEPSPEED))
-    import deepspeed
-
-    sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # optional, and minutes to compile
-    zero = {"stage": 3, "stage3_param_persistence_threshold": 100, "reduce_bucket_size": 100_000}
-    config = {"train_micro_batch_size_per_gpu": 2, "bf16": {"enabled": bfloat16}, "zero_optimization": zero}
-    optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], 1e-2)
-    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=config)
+    engine = trainers.zero3(model, bfloat16)
 
     def step(ids):
         engine.backward(engine(input_ids=ids, labels=ids).loss)
         engine.step()
 
     def whole():
-        with deepspeed.zero.GatheredParameters(list(model.parameters())):
+        with sys.modules["deepspeed"].zero.GatheredParameters(list(model.parameters())):
             return {
                 name: each.detach().clone() for name, each in model.named_parameters(remove_duplicate=False)
             }
@@ -285,7 +276,7 @@ def under_zero3(bfloat16, model):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(not DEEPSPEED.exists(), reason="`make test-all` installs DeepSpeed")
+@pytest.mark.skipif(not trainers.DEEPSPEED.exists(), reason="`make test-all` installs DeepSpeed")
 @pytest.mark.parametrize("bfloat16", [False, True])
 def test_zero3_sends_its_shards_as_they_are(rig, tmp_path, bfloat16):
     work = partial(train_and_sync, partial(under_zero3, bfloat16))

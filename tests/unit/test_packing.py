@@ -37,10 +37,17 @@ def test_the_layouts_agree_only_within_one_unpadded_chunk(specs, size, alike):
 
 def test_a_release_that_is_newer_or_has_no_number_has_no_known_layout():
     major, minor = packing.INSTALLED
-    releases = [(0, 33), (major, minor), (major, minor + 1), packing.release_of("0.1.dev7+g1234"), None]
+    releases = [
+        (0, 34),
+        (0, 35),
+        (major, minor),
+        (major, minor + 1),
+        packing.release_of("0.1.dev7+g1234"),
+        None,
+    ]
     assert list(map(packing.packing_of, releases)) == [
         packing.whole_tensor_chunks,
-        packing.chunks,
+        *[packing.chunks] * 2,
         *[None] * 3,
     ]
 
@@ -50,6 +57,7 @@ def test_a_release_that_is_newer_or_has_no_number_has_no_known_layout():
     ("version", "handshake", "release"),
     [
         ("0.33.1", {"packed_num_buffers": 2}, (0, 33)),
+        ("0.34.1rc1.dev80+g1234", {}, None),
         ("0.36.0", {}, (0, 36)),
         ("0.36.0", {"packed_num_buffers": 2, "use_load_plan": False}, (0, 36)),
         ("0.36.0", {"packed_num_buffers": 2}, None),

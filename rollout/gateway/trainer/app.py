@@ -48,6 +48,8 @@ _NOT_SERVED = {
     "/start_draft_weight_update": "a draft model keeps the weights that it has",
     "/abort_requests": "close a request's connection to abort it",
     "/v1/chat/completions/render": "images go to /v1/chat/completions",
+    "/skyrl/v1/generate": "SkyRL's routed experts and sample support are in no reply, so turn them off",
+    "/fetch_weights": "SkyRL's deltas are in a format of its own, so use its nccl backend",
     "/weight_checker": "engines read back every load, and `audit` compares its digest",
     "/sleep": _COLOCATED,
     "/wake_up": _COLOCATED,
@@ -125,6 +127,7 @@ class TrainerApp(BaseApp):
             "/weight_info": ("GET", self._weight_info),
             "/v1/load_lora_adapter": ("POST", self._load_adapter),
             "/load_lora_adapter": ("POST", self._load_adapter),
+            "/skyrl/v1/load_lora_adapter": ("POST", self._load_adapter),
             "/v1/unload_lora_adapter": ("POST", self._unload_adapter),
             # After a sync, no request reuses what older weights computed.
             "/reset_prefix_cache": ("POST", _always({"success": True})),

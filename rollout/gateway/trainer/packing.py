@@ -25,8 +25,8 @@ Packing = Callable[[Sequence[Spec], int], Iterator[Chunk]]
 """From the tensors' shapes and dtypes, and the sender's buffer size."""
 Release = tuple[int, int]
 
-_FIRST_THAT_SPLITS = (0, 34)
-_FIRST_WITH_LOAD_PLAN = (0, 36)
+_FIRST_THAT_SPLITS = (0, 35)
+_FIRST_WITH_LOAD_PLAN = (0, 34)
 _LIBRARIES = (r"(/.*)/vllm/[^/\n]+\.so", r"(/.*)/torch/lib/[^/\n]+\.so")
 """A process that has loaded none of vLLM's own has its vLLM beside its torch."""
 
@@ -93,5 +93,6 @@ def _installed_for(pid: int) -> Release | None:
     for pattern in _LIBRARIES:
         if found := re.search(pattern, loaded):
             beside = metadata.distributions(name="vllm", path=[f"/proc/{pid}/root{found[1]}"])
-            return next((release_of(each.version) for each in beside), None)
+            # A nightly build has the number of the last release, and may have the layout of the next.
+            return next((release_of(each.version) for each in beside if "dev" not in each.version), None)
     return None

@@ -26,7 +26,17 @@ test: setup
 .venv/deepspeed: | setup
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --target $@ --no-deps deepspeed hjson py-cpuinfo
 
-test-all: setup .venv/deepspeed
+# Clients of the trainer's endpoint. Neither can share the service's environment, and SkyRL needs Python 3.12.
+.venv/skyrl: | setup
+	$(BIN)/uv venv --quiet --python 3.12 $@
+	$(BIN)/uv pip install --quiet --python $@ skyrl==0.5.0 vllm==0.33.0 ray==2.57.0 \
+		jaxtyping loguru omegaconf orjson skyrl-gym || (rm -r $@; false)
+
+.venv/verifiers: | setup
+	$(BIN)/uv venv --quiet --python $(BIN)/python $@
+	$(BIN)/uv pip install --quiet --python $@ verifiers==0.4.0 renderers==0.1.12 transformers || (rm -r $@; false)
+
+test-all: setup .venv/deepspeed .venv/skyrl .venv/verifiers
 	$(ISOLATE) $(BIN)/python -m pytest $(WORKERS) $(ARGS)
 
 test-gpu: setup

@@ -1,8 +1,13 @@
 """TRL's own trainers against the endpoint. They have its URL and none of our code."""
 
+import contextlib
 import copy
 import os
+import re
 import signal
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 from datasets import Dataset
@@ -19,6 +24,8 @@ from tests.foreign.rewards import first_token
 from tests.rig import fresh_model
 from tests.waiting import until
 
+pytestmark = pytest.mark.filterwarnings("ignore:TRL currently supports vLLM")
+
 SETTINGS = dict(learning_rate=1e-2, num_generations=4, per_device_train_batch_size=8, temperature=0.8)
 SETTINGS |= dict(use_cpu=True, bf16=False, activation_checkpointing=False, disable_tqdm=True)
 SETTINGS |= dict(logging_steps=1, save_strategy="no", report_to="none")
@@ -27,7 +34,7 @@ LORA = {"r": 4, "target_modules": ["q_proj", "v_proj"], "task_type": "CAUSAL_LM"
 
 
 @pytest.fixture(autouse=True)
-def cuda():
+def nccl():
     with stand_ins.for_trl():
         yield
     assert stand_ins.mismatches == []
@@ -52,9 +59,8 @@ def train(rig, folder, kind, after_step=lambda step: None, lora=False, **setting
     import peft
     import trl
 
-    base = (
-        (load_language_model(rig.base) if isinstance(rig.base, str) else rig.base) if lora else fresh_model()
-    )
+    base = rig.base if lora else fresh_model()
+    base = load_language_model(base) if isinstance(base, str) else base
     base.save_pretrained(name := str(folder / "policy"))
     weights, record = Weights(after_step), folder / "run.parquet"
     with TrainerEndpoint(rig.client, aliases=[name], record=record) as endpoint:
@@ -112,13 +118,19 @@ def test_grpo_in_server_mode_loads_each_steps_adapter(small_team, tmp_path):
 
 
 def test_async_grpo_trains_on_through_an_engines_death(rig, tmp_path):
+    killed = []
+
     def kill_a_busy_engine(step):
-        if step == 2:
+        """TRL may have nothing in flight when a step ends, so any step from the second on will do."""
+        if step >= 2 and not killed:
             rig.client.pause()
-            victim = until(
-                lambda: next((e for e in rig.client.status().engines if e.active_requests), None), 30
+            with contextlib.suppress(AssertionError):
+                until(rig.active, 3)
+            killed.extend(
+                [engine.pid for engine in rig.client.status().engines if engine.active_requests][:1]
             )
-            os.kill(victim.pid, signal.SIGKILL)
+            for pid in killed:
+                os.kill(pid, signal.SIGKILL)
             rig.client.resume()
 
     settings = dict(max_steps=5, max_completion_length=48, top_k=20, max_staleness=3)
@@ -137,3 +149,17 @@ def test_async_grpo_loads_each_steps_adapter(small_team, tmp_path):
     assert set(rig.client.status().adapters) - before == {"trl-policy-v5", "trl-policy-v6"}
     for name in ("trl-policy-v5", "trl-policy-v6"):
         rig.client.remove_adapter(name)
+
+
+@pytest.mark.slow
+def test_the_async_example_learns(rig, tmp_path):
+    script = Path(__file__).parents[2] / "examples/trl_async_grpo.py"
+    options = ["--task", "letters", "--lr", "5e-3", "--steps", "16", "--out", tmp_path]
+    try:
+        with TrainerEndpoint(rig.client) as endpoint:
+            command = [sys.executable, "-m", stand_ins.__name__, script, endpoint.url, *options]
+            printed = subprocess.check_output(command, cwd=script.parents[1], text=True, timeout=300)
+    finally:
+        rig.sync()
+    first, last = map(float, re.findall(r"\d\.\d+", printed.rpartition("Mean reward")[2]))
+    assert last > first + 0.15 and len(endpoint.reports) == 17

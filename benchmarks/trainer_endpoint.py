@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
+import gc
 import os
 import re
 import secrets
@@ -24,6 +26,7 @@ from tests.foreign import stand_ins
 _CHUNK_MB = 64
 _BUCKETS_IN_A_CHUNK = 4
 """As with the defaults: vLLM's chunk of 1 GiB, and `sync.bucket_mb`."""
+_M_MMAP_THRESHOLD = -3
 
 
 def _as_trl(prompt: list[int], params: dict[str, Any]) -> dict[str, Any]:
@@ -45,7 +48,11 @@ class Front:
         self._stack = contextlib.ExitStack()
         if on_stand_ins:
             self._stack.enter_context(stand_ins.for_vllm())
+            # Or glibc would keep what one sync frees, and the next would seem to need nothing.
+            ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 16)
         self._endpoint = self._stack.enter_context(TrainerEndpoint(client))
+        gc.collect()
+        gc.freeze()
         return self._endpoint.url, os.getpid()
 
 

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import functools
 import random
-from collections.abc import AsyncGenerator, AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from typing import Any
 
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
@@ -72,8 +72,8 @@ class FleetEngine:
             request = self._request(call, placement, params, defaults, hints)
             request.priority = -priority  # in vLLM's API the lowest goes first
             call.choices.append(choices := Choices(self._loop, call.session, placement, request))
-            left = params.n
-            writers = [self._writer(placement.ids, params, request.sampling, i) for i in range(left)]
+            new_writer, left = self._writer_factory(hints), params.n
+            writers = [new_writer(placement.ids, params, request.sampling, i) for i in range(left)]
             if params.output_kind != RequestOutputKind.DELTA:
                 turns = await finished(choices.job)
                 for choice, turn in enumerate(turns):
@@ -94,8 +94,8 @@ class FleetEngine:
             call.refusal = call.refusal or http_error_of(error)
             raise GenerationError(call.refusal.message) from None
 
-    def _writer(self, prompt_ids: list[int], params: Any, sampling: Sampling, index: int) -> Writer:
-        return Writer(self.renderer.tokenizer, prompt_ids, params, sampling, index)
+    def _writer_factory(self, hints: Mapping[str, Any]) -> Callable[..., Writer]:
+        return functools.partial(Writer, self.renderer.tokenizer)
 
     async def _paced(self, job: Job, count: int) -> AsyncGenerator[TokenChunk]:
         self._streams += count

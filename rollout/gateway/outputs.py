@@ -51,7 +51,7 @@ class Writer:
             output.stop_reason = whole.token_ids[-1] if named else whole.stop_string
         return output
 
-    def _rows(self, new: TokenChunk | Trajectory) -> list[dict[int, Logprob]]:
+    def _rows(self, new: TokenChunk | Trajectory) -> list[Any]:
         return as_logprobs(new.token_ids, new.untruncated_logprobs, new.top_logprobs, self._logprobs)
 
     def _decode(self, new: TokenChunk | Trajectory, whole: Trajectory | None, by_token: bool) -> str:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from vllm.logprobs import Logprob
 from vllm.outputs import CompletionOutput, SamplingMask
 
 from rollout.client.feed import TokenChunk
@@ -19,8 +19,8 @@ from rollout.prompts.codec import PromptRequest
 from rollout.sampling import Sampling, cuts_tail, shifts_logits
 from rollout.types import Trajectory
 
-WANTS_MASK = "rollout_wants_mask"
-"""A keyword of `generate`."""
+WANTS_MASK, WRITER = "rollout_wants_mask", "rollout_writer"
+"""Keywords of `generate`. The second names a subclass of `ProcessedWriter`."""
 
 
 class TrainerEngine(FleetEngine):
@@ -39,8 +39,8 @@ class TrainerEngine(FleetEngine):
             request.sampling = sampling.model_copy(update={"return_kept_ids": True})
         return request
 
-    def _writer(self, prompt_ids: list[int], params: Any, sampling: Sampling, index: int) -> Writer:
-        return ProcessedWriter(self.labels, self.renderer.tokenizer, prompt_ids, params, sampling, index)
+    def _writer_factory(self, hints: Mapping[str, Any]) -> Callable[..., Writer]:
+        return functools.partial(hints.get(WRITER, ProcessedWriter), self.labels, self.renderer.tokenizer)
 
 
 class ProcessedWriter(Writer):
@@ -69,29 +69,31 @@ class ProcessedWriter(Writer):
             span.version = self._labels.get(span.version, span.version)
         return output
 
-    def _rows(self, new: TokenChunk | Trajectory) -> list[dict[int, Logprob]]:
-        top = [self._top(new, at) for at in range(len(new.token_ids))] if self._logprobs else []
-        return as_logprobs(new.token_ids, new.logprobs, top, self._logprobs)
+    def _rows(self, new: TokenChunk | Trajectory) -> list[Any]:
+        return as_logprobs(new.token_ids, new.logprobs, self._top_logprobs(new), self._logprobs)
 
-    def _top(self, new: TokenChunk | Trajectory, at: int) -> dict[int, float]:
-        """The service's top logprobs are of the whole softmax. Leaving tokens out raises all the others' alike.
-
-        There are none where a penalty has moved the logits, or where it is not known which tokens were left out.
-        """
-        sampling, top = self._sampling, new.top_logprobs[at]
-        position = at + (new.start if isinstance(new, TokenChunk) else 0)
-        if shifts_logits(sampling):
-            return {}
+    def _top_logprobs(self, new: TokenChunk | Trajectory) -> list[dict[int, float]]:
+        """There are none where a penalty has moved the logits, or where it is not known which tokens were left out."""
+        sampling, count = self._sampling, len(new.token_ids)
+        if not self._logprobs or shifts_logits(sampling):
+            return [{}] * count
         if self._kept:
-            kept = set(self._kept[at])
-            top = {token: value for token, value in top.items() if token in kept}
-        elif position < sampling.min_tokens or _bans_at_any_position(sampling):
-            return {}
-        gain = new.logprobs[at] - new.untruncated_logprobs[at]
-        return {token: min(value + gain, 0.0) for token, value in top.items()} | (
-            {new.token_ids[at]: new.logprobs[at]} if new.token_ids[at] in top else {}
-        )
+            tokens = new.token_ids, new.logprobs, new.untruncated_logprobs, new.top_logprobs, self._kept
+            return list(map(_among_kept, *tokens))
+        if sampling.allowed_token_ids or sampling.thinking_budget is not None or sampling.constraint:
+            return [{}] * count
+        start = new.start if isinstance(new, TokenChunk) else 0
+        too_early = min(max(sampling.min_tokens - start, 0), count)
+        return [{}] * too_early + new.top_logprobs[too_early:]
 
 
-def _bans_at_any_position(sampling: Sampling) -> bool:
-    return bool(sampling.allowed_token_ids or sampling.thinking_budget is not None or sampling.constraint)
+def _among_kept(
+    sampled: int, logprob: float, untruncated: float, top: dict[int, float], kept: list[int]
+) -> dict[int, float]:
+    """The service's top logprobs are of the whole softmax. Leaving tokens out raises all the others' alike."""
+    gain, allowed = logprob - untruncated, top.keys() & kept
+    return {
+        token: logprob if token == sampled else min(value + gain, 0.0)
+        for token, value in top.items()
+        if token in allowed
+    }

@@ -7,21 +7,42 @@ ways that trainers read: as `token_id`, and as the `token` of its older releases
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
 from typing import Any
 
 import msgspec
-from vllm.entrypoints.generate.base.serving import format_token_id_placeholder
 from vllm.entrypoints.scale_out.token_in_token_out.protocol import GenerateRequest
-from vllm.logprobs import Logprob
 from vllm.outputs import CompletionOutput
 from vllm.renderers import TokenizeParams
 from vllm.sampling_params import RequestOutputKind
 
+from rollout.client.feed import TokenChunk
 from rollout.gateway.call import current
 from rollout.gateway.fields import STOPS
 from rollout.gateway.handlers import Handlers
-from rollout.gateway.trainer.engine import WANTS_MASK
+from rollout.gateway.trainer.engine import WANTS_MASK, WRITER, ProcessedWriter
+from rollout.types import Trajectory
+
+
+class _Candidate(msgspec.Struct, gc=False):
+    """One of a position's top logprobs."""
+
+    token_id: int
+    token: str
+    logprob: float
+    rank: int | None
+
+
+class _SampledToken(_Candidate, gc=False):
+    """A position's entry. As in vLLM, its own token is the first of `top_logprobs`."""
+
+    top_logprobs: list[_Candidate]
+
+
+class _EntryWriter(ProcessedWriter):
+    """Makes the reply's entries at once. Going through vLLM's `Logprob` would take several times as long."""
+
+    def _rows(self, new: TokenChunk | Trajectory) -> list[_SampledToken]:
+        return list(map(_entry, new.token_ids, new.logprobs, self._top_logprobs(new)))
 
 
 async def generate(handlers: Handlers, request: GenerateRequest) -> str:
@@ -34,7 +55,7 @@ async def generate(handlers: Handlers, request: GenerateRequest) -> str:
         [{"prompt_token_ids": request.token_ids}], TokenizeParams(max_total_tokens=None)
     )
     lora = handlers.models.lora_requests.get(request.model)
-    hints = {"priority": request.priority, "lora_request": lora, WANTS_MASK: True}
+    hints = {"priority": request.priority, "lora_request": lora, WANTS_MASK: True, WRITER: _EntryWriter}
     (result,) = [each async for each in engine.generate(prompt, params, request.request_id, **hints)]
     given, sampled = len(request.token_ids), sum(len(output.token_ids) for output in result.outputs)
     reply = {
@@ -52,13 +73,10 @@ async def generate(handlers: Handlers, request: GenerateRequest) -> str:
 
 
 def _choice(output: CompletionOutput) -> dict[str, Any]:
-    logprobs = None
-    if output.logprobs is not None:
-        logprobs = {"content": list(map(_position, _own_token_first(output.token_ids, output.logprobs)))}
     return {
         "index": output.index,
         "token_ids": output.token_ids,
-        "logprobs": logprobs,
+        "logprobs": None if output.logprobs is None else {"content": output.logprobs},
         "finish_reason": output.finish_reason,
         "stop_reason": output.stop_reason,
         "sampling_mask": output.sampling_mask and output.sampling_mask.token_ids,
@@ -72,14 +90,11 @@ def _own_token_first(ids: list[int], rows: list[Any]) -> list[Any]:
     return [row and {token: row[token]} | row for token, row in zip(ids, rows, strict=True)]
 
 
-def _position(row: Mapping[int, Logprob]) -> dict[str, Any]:
-    top = [
-        {
-            "token_id": token,
-            "token": format_token_id_placeholder(token),
-            "logprob": each.logprob,
-            "rank": each.rank,
-        }
-        for token, each in row.items()
-    ]
-    return top[0] | {"top_logprobs": top}
+def _entry(sampled: int, logprob: float, top: dict[int, float]) -> _SampledToken:
+    candidates = [own := _Candidate(sampled, f"token_id:{sampled}", logprob, None)]
+    for rank, (token, value) in enumerate(top.items(), 1):
+        if token == sampled:
+            own.rank = rank
+        else:
+            candidates.append(_Candidate(token, f"token_id:{token}", value, rank))
+    return _SampledToken(sampled, own.token, logprob, own.rank, candidates)

@@ -83,7 +83,10 @@ def suite(
         "synthetic_fleet": with_many_cpus,
         "gateway": lambda: gateway.run(given or toy, rounds, starts),
         "gateway_sessions": lambda: gateway_scale.run(rounds),
-        "trainer_endpoint": lambda: trainer_endpoint.throughput(given or toy, rounds),
+        "trainer_endpoint": lambda: trainer_endpoint.throughput(
+            real, rounds, *((256, 256) if given else (32, 32))
+        ),
+        "trainer_endpoint_two_layers": lambda: trainer_endpoint.throughput(toy, rounds, 256, 96),
         "relay_memory": lambda: trainer_endpoint.memory(small.replace(dtype="bfloat16"), rounds),
         "gcs": lambda: gcs.run(toy),
         "scheduler": scheduler_overhead.run,

@@ -56,7 +56,7 @@ class Front:
         return self._endpoint.url, os.getpid()
 
 
-def throughput(config: ServiceConfig, rounds: int, batch: int = 256, length: int = 96) -> dict[str, Any]:
+def throughput(config: ServiceConfig, rounds: int, batch: int, length: int) -> dict[str, Any]:
     config, key = config.replace(engines=1, trainer_gpus=0), secrets.token_hex(8)
     if "gpu_memory_utilization" in config.engine_args or config.device == "cuda":
         config = config.replace(engine_args={"gpu_memory_utilization": 0.4})  # they may share one GPU
@@ -100,7 +100,7 @@ def _resident_mb(pid: int, field: str) -> float:
 def memory(config: ServiceConfig, rounds: int) -> dict[str, Any]:
     """On a CPU, so the relay's process shows what would be on its GPU and on its host together.
 
-    What it keeps between syncs is the bridge's: its buffers, and the copy of what it last sent.
+    The peak is what a sync adds, and the bridge's two buffers. The copy of what it last sent is always on the host.
     """
     from vllm.distributed.weight_transfer import HTTPVLLMWeightSyncClient, ModuleSource, nccl_engine
     from vllm.utils.network_utils import get_open_port
@@ -126,8 +126,9 @@ def memory(config: ServiceConfig, rounds: int) -> dict[str, Any]:
             return _resident_mb(pid, "VmHWM") - before
 
         at_start, first = _resident_mb(pid, "VmRSS"), growth_mb(1)
+        buffers = 2 / _BUCKETS_IN_A_CHUNK
         chunks = {
-            kind: judged(spread([growth_mb(share) / _CHUNK_MB for _ in range(rounds)]), at_most=2.0)
+            kind: judged(spread([buffers + growth_mb(share) / _CHUNK_MB for _ in range(rounds)]), at_most=2.0)
             for kind, share in (("full", 1), ("delta", 0.01))
         }
         sizes = [weight.nbytes / 2**20 for weight in model.parameters()]

@@ -39,7 +39,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("url", help="what `rollout gateway --trainer-port` printed")
     parser.add_argument("--task", choices=TASKS, default="sentiment")
-    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--steps", type=int, default=16)
     parser.add_argument("--lr", type=float, default=5e-5, help="0 is the control")
     parser.add_argument("--out", default="runs/trl-async")
     args = parser.parse_args()

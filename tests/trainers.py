@@ -8,9 +8,13 @@ Those in `RANK_KINDS` need a default process group, and are built alike on every
 """
 
 import copy
+import os
+import random
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 
 import torch
 from torch import nn
@@ -156,6 +160,49 @@ def fsdp2(model, **settings):
     return fully_shard(wrap_layers(model, partial(fully_shard, **settings)), **settings)
 
 
+def fsdp1(model, **settings):
+    """Each decoder layer is a unit, and so is each LoRA factor, as PEFT's own policy has it."""
+    from torch.distributed.fsdp import FullyShardedDataParallel
+    from torch.distributed.fsdp.wrap import CustomPolicy
+
+    def is_unit(module):
+        is_factor = has_lora and isinstance(module, nn.Linear) and module.weight.requires_grad
+        return is_factor or type(module).__name__.endswith("DecoderLayer")
+
+    has_lora = hasattr(model, "peft_config")
+    policy, device = CustomPolicy(is_unit), torch.device("cpu")
+    return FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=device, **settings)
+
+
+DEEPSPEED = Path(sys.prefix, "deepspeed")
+
+
+def zero3(model, bfloat16=False):
+    sys.path.append(str(DEEPSPEED))
+    os.environ["LOCAL_RANK"] = str(torch.distributed.get_rank())
+    import deepspeed
+
+    sys.modules["deepspeed.comm.torch"].build_shm_op = lambda: None  # optional, and minutes to compile
+    zero = {"stage": 3, "stage3_param_persistence_threshold": 100, "reduce_bucket_size": 100_000}
+    config = {"train_micro_batch_size_per_gpu": 2, "bf16": {"enabled": bfloat16}, "zero_optimization": zero}
+    optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], 1e-2)
+    return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+
+
+def export_of(weights, seed=None):
+    """An export that overwrites each tensor once the next is asked for, and with a seed shuffles them."""
+
+    def export():
+        pairs = list((weights.state_dict() if isinstance(weights, nn.Module) else weights).items())
+        if seed is not None:
+            random.Random(seed() if callable(seed) else seed).shuffle(pairs)
+        for name, tensor in pairs:
+            yield name, (lent := tensor.clone(memory_format=torch.contiguous_format))
+            lent.view(-1).view(torch.uint8).fill_(255)
+
+    return export
+
+
 KINDS = {
     "module": plain,
     "state_dict": partial(plain, wrap=lambda model: model.state_dict()),
@@ -198,5 +245,9 @@ RANK_KINDS = {
     "fsdp2_nested": partial(plain, wrap=lambda model: compiled(fsdp2(checkpointed(model)))),
     "fsdp2_lora": partial(lora, wrap=fsdp2, r=3),  # a rank that two shards cannot split evenly
     "fsdp2_lora_tokens": partial(lora, wrap=fsdp2, trainable_token_indices=[9, 5, 300]),
+    "fsdp1": partial(plain, wrap=fsdp1),
+    "fsdp1_own_parameters": partial(plain, wrap=partial(fsdp1, use_orig_params=True)),
+    "fsdp1_lora": partial(lora, wrap=fsdp1, r=3),
+    "fsdp1_moe": partial(plain, kind="qwen3_moe", wrap=fsdp1),
     "fsdp2_moe": partial(plain, kind="qwen3_moe", wrap=fsdp2),
 }

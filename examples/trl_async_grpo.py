@@ -4,7 +4,7 @@ rollout up configs/h100-8.yaml
 rollout gateway --trainer-port 8001    # prints the URL
 CUDA_VISIBLE_DEVICES=0 python examples/trl_async_grpo.py URL
 
-The trainer needs a GPU, and the `trl` extra.
+It trains the model that the service has. The trainer needs a GPU, and the `trl` extra.
 """
 
 import argparse
@@ -68,7 +68,7 @@ def main() -> None:
     trainer.train()
     rewards = [step["reward"] for step in trainer.state.log_history if "reward" in step]
     print(
-        f"Mean reward: {mean(rewards[:3]):.3f} in the first three steps, {mean(rewards[-3:]):.3f} in the last three"
+        f"Mean reward: {mean(rewards[:3]):.3f} in the first three logs, {mean(rewards[-3:]):.3f} in the last three"
     )
 
 

@@ -1,8 +1,15 @@
 """A trainer's side of the endpoint, step by step: vLLM's rendezvous and packing, over the stand-in for NCCL."""
 
+import contextlib
 import functools
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
 
 import httpx
+import ray
 import torch
 from vllm.distributed.weight_transfer import nccl_common
 from vllm.distributed.weight_transfer.packed_tensor import dtype_name, packed_nccl_broadcast_producer
@@ -11,6 +18,34 @@ from vllm.utils.network_utils import get_open_port
 from rollout.common.threads import spawn
 
 WAIT_S = 60
+ROOT = Path(__file__).parents[1]
+ON_STAND_INS = [sys.executable, "-m", "tests.foreign.stand_ins"]
+
+
+def gateway_command(*options):
+    """For the shared service."""
+    where = ["--name", "shared", "--address", ray.get_runtime_context().gcs_address]
+    return [
+        *ON_STAND_INS,
+        Path(sys.executable).with_name("rollout"),
+        "gateway",
+        "--port",
+        "0",
+        *where,
+        *options,
+    ]
+
+
+@contextlib.contextmanager
+def running_gateway(*options, env=None):
+    """Gives the trainer's URL, as the command prints it."""
+    command = gateway_command("--trainer-port", "0", *options)
+    with subprocess.Popen(command, cwd=ROOT, env=env, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield next(found[1] for line in process.stdout if (found := re.match(r"Trainer: (\S+)", line)))
+        finally:
+            process.send_signal(signal.SIGTERM)
+    assert process.returncode == 0
 
 
 def call(endpoint, path, method="POST", /, params=None, **body):

@@ -3,19 +3,15 @@
 import copy
 import os
 import pickle
-import re
 import shutil
-import signal
 import socket
 import subprocess
-import sys
 import threading
 from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import httpx
 import pytest
-import ray
 import torch
 from vllm.distributed.utils import StatelessProcessGroup
 from vllm.distributed.weight_transfer import HTTPVLLMWeightSyncClient, ModuleSource
@@ -26,7 +22,18 @@ from vllm.utils.network_utils import get_open_port
 from rollout import ConfigError, Sampling, load_trajectories
 from rollout.common.threads import spawn
 from rollout.gateway import TrainerEndpoint
-from tests.endpoint_rig import WAIT_S, Sender, announce, call, named, ok, refusal
+from tests.endpoint_rig import (
+    ROOT,
+    WAIT_S,
+    Sender,
+    announce,
+    call,
+    gateway_command,
+    named,
+    ok,
+    refusal,
+    running_gateway,
+)
 from tests.foreign import stand_ins
 from tests.rig import fresh_model, prompts
 from tests.waiting import until
@@ -451,26 +458,14 @@ def test_bad_settings_are_refused(rig):
 
 @pytest.mark.slow
 def test_the_command_serves_a_trainer_and_finishes_its_record_when_it_is_stopped(rig, tmp_path):
-    where = ["--name", "shared", "--address", ray.get_runtime_context().gcs_address]
-    command = [sys.executable, "-m", "rollout", "gateway", "--port", "0", *where]
-    command += ["--record", record := tmp_path / "run.parquet"]
-    env = os.environ | {"ROLLOUT_TRAINER_SECRET": (secret := "only-the-trainer-knows")}
-    refused = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
+    record, secret = tmp_path / "run.parquet", "only-the-trainer-knows"
+    refused = subprocess.run(gateway_command("--record", record), cwd=ROOT, capture_output=True, text=True)
     assert refused.returncode and "need --trainer-port" in refused.stderr
-    fresh_model().save_pretrained(folder := str(tmp_path / "weights"))
-    with subprocess.Popen(
-        [*command, "--trainer-port", "0"], env=env, stdout=subprocess.PIPE, text=True
-    ) as process:
-        try:
-            shown = next(found[1] for line in process.stdout if (found := re.match(r"Trainer: (\S+)", line)))
-            assert secret not in shown
-            endpoint = SimpleNamespace(url=shown.replace("$ROLLOUT_TRAINER_SECRET", secret))
-            assert_serves(
-                rig, version := ok(call(endpoint, "/update_weights", weight_dir=folder))["version"], folder
-            )
-            assert versions(generate(endpoint, max_tokens=4)) == [str(version)]
-        finally:
-            process.send_signal(signal.SIGTERM)
-    samples = load_trajectories(record)
-    assert process.returncode == 0 and len(samples) == 1
-    rig.assert_sound(samples)
+    with running_gateway("--record", record, env=os.environ | {"ROLLOUT_TRAINER_SECRET": secret}) as shown:
+        assert secret not in shown
+        endpoint = SimpleNamespace(url=shown.replace("$ROLLOUT_TRAINER_SECRET", secret))
+        with Sender(endpoint) as sender:
+            assert_serves(rig, version := sender.update(named(model := fresh_model())), model)
+        assert versions(generate(endpoint, max_tokens=4)) == [str(version)]
+    (sample,) = load_trajectories(record)
+    rig.assert_sound([sample])

@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-from pathlib import Path
 
 import peft
 import pytest
@@ -10,11 +9,11 @@ import pytest
 from rollout import load_trajectories
 from rollout.gateway import TrainerEndpoint
 from rollout.models.pretrained import load_language_model
+from tests.endpoint_rig import ROOT
 from tests.foreign import stand_ins
 from tests.rig import fresh_model
 
 pytestmark = pytest.mark.slow
-ROOT = Path(__file__).parents[2]
 
 
 def run_client(rig, name, folder, *arguments):

@@ -6,8 +6,6 @@ import os
 import re
 import signal
 import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 from datasets import Dataset
@@ -19,6 +17,7 @@ from rollout import load_trajectories
 from rollout.gateway import TrainerEndpoint
 from rollout.models.pretrained import load_language_model
 from tests import tiny
+from tests.endpoint_rig import ON_STAND_INS, ROOT, running_gateway
 from tests.foreign import stand_ins
 from tests.foreign.rewards import first_token
 from tests.rig import fresh_model
@@ -153,13 +152,14 @@ def test_async_grpo_loads_each_steps_adapter(small_team, tmp_path):
 
 @pytest.mark.slow
 def test_the_async_example_learns(rig, tmp_path):
-    script = Path(__file__).parents[2] / "examples/trl_async_grpo.py"
+    before = rig.client.version
     options = ["--task", "letters", "--lr", "5e-3", "--steps", "16", "--out", tmp_path]
     try:
-        with TrainerEndpoint(rig.client) as endpoint:
-            command = [sys.executable, "-m", stand_ins.__name__, script, endpoint.url, *options]
-            printed = subprocess.check_output(command, cwd=script.parents[1], text=True, timeout=300)
+        with running_gateway() as url:
+            command = [*ON_STAND_INS, "examples/trl_async_grpo.py", url, *options]
+            printed = subprocess.check_output(command, cwd=ROOT, text=True, timeout=300)
+        assert rig.client.version == before + 17
     finally:
         rig.sync()
     first, last = map(float, re.findall(r"\d\.\d+", printed.rpartition("Mean reward")[2]))
-    assert last > first + 0.15 and len(endpoint.reports) == 17
+    assert last > first + 0.15

@@ -82,10 +82,15 @@ def _owner_of(host: str | None, port: int | None) -> int | None:
     if host is None:
         return None
     addresses = {each[4][0] for each in socket.getaddrinfo(host, port)}
-    on_port = (
-        each for each in psutil.net_connections("tcp") if each.pid and each.laddr and each.laddr.port == port
-    )
-    return next((each.pid for each in on_port if each.laddr[0].removeprefix("::ffff:") in addresses), None)
+    for each in psutil.net_connections("tcp"):
+        if (
+            each.pid
+            and each.laddr
+            and each.laddr.port == port
+            and each.laddr.ip.removeprefix("::ffff:") in addresses
+        ):
+            return each.pid
+    return None
 
 
 def _installed_for(pid: int) -> Release | None:

@@ -40,7 +40,7 @@ class WeightUpdate:
 
     def pass_on(self, tensors: Named) -> None:
         """Return once the sync has read them, or raise its error."""
-        self._queue.put(_Broadcast(tensors, read := Future()))
+        self._queue.put(_Broadcast(tensors, read := Future[None]()))
         either: list[Future[Any]] = [read, self._outcome]
         concurrent.futures.wait(either, return_when=concurrent.futures.FIRST_COMPLETED)
         if not read.done():

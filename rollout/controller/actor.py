@@ -172,6 +172,9 @@ class Controller:
     async def version(self) -> int:
         return (await self._fleet()).state.version
 
+    async def step_of(self, version: int) -> int | None:
+        return (await self._fleet()).state.step_of(version)
+
     async def versions(self, since: int | None = None) -> Versions:
         """With the adapters' pushes after version `since`, if that is given."""
         state = (await self._fleet()).state

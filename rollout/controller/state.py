@@ -105,6 +105,8 @@ class FleetState:
     """The version and the name of the latest, by which streams count staleness."""
     removed: int = 0
     """As in `Versions`."""
+    steps: list[tuple[int, int | None]] = field(default_factory=list)
+    """The version and the trainer's label of the base's latest pushes."""
 
     @property
     def versions(self) -> Versions:
@@ -121,6 +123,10 @@ class FleetState:
         """The trainer's label for that push."""
         pushes: list[Committed | AdapterVersion] = [self.committed, *self.adapters.values()]
         return max(pushes, key=lambda push: push.version).step
+
+    def step_of(self, version: int) -> int | None:
+        """The trainer's label for the base that a version has, if it gave one and that is remembered."""
+        return next((step for pushed, step in reversed(self.steps) if pushed <= version), None)
 
     @property
     def kept_parts(self) -> dict[str, int]:
@@ -224,6 +230,7 @@ class FleetState:
         if committed.version <= self.committed.version:
             raise ValueError(f"version {committed.version} does not follow {self.committed.version}")
         self.committed, self.outcome = committed, SyncOutcome(kept=committed.paths)
+        self.steps = [*self.steps, (committed.version, committed.step)][-_REMEMBERED_PUSHES:]
 
     def commit_adapter(self, push: AdapterVersion) -> None:
         """Like `commit`, it changes no container in place, so that it can be tried on a shallow copy."""

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import dataclasses
 import gc
-import pickle
 import sys
 import tempfile
 import threading
@@ -24,6 +23,7 @@ from rollout.client.client import service_info
 from rollout.engine.actor import EngineActor
 from rollout.engine.sessions import POLL_S
 from rollout.models import checkpoint
+from rollout.models.tokenizer import settings_of
 from rollout.protocol.kv_room import Demands
 from rollout.protocol.outputs import OutputBatch
 from tests.agents import make_agent_tokenizer, save_agent_model
@@ -42,7 +42,7 @@ class ChatEngine(SyntheticEngine):
         core.model = dataclasses.replace(
             core.model,
             files=files,
-            tokenizer_pickle=pickle.dumps(tokenizer),
+            tokenizer_settings=settings_of(tokenizer),
             eos_token_ids=(tokenizer.eos_token_id,),
         )
         core.pause, core.resume, self._held = self._hold, self._release, False

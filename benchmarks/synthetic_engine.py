@@ -33,7 +33,7 @@ class _Core:
     def __init__(self, model: str) -> None:
         tokenizer = (checkpoint.locate(model) / "tokenizer.json").read_text()
         self.model = ModelInfo(
-            320, 1 << 20, "float32", (), BATCH, 16, tokenizer, b"", {}, Layout(()), None, ""
+            320, 1 << 20, "float32", (), BATCH, 16, tokenizer, {}, {}, Layout(()), None, ""
         )
         self._left: dict[str, tuple[EngineRequest, array[int]]] = {}
         """Each request, and the versions of its tokens so far."""

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import pickle
 from array import array
 from collections.abc import Callable, Sequence
 from typing import Any, Concatenate
@@ -30,6 +29,7 @@ from rollout.errors import ConfigError, ServiceError
 from rollout.models import checkpoint
 from rollout.models.float32 import rounded_hashes
 from rollout.models.headers import read_mtp_layout
+from rollout.models.tokenizer import settings_of
 from rollout.protocol.calls import P, R
 from rollout.protocol.columns import TokenColumns
 from rollout.protocol.kv_room import KvCache
@@ -87,7 +87,7 @@ class VllmCore:
             max_num_seqs=config.scheduler_config.max_num_seqs,
             block_size=config.cache_config.block_size,
             tokenizer_json=tokenizer.backend_tokenizer.to_str(),
-            tokenizer_pickle=pickle.dumps(tokenizer),
+            tokenizer_settings=settings_of(tokenizer),
             files=checkpoint.small_files(folder),
             layout=setup.layout,
             draft_layout=setup.draft_layout,

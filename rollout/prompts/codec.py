@@ -6,7 +6,6 @@ import contextlib
 import functools
 import logging
 import operator
-import pickle
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,6 +14,7 @@ from tokenizers import Tokenizer
 
 from rollout.common.plain import KEYS, plain, unwrap
 from rollout.errors import InputError, one_line
+from rollout.models.tokenizer import rebuild_tokenizer
 from rollout.prompts.chat import Message, as_messages, as_tools, is_chat, name_of
 from rollout.prompts.image_rows import has_places, image_column, with_images
 from rollout.prompts.images import LEAST_TOKENS, Encoded, ImageCodec, is_path
@@ -82,7 +82,7 @@ class Codec:
     @functools.cached_property
     def tokenizer(self) -> Any:
         """The transformers tokenizer. Importing it takes seconds, so only chats pay for it."""
-        return pickle.loads(self.model.tokenizer_pickle)
+        return rebuild_tokenizer(self.model.tokenizer_json, self.model.tokenizer_settings)
 
     @functools.cached_property
     def template(self) -> ChatTemplate:

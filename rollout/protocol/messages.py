@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import json
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
 import msgspec
@@ -63,6 +64,16 @@ class Launch:
     fingerprint: str | None = None
     """Of the service's checkpoint, for an engine that can do without it, since a later version is committed."""
 
+    def for_clients(self) -> Launch:
+        """A client may have no vLLM, so objects in `engine_args` become text. A bridge applies `hf_overrides`."""
+        args = {
+            key: value
+            if key == "hf_overrides"
+            else json.loads(json.dumps(value, default=repr, skipkeys=True))
+            for key, value in self.config.engine_args.items()
+        }
+        return replace(self, config=self.config.model_copy(update={"engine_args": args}), engine_class=None)
+
 
 @dataclass(frozen=True)
 class ModelInfo:
@@ -75,8 +86,8 @@ class ModelInfo:
     max_num_seqs: int
     block_size: int
     tokenizer_json: str
-    tokenizer_pickle: bytes
-    """The transformers tokenizer, which is unpacked only for chat templates."""
+    tokenizer_settings: dict[str, Any]
+    """With these, a client rebuilds the transformers tokenizer for chat templates."""
     files: dict[str, bytes]
     """The checkpoint without its weights."""
     layout: Layout

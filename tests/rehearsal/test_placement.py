@@ -37,7 +37,7 @@ class Placeholder:
         self.launch = launch
 
     async def start(self):
-        model = ModelInfo(1, 2, "float32", (), 1, 1, Tokenizer(BPE()).to_str(), b"", {}, Layout(()), None, "")
+        model = ModelInfo(1, 2, "float32", (), 1, 1, Tokenizer(BPE()).to_str(), {}, {}, Layout(()), None, "")
         return EngineInfo(os.getpid(), None, "127.0.0.1", "host", [], 1234), model
 
     async def where(self):

@@ -47,7 +47,7 @@ from rollout.weights import adapter_format
 from rollout.weights.kept_copy import DATA_START, writes
 from scheduler_ext import core_calls
 
-MODEL = ModelInfo(1, 2, "float32", (), 1, 1, "", b"", {}, Layout(()), None, "checkpoint", b"shares")
+MODEL = ModelInfo(1, 2, "float32", (), 1, 1, "", {}, {}, Layout(()), None, "checkpoint", b"shares")
 
 
 def manifest(number):

@@ -5,7 +5,6 @@ import dataclasses
 import gc
 import io
 import json
-import pickle
 import weakref
 from collections import UserDict
 from datetime import timedelta
@@ -26,6 +25,7 @@ from rollout.alignment.reference import load_tokenizer
 from rollout.common import image_files
 from rollout.gateway.images import ImageAccess
 from rollout.models import checkpoint
+from rollout.models.tokenizer import settings_of
 from rollout.models.vision import find_vision
 from rollout.prompts.codec import Codec
 from rollout.prompts.row_hash import hash_row
@@ -40,7 +40,7 @@ def codec_of(folder, **engine_args):
     tokenizer, found = load_tokenizer(folder), find_vision(Path(folder), engine_args)
     model = SimpleNamespace(
         tokenizer_json=tokenizer.backend_tokenizer.to_str(),
-        tokenizer_pickle=pickle.dumps(tokenizer),
+        tokenizer_settings=settings_of(tokenizer),
         vocab_size=tiny.VOCAB,
         max_model_len=2048,
         eos_token_ids=(tiny.EOS,),

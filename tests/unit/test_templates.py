@@ -2,7 +2,6 @@
 
 import functools
 import json
-import pickle
 import re
 from importlib import resources
 from types import SimpleNamespace
@@ -12,6 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import PreTrainedTokenizerFast
 
 from rollout import InputError, Sampling
+from rollout.models.tokenizer import settings_of
 from rollout.prompts.chat import as_messages
 from rollout.prompts.codec import Codec
 from rollout.prompts.rows import Options
@@ -84,7 +84,7 @@ def codec_of(name):
         tokenizer_json=backend.to_str(),
         vision=None,
         why_no_images="it has no tower",
-        tokenizer_pickle=pickle.dumps(tokenizer),
+        tokenizer_settings=settings_of(tokenizer),
         vocab_size=backend.get_vocab_size(),
         max_model_len=1 << 16,
         eos_token_ids=(257,),

@@ -22,6 +22,10 @@ class ServiceError(RolloutError):
     """The service could not start, could not be found, or is gone."""
 
 
+class MissingDependency(ServiceError, ImportError):
+    """A feature needs a package that this environment lacks."""
+
+
 class WaitTimeout(RolloutError, TimeoutError):
     """A caller's own timeout ran out. The work goes on."""
 

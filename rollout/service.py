@@ -16,7 +16,8 @@ from ray.util.placement_group import placement_group, remove_placement_group
 from rollout import cluster
 from rollout.client.client import RolloutClient
 from rollout.client.loop import close_loop
-from rollout.cluster import ray_internals
+from rollout.cluster import installation, ray_internals
+from rollout.common.dependencies import require_vllm
 from rollout.config import ServiceConfig
 from rollout.controller.actor import Controller
 from rollout.controller.handle import ControllerHandle
@@ -52,6 +53,7 @@ class RolloutService:
             raise ConfigError(
                 f"expected a ServiceConfig, got {type(config).__name__}; see ServiceConfig.load"
             )
+        require_vllm("starting a service")
         cluster.acquire(address, start=not detached, trainer_gpus=config.trainer_gpus)
         try:
             launch = _plan(config, switches)
@@ -62,6 +64,7 @@ class RolloutService:
         try:
             while not service._controller.call(Controller.ready):
                 pass
+            installation.check(config.name)  # the head node may have other code than this one
         except BaseException:
             service.close()
             raise
@@ -157,7 +160,9 @@ def _absolute(model: str) -> str:
 
 
 def _create_controller(launch: Launch, detached: bool) -> ControllerHandle:
-    name = launch.config.name
+    name, runtime_env = launch.config.name, cluster.service_runtime_env(launch.device)
+    if name not in cluster.services():
+        installation.publish(name)  # for clients that come before the controller has published its own
     anchor = None if detached else placement_group([{cluster.HEAD: 0.001}])
     options = {
         "name": name,
@@ -169,6 +174,7 @@ def _create_controller(launch: Launch, detached: bool) -> ControllerHandle:
         "max_task_retries": -1,
         "max_concurrency": 10_000,
         "enable_task_events": False,  # or Ray's GCS would keep a record of every call
+        "runtime_env": runtime_env,
     }
     try:
         return ControllerHandle(name, ray.remote(Controller).options(**options).remote(launch, anchor))

@@ -71,10 +71,6 @@ def _check(name: str, step: Callable[[], str]) -> Check:
         return Check(name, "fail", one_line(error))
 
 
-def _place(node: dict[str, Any]) -> str:
-    return f"node {node['NodeManagerAddress']} ({node['NodeID'][:6]})"
-
-
 class _Exam:
     """The checks of one run of `rollout doctor`, and the probe actors that they share."""
 
@@ -127,7 +123,7 @@ class _Exam:
         except RolloutError as error:
             raise nodes.Unchecked(f"the model's size is unknown: {error}") from None
         wide = config.dtype == "float32" or (config.dtype == "auto" and self._device == "cpu")
-        head = next(_place(node) for node in self._nodes if cluster.HEAD in node["Resources"])
+        head = next(cluster.node_name(node) for node in self._nodes if cluster.HEAD in node["Resources"])
         return nodes.kept_copy(self._surveys[head], parameters * (1 if in_fp8 else 4 if wide else 2))
 
     def nccl_settings(self) -> str:
@@ -136,7 +132,7 @@ class _Exam:
         ends = self._gpu_surveys or self._surveys
         # A process on a node without GPUs, such as KubeRay's head, takes no part in a sync.
         trains_here = any(
-            _place(node) in ends for node in self._nodes if node["NodeID"] == cluster.this_node()
+            cluster.node_name(node) in ends for node in self._nodes if node["NodeID"] == cluster.this_node()
         )
         return nodes.nccl_settings(ends | ({"this process": self._here} if trains_here else {}))
 
@@ -146,21 +142,25 @@ class _Exam:
         return self._config
 
     @functools.cached_property
+    def _runtime_env(self) -> dict[str, Any]:
+        return cluster.service_runtime_env(self._device)
+
+    @functools.cached_property
     def _here(self) -> nodes.Survey:
         return nodes.survey(self._config.sync.keep_dir)
 
     @functools.cached_property
     def _surveys(self) -> dict[str, nodes.Survey]:
         """Survey each node from a Ray worker, which sees what an engine would see."""
-        task, replies = ray.remote(num_cpus=0)(nodes.survey), []
+        task, replies = ray.remote(num_cpus=0, runtime_env=self._runtime_env)(nodes.survey), []
         for node in self._nodes:
             there = NodeAffinitySchedulingStrategy(node["NodeID"], soft=False)
             replies.append(task.options(scheduling_strategy=there).remote(self._config.sync.keep_dir))
-        return dict(zip(map(_place, self._nodes), ray.get(replies, timeout=_START_S), strict=True))
+        return dict(zip(map(cluster.node_name, self._nodes), ray.get(replies, timeout=_START_S), strict=True))
 
     @property
     def _gpu_surveys(self) -> dict[str, nodes.Survey]:
-        places = [_place(node) for node in self._nodes if node["Resources"].get("GPU")]
+        places = [cluster.node_name(node) for node in self._nodes if node["Resources"].get("GPU")]
         return {place: self._surveys[place] for place in places} if self._device == "cuda" else {}
 
     def devices(self) -> str:
@@ -213,7 +213,9 @@ class _Exam:
 
     def _start(self) -> Any:
         gpus = 0.5 if self._gpus == 1 else min(self._gpus, 1)
-        actor = ray.remote(Probe).options(num_cpus=0, num_gpus=gpus, scheduling_strategy="SPREAD")
+        actor = ray.remote(Probe).options(
+            num_cpus=0, num_gpus=gpus, scheduling_strategy="SPREAD", runtime_env=self._runtime_env
+        )
         sync = self._config.sync
         bucket_bytes = sync.bucket_bytes if gpus else min(sync.bucket_bytes, _MOST_CPU_BUCKET_BYTES)
         return actor.remote(self._device, bucket_bytes, _BUCKETS, sync.staging, cluster.is_loopback())

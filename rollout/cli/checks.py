@@ -16,6 +16,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from rollout.cli.audit import check_output, write_page
+from rollout.common.dependencies import require_vllm
 from rollout.common.text import harmless
 from rollout.engine.worker.drills import LOAD_FAULTS
 from rollout.errors import InputError
@@ -38,6 +39,7 @@ def doctor(
     from rollout.config import ServiceConfig
 
     settings = ServiceConfig.load(config) if config else None
+    require_vllm("`rollout doctor`")
 
     from rollout.checks.doctor import examine
 
@@ -79,6 +81,7 @@ def report(
             f"CONFIG is read once for each step, so it must be a regular file, and {config} is not"
         )
     check_output(output, [config])
+    require_vllm("`rollout report`")
 
     from rollout.checks.report import Report, run_step, steps
 
@@ -120,6 +123,7 @@ def verify(
     settings = ServiceConfig.load(config)
     if html is not None:
         check_output(html, [config])
+    require_vllm("`rollout verify`")
 
     from transformers.utils.logging import disable_progress_bar
 

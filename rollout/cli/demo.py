@@ -10,6 +10,8 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
+from rollout.common.dependencies import require_vllm
+
 if TYPE_CHECKING:
     from rollout.alignment import AuditReport
     from rollout.client.client import RolloutClient
@@ -42,6 +44,7 @@ def demo(
     max_tokens: Annotated[int | None, typer.Option(min=8, help="48 on a CPU and 256 on a GPU.")] = None,
 ) -> None:
     """Swap weights under 13 running requests on two engines. Exits with 1 unless all 13 are aligned."""
+    require_vllm("`rollout demo`")
     console, began = Console(highlight=False), time.monotonic()
 
     def step(text: str) -> None:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from rollout.common.dependencies import require_vllm
 from rollout.common.text import harmless
 from rollout.errors import InputError, ServiceError, WeightsError
 
@@ -47,6 +48,7 @@ def up(
     settings = ServiceConfig.load(config)
     if name is not None:
         settings = settings.replace(name=name)
+    require_vllm("`rollout up`")
 
     from rollout import cluster
     from rollout.service import RolloutService
@@ -124,7 +126,9 @@ def down(name: Name = None, address: Address = None) -> None:
     from rollout.cluster import head
 
     try:
-        controller = locate(name, address)
+        controller = locate(
+            name, address, any_version=True
+        )  # an upgrade must be able to stop the old service
     except ServiceError:
         # The last service on the head may have been a job's, which ended by itself.
         if name or address or not (head.find() and head.end_if_idle()):
@@ -137,7 +141,7 @@ def down(name: Name = None, address: Address = None) -> None:
     print("The Ray cluster that `rollout up` started has ended.")
 
 
-def locate(name: str | None, address: str | None) -> ControllerHandle:
+def locate(name: str | None, address: str | None, *, any_version: bool = False) -> ControllerHandle:
     """Connect to the service that the options mean."""
     from rollout import cluster
     from rollout.cluster import head
@@ -160,7 +164,7 @@ def locate(name: str | None, address: str | None) -> ControllerHandle:
     if not running or name not in (None, *running):
         others = f", which has {', '.join(running)}" if running else ""
         raise ServiceError(f"{missing} on the Ray cluster at {address}{others}")
-    return ControllerHandle.find(name or running[0])
+    return ControllerHandle.find(name or running[0], any_version=any_version)
 
 
 def _ambiguous(names: list[str]) -> InputError:

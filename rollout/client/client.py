@@ -61,6 +61,8 @@ class RolloutClient:
         address = self._address
         if not ray.is_initialized():
             address = address or os.environ.get("RAY_ADDRESS") or cluster.recall(self._name)
+        elif address and (cause := cluster.why_out_of_reach(address)):
+            raise ServiceError(f"service {self._name!r} is out of reach: {cause}")
         try:
             cluster.acquire(address, start=False, hold=False)
         except ServiceError as error:

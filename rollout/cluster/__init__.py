@@ -8,6 +8,7 @@ from rollout.cluster.connection import (
     refuse_if_forked,
     release,
     started_by_hand,
+    why_out_of_reach,
 )
 from rollout.cluster.nodes import (
     HEAD,
@@ -16,6 +17,7 @@ from rollout.cluster.nodes import (
     is_loopback,
     live_nodes,
     memory_domain,
+    node_name,
     raylet,
     remove_groups,
     resources,
@@ -32,6 +34,7 @@ from rollout.cluster.private import (
     visible_gpus,
 )
 from rollout.cluster.registry import forget, known, recall, records, remember
+from rollout.cluster.runtime_env import service_runtime_env
 from rollout.common.processes import await_exit, family, is_running, kill
 
 __all__ = [
@@ -53,6 +56,7 @@ __all__ = [
     "known",
     "live_nodes",
     "memory_domain",
+    "node_name",
     "private_folder",
     "raylet",
     "reachable",
@@ -63,10 +67,12 @@ __all__ = [
     "remember",
     "remove_groups",
     "resources",
+    "service_runtime_env",
     "services",
     "start_private",
     "started_by_hand",
     "stop_private",
     "this_node",
     "visible_gpus",
+    "why_out_of_reach",
 ]

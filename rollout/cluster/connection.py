@@ -104,6 +104,23 @@ def reachable(address: str) -> bool:
     return True
 
 
+def why_out_of_reach(place: str) -> str | None:
+    """Return why this connected process cannot use a service at that address, or None if it is its own cluster."""
+    refuse_if_forked()
+    if place in ("auto", "local", address()):
+        return None
+    if not reachable(place):
+        return f"cannot reach a Ray cluster at {place}"
+    with contextlib.suppress(ray.exceptions.RayError):  # our own cluster would have taken our token
+        if ray_internals.is_this_cluster(place):
+            return None
+    return (
+        f"this process is on the Ray cluster at {address()}, and Ray lets it join no second one, such as that at "
+        f"{place}. Start the service on this process's cluster, with `rollout up CONFIG --address {address()}` in "
+        "the service's own environment"
+    )
+
+
 def started_by_hand() -> str | None:
     """Return the address of the cluster that `ray start` last began on this machine, if it still answers."""
     address = ray_internals.read_cluster_address()
@@ -120,4 +137,7 @@ def _join(address: str) -> None:
         with ray_internals.loopback_addresses() if local else contextlib.nullcontext():
             ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
     except Exception as error:  # noqa: BLE001 - connection, version and token errors share no base
-        raise ServiceError(f"cannot join the Ray cluster at {address}: {one_line(error)}") from None
+        cause = one_line(error)
+        if "Version mismatch" in cause:  # Ray's message has the Python and the Ray of both sides
+            cause += ". Install the cluster's Python and Ray in this process's environment"
+        raise ServiceError(f"cannot join the Ray cluster at {address}: {cause}") from None

@@ -23,6 +23,11 @@ def live_nodes() -> list[dict[str, Any]]:
     return [node for node in ray.nodes() if node["Alive"]]
 
 
+def node_name(node: dict[str, Any]) -> str:
+    """Return how a message names one of `live_nodes`."""
+    return f"node {node['NodeManagerAddress']} ({node['NodeID'][:6]})"
+
+
 def resources() -> list[dict[str, float]]:
     """Return the resources of each live node, whether or not they are in use."""
     return [node["Resources"] for node in live_nodes()]

@@ -77,6 +77,14 @@ def dashboard_address() -> str | None:
     return global_worker.node.webui_url or None
 
 
+def is_this_cluster(address: str) -> bool:
+    """Return whether the GCS at `address` is the connected one, which may have several addresses."""
+    from ray._private.worker import global_worker
+    from ray._raylet import GcsClient
+
+    return GcsClient(address=address).cluster_id == global_worker.node.cluster_id
+
+
 def logs_folder() -> str:
     """Return the folder of Ray's logs on this node."""
     from ray._private.worker import global_worker

@@ -19,6 +19,7 @@ import ray
 from ray.util.placement_group import placement_group_table, remove_placement_group
 
 from rollout import cluster
+from rollout.cluster import installation
 from rollout.common import processes
 from rollout.controller.coordinator import SyncCoordinator
 from rollout.controller.launcher import EngineLauncher
@@ -55,6 +56,7 @@ class Controller:
     def __init__(self, launch: Launch, anchor: Any) -> None:
         """`anchor` is a placement group that Ray removes when the service's owner dies, if it has one."""
         _log_to_stderr()
+        installation.publish(launch.config.name)
         self._launch, self._anchor = launch, anchor
         self._folder = Path(
             launch.config.sync.keep_dir or tempfile.gettempdir(), f"rollout-{launch.service_id}"
@@ -139,7 +141,7 @@ class Controller:
             await fleet.next_change(WATCH_S)
             if fatal := self._fatal(fleet):
                 raise ServiceError(fatal)
-        return (self._launch, fleet.model) if fleet.model else None
+        return (self._launch.for_clients(), fleet.model) if fleet.model else None
 
     async def watch(
         self,

@@ -10,6 +10,7 @@ from typing import Any
 import ray
 
 from rollout import cluster
+from rollout.cluster import installation
 from rollout.controller.actor import Controller
 from rollout.controller.coordinator import SyncCoordinator
 from rollout.engine.actor import EngineActor
@@ -36,11 +37,16 @@ class ControllerHandle:
         return CoordinatorHandle(self)
 
     @classmethod
-    def find(cls, name: str) -> ControllerHandle:
+    def find(cls, name: str, *, any_version: bool = False) -> ControllerHandle:
+        """Refuses a service that has another Python, Ray or code than this process, unless `any_version`."""
+        if not any_version and name in cluster.services():
+            installation.check(name)
         try:
             return cls(name, ray.get_actor(name, NAMESPACE))
         except ValueError:
-            raise ServiceError(f"no service named {name!r} is running on this Ray cluster") from None
+            missing = f"no service named {name!r} is running on this Ray cluster"
+        cause = (place := cluster.recall(name)) and cluster.why_out_of_reach(place)
+        raise ServiceError(f"{missing}, and one was started on another: {cause}" if cause else missing)
 
     def start(self, method: Method[Controller, P, R], *args: P.args, **kwargs: P.kwargs) -> Future[R]:
         cluster.refuse_if_forked()
@@ -94,6 +100,10 @@ class ControllerHandle:
                 if isinstance(cause, RolloutError)
                 else ServiceError(f"the controller: {one_line(cause)}")
             )
+        if isinstance(error, ray.exceptions.UnserializableException | ray.exceptions.RaySystemError):
+            # It needs a module that this environment lacks. The last line of Ray's traceback has the cause.
+            last = str(error).strip().rpartition("\n")[2]
+            return ServiceError(f"this process cannot load an answer of service {self.name!r}: {last}")
         return ServiceError(f"service {self.name!r} has stopped")
 
     def stop(self) -> None:

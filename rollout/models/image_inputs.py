@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rollout.common.dependencies import require_torchvision
 from rollout.errors import InputError
 from rollout.types import Image
 
@@ -66,6 +67,7 @@ def sparing_text(owner: Any, ids: Tensor, mask: Tensor) -> Iterator[Tensor]:
 def _image_processor(settings: str) -> tuple[Any, dict[str, Any]]:
     import transformers
 
+    require_torchvision()
     stated = json.loads(settings)
     kind: Any = getattr(transformers, stated["class"], None)
     if transformers.ImageProcessingMixin not in getattr(kind, "__mro__", ()):

@@ -128,7 +128,7 @@ def destinations(model: Any, stored: Iterable[str]) -> dict[str, Destination]:
     converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
     held, prefix, found = model.state_dict(), model.base_model_prefix, {}
     for name in sorted(stored, key=loading.dot_natural_key):
-        renamed = loading.apply_renamings(name, renamings)
+        renamed, _ = loading.rename_source_key(name, renamings, [])
         target, pattern = loading.rename_source_key(renamed, [], converters, prefix, held)
         if target in held:
             converter = next((each for each in converters if each.rename_source_key(renamed)[1]), None)

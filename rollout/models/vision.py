@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from rollout.common.dependencies import require_torchvision
 from rollout.errors import one_line
 
 FAMILIES = ("idefics3", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe")
@@ -61,4 +62,5 @@ def find_vision(folder: Path, engine_args: Mapping[str, Any]) -> Vision | str:
 def load_processor(folder: Path) -> Any:
     from transformers import AutoProcessor
 
+    require_torchvision()
     return AutoProcessor.from_pretrained(folder, trust_remote_code=False)

@@ -94,6 +94,7 @@ RAY_USES = [
     ("machine_gpu_count", "_private/accelerators/nvidia_gpu.py", "def get_current_node_num_accelerators("),
     ("dashboard_address", "_private/worker.py", "global_worker = Worker()"),
     ("dashboard_address", "_private/node.py", "def webui_url("),
+    ("is_this_cluster", "_private/node.py", "self.cluster_id = client.cluster_id"),
     ("logs_folder", "_private/node.py", "def get_logs_dir_path("),
     ("join_host_port", "_common/network_utils.py", "build_address"),
     ("read_cluster_address", "_private/utils.py", "def read_ray_address("),

@@ -5,7 +5,7 @@ BIN := .venv/bin
 ISOLATE ?= $(shell scripts/loopback-only true 2>/dev/null && echo scripts/loopback-only)
 WORKERS ?= -n 2 --dist loadgroup
 
-.PHONY: setup demo test test-all test-gpu lint bench models
+.PHONY: setup demo test test-all test-gpu lint bench models verl-packages
 
 setup: .venv/.installed
 
@@ -22,7 +22,7 @@ demo: setup
 test: setup
 	$(ISOLATE) $(BIN)/python -m pytest $(WORKERS) -m 'not slow' $(ARGS)
 
-test-all: setup
+test-all: setup verl-packages
 	$(ISOLATE) $(BIN)/python -m pytest $(WORKERS) $(ARGS)
 
 test-gpu: setup
@@ -35,6 +35,10 @@ lint: setup
 
 models: setup
 	$(BIN)/python -c 'from rollout.models.checkpoint import locate; locate("HuggingFaceTB/SmolLM2-135M")'
+
+# The slow tests have no network, and build a verl environment from what this leaves in uv's cache.
+verl-packages: setup
+	$(BIN)/python -m tests.light_install
 
 bench: setup models
 	$(ISOLATE) $(BIN)/python -m benchmarks $(ARGS)

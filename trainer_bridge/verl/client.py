@@ -55,12 +55,15 @@ class ServiceClient(LLMServerClient):
             if turn.error is None and turn.token_ids:
                 self._failed_in_a_row = 0
                 return await self._output(turn, sampling_params.get("logprobs"))
+            await self._ask(Controller.ready)  # it raises if the service is gone, or cannot recover
         except RolloutError as error:
             await self._faults.put_async(one_line(error))
             raise
         cause, self._failed_in_a_row = turn.error or "the context has no room", self._failed_in_a_row + 1
         if self._failed_in_a_row >= MOST_IN_A_ROW * self._rollout.n:
-            await self._faults.put_async(f"{self._failed_in_a_row} requests in a row failed; the last: {cause}")
+            await self._faults.put_async(
+                f"{self._failed_in_a_row} requests in a row failed; the last: {cause}"
+            )
         raise ServiceError(cause)
 
     def _sampling(self, given: dict[str, Any], prompt_length: int) -> Sampling:
@@ -124,9 +127,12 @@ class ServiceClient(LLMServerClient):
     async def _step(self, version: int) -> int:
         """verl's step that made a version's weights."""
         if version not in self._steps:
-            controller = service_info(self._client).controller
-            step = await asyncio.to_thread(controller.call, Controller.step_of, version)
-            if step is None:
-                raise ServiceError(f"version {version} has no step, so a trainer other than verl has pushed it")
+            if (step := await self._ask(Controller.step_of, version)) is None:
+                raise ServiceError(
+                    f"version {version} has no step, so a trainer other than verl has pushed it"
+                )
             self._steps[version] = step
         return self._steps[version]
+
+    async def _ask(self, method: Any, *args: Any) -> Any:
+        return await asyncio.to_thread(service_info(self._client).controller.call, method, *args)

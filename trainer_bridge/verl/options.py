@@ -58,7 +58,10 @@ def check_config(config: Any, service: ServiceInfo) -> None:
         (rollout.quantization, f"{_ROLLOUT}.quantization: set that in the service's config"),
         (rollout.full_determinism, f"{_ROLLOUT}.full_determinism"),
         (rollout.enable_rollout_routing_replay, f"{_ROLLOUT}.enable_rollout_routing_replay"),
-        (not rollout.disable_log_stats, f"{_ROLLOUT}.disable_log_stats=False: scrape the service's own metrics"),
+        (
+            not rollout.disable_log_stats,
+            f"{_ROLLOUT}.disable_log_stats=False: scrape the service's own metrics",
+        ),
     ):
         if is_refused:
             raise ConfigError(f"{NAME} cannot serve {cause}")

@@ -17,7 +17,9 @@ from trainer_bridge.verl.client import ServiceClient
 from trainer_bridge.verl.options import NAME, VerlOptions, check_config
 
 _MANAGER = "verl.workers.rollout.llm_server:LLMServerManager"
-_LAUNCH = Patch(f"{_MANAGER}._initialize_llm_servers", "start_rank", "to check the whole config, and launch nothing")
+_LAUNCH = Patch(
+    f"{_MANAGER}._initialize_llm_servers", "start_rank", "to check the whole config, and launch nothing"
+)
 _CLIENT = Patch(f"{_MANAGER}.get_client", "client_cls, kwargs", "to see which turns are of one run")
 _UPDATE = Patch(
     "verl.checkpoint_engine.base:CheckpointEngineManager.update_weights",
@@ -37,7 +39,9 @@ class ServiceReplica(RolloutReplica):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         if self.is_reward_model or self.is_teacher_model:
-            raise ConfigError(f"{NAME} serves the policy alone: give a reward or teacher model verl's own rollout")
+            raise ConfigError(
+                f"{NAME} serves the policy alone: give a reward or teacher model verl's own rollout"
+            )
         self.service = VerlOptions.of(self.config).name
         self.client = RolloutClient.connect(self.service)
         self._server_address = f"{NAME}-{self.replica_rank}"

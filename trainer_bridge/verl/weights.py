@@ -59,6 +59,8 @@ class ServiceCheckpointEngine(CheckpointEngine):
         _bridge_to(self._service).sync(weights, global_steps)
 
     def _unused(self, *_: Any, **__: Any) -> None:
-        raise TypeError("this checkpoint engine works only with actor_rollout_ref.rollout.name=rollout_service")
+        raise TypeError(
+            "this checkpoint engine works only with actor_rollout_ref.rollout.name=rollout_service"
+        )
 
     prepare = build_topology = finalize = receive_weights = _unused

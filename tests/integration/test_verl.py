@@ -24,13 +24,13 @@ ON_A_CPU = f"""
     algorithm.adv_estimator=grpo data.train_batch_size={PROMPTS} data.max_prompt_length=64 data.max_response_length=160
     data.dataloader_num_workers=0 data.filter_overlong_prompts=False @model.use_remove_padding=False
     @model.enable_gradient_checkpointing=False +@model.override_config.attn_implementation=sdpa
-    @actor.strategy=fsdp2 @actor.ppo_mini_batch_size={PROMPTS} @actor.ppo_micro_batch_size_per_gpu=4 @actor.optim.lr=1e-3
+    @actor.strategy=fsdp2 @actor.ppo_mini_batch_size={PROMPTS} @actor.ppo_micro_batch_size_per_gpu=4
     @actor.use_torch_compile=False @actor.fsdp_config.use_torch_compile=False @actor.checkpoint.save_contents=[hf_model]
     @rollout.n={N} @rollout.tensor_model_parallel_size=1 @rollout.log_prob_micro_batch_size_per_gpu=4
     @rollout.agent.num_workers=1 reward.num_workers=1 reward.custom_reward_function.path={TASK}
     transfer_queue.backend.SimpleStorage.num_data_storage_units=1 trainer.device=cpu trainer.n_gpus_per_node=1
     trainer.nnodes=1 trainer.logger=[file] trainer.val_before_train=False trainer.total_training_steps={STEPS}
-    trainer.save_freq=1 @rollout.name=rollout_service
+    trainer.save_freq=1 @actor.optim.lr=1e-3 @rollout.name=rollout_service
 """
 SEPARATE = """
     trainer.v1.trainer_mode=separate_async @rollout.checkpoint_engine.backend=rollout_service @rollout.nnodes=1

@@ -66,7 +66,7 @@ class ServiceReplica(RolloutReplica):
 
 @functools.cache
 def take_over() -> type[ServiceReplica]:
-    """verl calls this once a config has named the plug-in. Its other rollouts, such as a reward model's, stay as they are."""
+    """verl calls this once a config names the plug-in. Its other rollouts, such as a reward model's, stay its own."""
     launch, get_client, update, poll = (patch.stock() for patch in (_LAUNCH, _CLIENT, _UPDATE, _POLL))
     faults = Queue(actor_options={"num_cpus": 0})
 

@@ -76,7 +76,7 @@ async def a_rewritten_history_begins_another_episode(client, faults):
                 ids = [8, 8] if observed is None else contexts[-1] + observed
             return contexts
 
-        contexts = await asyncio.create_task(agent())
+        contexts = (await asyncio.gather(agent()))[0]  # which returns after the task's other callbacks
         served._writer.close()
         episodes = load_trajectories(served._writer.path)
     assert [each.prompt_ids + each.token_ids for each in episodes] == contexts[2:]

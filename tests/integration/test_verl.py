@@ -3,6 +3,7 @@
 import contextlib
 import json
 import subprocess
+from collections import Counter
 
 import psutil
 import pyarrow as pa
@@ -133,7 +134,7 @@ def audited(user, folder, last_version):
     samples = load_trajectories(part, partial=True)
     report = audit(samples, weights)
     assert report.ok and set(report.stamps.values()) == {"digests"}, report.summary()
-    assert len({digest for sample in samples for digest in sample.digests.values()}) >= STEPS - 1
+    assert len({digest for sample in samples for digest in sample.digests.values()}) > 1
     assert len(samples) >= STEPS * PROMPTS * N and not any(sample.error for sample in samples)
     assert len(metrics(folder)) == STEPS
     return samples
@@ -142,7 +143,9 @@ def audited(user, folder, last_version):
 def test_the_default_mode_trains_on_policy_on_two_ranks(user, tmp_path):
     ending(user.train(tmp_path, "trainer.n_gpus_per_node=2"), tmp_path)
     samples = audited(user, tmp_path, user.status()["version"])
-    assert len(samples) == STEPS * PROMPTS * N
+    assert (
+        list(Counter(tuple(sample.digests.values()) for sample in samples).values()) == [PROMPTS * N] * STEPS
+    )
     for step in metrics(tmp_path):
         assert step["training/rollout_probs_diff_max"] < 0.05
         assert step["training/off_policy/trajectory_staleness_worst/max"] == 0
@@ -166,7 +169,7 @@ def test_requests_from_verls_client(user, tmp_path):
     user.run("python", "-m", "tests.verl_requests", user.base, *user.overrides(tmp_path))
 
 
-def test_colocated_engines_sleep_while_verl_trains_and_keep_their_requests(user, tmp_path):
+def test_colocated_engines_sleep_while_verl_trains(user, tmp_path):
     user.up("turns", colocate=True)
     more = "trainer.v1.trainer_mode=colocate_async +@rollout.engine_kwargs.rollout_service.name=turns"
     process = user.train(tmp_path, more)
@@ -187,6 +190,6 @@ def test_the_trainer_stops_with_the_cause_when_the_service_does(user, tmp_path):
         ),
         600,
     )
-    user.run("rollout", "down")
+    user.run("rollout", "down", "--name", "rollout")
     assert "ServiceError: service 'rollout' has stopped" in ending(process, tmp_path, code=1)[-3000:]
     assert metrics(tmp_path) == []

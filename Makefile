@@ -5,7 +5,7 @@ BIN := .venv/bin
 ISOLATE ?= $(shell scripts/loopback-only true 2>/dev/null && echo scripts/loopback-only)
 WORKERS ?= -n 2 --dist loadgroup
 
-.PHONY: setup demo test test-all test-gpu lint bench models verl-packages
+.PHONY: setup demo test test-all test-gpu lint bench models
 
 setup: .venv/.installed
 
@@ -19,14 +19,23 @@ setup: .venv/.installed
 demo: setup
 	$(BIN)/rollout demo
 
-test: setup
+# Trainers' environments, with the light install and no vLLM. uv links their large packages from its cache.
+.venv/light/.installed: TRAINER = 'transformers<5.11' peft
+.venv/verl/.installed: TRAINER = verl==0.9.1
+.venv/%/.installed: light/pyproject.toml .venv/.installed
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) --editable ./light $(TRAINER) \
+		$$($(BIN)/uv pip freeze --quiet --python $(BIN)/python | grep -E '^(ray|torch)==')
+	touch $@
+
+test: setup .venv/light/.installed
 	$(ISOLATE) $(BIN)/python -m pytest $(WORKERS) -m 'not slow' $(ARGS)
 
 # It has a folder of its own, since accelerate and TRL would import it in every test.
 .venv/deepspeed: | setup
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --target $@ --no-deps deepspeed hjson py-cpuinfo
 
-test-all: setup verl-packages .venv/deepspeed
+test-all: setup .venv/deepspeed .venv/light/.installed .venv/verl/.installed
 	$(ISOLATE) $(BIN)/python -m pytest $(WORKERS) $(ARGS)
 
 test-gpu: setup
@@ -39,10 +48,6 @@ lint: setup
 
 models: setup
 	$(BIN)/python -c 'from rollout.models.checkpoint import locate; locate("HuggingFaceTB/SmolLM2-135M")'
-
-# The slow tests have no network, and build a verl environment from what this leaves in uv's cache.
-verl-packages: setup
-	$(BIN)/python -m tests.light_install
 
 bench: setup models
 	$(ISOLATE) $(BIN)/python -m benchmarks $(ARGS)

@@ -1,47 +1,33 @@
-"""Builds a trainer's environment with the light install and verl. As a script, it only fills uv's cache."""
+"""Trainers' environments, which the Makefile builds with the light install, and a user who works in one."""
 
+import json
+import os
 import shutil
-import subprocess
 import sys
-import tempfile
-import tomllib
-from importlib import metadata
 from pathlib import Path
 
-from packaging.requirements import Requirement
-from packaging.utils import canonicalize_name
+import pytest
+import yaml
 
-ROOT = Path(__file__).parents[1]
+from tests import tiny
+from tests.integration.test_operations import ROOT, User
+
 PACKAGES = ("rollout", "scheduler_ext", "trainer_bridge")
-VERL = "verl==0.9.1"
 
 
-def project(folder):
-    return tomllib.loads((ROOT / folder / "pyproject.toml").read_text())
+def environment(name):
+    """`light` has verl's transformers and peft. `verl` has verl itself."""
+    stamp = Path(".venv", name, ".installed")
+    if not (ROOT / stamp).exists():
+        pytest.skip(f"`make {stamp}` builds this environment")
+    return ROOT / stamp.parent
 
 
-def requirements(folder):
-    """The dependencies of the distribution in that folder, by name."""
-    listed = map(Requirement, project(folder)["project"]["dependencies"])
-    return {canonicalize_name(each.name): each for each in listed}
-
-
-def modules_outside(wanted):
-    """The top-level modules here that an environment with only these requirements would lack."""
-    brought, queue = set(), list(wanted)
-    while queue:
-        requirement = queue.pop()
-        for extra in ("", *requirement.extras):
-            if (key := (canonicalize_name(requirement.name), extra)) not in brought:
-                brought.add(key)
-                needs = map(Requirement, metadata.requires(requirement.name) or ())
-                queue += [each for each in needs if not each.marker or each.marker.evaluate({"extra": extra})]
-    names = {name for name, _ in brought}
-    return sorted(
-        module
-        for module, owners in metadata.packages_distributions().items()
-        if names.isdisjoint(map(canonicalize_name, owners)) and module not in (*PACKAGES, "tests")
-    )
+def command(env, function, *arguments):
+    """The command that calls a function of `tests.light_trainer` in that environment."""
+    given = json.dumps(arguments, default=str)
+    code = f"import json, tests.light_trainer as t; t.{function}(*json.loads({given!r}))"
+    return [env / "bin/python", "-c", code]
 
 
 def copy_checkout(folder):
@@ -53,18 +39,20 @@ def copy_checkout(folder):
     return folder
 
 
-def uv(*arguments, cwd=None):
-    subprocess.run([sys.executable, "-m", "uv", "--quiet", *map(str, arguments)], cwd=cwd, check=True)
+class Trainer(User):
+    """A user whose commands run in a trainer's environment. `service` is the `rollout` command of the full one."""
 
+    def __init__(self, name):
+        self.prefix = environment(name)
+        super().__init__()
+        self.config, self.service = self.root / "service.yaml", Path(sys.executable).with_name("rollout")
+        self.env["PATH"] = f"{self.prefix / 'bin'}:{os.defpath}"
 
-def build(folder):
-    """Run the manual's command in a new environment, and return that environment's folder."""
-    env, ray = folder / "env", f"ray=={metadata.version('ray')}"
-    uv("venv", "--python", sys.executable, env)
-    uv("pip", "install", "--python", env, "./light", ray, VERL, cwd=copy_checkout(folder / "checkout"))
-    return env
+    def write_config(self, kind):
+        settings = {"model": tiny.save_model(self.root / kind, kind=kind), "name": "light", "cpu_threads": 1}
+        settings |= {"max_model_len": 512, "lora": {"max_rank": 8}}
+        settings["engine_args"] = {"max_num_seqs": 8, "kv_cache_memory_bytes": 1 << 26}
+        self.config.write_text(yaml.safe_dump(settings))
 
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        build(Path(scratch))
+    def call(self, function, *arguments):
+        return self.run(*command(self.prefix, function, *arguments))[0]

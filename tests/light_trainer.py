@@ -6,6 +6,7 @@ import pickle
 import subprocess
 import sys
 import tempfile
+from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 from unittest import TestCase
@@ -29,6 +30,7 @@ from rollout.alignment import audit
 from rollout.models.pretrained import load_language_model
 from rollout.sources import WeightSource
 from tests import tiny
+from tests.trainers import export_of
 from trainer_bridge import TrainerBridge, packed_batch, token_logprobs
 
 CHAT = [{"role": "user", "content": "Name a colour."}]
@@ -55,8 +57,14 @@ def train(name, address, kind):
             for parameter in model.parameters():
                 parameter.data.view(-1)[::500] += 0.05
             delta = bridge.sync()
-            weights[delta.version] = model
         assert whole.mode == "staged" and 0 < delta.sent_bytes < whole.sent_bytes / 10
+
+        with TrainerBridge(client, export_of(model, seed=1)) as bridge:
+            assert bridge.sync().digest == delta.digest
+            model.model.norm.weight.data[0] += 0.5
+            exported = bridge.sync()
+        weights[exported.version] = model
+        assert exported.digest != delta.digest and exported.sent_bytes < whole.sent_bytes / 10
 
         with client.stream([[5, 6, 7], "a text"], SHORT) as stream:
             fresh = [sample for group in stream for sample in group]
@@ -97,6 +105,7 @@ def lack_vllm(config):
     for command in (["up", config], ["doctor"], ["verify", config], ["report", config], ["demo"]):
         with raises(ServiceError, f"`rollout {command[0]}` {cure}"):
             cli.build()(command, standalone_mode=False)
+    print("transformers", metadata.version("transformers"))
 
 
 def train_in_a_worker(service_command, config, name):
@@ -110,9 +119,9 @@ def train_in_a_worker(service_command, config, name):
     cluster.start_private(num_cpus=4)
     try:
         there = ["--address", cluster.address()]
-        subprocess.run([*service_command, "up", config, *there], check=True)
+        subprocess.run([service_command, "up", config, *there], check=True)
         ray.get(ray.remote(work).remote())
-        subprocess.run([*service_command, "doctor", *there], check=True)
+        subprocess.run([service_command, "doctor", *there], check=True)
         subprocess.run([Path(sys.executable).with_name("rollout"), "down", *there], check=True)
     finally:
         cluster.stop_private()

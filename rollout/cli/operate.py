@@ -126,9 +126,7 @@ def down(name: Name = None, address: Address = None) -> None:
     from rollout.cluster import head
 
     try:
-        controller = locate(
-            name, address, any_version=True
-        )  # an upgrade must be able to stop the old service
+        controller = locate(name, address, any_version=True)  # after an upgrade too
     except ServiceError:
         # The last service on the head may have been a job's, which ended by itself.
         if name or address or not (head.find() and head.end_if_idle()):

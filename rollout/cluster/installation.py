@@ -21,7 +21,8 @@ from rollout.common.version import VERSION
 from rollout.errors import ServiceError
 
 _ROOT = Path(__file__).parents[2]
-_PACKAGES = ("rollout", "scheduler_ext", "trainer_bridge")
+_PACKAGES = ("rollout", "scheduler_ext")
+"""The service never runs `trainer_bridge`, so a trainer is free to change it."""
 
 
 class Installation(msgspec.Struct, frozen=True):

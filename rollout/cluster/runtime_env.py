@@ -39,11 +39,10 @@ def choose_runtime_env(nodes: Mapping[str, NodePython]) -> dict[str, Any]:
     if all(node.prefix == sys.prefix and node.has_vllm for node in nodes.values()):
         return {}
     if all(node.sees_ours for node in nodes.values()):
+        # Kernels are built with our `ninja`. The cluster's PYTHONPATH may lead to the trainer's packages.
         variables = {
-            "PATH": f"{os.path.dirname(sys.executable)}:${{PATH}}",  # kernels are built with its `ninja`
-            "PYTHONPATH": os.environ.get(
-                "PYTHONPATH", ""
-            ),  # the cluster's may lead to the trainer's packages
+            "PATH": f"{os.path.dirname(sys.executable)}:${{PATH}}",
+            "PYTHONPATH": os.environ.get("PYTHONPATH", ""),
         }
         return {"py_executable": shlex.quote(sys.executable), "env_vars": variables}
     for name, node in nodes.items():

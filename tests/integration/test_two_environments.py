@@ -8,22 +8,18 @@ import platform
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import msgspec
 import pytest
 import ray
-import yaml
-from packaging.requirements import Requirement
 
 from rollout import RolloutClient, ServiceError, cluster
 from rollout.cluster import installation
 from rollout.common.version import VERSION
 from rollout.models.headers import read_layout
-from tests import light_install, tiny
+from tests import light_install
 from tests.families import FAMILIES
-from tests.integration.test_operations import User
-from tests.light_install import ROOT
+from tests.light_install import ROOT, Trainer
 
 
 def python(code, cwd=ROOT):
@@ -39,19 +35,36 @@ def refusal(prelude, cwd=ROOT):
     return errors.rpartition("ServiceError: ")[2]
 
 
-def test_a_trainer_needs_only_what_the_light_install_brings(small_team):
-    wanted = [*light_install.requirements("light").values(), Requirement("peft")]
-    hidden = light_install.modules_outside(wanted)
-    assert {"vllm", "uvicorn", "torchvision", "trl"} <= set(hidden)
-    done = python(
-        f"import sys; sys.modules.update(dict.fromkeys({hidden}))\n"
-        "from tests.light_trainer import lack_vllm, train\n"
-        "lack_vllm('configs/cpu.yaml')\n"
-        "import rollout.cluster.head, rollout.cluster.jobs, rollout.prompts.files, trainer_bridge.push\n"
-        f"train('lora', {cluster.address()!r}, 'llama')"
+def test_a_trainer_with_no_vllm_and_an_older_transformers_uses_every_part(small_team):
+    train = light_install.command(
+        light_install.environment("light"), "train", "lora", cluster.address(), "llama"
     )
+    done = subprocess.run(train, cwd=ROOT, capture_output=True, text=True)
     small_team.sync()  # for later tests, which need to know the weights
     assert done.returncode == 0, done.stderr
+
+
+def test_what_needs_vllm_says_where_to_run_it():
+    with contextlib.closing(Trainer("light")) as trainer:
+        assert "transformers 5.10." in trainer.call("lack_vllm", ROOT / "configs/cpu.yaml")
+        assert "needs vLLM" in trainer.run("rollout", "gateway", code=2)[1]
+        trainer.assert_nothing_left()
+
+
+def test_the_folder_and_a_git_url_install_every_file(tmp_path):
+    env, checkout = light_install.environment("light"), light_install.copy_checkout(tmp_path / "checkout")
+    git = ["git", "-c", "user.name=test", "-c", "user.email=test@localhost"]
+    for command in (["init"], ["add", "."], ["commit", "-m", "A copy"]):
+        subprocess.run([*git, *command], cwd=checkout, check=True, capture_output=True)
+
+    def files(root):
+        paths = (path for name in light_install.PACKAGES for path in (root / name).rglob("*"))
+        return {str(path.relative_to(root)): path.read_bytes() for path in paths if path.is_file()}
+
+    for name, source in {"folder": "./light", "git": f"git+{checkout.as_uri()}#subdirectory=light"}.items():
+        install = ["pip", "install", "--python", env, "--no-deps", "--target", tmp_path / name, source]
+        subprocess.run([sys.executable, "-m", "uv", *install], cwd=checkout, check=True)
+        assert files(tmp_path / name) == files(checkout)
 
 
 def test_another_checkout_of_the_same_version_is_refused_by_file(rig, tmp_path):
@@ -98,71 +111,18 @@ def test_a_process_on_another_cluster_is_told_where_to_start_the_service(rig):
     assert f"`rollout up CONFIG --address {own}`" in message
 
 
-@pytest.fixture(scope="module")
-def verl_env(tmp_path_factory):
-    """It is built from uv's cache if there is no network. `make verl-packages` fills that."""
-    return light_install.build(tmp_path_factory.mktemp("verl"))
-
-
-class Trainer(User):
-    """A user with two environments. The trainer's has the tests' own modules, and no other part of the checkout."""
-
-    def __init__(self, env):
-        super().__init__()
-        (self.witness / "tests").symlink_to(ROOT / "tests")
-        self.bin, self.config = env / "bin", self.root / "service.yaml"
-        self.service = [
-            "env",
-            f"PYTHONPATH={self.env['PYTHONPATH']}",
-            Path(sys.executable).with_name("rollout"),
-        ]
-        self.env |= {"PYTHONPATH": str(self.witness), "PATH": f"{self.bin}:{os.defpath}"}
-
-    def write_config(self, kind):
-        settings = {"model": tiny.save_model(self.root / kind, kind=kind), "name": "light", "cpu_threads": 1}
-        settings |= {"max_model_len": 512, "lora": {"max_rank": 8}}
-        settings["engine_args"] = {"max_num_seqs": 8, "kv_cache_memory_bytes": 1 << 26}
-        self.config.write_text(yaml.safe_dump(settings))
-
-    def call(self, function, *arguments):
-        given = json.dumps(arguments, default=str)
-        code = f"import json, tests.light_trainer as t; t.{function}(*json.loads({given!r}))"
-        return self.run(self.bin / "python", "-c", code)[0]
-
-
 @pytest.fixture
-def trainer(verl_env):
-    with contextlib.closing(Trainer(verl_env)) as user:
+def trainer():
+    with contextlib.closing(Trainer("verl")) as user:
         yield user
-
-
-@pytest.mark.slow
-def test_the_light_install_resolves_with_verl_and_a_git_url_gives_the_same(verl_env, tmp_path):
-    light_install.uv("pip", "check", "--python", verl_env)
-    (packages,) = verl_env.glob("lib/*/site-packages")
-    assert list(packages.glob("transformers-5.10.*")) and not list(packages.glob("vllm*"))
-
-    checkout, target = light_install.copy_checkout(tmp_path / "checkout"), tmp_path / "target"
-    git = ["git", "-c", "user.name=test", "-c", "user.email=test@localhost"]
-    for command in (["init"], ["add", "."], ["commit", "-m", "A copy"]):
-        subprocess.run([*git, *command], cwd=checkout, check=True, capture_output=True)
-    url = f"git+{checkout.as_uri()}#subdirectory=light"
-    light_install.uv("pip", "install", "--python", verl_env, "--no-deps", "--target", target, url)
-
-    def files(root):
-        paths = (path for name in light_install.PACKAGES for path in (root / name).rglob("*"))
-        return {str(p.relative_to(root)): p.read_bytes() for p in paths if p.is_file() and p.suffix != ".pyc"}
-
-    assert files(target) == files(packages) == files(checkout)
 
 
 @pytest.mark.slow
 def test_a_mixture_of_experts_is_trained_beside_the_services_own_cluster(trainer):
     trainer.write_config("qwen3_moe")
-    trainer.call("lack_vllm", trainer.config)
-    trainer.run(*trainer.service, "up", trainer.config)
+    trainer.run(trainer.service, "up", trainer.config)
     trainer.call("train", "light", None, "qwen3_moe")
-    assert json.loads(trainer.run("rollout", "status", "--json")[0])["version"] == 3
+    assert json.loads(trainer.run("rollout", "status", "--json")[0])["version"] == 5
     trainer.run("rollout", "down")
     trainer.assert_nothing_left()
 

@@ -3,12 +3,15 @@
 import pickle
 import shlex
 import sys
+import tomllib
 from fractions import Fraction
 from importlib import metadata
+from pathlib import Path
 
 import msgspec
 import pytest
 import ray
+from packaging.requirements import Requirement
 
 from rollout import ServiceConfig, ServiceError
 from rollout.cluster.installation import difference, this_installation
@@ -19,10 +22,18 @@ from rollout.models.image_inputs import _image_processor
 from rollout.models.tokenizer import rebuild_tokenizer, settings_of
 from rollout.protocol.messages import Launch
 from tests import tiny
-from tests.light_install import ROOT, project, requirements
 
+ROOT = Path(__file__).parents[2]
 SERVICE_ONLY = {"vllm", "starlette", "urllib3", "uvicorn", "torchvision"}
 """Each torchvision pins a torch, so asking for it could replace the trainer's."""
+
+
+def project(folder):
+    return tomllib.loads((ROOT / folder / "pyproject.toml").read_text())
+
+
+def requirements(folder):
+    return {each.name: each for each in map(Requirement, project(folder)["project"]["dependencies"])}
 
 
 def test_the_light_install_has_each_requirement_but_the_services_own():
@@ -57,7 +68,7 @@ def test_a_patch_release_and_a_leftover_file_are_no_difference():
     ours = this_installation()
     python, files = f"{ours.python.rpartition('.')[0]}.99", ours.files | {"rollout/removed.py": "0"}
     assert difference(msgspec.structs.replace(ours, python=python, files=files), ours) is None
-    assert ours.folder == str(ROOT) and "trainer_bridge/bridge.py" in ours.files
+    assert ours.folder == str(ROOT) and "rollout/protocol/messages.py" in ours.files
 
 
 OURS = NodePython(sys.prefix, has_vllm=True, sees_ours=True)

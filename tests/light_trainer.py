@@ -6,13 +6,13 @@ import pickle
 import subprocess
 import sys
 import tempfile
-from importlib import metadata
 from importlib.util import find_spec
 from pathlib import Path
 from unittest import TestCase
 
 import ray
 import torch
+import transformers
 from safetensors.torch import load_file
 
 from rollout import (
@@ -30,6 +30,7 @@ from rollout.alignment import audit
 from rollout.models.pretrained import load_language_model
 from rollout.sources import WeightSource
 from tests import tiny
+from tests.families import FAMILIES
 from tests.trainers import export_of
 from trainer_bridge import TrainerBridge, packed_batch, token_logprobs
 
@@ -105,7 +106,7 @@ def lack_vllm(config):
     for command in (["up", config], ["doctor"], ["verify", config], ["report", config], ["demo"]):
         with raises(ServiceError, f"`rollout {command[0]}` {cure}"):
             cli.build()(command, standalone_mode=False)
-    print("transformers", metadata.version("transformers"))
+    print("transformers", transformers.__version__)
 
 
 def train_in_a_worker(service_command, config, name):
@@ -127,13 +128,18 @@ def train_in_a_worker(service_command, config, name):
         cluster.stop_private()
 
 
+def save_configs(root):
+    """This transformers cannot read every config that a later one writes."""
+    for name, family in FAMILIES.items():
+        config = getattr(transformers, family.architecture).config_class(**copy.deepcopy(family.settings))
+        config.save_pretrained(Path(root, name))
+
+
 def convert(folders):
     """Each folder has a checkpoint, and the layout that a service's transformers found in it."""
     for folder in map(Path, folders):
-        layout, stored = (
-            pickle.loads((folder / "layout").read_bytes()),
-            load_file(folder / "model.safetensors"),
-        )
+        layout = pickle.loads((folder / "layout").read_bytes())
+        stored = load_file(folder / "model.safetensors")
         model = load_language_model(folder, towers=True, dtype=torch.bfloat16)
         sent = dict(WeightSource(model, layout).tensors())
         wanted = {spec.name: stored[spec.name] for spec in layout.tensors}

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from rollout.cli.operate import Address, Name, busy, locate
+from rollout.common.dependencies import require_vllm
 from rollout.errors import InputError, ServiceError, one_line
 
 if TYPE_CHECKING:
@@ -69,6 +70,7 @@ def gateway(
     }
     settings = {name: value for name, value in given.items() if value is not None}
     settings |= {"tool_parser": _parser(tool_parser), "reasoning_parser": _parser(reasoning_parser)}
+    require_vllm("`rollout gateway`")
     client = _connect(name, address, wait)
     with busy("Starting the gateway"):
         from rollout.gateway import Gateway

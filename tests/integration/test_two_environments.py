@@ -47,7 +47,7 @@ def test_a_trainer_with_no_vllm_and_an_older_transformers_uses_every_part(small_
 def test_what_needs_vllm_says_where_to_run_it():
     with contextlib.closing(Trainer("light")) as trainer:
         assert "transformers 5.10." in trainer.call("lack_vllm", ROOT / "configs/cpu.yaml")
-        assert "needs vLLM" in trainer.run("rollout", "gateway", code=2)[1]
+        assert "`rollout gateway` needs vLLM" in trainer.run("rollout", "gateway", code=2)[1]
         trainer.assert_nothing_left()
 
 
@@ -138,6 +138,7 @@ def test_the_service_joins_the_trainers_cluster_and_keeps_its_own_environment(tr
 @pytest.mark.slow
 def test_verls_transformers_sends_each_family_as_it_is_stored(trainer):
     folders = [family.save(trainer.root / name, 0) for name, family in FAMILIES.items()]
+    trainer.call("save_configs", trainer.root)
     for folder in folders:
         (folder / "layout").write_bytes(pickle.dumps(read_layout(str(folder), "bfloat16")))
     assert trainer.call("convert", folders).splitlines() == list(FAMILIES)

@@ -12,6 +12,7 @@ from unittest import TestCase
 
 import ray
 import torch
+import transformers
 from safetensors.torch import load_file
 
 from rollout import (
@@ -29,6 +30,8 @@ from rollout.alignment import audit
 from rollout.models.pretrained import load_language_model
 from rollout.sources import WeightSource
 from tests import tiny
+from tests.families import FAMILIES
+from tests.trainers import export_of
 from trainer_bridge import TrainerBridge, packed_batch, token_logprobs
 
 CHAT = [{"role": "user", "content": "Name a colour."}]
@@ -55,8 +58,14 @@ def train(name, address, kind):
             for parameter in model.parameters():
                 parameter.data.view(-1)[::500] += 0.05
             delta = bridge.sync()
-            weights[delta.version] = model
         assert whole.mode == "staged" and 0 < delta.sent_bytes < whole.sent_bytes / 10
+
+        with TrainerBridge(client, export_of(model, seed=1)) as bridge:
+            assert bridge.sync().digest == delta.digest
+            model.model.norm.weight.data[0] += 0.5
+            exported = bridge.sync()
+        weights[exported.version] = model
+        assert exported.digest != delta.digest and exported.sent_bytes < whole.sent_bytes / 10
 
         with client.stream([[5, 6, 7], "a text"], SHORT) as stream:
             fresh = [sample for group in stream for sample in group]
@@ -97,6 +106,7 @@ def lack_vllm(config):
     for command in (["up", config], ["doctor"], ["verify", config], ["report", config], ["demo"]):
         with raises(ServiceError, f"`rollout {command[0]}` {cure}"):
             cli.build()(command, standalone_mode=False)
+    print("transformers", transformers.__version__)
 
 
 def train_in_a_worker(service_command, config, name):
@@ -110,21 +120,26 @@ def train_in_a_worker(service_command, config, name):
     cluster.start_private(num_cpus=4)
     try:
         there = ["--address", cluster.address()]
-        subprocess.run([*service_command, "up", config, *there], check=True)
+        subprocess.run([service_command, "up", config, *there], check=True)
         ray.get(ray.remote(work).remote())
-        subprocess.run([*service_command, "doctor", *there], check=True)
+        subprocess.run([service_command, "doctor", *there], check=True)
         subprocess.run([Path(sys.executable).with_name("rollout"), "down", *there], check=True)
     finally:
         cluster.stop_private()
 
 
+def save_configs(root):
+    """This transformers cannot read every config that a later one writes."""
+    for name, family in FAMILIES.items():
+        config = getattr(transformers, family.architecture).config_class(**copy.deepcopy(family.settings))
+        config.save_pretrained(Path(root, name))
+
+
 def convert(folders):
     """Each folder has a checkpoint, and the layout that a service's transformers found in it."""
     for folder in map(Path, folders):
-        layout, stored = (
-            pickle.loads((folder / "layout").read_bytes()),
-            load_file(folder / "model.safetensors"),
-        )
+        layout = pickle.loads((folder / "layout").read_bytes())
+        stored = load_file(folder / "model.safetensors")
         model = load_language_model(folder, towers=True, dtype=torch.bfloat16)
         sent = dict(WeightSource(model, layout).tensors())
         wanted = {spec.name: stored[spec.name] for spec in layout.tensors}

@@ -21,7 +21,7 @@ demo: setup
 
 # Trainers' environments, with the light install and no vLLM. uv links their large packages from its cache.
 .venv/light/.installed: TRAINER = 'transformers<5.11' peft
-.venv/verl/.installed: TRAINER = verl==0.9.1
+.venv/verl/.installed: TRAINER = 'verl[verl-core]==0.9.1'
 .venv/%/.installed: light/pyproject.toml .venv/.installed
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
 	$(BIN)/uv pip install --quiet --python $(@D) --editable ./light $(TRAINER) \

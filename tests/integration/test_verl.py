@@ -141,7 +141,7 @@ def audited(user, folder, last_version):
 
 
 def test_the_default_mode_trains_on_policy_on_two_ranks(user, tmp_path):
-    ending(user.train(tmp_path, "trainer.n_gpus_per_node=2"), tmp_path)
+    ending(user.train(tmp_path, "trainer.n_gpus_per_node=2 @actor.strategy=fsdp"), tmp_path)
     samples = audited(user, tmp_path, user.status()["version"])
     assert (
         list(Counter(tuple(sample.digests.values()) for sample in samples).values()) == [PROMPTS * N] * STEPS

@@ -5,6 +5,7 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
+from torch.distributed.fsdp import _init_utils
 from verl.plugin.platform.platform_cuda import PlatformCUDA
 from verl.plugin.platform.platform_manager import set_platform
 
@@ -25,6 +26,13 @@ class NoCuda:
         return mock.Mock(return_value=dict(self.ANSWERS).get(name, 0))
 
 
+class DeviceId(str):
+    """verl uses it both as a device and as the index in a device's name."""
+
+    def __format__(self, _):
+        return "0"
+
+
 class CpuPlatform(PlatformCUDA):
     device_name, device_module = "cpu", NoCuda()
 
@@ -35,7 +43,7 @@ class CpuPlatform(PlatformCUDA):
         return "gloo"
 
     def current_device(self):
-        return "cpu"
+        return DeviceId("cpu")
 
     def nvtx_range(self, msg):
         return contextlib.nullcontext()
@@ -60,3 +68,4 @@ def init_gloo(backend=None, stock=dist.init_process_group, **options):
 
 
 dist.init_process_group = init_gloo
+_init_utils._check_module_states_for_sync_module_states = mock.Mock()  # FSDP1 wants them on a GPU

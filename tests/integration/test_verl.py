@@ -172,24 +172,22 @@ def test_requests_from_verls_client(user, tmp_path):
 def test_colocated_engines_sleep_while_verl_trains(user, tmp_path):
     user.up("turns", colocate=True)
     more = "trainer.v1.trainer_mode=colocate_async +@rollout.engine_kwargs.rollout_service.name=turns"
-    process = user.train(tmp_path, more)
-    until(lambda: process.poll() is not None or user.status("turns")["asleep"], 600)
-    assert process.poll() is None, ending(process, tmp_path)
-    ending(process, tmp_path)
+    ending(
+        user.train(tmp_path, f"{more} ++trainer.checkpoint_callback_class=tests.verl_task.ExpectsSleep"),
+        tmp_path,
+    )
+    assert [each.read_text() for each in tmp_path.glob("*/asleep")] == ["True"] * STEPS
     audited(user, tmp_path, user.status("turns")["version"])
     user.run("rollout", "down", "--name", "turns")
 
 
 def test_the_trainer_stops_with_the_cause_when_the_service_does(user, tmp_path):
     """Before its first sync after that, verl would fail one prompt after another for ever."""
-    slow = "@rollout.multi_turn.max_assistant_turns=1000 @rollout.ignore_eos=True"
-    process = user.train(tmp_path, SEPARATE + TOOLS + slow)
-    until(
-        lambda: (
-            process.poll() is not None or any(each["active_requests"] for each in user.status()["engines"])
-        ),
-        600,
-    )
+    (user.work / "hold").touch()
+    (user.work / "called").unlink(missing_ok=True)
+    process = user.train(tmp_path, SEPARATE + TOOLS)
+    until(lambda: process.poll() is not None or (user.work / "called").exists(), 600)
     user.run("rollout", "down", "--name", "rollout")
+    (user.work / "hold").unlink()
     assert "ServiceError: service 'rollout' has stopped" in ending(process, tmp_path, code=1)[-3000:]
     assert metrics(tmp_path) == []

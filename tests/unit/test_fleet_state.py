@@ -89,6 +89,13 @@ def test_a_version_only_goes_up():
         state.commit(Committed(1))
 
 
+def test_a_version_has_the_step_of_the_last_push_of_the_base_up_to_it():
+    state = ready()
+    for version, step in ((1, 0), (3, 20), (4, None)):
+        state.commit(Committed(version, step=step))
+    assert [state.step_of(version) for version in range(6)] == [None, 0, 0, 20, None, None]
+
+
 def test_the_store_keeps_only_the_committed_copy_and_knows_whether_it_is_complete(tmp_path):
     store, committed = WeightStore(tmp_path), Committed()
     for version in range(1, 6):

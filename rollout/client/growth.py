@@ -40,21 +40,21 @@ class Growth:
         """The length of the latest first prompt."""
         self._ended, self._passed = np.zeros(last + 1), [0.0] * (last + 2)
         """`_passed` holds differences: its running sum is the count for each bin."""
-        self._turn_tokens, self._turns = float(EDGES[last]), 0
+        self.turn_tokens, self._turns = float(EDGES[last]), 0
         self._seen = self._ends = 0
         self._rebuild()
 
     def began(self, prompt: int, max_tokens: int) -> None:
         """A run asks for its first turn."""
         self.prompt = prompt
-        if self.has_turns and not self._turns and self._turn_tokens != max_tokens / 4:
-            self._turn_tokens = max_tokens / 4
+        if self.has_turns and not self._turns and self.turn_tokens != max_tokens / 4:
+            self.turn_tokens = max_tokens / 4
             self._rebuild()
 
     def took_turn(self, tokens: int) -> None:
         """A reply and the observation after it came to this many tokens."""
         self._turns += 1
-        self._turn_tokens += (tokens - self._turn_tokens) / self._turns
+        self.turn_tokens += (tokens - self.turn_tokens) / self._turns
         if self._turns.bit_count() == 1:
             self._rebuild()
 
@@ -83,7 +83,7 @@ class Growth:
         self._due = self._seen + min(self._seen // 8 + 1, 4 * _MEMORY)
         ends, starts = _EDGES[: self.last + 1], _STARTS[: self.last + 1]
         # At this rate of ending, what runs hold stays level as they grow.
-        horizon = max(_PRIOR_TURNS * self._turn_tokens * self.has_turns, 16)
+        horizon = max(_PRIOR_TURNS * self.turn_tokens * self.has_turns, 16)
         prior = np.where(ends > horizon, 1 - starts / np.maximum(ends, 1), 0)
         hazard = (self._ended + prior) / (self._ended + np.cumsum(self._passed[:-1]) + 1)
         reaches = np.zeros(len(EDGES) + 1)

@@ -149,6 +149,10 @@ class _Claims:
         else:
             self._peak = None
 
+    def set_bounded(self, claim: Claim, blocks: float) -> None:
+        more, claim.bounded = blocks - claim.bounded, blocks
+        self.fixed, self.unshared = self.fixed + more, self.unshared + more
+
     def grow(self, claim: Claim, tokens: int) -> None:
         self.grown += tokens
         if claim.tokens - claim.prompt > EDGES[claim.bin]:
@@ -213,9 +217,11 @@ class EngineRoom:
             self._by_priority[claim.priority].requests += 1
 
     def end_turn(self, claim: Claim) -> None:
+        claims = self._by_priority[claim.priority]
+        claims.set_bounded(claim, self._bounded(claim))
         size = claim.bounded + claim.tokens * self._cache.per_token
         self._idle[claim], self._idle_blocks = (self._clock, size), self._idle_blocks + size
-        self._by_priority[claim.priority].requests -= 1
+        claims.requests -= 1
 
     def fade(self, seconds: float) -> None:
         """Drop the claims that have idled for too long, so that runs which wait on each other cannot deadlock.
@@ -342,7 +348,10 @@ class EngineRoom:
         return 0 if priority > 0 else min(self.other_requests, self.window * 3 // 4)
 
     def _bounded(self, claim: Claim) -> float:
-        return self._cache.bounded(max(claim.tokens, claim.prompt + claim.growth.median))
+        growth = claim.growth
+        return self._cache.bounded(
+            max(claim.tokens, claim.prompt + growth.median), growth.turn_tokens * growth.has_turns
+        )
 
     def _peak(self, priority: int) -> float:
         own = sum(claims.peak() for level, claims in self._by_priority.items() if level >= priority)

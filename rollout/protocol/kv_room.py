@@ -18,9 +18,12 @@ class KvCache(NamedTuple):
     """The length of each sliding window, and the blocks for a token within it."""
     caches_prefixes: bool = True
 
-    def bounded(self, tokens: float) -> float:
-        """What a context takes beside `per_token`. No other shares it, and it soon stops growing."""
-        return self.per_request + sum(min(tokens, length) * each for length, each in self.windows)
+    def bounded(self, tokens: float, turn: float = 0) -> float:
+        """What a context takes beside `per_token`. No other shares it, and it soon stops growing.
+
+        What a window passes in a `turn` of so many tokens stays in the cache until that turn ends.
+        """
+        return self.per_request + sum(min(tokens, length + turn) * each for length, each in self.windows)
 
 
 class Demand(NamedTuple):

@@ -85,6 +85,17 @@ def test_a_shared_prefix_counts_once_and_a_recurrent_state_for_each_run():
     assert admitted(lambda number: [0] * 2048, caches_prefixes=False) == 4
 
 
+def test_an_agent_claims_its_sliding_window_and_one_turn_as_it_grows():
+    scheduler, names = fleet(windows=((500, 2.0),))
+    claim = scheduler.new_claim(0, 0, 4000, "agent")
+    for tokens in range(10, 1000, 100):
+        scheduler.ask_turn([claim], chunks_of([0] * 10, None), tokens, 8)
+        assert len(placed(scheduler, names)) == 1
+        scheduler.end_turn(claim)
+    [demand] = scheduler.demands(claim.home)
+    assert demand.held == 910 + 2 * (500 + 100)
+
+
 @quick
 @given(st.lists(st.integers(1, 16), min_size=1, max_size=30), st.integers(1, 6), st.sampled_from([4, 400]))
 def test_every_sample_is_placed_and_no_engine_is_left_idle(groups, engines, prompt):

@@ -1,5 +1,6 @@
 """What a trainer with the light install does. Tests run these functions in a process that has no vLLM."""
 
+import contextlib
 import copy
 import importlib
 import pickle
@@ -10,6 +11,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from unittest import TestCase
 
+import psutil
 import ray
 import torch
 import transformers
@@ -27,11 +29,13 @@ from rollout import (
     save_trajectories,
 )
 from rollout.alignment import audit
+from rollout.client.client import service_info
 from rollout.models.pretrained import load_language_model
 from rollout.sources import WeightSource
 from tests import tiny
 from tests.families import FAMILIES
 from tests.trainers import export_of
+from tests.waiting import until
 from trainer_bridge import TrainerBridge, packed_batch, token_logprobs
 
 CHAT = [{"role": "user", "content": "Name a colour."}]
@@ -109,23 +113,65 @@ def lack_vllm(config):
     print("transformers", transformers.__version__)
 
 
-def train_in_a_worker(service_command, config, name):
-    """As verl does: on a cluster of this environment, in a Ray worker. The service joins it from its own."""
-
-    def work():
-        import verl  # noqa: F401
-
-        train(name, None, "llama")
-
+@contextlib.contextmanager
+def joined_by(service_command, config):
+    """A cluster of this environment, which the service joins from its own. It gives the options that name it."""
     cluster.start_private(num_cpus=4)
     try:
         there = ["--address", cluster.address()]
         subprocess.run([service_command, "up", config, *there], check=True)
-        ray.get(ray.remote(work).remote())
-        subprocess.run([service_command, "doctor", *there], check=True)
+        yield there
         subprocess.run([Path(sys.executable).with_name("rollout"), "down", *there], check=True)
     finally:
         cluster.stop_private()
+
+
+class Worker:
+    """A trainer's Ray actor, which syncs from an export as verl's do."""
+
+    def __init__(self, name):
+        self.client, self.model = RolloutClient.connect(name), tiny.make_model(12)
+        self.bridge = TrainerBridge(self.client, export_of(self.model))
+
+    async def step(self):
+        assert find_spec("vllm") is None
+        self.model.model.norm.weight.data[0] += 0.5
+        version = self.bridge.sync().version
+        samples = await self.client.agenerate([CHAT], SHORT)
+        report = audit(samples, {version: self.model})
+        assert report.ok, report.summary()
+        return version
+
+    def lose_the_engines_core(self):
+        """vLLM then raises errors of its own classes, which this process could not unpickle."""
+        version, (engine,) = self.client.version, self.client.status().engines
+        job = self.client.submit([CHAT], Sampling(n=16, max_tokens=400, ignore_eos=True))
+        until(lambda: self.client.status().engines[0].active_requests)
+        assert not job.done()
+        cluster.kill(psutil.Process(engine.pid).children(recursive=True))
+        samples = job.result()
+        assert {(each.error, len(each.token_ids)) for each in samples} == {(None, 400)}
+        assert self.client.status().engines[0].pid != engine.pid
+        report = audit(samples, {version: self.model})
+        assert report.ok, report.summary()
+
+
+def train_in_an_actor(service_command, config, name):
+    with joined_by(service_command, config):
+        worker = ray.remote(Worker).remote(name)
+        print("versions", [ray.get(worker.step.remote()) for _ in range(2)])
+
+
+def recover_beside_verl(service_command, config, name):
+    """The processes that replace the service's first ones need its environment too."""
+    importlib.import_module("verl")
+    with joined_by(service_command, config) as there:
+        worker = ray.remote(Worker).remote(name)
+        ray.get(worker.step.remote())
+        ray.kill(service_info(RolloutClient.connect(name)).controller.actor, no_restart=False)
+        ray.get(worker.lose_the_engines_core.remote())
+        print("version", ray.get(worker.step.remote()))
+        subprocess.run([service_command, "doctor", *there], check=True)
 
 
 def save_configs(root):

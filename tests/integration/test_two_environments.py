@@ -111,6 +111,14 @@ def test_a_process_on_another_cluster_is_told_where_to_start_the_service(rig):
     assert f"`rollout up CONFIG --address {own}`" in message
 
 
+def test_the_service_joins_a_trainers_cluster_and_keeps_its_own_environment():
+    with contextlib.closing(Trainer("light")) as trainer:
+        trainer.write_config("llama")
+        out = trainer.call("train_in_an_actor", trainer.service, trainer.config, "light")
+        assert "versions [1, 2]" in out and "Service 'light' is down" in out
+        assert trainer.noted("outside") == []
+
+
 @pytest.fixture
 def trainer():
     with contextlib.closing(Trainer("verl")) as user:
@@ -128,11 +136,10 @@ def test_a_mixture_of_experts_is_trained_beside_the_services_own_cluster(trainer
 
 
 @pytest.mark.slow
-def test_the_service_joins_the_trainers_cluster_and_keeps_its_own_environment(trainer):
+def test_a_service_on_verls_cluster_recovers_in_its_own_environment(trainer):
     trainer.write_config("llama")
-    out = trainer.call("train_in_a_worker", trainer.service, trainer.config, "light")
-    assert re.search(r"^versions +pass .*vllm 0", out, re.MULTILINE) and "Service 'light' is down" in out
-    assert trainer.noted("outside") == []
+    out = trainer.call("recover_beside_verl", trainer.service, trainer.config, "light")
+    assert "version 2" in out and re.search(r"^versions +pass .*vllm 0", out, re.MULTILINE)
 
 
 @pytest.mark.slow

@@ -40,7 +40,7 @@ def test_the_light_install_has_each_requirement_but_the_services_own():
     full, light = requirements("."), requirements("light")
     assert full.keys() - light.keys() == SERVICE_ONLY
     assert [name for name in light if light[name] != full.get(name)] == ["transformers"]
-    assert "5.10.0" in light["transformers"].specifier  # verl 0.9.1 takes none from 5.11 on
+    assert "5.9.0" in light["transformers"].specifier  # which the extras of verl 0.9.1 pin
 
 
 def test_both_distributions_have_the_same_files_version_and_command():

@@ -80,7 +80,7 @@ def dashboard_address() -> str | None:
 def is_this_cluster(address: str) -> bool:
     """Return whether the GCS at `address` is the connected one, which may have several addresses."""
     from ray._private.worker import global_worker
-    from ray._raylet import GcsClient
+    from ray._raylet import GcsClient  # type: ignore[attr-defined]
 
     return GcsClient(address=address).cluster_id == global_worker.node.cluster_id
 

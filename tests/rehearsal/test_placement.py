@@ -66,6 +66,7 @@ class Fleet:
         config = ServiceConfig.load(CONFIGS / f"{file}.yaml").replace(**changes)
         self.service = RolloutService._start(config, engine_class=Placeholder)
         self.call, self.close = self.service._controller.call, self.service.close
+        self.coordinator = self.service._controller.coordinator
 
     def engines(self):
         return ray.get(self.service._controller.on_engines(Placeholder.where))

@@ -6,5 +6,6 @@ require_vllm("the gateway")
 
 from rollout.gateway.gateway import Gateway  # noqa: E402
 from rollout.gateway.session import Session  # noqa: E402
+from rollout.gateway.trainer.endpoint import TrainerEndpoint  # noqa: E402
 
-__all__ = ["Gateway", "Session"]
+__all__ = ["Gateway", "Session", "TrainerEndpoint"]

@@ -19,7 +19,16 @@ setup: .venv/.installed
 demo: setup
 	$(BIN)/rollout demo
 
-test: setup
+# Trainers' environments, with the light install and no vLLM. uv links their large packages from its cache.
+.venv/light/.installed: TRAINER = 'transformers<5.11' peft
+.venv/verl/.installed: TRAINER = 'verl[verl-core]==0.9.1'
+.venv/%/.installed: light/pyproject.toml .venv/.installed
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --python $(@D) --editable ./light $(TRAINER) \
+		$$($(BIN)/uv pip freeze --quiet --python $(BIN)/python | grep -E '^(ray|torch)==')
+	touch $@
+
+test: setup .venv/light/.installed
 	$(ISOLATE) $(BIN)/python -m pytest $(WORKERS) -m 'not slow' $(ARGS)
 
 # It has a folder of its own, since accelerate and TRL would import it in every test.
@@ -36,7 +45,7 @@ test: setup
 	$(BIN)/uv venv --quiet --python $(BIN)/python $@
 	$(BIN)/uv pip install --quiet --python $@ verifiers==0.4.0 renderers==0.1.12 transformers || (rm -r $@; false)
 
-test-all: setup .venv/deepspeed .venv/skyrl .venv/verifiers
+test-all: setup .venv/deepspeed .venv/light/.installed .venv/verl/.installed .venv/skyrl .venv/verifiers
 	$(ISOLATE) $(BIN)/python -m pytest $(WORKERS) $(ARGS)
 
 test-gpu: setup

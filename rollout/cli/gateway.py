@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from rollout.cli.operate import Address, Name, busy, locate
+from rollout.common.dependencies import require_vllm
 from rollout.errors import InputError, ServiceError, one_line
 
 if TYPE_CHECKING:
@@ -96,6 +97,7 @@ def gateway(
         chat_template_kwargs=chat_template and {"chat_template": _read_template(chat_template)},
     )
     for_both |= {"tool_parser": _parser(tool_parser), "reasoning_parser": _parser(reasoning_parser)}
+    require_vllm("`rollout gateway`")
     client = _connect(name, address, wait)
     with contextlib.ExitStack() as stack:
         with busy("Starting the gateway"):

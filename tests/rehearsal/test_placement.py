@@ -37,7 +37,7 @@ class Placeholder:
         self.launch = launch
 
     async def start(self):
-        model = ModelInfo(1, 2, "float32", (), 1, 1, Tokenizer(BPE()).to_str(), b"", {}, Layout(()), None, "")
+        model = ModelInfo(1, 2, "float32", (), 1, 1, Tokenizer(BPE()).to_str(), {}, {}, Layout(()), None, "")
         return EngineInfo(os.getpid(), None, "127.0.0.1", "host", [], 1234), model
 
     async def where(self):
@@ -66,6 +66,7 @@ class Fleet:
         config = ServiceConfig.load(CONFIGS / f"{file}.yaml").replace(**changes)
         self.service = RolloutService._start(config, engine_class=Placeholder)
         self.call, self.close = self.service._controller.call, self.service.close
+        self.coordinator = self.service._controller.coordinator
 
     def engines(self):
         return ray.get(self.service._controller.on_engines(Placeholder.where))

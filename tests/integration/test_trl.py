@@ -209,7 +209,8 @@ def test_narrowed_sampling_reaches_the_engine_and_leaves_the_importance_ratio_at
 )
 def test_the_gradient_is_over_the_kept_tokens_where_it_is_on_trls_own_vllm(service, tmp_path, settings):
     """The reference truncates with transformers' own processors, and knows nothing of the engine's sets."""
-    trainer = make_trainer(service.client, tmp_path, loss_type="bnpo", **settings)
+    # With fixed weights the samples are fixed. Others may give a group one reward, and so no gradient.
+    trainer = make_trainer(service.client, tmp_path, model=tiny.make_model(7), loss_type="bnpo", **settings)
     args, model = trainer.args, trainer.model
     rows = [{"prompt": prompt} for prompt in ["one", "one", TOO_LONG, "one"]]
     with trainer._own_bridge(), pytest.warns(UserWarning, match="1 failed"):

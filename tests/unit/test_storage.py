@@ -73,11 +73,13 @@ def test_every_field_comes_back_exactly(path):
     assert load_trajectories(path) == []
 
 
-def test_a_file_of_format_2_loads_without_the_later_fields(path):
+def test_files_of_formats_2_and_3_load_without_the_later_fields(path):
     save_trajectories(path, [FULL])
+    restamp(path, "3", drop=["kept_kv"])
+    assert load_trajectories(path) == [dataclasses.replace(FULL, kept_kv=[])]
     restamp(path, "2", drop=["routed_experts", "rerouted", "quantization", "images"])
     (loaded,) = load_trajectories(path)
-    assert loaded == dataclasses.replace(FULL, quantization=None, images=[])
+    assert loaded == dataclasses.replace(FULL, quantization=None, images=[], kept_kv=[])
     assert (loaded.routed_experts, loaded.rerouted) == (None, [])
 
 

@@ -93,6 +93,10 @@ class Apis:
 
     def _read(self, api: Api, call: Call) -> Any:
         body = call.body
+        for hint in fields.drop_hints(api.name, body, self.handlers.abilities):
+            self.handlers.ignored[hint] += 1
+            if self.handlers.ignored[hint] == 1:
+                log.warning("requests have `%s`, which this model has no use for, so it is left out", hint)
         if api.name == "responses":
             _prepare_responses(call)
         elif api.name == "chat" and body.get("continue_final_message"):

@@ -53,6 +53,8 @@ class Trail(NamedTuple):
     place: bytes
     why: str
     """Names the fork, if the request makes one."""
+    passed: list[bytes]
+    """The places from that of the last known reply to the end. It has no other reply that was sampled at them."""
 
 
 class ChatIndex:
@@ -82,17 +84,19 @@ class ChatIndex:
 
     def follow(self, messages: Sequence[Message], setting: bytes) -> Trail:
         known, base, place, at, why = list[Known](), None, b"", 0, None
+        passed = list[bytes]()
         while at < len(messages):
+            passed.append(place)
             if messages[at]["role"] == "assistant":
                 if found := self._find(messages, at, place, setting):
                     known.append(found)
                     usable = found.reply.setting == setting
                     base, why = (found, None) if usable else (base, "tools")
-                    place, at = found.reply.after, found.end
+                    passed, place, at = [place], found.reply.after, found.end
                     continue
                 why = why or self._why_unknown(messages[at], place)
             place, at = _hash(place, _canonical(messages[at])), at + 1
-        return Trail(known, base, place, why or ("branch" if base else "new_chat"))
+        return Trail(known, base, place, why or ("branch" if base else "new_chat"), [*passed, place])
 
     def _find(self, messages: Sequence[Message], start: int, place: bytes, setting: bytes) -> Known | None:
         run = messages[start : start + _MOST_PARTS]

@@ -71,6 +71,12 @@ class Abilities:
     """The service's `thinking_markers` are the model's."""
 
 
+def drop_hints(api: str, body: dict[str, Any], model: Abilities) -> list[str]:
+    """Remove what only a provider's own models know, and return its names. `body` has not been validated."""
+    hints = ["verbosity"] if api == "chat" and body.pop("verbosity", None) else []
+    return hints
+
+
 def check(api: str, body: Mapping[str, Any], model: Abilities) -> None:
     """`body` has passed vLLM's validation, so its values have their types."""
     for name, cause in _unhonoured(api, body, model):

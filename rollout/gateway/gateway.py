@@ -87,7 +87,7 @@ class Gateway:
         with contextlib.ExitStack() as stack:
             listener = stack.enter_context(listen(host, port))
             self.url = url_of(listener)
-            handlers = Handlers(loop, names, options, tool_parser, reasoning_parser, access)
+            self._handlers = handlers = Handlers(loop, names, options, tool_parser, reasoning_parser, access)
             stack.callback(handlers.close)
             self.tool_parser, self.reasoning_parser = handlers.tool_parser, handlers.reasoning_parser
             self._registry = Registry(loop, self.url, self.model, self.api_key, max_sessions, idle_timeout_s)
@@ -125,7 +125,8 @@ class Gateway:
 
     def stats(self) -> dict[str, Any]:
         """How many sessions are `open`, `closed` and (of those) `expired`, with the `turns` and `forks` of all."""
-        return self._registry.counts()
+        counts = {"ignored": dict(self._handlers.ignored), "bad_calls": dict(self._handlers.bad_calls)}
+        return self._registry.counts() | counts
 
     def close(self) -> None:
         """Stop listening, and close every session."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import tempfile
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -142,6 +142,8 @@ class Handlers:
         self.reasoning_parser = choice.reasoning_parser() if reasoning_parser == "auto" else reasoning_parser
         self._renderer = Renderer(config, tokenizer, codec, template, options, access)
         self._loop = loop
+        self.ignored, self.bad_calls = Counter[str](), Counter[str]()
+        """The hints that requests had, by name, and the replies with a tool call that cannot be read, by cause."""
         self.engine = engine = engine_class(loop, self._renderer)
         self.models = OpenAIServingModels(engine, [BaseModelPath(name, names[0]) for name in names])
         defaults = {name: value for name, value in options.items() if name != "chat_template"}
@@ -164,11 +166,13 @@ class Handlers:
         self.abilities = _abilities(template, online.parser and online.parser(tokenizer), markers[1])
         if self.tool_parser:
             online.parser = _leaves_tools_open(online.parser)
+        usage = {"enable_prompt_tokens_details": True}
+        shared |= usage
         self.chat = Chat(engine, self.models, "assistant", online_renderer=online, **shared)
         self.messages = Messages(engine, self.models, "assistant", online_renderer=online, **shared)
         self.responses = Responses(engine, self.models, online, **shared)
         self.completions = OpenAIServingCompletion(
-            engine, self.models, online_renderer=online, request_logger=None
+            engine, self.models, online_renderer=online, request_logger=None, **usage
         )
 
     async def find_adapters(self) -> Collection[str]:

@@ -42,6 +42,9 @@ class PlacedPrompt:
     """The message that the reply goes on with, if any."""
     given: str | list[int] | None = None
     """A completion's prompt."""
+    passed: list[bytes] = field(default_factory=list)
+    known: Node | None = None
+    """Of the replies that were sampled at the `passed` places, the request goes on from this one alone."""
 
     @classmethod
     def fresh(cls, prompt: Encoded, why: str = "new_chat") -> PlacedPrompt:
@@ -98,6 +101,7 @@ class Prompts:
                 if prompt := self._rule.rewritten(placement.ids, chat, options, continues):
                     placement = PlacedPrompt.fresh(prompt, "template")
         placement.place, placement.setting, placement.begun = trail.place, setting, begun
+        placement.passed, placement.known = trail.passed, trail.known[-1].reply.node if trail.known else None
         return placement
 
     def place_completion(self, prompt: str | list[int], special_tokens: bool) -> PlacedPrompt:
@@ -110,6 +114,7 @@ class Prompts:
         else:
             placement = PlacedPrompt.fresh(encode_prompt(self._codec, prompt, special_tokens), "new_prompt")
         placement.place, placement.given = xxhash.xxh3_128_digest(data), prompt
+        placement.passed = [placement.place]
         return placement
 
     def sampled(self, placement: PlacedPrompt, node: Node) -> None:

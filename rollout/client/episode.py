@@ -20,6 +20,7 @@ from rollout.errors import InputError, ServiceError, one_line
 from rollout.prompts.chat import Message, is_chat, is_message, text_of
 from rollout.prompts.history import History, HistoryRule
 from rollout.prompts.images import Encoded
+from rollout.prompts.markers import markers_of
 from rollout.prompts.rows import Options, split
 from rollout.prompts.turns import continuation
 from rollout.protocol.columns import TokenColumns
@@ -180,11 +181,15 @@ class Episode(AgentRun):
             raise InputError("messages must follow a generated turn, or other messages")
         # Messages observed in a row are one reply, with one opening of the next turn.
         messages, chat, prompt = [*self._observed.messages, *messages], None, None
-        tokens, added = continuation(self._codec, self._history, self._node.reply, messages, self._template)
+        codec, node, options = self._codec, self._node, self._template
+        tokens, added = continuation(
+            codec, self._history, node.reply, messages, options, before=node.before()
+        )
         if self._chat is not None and self._rule.watches:
-            reply = self._reply + self._rule.decode(self._node.reply)
+            closing = markers_of(codec, options).closing(node.reply, node.before())
+            reply = self._reply + self._rule.decode(node.reply) + closing
             chat = [*self._chat, {"role": "assistant", "content": reply}, *messages]
-            prompt = self._rule.rewritten(self._node.ids() + tokens.ids, chat, self._template)
+            prompt = self._rule.rewritten(node.ids() + tokens.ids, chat, options)
         self._accept(_Observed(messages, tokens, [], [*self._history, *added], chat, prompt))
 
     def _observe_ids(self, ids: list[int]) -> None:

@@ -10,7 +10,7 @@ import copy
 import dataclasses
 from array import array
 from collections import Counter
-from collections.abc import Container, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 
 from rollout.prompts.images import Encoded
@@ -71,6 +71,15 @@ class Node:
             ids += node.observed
             ids += node.reply
         return ids
+
+    def before(self) -> Iterator[int]:
+        """The ids before its reply, backwards."""
+        node = self
+        yield from reversed(node.observed)
+        while node.parent is not None:
+            node = node.parent
+            yield from reversed(node.reply)
+            yield from reversed(node.observed)
 
     def context(self) -> Encoded:
         return Encoded(self.ids(), self.images)

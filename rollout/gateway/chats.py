@@ -1,7 +1,8 @@
 """Finds, in the messages that an agent sends, the replies that were sampled for it. Pure.
 
 A place in a conversation is a hash of the messages before it. A reply counts as sent back if it has the same content
-and calls, however their JSON is spaced, and with or without its reasoning.
+and calls, however their JSON is spaced, and with or without its reasoning. Agents also tidy a call's arguments, so
+calls count as the same if they have the ids and names that were issued.
 """
 
 from __future__ import annotations
@@ -27,6 +28,7 @@ class SampledReply:
 
     node: Node
     message: Message
+    raw_text: str
     setting: bytes
     """A hash of what the template puts before any message, such as the tools."""
     place: bytes
@@ -76,10 +78,13 @@ class ChatIndex:
             message.get("tool_calls"),
             node.turn and node.turn.stop_string,
         )
-        reply = SampledReply(node, message, setting, place, _hash(place, key := _key(content, calls)))
-        self._keys.add(key)
-        others = _key(raw_text, None), _key(content + (stop or ""), calls), _key("", calls) if calls else key
-        for each in {key, *others}:
+        reply = SampledReply(
+            node, message, raw_text, setting, place, _hash(place, key := _key(content, calls))
+        )
+        texts = {content, content + (stop or ""), "" if calls else content}
+        by_ids = {_id_key(text, calls) for text in texts} if calls and all(_call_ids(message)) else set()
+        self._keys |= {key, *by_ids}
+        for each in {_key(raw_text, None), *(_key(text, calls) for text in texts), *by_ids}:
             self._by_key[_hash(place, each)].append(reply)
 
     def follow(self, messages: Sequence[Message], setting: bytes) -> Trail:
@@ -102,29 +107,31 @@ class ChatIndex:
         run = messages[start : start + _MOST_PARTS]
         count = next((i for i, message in enumerate(run) if message["role"] != "assistant"), len(run))
         for size in range(count, 0, -1):
-            message = merged(run[:size])
-            replies = self._by_key.get(_hash(place, _key(text_of(message), message.get("tool_calls"))), [])
-            if reasoning := _reasoning(message):
-                replies = [reply for reply in replies if _reasoning(reply.message) == reasoning]
-            if replies:
-                ids = _call_ids(message)
-                best = max(
-                    reversed(replies),
-                    key=lambda reply: (
-                        reply.setting == setting,
-                        _call_ids(reply.message) == ids,
-                        reply.node.is_leaf,
-                    ),
-                )
+            if replies := self._matches(merged(run[:size]), place):
+                best = max(reversed(replies), key=lambda each: (each.setting == setting, each.node.is_leaf))
                 return Known(start, start + size, best)
         return None
+
+    def _matches(self, message: Message, place: bytes) -> list[SampledReply]:
+        """The replies at this place that it may be. Those with its call ids go before those with its arguments."""
+        content, calls, reasoning = text_of(message), message.get("tool_calls"), _reasoning(message)
+
+        def under(key: bytes) -> list[SampledReply]:
+            replies = self._by_key.get(_hash(place, key), [])
+            return [each for each in replies if not reasoning or _reasoning(each.message) == reasoning]
+
+        equal, same_ids = under(_key(content, calls)), under(_id_key(content, calls)) if calls else []
+        if both := [reply for reply in equal if reply in same_ids]:
+            return both
+        # Some parsers number their calls. Then ids cannot tell which of several replies was tidied.
+        return same_ids if len({reply.after for reply in same_ids}) == 1 else equal
 
     def _why_unknown(self, message: Message, place: bytes) -> str | None:
         """None for a message that has nothing to do with what was sampled, such as an example in a prompt."""
         content, calls = text_of(message).strip(), message.get("tool_calls")
         if texts := self._texts.get(place):
             return "cut_off" if not calls and any(content in text for text in texts) else "edited"
-        return "rewritten" if _key(content, calls) in self._keys else None
+        return "rewritten" if self._keys & {_key(content, calls), _id_key(content, calls)} else None
 
 
 def merged(parts: Sequence[Message]) -> Message:
@@ -153,6 +160,11 @@ def _key(content: str, calls: Any) -> bytes:
     if made:
         made = json.loads(json.dumps(made), parse_float=lambda text: _number(float(text)))
     return _hash(b"", _canonical([content.strip(), made]))
+
+
+def _id_key(content: str, calls: Any) -> bytes:
+    issued = [(call.get("id"), call["function"]["name"]) for call in calls or ()]
+    return _hash(b"ids", _canonical([content.split(), issued]))
 
 
 def _number(value: float) -> float:

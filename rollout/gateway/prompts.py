@@ -20,6 +20,7 @@ from rollout.prompts.chat import Message, text_of
 from rollout.prompts.codec import Codec
 from rollout.prompts.history import History, HistoryRule
 from rollout.prompts.images import Encoded
+from rollout.prompts.markers import Markers, markers_of
 from rollout.prompts.turns import blanked, continuation, opening
 
 _CONTEXT_TOKENS = 4
@@ -97,7 +98,7 @@ class Prompts:
         else:
             placement = extended
             if self._rule.watches:
-                chat = _as_sampled(messages, trail.known)
+                chat = _as_sampled(messages, trail.known, markers_of(self._codec, options))
                 if prompt := self._rule.rewritten(placement.ids, chat, options, continues):
                     placement = PlacedPrompt.fresh(prompt, "template")
         placement.place, placement.setting, placement.begun = trail.place, setting, begun
@@ -150,7 +151,9 @@ class Prompts:
         ]
         for past in (history, single):
             with contextlib.suppress(InputError):
-                observed, _ = continuation(self._codec, past, node.reply, rest, options, continues)
+                observed, _ = continuation(
+                    self._codec, past, node.reply, rest, options, continues, node.before()
+                )
                 return PlacedPrompt.below(node, observed, why)
         return None
 
@@ -190,7 +193,7 @@ def _bytes(prompt: str | list[int]) -> bytes:
     return prompt.encode() if isinstance(prompt, str) else array("i", prompt).tobytes()
 
 
-def _as_sampled(messages: list[Message], known: list[Known]) -> list[Message]:
+def _as_sampled(messages: list[Message], known: list[Known], markers: Markers) -> list[Message]:
     """The chat with the reasoning and content that the agent left out of its replies, so the template decides."""
     chat, at = list[Message](), 0
     for start, end, reply in known:
@@ -201,6 +204,10 @@ def _as_sampled(messages: list[Message], known: list[Known]) -> list[Message]:
         stop = reply.node.turn and reply.node.turn.stop_string
         if stop and text_of(sent).rstrip().endswith(stop.strip() or stop):
             own["content"] = text_of(own) + stop
+        if closing := markers.closing(reply.node.reply, reply.node.before()):
+            # A template closes the reasoning and the calls that a parser took out of the content.
+            is_raw = text_of(own).strip() == reply.raw_text.strip()
+            own["content"] = text_of(own) + (closing if is_raw else markers.closing_of(text_of(own)))
         chat += [*messages[at:start], own]
         at = end
     return chat + messages[at:]

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from tokenizers import Tokenizer
+from tokenizers import AddedToken, Tokenizer
 
 from rollout.common.plain import KEYS, plain, unwrap
 from rollout.errors import InputError, one_line
@@ -87,6 +87,10 @@ class Codec:
     @functools.cached_property
     def template(self) -> ChatTemplate:
         return ChatTemplate(self.tokenizer, self.model.vision.chat_template if self.model.vision else None)
+
+    @functools.cached_property
+    def added_tokens(self) -> dict[int, AddedToken]:
+        return self.backend.get_added_tokens_decoder()
 
     @functools.cached_property
     def _opening(self) -> list[int]:

@@ -8,14 +8,15 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Iterator, Mapping, Sequence
-from itertools import takewhile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import dropwhile, takewhile
 from typing import Any
 
 from rollout.errors import InputError
 from rollout.prompts.chat import Message, images_of, name_of, text_of
 from rollout.prompts.codec import Codec
 from rollout.prompts.images import Encoded
+from rollout.prompts.markers import markers_of
 
 _END = "zqreplyqz"
 _NAME = "zqnameqz"
@@ -30,18 +31,21 @@ def continuation(
     messages: list[Message],
     options: Mapping[str, Any],
     continues: bool = False,
+    before: Iterable[int] = (),
 ) -> tuple[Encoded, list[Message]]:
     """The ids that follow `reply`, to give `messages` and ask for another. Also what to add to the history.
 
-    With `continues`, the last of the messages is the beginning of that next reply.
+    With `continues`, the last of the messages is the beginning of that next reply. The ids first close any thinking or
+    call that `reply` was cut off in. `before` are the ids before it, backwards.
     """
     options, errors = opening(options, continues), []
     said = codec.backend.decode(list(reply), skip_special_tokens=False)
+    closing = codec.encode_text(markers_of(codec, options).closing(reply, before), special_tokens=False)
     for added in _stand_ins(messages, _called(said, options.get("tools") or ())):
         try:
             after = _after_reply(codec, [*history, *added], options)
             ids = codec.encode_text(after, special_tokens=False)
-            ids = ids[_already_sampled(codec, history, added, ids, list(reply), options) :]
+            ids = ids[_already_sampled(codec, history, added, ids, [*reply, *closing], options) :]
         except InputError as error:
             errors.append(error)
             continue
@@ -55,6 +59,8 @@ def continuation(
                 raise InputError(
                     f"this chat template shows which call a result answers: give the message its {field!r}"
                 )
+        if closing:  # some templates end a call with fewer markers than they open it with
+            ids = closing + list(dropwhile((codec.added_tokens.keys() & closing).__contains__, ids))
         return codec.images.place_chat(ids, messages), [blanked(added[0]), *added[1:]]
     raise errors[0]
 
@@ -123,7 +129,7 @@ def _already_sampled(
     options: Mapping[str, Any],
 ) -> int:
     """How many of `ids` the real reply stands in for: the rest of a placeholder's call, and the end of its turn."""
-    tokens, eos, last = codec.backend.get_added_tokens_decoder(), codec.model.eos_token_ids, reply[-1]
+    tokens, eos, last = codec.added_tokens, codec.model.eos_token_ids, reply[-1]
     alone = _after_reply(codec, [*history, added[0]], opening(options) | {"add_generation_prompt": False})
     own = codec.encode_text(alone, special_tokens=False)
     shared = len(list(takewhile(bool, map(operator.eq, own, ids))))

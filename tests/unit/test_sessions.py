@@ -65,9 +65,11 @@ def call(name="weather", number=0, **arguments):
 CALLED = '{"name":"weather","arguments":{"city":"Oslo","days":2.0}}'
 SAMPLED = f"<think>\nHmm.\n</think>\n\nSo.\n<tool_call>\n{CALLED}\n</tool_call>"
 SAID = assistant("\n\nSo.\n", "\nHmm.\n", tool_calls=[call(city="Oslo", days=2.0)])
+TIDIED = call(city="OSLO", days=2, units="metric")
 
 
-@pytest.mark.parametrize("history", ["sampled", "template"])
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("history", ["sampled", "template", None])
 @pytest.mark.parametrize(
     "back",
     [
@@ -76,8 +78,10 @@ SAID = assistant("\n\nSo.\n", "\nHmm.\n", tool_calls=[call(city="Oslo", days=2.0
         [assistant("", tool_calls=SAID["tool_calls"])],
         [assistant("", "Hmm."), assistant("So."), assistant("", tool_calls=SAID["tool_calls"])],
         [assistant(SAMPLED)],
+        [assistant("So.", tool_calls=[TIDIED])],
+        [assistant("", "Hmm."), assistant("", tool_calls=[TIDIED])],
     ],
-    ids=["whole", "no reasoning", "calls alone", "in parts", "raw"],
+    ids=["whole", "no reasoning", "calls alone", "in parts", "raw", "tidied", "tidied in parts"],
 )
 def test_a_reply_that_comes_back_in_another_form_keeps_its_ids(back, history):
     script = Script(history=history)
@@ -92,7 +96,10 @@ def test_a_reply_that_comes_back_in_another_form_keeps_its_ids(back, history):
 @pytest.mark.parametrize(
     ("back", "options", "why"),
     [
-        (assistant("So.", tool_calls=[call(city="Rome", days=2)]), {"tools": TOOLS}, "edited"),
+        (assistant("So.", tool_calls=[call(number=7, city="Rome", days=2)]), {"tools": TOOLS}, "edited"),
+        (assistant("So.", tool_calls=[call("clock", city="Oslo", days=2)]), {"tools": TOOLS}, "edited"),
+        (assistant("So.", tool_calls=[TIDIED, call(number=1)]), {"tools": TOOLS}, "edited"),
+        (assistant("Not so.", tool_calls=[TIDIED]), {"tools": TOOLS}, "edited"),
         (assistant("So.", "Other.", tool_calls=SAID["tool_calls"]), {"tools": TOOLS}, "edited"),
         (SAID, {"tools": TOOLS[:1]}, "tools"),
     ],
@@ -118,6 +125,35 @@ def test_equal_replies_are_told_apart_by_their_call_ids_or_reasoning():
     assert [script.ask([*USER, back, *USER], tools=TOOLS).parent for back in (by_id, by_thought)] == nodes[
         1::-1
     ]
+
+
+def test_ids_tell_which_reply_was_tidied_unless_several_have_them():
+    for numbers, parent in (((0, 1), 0), ((0, 0), None)):
+        script, nodes = Script(), []
+        for number, city in zip(numbers, ("Oslo ", "Rome"), strict=True):
+            script.ask(USER, f"{city}<|im_end|>", assistant("", tool_calls=[call(number=number, city=city)]))
+            nodes.append(script.last)
+        placement = script.ask([*USER, assistant("", tool_calls=[call(city="Oslo")]), *results(1)])
+        assert placement.known is (None if parent is None else nodes[parent])
+        assert placement.why == ("edited" if parent is None else "branch")
+
+
+def test_a_reply_that_was_tidied_into_anothers_arguments_is_known_by_its_ids():
+    script, nodes = Script(), []
+    for number, city in enumerate(("Oslo ", "Oslo")):
+        script.ask(USER, f"{city}<|im_end|>", assistant("", tool_calls=[call(number=number, city=city)]))
+        nodes.append(script.last)
+    assert script.ask([*USER, assistant("", tool_calls=[call(city="Oslo")]), *results(1)]).parent is nodes[0]
+
+
+def test_ids_do_not_hide_a_dropped_call_or_a_changed_history():
+    other = [{"role": "user", "content": "Another question"}]
+    for before, back, why in ((USER, [TIDIED], "edited"), (other, [TIDIED, call(number=1)], "rewritten")):
+        script = Script()
+        script.ask(USER, "...<|im_end|>", assistant("", tool_calls=[call(city="Oslo"), call(number=1)]))
+        placement = script.ask(chat := [*before, assistant("", tool_calls=back), *results(1)])
+        assert text_of(script.codec, placement.ids) == script.codec.template.render(chat, {})
+        assert script.tree.forks == {why: 1}
 
 
 def test_without_a_choice_a_rewriting_template_warns_once_and_another_never():
@@ -152,6 +188,37 @@ def test_a_stop_string_that_the_agent_puts_back_is_no_rewrite():
     turn.stop_string = "</search>"
     script.prompts.said(placement, node := placement.parent.child([], turn, None), [assistant("<search>q")])
     assert script.prompts.place_chat([*USER, assistant("<search>q</search>"), *USER], {}).parent is node
+
+
+@pytest.mark.parametrize("history", ["sampled", "template"])
+@pytest.mark.parametrize(
+    ("name", "text", "said"),
+    [
+        ("qwen3", "<think>\nSo", assistant("", "So")),
+        ("qwen3", "<think>\nSo", assistant("<think>\nSo")),
+        ("qwen3_5_think", "So", assistant("", "So")),
+        ("qwen3_5_think", "So", assistant("So")),
+        ("qwen2_5", '<tool_call>\n{"name', assistant('<tool_call>\n{"name')),
+    ],
+)
+def test_no_later_prompt_has_a_turn_left_open(name, text, said, history):
+    script, chat = Script(name, history), list(USER)
+    for _ in range(3):
+        prompt = text_of(script.codec, script.ask(chat, text, said, "length").ids)
+        past = prompt.rpartition("<|im_start|>")[0]
+        assert all(past.count(f"<{tag}>") == past.count(f"</{tag}>") for tag in ("think", "tool_call"))
+        chat += [said, *USER]
+    assert not script.tree.forks or (history, "think" in name or name == "qwen3") == ("template", True)
+
+
+def test_a_reply_that_is_continued_is_closed_only_once_it_is_answered():
+    script = Script()
+    first = script.ask(USER, "<think>\nSo", reason="length")
+    chat, options = [*USER, assistant("<think>\nSo")], {"continue_final_message": True}
+    second = script.ask(chat, " far", reason="length", **options)
+    assert text_of(script.codec, second.ids[len(first.ids) :]) == "<think>\nSo"
+    third = script.ask([*USER, assistant("<think>\nSo far"), *USER])
+    assert text_of(script.codec, third.ids[len(second.ids) :]).startswith(" far</think><|im_end|>")
 
 
 @pytest.mark.parametrize("count", [1, 2])

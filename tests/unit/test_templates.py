@@ -88,6 +88,7 @@ def codec_of(name):
         vocab_size=backend.get_vocab_size(),
         max_model_len=1 << 16,
         eos_token_ids=(257,),
+        thinking_ids=(),
     )
     return Codec(model, 1000)
 
@@ -177,6 +178,56 @@ def test_each_end_of_a_turn_is_followed_by_the_next_turn(name, reply, following)
     said = ids_of(codec, reply)
     codec.model.eos_token_ids = (257, *(token for token in said[-1:] if token >= 256))
     assert text_of(codec, continuation(codec, USER, said, AGAIN, {})[0].ids).startswith(following)
+
+
+@pytest.mark.parametrize(
+    ("name", "begun", "reply", "closing"),
+    [
+        ("qwen3", "", "<think>\nSo", "</think>"),
+        ("qwen3", "<think>\nSo", " far", "</think>"),
+        ("qwen3", "", "<think>\nSo</think>It is", ""),
+        ("qwen3", "", "<think>\nSo<|im_end|>", ""),
+        ("qwen3", "", '<tool_call>\n{"text": "<think>', "</tool_call>"),
+        ("qwen3", "", "<tool_call>{}</tool_call><tool_call>{}</tool", "_call>"),
+        ("qwen3", "", "It reads [THINK] and <function=", ""),
+        ("qwen3_5_think", "", "So", "</think>"),
+        ("qwen3_5_nothink", "", "So", ""),
+        (
+            "qwen3_coder",
+            "",
+            "<tool_call>\n<function=f>\n<parameter=a>\n1",
+            "</parameter></function></tool_call>",
+        ),
+        ("deepseek_r1_distill", "", "So", "</think>"),
+        ("glm4_7", "", "</think><tool_call>f<arg_key>a</arg_key><arg_value>1", "</arg_value></tool_call>"),
+        ("gemma4", "", "<|channel>thought\nSo", "<channel|>"),
+        ("gemma4", "", '<|tool_call>call:f{a:<|"|>x', '<|"|><tool_call|>'),
+        ("mistral_medium_3_5", "", "[THINK]So", "[/THINK]"),
+        ("lfm2_2_5", "", "<|tool_call_start|>[f(", "<|tool_call_end|>"),
+    ],
+)
+def test_a_turn_that_was_cut_off_is_closed(name, begun, reply, closing):
+    codec, question = codec_of(name), [{"role": "user", "content": "Is <think> or <tool_call> a tag?"}]
+    codec.model.eos_token_ids = (257,)
+    before = ids_of(codec, codec.template.render(question, {}) + begun)
+    ours = continuation(codec, question, ids_of(codec, reply), AGAIN, {}, before=reversed(before))[0]
+    ended = "Hi<|im_end|>" if reply.endswith("<|im_end|>") else "Hi"
+    usual = continuation(codec, question, ids_of(codec, ended), AGAIN, {})[0]
+    assert text_of(codec, ours.ids) == closing + text_of(codec, usual.ids)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_call_that_was_cut_off_gets_the_markers_that_its_template_ends_it_with(name):
+    codec, (reply, observed) = codec_of(name), SCENES["a tool"]
+    whole, _ = play(name, "a tool")
+    if whole is None:
+        return
+    options = {"tools": TOOLS} if "tools" in codec.template.source({}) else {}
+    text = codec.template.render(as_messages([*USER, {"role": "assistant", **reply}, *observed]), options)
+    said = text.rpartition("Question")[2].rpartition("LAST")[0] + "LAST"
+    ours = text_of(codec, continuation(codec, USER, ids_of(codec, said), observed, options)[0].ids)
+    tags = re.compile(r"<[^<>]+>").findall
+    assert [tag for tag in tags(ours) if tag in whole] == tags(whole)  # some templates leave one out
 
 
 @pytest.mark.parametrize("way", ["keyword", "name", "tools", "processor"])

@@ -1,11 +1,16 @@
-"""Which fields of each API the gateway honours. Any other is refused by name, since vLLM would ignore it. Pure."""
+"""Which fields of each API the gateway honours, and which are hints for a provider's own models and are left out.
+
+Any other is refused by name, since vLLM would ignore it. Pure.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from rollout.errors import InputError
 from rollout.gateway.errors import HttpError
 
 _MOST_CHOICES = 128
@@ -34,12 +39,26 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "output_mode": ("tokens",),
     "service_tier": ("auto", "default", "standard_only"),
     "truncation": ("disabled",),
-    "verbosity": ("medium",),
 }
 """Values that ask for nothing, beside null, false and an empty one."""
 _CONSTRAINTS = ("json", "json_object", "regex", "choice", "grammar", "structural_tag")
 _INCLUDES = ("message.output_text.logprobs", "reasoning.encrypted_content")
 """Reasoning comes back as plain text, which can be passed on just as well."""
+
+_HINTS = {
+    "chat": ("verbosity", "service_tier", "prediction"),
+    "responses": (
+        *("text.verbosity", "service_tier", "max_tool_calls", "stream_options"),
+        *("reasoning.context", "reasoning.mode", "reasoning.summary", "reasoning.generate_summary"),
+    ),
+    "messages": ("service_tier", "speed", "inference_geo", "output_config.task_budget"),
+}
+"""`max_tool_calls` counts only calls of hosted tools."""
+_EFFORTS = {"chat": "reasoning_effort", "responses": "reasoning.effort", "messages": "output_config.effort"}
+_THINKING_EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
+_HOSTED = ("web_search", "web_fetch", "file_search", "code_interpreter", "code_execution", "image_generation")
+"""How the types of the tools that a provider runs begin. An agent's own tools are not among them, even if a provider
+defines them (a shell) or calls them (an MCP server)."""
 
 HONOURED = {
     api: frozenset(names.split())
@@ -69,20 +88,112 @@ class Abilities:
     """It has a grammar for calls, which strict tools need, and tools beside a schema for the answer."""
     limits_thinking: bool
     """The service's `thinking_markers` are the model's."""
+    unknown_efforts: frozenset[str] = frozenset()
+    """Those that its template has no meaning for, although it may read others."""
+
+    def reads_effort(self, effort: str) -> bool:
+        """vLLM gives a template the effort, and `enable_thinking` unless that is "none"."""
+        reads = "reasoning_effort" in self.template or "enable_thinking" in self.template
+        return reads and effort not in self.unknown_efforts
+
+
+def unknown_efforts(render: Callable[[dict[str, Any]], str]) -> frozenset[str]:
+    """The efforts that a template refuses, and "none" if it takes that for some effort of thinking.
+
+    `render` gives a prompt for the template's keywords.
+    """
+    prompts = {}
+    for effort in ("none", *_THINKING_EFFORTS):
+        with contextlib.suppress(InputError):
+            prompts[effort] = render({"reasoning_effort": effort, "enable_thinking": effort != "none"})
+    if prompts.get("none") in map(prompts.get, _THINKING_EFFORTS):
+        prompts.pop("none", None)
+    return frozenset({"none", *_THINKING_EFFORTS} - prompts.keys())
 
 
 def drop_hints(api: str, body: dict[str, Any], model: Abilities) -> list[str]:
-    """Remove what only a provider's own models know, and return its names. `body` has not been validated."""
-    hints = ["verbosity"] if api == "chat" and body.pop("verbosity", None) else []
-    return hints
+    """Remove what only a provider's own models know, and return its names. `body` has not been validated.
+
+    It changes no value in place, so a shallow copy keeps the original. It refuses a forced call of a hosted tool.
+    """
+    if api not in _HINTS:
+        return []
+    paths = list(_HINTS[api])
+    effort = _get(body, _EFFORTS[api])
+    is_unread = isinstance(effort, str) and not model.reads_effort(effort)
+    if is_unread and not (effort == "none" and model.parses_reasoning):
+        paths.append(_EFFORTS[api])
+    never_thinks = not model.parses_reasoning and "think" not in model.template.lower()
+    if api == "messages" and never_thinks and _get(body, "thinking.type") in ("enabled", "adaptive"):
+        paths.append("thinking")
+    hints = [path for path in paths if _asks(path, _get(body, path))]
+    for path in hints:
+        section, _, name = path.rpartition(".")
+        if section:
+            body[section] = {key: value for key, value in body[section].items() if key != name}
+        else:
+            del body[name]
+    return hints + _drop_hosted_tools(body)
 
 
 def check(api: str, body: Mapping[str, Any], model: Abilities) -> None:
-    """`body` has passed vLLM's validation, so its values have their types."""
+    """`body` has passed vLLM's validation, so its values have their types. It may still have hints."""
+    drop_hints(api, body := dict(body), model)
     for name, cause in _unhonoured(api, body, model):
-        raise HttpError(
-            400, f"`{name}` is not supported" + (f": {cause}" if cause else ""), name, "unsupported_parameter"
-        )
+        raise _refusal(name, cause)
+
+
+def _refusal(name: str, cause: str) -> HttpError:
+    message = f"`{name}` is not supported" + (f": {cause}" if cause else "")
+    return HttpError(400, message, name, "unsupported_parameter")
+
+
+def _get(value: Any, path: str) -> Any:
+    for name in path.split("."):
+        value = value.get(name) if isinstance(value, Mapping) else None
+    return value
+
+
+def _hosted_kind(name: Any) -> str | None:
+    """For a tool's type, which may end in a date, or for an entry of `include`."""
+    return next((kind for kind in _HOSTED if isinstance(name, str) and name.startswith(kind)), None)
+
+
+def _drop_hosted_tools(body: dict[str, Any]) -> list[str]:
+    hosted, kept = list[Any](), list[Any]()
+
+    def without_hosted(holder: dict[str, Any]) -> dict[str, Any]:
+        if not isinstance(tools := holder.get("tools"), list):
+            return holder
+        own = list[Any]()
+        for tool in tools:
+            (hosted if _hosted_kind(_get(tool, "type")) else own).append(tool)
+        kept.extend(own)
+        return holder | {"tools": own}
+
+    lean = without_hosted(dict(body))
+    if isinstance(items := body.get("input"), list):
+        lean["input"] = [
+            without_hosted(item)
+            if isinstance(item, dict) and item.get("type") == "additional_tools"
+            else item
+            for item in items
+        ]
+    hints = [f"tools.{_hosted_kind(tool['type'])}" for tool in hosted]
+    if hosted:
+        choice = body.get("tool_choice")
+        kind, name = _get(choice, "type") or choice, _get(choice, "name")
+        names_one = _hosted_kind(kind) or (name and any(tool.get("name") == name for tool in hosted))
+        if names_one or (not kept and kind not in (None, "none", "auto")):
+            raise _refusal("tool_choice", "it forces a call of a hosted tool, and the gateway runs none")
+        body.update(lean)
+        if not kept:
+            body.pop("tools", None)
+            body.pop("tool_choice", None)
+    if isinstance(entries := body.get("include"), list):
+        hints += [f"include.{kind}" for kind in map(_hosted_kind, entries) if kind]
+        body["include"] = [entry for entry in entries if not _hosted_kind(entry)]
+    return list(dict.fromkeys(hints))
 
 
 def _asks(name: str, value: Any) -> bool:
@@ -104,9 +215,7 @@ def _unhonoured(api: str, body: Mapping[str, Any], model: Abilities) -> Iterator
     yield from _others(body.get("structured_outputs"), _CONSTRAINTS, "structured_outputs.")
     yield from _others(body.get("text"), ("format",), "text.")
     yield from _others(body.get("output_config"), ("format", "effort"), "output_config.")
-    if (reasoning := body.get("reasoning")) and reasoning.get("summary") not in (None, "auto"):
-        yield "reasoning.summary", "reasoning comes back whole"
-    yield from _others(reasoning, ("effort", "summary"), "reasoning.")
+    yield from _others(body.get("reasoning"), ("effort",), "reasoning.")
     if any(each not in _INCLUDES for each in body.get("include") or ()):
         yield "include", f"it can have only {' and '.join(_INCLUDES)}"
     if body.get("add_generation_prompt") is False and not body.get("continue_final_message"):
@@ -156,17 +265,9 @@ def _template(body: Mapping[str, Any], model: Abilities) -> Iterator[tuple[str, 
             yield f"chat_template_kwargs.{name:.80}", unread
     if body.get("documents") and "documents" not in model.template:
         yield "documents", unread
-    efforts = {
-        "reasoning_effort": body.get("reasoning_effort"),
-        "reasoning.effort": (body.get("reasoning") or {}).get("effort"),
-        "output_config.effort": (body.get("output_config") or {}).get("effort"),
-    }
-    if efforts["output_config.effort"] == "high":  # Anthropic's default
-        del efforts["output_config.effort"]
-    if "reasoning_effort" not in model.template and "enable_thinking" not in model.template:
-        for name, effort in efforts.items():
-            if effort is not None and (effort != "none" or model.parses_reasoning):
-                yield name, unread
+    for name in _EFFORTS.values():
+        if _get(body, name) == "none" and not model.reads_effort("none"):
+            yield name, "this model's chat template cannot turn its thinking off"
     thinking = body.get("thinking") or {}
     if thinking.get("type") == "enabled" and not model.parses_reasoning:
         yield "thinking", "no parser is known to fit this model; give the gateway a reasoning_parser"

@@ -7,6 +7,7 @@ import logging
 import tempfile
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +30,7 @@ from rollout.client.loop import ClientLoop
 from rollout.errors import ConfigError, one_line
 from rollout.gateway.call import current
 from rollout.gateway.engine import FleetEngine
-from rollout.gateway.fields import Abilities
+from rollout.gateway.fields import Abilities, unknown_efforts
 from rollout.gateway.images import ImageAccess
 from rollout.gateway.parsers import ParserChoice
 from rollout.gateway.renderer import Renderer
@@ -164,6 +165,14 @@ class Handlers:
         engine.parser = online.parser
         markers = loop.service.launch.config.thinking_markers
         self.abilities = _abilities(template, online.parser and online.parser(tokenizer), markers[1])
+        if "reasoning_effort" in template:
+            chat = [{"role": "user", "content": "Hi"}]
+            unknown = unknown_efforts(
+                lambda given: codec.template.render(
+                    chat, {**options, **{k: v for k, v in given.items() if k in template}}
+                )
+            )
+            self.abilities = replace(self.abilities, unknown_efforts=unknown)
         if self.tool_parser:
             online.parser = _leaves_tools_open(online.parser)
         usage = {"enable_prompt_tokens_details": True}

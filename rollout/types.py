@@ -174,6 +174,16 @@ class Trajectory:
     """Those of its prompt and of its observations, in order."""
     kept_kv: list[KeptKv] = field(default_factory=list)
     """Which the checker needs to replay an agent's `stale_kv`."""
+    run_id: str | None = field(default=None, compare=False)
+    """Unique to its sample, episode or session, across restarts too. A run's forks share it."""
+    fork: str | None = None
+    """Why it is not a part of its run's first trajectory. None for that one."""
+    discarded: bool = False
+    """The agent got its last reply, and then went on without it, as when it asks again after a bad one."""
+    rewards: dict[str, float] = field(default_factory=dict)
+    """The named parts of its run's reward. A plain number is the one part `reward`."""
+    turn_rewards: list[float] = field(default_factory=list)
+    """For each of `turns`, what `reward_turn` gave it. Empty if the run failed."""
 
     def __post_init__(self) -> None:
         if not self.loss_mask:

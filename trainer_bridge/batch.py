@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Any
 
@@ -71,6 +71,12 @@ class Batch:
     """With those: true where an image's embedding replaces the token's."""
     smallest_image: tuple[Image, int] | None = None
     """With those: an image and its number of embeddings, for a rank of a sharded trainer that has none."""
+    turn_index: Tensor | None = None
+    """A token's index into its trajectory's `turns`, or 0 if that has none. -1 on masked positions."""
+    turn_rewards: Tensor | None = None
+    """What `reward_turn` gave that turn. 0 on masked positions."""
+    rewards: dict[str, Tensor] = field(default_factory=dict)
+    """Each named part of the runs' rewards, with a value for each trajectory. It is 0 where one has no such part."""
 
     def __post_init__(self) -> None:
         if self.untruncated_logprobs is None:  # it was put together by hand
@@ -80,6 +86,7 @@ class Batch:
         moved: dict[str, Any] = {
             name: t.to(device) for name, t in vars(self).items() if isinstance(t, Tensor)
         }
+        moved["rewards"] = {name: t.to(device) for name, t in self.rewards.items()}
         if self.image_inputs:
             moved["image_inputs"] = {name: t.to(device) for name, t in self.image_inputs.items()}
         return replace(self, **moved)

@@ -134,6 +134,10 @@ def _extras(
     return {
         "kept": _kept(placed, loss_mask.shape) if any(sample.kept_ids for sample in samples) else None,
         "routed_experts": _routed_experts(placed, loss_mask.shape),
+        "rewards": {
+            name: torch.tensor([sample.rewards.get(name, 0.0) for sample in samples], dtype=torch.float32)
+            for name in sorted({name for sample in samples for name in sample.rewards})
+        },
         **_images(rows, loss_mask.shape),
     }
 
@@ -190,6 +194,8 @@ _FILLERS = {
     "temperatures": (1.0, torch.float32),
     "inexact": (0, torch.uint8),
     "replayable": (True, torch.bool),
+    "turn_index": (-1, torch.long),
+    "turn_rewards": (0.0, torch.float32),
 }
 
 
@@ -235,15 +241,20 @@ def _row(sample: Trajectory, index: int, pad_id: int, keep_aborted: bool) -> dic
     )
     kept = len(sample.kept_ids) == count
     row["untruncated_logprobs"][start:] = torch.tensor(untruncated).where(sampled, 0.0)
-    for first, end, sampling in sample.turns or [Turn(0, count, sample.sampling)]:
+    turns = sample.turns or [Turn(0, count, sample.sampling)]
+    if len(rewards := sample.turn_rewards or [0.0] * len(turns)) < len(turns):
+        raise InputError(f"trajectory {index} has fewer turn_rewards than turns")
+    for number, (first, end, sampling) in enumerate(turns):
         span = slice(start + first, start + end)
+        row["turn_index"][span], row["turn_rewards"][span] = number, rewards[number]
         row["temperatures"][span] = sampling.temperature or 1.0
         row["inexact"][span] = _inexact(sampling, sample.stale_kv)
         if is_plain(sampling):
             row["untruncated_logprobs"][span] = row["logprobs"][span]
         else:
             row["replayable"][span] = kept and sampling.return_kept_ids and not shifts_logits(sampling)
-    row["inexact"] *= row["loss_mask"]
+    for name in ("inexact", "turn_index", "turn_rewards"):
+        row[name].masked_fill_(~row["loss_mask"], _FILLERS[name][0])
     return row
 
 

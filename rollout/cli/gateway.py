@@ -4,6 +4,7 @@ import contextlib
 import gc
 import os
 import signal
+import sys
 import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -13,11 +14,11 @@ import typer
 from rollout.cli.operate import Address, Name, busy, locate
 from rollout.common.dependencies import require_vllm
 from rollout.errors import InputError, ServiceError, one_line
+from rollout.protocol.gateway import KEY_VARIABLE
 
 if TYPE_CHECKING:
     from rollout.client.client import RolloutClient
 
-KEY_VARIABLE = "ROLLOUT_GATEWAY_KEY"
 SECRET_VARIABLE = "ROLLOUT_TRAINER_SECRET"
 _RETRY_S = 2.0
 _Parser = Annotated[str, typer.Option(metavar="NAME", help="vLLM's name for it, auto or none.")]
@@ -42,7 +43,7 @@ def gateway(
     max_session_tokens: Annotated[int | None, typer.Option(min=1, help="In one session (4,194,304).")] = None,
     max_body_bytes: Annotated[int | None, typer.Option(min=1, help="In one request (16 MiB).")] = None,
     idle_timeout_s: Annotated[
-        float | None, typer.Option(help="Until an unused session is dropped (3,600).")
+        float | None, typer.Option(help="Until an unused session is closed (3,600).")
     ] = None,
     image_host: Annotated[
         list[str] | None, typer.Option(metavar="HOST[:PORT]", help="Images may be fetched from it.")
@@ -65,7 +66,7 @@ def gateway(
     ] = None,
     record: Annotated[
         Path | None,
-        typer.Option(metavar="FILE", help="Keep the trainer's trajectories, for `rollout audit`."),
+        typer.Option(metavar="FOLDER", help="Write the sessions' and the trainer's trajectories here."),
     ] = None,
     wait: Annotated[float, typer.Option(min=0, metavar="SECONDS", help="For the service to appear.")] = 0,
     name: Name = None,
@@ -78,9 +79,9 @@ def gateway(
     from rollout.prompts.history import check_history
 
     check_history(history)
-    for_trainer = _given(host=trainer_host, trainer_vllm=trainer_vllm, device=relay_device, record=record)
+    for_trainer = _given(host=trainer_host, trainer_vllm=trainer_vllm, device=relay_device)
     if for_trainer and trainer_port is None:
-        raise InputError("--trainer-host, --trainer-vllm, --relay-device and --record need --trainer-port")
+        raise InputError("--trainer-host, --trainer-vllm and --relay-device need --trainer-port")
     for_trainer |= _given(secret=(secret := os.environ.get(SECRET_VARIABLE)) and secret.strip())
     for_agents = _given(
         history=history,
@@ -89,6 +90,7 @@ def gateway(
         idle_timeout_s=idle_timeout_s,
         image_hosts=image_host,
         image_folder=image_folder,
+        record=record,
         api_key=(key := os.environ.get(KEY_VARIABLE)) and key.strip(),
     )
     for_both = _given(
@@ -102,9 +104,11 @@ def gateway(
     with contextlib.ExitStack() as stack:
         with busy("Starting the gateway"):
             from rollout.gateway import Gateway, TrainerEndpoint
+            from rollout.storage.parts import part_name
 
             running = stack.enter_context(Gateway(client, host=host, port=port, **for_agents, **for_both))
             if trainer_port is not None:
+                for_trainer |= _given(record=record and record / part_name())
                 endpoint = TrainerEndpoint(client, port=trainer_port, **for_trainer, **for_both)
                 stack.enter_context(endpoint)
         # Each full collection would walk the million objects of vLLM's modules, and stall every agent for 0.5 s.
@@ -122,6 +126,11 @@ def gateway(
         print(f"Key: {f'${KEY_VARIABLE}' if key else running.api_key}", flush=True)
         while True:
             signal.pause()
+    if lost := len(running.sessions()):
+        print(
+            f"{lost:,} sessions were never exported, and are lost. --record would have written them.",
+            file=sys.stderr,
+        )
 
 
 def _given(**options: Any) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+import contextlib
 import functools
 import inspect
 import logging
@@ -12,15 +13,14 @@ import threading
 import time
 from collections.abc import Callable, Coroutine, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 from pydantic import PositiveFloat
 
-from rollout.client.agent_run import AgentRun, as_reward
+from rollout.client.agent_run import AgentRun, Reward, Run, as_rewards, failed_run
 from rollout.client.episode import Episode
 from rollout.client.loop import ClientLoop
-from rollout.client.tree import failed
+from rollout.client.remote_gateway import RemoteGateway, RemoteRun, RemoteSession
 from rollout.common.plain import unwrap
 from rollout.common.strict import check_arguments
 from rollout.errors import InputError, RolloutError, one_line
@@ -35,7 +35,7 @@ _BLOCKED_S = 5.0
 _NEGLIGIBLE_S = 0.25
 _lock = threading.Lock()
 Agent = Callable[[Any, Any], Any]
-"""Takes an episode or a session, and the stream's item. It returns the reward, or None."""
+"""Takes an episode or a session, and the stream's item. It returns the reward, its named parts, or None."""
 
 
 class _DaemonThreads(ThreadPoolExecutor):
@@ -101,19 +101,6 @@ class Sessions(Protocol):
     def session(self, **spec: Any) -> Any: ...
 
 
-@dataclass(frozen=True)
-class Run:
-    """One run of an agent, in a `Group`. Its trajectories have its place in `group.runs` as their `sample_index`."""
-
-    trajectories: list[Trajectory]
-    reward: float | None
-    forks: dict[str, int]
-    error: str | None = None
-    """Why it failed. Its trajectories then end as `error`, which keeps them out of a batch's loss."""
-    timed_out: bool = False
-    """It was cut off at `agent_timeout_s`, and has the stream's `timeout_reward`."""
-
-
 class AgentJob:
     """The runs of one item. A stream waits for it as it does for a `Job`."""
 
@@ -162,10 +149,11 @@ class Agents:
         self,
         loop: ClientLoop,
         agent: Agent,
-        gateway: Sessions | None,
+        gateway: Sessions | str | None,
+        gateway_key: str | None,
         timeout_s: float,
         history: History | None,
-        timeout_reward: float | None = None,
+        timeout_reward: Reward | None = None,
     ) -> None:
         check_history(history)
         try:
@@ -173,13 +161,16 @@ class Agents:
         except TypeError:
             raise InputError("agent must be a function of an episode or session, and an item") from None
         check_arguments(PositiveFloat, agent_timeout_s=timeout_s)
-        if gateway is not None and not hasattr(gateway, "session"):
-            raise InputError(f"gateway must be a Gateway, not {type(gateway).__name__}")
+        if not isinstance(gateway, str | None) and not hasattr(gateway, "session"):
+            raise InputError(f"gateway must be a Gateway or a URL, not {type(gateway).__name__}")
         try:
-            self._timeout_reward = as_reward(timeout_reward)
+            self._timeout_reward = as_rewards(timeout_reward) or None
         except InputError as error:
             raise InputError(f"timeout_reward: {error}") from None
-        self.gateway = gateway
+        self.gateway: Sessions | RemoteGateway | None = (
+            RemoteGateway(loop.service, gateway, gateway_key) if isinstance(gateway, str) else gateway
+        )
+        self._remote = self.gateway if isinstance(self.gateway, RemoteGateway) else None
         self._client, self._agent, self._timeout_s, self._history = loop, agent, timeout_s, history
         self._is_async = any(map(inspect.iscoroutinefunction, (agent, type(agent).__call__)))
         self._logged = False
@@ -214,32 +205,51 @@ class Agents:
                 )
                 job.is_invalid |= isinstance(error, InputError)
                 job.service_failed |= not isinstance(error, InputError)
-                job._put(sample, _failed([blank], {}, one_line(error)))
+                job._put(sample, failed_run([blank], {}, one_line(error)))
             else:
                 record._min_version = version
-                runs.append((record._claims, self._prepare(job, sample, record, _copied(item))))
-        self._client.when_room(runs, request)
+                runs.append((record, *self._prepare(job, sample, record, _copied(item))))
+        if self._remote:
+            self._remote.when_room(
+                [RemoteRun(cast(RemoteSession, each), start, stop) for each, start, stop in runs], version
+            )
+        else:
+            self._client.when_room([(record._claims, start) for record, start, _ in runs], request)
         return job
 
-    def _prepare(self, job: AgentJob, sample: int, record: AgentRun, item: Any) -> Callable[[], None]:
-        """Returns the quick call that starts the run."""
+    def close(self) -> None:
+        if self._remote:
+            self._remote.close()
+
+    def _prepare(
+        self, job: AgentJob, sample: int, record: AgentRun, item: Any
+    ) -> tuple[Callable[[], None], Callable[[str], None]]:
+        """Returns the quick calls that start the run, and that end it with an error."""
         once, running = threading.Lock(), list[concurrent.futures.Future[None]]()
         timers, claims = list[Callable[[], None]](), record._claims
 
         def end(error: str | None, reward: Any = None, timed_out: bool = False) -> None:
             """The first of the agent, its deadline and the stream's end decides. A stuck agent is not waited for."""
-            if once.acquire(blocking=False):
-                if timed_out:
-                    record._time_out()
-                while timers:
-                    timers.pop()()
-                for future in running:
-                    future.cancel()
-                run = _conclude(record, error, reward, timed_out)
-                with job._lock:
-                    job.is_invalid |= record._has_bad_prompt
-                    job.service_failed |= record.error is not None
-                job._put(sample, run)
+            if not once.acquire(blocking=False):
+                return
+            while timers:
+                timers.pop()()
+            if self._remote and self._remote.holds(cast(RemoteSession, record)):
+                with contextlib.suppress(RuntimeError):  # no thread can be started
+                    # It asks over HTTP, which must hold up neither the other agents nor the client.
+                    return threading.Thread(
+                        target=conclude, args=(error, reward, timed_out), daemon=True
+                    ).start()
+            conclude(error, reward, timed_out)
+
+        def conclude(error: str | None, reward: Any, timed_out: bool) -> None:
+            run = record._conclude(error, reward, timed_out)
+            for future in running:  # only now, or it would count as the agent's giving up on a turn
+                future.cancel()
+            with job._lock:
+                job.is_invalid |= record._has_bad_prompt
+                job.service_failed |= record.error is not None
+            job._put(sample, run)
 
         def raised(error: BaseException) -> None:
             if not once.locked() and not self._logged:
@@ -294,41 +304,13 @@ class Agents:
 
         claims.began_at = None
         job._stops.append(end)
-        return start
+        return start, end
 
 
 def task_labels(item: Any) -> dict[str, Any]:
     """A row's metadata. An agent's task may be a mapping with no prompt, and is then all metadata."""
     prompt, metadata = split(item)
     return dict(row) if prompt is item and isinstance(row := unwrap(item), Mapping) else metadata
-
-
-def _conclude(record: AgentRun, error: str | None, reward: Any, timed_out: bool) -> Run:
-    record._close()
-    try:
-        if reward is not None:
-            record.reward = reward
-        record.metadata = dict(record.metadata)
-    except Exception as wrong:  # noqa: BLE001 - the agent may have left anything in these
-        error, record.metadata = f"the agent's reward or metadata is refused: {one_line(wrong)}", {}
-    trajectories, error = record.trajectories() or [record._blank()], error or record.error
-    if error is None and not any(each.turns for each in trajectories):
-        error = trajectories[0].error or "the agent sampled nothing"
-    elif error is None and (trajectories[-1].finish_reason == "error" or all(map(failed, trajectories))):
-        error = trajectories[-1].error or "the agent hung up on every reply: end a reply early with `stop`"
-    if error is not None:
-        for each in trajectories:
-            each.metadata = dict(record.metadata)  # without the reward
-        return _failed(trajectories, record.forks, error)
-    if timed_out:
-        last = next(each for each in reversed(trajectories) if not failed(each))
-        last.finish_reason, last.stop_string = "length", None
-    return Run(trajectories, record.reward, record.forks, timed_out=timed_out)
-
-
-def _failed(trajectories: list[Trajectory], forks: dict[str, int], error: str) -> Run:
-    ended = [replace(each, finish_reason="error", error=each.error or error) for each in trajectories]
-    return Run(ended, None, forks, error)
 
 
 def _copied(item: Any) -> Any:

@@ -15,6 +15,7 @@ import ray
 
 from rollout import cluster
 from rollout.client import scoring
+from rollout.client.agent_run import Reward
 from rollout.client.agents import Agent, Agents, Sessions
 from rollout.client.episode import Episode
 from rollout.client.job import Job, await_job, wait
@@ -158,9 +159,10 @@ class RolloutClient:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         priority: int = 0,
         agent: Agent | None = None,
-        gateway: Sessions | None = None,
+        gateway: Sessions | str | None = None,
+        gateway_key: str | None = None,
         agent_timeout_s: float = 3600.0,
-        timeout_reward: float | None = None,
+        timeout_reward: Reward | None = None,
         history: History | None = None,
     ) -> Stream:
         """Whole groups as they finish, none more than `max_staleness` versions old. 0 is on-policy.
@@ -173,6 +175,7 @@ class RolloutClient:
         with "drop" it is cancelled and sampled again.
 
         With `agent`, a group is `n` runs of `agent(episode, item)`, or of `agent(session, item)` on a `gateway`.
+        That is a `Gateway`, or the URL of a `rollout gateway`, whose key is `gateway_key` or `$ROLLOUT_GATEWAY_KEY`.
         A run that passes `agent_timeout_s` fails, unless there is a `timeout_reward` for it.
         """
         options, limits = (
@@ -181,11 +184,14 @@ class RolloutClient:
         )
         if agent is None and (gateway, history, timeout_reward) != (None, None, None):
             raise InputError("gateway, history and timeout_reward are for a stream that has an agent")
+        if gateway_key is not None and not isinstance(gateway, str):
+            raise InputError("gateway_key is for a gateway that is given as a URL")
         if gateway is not None and options.template:
             raise InputError("on a gateway, the agent's requests have the tools and chat_template_kwargs")
         agents = None
         if agent is not None:
-            agents = Agents(self._loop, agent, gateway, plain(agent_timeout_s), history, timeout_reward)
+            timeout_s = plain(agent_timeout_s)
+            agents = Agents(self._loop, agent, gateway, gateway_key, timeout_s, history, timeout_reward)
         sampling = sampling or Sampling()
         return Stream(
             self._loop,

@@ -165,16 +165,20 @@ class Episode(AgentRun):
         last = join(self._node, blank, self._observed.tokens.ids)
         last.images = list(self._node.context().then(self._observed.tokens).images)
         last.finish_reason, last.error = self._ending
-        return [self._completed(each) for each in (*(join(end, blank) for end in self._segments), last)]
+        wholes = [*(join(end, blank) for end in self._segments), last]
+        for later in wholes[1:]:
+            later.fork = "template"
+        return list(map(self._completed, wholes))
 
-    def _close(self) -> None:
+    def _reward_turn(self, reward: float) -> bool:
+        self._node.reward += reward
+        return self._node.turn is not None
+
+    def _close(self, timed_out: bool = False) -> None:
         self._ended = self._closed = True
         if self._job:
             self._job.cancel()
         self._loop.end_run(self._claims)
-
-    def _time_out(self) -> None:
-        self._close()
 
     def _observe_messages(self, messages: list[Message]) -> None:
         if not self._node.reply or self._observed.bare:

@@ -99,6 +99,13 @@ class Job:
         if not self.done():
             self._cancel(self)
 
+    async def _wait(self) -> list[Trajectory]:
+        """`result` for asyncio. If its caller is cancelled, the job goes on."""
+        done = asyncio.Event()
+        self._when_done(waker(done))
+        await done.wait()
+        return self.result()
+
     def _refuse_endless_wait(self) -> None:
         if not self.done():
             refuse_if_forked()
@@ -146,11 +153,8 @@ def wait(job: Job) -> list[Trajectory]:
 
 async def finished(job: Job) -> list[Trajectory]:
     """`wait` for asyncio."""
-    done = asyncio.Event()
-    job._when_done(waker(done))
     try:
-        await done.wait()
-        return job.result()
+        return await job._wait()
     finally:
         job.cancel()
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import secrets
 import uuid
 from dataclasses import dataclass
 
@@ -15,6 +16,10 @@ _STALL_S = 1.0
 _MOST_CONTEXTS = 16
 ranks = itertools.count()
 """Numbers groups in the order in which they begin."""
+
+
+def new_run_id() -> str:
+    return secrets.token_hex(12)
 
 
 @dataclass(slots=True, eq=False)
@@ -39,7 +44,7 @@ class RunClaims:
     def __init__(self, priority: int, limit: int, patience_s: float = math.inf) -> None:
         """It adds at most `limit` tokens to a prompt. After `patience_s`, a turn goes to an engine with no room."""
         self.priority, self.limit, self.patience_s = priority, limit, patience_s
-        self.rank = next(ranks)
+        self.rank, self.run_id = next(ranks), new_run_id()
         self.work: Work = "agent"
         self.began_at: float | None = -math.inf
         """When a stream started its agent, or None while that waits for room."""
@@ -116,6 +121,9 @@ class RunClaims:
 
     def waited_s(self, now: float) -> float:
         """The time for which a turn waited for room, or got no token for over a second, as in a pause or a failover."""
-        gap = now - self._noted_at
-        is_waiting = self._turns_out and (gap > _STALL_S or not all(self._turns_out.values()))
-        return self._waited_s + (gap if is_waiting else 0)
+        return self._waited_s + (now - self._noted_at if self.is_waiting(now) else 0)
+
+    def is_waiting(self, now: float) -> bool:
+        return bool(self._turns_out) and (
+            now - self._noted_at > _STALL_S or not all(self._turns_out.values())
+        )

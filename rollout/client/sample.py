@@ -16,7 +16,7 @@ import numpy as np
 
 from rollout.client.job import Job
 from rollout.client.kv_room import Claim
-from rollout.client.run_claims import Context, RunClaims
+from rollout.client.run_claims import Context, RunClaims, new_run_id
 from rollout.prompts.codec import Codec, PromptRequest
 from rollout.protocol.columns import TokenColumns
 from rollout.protocol.expert_log import RoutingLog
@@ -79,6 +79,8 @@ class Sample:
         if (proof := note.get("digest")) and self.digests.setdefault(*proof) != proof[1]:
             self.other_weights_at = len(self.columns)
         self.stop_string = note.get("stop_string")
+        if self.request.cached_tokens is None:
+            self.request.cached_tokens = note.get("cached_tokens", 0)
         if count and "routed" in note:
             self._take_routing(note, count)
         if "scores" in note:
@@ -197,6 +199,7 @@ class Sample:
             thinking_ids=() if request.sampling.thinking_budget is None else codec.model.thinking_ids,
             strict_json=True,
             images=list(request.images),
+            run_id=self.run.run_id if self.run else new_run_id(),
             **self._routing_fields(),
         )
 

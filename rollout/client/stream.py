@@ -16,8 +16,8 @@ from typing import Any, Self
 import msgspec
 from pydantic import NonNegativeInt, PositiveInt
 
-from rollout.client.agent_run import AgentRun
-from rollout.client.agents import AgentJob, Agents, Run, task_labels
+from rollout.client.agent_run import AgentRun, Run
+from rollout.client.agents import AgentJob, Agents, task_labels
 from rollout.client.failed_groups import FailedGroups, GroupFailure
 from rollout.client.job import Job
 from rollout.client.loop import ClientLoop
@@ -464,6 +464,8 @@ class Stream:
         """Cancel what is still generating. `state_dict` goes on counting it as not handed out."""
         self._closed = True
         self._wake.set()
+        if self._agents:
+            self._agents.close()
         for pending in list(self._pending.values()):
             pending.job.cancel()
         if probe := self._probe:

@@ -36,6 +36,11 @@ class Node:
     """The turn's `routed_experts` begin at this position. Before it they are those that the path ends with."""
     images: Sequence[Image] = ()
     """All on its path."""
+    fork: str | None = None
+    """Why its line of turns left an earlier one."""
+    reward: float = 0.0
+    is_discarded: bool = False
+    """The agent got this reply, and went on without it."""
 
     @classmethod
     def root(cls, prompt_ids: Sequence[int], images: Sequence[Image] = ()) -> Node:
@@ -103,8 +108,10 @@ class Tree:
         node, goes_on = parent.child(observed, turn, number), parent in self._leaves and not failed(turn)
         if goes_on:
             del self._leaves[parent]
+            node.fork = parent.fork
         elif self._leaves:
-            self.forks[turn.finish_reason if failed(turn) else why] += 1
+            node.fork = turn.finish_reason if failed(turn) else why
+            self.forks[node.fork] += 1
         parent.is_leaf &= failed(turn)
         self._leaves[node] = None
         self.turns += 1
@@ -114,23 +121,29 @@ class Tree:
     def trajectories(self, blank: Trajectory) -> list[Trajectory]:
         """One for each leaf. A turn that several share is sampled in the last to end, and context in the others."""
         joined, taken = dict[Node, Trajectory](), set[Node]()
-        for leaf in sorted(reversed(self._leaves), key=lambda leaf: bool(leaf.turn and failed(leaf.turn))):
+        for leaf in sorted(reversed(self._leaves), key=_worth):
             joined[leaf] = join(leaf, blank, masked=taken)
             taken.update(leaf.path())
         return [joined[leaf] for leaf in self._leaves]
+
+
+def _worth(leaf: Node) -> tuple[bool, bool]:
+    """Those that a trainer may leave out sort last, so that they take no shared turn with them."""
+    return bool(leaf.turn and failed(leaf.turn)), leaf.is_discarded
 
 
 def join(leaf: Node, blank: Trajectory, tail: Sequence[int] = (), masked: Container[Node] = ()) -> Trajectory:
     """A path as one sample, without its text. `blank` has the labels, and `tail` was observed after the last turn."""
     root, *nodes = leaf.path()
     columns = TokenColumns.observed(())
-    whole = dataclasses.replace(blank, resumes=[], kept_kv=[], turns=[], digests={})
+    whole = dataclasses.replace(blank, resumes=[], kept_kv=[], turns=[], digests={}, turn_rewards=[])
     for node in nodes:
         columns.extend(TokenColumns.observed(node.observed))
         if node.turn is None or node in masked:
             columns.extend(TokenColumns.observed(node.reply))
         else:
             _take_in(whole, node.turn, len(columns))
+            whole.turn_rewards.append(node.reward)
             columns.extend(TokenColumns.of(node.turn))
     columns.extend(TokenColumns.observed(tail))
     routing = _routing(nodes, masked)
@@ -143,6 +156,9 @@ def join(leaf: Node, blank: Trajectory, tail: Sequence[int] = (), masked: Contai
         images=list(leaf.images),
         loss_mask=[],  # derived from the versions
         metadata=dict(blank.metadata),
+        rewards=dict(blank.rewards),
+        fork=leaf.fork,
+        discarded=leaf.is_discarded,
     )
 
 

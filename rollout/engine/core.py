@@ -123,6 +123,8 @@ class VllmCore:
                     _take_details(columns, note)
                 if output.new_prompt_logprobs_tensors is not None:
                     note = dict(note or {}, scores=_prompt_scores(output.new_prompt_logprobs_tensors))
+                if (prefill := output.prefill_stats) is not None and prefill.num_cached_tokens:
+                    note = dict(note or {}, cached_tokens=prefill.num_cached_tokens)
                 if output.finish_reason is not None:
                     note = dict(note or {}, finish=_FINISH.get(output.finish_reason, "error"))
                     note.setdefault(RECEIPT, None)

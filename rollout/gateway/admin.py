@@ -11,7 +11,7 @@ from typing import Any
 
 import msgspec
 
-from rollout.client.agent_run import as_reward
+from rollout.client.agent_run import as_rewards
 from rollout.gateway.errors import HttpError
 from rollout.gateway.session import Session
 from rollout.sampling import Sampling
@@ -37,23 +37,24 @@ class _Labels(msgspec.Struct, forbid_unknown_fields=True):
     """The body of `PATCH /sessions/ID`."""
 
     reward: Any = msgspec.UNSET
+    turn_reward: float | None = None
     metadata: dict[str, Any] | None = None
 
 
-def open_session(body: dict[str, Any], session: Callable[..., Session], url: str) -> dict[str, Any]:
-    """`url` is the gateway's as the caller reached it."""
-    asked = _convert(body, _Opening)
+def open_session(session: Callable[..., Session], body: dict[str, Any], name: str | None = None) -> Session:
+    asked = convert(body, _Opening)
     _check_size(asked.metadata)
-    opened = session(**msgspec.structs.asdict(asked) | {"sampling": Sampling(**asked.sampling or {})})
-    return describe(opened) | {"base_url": f"{url}/sessions/{opened.id}/v1", "api_key": opened.api_key}
+    return session(name, **msgspec.structs.asdict(asked) | {"sampling": Sampling(**asked.sampling or {})})
 
 
 def label(session: Session, body: dict[str, Any]) -> dict[str, Any]:
     """Metadata is added to what is there."""
-    asked = _convert(body, _Labels)
-    reward = session.reward if asked.reward is msgspec.UNSET else as_reward(asked.reward)
+    asked = convert(body, _Labels)
+    rewards = session.rewards if asked.reward is msgspec.UNSET else as_rewards(asked.reward)
     _check_size(metadata := session.metadata | (asked.metadata or {}))
-    session.reward, session.metadata = reward, metadata
+    if asked.turn_reward is not None:
+        session.reward_turn(asked.turn_reward)
+    session.reward, session.metadata = rewards or None, metadata
     return describe(session)
 
 
@@ -61,8 +62,9 @@ def describe(session: Session) -> dict[str, Any]:
     counts = {"turns": session._tree.turns, "tokens": session._tree.tokens, "forks": session.forks}
     metadata = {str(key): as_json(value) for key, value in session.metadata.items()}
     error = session.error
-    outcome = {"reward": session.reward if error is None else None, "error": error}
-    return {"id": session.id, "model": session.model, **outcome, "metadata": metadata} | counts
+    reward, rewards = (session.reward, session.rewards) if error is None else (None, {})
+    outcome = {"reward": reward, "rewards": rewards, "error": error, "metadata": metadata}
+    return {"id": session.id, "run_id": session.run_id, "model": session.model} | outcome | counts
 
 
 def export_json(session: Session) -> bytes:
@@ -99,7 +101,7 @@ def _check_size(metadata: Any) -> None:
         )
 
 
-def _convert(body: dict[str, Any], kind: Any) -> Any:
+def convert(body: dict[str, Any], kind: Any) -> Any:
     try:
         return msgspec.convert(body, kind)
     except msgspec.ValidationError as error:

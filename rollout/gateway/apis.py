@@ -24,6 +24,7 @@ from rollout.gateway.errors import HttpError, http_error_of
 from rollout.gateway.handlers import Handlers
 
 log = logging.getLogger(__name__)
+_COMMENT, _PING = ": keep-alive\n\n", 'event: ping\ndata: {"type": "ping"}\n\n'
 
 
 @dataclass(frozen=True)
@@ -76,17 +77,37 @@ class Apis:
             if isinstance(reply, str):
                 call.answered()
                 return reply
-            held = []
+            call.keep_alive = _PING if api.name == "messages" else _COMMENT
             async for event in reply:
-                held.append(event)
                 _check_event(call, event)
+                call.events.append(_frame(event))
+                if call.events[-1].startswith("event: response.in_progress"):
+                    call.keep_alive = call.events[-1]  # Codex counts only events as signs of life
                 if call.has_output:
                     break
             call.answered()
-            return _events(api, call, held, reply)
+            return self._events(route, call, reply)
         except Exception as error:  # noqa: BLE001 - vLLM tells a bad request from a fault by the error's type
             call.fail(refusal := _explain(call, error))
             raise refusal from None
+
+    def error_event(self, route: str, refusal: HttpError) -> str:
+        """The end of a stream that has failed, which the API's client raises."""
+        name = self.routes[route].name
+        data = refusal.as_anthropic() if name == "messages" else refusal.as_openai()
+        if name == "responses":
+            data |= data["error"] | {"type": "error"}
+        return ("event: error\n" if "type" in data else "") + f"data: {json.dumps(data)}\n\n"
+
+    async def _events(self, route: str, call: Call, rest: AsyncIterator[Any]) -> AsyncIterator[str]:
+        try:
+            yield call.take_events()
+            async for event in rest:
+                _check_event(call, event)
+                yield _frame(event)
+        except Exception as error:  # noqa: BLE001 - the status has been sent
+            call.fail(refusal := _explain(call, error))
+            yield self.error_event(route, refusal)
 
     async def _listed_adapters(self) -> Collection[str]:
         return await self.handlers.find_adapters()
@@ -164,21 +185,6 @@ def _prepare_responses(call: Call) -> None:
             session._responses.add(response.id, texts + output)
 
     call.on_response = on_response
-
-
-async def _events(api: Api, call: Call, held: list[Any], rest: AsyncIterator[Any]) -> AsyncIterator[str]:
-    """A sample that fails on the way ends its stream with an event that the API's client raises."""
-    try:
-        yield "".join(map(_frame, held))
-        async for event in rest:
-            _check_event(call, event)
-            yield _frame(event)
-    except Exception as error:  # noqa: BLE001 - the status has been sent
-        call.fail(refusal := _explain(call, error))
-        data = refusal.as_anthropic() if api.name == "messages" else refusal.as_openai()
-        if api.name == "responses":
-            data |= data["error"] | {"type": "error"}
-        yield ("event: error\n" if "type" in data else "") + f"data: {json.dumps(data)}\n\n"
 
 
 def _check_event(call: Call, event: Any) -> None:

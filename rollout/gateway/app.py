@@ -18,10 +18,13 @@ from starlette.types import ASGIApp
 from rollout.client.client import RolloutClient
 from rollout.gateway import admin
 from rollout.gateway.apis import Apis
-from rollout.gateway.base_app import JSON, BaseApp, decode_body, json_response
+from rollout.gateway.base_app import BaseApp, decode_body, json_response
 from rollout.gateway.errors import HttpError
+from rollout.gateway.leases import StreamLease, result_of
 from rollout.gateway.registry import Registry
+from rollout.gateway.reply import JSON
 from rollout.gateway.session import Session
+from rollout.protocol.gateway import Ending, Hello, NewGroup
 
 _SESSION = "/sessions/{session}"
 _VERSIONS = ("/v1", "/v1/v1", "")
@@ -37,9 +40,12 @@ class App(BaseApp):
         apis: Apis,
         registry: Registry,
         open_session: Callable[..., Session],
+        stats: Callable[[], dict[str, Any]],
         max_body_bytes: int,
     ) -> None:
-        self._registry, self._open_session = registry, open_session
+        self._registry, self._stats = registry, stats
+        self._open_session = functools.partial(admin.open_session, open_session)
+        self._leases: dict[str, StreamLease] = {}
         anywhere, in_session, outside = (_SESSION, ""), (_SESSION,), ("",)
         table: list[tuple[tuple[str, ...], str, str, Callable[[Request], Awaitable[Any]]]] = [
             *((anywhere, "POST", f"/{api}", functools.partial(self._sample, api)) for api in apis.routes),
@@ -52,6 +58,10 @@ class App(BaseApp):
             (in_session, "DELETE", "", self._close),
             (in_session, "GET", "/trajectories", self._export_json),
             (in_session, "GET", "/trajectories.parquet", self._export_parquet),
+            (outside, "POST", "/streams", self._lease),
+            (outside, "POST", "/streams/{lease}/groups", self._open_group),
+            (in_session, "GET", "/result", self._result),
+            (in_session, "POST", "/end", self._end),
         ]
         routes = [
             Route(prefix + version + path, endpoint, methods=[method])
@@ -79,14 +89,13 @@ class App(BaseApp):
 
     async def _open(self, request: Request) -> Response:
         self._require_gateway_key(request)
-        body, url = decode_body(await self._read(request)), str(request.base_url).rstrip("/")
-        return json_response(admin.open_session(body, self._open_session, url), 201)
+        session = self._open_session(decode_body(await self._read(request)))
+        url = f"{str(request.base_url).rstrip('/')}/sessions/{session.id}/v1"
+        return json_response(admin.describe(session) | {"base_url": url, "api_key": session.api_key}, 201)
 
     async def _list(self, request: Request) -> Response:
         self._require_gateway_key(request)
-        return json_response(
-            self._registry.counts() | {"ids": [each.id for each in self._registry.sessions()]}
-        )
+        return json_response(self._stats() | {"ids": [each.id for each in self._registry.sessions()]})
 
     async def _describe(self, request: Request) -> Response:
         return json_response(admin.describe(self._managed(request)))
@@ -106,6 +115,29 @@ class App(BaseApp):
     async def _export_parquet(self, request: Request) -> Response:
         data = await asyncio.to_thread(admin.export_parquet, self._managed(request))
         return Response(data, media_type="application/vnd.apache.parquet")
+
+    # A stream in another process.
+
+    async def _lease(self, request: Request) -> ASGIApp:
+        self._require_gateway_key(request)
+        hello = admin.convert(decode_body(await self._read(request)), Hello)
+        return StreamLease(self._client._loop, self._registry, hello, self._leases)
+
+    async def _open_group(self, request: Request) -> Response:
+        self._require_gateway_key(request)
+        group = admin.convert(decode_body(await self._read(request)), NewGroup)
+        if (lease := self._leases.get(request.path_params["lease"])) is None:
+            raise HttpError(404, "the stream's connection has ended")
+        lease.open_group(group, self._open_session)
+        return json_response({}, 201)
+
+    async def _result(self, request: Request) -> Response:
+        return Response(await asyncio.to_thread(result_of, self._managed(request)))
+
+    async def _end(self, request: Request) -> Response:
+        session = self._managed(request)
+        ending = admin.convert(decode_body(await self._read(request)), Ending)
+        return Response(await asyncio.to_thread(result_of, session, ending))
 
     # Keys and bodies.
 
@@ -129,21 +161,20 @@ class App(BaseApp):
         owner, name = self._owner(request), request.path_params.get("session")
         if owner is not None and name not in (None, owner):
             raise _only_samples()
-        name = name or owner or request.headers.get("x-session-id")
-        if not name:
+        if name := name or owner:
+            return self._use(name, to_sample=True)
+        if not (name := request.headers.get("x-session-id")):
             return None
-        try:
-            return self._use(name)
-        except HttpError as refusal:
-            self._registry.fail_if_expired(name, refusal.message)
-            raise
+        if self._registry.is_new(name):
+            self._open_session({"metadata": {"session_id": name}}, name)
+        return self._use(name, to_sample=True)
 
     def _managed(self, request: Request) -> Session:
         self._require_gateway_key(request)
         return self._use(request.path_params["session"])
 
-    def _use(self, name: str) -> Session:
-        session = self._registry.get(name)
+    def _use(self, name: str, *, to_sample: bool = False) -> Session:
+        session = self._registry.get(name, to_sample=to_sample)
         session._used_at = time.monotonic()
         return session
 

@@ -5,14 +5,16 @@ from __future__ import annotations
 import asyncio
 import codecs
 import functools
+import logging
 import time
 from collections.abc import Sequence
 from typing import Any
 
 import msgspec
 from starlette.applications import Starlette
+from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response, StreamingResponse
+from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
@@ -22,12 +24,14 @@ from rollout.errors import RolloutError, ServiceError
 from rollout.gateway.apis import Apis
 from rollout.gateway.call import Call, current
 from rollout.gateway.errors import HttpError, http_error_of
+from rollout.gateway.reply import EVENTS, JSON, Reply
 from rollout.gateway.session import Session
 
-JSON = "application/json"
+log = logging.getLogger(__name__)
 _BODY_TIMEOUT_S = 60.0
 _LARGE_BYTES = 1 << 17
 _HEALTH_S = 1.0
+_RETRY_AFTER_S = 2
 
 
 class BaseApp:
@@ -50,36 +54,52 @@ class BaseApp:
     async def _begin(self, api: str, request: Request, session: Session | None = None) -> ASGIApp:
         """Read a request of one of `apis.routes`. What it returns sends the reply."""
         data = await self._read(request)
-        call = Call(session, decode_body(data), len(data) > _LARGE_BYTES)
+        is_retry = request.headers.get("x-stainless-retry-count", "0") != "0"
+        call = Call(session, decode_body(data), len(data) > _LARGE_BYTES, is_retry)
         call.begin(api, data)
         return functools.partial(self._answer, api, call)
 
     async def _answer(self, api: str, call: Call, scope: Scope, receive: Receive, send: Send) -> None:
-        """A client that hangs up cancels its samples, also before the first byte of the reply."""
-
-        async def reply() -> Response | None:
-            answer = await self._apis.answer(api, call)
-            if isinstance(answer, str):
-                return Response(answer, media_type=JSON)
-            stream = StreamingResponse(
-                answer, headers={"cache-control": "no-cache"}, media_type="text/event-stream"
-            )
-            await stream.stream_response(send)
-            return None
-
+        """It notices a client that hangs up, also before the first byte of the reply."""
+        reply = Reply.for_request(send, Headers(scope=scope), bool(call.body.get("stream")))
         token = current.set(call)
-        work, gone = asyncio.create_task(reply()), asyncio.ensure_future(receive())
+        work, gone = asyncio.create_task(self._write(api, call, reply)), asyncio.ensure_future(receive())
         current.reset(token)  # or the connection would keep the call
         try:
-            await asyncio.wait([work, gone], return_when=asyncio.FIRST_COMPLETED)
-            response = work.result() if work.done() else None
+            while not work.done() and not gone.done():
+                if reply.due_in_s <= 0:
+                    await reply.write(_keep_alive(call, reply))
+                await asyncio.wait([work, gone], timeout=reply.due_in_s, return_when=asyncio.FIRST_COMPLETED)
+            last = work.result() if work.done() else None
         finally:
             ignore_result(work)
             work.cancel()
             gone.cancel()
             call.close()
-        if response is not None:
-            await response(scope, receive, send)
+        if last is not None and reply.has_begun:
+            await reply.write(last, is_last=True)
+        elif last is not None:
+            await Response(last, media_type=JSON)(scope, receive, send)
+
+    async def _write(self, api: str, call: Call, reply: Reply) -> str | None:
+        """Returns the last of the body, or None to break the connection off."""
+        try:
+            answer = await self._apis.answer(api, call)
+        except HttpError as refusal:
+            if not reply.has_begun:
+                raise
+            if reply.media_type == EVENTS:
+                return self._apis.error_event(api, refusal)
+            # With the status gone, this is the one error that a client neither takes for a reply nor gives up on.
+            log.warning(
+                "a request failed after its keep-alives, so its connection is broken off: %s", refusal
+            )
+            return None
+        if isinstance(answer, str):
+            return answer
+        async for event in answer:
+            await reply.write(event)
+        return ""
 
     async def _health(self, _: Request) -> Response:
         """It needs no key, so callers share one question to the controller."""
@@ -112,10 +132,22 @@ class BaseApp:
             )
 
 
+def _keep_alive(call: Call, reply: Reply) -> str:
+    """JSON may begin with white space. Outside a session, nothing would tell why such a reply then failed."""
+    if not call.is_sampling:
+        return ""
+    if reply.media_type == EVENTS:
+        return call.take_events() or call.keep_alive
+    return " " if call.session else ""
+
+
 async def _refuse(request: Request, error: Exception) -> Response:
     refusal = http_error_of(error)
     anthropic = "/messages" in request.scope["path"] or "anthropic-version" in request.headers
-    return json_response(refusal.as_anthropic() if anthropic else refusal.as_openai(), refusal.status)
+    response = json_response(refusal.as_anthropic() if anthropic else refusal.as_openai(), refusal.status)
+    if refusal.status == 429:
+        response.headers["retry-after"] = str(_RETRY_AFTER_S)
+    return response
 
 
 def decode_body(data: bytearray) -> dict[str, Any]:

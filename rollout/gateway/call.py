@@ -3,72 +3,20 @@
 from __future__ import annotations
 
 import contextvars
-import threading
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import xxhash
 
-from rollout.client.job import Job
 from rollout.client.loop import ClientLoop
-from rollout.client.tree import Node, failed
+from rollout.gateway.choices import Choices
 from rollout.gateway.errors import HttpError
 from rollout.gateway.prompts import PlacedPrompt
 from rollout.gateway.request_log import Attempt
 from rollout.gateway.session import Session
-from rollout.prompts.chat import Message
 from rollout.prompts.codec import PromptRequest
-from rollout.types import FinishReason, Trajectory
-
-
-class Choices:
-    """The samples of one prompt. In a session each is recorded once, even if nobody waits for it any more."""
-
-    def __init__(
-        self, loop: ClientLoop, session: Session | None, placement: PlacedPrompt, request: PromptRequest
-    ) -> None:
-        self.requests = session._requests_for(placement, request) if session else [request]
-        for each in self.requests:
-            each.needs_text = False
-        self.job: Job = loop.submit(self.requests, wait=False, run=session._claims if session else None)
-        self._session, self._placement = session, placement
-        self._nodes: dict[int, Node | None] = {}
-        self._discarded: tuple[FinishReason, str | None] | None = None
-        self._lock = threading.Lock()
-        if session:
-            session._began(self.job)
-
-    def record(self, choice: int, turn: Trajectory) -> None:
-        with self._lock:
-            if self._session and choice not in self._nodes:
-                if self._discarded and not failed(turn):
-                    turn = replace(turn, finish_reason=self._discarded[0], error=self._discarded[1])
-                is_first = not any(self._nodes.values())
-                number = self.requests[choice].turn
-                self._nodes[choice] = self._session._add(self._placement, turn, number, is_first)
-
-    def discard(self, reason: FinishReason, error: str | None = None) -> None:
-        """The agent gets no whole reply, so even the samples that ended well are recorded as failed."""
-        with self._lock:
-            self._discarded = self._discarded or (reason, error)
-            if self._session:
-                for node in filter(None, self._nodes.values()):
-                    self._session._discard(node, *self._discarded)
-
-    def said(self, choice: int, messages: list[Message]) -> None:
-        if self._session and (node := self._nodes.get(choice)):
-            self._session._said(self._placement, node, messages)
-
-    def close(self) -> None:
-        self.job.cancel()
-        self.job._when_done(self._settle)
-
-    def _settle(self) -> None:
-        if self._session:
-            for choice, turn in enumerate(self.job.result()):
-                self.record(choice, turn)
-            self._session._finished(self.job)
+from rollout.types import Trajectory
 
 
 @dataclass(eq=False)
@@ -78,9 +26,17 @@ class Call:
     session: Session | None
     body: dict[str, Any]
     is_large: bool = False
+    is_retry: bool = False
+    """Its client says that it has sent it before, and got no answer."""
     only_counts: bool = False
     """It asks for the length of its prompt, and samples nothing."""
     choices: list[Choices] = field(default_factory=list)
+    is_sampling: bool = False
+    """Its prompt has been accepted, and it waits for the engines."""
+    events: list[str] = field(default_factory=list)
+    """Those of its stream that wait for an engine's first answer."""
+    keep_alive: str = ""
+    """What its stream sends when it has nothing else."""
     has_output: bool = False
     """An engine has answered, so the request itself is good."""
     refusal: HttpError | None = None
@@ -92,6 +48,7 @@ class Call:
     _attempt: Attempt | None = None
     """Its entry in its session's log."""
     _is_answered: bool = False
+    _is_closed: bool = False
 
     def begin(self, route: str, data: bytes | bytearray) -> None:
         if self.session:
@@ -99,8 +56,35 @@ class Call:
 
     def samples(self, placement: PlacedPrompt, adapter: str | None) -> None:
         """A retry has this prompt and model too, although its body may differ, as when it is not streamed."""
+        self.is_sampling = True
         if self._attempt:
             self._attempt.keys.add(placement.place + placement.setting + (adapter or "").encode())
+
+    def choose(self, loop: ClientLoop, placement: PlacedPrompt, request: PromptRequest) -> Choices:
+        """Begin to sample, or take over the samples of the request that this one repeats."""
+        session, choices = self.session, None
+        if session and self._attempt:
+            # A retry after an error of ours says nothing of the replies that were sent before.
+            lost_reply = self.is_retry and not session._log.has_refused(self._attempt)
+            choices = session._retries.find(placement, request, lost_reply)
+            if choices in self.choices:  # it has this prompt twice
+                choices = None
+            elif choices:
+                for earlier in filter(None, choices.attempts):
+                    session._log.forget(earlier)
+            elif lost_reply:
+                session._lost_reply(placement)
+        if choices is None:
+            choices = Choices(loop, session, placement, request)
+            if session:
+                session._retries.add(choices)
+        choices.join(self._attempt)
+        self.choices.append(choices)
+        return choices
+
+    def take_events(self) -> str:
+        events, self.events = self.events, []
+        return "".join(events)
 
     def answered(self) -> None:
         """The reply, or its first event, is about to go out."""
@@ -110,23 +94,24 @@ class Call:
 
     def fail(self, refusal: HttpError) -> None:
         """Call it before the agent is told, since the agent may then end its run at once."""
+        if self._is_closed:  # vLLM's handlers turn their cancellation into an error
+            return
         for choices in self.choices:
             choices.discard("error", refusal.message)
         if self.session and self._attempt:
             if refusal.is_fault:
                 self.session._log.fail(self._attempt, refusal.message)
             else:
-                self.session._log.refused(self._attempt)
+                self.session._log.forget(self._attempt)
             if refusal.code == "context_length_exceeded" and not self.session._tree.turns:
                 self.session._has_bad_prompt = True
 
     def close(self) -> None:
+        self._is_closed = True
         if self.session and self._attempt:
             self.session._log.abandon(self._attempt)
         for choices in self.choices:
-            if not self._is_answered:
-                choices.discard("aborted")
-            choices.close()
+            choices.leave(self._attempt, self._is_answered)
         if self.on_close:
             self.on_close()
 

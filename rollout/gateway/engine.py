@@ -15,12 +15,13 @@ from vllm.outputs import CompletionOutput, RequestOutput
 from vllm.sampling_params import RequestOutputKind
 
 from rollout.client.feed import TokenChunk
-from rollout.client.job import Job, finished
+from rollout.client.job import Job
 from rollout.client.loop import ClientLoop
 from rollout.client.scoring import score_ids
 from rollout.client.tree import failed
 from rollout.errors import InputError, RolloutError
-from rollout.gateway.call import Call, Choices, current
+from rollout.gateway.call import Call, current
+from rollout.gateway.choices import Choices
 from rollout.gateway.errors import HttpError, http_error_of
 from rollout.gateway.outputs import Writer, as_logprobs
 from rollout.gateway.prompts import PlacedPrompt
@@ -60,9 +61,13 @@ class FleetEngine:
                 defaults = defaults.model_copy(update={"adapter": lora.lora_name})
             call.samples(placement, defaults.adapter)
             scores = await self._score(placement.prompt, params.prompt_logprobs, -priority, defaults.adapter)
-            output = functools.partial(
-                RequestOutput, request_id, prompt.get("prompt"), placement.ids, scores, num_cached_tokens=0
-            )
+
+            def output(
+                choices: list[CompletionOutput], is_last: bool, cached: int | None = 0
+            ) -> RequestOutput:
+                given = request_id, prompt.get("prompt"), placement.ids, scores
+                return RequestOutput(*given, choices, is_last, num_cached_tokens=cached or 0)
+
             if call.body.get("echo") and call.body.get("max_tokens") == 0:
                 call.has_output = True
                 yield output(
@@ -71,17 +76,16 @@ class FleetEngine:
                 return
             request = self._request(call, placement, params, defaults, hints)
             request.priority = -priority  # in vLLM's API the lowest goes first
-            call.choices.append(choices := Choices(self._loop, call.session, placement, request))
+            choices = call.choose(self._loop, placement, request)
             new_writer, left = self._writer_factory(hints), params.n
             writers = [new_writer(placement.ids, params, request.sampling, i) for i in range(left)]
             if params.output_kind != RequestOutputKind.DELTA:
-                turns = await finished(choices.job)
+                turns = await choices.job._wait()
                 for choice, turn in enumerate(turns):
                     _conclude(call, choices, choice, turn)
                 call.has_output = True
-                yield output(
-                    [each.write(turn, turn) for each, turn in zip(writers, turns, strict=True)], True
-                )
+                written = [each.write(turn, turn) for each, turn in zip(writers, turns, strict=True)]
+                yield output(written, True, choices.requests[0].cached_tokens)
                 return
             async with contextlib.aclosing(self._paced(choices.job, left)) as chunks:
                 async for chunk in chunks:
@@ -89,7 +93,8 @@ class FleetEngine:
                         _conclude(call, choices, chunk.position, chunk.trajectory)
                         left -= 1
                     call.has_output = True
-                    yield output([writers[chunk.position].write(chunk, chunk.trajectory)], not left)
+                    written = [writers[chunk.position].write(chunk, chunk.trajectory)]
+                    yield output(written, not left, choices.requests[0].cached_tokens)
         except (RolloutError, ValueError) as error:
             call.refusal = call.refusal or http_error_of(error)
             raise GenerationError(call.refusal.message) from None

@@ -25,6 +25,7 @@ from rollout.gateway.session import Session, SessionSpec
 from rollout.prompts.history import History, check_history
 from rollout.prompts.rows import Options
 from rollout.sampling import NEUTRAL, Sampling
+from rollout.storage import PartWriter
 
 _Index = Annotated[int, Field(ge=0, lt=2**63)]
 
@@ -57,10 +58,12 @@ class Gateway:
         idle_timeout_s: float = 3600.0,
         image_hosts: Sequence[str] = (),
         image_folder: str | os.PathLike[str] | None = None,
+        record: str | os.PathLike[str] | None = None,
     ) -> None:
         """Port 0 is any free one. Without `api_key` it makes one up. `aliases` are more names for the model.
 
         An image must be in its request, unless its URL leads to one of `image_hosts` or into `image_folder`.
+        `record` is a folder, which gets each session's trajectories when it is closed.
         """
         check_arguments(
             PositiveFloat,
@@ -85,15 +88,18 @@ class Gateway:
         self._history, self._max_session_tokens = history, max_session_tokens
         names = model_names(loop, aliases)
         with contextlib.ExitStack() as stack:
+            writer = None if record is None else stack.enter_context(contextlib.closing(PartWriter(record)))
             listener = stack.enter_context(listen(host, port))
             self.url = url_of(listener)
             self._handlers = handlers = Handlers(loop, names, options, tool_parser, reasoning_parser, access)
             stack.callback(handlers.close)
             self.tool_parser, self.reasoning_parser = handlers.tool_parser, handlers.reasoning_parser
-            self._registry = Registry(loop, self.url, self.model, self.api_key, max_sessions, idle_timeout_s)
-            app = App(client, Apis(handlers), self._registry, self.session, max_body_bytes)
+            self._registry = Registry(
+                loop, self.url, self.model, self.api_key, max_sessions, idle_timeout_s, writer
+            )
+            app = App(client, Apis(handlers), self._registry, self._open, self.stats, max_body_bytes)
             stack.callback(Server(app, listener, self._registry.sweep).close)
-            stack.callback(self._registry.shut)
+            stack.callback(self._registry.close)
             self._stack = stack.pop_all()
 
     def session(
@@ -110,6 +116,22 @@ class Gateway:
 
         The fields that are set in `sampling` fill those that a request leaves out.
         """
+        return self._open(None, prompt_index, sample_index, metadata, sampling, history, priority)
+
+    def sessions(self) -> list[Session]:
+        """Those that are open, and those that the idle timeout or `close` has ended before they were exported."""
+        return self._registry.sessions()
+
+    def _open(
+        self,
+        name: str | None,
+        prompt_index: int,
+        sample_index: int,
+        metadata: Mapping[str, Any] | None,
+        sampling: Sampling | None,
+        history: History | None,
+        priority: int,
+    ) -> Session:
         check_history(history)
         check_arguments(_Index, prompt_index=prompt_index, sample_index=sample_index)
         if not isinstance(labels := unwrap({} if metadata is None else metadata), Mapping):
@@ -120,7 +142,7 @@ class Gateway:
         priority, history = Options.of(None, None, priority).priority, history or self._history
         indices = int(prompt_index), int(sample_index)
         return self._registry.open(
-            SessionSpec(*indices, labels, sampling, history, priority, seed, self._max_session_tokens)
+            SessionSpec(*indices, labels, sampling, history, priority, seed, self._max_session_tokens), name
         )
 
     def stats(self) -> dict[str, Any]:
@@ -129,8 +151,10 @@ class Gateway:
         return self._registry.counts() | counts
 
     def close(self) -> None:
-        """Stop listening, and close every session."""
+        """Stop listening, and close every session. If the record cannot be written it raises, and may be retried."""
         self._stack.close()
+        if self._registry.record:  # a disk that was full the last time may have room now
+            self._registry.record.close()
 
     def __enter__(self) -> Self:
         return self

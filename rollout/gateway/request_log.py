@@ -49,8 +49,13 @@ class RequestLog:
                 each for each in self._failed if each.failed > attempt.began or not each.keys & attempt.keys
             ]
 
-    def refused(self, attempt: Attempt) -> None:
-        """The request itself was bad."""
+    def has_refused(self, attempt: Attempt) -> bool:
+        """Whether an earlier one that asked for the same got an error of ours, and no answer since."""
+        with self._lock:
+            return any(each.keys & attempt.keys and each.cause != _HUNG_UP for each in self._failed)
+
+    def forget(self, attempt: Attempt) -> None:
+        """The request itself was bad, or its retry has taken its place."""
         with self._lock:
             self._waiting.discard(attempt)
 

@@ -48,6 +48,8 @@ class PromptRequest:
     """For a turn of a run: the `turn` that its prompt extends, or 0."""
     turn: int = field(default=0, kw_only=True)
     """Its number in that run, once the dispatcher has it."""
+    cached_tokens: int | None = field(default=None, kw_only=True)
+    """Of the prompt's, how many the first of its samples to get a token found in the cache."""
     min_version: int = 0
     first_sample: int = 0
     """The `sample_index` of its first sample."""

@@ -32,6 +32,8 @@ class Note(TypedDict, total=False):
     """As the scheduler gives them. `routed` grows to cover the whole segment."""
     scores: tuple[list[float], list[dict[int, float]]]
     """The logprobs of the prompt's `scored` tokens, and the top ones at their places."""
+    cached_tokens: int
+    """On a sample's first tokens: how many of the prompt's had their KV in the cache, if any did."""
     finish: Finish
     """Only on a sample's last segment."""
     error: str

@@ -22,24 +22,39 @@ _BATCH_ROWS, _BATCH_BYTES = 128, 1 << 20
 
 
 def load_trajectories(path: str | os.PathLike[str], partial: bool = False) -> list[Trajectory]:
-    """Every trajectory of a file. With `partial`, those that its latest writer flushed, if that did not close."""
+    """Every trajectory of a file, or of a recorded folder.
+
+    With `partial`, those that a file's latest writer flushed, if that did not close.
+    """
     images: dict[bytes, bytes] = {}
     with _reading(path):
-        file = _choose_file(Path(path).expanduser(), partial)
-    with _reading(file):
-        return [trajectory for batch in _batches(file) for trajectory in from_batch(batch, images)]
+        files = _choose_files(Path(path).expanduser(), partial)
+    return list(_iterate(files, images))
 
 
 def iter_trajectories(path: str | os.PathLike[str], partial: bool = False) -> Iterator[Trajectory]:
     """`load_trajectories` in bounded memory. Damage raises only when it is reached."""
     with _reading(path):
-        return _iterate(_choose_file(Path(path).expanduser(), partial).absolute())
+        return _iterate([file.absolute() for file in _choose_files(Path(path).expanduser(), partial)])
 
 
-def _iterate(file: Path) -> Iterator[Trajectory]:
-    with _reading(file):
-        for batch in _batches(file):
-            yield from from_batch(batch, {})
+def _iterate(files: list[Path], images: dict[bytes, bytes] | None = None) -> Iterator[Trajectory]:
+    for file in files:
+        with _reading(file):
+            for batch in _batches(file):
+                yield from from_batch(batch, {} if images is None else images)
+
+
+def _choose_files(path: Path, partial: bool) -> list[Path]:
+    """A folder's parts are in the order in which they were begun. One that is still being written counts too."""
+    if not path.is_dir() or (path / "state.json").is_file():
+        return [_choose_file(path, partial)]
+    files = sorted(file for file in path.iterdir() if not file.name.startswith("."))
+    parts = [file for file in files if file.suffix in (".parquet", partial_files.SUFFIX)]
+    if files and not parts:
+        raise InputError(f"cannot read {path}: it is a folder with no trajectory file in it")
+    closed = {file.name for file in parts if file.suffix == ".parquet"}
+    return [file for file in parts if file.name in closed or file.name.rsplit(".", 2)[0] not in closed]
 
 
 def _choose_file(path: Path, partial: bool) -> Path:
@@ -103,8 +118,6 @@ def _parquet_batches(path: Path) -> Iterator[pa.RecordBatch]:
 
 def _dataset_batches(folder: Path) -> Iterator[pa.RecordBatch]:
     """The rows of a folder that `datasets.Dataset.save_to_disk` wrote."""
-    if not (folder / "state.json").is_file():
-        raise InputError(f"cannot read {folder}: it is a folder, and not one that Dataset.save_to_disk wrote")
     for entry in json.loads((folder / "state.json").read_bytes())["_data_files"]:
         with (folder / entry["filename"]).open("rb") as file:
             yield from pa.ipc.open_stream(file)

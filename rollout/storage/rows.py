@@ -28,6 +28,7 @@ _RESUME = pa.struct([("index", pa.int64()), ("cause", pa.string()), ("recomputed
 _TURN = pa.struct([("start", pa.int64()), ("end", pa.int64()), ("sampling", pa.string())])
 _KEPT_KV = pa.struct([("index", pa.int64()), ("positions", pa.int64())])
 _DIGEST = pa.struct([("version", pa.int64()), ("digest", pa.string())])
+_REWARD = pa.struct([("name", pa.string()), ("value", pa.float64())])
 _TOP_LOGPROB = pa.struct([("token_id", pa.int64()), ("logprob", pa.float64())])
 _REROUTING = pa.struct([("index", pa.int64()), ("start", pa.int64()), ("experts", pa.large_binary())])
 _IMAGE = pa.struct(
@@ -71,6 +72,11 @@ SCHEMA = pa.schema(
         ("quantization", pa.string()),
         ("images", pa.list_(_IMAGE)),
         ("kept_kv", pa.list_(_KEPT_KV)),
+        ("run_id", pa.string()),
+        ("fork", pa.string()),
+        ("discarded", pa.bool_()),
+        ("rewards", pa.list_(_REWARD)),
+        ("turn_rewards", pa.list_(pa.float64())),
         (VERSION_COLUMN, pa.int64()),
     ],
     metadata={_FORMAT_KEY: str(FORMAT_VERSION)},
@@ -92,6 +98,8 @@ _NULLABLE = {
     "stop_string",
     "routed_experts",
     "quantization",
+    "run_id",
+    "fork",
 }
 
 
@@ -104,6 +112,16 @@ def from_batch(batch: pa.RecordBatch, images: dict[bytes, bytes]) -> list[Trajec
     columns = {name: _values(name, batch[name]) for name in batch.schema.names}
     rows = zip(*columns.values(), strict=True)
     return [_from_row(dict(zip(columns, row, strict=True)), images) for row in rows]
+
+
+def to_message(trajectories: Iterable[Trajectory]) -> list[bytes]:
+    """For another process that has this release."""
+    return [to_batch(each).serialize().to_pybytes() for each in trajectories]
+
+
+def from_message(rows: Iterable[bytes]) -> list[Trajectory]:
+    images: dict[bytes, bytes] = {}
+    return [from_batch(pa.ipc.read_record_batch(row, SCHEMA).select(_FIELDS), images)[0] for row in rows]
 
 
 def columns_of(path: Path, schema: pa.Schema, versions: Iterable[Any] = ()) -> list[str]:
@@ -181,6 +199,7 @@ def _to_row(trajectory: Trajectory) -> dict[str, Any]:
     row["turns"] = [(start, end, _dump_sampling(sampling)) for start, end, sampling in trajectory.turns]
     row["kept_kv"] = [tuple(kept) for kept in trajectory.kept_kv]
     row["digests"] = list(trajectory.digests.items())
+    row["rewards"] = list(trajectory.rewards.items())
     row["kept_ids"] = [kept.data for kept in trajectory.kept_ids]
     row["metadata"] = json.dumps({str(key): as_json(value) for key, value in trajectory.metadata.items()})
     row["routed_experts"] = (
@@ -201,6 +220,7 @@ def _from_row(row: dict[str, Any], images: dict[bytes, bytes]) -> Trajectory:
     row["kept_kv"] = [KeptKv(**kept) for kept in row.get("kept_kv", ())]
     row["eos_token_ids"] = tuple(row["eos_token_ids"])
     row["digests"] = {entry["version"]: entry["digest"] for entry in row.get("digests", ())}
+    row["rewards"] = {entry["name"]: entry["value"] for entry in row.get("rewards", ())}
     row["kept_ids"] = list(map(TokenSet, row.get("kept_ids", ())))
     row["metadata"] = json.loads(row.get("metadata", "{}"))
     row["thinking_ids"] = tuple(map(tuple, row.get("thinking_ids", ())))

@@ -16,7 +16,7 @@ import ray
 from datasets import Dataset
 from trl import GRPOConfig
 
-from rollout import InputError, Sampling
+from rollout import InputError, Sampling, load_trajectories
 from rollout.gateway import Gateway
 from tests.rig import fresh_model
 from tests.waiting import until
@@ -57,10 +57,12 @@ async def on_session(session, row):
     return reply.choices[0].message.content.count("a") + row["number"] * 10
 
 
-@pytest.fixture(params=["episodes", "sessions"])
+@pytest.fixture(params=["episodes", "sessions", "url"])
 def setting(request, gateway):
     if request.param == "episodes":
         return {"agent": on_episode, "history": "sampled"}
+    if request.param == "url":
+        return {"agent": on_session, "gateway": gateway.url, "gateway_key": gateway.api_key}
     return {"agent": on_session, "gateway": gateway}
 
 
@@ -92,7 +94,7 @@ def test_groups_of_runs_keep_the_staleness_bound_the_filter_and_their_place(rig,
                 {"number": group.prompt_index, "reward": run.reward},
             )
     rig.assert_sound([each for group in groups for each in group])
-    assert gateway.stats()["open"] == 0
+    until(lambda: not gateway.sessions())
 
 
 def test_an_agent_that_raises_hangs_or_returns_no_reward_fails_alone(rig, gateway, setting):
@@ -104,7 +106,7 @@ def test_an_agent_that_raises_hangs_or_returns_no_reward_fails_alone(rig, gatewa
             case 2:
                 sys.exit(3)
             case 3:
-                return {(0, 1): "good"}
+                return {"tests": "good"}
             case 4:
                 await rest.wait()
         return reward
@@ -400,6 +402,7 @@ def test_the_command_serves_until_it_is_stopped(rig, tmp_path):
     )
     where = ["--name", "agents", "--address", ray.get_runtime_context().gcs_address]
     command = [sys.executable, "-m", "rollout", "gateway", "--port", "0", "--chat-template", template, *where]
+    command += ["--record", tmp_path / "run"]
     env = os.environ | {"ROLLOUT_GATEWAY_KEY": "secret\n"}
     with subprocess.Popen(command, env=env, stdout=subprocess.PIPE, text=True) as process:
         try:
@@ -413,10 +416,18 @@ def test_the_command_serves_until_it_is_stopped(rig, tmp_path):
 
             assert rig.tokenizer.decode(post("secret").json()["prompt_token_ids"]) == "More.\n:"
             assert post("other").status_code == 401
+            options = {"agent": on_session, "gateway": url, "gateway_key": "secret"}
+            (group,) = rig.client.stream(rows(1), WORD, **options)
+            own_id = {"x-api-key": "secret", "x-session-id": "open-at-the-end"}
+            httpx.post(f"{url}/chat/completions", json=ask, headers=own_id, trust_env=False)
         finally:
             process.send_signal(signal.SIGTERM)
         assert "secret" not in process.stdout.read()
     assert process.returncode == 0
+    *streamed, last = recorded = load_trajectories(tmp_path / "run")
+    assert sorted(streamed, key=lambda each: each.sample_index) == group
+    assert last.metadata == {"session_id": "open-at-the-end"}
+    rig.assert_sound(recorded)
     template.write_text("\n")
     refused = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
     assert refused.returncode and "chat.jinja is empty" in refused.stderr

@@ -353,6 +353,9 @@ def test_retries_branches_sub_agents_and_edits_fork_and_each_token_is_trained_on
     )
     wholes = session.trajectories()
     assert [len(whole.turns) for whole in wholes] == [1] * 6 + [3]
+    assert [whole.fork for whole in wholes] == [*session.forks, None]
+    assert [whole.discarded for whole in wholes] == [True] + [False] * 6
+    assert {whole.run_id for whole in wholes} == {session.run_id}
     assert int(padded_batch(wholes).loss_mask.sum()) == sum(billed)
     report = rig.assert_sound(wholes)
     assert [test.tokens for test in report.tests if test.name == "replayed draws"] == [sum(billed)]
@@ -443,7 +446,11 @@ def test_completions_go_on_from_text_or_ids_and_score_their_prompt(rig, gateway)
 
 
 @pytest.mark.parametrize("stream", [True, False])
-def test_tokens_go_out_as_they_arrive_and_a_client_that_hangs_up_cancels_them(rig, gateway, stream):
+def test_tokens_go_out_as_they_arrive_and_a_client_that_hangs_up_cancels_them(
+    rig, gateway, stream, monkeypatch
+):
+    if not stream:  # it has had no token, so its retry is waited for
+        monkeypatch.setattr("rollout.gateway.choices._RETRY_WAIT_S", 0.01)
     with gateway.session(sampling=LONG) as session:
         rig.client.pause()
         body = json.dumps({"messages": ASK, "stream": stream, "return_token_ids": True})
@@ -690,16 +697,19 @@ def test_bodies_sessions_and_idle_time_have_limits(rig, gateway):
         Gateway(rig.client, port=httpx.URL(gateway.url).port)
     with pytest.raises(ConfigError, match="hermez"):
         Gateway(rig.client, tool_parser="hermez")
-    with Gateway(rig.client, max_sessions=1, max_session_tokens=5, tool_parser=None) as small:
+    with Gateway(rig.client, max_sessions=1, max_session_tokens=60, tool_parser=None) as small:
         create = client_of(session := small.session()).chat.completions.create
-        assert http(small, "POST", "/sessions").status_code == 429
+        full = http(small, "POST", "/sessions")
+        assert (full.status_code, full.headers["retry-after"]) == (429, "2")
         with pytest.raises(openai.BadRequestError, match="tool_parser"):
             create(model=small.model, messages=ASK, tools=TOOLS)
-        create(model=small.model, messages=ASK, max_tokens=2)
+        reply = create(model=small.model, messages=ASK, max_tokens=900, extra_body={"ignore_eos": True})
+        assert (reply.usage.total_tokens, reply.choices[0].finish_reason) == (60, "length")
         with pytest.raises(openai.BadRequestError, match="max_session_tokens"):
             create(model=small.model, messages=ASK, max_tokens=2)
         session._used_at = time.monotonic() - 3601
-        until(lambda: small.stats() == {"open": 0, "closed": 1, "expired": 1, "turns": 1, "forks": {}})
+        counts = {"open": 0, "closed": 1, "expired": 1, "turns": 1, "forks": {}}
+        until(lambda: counts.items() <= small.stats().items())
         assert len(session.trajectories()) == 1
     with pytest.raises(httpx.ConnectError):
         http(small, "GET", "/health")

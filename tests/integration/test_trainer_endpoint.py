@@ -458,8 +458,10 @@ def test_bad_settings_are_refused(rig):
 
 @pytest.mark.slow
 def test_the_command_serves_a_trainer_and_finishes_its_record_when_it_is_stopped(rig, tmp_path):
-    record, secret = tmp_path / "run.parquet", "only-the-trainer-knows"
-    refused = subprocess.run(gateway_command("--record", record), cwd=ROOT, capture_output=True, text=True)
+    record, secret = tmp_path / "run", "only-the-trainer-knows"
+    refused = subprocess.run(
+        gateway_command("--trainer-host", "::1"), cwd=ROOT, capture_output=True, text=True
+    )
     assert refused.returncode and "need --trainer-port" in refused.stderr
     with running_gateway("--record", record, env=os.environ | {"ROLLOUT_TRAINER_SECRET": secret}) as shown:
         assert secret not in shown

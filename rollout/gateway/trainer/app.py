@@ -22,10 +22,11 @@ from vllm.entrypoints.serve.tokenize.protocol import DetokenizeRequest, Tokenize
 from rollout.client.client import RolloutClient, service_info
 from rollout.errors import RolloutError, SyncError, WeightsError
 from rollout.gateway.apis import invalid_field
-from rollout.gateway.base_app import JSON, BaseApp, decode_body, json_response
+from rollout.gateway.base_app import BaseApp, decode_body, json_response
 from rollout.gateway.errors import HttpError
 from rollout.gateway.handlers import Handlers
 from rollout.gateway.prompts import encode_prompt
+from rollout.gateway.reply import JSON
 from rollout.gateway.trainer import server_info
 from rollout.gateway.trainer.adapters import AdapterLoader
 from rollout.gateway.trainer.admission import Admission

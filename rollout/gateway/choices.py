@@ -7,7 +7,6 @@ import contextlib
 import threading
 import time
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from rollout.client.job import Job
 from rollout.client.loop import ClientLoop
@@ -15,16 +14,13 @@ from rollout.client.tree import Node, failed
 from rollout.gateway.errors import HttpError
 from rollout.gateway.prompts import PlacedPrompt
 from rollout.gateway.request_log import Attempt
+from rollout.gateway.session import Session
 from rollout.prompts.chat import Message
 from rollout.prompts.codec import PromptRequest
 from rollout.types import FinishReason, Trajectory
 
-if TYPE_CHECKING:
-    from rollout.gateway.session import Session
-
 _RETRY_WAIT_S = 90.0
 """How long samples go on after their client has gone. OpenHands waits up to 64 s before it asks again."""
-_MOST_SENT = 16
 
 
 class Choices:
@@ -111,46 +107,3 @@ class Choices:
         with contextlib.suppress(HttpError):
             for choice, turn in enumerate(self.job.result()):
                 self.record(choice, turn)
-
-
-class Retries:
-    """The samples that a retry in one session may get. Only the server's thread uses it."""
-
-    def __init__(self) -> None:
-        self._kept: list[Choices] = []
-
-    def add(self, choices: Choices) -> None:
-        sent = [each for each in self._kept if each.sent_at is not None]
-        self._kept = [each for each in (*self._kept, choices) if each not in sent[:-_MOST_SENT]]
-
-    def find(self, placement: PlacedPrompt, request: PromptRequest, is_retry: bool) -> Choices | None:
-        """The samples of the request that this one repeats. `is_retry` says that its client got no answer to that.
-
-        Without it only samples that nobody got will do, since an agent may want a second reply to the same prompt.
-        """
-        self._forget_passed(placement)
-        same = [
-            each
-            for each in self._kept
-            if each.placement.place == placement.place
-            and each.sampling == request.sampling
-            and each.placement.ids == placement.ids
-        ]
-        unsent = [each for each in same if each.sent_at is None]
-        if abandoned := [each for each in unsent if not each.attempts]:
-            return abandoned[0]
-        if not is_retry or not same:
-            return None
-        # A proxy may hold on to a request, or lose its reply. Of several at once, it is not known which.
-        *earlier, last = same
-        return None if any((each.sent_at or last.began_at) >= last.began_at for each in earlier) else last
-
-    def _forget_passed(self, placement: PlacedPrompt) -> None:
-        """The conversation has gone on from those places, so no retry will come."""
-        passed, kept = set(placement.passed) - {placement.place}, []
-        for each in self._kept:
-            if each.is_sound and (each.attempts or each.placement.place not in passed):
-                kept.append(each)
-            elif not each.attempts:
-                each.give_up()
-        self._kept = kept

@@ -20,10 +20,10 @@ from rollout.client.job import Job
 from rollout.client.run_claims import RunClaims
 from rollout.client.tree import Node, Tree, failed
 from rollout.errors import InputError
-from rollout.gateway.choices import Retries
 from rollout.gateway.errors import HttpError
 from rollout.gateway.prompts import PlacedPrompt, Prompts
 from rollout.gateway.request_log import RequestLog
+from rollout.gateway.retries import Retries
 from rollout.prompts.chat import Message
 from rollout.prompts.codec import Codec, PromptRequest
 from rollout.prompts.history import History
@@ -91,7 +91,7 @@ class Session(AgentRun):
         """At each place, the replies that the agent was given and has not sent back."""
         self._latest: list[Node] = []
         """The choices of the request that ended last."""
-        self._retries = Retries()
+        self._retries = Retries[Any]()
         self._exported: object = (0, {})
         self._lock, self._requests = threading.RLock(), itertools.count()
         self._jobs: set[Job] = set()
@@ -172,7 +172,7 @@ class Session(AgentRun):
                 return
             self._closed, jobs = why, list(self._jobs)
             self._prompts, self._responses = Prompts(self._codec, None), ResponseStore()
-            self._retries = Retries()
+            self._retries = Retries[Any]()
         self._owner.ended(self)
         self._log.abandon_all()
         for job in jobs:

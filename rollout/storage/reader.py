@@ -51,7 +51,7 @@ def _choose_files(path: Path, partial: bool) -> list[Path]:
         return [_choose_file(path, partial)]
     files = sorted(file for file in path.iterdir() if not file.name.startswith("."))
     parts = [file for file in files if file.suffix in (".parquet", partial_files.SUFFIX)]
-    if files and not parts:
+    if not parts:
         raise InputError(f"cannot read {path}: it is a folder with no trajectory file in it")
     closed = {file.name for file in parts if file.suffix == ".parquet"}
     return [file for file in parts if file.name in closed or file.name.rsplit(".", 2)[0] not in closed]

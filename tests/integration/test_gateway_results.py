@@ -168,7 +168,8 @@ def test_a_folder_gets_every_session_however_it_ends_and_outlasts_a_full_disk(ri
         ask(idle := gateway.session(prompt_index=10, sampling=WORD))
         idle.reward = 1
         grow_idle(gateway)
-        assert until(written)[10].metadata == {"reward": 1}
+        until(lambda: list(tmp_path.glob("run/2*.parquet")))
+        assert written()[10].metadata == {"reward": 1}
         with monkeypatch.context() as patch:
             patch.setattr(writer, "_write_parquet", full)
             for index in (11, 12):

@@ -48,6 +48,11 @@ FULL = Trajectory(
     strict_json=True,
     routed_experts=np.arange(16, dtype=np.uint8).reshape(4, 2, 2),
     kept_kv=[KeptKv(2, 3)],
+    run_id="9d2f",
+    fork="retry",
+    discarded=True,
+    rewards={"tests": 1.0, "länge": -0.1},
+    turn_rewards=[0.5, -2.0],
     rerouted=[Rerouting(2, 1, np.full((1, 2, 2), 300, np.uint16))],
     quantization="fp8-128x128",
     images=[Image(0, 2, 1, b"\x89PNG\0", '{"class": "A"}')],
@@ -188,3 +193,15 @@ def test_iterating_holds_a_small_part_of_a_file(path, partial, monkeypatch):
 def test_it_needs_no_torch():
     code = "import sys, rollout.storage; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_folder_loads_its_parts_in_order_with_one_that_is_still_being_written(tmp_path):
+    first, second, third = (dataclasses.replace(PLAIN, prompt_index=index) for index in range(3))
+    save_trajectories(tmp_path / "b.parquet", [second])
+    save_trajectories(tmp_path / "a.parquet", [first])
+    (tmp_path / "notes.txt").write_text("Day one.")
+    with TrajectoryWriter(tmp_path / "c.parquet") as writer:
+        writer.write(third)
+        writer.flush()
+        assert load_trajectories(tmp_path) == [first, second, third]
+    assert list(iter_trajectories(tmp_path)) == [first, second, third]

@@ -80,11 +80,19 @@ def test_every_field_comes_back_exactly(path):
 
 def test_files_of_formats_2_and_3_load_without_the_later_fields(path):
     save_trajectories(path, [FULL])
-    restamp(path, "3", drop=["kept_kv"])
-    assert load_trajectories(path) == [dataclasses.replace(FULL, kept_kv=[])]
+    later = {
+        "kept_kv": [],
+        "run_id": None,
+        "fork": None,
+        "discarded": False,
+        "rewards": {},
+        "turn_rewards": [],
+    }
+    restamp(path, "3", drop=list(later))
+    assert load_trajectories(path) == [dataclasses.replace(FULL, **later)]
     restamp(path, "2", drop=["routed_experts", "rerouted", "quantization", "images"])
     (loaded,) = load_trajectories(path)
-    assert loaded == dataclasses.replace(FULL, quantization=None, images=[], kept_kv=[])
+    assert loaded == dataclasses.replace(FULL, quantization=None, images=[], **later)
     assert (loaded.routed_experts, loaded.rerouted) == (None, [])
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import json
 import logging
 import tempfile
 from collections import Counter, defaultdict
@@ -11,15 +12,23 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import msgspec
 from vllm.config import ModelConfig
-from vllm.entrypoints.anthropic.serving import AnthropicServingMessages
+from vllm.entrypoints.anthropic.serving import AnthropicServingMessages, wrap_data_with_event
 from vllm.entrypoints.openai.chat_completion.serving import OpenAIServingChat
 from vllm.entrypoints.openai.completion.serving import OpenAIServingCompletion
 from vllm.entrypoints.openai.models.protocol import BaseModelPath
 from vllm.entrypoints.openai.models.serving import OpenAIServingModels
+from vllm.entrypoints.openai.responses.protocol import ResponseCompletedEvent
 from vllm.entrypoints.openai.responses.serving import OpenAIServingResponses
-from vllm.entrypoints.openai.responses.utils import construct_chat_messages_with_tool_call
+from vllm.entrypoints.openai.responses.streaming_events import (
+    SimpleStreamingState,
+    emit_simple_content_done,
+    emit_simple_content_open,
+)
+from vllm.entrypoints.openai.responses.utils import (
+    construct_chat_messages_with_tool_call,
+    response_item_status,
+)
 from vllm.lora.request import LoRARequest
 from vllm.renderers.online_renderer import OnlineRenderer
 from vllm.renderers.types import ChatTemplateConfig
@@ -34,8 +43,16 @@ from rollout.gateway.fields import Abilities, unknown_efforts
 from rollout.gateway.images import ImageAccess
 from rollout.gateway.parsers import ParserChoice
 from rollout.gateway.renderer import Renderer
+from rollout.gateway.replies import reply_parser
 
 log = logging.getLogger(__name__)
+_EMPTY_TEXT = [
+    wrap_data_with_event(json.dumps({"type": kind, "index": 0, **fields}), kind)
+    for kind, fields in (
+        ("content_block_start", {"content_block": {"type": "text", "text": ""}}),
+        ("content_block_stop", {}),
+    )
+]
 
 
 def _said(renderer: Renderer, choice: int, messages: Sequence[Any]) -> None:
@@ -45,6 +62,12 @@ def _said(renderer: Renderer, choice: int, messages: Sequence[Any]) -> None:
 
 class Chat(OpenAIServingChat):
     """Chat completions."""
+
+    def _finalize_response_message(self, message: Any, *, parser: Any) -> Any:
+        """With a parser, a message that has no text has a `content` of None, here as in a stream."""
+        if parser is not None:
+            message.content = message.content or None
+        return message
 
     async def chat_completion_full_generator(self, *args: Any, **kwargs: Any) -> Any:
         response = await super().chat_completion_full_generator(*args, **kwargs)
@@ -56,8 +79,10 @@ class Chat(OpenAIServingChat):
     async def chat_completion_stream_generator_raw(self, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
         heard, records = defaultdict[int, _Heard](_Heard), current.get().session is not None
         async for chunk in super().chat_completion_stream_generator_raw(*args, **kwargs):
-            if records:
-                for choice in getattr(chunk, "choices", ()):
+            for choice in getattr(chunk, "choices", ()):
+                if choice.delta.role and self.parser_cls is not None:
+                    choice.delta.content = None
+                if records:
                     heard[choice.index].add(choice.delta)
                     if choice.finish_reason:
                         _said(self.renderer, choice.index, [heard.pop(choice.index).message()])
@@ -89,6 +114,11 @@ class _Heard:
 class Messages(AnthropicServingMessages, Chat):
     """Anthropic's Messages. There a last message of the assistant is the beginning of the reply."""
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # This API has no count of reasoning tokens, for which vLLM would copy the whole reply at each event.
+        self._include_reasoning_tokens_details = False
+
     @classmethod
     def to_chat_completion_request(cls, given: Any, **kwargs: Any) -> Any:
         request = super().to_chat_completion_request(given, **kwargs)
@@ -98,26 +128,62 @@ class Messages(AnthropicServingMessages, Chat):
             request.chat_template_kwargs = {"enable_thinking": True} | (request.chat_template_kwargs or {})
         return request
 
-    def messages_full_converter(self, response: Any) -> Any:
-        """A tool's input must be an object. A failure here would have the client retry a turn that is recorded."""
-        for call in response.choices[0].message.tool_calls:
-            try:
-                msgspec.json.decode(call.function.arguments, type=dict)
-            except msgspec.DecodeError:
-                call.function.arguments = "{}"
-        return super().messages_full_converter(response)
+    async def message_stream_converter(self, generator: Any) -> AsyncIterator[str]:
+        """An empty reply has one empty block, as it has without a stream."""
+        is_empty = True
+        async for event in super().message_stream_converter(generator):
+            if is_empty and event.startswith("event: content_block_start"):
+                is_empty = False
+            elif is_empty and event.startswith("event: message_delta"):
+                for each in _EMPTY_TEXT:
+                    yield each
+            yield event
 
 
 class Responses(OpenAIServingResponses):
-    """OpenAI's Responses. A stream ends with this call too."""
+    """OpenAI's Responses. An empty reply has an empty message, so that the agent has something to send back."""
+
+    def _make_response_output_items(self, request: Any, final_output: Any, *args: Any, **kwargs: Any) -> Any:
+        items = super()._make_response_output_items(request, final_output, *args, **kwargs)
+        status = response_item_status(final_output.finish_reason)
+        if items and items[0].type == "reasoning":
+            items[0].status = "completed" if items[1:] else status
+        return items or [_empty_message(status)[-1].item]
+
+    async def _process_simple_streaming_events(self, *args: Any) -> AsyncIterator[Any]:
+        async for event in super()._process_simple_streaming_events(*args):
+            yield event
+        context, numbered = args[3], args[-1]
+        if not context.streamed_output_items:
+            events = _empty_message(response_item_status(context.last_output.outputs[0].finish_reason))
+            context.streamed_output_items = [events[-1].item]
+            for event in events:
+                yield numbered(event)
+
+    async def responses_stream_generator(self, *args: Any, **kwargs: Any) -> AsyncIterator[Any]:
+        """Clients raise or sample again after `response.incomplete`, so only the status tells of a token limit."""
+        async for event in super().responses_stream_generator(*args, **kwargs):
+            if event.type == "response.incomplete":
+                yield ResponseCompletedEvent(
+                    type="response.completed", sequence_number=event.sequence_number, response=event.response
+                )
+            else:
+                yield event
 
     async def responses_full_generator(self, *args: Any, **kwargs: Any) -> Any:
+        """A stream ends with this call too."""
         response = await super().responses_full_generator(*args, **kwargs)
         if hasattr(response, "output") and (call := current.get()).session:
             _said(self.renderer, 0, construct_chat_messages_with_tool_call(response.output))
             if call.on_response:
                 call.on_response(response)
         return response
+
+
+def _empty_message(status: Any) -> list[Any]:
+    """Its events. The last has the item."""
+    state = SimpleStreamingState()
+    return [*emit_simple_content_open(state), *emit_simple_content_done(state, status)]
 
 
 class Handlers:
@@ -180,6 +246,12 @@ class Handlers:
         self.chat = Chat(engine, self.models, "assistant", online_renderer=online, **shared)
         self.messages = Messages(engine, self.models, "assistant", online_renderer=online, **shared)
         self.responses = Responses(engine, self.models, online, **shared)
+        if engine.parser:
+            example = choice.example_call(self.tool_parser) if self.tool_parser else ""
+            parser = reply_parser(
+                engine.parser, tokenizer, example, codec.model.eos_token_ids, self.bad_calls
+            )
+            self.chat.parser_cls = self.messages.parser_cls = self.responses.parser = parser
         self.completions = OpenAIServingCompletion(
             engine, self.models, online_renderer=online, request_logger=None, **usage
         )

@@ -68,9 +68,9 @@ class Writer:
             return None
         context = self._prompt_ids[-_CONTEXT_TOKENS:]
         before, after = (decode(each, params.skip_special_tokens) for each in (context, context + ids))
-        return (
-            after[len(before) :] if before and after.startswith(before) and "\ufffd" not in before else None
-        )
+        if not before or not after.startswith(before) or "\ufffd" in before or after.endswith("\ufffd"):
+            return None  # the detokeniser holds back a character that is cut off
+        return after[len(before) :]
 
 
 def as_logprobs(

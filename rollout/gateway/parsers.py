@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import logging
 import operator
+import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from itertools import takewhile
@@ -43,7 +44,7 @@ _REASONING_PARSERS = {
 """The parsers to try, by a text in the template."""
 
 _QUESTION: Message = {"role": "user", "content": "Question"}
-_ARGUMENTS = {"city": "Oslo", "days": 2}
+EXAMPLE_ARGUMENTS = {"city": "Oslo", "days": 2}
 _FIELDS = {
     "city": {"type": "string", "description": "Where."},
     "days": {"type": "integer", "description": "Many."},
@@ -56,8 +57,13 @@ _TOOL = {
         "parameters": {"type": "object", "properties": _FIELDS},
     },
 }
-_CALL = {"id": "call00000", "type": "function", "function": {"name": "weather", "arguments": _ARGUMENTS}}
+_CALL = {
+    "id": "call00000",
+    "type": "function",
+    "function": {"name": "weather", "arguments": EXAMPLE_ARGUMENTS},
+}
 _THINKS = {"enable_thinking": True, "thinking": True}
+_LOG_LEVEL_LOCK = threading.Lock()
 
 
 class ParserChoice:
@@ -67,14 +73,21 @@ class ParserChoice:
         self._codec, self._tokenizer, self._template, self._options = codec, tokenizer, template, options
 
     def tool_parser(self) -> str | None:
+        return next(filter(self.example_call, self._candidates(_TOOL_PARSERS)), None)
+
+    def example_call(self, parser: str) -> str:
+        """A call as the template writes it, or nothing if this tool parser cannot read that."""
         options = {**self._options, "tools": [_TOOL]}
         if (texts := self._exchange({"content": "", "tool_calls": [_CALL]}, options)) is None:
-            return None
-        for name in self._candidates(_TOOL_PARSERS):
-            _, _, calls = self._parse(*texts, options, tool_parser_name=name, enable_auto_tools=True)
-            if [(call.name, json.loads(call.arguments)) for call in calls or ()] == [("weather", _ARGUMENTS)]:
-                return name
-        return None
+            return ""
+        _, text, calls = self._parse(*texts, options, tool_parser_name=parser, enable_auto_tools=True)
+        if [(call.name, json.loads(call.arguments)) for call in calls or ()] != [
+            ("weather", EXAMPLE_ARGUMENTS)
+        ]:
+            return ""
+        thinking, end, call = texts[1].rpartition("</think>")
+        beside = (text or "").replace(thinking + end, "").strip()
+        return call.strip().removeprefix(beside).removesuffix(beside).strip()
 
     def reasoning_parser(self) -> str | None:
         """A template may know of thinking although its model never thinks. So it must have a switch, or open it."""
@@ -132,7 +145,7 @@ class ParserChoice:
         prompt_ids, ids = (self._codec.encode_text(text, special_tokens=False) for text in (prompt, reply))
         request = ChatCompletionRequest(messages=[dict(_QUESTION)], tools=options.get("tools"))
         try:
-            with _quiet():
+            with quiet():
                 kind = ParserManager.get_parser(**names, tokenizer=self._tokenizer)
                 parser = kind(self._tokenizer, request.tools, chat_template_kwargs=dict(options))
                 parser.set_prompt_token_ids(prompt_ids)
@@ -142,11 +155,13 @@ class ParserChoice:
 
 
 @contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
+    """vLLM's parsers log a traceback for a text that they cannot read."""
     logger = logging.getLogger("vllm")
-    level = logger.level
-    logger.setLevel(logging.CRITICAL)
-    try:
-        yield
-    finally:
-        logger.setLevel(level)
+    with _LOG_LEVEL_LOCK:
+        level = logger.level
+        logger.setLevel(logging.CRITICAL)
+        try:
+            yield
+        finally:
+            logger.setLevel(level)

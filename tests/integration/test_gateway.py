@@ -8,7 +8,7 @@ import os
 import signal
 import socket
 import time
-from itertools import pairwise
+from itertools import pairwise, product
 
 import agents
 import anthropic
@@ -19,7 +19,8 @@ import pytest
 
 from rollout import ConfigError, Sampling, load_trajectories
 from rollout.gateway import Gateway
-from tests.agents import ADD, ARGUMENTS, brisk
+from tests import api_clients
+from tests.agents import ADD, ADDED, ARGUMENTS, brisk
 from tests.rig import fresh_model
 from tests.waiting import until
 from trainer_bridge import padded_batch
@@ -603,18 +604,23 @@ def test_the_defaults_of_coding_agents_and_of_lm_eval_are_taken(gateway):
     )
 
 
-def test_a_call_whose_arguments_are_no_object_reaches_anthropics_client_and_forks_nothing(gateway):
-    odd = Sampling(regex=r'</think><tool_call>\{"name": "add", "arguments": \[1\]\}</tool_call>')
-    with gateway.session(sampling=odd) as session:
-        ask = {"model": "policy", "max_tokens": 99, "tools": [{"name": "add", "input_schema": ARGUMENTS}]}
-        create = client_of(session, anthropic.Anthropic).messages.create
-        (use,) = create(messages=ASK, **ask).content
-        result = {
-            "role": "user",
-            "content": [{"type": "tool_result", "tool_use_id": use.id, "content": "No."}],
-        }
-        create(messages=[*ASK, {"role": "assistant", "content": [use]}, result], **ask)
-    assert (use.input, session.forks, len(session.trajectories()[0].turns)) == ({}, {}, 2)
+@pytest.mark.parametrize(
+    ("arguments", "limit", "cause"),
+    [("[1]", 99, "bad_arguments"), ("oops", 99, "malformed"), ('{"path": "a long one"}', 45, "cut_off")],
+)
+def test_a_bad_call_is_the_same_text_to_every_client_and_forks_nothing(rig, gateway, arguments, limit, cause):
+    call = f'<tool_call>{{"name": "write", "arguments": {arguments}}}</tool_call>'
+    markers = dict.fromkeys(rig.tokenizer.convert_tokens_to_ids(ADDED), 40)
+    sampling, turns = Sampling(choice=[f"</think>{call}"], logit_bias=markers), []
+    before = gateway.stats()["bad_calls"].get(cause, 0)
+    for agent, mode in product([kind("policy") for kind in api_clients.AGENTS], api_clients.MODES):
+        with gateway.session(sampling=sampling) as session:
+            agent.join(session)
+            turns.append(agent.turn(mode, limit))
+            agent.turn(mode, 1)
+        assert (session.forks, session.error, len(session.trajectories()[0].turns)) == ({}, None, 2)
+    assert all(turn[:3] == ("", call[: len(turns[0].text)], []) for turn in turns)
+    assert (turns[0].text == call, gateway.stats()["bad_calls"][cause] - before) == (cause != "cut_off", 9)
 
 
 def test_only_listed_routes_exist_and_a_key_opens_only_its_own_session(gateway):

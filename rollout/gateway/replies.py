@@ -19,12 +19,12 @@ from vllm.tool_parsers.utils import find_tool_name
 
 from rollout.gateway.call_format import CallFormat, arguments_of
 from rollout.gateway.parsers import quiet
-from rollout.gateway.splitter import Markers, Splitter
+from rollout.gateway.splitter import ReplyMarkers, Splitter
 
 _LABEL = "thought\n"
 """Gemma writes it after the start of its thinking."""
 _TAIL_TOKENS = 64
-_HOLDS_ALL = Markers(bare_call_starts=("",))
+_HOLDS_ALL = ReplyMarkers(bare_call_starts=("",))
 
 
 class Parts(NamedTuple):
@@ -135,7 +135,7 @@ class ReplyParser(DelegatingParser):
 
     # Where the parts begin.
 
-    def _markers(self, request: Any) -> Markers | None:
+    def _markers(self, request: Any) -> ReplyMarkers | None:
         """None for a format that only vLLM's parser can split."""
         if self._format.parser.parse is not DelegatingParser.parse:
             return None
@@ -147,9 +147,9 @@ class ReplyParser(DelegatingParser):
             markers, call_starts=calls.starts, bare_call_starts=("",) if is_json else calls.bare_starts
         )
 
-    def _thinking_markers(self, request: Any) -> Markers | None:
+    def _thinking_markers(self, request: Any) -> ReplyMarkers | None:
         """They depend on the prompt and the template's switches, so vLLM's parser is asked about short replies."""
-        plain = Markers(dropped=self._format.dropped)
+        plain = ReplyMarkers(dropped=self._format.dropped)
         if (parser := self.reasoning_parser) is None:
             return plain
         split = functools.partial(self._split_thinking, request)
@@ -165,7 +165,7 @@ class ReplyParser(DelegatingParser):
             is_thinking = tail.rstrip().endswith(tuple(each.rstrip() for each in starts))
         call_starts = self._format.calls.starts if self._format.calls else ()
         implicit_ends = tuple(each for each in call_starts if split(f"{start}A{each}")[1] == each)
-        return Markers(is_thinking, starts, end, implicit_ends, dropped=plain.dropped)
+        return ReplyMarkers(is_thinking, starts, end, implicit_ends, dropped=plain.dropped)
 
     def _split_thinking(self, request: Any, reply: str) -> tuple[str, str]:
         reasoning, text = self.extract_reasoning(reply, request)

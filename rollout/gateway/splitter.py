@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Markers:
+class ReplyMarkers:
     """What divides one reply."""
 
     is_thinking: bool = False
@@ -38,7 +38,7 @@ class Splitter:
         calls = splitter.calls()
     """
 
-    def __init__(self, markers: Markers) -> None:
+    def __init__(self, markers: ReplyMarkers) -> None:
         self._markers, self._pending, self._finished = markers, "", False
         self._state: Callable[[str], str | None] = self._before_thinking
         """Takes some text. It returns what is left for the next state, or None."""

@@ -619,7 +619,7 @@ def test_a_bad_call_is_the_same_text_to_every_client_and_forks_nothing(rig, gate
             turns.append(agent.turn(mode, limit))
             agent.turn(mode, 1)
         assert (session.forks, session.error, len(session.trajectories()[0].turns)) == ({}, None, 2)
-    assert all(turn[:3] == ("", call[: len(turns[0].text)], []) for turn in turns)
+    assert [turn[:3] for turn in turns] == [("", call[: len(turns[0].text)], [])] * 9
     assert (turns[0].text == call, gateway.stats()["bad_calls"][cause] - before) == (cause != "cut_off", 9)
 
 

@@ -17,7 +17,7 @@ from vllm.parser import ParserManager
 from rollout.gateway import Gateway
 from rollout.gateway.parsers import ParserChoice
 from rollout.gateway.replies import reply_parser
-from rollout.gateway.splitter import Markers, Splitter
+from rollout.gateway.splitter import ReplyMarkers, Splitter
 from tests.api_clients import AGENTS, MODES, TOOLS
 from tests.scripted_client import ScriptedClient
 from tests.unit.test_sessions import codec_with_ends
@@ -355,7 +355,7 @@ def test_the_parts_of_a_text_do_not_depend_on_its_pieces(seed):
     )
     for _ in range(200):
         starts, bare = ("<c>", "<<c>>"), rng.choice([(), ("{",), ("",)])
-        markers = Markers(
+        markers = ReplyMarkers(
             rng.random() < 0.5, ("<t>", "<t>x\n"), "</t>", starts[:1], starts, bare, frozenset(["<s>"])
         )
         text = "".join(rng.choices(words, k=rng.randint(0, 10)))

@@ -11,6 +11,7 @@ from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from vllm.config import ModelConfig
 from vllm.entrypoints.anthropic.serving import AnthropicServingMessages, wrap_data_with_event
@@ -35,6 +36,7 @@ from vllm.renderers.types import ChatTemplateConfig
 from vllm.tokenizers import cached_tokenizer_from_config
 from vllm.tool_parsers.tool_strict_level import ToolStrictLevel
 
+from rollout.client.job import Job
 from rollout.client.loop import ClientLoop
 from rollout.errors import ConfigError, one_line
 from rollout.gateway.call import current
@@ -211,6 +213,8 @@ class Handlers:
         self._loop = loop
         self.ignored, self.bad_calls = Counter[str](), Counter[str]()
         """The hints that requests had, by name, and the replies with a tool call that cannot be read, by cause."""
+        self._counted = WeakKeyDictionary[Job, set[int]]()
+        """The places in each job of the samples that are in `bad_calls`."""
         self.engine = engine = engine_class(loop, self._renderer)
         self.models = OpenAIServingModels(engine, [BaseModelPath(name, names[0]) for name in names])
         defaults = {name: value for name, value in options.items() if name != "chat_template"}
@@ -249,7 +253,7 @@ class Handlers:
         if engine.parser:
             example = choice.example_call(self.tool_parser) if self.tool_parser else ""
             parser = reply_parser(
-                engine.parser, tokenizer, example, codec.model.eos_token_ids, self.bad_calls
+                engine.parser, tokenizer, example, codec.model.eos_token_ids, self._count_bad_call
             )
             self.chat.parser_cls = self.messages.parser_cls = self.responses.parser = parser
         self.completions = OpenAIServingCompletion(
@@ -266,6 +270,16 @@ class Handlers:
             if name not in known and not self.models.is_base_model(name):
                 known[name] = LoRARequest(name, len(known) + 1, name)
         return names
+
+    def _count_bad_call(self, cause: str, ids: list[int]) -> None:
+        """Once for a sample, although a retry has it parsed again."""
+        job = current.get().choices[0].job
+        counted = self._counted.setdefault(job, set())
+        for slot, sample in enumerate(job._results):
+            if sample is not None and slot not in counted and sample.token_ids == ids:
+                counted.add(slot)
+                self.bad_calls[cause] += 1
+                return
 
     def close(self) -> None:
         self._renderer.shutdown()

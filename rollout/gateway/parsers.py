@@ -5,9 +5,9 @@ from __future__ import annotations
 import json
 import logging
 import operator
-import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from itertools import takewhile
 from typing import Any
 
@@ -63,7 +63,7 @@ _CALL = {
     "function": {"name": "weather", "arguments": EXAMPLE_ARGUMENTS},
 }
 _THINKS = {"enable_thinking": True, "thinking": True}
-_LOG_LEVEL_LOCK = threading.Lock()
+_is_quiet = ContextVar("is_quiet", default=False)
 
 
 class ParserChoice:
@@ -145,23 +145,27 @@ class ParserChoice:
         prompt_ids, ids = (self._codec.encode_text(text, special_tokens=False) for text in (prompt, reply))
         request = ChatCompletionRequest(messages=[dict(_QUESTION)], tools=options.get("tools"))
         try:
-            with quiet():
-                kind = ParserManager.get_parser(**names, tokenizer=self._tokenizer)
-                parser = kind(self._tokenizer, request.tools, chat_template_kwargs=dict(options))
-                parser.set_prompt_token_ids(prompt_ids)
+            kind = ParserManager.get_parser(**names, tokenizer=self._tokenizer)
+            parser = kind(self._tokenizer, request.tools, chat_template_kwargs=dict(options))
+            parser.set_prompt_token_ids(prompt_ids)
+            with quiet(parser):
                 return parser.parse(reply, request, enable_auto_tools=True, model_output_token_ids=ids)
         except Exception:  # noqa: BLE001 - a parser for another model can raise anything
             return None, None, None
 
 
 @contextmanager
-def quiet() -> Iterator[None]:
-    """vLLM's parsers log a traceback for a text that they cannot read."""
-    logger = logging.getLogger("vllm")
-    with _LOG_LEVEL_LOCK:
-        level = logger.level
-        logger.setLevel(logging.CRITICAL)
-        try:
-            yield
-        finally:
-            logger.setLevel(level)
+def quiet(parser: Any) -> Iterator[None]:
+    """Drop what this parser logs meanwhile, such as a traceback for a text that it cannot read."""
+    parts = parser, parser.tool_parser, getattr(parser.tool_parser, "_parser_engine", None)
+    for module in {kind.__module__ for part in parts if part for kind in type(part).__mro__}:
+        logging.getLogger(module).addFilter(_is_heard)
+    token = _is_quiet.set(True)
+    try:
+        yield
+    finally:
+        _is_quiet.reset(token)
+
+
+def _is_heard(_: logging.LogRecord) -> bool:
+    return not _is_quiet.get()

@@ -7,8 +7,7 @@ vLLM has two parsers for each model, one for streams and one for whole replies, 
 from __future__ import annotations
 
 import functools
-from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -21,6 +20,8 @@ from rollout.gateway.call_format import CallFormat, arguments_of
 from rollout.gateway.parsers import quiet
 from rollout.gateway.splitter import ReplyMarkers, Splitter
 
+OnBadCall = Callable[[str, list[int]], None]
+"""Takes the cause, and the reply's tokens."""
 _LABEL = "thought\n"
 """Gemma writes it after the start of its thinking."""
 _TAIL_TOKENS = 64
@@ -46,11 +47,11 @@ class ReplyFormat:
     calls: CallFormat | None
     dropped: frozenset[str]
     eos_token_ids: Collection[int]
-    bad_calls: Counter[str]
+    on_bad_call: OnBadCall
 
 
 def reply_parser(
-    parser: Any, tokenizer: Any, example: str, eos_token_ids: Collection[int], bad_calls: Counter[str]
+    parser: Any, tokenizer: Any, example: str, eos_token_ids: Collection[int], on_bad_call: OnBadCall
 ) -> Any:
     """The class to use in place of vLLM's `parser`. `example` is a call as the model's template writes it."""
     one = parser(tokenizer)
@@ -58,7 +59,7 @@ def reply_parser(
     drops = any(each and each.engine_based_streaming for each in (one.tool_parser, one.reasoning_parser))
     dropped = frozenset(each for each in tokenizer.all_special_tokens if drops and each not in example)
     calls_parser = type(parser.__name__, (parser,), {"reasoning_parser_cls": None})
-    shared = ReplyFormat(parser, calls_parser, calls, dropped, eos_token_ids, bad_calls)
+    shared = ReplyFormat(parser, calls_parser, calls, dropped, eos_token_ids, on_bad_call)
     return type(parser.__name__, (ReplyParser, parser), {"_format": shared})
 
 
@@ -206,7 +207,7 @@ class ReplyParser(DelegatingParser):
         parser.set_prompt_token_ids(self._prompt_ids)
         ids = () if self._is_split else self._sampled_ids
         try:
-            with quiet():
+            with quiet(parser):
                 reasoning, content, calls = parser.parse(text, request, True, ids)
         except Exception:  # noqa: BLE001 - a model can write anything, and that is no fault of the service
             return Parts("", text)
@@ -229,7 +230,7 @@ class ReplyParser(DelegatingParser):
         if not fault and not all(find_tool_name(request.tools, call.name) for call in calls):
             fault = "unknown_tool"
         if fault:
-            self._format.bad_calls[fault] += 1
+            self._format.on_bad_call(fault, self._sampled_ids)
 
 
 def _may_call(request: Any) -> bool:

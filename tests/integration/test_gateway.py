@@ -611,16 +611,18 @@ def test_the_defaults_of_coding_agents_and_of_lm_eval_are_taken(gateway):
 def test_a_bad_call_is_the_same_text_to_every_client_and_forks_nothing(rig, gateway, arguments, limit, cause):
     call = f'<tool_call>{{"name": "write", "arguments": {arguments}}}</tool_call>'
     markers = dict.fromkeys(rig.tokenizer.convert_tokens_to_ids(ADDED), 40)
-    sampling, turns = Sampling(choice=[f"</think>{call}"], logit_bias=markers), []
+    sampling = Sampling(choice=[f"</think>{call}"], logit_bias=markers)
     before = gateway.stats()["bad_calls"].get(cause, 0)
     for agent, mode in product([kind("policy") for kind in api_clients.AGENTS], api_clients.MODES):
         with gateway.session(sampling=sampling) as session:
             agent.join(session)
-            turns.append(agent.turn(mode, limit))
+            turn = agent.turn(mode, limit)
             agent.turn(mode, 1)
         assert (session.forks, session.error, len(session.trajectories()[0].turns)) == ({}, None, 2)
-    assert [turn[:3] for turn in turns] == [("", call[: len(turns[0].text)], [])] * 9
-    assert (turns[0].text == call, gateway.stats()["bad_calls"][cause] - before) == (cause != "cut_off", 9)
+        sampled = text_of(rig, session.trajectories()[0].token_ids[:limit]).partition("<|im_end|>")[0]
+        assert turn[:3] == ("", sampled.removeprefix("</think>"), [])
+        assert (turn.text == call) == (cause != "cut_off")
+    assert gateway.stats()["bad_calls"][cause] - before == 9
 
 
 def test_only_listed_routes_exist_and_a_key_opens_only_its_own_session(gateway):

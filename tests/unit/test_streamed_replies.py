@@ -281,6 +281,21 @@ def test_text_goes_out_before_the_reply_ends(rig):
     assert waits == [True]
 
 
+def test_each_choice_is_counted_and_a_retry_that_gets_the_same_samples_is_not(rig):
+    agent, before = rig.agents[0], sum(rig.gateway.stats()["bad_calls"].values())
+    rig.client.reply = rig.thought() + rig.family.call(*GOOD).replace(*rig.family.damages[0])
+    tools = [{"type": "function", "function": each} for each in TOOLS]
+    with rig.gateway.session() as session:
+        agent.join(session)
+        request = {"model": agent.model, "messages": agent.history, "tools": tools, "n": 2}
+        for retries in "01":
+            agent.client.chat.completions.create(
+                **request, extra_headers={"x-stainless-retry-count": retries}
+            )
+    assert session.forks == {"choices": 1}
+    assert sum(rig.gateway.stats()["bad_calls"].values()) - before == 2
+
+
 def test_a_forced_call_and_a_forbidden_one(rig):
     agent = rig.agents[0]
     call = (
@@ -323,8 +338,10 @@ def test_a_call_that_any_template_writes_is_read_as_vllm_reads_it_and_never_in_p
     choice, tokenizer = ParserChoice(codec, codec.tokenizer, codec.template.sources({}), {}), codec.tokenizer
     if (tool_parser := choice.tool_parser()) is None:
         return
-    theirs = ParserManager.get_parser(tool_parser, None, True)
-    ours = reply_parser(theirs, tokenizer, choice.example_call(tool_parser), [257], bad_calls := Counter())
+    theirs, bad_calls = ParserManager.get_parser(tool_parser, None, True), []
+    ours = reply_parser(
+        theirs, tokenizer, choice.example_call(tool_parser), [257], lambda cause, _: bad_calls.append(cause)
+    )
     tools = [{"type": "function", "function": each} for each in TOOLS]
     request = ChatCompletionRequest(messages=[], tools=tools)
 
@@ -341,7 +358,7 @@ def test_a_call_that_any_template_writes_is_read_as_vllm_reads_it_and_never_in_p
         said = {"content": "", "tool_calls": [{"id": "abcdefghi", "type": "function", "function": function}]}
         ids = ids_of(codec, choice._exchange(said, {"tools": tools})[1])
         assert (calls := calls_in(ours, ids, [257])) == calls_in(theirs, ids, [257])
-        assert not (calls and bad_calls.total())
+        assert not (calls and bad_calls)
         for limit in range(1, len(ids)) if "}" in value else ():
             assert calls_in(ours, ids[:limit], []) in ([], calls)
         bad_calls.clear()

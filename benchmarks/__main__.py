@@ -83,6 +83,7 @@ def suite(
         "synthetic_fleet": with_many_cpus,
         "gateway": lambda: gateway.run(given or toy, rounds, starts),
         "gateway_sessions": lambda: gateway_scale.run(rounds),
+        "long_sessions": lambda: gateway_scale.run_long(rounds),
         "trainer_endpoint": lambda: trainer_endpoint.throughput(
             real, rounds, *((256, 256) if given else (32, 32))
         ),

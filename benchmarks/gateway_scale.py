@@ -5,32 +5,48 @@ from __future__ import annotations
 import asyncio
 import dataclasses
 import gc
+import itertools
+import json
+import random
+import statistics
 import sys
 import tempfile
 import threading
 import time
+import warnings
+from array import array
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
 import psutil
 import ray
+from tokenizers import Tokenizer
+from transformers import AutoTokenizer
 
 from benchmarks.common import judged, ratio, spread, until
-from benchmarks.http_load import Load
+from benchmarks.http_load import BODIES, COMMAND, THOUGHT, Load
 from benchmarks.synthetic_engine import BATCH, OFFERED_RATE, SyntheticEngine
-from rollout import RolloutClient, RolloutService, ServiceConfig, cluster
+from rollout import RolloutClient, RolloutService, Sampling, ServiceConfig, Trajectory, cluster
 from rollout.client.client import service_info
 from rollout.engine.actor import EngineActor
 from rollout.engine.sessions import POLL_S
 from rollout.models import checkpoint
 from rollout.models.tokenizer import settings_of
+from rollout.protocol.columns import TokenColumns
 from rollout.protocol.kv_room import Demands
 from rollout.protocol.outputs import OutputBatch
+from scheduler_ext.ledger.steps import hash_output
+from scheduler_ext.protocol import make_receipt
 from tests.agents import make_agent_tokenizer, save_agent_model
 
 SESSIONS = 1000
 _ASK = [{"role": "user", "content": "Begin."}]
 _RESULT = "A line of a tool's output. " * 10
+_TURNS, _AROUND = (20, 200), 4
+_WORDS = [" def", " self", " for", " not", " line", " file", " path", " None"]
+"""Each is made a token, so that a body has as many bytes for a token as with a real tokenizer."""
+_OUTPUT = "".join(_WORDS) * 64
 
 
 class ChatEngine(SyntheticEngine):
@@ -65,6 +81,43 @@ class ChatEngine(SyntheticEngine):
         return await EngineActor.poll(self, name, 0, low, demands)
 
 
+class CallingEngine(ChatEngine):
+    """It answers at once with some thinking and one to three calls, as Qwen3's template writes them."""
+
+    def build(self) -> tuple[Any, Any]:
+        core, _ = super().build()
+        self._tokenizer, core.catch_up = Tokenizer.from_str(core.model.tokenizer_json), self._answer
+        return core, core
+
+    def _answer(self) -> None:
+        core: Any = self.core
+        call = f"<tool_call>\n{json.dumps({'name': 'bash', 'arguments': COMMAND})}\n</tool_call>"
+        while core._left:
+            name, (request, _) = core._left.popitem()
+            calls = "\n".join([call] * random.choice([1, 1, 1, 2, 3]))
+            text = f"<think>\n{THOUGHT}\n</think>\n\n{calls}<|im_end|>"
+            ids = self._tokenizer.encode(text, add_special_tokens=False).ids
+            logprobs, versions = [-1.0] * len(ids), [core._version] * len(ids)
+            note = {"finish": "stop", "receipt": make_receipt(array("i", ids))}
+            hashes = [hash_output(request.prompt_ids, ids, versions)]
+            core._deliver(name, TokenColumns(ids, logprobs, versions, list(logprobs)), note, hashes)
+
+
+class _Costs:
+    """Of one run: the milliseconds of the turns around each of `_TURNS`, and the tokens before it."""
+
+    def __init__(self) -> None:
+        self.ms = defaultdict[str, defaultdict[int, list[float]]](lambda: defaultdict(list))
+        self.prompt_tokens: list[int] = []
+
+    def add(self, name: str, turn: int, seconds: float) -> None:
+        self.ms[name][turn].append(seconds * 1e3)
+
+    def of(self, whole: Trajectory) -> _Costs:
+        self.prompt_tokens = [len(whole.prompt_ids) + whole.turns[turn - 1].start for turn in _TURNS]
+        return self
+
+
 def _at_once(client: RolloutClient, gateway: Any, load: Any, turns: int = 3) -> dict[str, float]:
     """The engines are paused until every session has a request on them."""
     sessions = [gateway.session() for _ in range(SESSIONS)]
@@ -81,30 +134,91 @@ def _at_once(client: RolloutClient, gateway: Any, load: Any, turns: int = 3) -> 
     return {"whole": whole, "turns_per_s": SESSIONS * turns / seconds}
 
 
-def _turn_costs(
-    client: RolloutClient, gateway: Any, load: Any, turn: int, count: int
-) -> tuple[list[float], list[float], int]:
-    """Milliseconds of the gateway's thread for that turn, in `count` sessions and in as many whose chat has a shape
-    that no other has had. Also the length of that turn's prompt."""
-    thread = next(thread for thread in threading.enumerate() if thread.name == "rollout-gateway")
-    clock, codec = time.pthread_getcpuclockid(thread.ident), service_info(client).codec
-    sessions, request, costs = [gateway.session() for _ in range(2 * count)], {"max_completion_tokens": 4}, []
-    ray.get(
-        load.play.remote(
-            [(each.base_url, each.api_key, _ASK) for each in sessions], request, turn - 1, _RESULT
-        )
-    )
-    reply = codec.backend.decode(sessions[0].trajectories()[0].token_ids[-4:])
-    chat = _ASK + [{"role": "assistant", "content": reply}, {"role": "user", "content": _RESULT}] * (turn - 1)
-    for number, session in enumerate(sessions):
-        if not number % 2:
-            codec.template._forms.clear()
-        began = time.clock_gettime(clock)
-        ray.get(load.play.remote([(session.base_url, session.api_key, chat)], request))
-        costs.append((time.clock_gettime(clock) - began) * 1e3)
-        session.close()
-        (whole,) = session.trajectories()
-    return costs[1::2], costs[::2], len(whole.prompt_ids) + whole.turns[turn - 1].start
+def _long_runs(rounds: int) -> dict[str, Any]:
+    from rollout.gateway import Gateway
+
+    with tempfile.TemporaryDirectory() as folder:
+        tokenizer = AutoTokenizer.from_pretrained(save_agent_model(folder))
+        tokenizer.add_tokens(_WORDS)
+        tokenizer.save_pretrained(folder)
+        config = ServiceConfig(model=folder, engines=1, device="cpu", sync={"keep": False})
+        with (
+            RolloutService._start(config, engine_class=CallingEngine) as service,
+            Gateway(client := service.client()) as gateway,
+            warnings.catch_warnings(action="error", category=UserWarning),
+        ):
+            load = ray.remote(Load).options(num_cpus=0).remote()
+            _session_costs(client, gateway, load, "messages", True)  # what a process does only once
+            result = {"episode": _judged([_episode_costs(client) for _ in range(rounds)], at_most=2)}
+            for route, stream in itertools.product(BODIES, (False, True)):
+                runs = [_session_costs(client, gateway, load, route, stream) for _ in range(rounds)]
+                result[f"{route}{', streamed' * stream}"] = _judged(runs, at_most=3)
+    return result
+
+
+def _session_costs(client: RolloutClient, gateway: Any, load: Any, route: str, stream: bool) -> _Costs:
+    """For a new shape, the gateway first forgets every chat that it has rendered."""
+    costs, done = _Costs(), 0
+    with gateway.session() as session:
+        agent = session.base_url, session.api_key, route, {"model": session.model, "stream": stream}
+        for turn in _TURNS:
+            ray.get(load.code.remote(*agent, turn - _AROUND - done, _OUTPUT))
+            for is_new in [False, True] * _AROUND:
+                if is_new:
+                    service_info(client).codec.template._forms.clear()
+                began = _gateway_time(), time.process_time()
+                ray.get(load.code.remote(*agent, 1, _OUTPUT))
+                costs.add("new_shape" if is_new else "turn", turn, _gateway_time() - began[0])
+                if not is_new:
+                    costs.add("whole_process", turn, time.process_time() - began[1])
+            done = turn + _AROUND
+    (whole,) = session.trajectories()
+    return costs.of(whole)
+
+
+def _episode_costs(client: RolloutClient) -> _Costs:
+    tools = BODIES["chat/completions"]([])["tools"]
+    episode, costs = client.episode(_ASK, tools=tools), _Costs()
+    for number in range(1, _TURNS[-1] + _AROUND + 1):
+        calls = episode.generate(Sampling(max_tokens=4096)).text.count("<tool_call>")
+        results = [{"role": "tool", "content": _OUTPUT[: len(_OUTPUT) // calls]}] * calls
+        began = time.thread_time()
+        episode.observe(results)
+        for turn in _TURNS:
+            if turn - _AROUND < number <= turn + _AROUND:
+                costs.add("observe", turn, time.thread_time() - began)
+    return costs.of(episode.trajectory())
+
+
+def _gateway_time() -> float:
+    """CPU seconds of its thread, and of those on which it reads large requests."""
+    threads = [
+        each for each in threading.enumerate() if each.name.startswith(("rollout-gateway", "asyncio_"))
+    ]
+    return sum(time.clock_gettime(time.pthread_getcpuclockid(each.ident or 0)) for each in threads)
+
+
+def _judged(runs: list[_Costs], at_most: float) -> dict[str, Any]:
+    """The target is not for the whole process, in which the client also sends and checks each prompt's ids."""
+    result: dict[str, Any] = {"prompt_tokens": runs[0].prompt_tokens}
+    for name in runs[0].ms:
+        early, late = ([statistics.mean(each.ms[name][turn]) for each in runs] for turn in _TURNS)
+        target = {} if name == "whole_process" else {"at_most": at_most}
+        result[name] = {
+            "ms_at_20": spread(early),
+            "ms_at_200": spread(late),
+            "at_200_over_at_20": ratio(late, early, **target),
+        }
+    return result
+
+
+def run_long(rounds: int) -> dict[str, Any]:
+    """What turn 200 of a coding agent's run costs, over its turn 20."""
+    cluster.start_private(num_cpus=4)
+    try:
+        return {"engines": "synthetic"} | _long_runs(rounds)
+    finally:
+        cluster.stop_private()
 
 
 def _held(client: RolloutClient) -> tuple[int, int]:
@@ -125,14 +239,6 @@ def run(rounds: int) -> dict[str, Any]:
                 Gateway(client := service.client()) as gateway,
             ):
                 load, result = ray.remote(Load).options(num_cpus=0).remote(), {"engines": "synthetic"}
-                short, long = (_turn_costs(client, gateway, load, turn, 2 * rounds) for turn in (10, 100))
-                result["prompt_tokens_at_10_and_100"], most = (
-                    [short[2], long[2]],
-                    round(long[2] / short[2], 2),
-                )
-                for i, name in enumerate(("turn_cost", "turn_cost_of_a_new_shape")):
-                    result[name] = {"ms_at_10": spread(short[i]), "ms_at_100": spread(long[i])}
-                    result[name]["at_100_over_at_10"] = ratio(long[i], short[i], at_most=most)
                 runs = [_at_once(client, gateway, load) for _ in range(2)]
                 before = _held(client)
                 runs += [_at_once(client, gateway, load) for _ in range(rounds)]

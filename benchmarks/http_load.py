@@ -8,6 +8,7 @@ from __future__ import annotations
 import asyncio
 import json
 import os
+import re
 import resource
 import time
 from collections import defaultdict
@@ -15,6 +16,61 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import httptools
+
+COMMAND = {"command": "cat src/main.py"}
+THOUGHT = "The next file may have the cause."
+_CALL_ID = re.compile(r'"((?:chatcmpl-tool-|call_)[0-9a-f]{8,})"')
+_SCHEMA = {"type": "object", "properties": {"command": {"type": "string", "description": "What to run."}}}
+_TOOLS = [{"name": name, "description": f"The {name} tool."} for name in ("bash", "read", "edit", "search")]
+_TASK = {"role": "user", "content": "Mend the failing test."}
+
+
+def _on_chat(rounds: list[dict[str, str]]) -> dict[str, Any]:
+    """Each of these makes an API's body from the results so far, by the ids of each reply's calls."""
+    messages: list[Any] = [_TASK]
+    for results in rounds:
+        function = {"name": "bash", "arguments": json.dumps(COMMAND)}
+        calls = [{"id": each, "type": "function", "function": function} for each in results]
+        messages.append({"role": "assistant", "reasoning": THOUGHT, "tool_calls": calls})
+        messages += [
+            {"role": "tool", "tool_call_id": each, "content": text} for each, text in results.items()
+        ]
+    tools = [{"type": "function", "function": each | {"parameters": _SCHEMA}} for each in _TOOLS]
+    return {"messages": messages, "tools": tools}
+
+
+def _on_messages(rounds: list[dict[str, str]]) -> dict[str, Any]:
+    """Like Claude Code, it moves a `cache_control` to the last message."""
+    messages: list[Any] = [_TASK]
+    for results in rounds:
+        blocks: list[Any] = [{"type": "thinking", "thinking": THOUGHT, "signature": ""}]
+        blocks += [{"type": "tool_use", "id": each, "name": "bash", "input": COMMAND} for each in results]
+        answers: list[Any] = [
+            {"type": "tool_result", "tool_use_id": each, "content": text} for each, text in results.items()
+        ]
+        if results is rounds[-1]:
+            answers[-1]["cache_control"] = {"type": "ephemeral"}
+        messages += [{"role": "assistant", "content": blocks}, {"role": "user", "content": answers}]
+    tools = [each | {"input_schema": _SCHEMA} for each in _TOOLS]
+    return {"messages": messages, "tools": tools, "max_tokens": 4096}
+
+
+def _on_responses(rounds: list[dict[str, str]]) -> dict[str, Any]:
+    items: list[Any] = [{"role": "developer", "content": "Be careful."}, _TASK]
+    for results in rounds:
+        items.append(
+            {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": THOUGHT}]}
+        )
+        call = {"type": "function_call", "name": "bash", "arguments": json.dumps(COMMAND)}
+        items += [call | {"call_id": each} for each in results]
+        items += [
+            {"type": "function_call_output", "call_id": each, "output": text}
+            for each, text in results.items()
+        ]
+    return {"input": items, "tools": [each | {"type": "function", "parameters": _SCHEMA} for each in _TOOLS]}
+
+
+BODIES = {"chat/completions": _on_chat, "messages": _on_messages, "responses": _on_responses}
 
 
 class _Connection(asyncio.Protocol):
@@ -53,6 +109,7 @@ class Load:
     def __init__(self) -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         self._idle: defaultdict[str, list[_Connection]] = defaultdict(list)
+        self._rounds: defaultdict[str, list[dict[str, str]]] = defaultdict(list)
 
     async def pid(self) -> int:
         return os.getpid()
@@ -78,6 +135,16 @@ class Load:
 
         began = time.perf_counter()
         return sum(await asyncio.gather(*(one(*agent) for agent in agents))), time.perf_counter() - began
+
+    async def code(
+        self, url: str, key: str, route: str, request: dict[str, Any], turns: int, says: str
+    ) -> None:
+        """More turns of the coding agent that has this key. The results of a reply's calls together are `says`."""
+        rounds = self._rounds[key]
+        for _ in range(turns):
+            text = await self._post(f"{url}/{route}", key, request | BODIES[route](rounds))
+            ids = list(dict.fromkeys(_CALL_ID.findall(text)))
+            rounds.append(dict.fromkeys(ids, f"{len(rounds)}{says[: len(says) // len(ids)]}"))
 
     async def sample(self, url: str, key: str, bodies: list[dict[str, Any]]) -> int:
         """Send all at once, as a trainer does. Returns how many token ids came back."""

@@ -18,6 +18,7 @@ from rollout.client.tree import Node, failed, join
 from rollout.common.plain import unwrap
 from rollout.errors import InputError, ServiceError, one_line
 from rollout.prompts.chat import Message, is_chat, is_message, text_of
+from rollout.prompts.excerpt import Excerpt
 from rollout.prompts.history import History, HistoryRule
 from rollout.prompts.images import Encoded
 from rollout.prompts.markers import markers_of
@@ -37,8 +38,8 @@ class _Observed:
     """Of both."""
     bare: list[int] = field(default_factory=list)
     history: list[Message] = field(default_factory=list)
-    chat: list[Message] | None = None
-    """These two are the episode's, once the messages are answered."""
+    chat: list[Message] = field(default_factory=list)
+    """These two are added to the episode's, once the messages are answered."""
     prompt: Encoded | None = None
     """Of the new segment, if the messages begin one."""
 
@@ -70,19 +71,20 @@ class Episode(AgentRun):
         self._sampling = request.sampling.model_copy(update={"n": 1})
         """For a turn that is given none. A row may have its own."""
         self._template: Mapping[str, Any] = {} if request.error else options.for_row(metadata)
-        self._history: list[Message] = [{"role": "user", "content": ""}]
-        """The chat before the last reply, with placeholders for the replies."""
         self._chat: list[Message] | None = None
-        """The same with their text, if the prompt is a chat."""
+        """The messages before the last reply, if the prompt is a chat."""
         self._reply = ""
         """The text since then, but for the last turn's."""
         if request.error is None and is_chat(unwrap(chat)):
-            self._history = self._codec.read_chat(chat, metadata)
+            self._chat = self._codec.read_chat(chat, metadata)
             if self._template.get("continue_final_message"):  # it is part of the first reply
-                self._reply = text_of(self._history.pop())
-            self._chat = self._history
+                self._reply = text_of(self._chat.pop())
         elif request.error is None and history == "template":
             raise InputError("history='template' needs a chat for a prompt")
+        self._excerpt = Excerpt(self._codec, self._template)
+        """Of the `_chat`."""
+        self._history = self._excerpt
+        """The same with placeholders for the replies. Both are empty until messages are observed."""
         self._seed = random.SystemRandom().getrandbits(63) if seed is None else seed
         self._left = float("inf") if max_tokens is None else max_tokens
         self._node, self._segments = Node.root(request.prompt_ids, request.images), list[Node]()
@@ -184,17 +186,21 @@ class Episode(AgentRun):
         if not self._node.reply or self._observed.bare:
             raise InputError("messages must follow a generated turn, or other messages")
         # Messages observed in a row are one reply, with one opening of the next turn.
-        messages, chat, prompt = [*self._observed.messages, *messages], None, None
+        messages, said, prompt = [*self._observed.messages, *messages], list[Message](), None
         codec, node, options = self._codec, self._node, self._template
-        tokens, added = continuation(
-            codec, self._history, node.reply, messages, options, before=node.before()
-        )
+        if not self._history.rounds:  # only now is the template needed
+            first = [{"role": "user", "content": ""}] if self._chat is None else self._chat
+            self._history = self._excerpt = self._excerpt.then(first)
+        history = self._history.messages
+        tokens, added = continuation(codec, history, node.reply, messages, options, before=node.before())
         if self._chat is not None and self._rule.watches:
             closing = markers_of(codec, options).closing(node.reply, node.before())
             reply = self._reply + self._rule.decode(node.reply) + closing
-            chat = [*self._chat, {"role": "assistant", "content": reply}, *messages]
-            prompt = self._rule.rewritten(node.ids() + tokens.ids, chat, options)
-        self._accept(_Observed(messages, tokens, [], [*self._history, *added], chat, prompt))
+            said = [{"role": "assistant", "content": reply}, *messages]
+            ids = codec.encode_text(self._reply, special_tokens=False) + node.reply + tokens.ids
+            if not self._rule.only_appends(self._excerpt, said, ids):
+                prompt = self._rule.rewritten(node.ids() + tokens.ids, self._chat + said, options)
+        self._accept(_Observed(messages, tokens, [], added, said, prompt))
 
     def _observe_ids(self, ids: list[int]) -> None:
         seen, more = self._observed, Encoded(ids)
@@ -278,7 +284,10 @@ class Episode(AgentRun):
             return turn
         seen, parent = self._observed, self._node
         if seen.messages:
-            self._history, self._chat, self._reply = seen.history, seen.chat, self._rule.decode(seen.bare)
+            self._history, self._excerpt = self._history.then(seen.history), self._excerpt.then(seen.chat)
+            self._reply = self._rule.decode(seen.bare)
+            if self._chat is not None:
+                self._chat += seen.chat
         elif self._chat is not None and self._rule.watches:
             self._reply += self._rule.decode([*parent.reply, *seen.bare])
         if seen.prompt:

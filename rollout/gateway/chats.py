@@ -7,19 +7,34 @@ calls count as the same if they have the ids and names that were issued.
 
 from __future__ import annotations
 
+import bisect
 import json
-from collections import defaultdict
+import operator
+from collections import defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import xxhash
 
 from rollout.client.tree import Node
 from rollout.prompts.chat import Message, text_of
+from rollout.prompts.excerpt import Excerpt
 
 _MOST_PARTS = 8
 """One reply may come back as several messages in a row."""
+_MOST_CHATS = 16
+"""A session's latest requests are remembered, so that each of its agents can go on where it was."""
+
+
+class Past(NamedTuple):
+    """Excerpts of the messages before a reply."""
+
+    roles: Excerpt
+    """With placeholders for the replies."""
+    chat: Excerpt
+    """With the replies as they were sampled. It grows only while it is compared with the template."""
 
 
 @dataclass(slots=True, eq=False)
@@ -33,6 +48,7 @@ class SampledReply:
     """A hash of what the template puts before any message, such as the tools."""
     place: bytes
     after: bytes
+    past: Past
 
 
 class Known(NamedTuple):
@@ -67,11 +83,14 @@ class ChatIndex:
         self._texts: defaultdict[bytes, list[str]] = defaultdict(list)
         """What was sampled at each place, also in turns that were not finished."""
         self._keys: set[bytes] = set()
+        self._followed = deque[tuple[Sequence[Message], bytes, list[Known]]](maxlen=_MOST_CHATS)
 
     def sampled(self, place: bytes, text: str) -> None:
         self._texts[place].append(text)
 
-    def add(self, node: Node, place: bytes, setting: bytes, message: Message, raw_text: str) -> None:
+    def add(
+        self, node: Node, place: bytes, setting: bytes, message: Message, raw_text: str, past: Past
+    ) -> None:
         """An agent may also send back the `raw_text`, the content with its stop string, or the calls alone."""
         content, calls, stop = (
             text_of(message),
@@ -79,7 +98,7 @@ class ChatIndex:
             node.turn and node.turn.stop_string,
         )
         reply = SampledReply(
-            node, message, raw_text, setting, place, _hash(place, key := _key(content, calls))
+            node, message, raw_text, setting, place, _hash(place, key := _key(content, calls)), past
         )
         texts = {content, content + (stop or ""), "" if calls else content}
         by_ids = {_id_key(text, calls) for text in texts} if calls and all(_call_ids(message)) else set()
@@ -88,8 +107,9 @@ class ChatIndex:
             self._by_key[_hash(place, each)].append(reply)
 
     def follow(self, messages: Sequence[Message], setting: bytes) -> Trail:
-        known, base, place, at, why = list[Known](), None, b"", 0, None
-        passed = list[bytes]()
+        known, why, passed = self._known_before(messages, setting), None, list[bytes]()
+        base = known[-1] if known else None
+        place, at = (base.reply.after, base.end) if base else (b"", 0)
         while at < len(messages):
             passed.append(place)
             if messages[at]["role"] == "assistant":
@@ -101,7 +121,20 @@ class ChatIndex:
                     continue
                 why = why or self._why_unknown(messages[at], place)
             place, at = _hash(place, _canonical(messages[at])), at + 1
+        self._followed.append((messages, setting, known))
         return Trail(known, base, place, why or ("branch" if base else "new_chat"), [*passed, place])
+
+    def _known_before(self, messages: Sequence[Message], setting: bytes) -> list[Known]:
+        """The replies that were found in a request which began in the same way. The last has this setting."""
+        best, its_shared = list[Known](), 0
+        for earlier, its_setting, known in reversed(self._followed):
+            if its_setting == setting and len(earlier) > its_shared:
+                shared = len(list(takewhile(bool, map(operator.eq, messages, earlier))))
+                # The last is looked for again, since it may have been sampled once more.
+                count = bisect.bisect_left(known, shared, key=operator.attrgetter("end")) - 1
+                if count > len(best) and known[count - 1].reply.setting == setting:
+                    best, its_shared = known[:count], shared
+        return best
 
     def _find(self, messages: Sequence[Message], start: int, place: bytes, setting: bytes) -> Known | None:
         run = messages[start : start + _MOST_PARTS]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import functools
 import threading
 from array import array
 from collections.abc import Callable, Mapping
@@ -15,12 +16,13 @@ from cachetools import LRUCache, cached
 
 from rollout.client.tree import Node, failed
 from rollout.errors import InputError
-from rollout.gateway.chats import ChatIndex, Known, merged
+from rollout.gateway.chats import ChatIndex, Known, Past, SampledReply, Trail, merged
 from rollout.prompts.chat import Message, text_of
 from rollout.prompts.codec import Codec
+from rollout.prompts.excerpt import Excerpt
 from rollout.prompts.history import History, HistoryRule
 from rollout.prompts.images import Encoded
-from rollout.prompts.markers import Markers, markers_of
+from rollout.prompts.markers import MarkerPairs, markers_of
 from rollout.prompts.turns import blanked, continuation, opening
 
 _CONTEXT_TOKENS = 4
@@ -46,14 +48,12 @@ class PlacedPrompt:
     passed: list[bytes] = field(default_factory=list)
     known: Node | None = None
     """Of the replies that were sampled at the `passed` places, the request goes on from this one alone."""
+    past: Past | None = None
+    """Of a chat's messages, without those that are `begun`."""
 
     @classmethod
     def fresh(cls, prompt: Encoded, why: str = "new_chat") -> PlacedPrompt:
         return cls(prompt, Node.root(*prompt), [], why)
-
-    @classmethod
-    def below(cls, node: Node, observed: Encoded, why: str) -> PlacedPrompt:
-        return cls(node.context().then(observed), node, observed.ids, why)
 
     @property
     def ids(self) -> list[int]:
@@ -77,6 +77,8 @@ class Prompts:
         self._chats, self._texts, self._ids = ChatIndex(), PrefixIndex(), PrefixIndex()
         self._unindexed: list[Callable[[], None]] = []
         """Chat turns wait here for the next chat, so no reply is held up, and a session's last is never indexed."""
+        self._latest: tuple[Node | None, list[int]] = None, []
+        """The turn that ended last, and its prompt."""
 
     def place_chat(self, messages: list[Message], options: Mapping[str, Any]) -> PlacedPrompt:
         while self._unindexed:
@@ -85,22 +87,14 @@ class Prompts:
         trail, begun = self._chats.follow(messages, setting), list[Message]()
         base = trail.base
         if continues and base and base.end == len(messages) and _ran_out(base.reply.node):
-            node = base.reply.node
-            return PlacedPrompt(
-                node.context(), node, [], "branch", base.reply.place, setting, [base.reply.message]
-            )
+            reply = base.reply
+            placement = self._below(reply.node, Encoded([]), "branch")
+            placement.place, placement.setting = reply.place, setting
+            placement.begun, placement.past = [reply.message], reply.past
+            return placement
         if continues:
             trail, begun = self._chats.follow(messages[:-1], setting), messages[-1:]
-        if trail.base is None:
-            placement = PlacedPrompt.fresh(self._codec.encode_chat(messages, options), trail.why)
-        elif (extended := self._extend(messages, options, trail.base, trail.why)) is None:
-            placement = PlacedPrompt.fresh(self._codec.encode_chat(messages, options), "template")
-        else:
-            placement = extended
-            if self._rule.watches:
-                chat = _as_sampled(messages, trail.known, markers_of(self._codec, options))
-                if prompt := self._rule.rewritten(placement.ids, chat, options, continues):
-                    placement = PlacedPrompt.fresh(prompt, "template")
+        placement = self._go_on(messages, options, trail, begun)
         placement.place, placement.setting, placement.begun = trail.place, setting, begun
         placement.passed, placement.known = trail.passed, trail.known[-1].reply.node if trail.known else None
         return placement
@@ -111,7 +105,7 @@ class Prompts:
         data = _bytes(prompt)
         found = (self._texts if isinstance(prompt, str) else self._ids).longest(data)
         if found and (observed := self._rest(prompt, data, *found)) is not None:
-            placement = PlacedPrompt.below(found[0], Encoded(observed), "branch")
+            placement = self._below(found[0], Encoded(observed), "branch")
         else:
             placement = PlacedPrompt.fresh(encode_prompt(self._codec, prompt, special_tokens), "new_prompt")
         placement.place, placement.given = xxhash.xxh3_128_digest(data), prompt
@@ -120,7 +114,7 @@ class Prompts:
 
     def sampled(self, placement: PlacedPrompt, node: Node) -> None:
         """Remember a turn, however it ended."""
-        given, reply = placement.given, node.reply
+        given, reply, self._latest = placement.given, node.reply, (node, placement.ids)
         if given is None:
             place, begun = placement.place, placement.begun
             self._unindexed.append(lambda: self._chats.sampled(place, self._raw_text(begun, node)))
@@ -132,16 +126,66 @@ class Prompts:
     def said(self, placement: PlacedPrompt, node: Node, messages: list[Message]) -> None:
         """Remember what the agent was given for a turn of a chat."""
         place, setting, begun = placement.place, placement.setting, placement.begun  # and not its many ids
-        message = merged([*begun, *messages])
+        message, past = merged([*begun, *messages]), placement.past
+        assert past is not None
         self._unindexed.append(
-            lambda: self._chats.add(node, place, setting, message, self._raw_text(begun, node))
+            lambda: self._chats.add(node, place, setting, message, self._raw_text(begun, node), past)
         )
 
+    def _go_on(
+        self, messages: list[Message], options: Mapping[str, Any], trail: Trail, begun: list[Message]
+    ) -> PlacedPrompt:
+        """It reads only the messages from the last known reply on, unless it forks or its options are new."""
+        base, end, rule = trail.base, len(messages) - len(begun), self._rule
+        as_sampled = functools.partial(self._as_sampled, messages, trail.known, options)
+        start, past = base.start if base else 0, base.reply.past if base else None
+        if past is None or past.roles.options != options:
+            empty = Excerpt(self._codec, options)
+            past = _then(Past(empty, empty), messages[:start], as_sampled(0, start))
+        more = as_sampled(start, end)
+        placement = self._extend(past.roles.messages, messages, options, base, trail.why) if base else None
+        if placement is None:
+            why = "template" if base else trail.why
+            placement = PlacedPrompt.fresh(self._codec.encode_chat(messages, options), why)
+        elif rule.watches:
+            added, continues = placement.parent.reply + placement.observed, bool(begun)
+            if not rule.only_appends(past.chat, more + begun, added, continues) and (
+                prompt := rule.rewritten(placement.ids, as_sampled(0, end) + begun, options, continues)
+            ):
+                placement = PlacedPrompt.fresh(prompt, "template")
+        placement.past = _then(past, messages[start:end], more)
+        return placement
+
+    def _as_sampled(
+        self, messages: list[Message], known: list[Known], options: Mapping[str, Any], start: int, end: int
+    ) -> list[Message]:
+        """`messages[start:end]` with what the agent left out of its replies or tidied, so the template decides."""
+        if not self._rule.watches:
+            return []
+        chat = list[Message]()
+        first, last = (bisect.bisect_left(known, at, key=lambda each: each.start) for at in (start, end))
+        for each in known[first:last]:
+            sent, markers = merged(messages[each.start : each.end]), markers_of(self._codec, options)
+            chat += [*messages[start : each.start], _restored(sent, each.reply, markers)]
+            start = each.end
+        return chat + messages[start:end]
+
+    def _below(self, node: Node, observed: Encoded, why: str) -> PlacedPrompt:
+        """Copying the prompt of the latest turn is many times faster than joining its path again."""
+        latest, prompt = self._latest
+        ids = prompt + (node.reply + observed.ids) if node is latest else node.ids() + observed.ids
+        images = [*node.images, *observed.images_at(len(ids) - len(observed.ids))]
+        return PlacedPrompt(Encoded(ids, images), node, observed.ids, why)
+
     def _extend(
-        self, messages: list[Message], options: Mapping[str, Any], base: Known, why: str
+        self,
+        history: list[Message],
+        messages: list[Message],
+        options: Mapping[str, Any],
+        base: Known,
+        why: str,
     ) -> PlacedPrompt | None:
         """None if the template cannot put the new messages after the sampled tokens."""
-        history = [blanked(each) if each["role"] == "assistant" else each for each in messages[: base.start]]
         node, continues = base.reply.node, bool(options.get("continue_final_message"))
         rest = _named(messages[base.end :], base.reply.message, merged(messages[base.start : base.end]))
         # Some templates take only one call in a reply, whatever their model has written.
@@ -154,7 +198,7 @@ class Prompts:
                 observed, _ = continuation(
                     self._codec, past, node.reply, rest, options, continues, node.before()
                 )
-                return PlacedPrompt.below(node, observed, why)
+                return self._below(node, observed, why)
         return None
 
     def _rest(self, prompt: str | list[int], data: bytes, node: Node, length: int) -> list[int] | None:
@@ -193,24 +237,25 @@ def _bytes(prompt: str | list[int]) -> bytes:
     return prompt.encode() if isinstance(prompt, str) else array("i", prompt).tobytes()
 
 
-def _as_sampled(messages: list[Message], known: list[Known], markers: Markers) -> list[Message]:
-    """The chat with the reasoning and content that the agent left out of its replies, so the template decides."""
-    chat, at = list[Message](), 0
-    for start, end, reply in known:
-        sent, own = merged(messages[start:end]), dict(reply.message)
-        if sent.get("tool_calls") and own.get("tool_calls"):  # the agent's ids are those of its results
-            pairs = zip(sent["tool_calls"], own["tool_calls"], strict=True)
-            own["tool_calls"] = [theirs | {"function": ours["function"]} for theirs, ours in pairs]
-        stop = reply.node.turn and reply.node.turn.stop_string
-        if stop and text_of(sent).rstrip().endswith(stop.strip() or stop):
-            own["content"] = text_of(own) + stop
-        if closing := markers.closing(reply.node.reply, reply.node.before()):
-            # A template closes the reasoning and the calls that a parser took out of the content.
-            is_raw = text_of(own).strip() == reply.raw_text.strip()
-            own["content"] = text_of(own) + (closing if is_raw else markers.closing_of(text_of(own)))
-        chat += [*messages[at:start], own]
-        at = end
-    return chat + messages[at:]
+def _then(past: Past, sent: list[Message], as_sampled: list[Message]) -> Past:
+    roles = [blanked(each) if each["role"] == "assistant" else each for each in sent]
+    return Past(past.roles.then(roles), past.chat.then(as_sampled))
+
+
+def _restored(sent: Message, reply: SampledReply, markers: MarkerPairs) -> Message:
+    """The reply as it was sampled, and with what closed it."""
+    own, node = dict(reply.message), reply.node
+    if sent.get("tool_calls") and own.get("tool_calls"):  # the agent's ids are those of its results
+        pairs = zip(sent["tool_calls"], own["tool_calls"], strict=True)
+        own["tool_calls"] = [theirs | {"function": ours["function"]} for theirs, ours in pairs]
+    stop = node.turn and node.turn.stop_string
+    if stop and text_of(sent).rstrip().endswith(stop.strip() or stop):
+        own["content"] = text_of(own) + stop
+    if closing := markers.closing(node.reply, node.before()):
+        # A template closes the reasoning and the calls that a parser took out of the content.
+        is_raw = text_of(own).strip() == reply.raw_text.strip()
+        own["content"] = text_of(own) + (closing if is_raw else markers.closing_of(text_of(own)))
+    return own
 
 
 def _named(messages: list[Message], *replies: Message) -> list[Message]:

@@ -12,6 +12,7 @@ from typing import Any, Literal, get_args
 from rollout.errors import InputError
 from rollout.prompts.chat import Message
 from rollout.prompts.codec import Codec
+from rollout.prompts.excerpt import Excerpt
 from rollout.prompts.images import Encoded
 from rollout.prompts.turns import opening
 
@@ -36,6 +37,23 @@ class HistoryRule:
         """A reply's tokens as a message's content."""
         ends = bool(reply) and reply[-1] in self._codec.model.eos_token_ids
         return self._codec.backend.decode(list(reply[: len(reply) - ends]), skip_special_tokens=False)
+
+    def only_appends(
+        self, past: Excerpt, more: list[Message], ids: list[int], continues: bool = False
+    ) -> bool:
+        """Whether the template adds just these ids for `more`, a reply and what follows. That spares `rewritten`.
+
+        An excerpt shows that well enough for a warning. With "template" the tokens depend on it, so this is False.
+        """
+        if self._follows or not past.rounds:
+            return False
+        render, messages = self._codec.template.render, past.messages
+        try:
+            before = render(messages, opening(past.options))
+            after = render([*messages, *more], opening(past.options, continues))
+        except InputError:
+            return True  # nor could the whole chat be compared
+        return "".join(after.split()) == "".join(before.split()) + self._letters(ids)
 
     def rewritten(
         self, kept: list[int], chat: list[Message], options: Mapping[str, Any], continues: bool = False

@@ -36,8 +36,11 @@ class Encoded(NamedTuple):
     images: Sequence[Image] = ()
 
     def then(self, more: Encoded) -> Encoded:
-        moved = (replace(image, start=image.start + len(self.ids)) for image in more.images)
-        return Encoded(self.ids + more.ids, [*self.images, *moved])
+        return Encoded(self.ids + more.ids, [*self.images, *more.images_at(len(self.ids))])
+
+    def images_at(self, start: int) -> list[Image]:
+        """Its images in a prompt where its ids begin at `start`."""
+        return [replace(image, start=image.start + start) for image in self.images]
 
 
 @dataclass(frozen=True)

@@ -46,7 +46,7 @@ _CALLS = {
 _INSIDE_CALLS = (_DSML, _DEEPSEEK("sep"), "<|tool_call_argument_begin|>")
 
 
-class Markers:
+class MarkerPairs:
     """Those that a model's template or tokenizer has, and the service's `thinking_markers`."""
 
     def __init__(self, codec: Codec, template: str) -> None:
@@ -102,8 +102,8 @@ class Markers:
         return self._codec.backend.decode(list(ids), skip_special_tokens=False)
 
 
-def markers_of(codec: Codec, options: Mapping[str, Any]) -> Markers:
+def markers_of(codec: Codec, options: Mapping[str, Any]) -> MarkerPairs:
     return _markers(codec, codec.template.sources(options))
 
 
-_markers = functools.lru_cache(16)(Markers)
+_markers = functools.lru_cache(16)(MarkerPairs)

@@ -8,11 +8,14 @@ import pytest
 
 from rollout import InputError, Sampling, Trajectory
 from rollout.client.tree import Node, Tree
+from rollout.gateway.chats import ChatIndex
 from rollout.gateway.parsers import ParserChoice
 from rollout.gateway.prompts import Prompts
+from rollout.prompts import excerpt
 from rollout.prompts.chat import as_messages
+from rollout.prompts.history import HistoryRule
 from rollout.prompts.turns import continuation
-from tests.unit.test_templates import TOOLS, USER, calls, codec_of, ids_of, results, text_of
+from tests.unit.test_templates import NAMES, TOOLS, USER, calls, codec_of, ids_of, results, text_of
 
 ENDS = ("<|im_end|>", "<|eot_id|>", "<turn|>", "<|tool_response>", "</s>", "<|end|>")
 
@@ -296,3 +299,115 @@ def test_parsers_are_picked_where_they_read_the_template(name, parsers):
     codec = codec_with_ends(name)
     choice = ParserChoice(codec, codec.tokenizer, codec.template.sources({}), {})
     assert (choice.tool_parser(), choice.reasoning_parser()) == parsers
+
+
+FAMILIES = [
+    "qwen3",
+    "qwen3_5_think",
+    "glm4_7",
+    "gemma4",
+    "llama3_1",
+    "mistral_nemo",
+    "qwen3_coder",
+    "lfm2_2_5",
+]
+
+
+def random_round(rng, number, has_tools):
+    """A reply, and what is said to it. Few have a word that some template looks for."""
+    thought = rng.choice([None, None, f"Idea {number}"])
+    word = rng.choice([""] * 9 + [" /no_think", " /think", "</think>", "<tool_response>"])
+    user = [{"role": "user", "content": f"Say {number}{word}"}]
+    if has_tools and rng.random() < 0.7:
+        count, first = rng.choice([1, 1, 1, 2]), rng.choice([0, 2 * number])
+        made = [call(TOOLS[at]["function"]["name"], first + at, city=f"City {number}") for at in range(count)]
+        answers = [
+            result | {"tool_call_id": each["id"]} for result, each in zip(results(count), made, strict=True)
+        ]
+        reply = assistant(rng.choice(["", "", "Well."]), thought, tool_calls=made)
+        return reply, answers + user * (rng.random() < 0.1)
+    rules = [{"role": "system", "content": f"Rule {number}"}] * (rng.random() < 0.07)
+    return assistant(f"Text {number}", thought), rules + user
+
+
+def play_at_random(name, seed, history, turns=14, **options):
+    """The prompts and forks of a session whose agent now and then goes back, and the turns that warned."""
+    rng, script, chat, seen = random.Random(f"{name} {seed}"), Script(name, history), list(USER), []
+    if has_tools := "tools" in script.codec.template.source(options) and seed % 3 < 2:
+        options["tools"] = TOOLS
+    starts, render = [], script.codec.template.render
+    for number in range(turns):
+        reply, answers = random_round(rng, number, has_tools)
+        try:  # the model writes as its template does, so that a difference lies in what the template rewrites
+            prompt = render(chat, options)
+            whole = render([*chat, reply], options | {"add_generation_prompt": False})
+            text = whole[len(prompt) :].rstrip() if whole.startswith(prompt) else reply["content"] + "<eos>"
+            render([*chat, reply, *answers], options)
+        except InputError:
+            continue
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            placement = script.ask(chat, text or "<eos>", reply, **options)
+        seen.append((placement.ids, placement.why, placement.passed, len(caught)))
+        starts.append(len(chat))
+        chat = chat[: rng.choice(starts[-3:])] if rng.random() < 0.05 else [*chat, reply, *answers]
+    return seen
+
+
+def assert_as_whole(monkeypatch, name, seed, history, **options):
+    ours = play_at_random(name, seed, history, **options)
+    with monkeypatch.context() as patch:
+        patch.setattr(excerpt, "_suffices", lambda *_: False)
+        patch.setattr(ChatIndex, "_known_before", lambda *_: [])
+        patch.setattr(HistoryRule, "only_appends", lambda *_: False)
+        patch.setattr(Prompts, "_latest", property(lambda _: (None, []), lambda *_: None), raising=False)
+        assert ours == play_at_random(name, seed, history, **options)
+    return ours
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_session_that_reads_excerpts_has_the_tokens_of_one_that_reads_the_whole_chat(name, monkeypatch):
+    assert assert_as_whole(monkeypatch, name, 0, None)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", NAMES)
+def test_so_it_has_with_every_template_over_longer_chats(name, monkeypatch):
+    assert_as_whole(monkeypatch, name, 1, None, turns=30)
+    assert assert_as_whole(monkeypatch, name, 2, "sampled", turns=20, enable_thinking=False)
+
+
+@pytest.mark.parametrize(
+    "looks_back",
+    [
+        "{{ loop.index }}",
+        "{{ loop.index % 3 }}",
+        "{{ 'late' if loop.index > 60 }}",
+        "{{ messages[:loop.index] | selectattr('role', 'eq', 'tool') | list | length }}",
+        "{% for each in messages[:loop.index] if each.role == 'system' %}!{% endfor %}",
+        "{% if '/no_think' in m.content %}{% set ns.mode = 'off' %}"
+        "{% elif m.content.endswith('/think') %}{% set ns.mode = 'on' %}{% endif %}{{ ns.mode }}",
+    ],
+)
+def test_so_it_has_with_a_template_that_counts_or_looks_for_a_word(looks_back, monkeypatch):
+    template = (
+        "{{ tools | tojson if tools }}{% set ns = namespace(mode='') %}"
+        "{% for m in messages %}<|im_start|>{{ m.role }}" + looks_back + "\n"
+        "{{ m.content }}{{ m.tool_calls | tojson if m.tool_calls }}<|im_end|>{% endfor %}"
+        "{{ '<|im_start|>assistant' if add_generation_prompt }}"
+    )
+    assert assert_as_whole(monkeypatch, "qwen3", 0, "sampled", turns=40, chat_template=template)
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_a_late_turn_renders_no_more_than_an_early_one(name, monkeypatch):
+    script, chat, sizes = Script(name, "sampled"), list(USER), []
+    apply = script.codec.template._apply
+    monkeypatch.setattr(
+        script.codec.template, "_apply", lambda *args: sizes.append(len(args[0])) or apply(*args)
+    )
+    for number in range(40):
+        sizes.clear()
+        script.ask(chat, "...<eos>", reply := assistant("", tool_calls=[call(number=number)]), tools=TOOLS)
+        chat = [*chat, reply, results(1)[0] | {"tool_call_id": f"call{number:05}"}]
+    assert max(sizes) <= 9 and not script.tree.forks

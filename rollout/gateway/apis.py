@@ -8,6 +8,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 import pydantic
 from vllm.entrypoints.anthropic.protocol import AnthropicCountTokensRequest, AnthropicMessagesRequest
 from vllm.entrypoints.openai.chat_completion.protocol import ChatCompletionRequest
@@ -16,12 +17,14 @@ from vllm.entrypoints.openai.responses.protocol import ResponsesRequest
 from vllm.entrypoints.serve.engine.protocol import ErrorResponse
 from vllm.entrypoints.serve.exception_handling.error_response import create_error_response
 from vllm.entrypoints.serve.exception_handling.handlers.validation import clean_loc_for_param
+from vllm.renderers.chat_utils import get_tool_call_id_type
 
 from rollout.errors import RolloutError, one_line
 from rollout.gateway import fields
 from rollout.gateway.call import Call
 from rollout.gateway.errors import HttpError, http_error_of
 from rollout.gateway.handlers import Handlers
+from rollout.gateway.rounds import ITEMS
 
 log = logging.getLogger(__name__)
 _COMMENT, _PING = ": keep-alive\n\n", 'event: ping\ndata: {"type": "ping"}\n\n'
@@ -122,6 +125,14 @@ class Apis:
             _prepare_responses(call)
         elif api.name == "chat" and body.get("continue_final_message"):
             body.setdefault("add_generation_prompt", False)
+        request = self._validated_in_part(api, call) or self._validated(api, body)
+        most = self.handlers.models.model_config.max_model_len
+        for name in fields.LENGTHS:  # a reply is cut to the room that is left
+            if (vars(request).get(name) or 0) > most:
+                setattr(request, name, most)
+        return request
+
+    def _validated(self, api: Api, body: dict[str, Any]) -> Any:
         try:  # vLLM would take only four stop strings, so `to_sampling` reads those from the body
             request = api.request.model_validate({k: v for k, v in body.items() if k not in fields.STOPS})
         except pydantic.ValidationError as error:
@@ -129,10 +140,21 @@ class Apis:
         except (KeyError, AttributeError) as error:  # some of vLLM's checks run before the types are known
             raise HttpError(400, f"the request is malformed: {one_line(error)}") from None
         fields.check(api.name, body, self.handlers.abilities)
-        most = self.handlers.models.model_config.max_model_len
-        for name in fields.LENGTHS:  # a reply is cut to the room that is left
-            if (vars(request).get(name) or 0) > most:
-                setattr(request, name, most)
+        return request
+
+    def _validated_in_part(self, api: Api, call: Call) -> Any:
+        """The request without the rounds that its session has read before, or None if it has to be read whole."""
+        name = ITEMS.get(api.name, "")
+        if not call.session or not isinstance(items := call.body.get(name), list):
+            return None
+        if get_tool_call_id_type(self.handlers.models.model_config) != "random":
+            return None  # vLLM numbers the next call by those in the request
+        abridged = call.session._rounds.abridge(api.name, items)
+        try:
+            request = self._validated(api, call.body | {name: abridged.items})
+        except (HttpError, ValueError):
+            return None  # so that the error has the item's true number
+        call.abridged = abridged
         return request
 
     async def _check_model(self, call: Call, name: str | None) -> None:
@@ -171,17 +193,19 @@ def _prepare_responses(call: Call) -> None:
     for item in items:
         parts = item.get("content") if isinstance(item, dict) else None
         if isinstance(parts, list) and parts and (item.get("role") == "assistant" or "summary" in item):
-            if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
-                raise HttpError(400, "an assistant's message has a part that is no text", "input")
-            item["content"] = [
-                parts[0] | {"text": "".join(part["text"] for part in parts)}
-            ]  # vLLM reads only one
-    texts = list(map(json.dumps, items)) if session and body.get("store") is not False else None
+            for part in parts:
+                if not isinstance(part, dict) or not isinstance(part.get("text"), str):
+                    raise HttpError(400, "an assistant's message has a part that is no text", "input")
+            if len(parts) > 1:  # vLLM reads only one
+                item["content"] = [parts[0] | {"text": "".join(part["text"] for part in parts)}]
+    texts = list(map(msgspec.json.encode, items)) if session and body.get("store") is not False else None
 
     def on_response(response: Any) -> None:
         response.previous_response_id = previous
         if session and texts is not None:
-            output = [item.model_dump_json(exclude_none=True, warnings=False) for item in response.output]
+            output = [
+                item.model_dump_json(exclude_none=True, warnings=False).encode() for item in response.output
+            ]
             session._responses.add(response.id, texts + output)
 
     call.on_response = on_response

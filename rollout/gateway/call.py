@@ -14,6 +14,7 @@ from rollout.gateway.choices import Choices
 from rollout.gateway.errors import HttpError
 from rollout.gateway.prompts import PlacedPrompt
 from rollout.gateway.request_log import Attempt
+from rollout.gateway.rounds import Abridged
 from rollout.gateway.session import Session
 from rollout.prompts.codec import PromptRequest
 from rollout.types import Trajectory
@@ -30,6 +31,8 @@ class Call:
     """Its client says that it has sent it before, and got no answer."""
     only_counts: bool = False
     """It asks for the length of its prompt, and samples nothing."""
+    abridged: Abridged | None = None
+    """The items that vLLM got in place of the body's."""
     choices: list[Choices] = field(default_factory=list)
     is_sampling: bool = False
     """Its prompt has been accepted, and it waits for the engines."""

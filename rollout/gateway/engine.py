@@ -121,7 +121,7 @@ class FleetEngine:
         room = self._codec.model.max_model_len - len(placement.ids)
         request = PromptRequest(0, placement.ids, sampling, min(sampling.max_tokens, room), seed)
         request.images = placement.prompt.images
-        self._codec.check(request)
+        self._codec.check(request, placement.checked)
         return request
 
     def _thinking(self, ids: list[int], hints: Mapping[str, Any]) -> Thinking | None:

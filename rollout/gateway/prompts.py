@@ -59,6 +59,11 @@ class PlacedPrompt:
     def ids(self) -> list[int]:
         return self.prompt.ids
 
+    @property
+    def checked(self) -> int:
+        """How many of its ids are those of earlier turns."""
+        return len(self.ids) - len(self.observed) if self.parent.turn else 0
+
 
 def encode_prompt(codec: Codec, prompt: str | list[int], special_tokens: bool) -> Encoded:
     if isinstance(prompt, str):

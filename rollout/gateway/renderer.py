@@ -47,20 +47,21 @@ class Renderer(HfRenderer):
         parallel = SimpleNamespace(_api_process_rank=0)
         super().__init__(SimpleNamespace(model_config=model_config, parallel_config=parallel), tokenizer)
         self._codec, self._template, self._options, self._access = codec, template, options, access
+        self._has_developer = bool(re.search("[\"']developer[\"']", template))
 
-    def read(self, messages: Sequence[Any]) -> list[Message]:
-        """Plain messages from any API's. vLLM is never shown media, since it would fetch them."""
+    def read(self, messages: Sequence[Any], first: int = 0) -> list[Message]:
+        """Plain messages from any API's, numbered from `first`. vLLM is never shown media, which it would fetch."""
         if all(map(_is_plain, messages)):
             return [{"role": each["role"], "content": each["content"]} for each in messages]
         messages, with_images = list(messages), {}
-        for number, message in enumerate(messages):
+        for number, message in enumerate(messages, first):
             if not isinstance(content := message.get("content"), str | None):
                 message["content"] = content = list(content)
             parts = content if isinstance(content, list) else []
             kinds = ["text" if isinstance(part, str) else part.get("type") for part in parts]
             if any(kind in IMAGE_PARTS for kind in kinds) and message["role"] in ("user", "tool"):
                 with_images[number] = [self._read_part(part, number) for part in parts]
-                messages[number] = message | {"content": ""}
+                messages[number - first] = message | {"content": ""}
             elif strangers := [kind for kind in kinds if kind not in _TEXT_PARTS]:
                 raise _unread(number, strangers[0])
             if not isinstance(message.get("reasoning"), str | None):
@@ -70,15 +71,16 @@ class Renderer(HfRenderer):
                     raise InputError(f"chat message {number} has `{name}`, which is not supported")
         chat = parse_chat_messages(messages, self.model_config, "string")[0]
         for number, parts in with_images.items():
-            chat[number]["content"] = parts
-        if not re.search("[\"']developer[\"']", self._template) and any(
-            m["role"] == "developer" for m in chat
-        ):
-            # As in vLLM, one system message stands for them all.
-            rules = [each["content"] for each in chat if each["role"] in SYSTEM_ROLES and each["content"]]
-            rest = [each for each in chat if each["role"] not in SYSTEM_ROLES]
-            chat = [{"role": "system", "content": "\n\n".join(rules)}, *rest]
+            chat[number - first]["content"] = parts
         return [{key: value for key, value in each.items() if value is not None} for each in chat]
+
+    def _without_developer(self, chat: list[Message]) -> list[Message]:
+        """As in vLLM, one system message stands for them all, if the template does not know that role."""
+        if self._has_developer or not any(each["role"] == "developer" for each in chat):
+            return chat
+        rules = [each["content"] for each in chat if each["role"] in SYSTEM_ROLES and each.get("content")]
+        rest = [each for each in chat if each["role"] not in SYSTEM_ROLES]
+        return [{"role": "system", "content": "\n\n".join(rules)}, *rest]
 
     def _read_part(self, part: Any, number: int) -> dict[str, Any]:
         part = {"type": "text", "text": part} if isinstance(part, str) else part
@@ -93,15 +95,17 @@ class Renderer(HfRenderer):
         given = params.chat_template_kwargs.items()
         wanted = {k: v for k, v in given if v is not None and (k in _ALWAYS or k in self._template)}
         wanted.pop("tokenize", None)
-        options, session = {**self._options, **wanted}, current.get().session
+        options, call = {**self._options, **wanted}, current.get()
         chat: list[Message] = []
 
         def place() -> PlacedPrompt:
-            chat.extend(self.read(conversations[0]))
+            given = conversations[0]
+            whole = call.abridged.read(given, self.read) if call.abridged else self.read(given)
+            chat.extend(self._without_developer(whole))
             if not chat:
                 raise InputError("there is no message")
-            if session:
-                return session._place_chat(chat, options)
+            if call.session:
+                return call.session._place_chat(chat, options)
             return PlacedPrompt.fresh(self._codec.encode_chat(chat, options))
 
         may_have_images = bool(self._codec.model.vision) and not all(map(_is_plain, conversations[0]))

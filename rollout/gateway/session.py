@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-import json
 import math
 import threading
 import time
@@ -14,6 +13,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, Protocol, Self
 from urllib.parse import quote
+
+import msgspec
 
 from rollout.client.agent_run import AgentRun, Run
 from rollout.client.job import Job
@@ -24,6 +25,7 @@ from rollout.gateway.errors import HttpError
 from rollout.gateway.prompts import PlacedPrompt, Prompts
 from rollout.gateway.request_log import RequestLog
 from rollout.gateway.retries import Retries
+from rollout.gateway.rounds import ReadRounds
 from rollout.prompts.chat import Message
 from rollout.prompts.codec import Codec, PromptRequest
 from rollout.prompts.history import History
@@ -86,6 +88,7 @@ class Session(AgentRun):
         """For the `openai` and `anthropic` clients alike."""
         self._spec, self._owner = spec, owner
         self._tree, self._prompts, self._responses = Tree(), Prompts(codec, spec.history), ResponseStore()
+        self._rounds = ReadRounds()
         self._answered: set[bytes] = set()
         self._unused = defaultdict[bytes, list[Node]](list)
         """At each place, the replies that the agent was given and has not sent back."""
@@ -172,6 +175,7 @@ class Session(AgentRun):
                 return
             self._closed, jobs = why, list(self._jobs)
             self._prompts, self._responses = Prompts(self._codec, None), ResponseStore()
+            self._rounds = ReadRounds()
             self._retries = Retries[Any]()
         self._owner.ended(self)
         self._log.abandon_all()
@@ -291,14 +295,14 @@ class ResponseStore:
     """The items up to the end of each response. An item that many of them have is kept once."""
 
     def __init__(self) -> None:
-        self._items: dict[str, str] = {}
-        self._responses: dict[str, list[str]] = {}
+        self._items: dict[bytes, bytes] = {}
+        self._responses: dict[str, list[bytes]] = {}
 
-    def add(self, name: str, texts: list[str]) -> None:
+    def add(self, name: str, texts: list[bytes]) -> None:
         """`texts` are the items as JSON."""
-        self._responses[name] = [self._items.setdefault(text, text) for text in texts]
+        self._responses[name] = list(map(self._items.setdefault, texts, texts))
 
     def items(self, name: Any) -> list[Any]:
         if not isinstance(name, str) or name not in self._responses:
             raise HttpError(404, f"this session has stored no response {name!r:.80}", "previous_response_id")
-        return list(map(json.loads, self._responses[name]))
+        return list(map(msgspec.json.decode, self._responses[name]))

@@ -196,22 +196,22 @@ class Codec:
         except (TypeError, UnicodeError):
             raise InputError("the prompt is not valid Unicode: it has a lone surrogate") from None
 
-    def check_ids(self, ids: Sequence[int], what: str) -> None:
-        size = self.model.vocab_size
-        if ids and not (min(ids) >= 0 and max(ids) < size):
+    def check_ids(self, ids: Sequence[int], what: str, start: int = 0) -> None:
+        size, new = self.model.vocab_size, ids[start:] if start else ids
+        if new and not (min(new) >= 0 and max(new) < size):
             position = next(i for i, token in enumerate(ids) if not 0 <= token < size)
             raise InputError(
                 f"token id {ids[position]} at position {position} of {what} "
                 f"is outside the vocabulary (0 to {size - 1})"
             )
 
-    def check(self, request: PromptRequest) -> None:
-        """Raises `InputError` if the engines could not sample it."""
+    def check(self, request: PromptRequest, checked: int = 0) -> None:
+        """Raises `InputError` if the engines could not sample it. Its first `checked` ids are known to be good."""
         if not request.prompt_ids:
             raise InputError("the prompt is empty")
         if request.max_tokens < 1:
             raise InputError(self._too_long(f"{len(request.prompt_ids)} tokens"))
-        self.check_ids(request.prompt_ids, "the prompt")
+        self.check_ids(request.prompt_ids, "the prompt", checked)
         if request.images:
             self.images.check(request.prompt_ids, request.images)
         self.check_ids(request.sampling.stop_token_ids, "stop_token_ids")

@@ -193,7 +193,9 @@ def _episode_costs(client: RolloutClient) -> _Costs:
 def _gateway_time() -> float:
     """CPU seconds of its thread, and of those on which it reads large requests."""
     threads = [
-        each for each in threading.enumerate() if each.name.startswith(("rollout-gateway", "asyncio_", "uvloop_"))
+        each
+        for each in threading.enumerate()
+        if each.name.startswith(("rollout-gateway", "asyncio_", "uvloop_"))
     ]
     return sum(time.clock_gettime(time.pthread_getcpuclockid(each.ident or 0)) for each in threads)
 

@@ -30,6 +30,8 @@ _SECRET = secrets.token_hex(16)
 
 @dataclass(slots=True)
 class _Mark:
+    """What a mark means."""
+
     messages: list[Message] = field(default_factory=list)
     """Those that it stands for."""
     key: bytes | None = None
@@ -47,10 +49,7 @@ class ReadRounds:
 
     def abridge(self, api: str, items: list[Any]) -> Abridged:
         """The first round and the last stay as they are, since handlers look at them."""
-        observed = [
-            type(each) is dict and (each.get("role") in _OBSERVERS or each.get("type") in _RESULTS)
-            for each in items
-        ]
+        observed = list(map(_is_observation, items))
         starts = [at for at in range(1, len(items)) if observed[at - 1] and not observed[at]]
         if len(starts) < 2:
             return Abridged(self, items)
@@ -107,6 +106,17 @@ class Abridged:
             chat += (own := read(messages[at + 1 : end], len(chat)))
             self._rounds.keep(mark, own)
         return chat
+
+
+def _is_observation(item: Any) -> bool:
+    """Whether it becomes a message that is not the assistant's, so that no items are merged across it."""
+    if type(item) is not dict:
+        return False
+    return (
+        item.get("role") in _OBSERVERS
+        if (kind := item.get("type")) in (None, "message")
+        else kind in _RESULTS
+    )
 
 
 def _count_system(items: Sequence[Any]) -> int:

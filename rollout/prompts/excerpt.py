@@ -36,8 +36,8 @@ _TRIALS = ("u", "t", "uttpuspu", "ttu")
 _TRIAL_LENGTHS = (17, 24)
 
 
-class _Exchange:
-    """A round: a reply and what was said to it, or the messages before the first reply."""
+class _ChatRound:
+    """A reply and what was said to it, or the messages before the first reply."""
 
     def __init__(self, messages: Sequence[Message], source: str) -> None:
         self.messages, self._source = messages, source
@@ -66,7 +66,7 @@ class Excerpt:
 
     codec: Codec
     options: Mapping[str, Any]
-    rounds: Sequence[_Exchange] = ()
+    rounds: Sequence[_ChatRound] = ()
 
     @property
     def messages(self) -> list[Message]:
@@ -79,13 +79,13 @@ class Excerpt:
         return replace(self, rounds=_telling(rounds) if is_long and _suffices(self, source) else rounds)
 
 
-def _rounds(messages: Sequence[Message], source: str) -> list[_Exchange]:
+def _rounds(messages: Sequence[Message], source: str) -> list[_ChatRound]:
     replies = [each["role"] == "assistant" for each in messages]
     starts = [at for at, is_reply in enumerate(replies) if not at or (is_reply and not replies[at - 1])]
-    return [_Exchange(messages[start:end], source) for start, end in pairwise([*starts, len(messages)])]
+    return [_ChatRound(messages[start:end], source) for start, end in pairwise([*starts, len(messages)])]
 
 
-def _telling(rounds: list[_Exchange]) -> list[_Exchange]:
+def _telling(rounds: list[_ChatRound]) -> list[_ChatRound]:
     kept = {*rounds[:_ENDS], *rounds[-_ENDS:]}
     for ordered in (rounds, rounds[::-1]):
         seen = set[Hashable]()

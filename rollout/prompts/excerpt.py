@@ -151,6 +151,7 @@ def _suffices(excerpt: Excerpt, source: str) -> bool:
 
     if _words(source) is None:
         return False
+    has_rendered = False
     for kinds in _TRIALS:
         for length in _TRIAL_LENGTHS:
             chat: list[Message] = [{"role": "user", "content": "Question"}]
@@ -158,9 +159,10 @@ def _suffices(excerpt: Excerpt, source: str) -> bool:
             short = [message for each in _telling(_rounds(chat, source)) for message in each.messages]
             for kind in "ut":
                 messages = _trial_round(kind, length)[1:]
-                if outcome(short, messages) != outcome(chat, messages):
+                if outcome(short, messages) != (whole := outcome(chat, messages)):
                     return False
-    return True
+                has_rendered |= whole is not None
+    return has_rendered
 
 
 def _trial_round(kind: str, number: int) -> list[Message]:

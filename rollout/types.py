@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from array import array
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
@@ -10,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rollout.common.token_set import TokenSet
+from rollout.errors import InputError
 from rollout.sampling import Sampling
 
 if TYPE_CHECKING:
@@ -111,12 +114,50 @@ class _Text:
         vars(owner)["text"] = text
 
 
+class _List:
+    """A list of numbers that can be given as an `array`, and stays one until it is first read."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._packed = name, _PACKED[name]
+
+    def __get__(self, owner: Trajectory | None, _: type | None = None) -> Any:
+        """Python asks only while the instance has no list."""
+        if owner is None:
+            return self
+        if (packed := vars(owner).get(self._packed)) is not None:
+            vars(owner).setdefault(self._name, packed.tolist())
+            vars(owner).pop(self._packed, None)
+        return vars(owner)[self._name]
+
+
+NUMBER_FIELDS = {
+    "prompt_ids": "i",
+    "token_ids": "i",
+    "logprobs": "d",
+    "versions": "i",
+    "loss_mask": "b",
+    "untruncated_logprobs": "d",
+}
+"""A trajectory's lists of numbers, each with the typecode of an array that holds it."""
+_PACKED = {name: f"_{name}" for name in NUMBER_FIELDS}
+
+
+def packed(values: Any, typecode: str) -> Any:
+    """As an array, if one can hold them. The ids of a bad prompt can be any integers."""
+    if type(values) is list:
+        with contextlib.suppress(TypeError, OverflowError):
+            return array(typecode, values)
+    return values
+
+
 @dataclass
 class Trajectory:
     """One sample. `token_ids`, `logprobs`, `versions` and `loss_mask` have one length.
 
     A sample that crossed a sync after its second token has `versions == [0, 0, 1, 1]` and
     `resumes == [Resume(2, "pause", True)]`.
+
+    Its lists of numbers take a few bytes a token until they are read, and about 30 each after that.
     """
 
     prompt_ids: list[int]
@@ -187,7 +228,40 @@ class Trajectory:
 
     def __post_init__(self) -> None:
         if not self.loss_mask:
-            self.loss_mask = [int(version != ENVIRONMENT_VERSION) for version in self.versions]
+            is_sampled = self.as_array("versions") != ENVIRONMENT_VERSION
+            self.loss_mask = array("b", is_sampled.tobytes())  # type: ignore[assignment]
+        own, whole = self._stored("logprobs"), self._stored("untruncated_logprobs")
+        if type(own) is type(whole) is array and len(own) == len(whole) and own.tobytes() == whole.tobytes():
+            self.untruncated_logprobs = own  # type: ignore[assignment]
+        self._put_away_arrays()
+
+    def as_array(self, name: str) -> NDArray[Any]:
+        """One of its lists of numbers, read-only and in the smallest dtype at hand. It makes no Python list."""
+        if name not in NUMBER_FIELDS:
+            raise InputError(f"as_array takes one of {', '.join(NUMBER_FIELDS)}, not {name!r:.80}")
+        values = np.asarray(packed(self._stored(name), NUMBER_FIELDS[name])).view()
+        values.flags.writeable = False
+        return values
+
+    def _stored(self, name: str) -> Any:
+        """A field as it is held. An array must not be changed, since trajectories share them."""
+        fields = vars(self)
+        values = fields.get(_PACKED.get(name, name))
+        return fields.get(name, values)
+
+    def _replace(self, **changes: Any) -> Trajectory:
+        """`dataclasses.replace`, without reading any field."""
+        vars(other := object.__new__(Trajectory)).update(vars(self), **changes)
+        other._put_away_arrays()
+        return other
+
+    def _put_away_arrays(self) -> None:
+        fields = vars(self)
+        for name, hidden in _PACKED.items():
+            if type(fields.get(name)) is array:
+                fields[hidden] = fields.pop(name)
+            elif name in fields:
+                fields.pop(hidden, None)
 
     @property
     def adapter(self) -> str | None:
@@ -195,16 +269,26 @@ class Trajectory:
         return self.sampling.adapter
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"text": self.text}
+        arrays = {name: packed(self._stored(name), typecode) for name, typecode in NUMBER_FIELDS.items()}
+        return vars(self._replace(text=self.text, **arrays))
+
+
+for _name in NUMBER_FIELDS:
+    setattr(Trajectory, _name, _List(_name))
 
 
 def images_in(sample: Trajectory) -> tuple[list[Image], Image | None]:
     """The images that a sample still holds whole if its last tokens were cut, and the first that has lost its place."""
-    ids = [*sample.prompt_ids, *sample.token_ids] if sample.images else []
+    if not sample.images:
+        return [], None
+    ids, offset = (
+        [*sample._stored("prompt_ids"), *sample._stored("token_ids")],
+        len(sample._stored("prompt_ids")),
+    )
     whole = [image for image in sample.images if image.end <= len(ids)]
     if (stray := misplaced_image(whole, ids)) or len(whole) == len(sample.images):
         return whole, stray
-    cut, offset = next(image for image in sample.images if image.end > len(ids)), len(sample.prompt_ids)
+    cut = next(image for image in sample.images if image.end > len(ids))
     given = [True] * offset + [version == ENVIRONMENT_VERSION for version in sample.versions]
     before = slice(whole[-1].end if whole else 0, cut.start)
     moved = cut.start < offset or (cut.token_id, True) in zip(ids[before], given[before], strict=False)

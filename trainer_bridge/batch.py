@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from rollout.types import Image
+from trainer_bridge.prefixes import PrefixTree
 
 
 class Inexact(IntEnum):
@@ -30,7 +31,7 @@ class Inexact(IntEnum):
 
 @dataclass(frozen=True)
 class Batch:
-    """Trajectories as tensors. Row `i` of a padded batch, or sequence `i` of a packed one, is trajectory `i`.
+    """Trajectories as tensors. A padded batch has a row for each, in order, and the others one row for all.
 
     A failed sample keeps its place, as one masked padding token.
 
@@ -56,7 +57,7 @@ class Batch:
     attention_mask: Tensor | None = None
     """Padded batches only."""
     cu_seqlens: Tensor | None = None
-    """Packed batches only: trajectory `i` spans `cu_seqlens[i]:cu_seqlens[i + 1]`."""
+    """Packed and tree batches only: trajectory `i` spans `cu_seqlens[i]:cu_seqlens[i + 1]`."""
     untruncated_logprobs: Tensor = None  # type: ignore[assignment]
     """What `token_logprobs` reproduces. NaN where a truncated sample was stored without them."""
     kept: NDArray[np.object_] | None = None
@@ -77,6 +78,10 @@ class Batch:
     """What `reward_turn` gave that turn. 0 on masked positions."""
     rewards: dict[str, Tensor] = field(default_factory=dict)
     """Each named part of the runs' rewards, with a value for each trajectory. It is 0 where one has no such part."""
+    tree: PrefixTree | None = None
+    """Tree batches only. `tree.tokens` is how many tokens the model computes."""
+    image_order: Tensor | None = None
+    """In a tree batch, `image_inputs` has a shared image once. This is the place there of each in `input_ids`."""
 
     def __post_init__(self) -> None:
         if self.untruncated_logprobs is None:  # it was put together by hand

@@ -1,4 +1,4 @@
-"""Trajectories as tensors, and a model's logprobs of their tokens.
+"""Trajectories as tensors.
 
 Nothing is shifted. Every per-token tensor has the shape of `input_ids`, and its entry at a position
 describes the token at that same position. For the prompt `[7, 8]` and the sample `[5, 6]`:
@@ -11,29 +11,36 @@ describes the token at that same position. For the prompt `[7, 8]` and the sampl
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 
 from rollout.common.plain import plain
 from rollout.errors import InputError
-from rollout.models.image_inputs import (
-    image_mask,
-    pixel_inputs,
-)
-from rollout.models.routers import replaying
+from rollout.models.image_inputs import image_mask, pixel_inputs
 from rollout.sampling import Sampling, bans_tokens, cuts_tail, is_plain, shifts_logits
 from rollout.types import ENVIRONMENT_VERSION, Trajectory, Turn, images_in
 from trainer_bridge.batch import Batch, Inexact
-from trainer_bridge.forward import check_packs, logits_of
+from trainer_bridge.prefixes import PrefixTree, Tokens
 
-_ROWS_PER_SOFTMAX = 1024
+_MASKED = {
+    "loss_mask": (False, np.bool_),
+    "logprobs": (0.0, np.float32),
+    "untruncated_logprobs": (0.0, np.float32),
+    "versions": (ENVIRONMENT_VERSION, np.int64),
+    "temperatures": (1.0, np.float32),
+    "inexact": (0, np.uint8),
+    "replayable": (True, np.bool_),
+    "turn_index": (-1, np.int64),
+    "turn_rewards": (0.0, np.float32),
+}
+"""The columns that describe a sampled token, each with its entry for any other."""
 
 
 def padded_batch(
@@ -42,109 +49,157 @@ def padded_batch(
     """A row for each trajectory, padded on the right to a width that `multiple_of` divides."""
     if multiple_of < 1:
         raise InputError(f"multiple_of must be at least 1, not {multiple_of}")
-    rows = _rows(samples := list(trajectories), pad_id, keep_aborted)
-    lengths = torch.tensor([len(row["input_ids"]) for row in rows])
-    width = -(-int(lengths.max()) // multiple_of) * multiple_of
-    columns: dict[str, Any] = {}
-    for name in rows[0]:
-        padded = [
-            torch.cat([row[name], _filler(name, width - len(row[name]), pad_id, index)])
-            for index, row in enumerate(rows)
-        ]
-        columns[name] = torch.stack(padded)
-    extras = _extras(samples, columns["loss_mask"], range(0, width * len(rows), width), lengths.tolist())
-    return Batch(**columns, **extras, attention_mask=(torch.arange(width) < lengths[:, None]).long())
+    lengths = lengths_of(samples := list(trajectories), keep_aborted)
+    width = -(-max(lengths) // multiple_of) * multiple_of
+    fields = _fields(
+        samples, lengths, range(0, width * len(samples) + 1, width), (len(samples), width), pad_id
+    )
+    return Batch(**fields, attention_mask=(torch.arange(width) < torch.tensor(lengths)[:, None]).long())
 
 
 def packed_batch(trajectories: Iterable[Trajectory], *, pad_id: int = 0, keep_aborted: bool = False) -> Batch:
     """One row with no padding, in which `position_ids` start again at each trajectory."""
-    rows = _rows(samples := list(trajectories), pad_id, keep_aborted)
-    lengths = torch.tensor([0, *(len(row["input_ids"]) for row in rows)])
-    columns: dict[str, Any] = {name: torch.cat([row[name] for row in rows])[None] for name in rows[0]}
-    extras = _extras(samples, columns["loss_mask"], lengths.cumsum(0)[:-1].tolist(), lengths[1:].tolist())
-    return Batch(**columns, **extras, cu_seqlens=lengths.cumsum(0, dtype=torch.int32))
+    return _packed(list(trajectories), pad_id, keep_aborted, share=False)
 
 
-def token_logprobs(model: nn.Module, batch: Batch, *, truncated: bool = False) -> Tensor:
-    """Differentiable fp32 logprobs at each sample's temperature, to compare with `batch.untruncated_logprobs`.
+def tree_batch(trajectories: Iterable[Trajectory], *, pad_id: int = 0, keep_aborted: bool = False) -> Batch:
+    """A packed batch whose shared prefixes `token_logprobs` computes once. It needs a transformers model."""
+    return _packed(list(trajectories), pad_id, keep_aborted, share=True)
 
-    With `truncated` they are among the tokens that the engine kept, to compare with `batch.logprobs`.
-    Masked positions hold 0. It runs the model even if all are masked, so that ranks stay in step. A model's
-    first packed batch costs one more pass, of eight tokens, to prove that it keeps samples apart.
-    """
-    wanted = batch.loss_mask
-    if truncated and (batch.replayable is None or not batch.replayable[wanted].all()):
-        raise InputError(
-            "truncated logprobs need samples from Sampling(return_kept_ids=True), with no penalty or logit_bias"
-        )
-    logits = logits_of(model, batch, wanted.roll(-1, dims=1))
-    kept = batch.kept[wanted.cpu().numpy()] if truncated and batch.kept is not None else None
-    columns, losses = (logits, batch.temperatures[wanted], batch.input_ids[wanted]), list[Tensor]()
-    for some, temperatures, ids in zip(*(x.split(_ROWS_PER_SOFTMAX) for x in columns), strict=True):
-        scores = some.float() / temperatures[:, None]
-        if kept is not None:
-            scores = scores.masked_fill(
-                _dropped(kept[len(losses) * _ROWS_PER_SOFTMAX :][: len(ids)], scores), -math.inf
+
+def lengths_of(samples: Sequence[Trajectory], keep_aborted: bool) -> list[int]:
+    """The tokens that each has in a batch. It is 1 for a sample that is left out, and more for any other."""
+    if not samples:
+        raise InputError("a batch needs at least one trajectory")
+    lengths = []
+    for index, sample in enumerate(samples):
+        if not isinstance(sample, Trajectory):
+            raise InputError(f"item {index} is a {type(sample).__name__}, not a Trajectory")
+        prompt, count = len(sample._stored("prompt_ids")), len(sample._stored("token_ids"))
+        if (
+            not count
+            or sample.finish_reason == "error"
+            or (sample.finish_reason == "aborted" and not keep_aborted)
+        ):
+            lengths.append(1)
+            continue
+        if any(len(sample._stored(name)) != count for name in ("logprobs", "versions", "loss_mask")):
+            raise InputError(
+                f"trajectory {index}: token_ids, logprobs, versions and loss_mask differ in length"
             )
-        losses.append(nn.functional.cross_entropy(scores, ids, reduction="none"))
-    return torch.zeros_like(batch.logprobs).masked_scatter(wanted, -torch.cat(losses))
+        if not prompt and sample._stored("loss_mask")[0]:
+            raise InputError(f"trajectory {index} has no prompt")
+        if 0 < len(sample.turn_rewards) < len(sample.turns):
+            raise InputError(f"trajectory {index} has fewer turn_rewards than turns")
+        lengths.append(prompt + count)
+    return lengths
 
 
-@contextmanager
-def replay_routing(model: nn.Module, batch: Batch) -> Iterator[None]:
-    """Within the block, a mixture of experts sends this batch's tokens to the experts that the engine did.
-
-    Keep the backward pass inside it, since gradient checkpointing runs the routers again.
-
-    Example:
-        with replay_routing(model, batch):
-            loss_of(token_logprobs(model, batch)).backward()
-    """
-    if batch.cu_seqlens is not None:
-        check_packs(model, batch)  # its trial pass is not of this batch
-    if batch.routed_experts is None and batch.loss_mask.any():
-        raise InputError(
-            "the batch has no routed_experts: they need a mixture of experts, and that config key on"
-        )
-    experts = batch.routed_experts
-    with nullcontext() if experts is None else replaying(model, experts.flatten(0, 1)):
-        yield
+def tokens_of(sample: Trajectory, length: int, pad_id: int) -> Tokens:
+    """What a batch gives a model for it."""
+    if length == 1:
+        return Tokens(np.array([pad_id]))
+    ids = np.concatenate([sample.as_array("prompt_ids"), sample.as_array("token_ids")])
+    return Tokens(
+        ids, sample.routed_experts if sample.as_array("loss_mask").any() else None, images_in(sample)[0]
+    )
 
 
-def _dropped(kept: NDArray[np.object_], scores: Tensor) -> Tensor:
-    """For each row of `scores`, the tokens that were not kept. A row with no set drops none."""
-    vocab = scores.shape[1]
-    words = np.full((len(kept), -(-vocab // 32)), 2**32 - 1, "<u4")
-    for row, ids in zip(words, kept, strict=True):
-        if ids is not None:
-            places, values = (pairs := ids.words())[pairs[:, 0] < len(row)].T
-            row[:] = 0
-            row[places] = values
-    packed = torch.from_numpy(words.view(np.uint8)).to(scores.device)
-    bits = packed[..., None] >> torch.arange(8, dtype=torch.uint8, device=scores.device)
-    return (bits & 1 == 0).flatten(1)[:, :vocab]
-
-
-def _extras(
-    samples: list[Trajectory], loss_mask: Tensor, starts: Sequence[int], lengths: Sequence[int]
-) -> dict[str, Any]:
-    """The fields that only some samples have. `starts` are the samples' places in the flattened batch."""
-    sampled, rows = loss_mask.flatten().numpy(), list(zip(samples, starts, lengths, strict=True))
-    placed = [(sample, start) for sample, start, length in rows if sampled[start : start + length].any()]
+def rewards_of(samples: Sequence[Trajectory]) -> dict[str, Tensor]:
     return {
-        "kept": _kept(placed, loss_mask.shape) if any(sample.kept_ids for sample in samples) else None,
-        "routed_experts": _routed_experts(placed, loss_mask.shape),
-        "rewards": {
-            name: torch.tensor([sample.rewards.get(name, 0.0) for sample in samples], dtype=torch.float32)
-            for name in sorted({name for sample in samples for name in sample.rewards})
-        },
-        **_images(rows, loss_mask.shape),
+        name: torch.tensor([sample.rewards.get(name, 0.0) for sample in samples], dtype=torch.float32)
+        for name in sorted({name for sample in samples for name in sample.rewards})
     }
 
 
-def _images(rows: Iterable[tuple[Trajectory, int, int]], shape: torch.Size) -> dict[str, Any]:
+def _packed(samples: list[Trajectory], pad_id: int, keep_aborted: bool, *, share: bool) -> Batch:
+    lengths, tree = lengths_of(samples, keep_aborted), None
+    edges = [0, *itertools.accumulate(lengths)]
+    if share:
+        tree = PrefixTree.of(
+            [tokens_of(*each, _token_id(pad_id)) for each in zip(samples, lengths, strict=True)]
+        )
+    fields = _fields(samples, lengths, edges, (1, edges[-1]), pad_id, tree)
+    return Batch(**fields, cu_seqlens=torch.tensor(edges, dtype=torch.int32), tree=tree)
+
+
+def _token_id(pad_id: Any) -> int:
+    if not isinstance(pad_id := plain(pad_id), int) or pad_id < 0:
+        raise InputError(f"pad_id must be a token id, not {pad_id!r}")
+    return pad_id
+
+
+def _fields(
+    samples: list[Trajectory],
+    lengths: Sequence[int],
+    edges: Sequence[int],
+    shape: tuple[int, int],
+    pad_id: int,
+    tree: PrefixTree | None = None,
+) -> dict[str, Any]:
+    """Sample `i` and its padding take the flattened batch from `edges[i]` to `edges[i + 1]`."""
+    size, pad_id, counting = edges[-1], _token_id(pad_id), np.arange(max(lengths))
+    columns: dict[str, Any] = {
+        name: np.full(size, *entry) if entry[0] else np.zeros(size, entry[1])
+        for name, entry in _MASKED.items()
+    }
+    ids, positions, owners = np.empty(size, np.int64), np.zeros(size, np.int64), np.empty(size, np.int64)
+    rows, placed = list(zip(samples, edges, lengths, strict=False)), []
+    for index, (sample, start, length) in enumerate(rows):
+        end, owners[start : edges[index + 1]] = start + length * (length > 1), index
+        ids[end : edges[index + 1]], positions[start : start + length] = pad_id, counting[:length]
+        if length > 1:
+            first = end - len(sample._stored("token_ids"))
+            ids[start:first], ids[first:end] = sample.as_array("prompt_ids"), sample.as_array("token_ids")
+            _describe(sample, {name: column[first:end] for name, column in columns.items()})
+            if columns["loss_mask"][first:end].any():
+                placed.append((sample, start))
+    columns |= {"input_ids": ids, "position_ids": positions, "trajectory_index": owners}
+    return {
+        **{name: torch.from_numpy(column).view(shape) for name, column in columns.items()},
+        "kept": _kept(placed, torch.Size(shape)) if any(sample.kept_ids for sample in samples) else None,
+        "routed_experts": _routed_experts(placed, torch.Size(shape)),
+        "rewards": rewards_of(samples),
+        **_images(rows, ids, torch.Size(shape), tree),
+    }
+
+
+def _describe(sample: Trajectory, own: dict[str, NDArray[Any]]) -> None:
+    """Fill in the `_MASKED` columns' entries for its `token_ids`."""
+    for name in ("loss_mask", "logprobs", "versions"):
+        own[name][:] = sample.as_array(name)
+    # Code that cuts a trajectory may not know of these two, so a list of another length counts as absent.
+    count, untruncated = len(own["loss_mask"]), sample._stored("untruncated_logprobs")
+    has_kept, has_untruncated = len(sample.kept_ids) == count, len(untruncated) == count
+    own["untruncated_logprobs"][:] = sample.as_array("untruncated_logprobs") if has_untruncated else math.nan
+    for number, (first, end, sampling) in enumerate(sample.turns or [Turn(0, count, sample.sampling)]):
+        span = slice(first, end)
+        own["turn_index"][span] = number
+        if sample.turn_rewards:
+            own["turn_rewards"][span] = sample.turn_rewards[number]
+        if sampling.temperature not in (0, 1):
+            own["temperatures"][span] = sampling.temperature
+        if cause := _inexact(sampling, sample.stale_kv):
+            own["inexact"][span] = cause
+        if is_plain(sampling):
+            own["untruncated_logprobs"][span] = own["logprobs"][span]
+        else:
+            own["replayable"][span] = has_kept and sampling.return_kept_ids and not shifts_logits(sampling)
+    if not own["loss_mask"].all():
+        masked = ~own["loss_mask"]
+        for name in ("logprobs", "untruncated_logprobs", "versions", "inexact", "turn_index", "turn_rewards"):
+            np.copyto(own[name], _MASKED[name][0], where=masked)
+
+
+def _images(
+    rows: Iterable[tuple[Trajectory, int, int]],
+    ids: NDArray[np.int64],
+    shape: torch.Size,
+    tree: PrefixTree | None,
+) -> dict[str, Any]:
     """Each row has its start and length. A masked sample keeps its images, so that it can keep a rank in step."""
     mask, images, sizes = torch.zeros(shape.numel(), dtype=torch.bool), [], []
+    places = list[int]()
     for sample, start, length in rows:
         if sample.images and length > 1:
             own, stray = images_in(sample)
@@ -152,23 +207,29 @@ def _images(rows: Iterable[tuple[Trajectory, int, int]], shape: torch.Size) -> d
                 raise InputError(
                     f"a trajectory's ids have no image at position {stray.start}: was its prompt cut?"
                 )
-            mask[start : start + length] = image_mask(
-                torch.tensor([*sample.prompt_ids, *sample.token_ids]), own
-            )
+            mask[start : start + length] = image_mask(torch.from_numpy(ids[start : start + length]), own)
             images += own
+            places += [start + image.start for image in own]
             sizes += [int(mask[start + image.start : start + image.end].sum()) for image in own]
     if not images:
         return {}
     smallest = min(zip(images, sizes, strict=True), key=lambda pair: pair[1])
-    return {"image_inputs": pixel_inputs(images), "image_mask": mask.view(shape), "smallest_image": smallest}
+    fields = {"image_mask": mask.view(shape), "smallest_image": smallest}
+    if tree:
+        _, firsts, order = np.unique(tree.places[places], return_index=True, return_inverse=True)
+        images, fields["image_order"] = [images[first] for first in firsts], torch.from_numpy(order)
+    return fields | {"image_inputs": pixel_inputs(images)}
 
 
 def _kept(placed: list[tuple[Trajectory, int]], shape: torch.Size) -> NDArray[np.object_]:
     kept = np.full(shape.numel(), None, object)
     for sample, start in placed:
-        if len(sample.kept_ids) == len(sample.token_ids):
-            for at, ids in enumerate(sample.kept_ids, start + len(sample.prompt_ids)):
-                kept[at] = ids if ids.data else None
+        if len(sample.kept_ids) == len(sample._stored("token_ids")):
+            first, sets = (
+                start + len(sample._stored("prompt_ids")),
+                (ids if ids.data else None for ids in sample.kept_ids),
+            )
+            kept[first : first + len(sample.kept_ids)] = np.fromiter(sets, object, len(sample.kept_ids))
     return kept.reshape(shape)
 
 
@@ -180,82 +241,11 @@ def _routed_experts(placed: list[tuple[Trajectory, int]], shape: torch.Size) -> 
         raise InputError(f"the trajectories' routed_experts are of different models: {sorted(shapes)}")
     experts = np.full((shape.numel(), *shapes.pop()), -1, np.int16)
     for rows, sample, start in known:
-        rows = rows[: len(sample.prompt_ids) + len(sample.token_ids)]  # its tokens may have been cut
+        rows = rows[
+            : len(sample._stored("prompt_ids")) + len(sample._stored("token_ids"))
+        ]  # they may have been cut
         experts[start : start + len(rows)] = rows
     return torch.from_numpy(experts).unflatten(0, shape)
-
-
-_FILLERS = {
-    "position_ids": (0, torch.long),
-    "loss_mask": (False, torch.bool),
-    "logprobs": (0.0, torch.float32),
-    "untruncated_logprobs": (0.0, torch.float32),
-    "versions": (ENVIRONMENT_VERSION, torch.long),
-    "temperatures": (1.0, torch.float32),
-    "inexact": (0, torch.uint8),
-    "replayable": (True, torch.bool),
-    "turn_index": (-1, torch.long),
-    "turn_rewards": (0.0, torch.float32),
-}
-
-
-def _filler(name: str, length: int, pad_id: int, index: int) -> Tensor:
-    """A column's entries on masked padding."""
-    own = {"input_ids": (pad_id, torch.long), "trajectory_index": (index, torch.long)}
-    value, dtype = own.get(name) or _FILLERS[name]
-    return torch.full((length,), value, dtype=dtype)
-
-
-def _rows(trajectories: Iterable[Trajectory], pad_id: int, keep_aborted: bool) -> list[dict[str, Tensor]]:
-    if not isinstance(pad_id := plain(pad_id), int) or pad_id < 0:
-        raise InputError(f"pad_id must be a token id, not {pad_id!r}")
-    rows = [_row(trajectory, index, pad_id, keep_aborted) for index, trajectory in enumerate(trajectories)]
-    if not rows:
-        raise InputError("a batch needs at least one trajectory")
-    return rows
-
-
-def _row(sample: Trajectory, index: int, pad_id: int, keep_aborted: bool) -> dict[str, Tensor]:
-    if not isinstance(sample, Trajectory):
-        raise InputError(f"item {index} is a {type(sample).__name__}, not a Trajectory")
-    failed = sample.finish_reason == "error" or (sample.finish_reason == "aborted" and not keep_aborted)
-    empty = failed or not sample.token_ids
-    start, count = len(sample.prompt_ids), len(sample.token_ids)
-    names = ("input_ids", "trajectory_index", *_FILLERS)
-    row = {name: _filler(name, 1 if empty else start + count, pad_id, index) for name in names}
-    if empty:
-        return row
-    if not count == len(sample.logprobs) == len(sample.versions) == len(sample.loss_mask):
-        raise InputError(f"trajectory {index}: token_ids, logprobs, versions and loss_mask differ in length")
-    if not start and sample.loss_mask[0]:
-        raise InputError(f"trajectory {index} has no prompt")
-    sampled = torch.tensor(sample.loss_mask, dtype=torch.bool)
-    row["input_ids"] = torch.tensor([*sample.prompt_ids, *sample.token_ids], dtype=torch.long)
-    row["position_ids"] = torch.arange(start + count)
-    row["loss_mask"][start:] = sampled
-    row["logprobs"][start:] = torch.tensor(sample.logprobs).where(sampled, 0.0)
-    row["versions"][start:] = torch.tensor(sample.versions).where(sampled, ENVIRONMENT_VERSION)
-    # Code that cuts a trajectory may not know of these two, so a list of another length counts as absent.
-    untruncated = (
-        sample.untruncated_logprobs if len(sample.untruncated_logprobs) == count else [math.nan] * count
-    )
-    kept = len(sample.kept_ids) == count
-    row["untruncated_logprobs"][start:] = torch.tensor(untruncated).where(sampled, 0.0)
-    turns = sample.turns or [Turn(0, count, sample.sampling)]
-    if len(rewards := sample.turn_rewards or [0.0] * len(turns)) < len(turns):
-        raise InputError(f"trajectory {index} has fewer turn_rewards than turns")
-    for number, (first, end, sampling) in enumerate(turns):
-        span = slice(start + first, start + end)
-        row["turn_index"][span], row["turn_rewards"][span] = number, rewards[number]
-        row["temperatures"][span] = sampling.temperature or 1.0
-        row["inexact"][span] = _inexact(sampling, sample.stale_kv)
-        if is_plain(sampling):
-            row["untruncated_logprobs"][span] = row["logprobs"][span]
-        else:
-            row["replayable"][span] = kept and sampling.return_kept_ids and not shifts_logits(sampling)
-    for name in ("inexact", "turn_index", "turn_rewards"):
-        row[name].masked_fill_(~row["loss_mask"], _FILLERS[name][0])
-    return row
 
 
 def _inexact(sampling: Sampling, stale_kv: bool) -> int:

@@ -43,6 +43,7 @@ def with_shared_image(model: nn.Module, batch: Batch, at: Tensor) -> tuple[Batch
         attention_mask=None if mask is None else torch.cat([mask, is_added.to(mask.dtype)], 1),
         image_mask=torch.cat([torch.zeros_like(at), is_added], 1),
         image_inputs={name: value.to(device) for name, value in pixel_inputs([image]).items()},
+        tree=batch.tree and batch.tree.with_sample(count),
     )
     return longer, torch.cat([at, torch.zeros_like(is_added)], 1)
 

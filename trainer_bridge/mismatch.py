@@ -8,8 +8,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import nn
 
-from trainer_bridge.batches import Batch, Inexact, token_logprobs
+from trainer_bridge.batch import Batch, Inexact
 from trainer_bridge.forward import evaluating
+from trainer_bridge.logprobs import token_logprobs
 
 
 @dataclass(frozen=True)

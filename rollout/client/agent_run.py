@@ -6,7 +6,7 @@ import abc
 import functools
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from rollout.client.run_claims import RunClaims
@@ -165,13 +165,13 @@ class AgentRun(abc.ABC):
             whole.turn_rewards = []
             if not failed(whole):
                 whole.finish_reason, whole.error = "error", error
-        whole.text = functools.partial(self._codec.backend.decode, list(whole.token_ids))
+        whole.text = functools.partial(self._codec.backend.decode, whole._stored("token_ids")[:])
         return whole
 
 
 def failed_run(trajectories: list[Trajectory], forks: dict[str, int], error: str) -> Run:
     ended = [
-        replace(each, finish_reason="error", error=each.error or error, rewards={}, turn_rewards=[])
+        each._replace(finish_reason="error", error=each.error or error, rewards={}, turn_rewards=[])
         for each in trajectories
     ]
     return Run(ended, None, forks, error)

@@ -8,7 +8,7 @@ import re
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -74,7 +74,7 @@ class RemoteSession(AgentRun):
     def _labelled(self, result: Result) -> list[Trajectory]:
         """The metadata stays in this process, since JSON would change it."""
         is_sound = result.service_error is None and result.error is None
-        return [replace(each, **self._labels(is_sound)) for each in from_message(result.rows)]
+        return [each._replace(**self._labels(is_sound)) for each in from_message(result.rows)]
 
     def _describe(self) -> dict[str, Any]:
         with contextlib.suppress(ServiceError):

@@ -10,7 +10,7 @@ from array import array
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -175,7 +175,7 @@ class Sample:
     def trajectory(self, codec: Codec, reason: FinishReason, error: str | None) -> Trajectory:
         request, length = self.request, len(self.columns)
         return Trajectory(
-            prompt_ids=list(request.prompt_ids),
+            prompt_ids=request.prompt_ids[:] if self.run else request.packed_ids(),
             **self.columns.to_fields(),
             text=codec.text(self.columns.token_ids, request.sampling, reason == "stop", request.needs_text),
             finish_reason=reason,
@@ -185,7 +185,7 @@ class Sample:
             sampling=request.sampling,
             stale_kv=self.stale_kv,
             kept_kv=[KeptKv(0, self.kept_kv)] if self.kept_kv else [],
-            loss_mask=[1] * length,
+            loss_mask=cast(Any, array("b", b"\1" * length)),
             seed=self.seed,
             resumes=[resume for resume in self.resumes if resume.index < length],
             ledger_index=self.ledger_index,

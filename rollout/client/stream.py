@@ -96,7 +96,8 @@ class _PendingGroup:
     def oldest(self) -> set[tuple[str | None, int]]:
         """The adapter of each sample, with the version at which its first token's weights were still the latest."""
         firsts = (
-            (t.adapter, next(filter(ENVIRONMENT_VERSION.__ne__, t.versions), None)) for t in self.job.result()
+            (t.adapter, next(filter(ENVIRONMENT_VERSION.__ne__, t._stored("versions")), None))
+            for t in self.job.result()
         )
         return {(adapter, max(first, self.admitted)) for adapter, first in firsts if first is not None}
 

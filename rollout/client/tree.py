@@ -6,15 +6,15 @@ never tokenised again.
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 from array import array
 from collections import Counter
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any, cast
 
 from rollout.prompts.images import Encoded
-from rollout.protocol.columns import NAMES, TokenColumns
+from rollout.protocol.columns import TokenColumns
 from rollout.protocol.expert_log import RoutingLog
 from rollout.types import Image, Trajectory, Turn
 
@@ -47,11 +47,11 @@ class Node:
         return cls(None, array("i", prompt_ids), images=images)
 
     def child(self, observed: Sequence[int], turn: Trajectory, number: int) -> Node:
-        stored = object.__new__(Trajectory)  # `replace` would decode its text
-        vars(stored).update(vars(turn), prompt_ids=[], text="", images=[])
-        for name in NAMES:  # the caller has the turn too, and may change it
-            setattr(stored, name, copy.copy(getattr(turn, name)))
-        node = Node(self, array("i", observed), stored, number, max([self.version, *turn.versions[-1:]]))
+        columns = TokenColumns.of(turn).to_fields()  # the caller has the turn too, and may change it
+        stored = turn._replace(**columns, prompt_ids=[], text="", images=[])
+        node = Node(
+            self, array("i", observed), stored, number, max([self.version, *columns["versions"][-1:]])
+        )
         node.images = tuple(turn.images)
         if (rows := turn.routed_experts) is not None:
             node.routed_from = int([*_routing(self.path()).changed(0, rows)[:1], len(rows)][0])
@@ -152,7 +152,7 @@ def join(leaf: Node, blank: Trajectory, tail: Sequence[int] = (), masked: Contai
     return dataclasses.replace(
         whole,
         **columns.to_fields(),
-        prompt_ids=list(root.observed),
+        prompt_ids=cast(Any, root.observed[:]),
         images=list(leaf.images),
         loss_mask=[],  # derived from the versions
         metadata=dict(blank.metadata),

@@ -22,7 +22,7 @@ from rollout.prompts.rows import Options, sampling_of, split
 from rollout.prompts.template import ChatTemplate
 from rollout.protocol.messages import ModelInfo
 from rollout.sampling import Sampling
-from rollout.types import Image
+from rollout.types import Image, packed
 
 log = logging.getLogger(__name__)
 _MOST_CHARS_A_TOKEN = 256
@@ -61,6 +61,13 @@ class PromptRequest:
     images: Sequence[Image] = ()
     needs_text: bool = True
     """False if its caller decodes the tokens itself."""
+    _packed_ids: Any = field(default=None, init=False)
+
+    def packed_ids(self) -> Any:
+        """For its trajectories, which share one array."""
+        if self._packed_ids is None:
+            self._packed_ids = packed(self.prompt_ids, "i")
+        return self._packed_ids[:] if isinstance(self._packed_ids, list) else self._packed_ids
 
 
 def as_ids(ids: Iterable[Any]) -> list[int]:

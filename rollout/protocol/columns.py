@@ -18,7 +18,8 @@ class TokenColumns:
     """Parallel sequences with one entry for each token.
 
     To add a column, add a field here and one of the same name to `Trajectory`, fill it in `VllmCore.connect`, and
-    list it in `rollout.storage`. Give it to `TokenChunk` too, if it is to be streamed. There are two kinds:
+    list it in `rollout.storage`, and in `NUMBER_FIELDS` if it has numbers.
+    Give it to `TokenChunk` too, if it is to be streamed. There are two kinds:
 
     - One of numbers, which every token has. It is a list, or an array of its `typecode` where size matters.
       `observed` is its value for a token that an environment wrote.
@@ -42,13 +43,17 @@ class TokenColumns:
 
     @classmethod
     def of(cls, trajectory: Trajectory) -> TokenColumns:
-        """The trajectory's own lists, so that changing these columns changes the trajectory."""
-        return cls(*_columns(trajectory))
+        """The trajectory's own lists or arrays, only to be read."""
+        return cls(*map(trajectory._stored, NAMES))
 
     @classmethod
     def observed(cls, token_ids: Sequence[int]) -> TokenColumns:
-        """The columns of tokens that an environment wrote, as lists."""
-        return cls(list(token_ids), *([value] * len(token_ids) for value in _OBSERVED))
+        """The columns of tokens that an environment wrote."""
+        others = (
+            _array(code, [value]) * len(token_ids)
+            for code, value in zip(_TYPECODES[1:], _OBSERVED, strict=True)
+        )
+        return cls(_array(_TYPECODES[0], token_ids), *others)
 
     @classmethod
     def concatenate(cls, parts: Sequence[TokenColumns]) -> TokenColumns:
@@ -90,12 +95,8 @@ class TokenColumns:
             del column[length:]
 
     def to_fields(self) -> dict[str, Any]:
-        """New lists, as keywords of `Trajectory`."""
-        lists = dict(zip(NAMES, map(list, _columns(self)), strict=True))
-        shared = {version: version for version in set(self.versions)}  # not an int object for each token
-        if self.untruncated_logprobs == self.logprobs:  # nor two floats
-            lists["untruncated_logprobs"] = list(lists["logprobs"])
-        return lists | {"versions": list(map(shared.get, self.versions))}
+        """Copies, as keywords of `Trajectory`."""
+        return {name: column[:] for name, column in zip(NAMES, _columns(self), strict=True)}
 
 
 _METADATA = {column.name: column.metadata for column in fields(TokenColumns)}

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import io
+import itertools
 import json
+from array import array
 from collections.abc import Iterable
 from functools import lru_cache
 from pathlib import Path
@@ -12,12 +14,13 @@ from typing import Any
 import msgspec
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from rollout.common.plain import plain
 from rollout.common.token_set import TokenSet
 from rollout.errors import InputError
 from rollout.sampling import Sampling
-from rollout.types import Experts, Image, KeptKv, Rerouting, Resume, Trajectory, Turn
+from rollout.types import NUMBER_FIELDS, Experts, Image, KeptKv, Rerouting, Resume, Trajectory, Turn
 
 FORMAT_VERSION = 4
 VERSION_COLUMN = "format_version"
@@ -89,6 +92,7 @@ _ADDED_IN = {
 }
 """The format version that brought each column after those of version 1. An older file's trajectories get the
 field's default."""
+_DTYPES = {name: SCHEMA.field(name).type.value_type.to_pandas_dtype() for name in NUMBER_FIELDS}
 _NULLABLE = {
     "error",
     "seed",
@@ -160,9 +164,25 @@ def _values(name: str, column: pa.Array) -> list[Any]:
     if name == "top_logprobs":
         return [row and list(map(_parse_top_logprobs, row)) for row in column.to_pylist()]
     try:
-        return column.cast(SCHEMA.field(name).type).to_pylist()
+        column = column.cast(SCHEMA.field(name).type)
     except pa.ArrowException as error:
         raise ValueError(f"the column {name!r} has the type {column.type}: {error}") from error
+    if name in NUMBER_FIELDS and not column.null_count and not (flat := column.flatten()).null_count:
+        return _arrays(flat.to_numpy(), column.offsets.to_numpy())
+    return column.to_pylist()
+
+
+def _arrays(values: NDArray[Any], offsets: NDArray[Any]) -> list[Any]:
+    """Each row's numbers, in 32 bits where that loses nothing."""
+    if values.itemsize > 4:
+        with np.errstate(over="ignore"):
+            narrow = values.astype(np.float32 if values.dtype.kind == "f" else np.int32)
+        values = narrow if (narrow == values).all() else values
+    rows, zero = [], array(values.dtype.char, [0])
+    for start, end in itertools.pairwise((offsets - offsets[0]).tolist()):
+        rows.append(zero * (end - start))
+        memoryview(rows[-1])[:] = values[start:end].data
+    return rows
 
 
 def _parse_seed(seed: Any) -> int | None:
@@ -189,7 +209,10 @@ def _parse_top_logprobs(entries: list[Any]) -> dict[int, float]:
 
 
 def _to_row(trajectory: Trajectory) -> dict[str, Any]:
-    row = {name: getattr(trajectory, name) for name in _FIELDS}
+    row = {name: trajectory._stored(name) for name in _FIELDS} | {"text": trajectory.text}
+    for name, dtype in _DTYPES.items():
+        if type(row[name]) is array:
+            row[name] = np.asarray(row[name], dtype)
     _refuse_nulls(row)
     row[VERSION_COLUMN] = FORMAT_VERSION
     row["seed"] = None if trajectory.seed is None else int(trajectory.seed)

@@ -14,7 +14,7 @@ from rollout.protocol.expert_log import apply
 from scheduler_ext import core_calls
 from tests import tiny
 from tests.rig import Rig, fresh_model, prompts
-from trainer_bridge import check_batch, packed_batch, padded_batch, replay_routing
+from trainer_bridge import check_batch, packed_batch, padded_batch, replay_routing, tree_batch
 
 # The first layer is dense, as in DeepSeek and GLM.
 SHAPE = dict(num_experts=8, num_hidden_layers=3, mlp_only_layers=[0], norm_topk_prob=True)
@@ -116,7 +116,7 @@ def test_an_episode_has_each_turns_routing(moe):
     assert_true_routing(moe, [whole])
 
 
-@pytest.mark.parametrize("make", [padded_batch, packed_batch])
+@pytest.mark.parametrize("make", [padded_batch, packed_batch, tree_batch])
 def test_a_batch_replays_its_routing(moe, make):
     samples = moe.client.generate([*prompts(2, 5), *prompts(1, 20), []], SAMPLING)
     model, version, batch = moe.weights[moe.client.version], moe.client.version, make(samples)

@@ -22,7 +22,7 @@ from rollout.protocol.messages import SyncRequest
 from tests import tiny
 from tests.rig import LONG, Rig, fresh_model, prompts
 from tests.waiting import until
-from trainer_bridge import check_batch, packed_batch, padded_batch, token_logprobs
+from trainer_bridge import check_batch, packed_batch, padded_batch, token_logprobs, tree_batch
 
 TOKENIZER = tiny.make_tokenizer()
 EOS = TOKENIZER.eos_token_id
@@ -121,7 +121,7 @@ def test_a_stop_string_counts_only_after_min_tokens(rig):
     )
 
 
-@pytest.mark.parametrize("make_batch", [padded_batch, packed_batch])
+@pytest.mark.parametrize("make_batch", [padded_batch, packed_batch, tree_batch])
 def test_both_ratios_are_1_under_the_same_weights(rig, make_batch):
     version, narrowed = (
         rig.sync(model := fresh_model()).version,
@@ -138,7 +138,7 @@ def test_both_ratios_are_1_under_the_same_weights(rig, make_batch):
     )
     if batch.cu_seqlens is None:
         some = replace(
-            batch, **{name: rows[[2, 0]] for name, rows in vars(batch).items() if rows is not None}
+            batch, **{name: rows[[2, 0]] for name, rows in vars(batch).items() if hasattr(rows, "shape")}
         )
         torch.testing.assert_close(
             token_logprobs(model, some, truncated=True), some.logprobs, atol=2e-4, rtol=0

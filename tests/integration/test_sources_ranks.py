@@ -1,8 +1,10 @@
 """Two real gloo ranks run every scenario in one spawn. The tests read what each of them saw."""
 
 import pickle
+import random
 import subprocess
 import sys
+from contextlib import nullcontext
 from datetime import timedelta
 from functools import partial
 from pathlib import Path
@@ -11,13 +13,16 @@ import pytest
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
-from rollout.errors import WeightsError
+from rollout import Trajectory
+from rollout.errors import InputError, WeightsError
 from rollout.models.headers import read_layout
 from rollout.sources import WeightSource, lockstep
 from tests import trainers
 from tests.trainers import RANK_KINDS, fsdp2, make_model
-from trainer_bridge.batches import packed_batch, token_logprobs
+from tests.unit.test_tree_batch import groups_of
+from trainer_bridge import micro_batches, packed_batch, padded_batch, token_logprobs, tree_batch
 from trainer_bridge.mismatch import check_batch
 
 UP = "model.layers.1.mlp.up_proj.weight"
@@ -48,6 +53,46 @@ def fail_on_rank_1(at, tensors):
         yield name, tensor
         if name == at and dist.get_rank() == 1 and not tensor.is_meta:
             raise MemoryError("no room")
+
+
+def head_of_its_own(model):
+    """As torchtitan shards: the head is freed as soon as it has run."""
+    from torch.distributed.fsdp import fully_shard
+
+    fully_shard(model.lm_head, reshard_after_forward=True)
+    return fsdp2(model)
+
+
+def gradient_error(wrap, kind="qwen3", lora=False):
+    """Of two ranks' mean over tree micro-batches, against one process's padded batch. Rank 1 has one failed sample."""
+    by_rank = groups_of(random.Random(0), 2, 3, 20, 6), [Trajectory([], [], [], [], finish_reason="error")]
+    whole, model = (make_model(1, kind, **trainers.UNTIED).train() for _ in range(2))
+    model.gradient_checkpointing_enable()
+    if lora:
+        whole, model = (trainers.with_lora(each, 2) for each in (whole, model))
+    (token_logprobs(whole, padded_batch(by_rank[0])).sum() / 2).backward()
+    wrapped = wrap(model)
+    for batch in (batches := micro_batches(by_rank[dist.get_rank()], 40, tree_batch, group=dist.group.WORLD)):
+        token_logprobs(wrapped, batch).sum().backward()
+    assert len(batches) > 2
+    with FSDP.summon_full_params(wrapped, with_grads=True) if isinstance(wrapped, FSDP) else nullcontext():
+        pairs = zip(model.parameters(), whole.parameters(), strict=True)
+        grads = [(ours.grad, theirs.grad) for ours, theirs in pairs if theirs.requires_grad]
+        gaps = [
+            (ours.full_tensor() if hasattr(ours, "full_tensor") else ours) - theirs for ours, theirs in grads
+        ]
+        return max(
+            float(gap.abs().max() / theirs.abs().max()) for gap, (_, theirs) in zip(gaps, grads, strict=True)
+        )
+
+
+TREES = {
+    "fsdp2": {"wrap": fsdp2},
+    "fsdp2_lora": {"wrap": fsdp2, "lora": True},
+    "fsdp2_head_softcap": {"wrap": head_of_its_own, "kind": "gemma2"},
+    "fsdp1": {"wrap": partial(trainers.fsdp1, use_orig_params=True)},
+    "ddp": {"wrap": trainers.ddp},
+}
 
 
 def scenarios(folder):
@@ -103,6 +148,11 @@ def scenarios(folder):
         trainer.model, packed_batch([trainers.scored(trainer.reference, 3, 5)]), 0
     )
     seen["after_step"] = worst_error(trainer, folder / "stepped")
+    seen["trees"] = {name: gradient_error(**settings) for name, settings in TREES.items()}
+    try:
+        micro_batches([sample], 4 if rank else 40, group=dist.group.WORLD)
+    except InputError as error:
+        seen["too_long"] = str(error)
     return seen
 
 
@@ -158,6 +208,15 @@ def test_a_sharded_model_checks_batches_and_keeps_no_stale_weights(ranks):
     assert [seen["mismatch"].tokens for seen in ranks] == [5, 0]
     assert ranks[0]["mismatch"].max_abs_error < 1e-4
     assert ranks[0]["mismatch_after_step"].max_abs_error < 1e-4
+
+
+@pytest.mark.parametrize("kind", TREES)
+def test_tree_micro_batches_give_a_sharded_trainer_the_right_gradient(ranks, kind):
+    assert max(seen["trees"][kind] for seen in ranks) < 1e-3
+
+
+def test_a_sample_that_is_too_long_on_one_rank_raises_on_all(ranks):
+    assert ranks[0]["too_long"] == ranks[1]["too_long"] == "trajectory 0 takes 8 tokens, and max_tokens is 4"
 
 
 if __name__ == "__main__":

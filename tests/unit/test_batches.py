@@ -10,9 +10,9 @@ from rollout.sampling import Sampling
 from rollout.types import Trajectory, Turn
 from tests import tiny, trainers
 from tests.trainers import scored
-from trainer_bridge.batches import packed_batch, padded_batch, token_logprobs
+from trainer_bridge import packed_batch, padded_batch, token_logprobs, tree_batch
 
-BUILDERS = [padded_batch, packed_batch]
+BUILDERS = [padded_batch, packed_batch, tree_batch]
 GOOD = Trajectory([7, 8], [5, 6], [-1.5, -0.5], [3, 4])
 FAILED = [
     Trajectory([], [], [], [], finish_reason="error", error="empty prompt"),
@@ -52,6 +52,8 @@ def test_the_packed_layout():
         "image_inputs",
         "image_mask",
         "smallest_image",
+        "tree",
+        "image_order",
     ]
 
 
@@ -110,7 +112,7 @@ def test_logprobs_equal_those_of_each_sample_alone(build, kind):
 
 
 @pytest.mark.parametrize("build", BUILDERS)
-def test_gradients_equal_those_of_the_models_own_loss_from_only_the_needed_logits(build):
+def test_gradients_equal_those_of_the_models_own_loss_and_the_head_gives_no_logits(build):
     model = tiny.make_model(1)
     good = [scored(model, 9, 3), scored(model, 2, 6, seed=1)]
     padded = padded_batch(good)
@@ -121,7 +123,7 @@ def test_gradients_equal_those_of_the_models_own_loss_from_only_the_needed_logit
     model.lm_head.register_forward_hook(lambda _module, _inputs, logits: rows.append(logits[..., 0].numel()))
     got = torch.autograd.grad(-token_logprobs(model, build(good)).sum() / 9, list(model.parameters()))
     torch.testing.assert_close(got, want, atol=1e-4, rtol=0)
-    assert rows[-1] == 9
+    assert rows[-1] == 1
 
 
 @pytest.mark.parametrize("build", BUILDERS)

@@ -54,7 +54,7 @@ def columns(tokens, version=0):
 
 
 def sample_with(tokens, base=0):
-    sample = Sample(None, SimpleNamespace(prompt_ids=[5]), 0, 0, 0, columns(tokens))
+    sample = Sample(None, SimpleNamespace(cached_tokens=None, prompt_ids=[5]), 0, 0, 0, columns(tokens))
     sample.columns = TokenColumns.concatenate([sample.columns])
     sample.base, sample.token_hash = (
         base,

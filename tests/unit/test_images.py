@@ -32,8 +32,9 @@ from rollout.prompts.row_hash import hash_row
 from rollout.prompts.rows import as_batch
 from scheduler_ext.caches import SharedPixels
 from tests import tiny, vlms
+from tests.unit.test_tree_batch import assert_like_padded
 from tests.vlms import as_file, chat, picture
-from trainer_bridge import packed_batch, padded_batch, token_logprobs
+from trainer_bridge import packed_batch, padded_batch, token_logprobs, tree_batch
 
 
 def codec_of(folder, **engine_args):
@@ -187,12 +188,22 @@ def test_a_masked_sample_takes_a_rank_through_the_tower_and_changes_no_logprob(c
     )
 
 
+def test_a_tree_batch_shares_an_image_only_where_it_is_the_same(codecs):
+    chats = [(picture(0), "A"), (picture(1), "A"), (picture(0), "B", picture(2)), ("C",), (picture(1), "A")]
+    for kind, codec in codecs.items():
+        model, samples = vlms.make_vlm(0, kind), [sample_of(prepare(codec, chat(*each))) for each in chats]
+        if "linear_attention" in (getattr(model.config.text_config, "layer_types", None) or ()):
+            continue
+        assert tree_batch(samples).image_order.tolist() == [0, 1, 0, 2, 1]
+        assert_like_padded(model, samples)
+
+
 def mixed_ranks(rank, rendezvous, samples):
     torch.distributed.init_process_group(
         "gloo", f"file://{rendezvous}", timedelta(seconds=60), rank=rank, world_size=2
     )
     for kind, by_rank in samples.items():
-        for make in (padded_batch, packed_batch):
+        for make in (padded_batch, packed_batch, tree_batch):
             whole, sharded = vlms.make_vlm(0, kind), vlms.make_vlm(0, kind)
             for module in list(sharded.modules()):
                 if type(module).__name__.endswith(("DecoderLayer", "EncoderLayer", "VisionBlock")):

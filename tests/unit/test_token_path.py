@@ -29,6 +29,10 @@ rows = st.lists(
 )
 
 
+def as_lists(columns):
+    return TokenColumns(**{name: list(values) for name, values in columns.to_fields().items()})
+
+
 def columns(rows):
     return TokenColumns(*([row[column] for row in rows] for column in (0, 1, 2, 1)))
 
@@ -83,9 +87,7 @@ def test_an_output_batch_gives_back_its_segments(runs):
         for row, (sample, run, noted) in enumerate(runs)
     ]
     batch = pickle.loads(pickle.dumps(OutputBatch.pack(segments, 0)))
-    assert [
-        Segment(s.sample_id, TokenColumns(**s.columns.to_fields()), s.note) for s in batch.segments()
-    ] == segments
+    assert [Segment(s.sample_id, as_lists(s.columns), s.note) for s in batch.segments()] == segments
 
 
 @pytest.mark.parametrize("name", NAMES[1:])
@@ -108,7 +110,7 @@ def test_an_optional_column_reaches_only_its_own_sample_and_is_padded_in_a_join(
     batch = pickle.loads(pickle.dumps(OutputBatch.pack([Segment(0, each) for each in sent], 0)))
     joined = TokenColumns.observed(())
     for segment, each in zip(batch.segments(), sent, strict=True):
-        assert segment.columns.to_fields() == each.to_fields()
+        assert as_lists(segment.columns) == as_lists(each)
         joined.extend(segment.columns)
     padded = [top for some, asked in parts for top in tops(some, asked) or [{}] * len(some)]
     assert (joined.top_logprobs, joined.kept_ids) == (padded if any(padded) else [], [])
@@ -122,7 +124,7 @@ def test_columns_stay_aligned_through_appending_and_cutting(runs, length):
         sample.columns.extend(TokenColumns.concatenate([columns(run)]))
     sample.columns.truncate(length)
     expected = columns([row for run in runs for row in run][:length])
-    assert TokenColumns(**sample.columns.to_fields()) == expected
+    assert as_lists(sample.columns) == expected
     assert sample.min_version == [9, *expected.versions][-1]
 
 
@@ -131,7 +133,7 @@ def test_every_column_is_a_field_of_a_trajectory_and_is_saved(tmp_path):
     values.extend(TokenColumns.observed([7]))
     save_trajectories(tmp_path / "run.parquet", [Trajectory([1], **values.to_fields())])
     (loaded,) = load_trajectories(tmp_path / "run.parquet")
-    assert TokenColumns.of(loaded) == values and loaded.loss_mask == [1, 1, 0]
+    assert as_lists(TokenColumns.of(loaded)) == as_lists(values) and loaded.loss_mask == [1, 1, 0]
 
 
 @pytest.fixture

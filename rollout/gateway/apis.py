@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import logging
+import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Collection
 from dataclasses import dataclass
 from typing import Any
@@ -28,6 +29,12 @@ from rollout.gateway.rounds import ITEMS
 
 log = logging.getLogger(__name__)
 _COMMENT, _PING = ": keep-alive\n\n", 'event: ping\ndata: {"type": "ping"}\n\n'
+_BLOCK_EDGE = re.compile(r"^event: content_block_(?:start|stop)\ndata: (.*)", re.MULTILINE)
+_EMPTY_DELTAS = {
+    "text": {"type": "text_delta", "text": ""},
+    "thinking": {"type": "thinking_delta", "thinking": ""},
+    "tool_use": {"type": "input_json_delta", "partial_json": ""},
+}
 
 
 @dataclass(frozen=True)
@@ -84,8 +91,7 @@ class Apis:
             async for event in reply:
                 _check_event(call, event)
                 call.events.append(_frame(event))
-                if call.events[-1].startswith("event: response.in_progress"):
-                    call.keep_alive = call.events[-1]  # Codex counts only events as signs of life
+                _choose_keep_alive(call, call.events[-1])
                 if call.has_output:
                     break
             call.answered()
@@ -107,7 +113,8 @@ class Apis:
             yield call.take_events()
             async for event in rest:
                 _check_event(call, event)
-                yield _frame(event)
+                _choose_keep_alive(call, text := _frame(event))
+                yield text
         except Exception as error:  # noqa: BLE001 - the status has been sent
             call.fail(refusal := _explain(call, error))
             yield self.error_event(route, refusal)
@@ -217,6 +224,17 @@ def _check_event(call: Call, event: Any) -> None:
         raise call.refusal
     if isinstance(event, str) and event.startswith(('data: {"error"', "event: error")):
         raise HttpError(500, json.loads(event.partition("data: ")[2])["error"]["message"])
+
+
+def _choose_keep_alive(call: Call, events: str) -> None:
+    """Codex takes no comment for a sign of life, and Claude Code gives up after 10 minutes of pings."""
+    if events.startswith("event: response.in_progress"):
+        call.keep_alive = events
+    elif call.keep_alive.startswith(_PING) and (edges := _BLOCK_EDGE.findall(events)):
+        edge, call.keep_alive = json.loads(edges[-1]), _PING
+        if delta := _EMPTY_DELTAS.get(edge.get("content_block", {}).get("type")):
+            data = {"type": "content_block_delta", "index": edge["index"], "delta": delta}
+            call.keep_alive += f"event: content_block_delta\ndata: {json.dumps(data)}\n\n"
 
 
 def _frame(event: Any) -> str:

@@ -94,6 +94,27 @@ def test_a_stream_that_fails_after_keep_alives_ends_in_an_error_event(rig, gatew
     assert "session is closed" in json.loads(lines[-1].removeprefix("data: "))["error"]["message"]
 
 
+def test_anthropics_stream_adds_nothing_to_its_open_block_while_it_waits(rig, gateway, pool):
+    def deltas():
+        client = client_of(session, anthropic.Anthropic).with_options(timeout=1.5)
+        for event in client.messages.create(model=session.model, messages=ASK, max_tokens=16, stream=True):
+            if event.type == "content_block_delta":
+                texts.append(event.delta.text)  # noqa: PERF401 - the test reads it meanwhile
+
+    with gateway.session(sampling=WORD) as session:
+        rig.client.pause()
+        texts = []
+        done = pool.submit(deltas)
+        until(lambda: rig.active() == 1)
+        while len(running(rig)[0][1].columns) < 2:
+            rig.step()
+        until(lambda: texts[-3:] == [""] * 3 or done.done())
+        assert not done.done()
+        rig.client.resume()
+        done.result()
+    assert "".join(texts) == session.trajectories()[0].text
+
+
 def test_a_plain_reply_is_kept_alive_and_broken_off_if_it_then_fails(rig, gateway, pool, monkeypatch):
     monkeypatch.setattr("rollout.gateway.reply._SPACE_GAP_S", 0.1)
     good, closed = gateway.session(sampling=WORD), gateway.session(sampling=WORD)

@@ -8,6 +8,7 @@ import socket
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import ray
@@ -209,6 +210,33 @@ def test_the_openai_agent_is_trained_through_the_gateway(example, service, monke
     log = grpo.main(["--connect", "shared", "--steps", "8", "--lr", "5e-3", "--eval-samples", "64"])
     assert log["after"] > log["before"] + 0.2 and service.client.status().digest != before
     assert (log["forks"], log["audit"]["findings"]) == ({}, 0) and log["audit"]["tokens"] > 3000
+
+
+def test_the_gym_example_learns_and_its_control_does_not(example, service, monkeypatch):
+    monkeypatch.setattr(sys, "path", [*sys.path, str(EXAMPLES.parent / ".venv/reasoning-gym")])
+    pytest.importorskip("reasoning_gym", reason="`make .venv/reasoning-gym` installs it")
+    gym = example("gym_grpo")
+    environment = gym.Environment("chain_sum", gym.SETTINGS["chain_sum"], unseen=20, training=20, seed=0)
+    questions = [row["question"] for row in environment.unseen + environment.training]
+    assert len(set(questions)) == len(questions) and len(environment.unseen) == 20
+    a, sign, b = questions[0].split()[-4:-1]
+    right = int(a) + int(sign + b)
+    replies = [SimpleNamespace(text=f" {text}", metadata=environment.unseen[0]) for text in (right, "no")]
+    assert list(map(environment.score, replies)) == [1, 0]
+
+    def digits(self, sample):
+        """Random weights never find the answer, so each digit counts."""
+        return sum(map(str.isdigit, sample.text)) / max(len(sample.text), 1)
+
+    monkeypatch.setattr(gym.Environment, "score", digits)
+    arguments = ["--connect", "shared", "--lr", "5e-3", "--eval-questions", "16"]
+    control = gym.main([*arguments, "--steps", "2", "--control"])
+    untrained = service.client.status().digest
+    log = gym.main([*arguments, "--steps", "8"])
+    assert log["before"] == pytest.approx(control["before"], abs=0.02)
+    assert log["after"]["reward"] > control["after"]["reward"] + 0.2
+    assert service.client.status().digest != untrained
+    assert log["audit"]["findings"] == 0 and log["audit"]["tokens"] > 1000
 
 
 def test_the_colocated_example_carries_samples_through_its_sleeps(example, small_team):

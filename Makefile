@@ -28,7 +28,11 @@ demo: setup
 		$$($(BIN)/uv pip freeze --quiet --python $(BIN)/python | grep -E '^(ray|torch)==')
 	touch $@
 
-test: setup .venv/light/.installed
+# One of its dependencies needs a C compiler, which `make setup` does not.
+.venv/reasoning-gym: | setup
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --target $@ reasoning-gym==0.1.25 || (rm -r $@; false)
+
+test: setup .venv/light/.installed .venv/reasoning-gym
 	$(ISOLATE) $(BIN)/python -m pytest $(WORKERS) -m 'not slow' $(ARGS)
 
 # It has a folder of its own, since accelerate and TRL would import it in every test.
@@ -45,7 +49,27 @@ test: setup .venv/light/.installed
 	$(BIN)/uv venv --quiet --python $(BIN)/python $@
 	$(BIN)/uv pip install --quiet --python $@ verifiers==0.4.0 renderers==0.1.12 transformers || (rm -r $@; false)
 
-test-all: setup .venv/deepspeed .venv/light/.installed .venv/verl/.installed .venv/skyrl .venv/verifiers
+# Real agents, each in a folder of its own. OpenHands needs Python 3.12, and the first two need npm.
+AGENTS := $(addprefix .venv/,claude-code codex openhands mini-swe-agent verifiers-wheels)
+.venv/claude-code: PACKAGES = @anthropic-ai/claude-code@2.1.358
+.venv/codex: PACKAGES = @openai/codex@0.177.4
+.venv/claude-code .venv/codex: | setup
+	npm install --silent --no-audit --no-fund --prefix $@ $(PACKAGES) || (rm -rf $@; false)
+
+.venv/openhands: PACKAGES = openhands-sdk==1.73.1 openhands-tools==1.73.1
+.venv/openhands: INTERPRETER = 3.12
+.venv/mini-swe-agent: PACKAGES = mini-swe-agent==2.4.6
+.venv/mini-swe-agent: INTERPRETER = $(BIN)/python
+.venv/openhands .venv/mini-swe-agent: | setup
+	$(BIN)/uv venv --quiet --python $(INTERPRETER) $@
+	$(BIN)/uv pip install --quiet --python $@ $(PACKAGES) || (rm -r $@; false)
+
+# verifiers' harness installs these at each start, and the tests have no network.
+.venv/verifiers-wheels: | .venv/verifiers
+	$(BIN)/python -m pip download --quiet --dest $@ openai mcp==2.0.0 httpx httpx2 tenacity certifi || (rm -rf $@; false)
+
+test-all: setup .venv/deepspeed .venv/light/.installed .venv/verl/.installed .venv/skyrl .venv/verifiers \
+		.venv/reasoning-gym $(AGENTS)
 	$(ISOLATE) $(BIN)/python -m pytest $(WORKERS) $(ARGS)
 
 test-gpu: setup

@@ -2,6 +2,7 @@
 
 from importlib import resources
 
+from rollout import Sampling
 from tests import tiny
 
 ADDED = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
@@ -14,8 +15,11 @@ ARGUMENTS = {
 ADD = {"name": "add", "description": "Adds.", "parameters": ARGUMENTS, "strict": True}
 
 
-def make_agent_tokenizer():
+def make_agent_tokenizer(texts=None):
+    """With `texts` it learns their words."""
     tokenizer = tiny.make_tokenizer()
+    if texts:
+        tokenizer = tokenizer.train_new_from_iterator(texts, 4096, show_progress=False)
     tokenizer.add_special_tokens({"eos_token": "<|im_end|>", "additional_special_tokens": ["<|im_start|>"]})
     tokenizer.add_tokens(ADDED)
     tokenizer.chat_template = (resources.files("trl") / "chat_templates" / "qwen3.jinja").read_text()
@@ -36,3 +40,12 @@ def brisk():
     bias = dict.fromkeys([*tokenizer.all_special_ids, *(ids[text] for text in ADDED)], -30.0)
     bias |= {ids[text]: -8.0 for text in " \n\t\r"}
     return bias | {ids["</think>"]: 4.0, tokenizer.eos_token_id: 3.0}
+
+
+def scripted(tokenizer, reply, params, body, _defaults, _thinking):
+    """The gateway's `to_sampling`, with `reply` in place of any grammar. Each tag is one token."""
+    from rollout.gateway.sampling import to_sampling
+
+    params.structured_outputs = None
+    bias = dict.fromkeys(tokenizer.convert_tokens_to_ids(ADDED), 50.0)
+    return to_sampling(params, body, Sampling(choice=[reply], logit_bias=bias), None)

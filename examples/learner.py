@@ -1,7 +1,7 @@
 """The policy, its optimizer and its bridge: everything in GRPO that touches the weights."""
 
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,9 +14,10 @@ from torch.distributed.tensor import DTensor
 from transformers import AutoModelForCausalLM
 
 from rollout import RolloutClient, SyncReport, Trajectory
-from trainer_bridge import TrainerBridge, padded_batch, token_logprobs
+from trainer_bridge import Batch, TrainerBridge, micro_batches, padded_batch, token_logprobs, tree_batch
 
 MAX_RATIO = 2.0
+MAX_TOKENS = 32_768  # that the model computes at once
 
 warnings.filterwarnings("ignore", "torch.distributed is disabled")  # dcp says so even with `no_dist`
 
@@ -24,6 +25,12 @@ warnings.filterwarnings("ignore", "torch.distributed is disabled")  # dcp says s
 def load_policy(name: str) -> Any:
     """Load the policy in fp32, since small updates vanish in bf16. The bridge casts to the engines' dtype."""
     return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+
+
+def batch_maker(model: Any) -> Callable[..., Batch]:
+    """A tree computes a group's prompt once. Recurrent layers cannot branch, so a hybrid model gets padding."""
+    layers = getattr(model.config.get_text_config(), "layer_types", None) or ()
+    return tree_batch if {*layers} <= {"full_attention", "sliding_attention"} else padded_batch
 
 
 def take_groups(stream: Iterable[Any], count: int) -> list[Any]:
@@ -61,6 +68,7 @@ class Learner:
             [p for p in model.parameters() if p.requires_grad], lr, weight_decay=0.0, fused=True
         )
         self.bridge = TrainerBridge(client, model, group=group, adapter=adapter)
+        self.group, self.make = group, batch_maker(model)
         self.rank, self.ranks = (group.rank(), group.size()) if group else (0, 1)
 
     def update(
@@ -75,30 +83,31 @@ class Learner:
 
         `reference` has the logprobs that the KL term pulls towards.
         """
-        device, mine = self.model.device, slice(self.rank, None, self.ranks)
-        batch = padded_batch(samples[mine]).to(device)
-        advantage = torch.tensor(advantages[mine], device=device)[batch.trajectory_index]
-        with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
-            logprobs = token_logprobs(self.model, batch)
-        ratio = (logprobs.detach() - batch.untruncated_logprobs).exp()
-        theirs = batch.untruncated_logprobs
-        if reference is not None:
-            values = torch.tensor([value for row in reference[mine] for value in row], device=device)
-            theirs = torch.zeros_like(ratio).masked_scatter(batch.loss_mask, values)
-        kl = logprobs.detach() - theirs
-        advantage = advantage - kl_weight * kl
-        objective = (ratio.clamp(max=MAX_RATIO) * advantage * logprobs)[batch.loss_mask].sum()
-        tokens = sum(sum(sample.loss_mask) for sample in samples)
-        (-objective * self.ranks / tokens).backward()  # FSDP averages the ranks' gradients
+        # A rank takes neighbours, since they share their prompts.
+        mine = slice(len(samples) * self.rank // self.ranks, len(samples) * (self.rank + 1) // self.ranks)
+        device, tokens = self.model.device, sum(int(sample.as_array("loss_mask").sum()) for sample in samples)
+        own_advantages, ratios, kls = torch.tensor(advantages[mine], device=device), [], []
+        batches = micro_batches(samples[mine], MAX_TOKENS, self.make, group=self.group)
+        for batch, indices in zip(batches, batches.indices, strict=True):
+            batch = batch.to(device)
+            with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
+                logprobs = token_logprobs(self.model, batch)[batch.loss_mask]
+            theirs = batch.untruncated_logprobs[batch.loss_mask]
+            ratios.append(ratio := (logprobs.detach() - theirs).exp())
+            if reference is not None:
+                theirs = torch.tensor([value for i in indices for value in reference[mine][i]], device=device)
+            kls.append(kl := logprobs.detach() - theirs)
+            advantage = own_advantages[batch.trajectory_index[batch.loss_mask]] - kl_weight * kl
+            objective = (ratio.clamp(max=MAX_RATIO) * advantage * logprobs).sum()
+            (-objective * self.ranks / tokens).backward()  # FSDP averages the ranks' gradients
         norm = torch.nn.utils.clip_grad_norm_(self.model.parameters(), 1.0)
         self.optimizer.step()
         self.optimizer.zero_grad()
-        ratio = ratio[batch.loss_mask]
         return {
             "grad_norm": _whole(norm).item(),
-            "kl": kl[batch.loss_mask].mean().item(),
-            "min_ratio": ratio.min().item(),
-            "max_ratio": ratio.max().item(),
+            "kl": torch.cat(kls).mean().item(),
+            "min_ratio": torch.cat(ratios).min().item(),
+            "max_ratio": torch.cat(ratios).max().item(),
         }
 
     def free_memory(self) -> None:

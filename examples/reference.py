@@ -3,10 +3,10 @@
 from collections.abc import Callable
 
 import torch
-from learner import load_policy
+from learner import MAX_TOKENS, batch_maker, load_policy
 
 from rollout import RolloutClient, RolloutError, Trajectory
-from trainer_bridge import padded_batch, token_logprobs
+from trainer_bridge import micro_batches, token_logprobs
 
 Reference = Callable[[list[Trajectory]], list[list[float]]]
 """Gives the logprobs of each sample's tokens."""
@@ -27,10 +27,12 @@ def frozen(name: str, device: str) -> Reference:
 
     @torch.no_grad()
     def logprobs(samples: list[Trajectory]) -> list[list[float]]:
-        batch = padded_batch(samples).to(device)
-        return [
-            row[mask].tolist()
-            for row, mask in zip(token_logprobs(model, batch), batch.loss_mask, strict=True)
-        ]
+        rows: list[list[float]] = [[] for _ in samples]
+        batches = micro_batches(samples, MAX_TOKENS, batch_maker(model))
+        for batch, indices in zip(batches, batches.indices, strict=True):
+            scores = token_logprobs(model, batch := batch.to(device))
+            for index in indices:
+                rows[index] = scores[batch.loss_mask & (batch.trajectory_index == index)].tolist()
+        return rows
 
     return logprobs

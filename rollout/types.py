@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
@@ -100,18 +100,21 @@ def misplaced_image(images: Sequence[Image], ids: Sequence[int]) -> Image | None
     return None
 
 
-class _Text:
-    """A string field that can be given a call instead, which runs when the field is first read."""
+class _Lazy:
+    """A field that can be given a call instead, which runs when the field is first read."""
 
-    def __get__(self, owner: Trajectory | None, _: type | None = None) -> str:
+    def __init__(self, name: str, default: Any) -> None:
+        self._name, self._default = name, default
+
+    def __get__(self, owner: Trajectory | None, _: type | None = None) -> Any:
         if owner is None:
-            return ""  # the field's default
-        if callable(text := vars(owner)["text"]):
-            text = vars(owner)["text"] = text()
-        return text
+            return self._default
+        if callable(value := vars(owner).get(self._name, self._default)):
+            value = vars(owner)[self._name] = value()
+        return value
 
-    def __set__(self, owner: Trajectory, text: str | Callable[[], str]) -> None:
-        vars(owner)["text"] = text
+    def __set__(self, owner: Trajectory, value: Any) -> None:
+        vars(owner)[self._name] = value
 
 
 class _List:
@@ -165,7 +168,7 @@ class Trajectory:
     logprobs: list[float]
     """Of the distribution really sampled from: after grammar, penalties, temperature and truncation."""
     versions: list[int]
-    text: _Text = _Text()
+    text: str = ""
     finish_reason: FinishReason = "length"
     error: str | None = None
     prompt_index: int = 0
@@ -270,11 +273,13 @@ class Trajectory:
 
     def __getstate__(self) -> dict[str, Any]:
         arrays = {name: packed(self._stored(name), typecode) for name, typecode in NUMBER_FIELDS.items()}
-        return vars(self._replace(text=self.text, **arrays))
+        return vars(self._replace(text=self.text, routed_experts=self.routed_experts, **arrays))
 
 
 for _name in NUMBER_FIELDS:
     setattr(Trajectory, _name, _List(_name))
+for _name in ("text", "routed_experts"):
+    setattr(Trajectory, _name, _Lazy(_name, getattr(Trajectory, _name)))
 
 
 def images_in(sample: Trajectory) -> tuple[list[Image], Image | None]:

@@ -10,7 +10,8 @@ Notes ride in `EngineCoreOutput.kv_transfer_params`, so they arrive in order wit
     {"logprobs": [-0.7]}            with `FLAT_LOGPROBS` and no recorded inputs, on every output that has tokens
     {"untruncated": [-0.9], "top_logprobs": [[[7]], [[-0.9]]], "kept": [b"..."]}     as `WANTED` asks
     {"routed": [12, b"..."]}        with `ROUTING`, the experts of the positions from 12 on that sampled these tokens
-    {"routing_shape": [48, 8, "|u1"]}     with a context's `routed`, which starts at 0: a row's layers, k and dtype
+    {"routing_shape": [48, 8, "|u1"]}     with a context's `routed`: a row's layers, k and dtype
+    {"routed_by": [[0, 71], [96, 75]]}    with that: from each position on, the id of the admission that computed it
     {"seals": [["id"], b"...", b"..."]}     if the workers record inputs, on a step's first output
 """
 
@@ -37,6 +38,10 @@ KEPT = "kept"
 
 ROUTED = "routed"
 ROUTING_SHAPE = "routing_shape"
+ROUTED_BY = "routed_by"
+"""Also a key of `SamplingParams.extra_args`, with the `routed_by` of rows that the caller has, and their number. A
+context's `routed` then leaves out those at its start that the cache still has. Otherwise it starts at 0."""
+
 WANTED = "wanted"
 """Key of `SamplingParams.extra_args`, which asks for `UNTRUNCATED`. Its value is the number of `TOP_LOGPROBS`, and
 whether to send `KEPT`."""

@@ -40,6 +40,7 @@ from scheduler_ext.protocol import (
     KV_REQUESTS,
     RECEIPT,
     RESUMED_TOKENS,
+    ROUTED_BY,
     TOKEN_HASHES,
     Cause,
     Receipt,
@@ -415,7 +416,7 @@ class RolloutScheduler(Scheduler):
             token_hashes = self._check_inputs(scheduler_output, step, inputs, flight.discarded, adapters)
             details = model_runner_output.details
             if model_runner_output.routing is not None:
-                self._note_routing(scheduler_output, *model_runner_output.routing)
+                self._note_routing(scheduler_output, step, inputs, *model_runner_output.routing)
         batches = super().update_from_output(scheduler_output, model_runner_output)
         for request_id, finding in self._ledger.check_commits(step, flight.discarded, self._ended):
             self._record(request_id, finding)
@@ -473,15 +474,22 @@ class RolloutScheduler(Scheduler):
             self._record(request_id, finding)
         return [step.request_ids, (step.ends - step.sizes).tobytes(), token_hashes.tobytes()]
 
-    def _note_routing(self, scheduler_output: SchedulerOutput, experts: Any, slots: Any) -> None:
+    def _note_routing(
+        self, scheduler_output: SchedulerOutput, step: LedgerStep, inputs: Inputs, experts: Any, slots: Any
+    ) -> None:
         cache, group = self.kv_cache_config, self._routed_group
         if self._routing is None:
             count = self.vllm_config.model_config.get_num_experts()
             self._routing = RoutingTable(cache.num_blocks, cache.kv_cache_groups[group].block_size, count)
-        self._routing.write(experts, slots)
-        for new in scheduler_output.scheduled_new_reqs:
-            if new.req_id in self.requests:
-                self._routing.admitted(new.req_id, new.block_ids[group], new.num_computed_tokens)
+        admitted = {
+            new.req_id: new for new in scheduler_output.scheduled_new_reqs if new.req_id in self.requests
+        }
+        self._routing.write(experts, slots, step, inputs, admitted)
+        for request_id, new in admitted.items():
+            # After a preemption, its client may have later rows than those that it named.
+            extra = None if self.requests[request_id].num_preemptions else new.sampling_params.extra_args
+            known = extra and extra.get(ROUTED_BY)
+            self._routing.admitted(request_id, new.block_ids[group], new.num_computed_tokens, known)
 
     def _record(self, request_id: str, finding: LedgerFinding) -> None:
         if request_id not in self._findings:

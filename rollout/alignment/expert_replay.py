@@ -31,15 +31,15 @@ class Stage(NamedTuple):
 
 
 def stages(sample: Trajectory, leg: Leg) -> list[Stage]:
-    offset, changes = (
-        len(sample.prompt_ids) - 1,
-        [c for c in sample.rerouted if leg.start < c.index < leg.end],
-    )
+    offset, starts = len(sample.prompt_ids) - 1, dict[int, int]()
+    for change in sample.rerouted:
+        if leg.start < change.index < leg.end:
+            starts[change.index] = min(change.start, starts.get(change.index, change.start))
     found, end, keep = list[Stage](), offset + leg.high, offset + leg.high
-    for change in reversed(changes):
-        found.append(Stage(change.index, offset + change.index, end, keep))
-        end = offset + change.index
-        keep = min(keep, change.start, end)
+    for index, start in reversed(starts.items()):
+        found.append(Stage(index, offset + index, end, keep))
+        end = offset + index
+        keep = min(keep, start, end)
         keep = next((image.start for image in sample.images if image.start < keep < image.end), keep)
     found.append(Stage(leg.start, 0, end, keep))
     return found[::-1]

@@ -165,8 +165,9 @@ class AgentRun(abc.ABC):
             whole.turn_rewards = []
             if not failed(whole):
                 whole.finish_reason, whole.error = "error", error
-        whole.text = functools.partial(self._codec.backend.decode, whole._stored("token_ids")[:])
-        return whole
+        return whole._replace(
+            text=functools.partial(self._codec.backend.decode, whole._stored("token_ids")[:])
+        )
 
 
 def failed_run(trajectories: list[Trajectory], forks: dict[str, int], error: str) -> Run:

@@ -267,7 +267,8 @@ class Episode(AgentRun):
         seed = self._seed + len(self._segments) + bool(self._observed.prompt)
         self._request = request = self._codec.prepare(index, self._context(), sampling, seed, options)
         request.max_tokens, request.first_sample = min(request.max_tokens, self.remaining), sample
-        request.follows = 0 if self._observed.prompt else self._node.number
+        if not self._observed.prompt:
+            request.follows, request.routing = self._node.number, self._node.routing
         request.min_version = max(self._min_version, self._node.version)
         self._job = self._loop.submit([request], run=self._claims)
         return self._job

@@ -89,20 +89,21 @@ class Sample:
     def _take_routing(self, note: Note, count: int) -> None:
         layers, k, dtype = self.routing_shape = note.get("routing_shape", self.routing_shape)
         (start, *data), index = note["routed"], len(self.columns)
-        self.routing = self.routing or RoutingLog()
+        self.routing = self.routing or RoutingLog(self.request.routing)
+        self.routing.routed_by = note.get("routed_by", self.routing.routed_by)
         rows = np.frombuffer(b"".join(data), dtype).reshape(-1, layers, k) if layers else None
         end = len(self.request.prompt_ids) + index + count - 1  # a stop string may have cut some tokens
         self.routing.write(index, start, None if rows is None else rows[: end - start])
 
     def _routing_fields(self) -> dict[str, Any]:
-        rows = self.routing.first() if self.routing else None
+        first = self.routing.first() if self.routing else None
         if (
             not self.routing
-            or rows is None
-            or len(rows) != len(self.request.prompt_ids) + len(self.columns) - 1
+            or not first
+            or self.routing.length != len(self.request.prompt_ids) + len(self.columns) - 1
         ):
             return {}
-        return {"routed_experts": rows, "rerouted": self.routing.rerouted}
+        return {"routed_experts": first if self.run else first.rows, "rerouted": self.routing.rerouted}
 
     def resume(self, cause: ResumeCause, recomputed: bool) -> None:
         index = len(self.columns)
@@ -174,10 +175,11 @@ class Sample:
 
     def trajectory(self, codec: Codec, reason: FinishReason, error: str | None) -> Trajectory:
         request, length = self.request, len(self.columns)
+        text: Any = codec.text(self.columns.token_ids, request.sampling, reason == "stop", request.needs_text)
         return Trajectory(
             prompt_ids=request.prompt_ids[:] if self.run else request.packed_ids(),
             **self.columns.to_fields(),
-            text=codec.text(self.columns.token_ids, request.sampling, reason == "stop", request.needs_text),
+            text=text,
             finish_reason=reason,
             error=error,
             prompt_index=request.index,
@@ -231,4 +233,7 @@ def engine_request(samples: Mapping[int, Sample], stamp: int, failed_over: bool)
         request.images,
         run,
         computed,
+        (known.routed_by, known.length)
+        if (known := request.routing) and known.routed_by and not done
+        else None,
     )

@@ -7,16 +7,19 @@ never tokenised again.
 from __future__ import annotations
 
 import dataclasses
+import math
 from array import array
 from collections import Counter
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, cast
 
+import numpy as np
+
 from rollout.prompts.images import Encoded
 from rollout.protocol.columns import TokenColumns
-from rollout.protocol.expert_log import RoutingLog
-from rollout.types import Image, Trajectory, Turn
+from rollout.protocol.expert_log import PathRouting, TurnRouting, apply
+from rollout.types import Experts, Image, Rerouting, Trajectory, Turn
 
 
 @dataclass(slots=True, eq=False)
@@ -32,8 +35,8 @@ class Node:
     version: int = 0
     """The newest on its path."""
     is_leaf: bool = True
-    routed_from: int = 0
-    """The turn's `routed_experts` begin at this position. Before it they are those that the path ends with."""
+    routing: PathRouting | None = None
+    """None if a turn on its path had no experts."""
     images: Sequence[Image] = ()
     """All on its path."""
     fork: str | None = None
@@ -48,14 +51,14 @@ class Node:
 
     def child(self, observed: Sequence[int], turn: Trajectory, number: int) -> Node:
         columns = TokenColumns.of(turn).to_fields()  # the caller has the turn too, and may change it
-        stored = turn._replace(**columns, prompt_ids=[], text="", images=[])
+        stored = turn._replace(**columns, prompt_ids=[], text="", images=[], routed_experts=None, rerouted=[])
         node = Node(
             self, array("i", observed), stored, number, max([self.version, *columns["versions"][-1:]])
         )
         node.images = tuple(turn.images)
-        if (rows := turn.routed_experts) is not None:
-            node.routed_from = int([*_routing(self.path()).changed(0, rows)[:1], len(rows)][0])
-            stored.routed_experts, stored.rerouted = rows[node.routed_from :].copy(), list(turn.rerouted)
+        if (own := turn._stored("routed_experts")) is not None and (self.routing or not self.turn):
+            own = own if isinstance(own, TurnRouting) else TurnRouting(None, 0, own, [])
+            node.routing = PathRouting.after(self.routing, own, turn.rerouted)
         return node
 
     @property
@@ -146,9 +149,8 @@ def join(leaf: Node, blank: Trajectory, tail: Sequence[int] = (), masked: Contai
             whole.turn_rewards.append(node.reward)
             columns.extend(TokenColumns.of(node.turn))
     columns.extend(TokenColumns.observed(tail))
-    routing = _routing(nodes, masked)
-    if (rows := routing.first()) is not None:
-        whole.routed_experts, whole.rerouted = rows, routing.rerouted
+    if leaf.routing:
+        whole.routed_experts, whole.rerouted = _routing(nodes, masked)
     return dataclasses.replace(
         whole,
         **columns.to_fields(),
@@ -162,23 +164,18 @@ def join(leaf: Node, blank: Trajectory, tail: Sequence[int] = (), masked: Contai
     )
 
 
-def _routing(path: Sequence[Node], masked: Container[Node] = ()) -> RoutingLog:
-    log, index, sampled = RoutingLog(), 0, False
-    for node in path:
-        if node.turn is None:
-            continue
+def _routing(turns: Sequence[Node], masked: Container[Node]) -> tuple[Experts, list[Rerouting]]:
+    """The changes that came before any sampled token are applied to the first rows."""
+    parts, changes, index, first = [], list[Rerouting](), 0, math.inf
+    for node in turns:
+        assert node.routing is not None
         index += len(node.observed)
-        if node.reply:
-            log.write(index, node.routed_from, node.turn.routed_experts)
-            if not sampled:
-                log.settle()
-            for change in node.turn.rerouted:
-                log.write(index + change.index, change.start, change.experts)
-            sampled |= node not in masked
+        first = first if node in masked else min(first, index)
+        parts.append(node.routing.rows)
+        changes += [change._replace(index=index + change.index) for change in node.routing.changes]
         index += len(node.reply)
-    if not sampled:
-        log.settle()
-    return log
+    rows = apply(np.concatenate(parts), (change for change in changes if change.index <= first))
+    return rows, [change for change in changes if change.index > first]
 
 
 def _take_in(whole: Trajectory, turn: Trajectory, start: int) -> None:

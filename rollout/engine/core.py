@@ -42,6 +42,7 @@ from scheduler_ext.protocol import (
     KEPT,
     RECEIPT,
     RESUMED_TOKENS,
+    ROUTED_BY,
     RUN,
     TOKEN_HASHES,
     TOP_LOGPROBS,
@@ -219,6 +220,8 @@ def _sampling_params(request: EngineRequest) -> SamplingParams:
         extra[RUN] = list(request.run)
     if request.computed[0]:
         extra[COMPUTED] = list(request.computed)
+    if request.routed_by:
+        extra[ROUTED_BY] = list(request.routed_by)
     if sampling.top_logprobs or sampling.return_kept_ids or not is_plain(sampling):
         extra[WANTED] = [sampling.top_logprobs, sampling.return_kept_ids]
     return SamplingParams(

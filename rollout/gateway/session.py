@@ -217,6 +217,7 @@ class Session(AgentRun):
             requests.append(each := PromptRequest(index, request.prompt_ids, own, most, seed))
             each.first_sample, each.priority = sample, request.priority or self._spec.priority
             each.follows, each.images = placement.parent.number, request.images
+            each.routing = placement.parent.routing
             each.min_version = max(self._min_version, placement.parent.version)
         return requests
 

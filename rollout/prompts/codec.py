@@ -20,6 +20,7 @@ from rollout.prompts.image_rows import has_places, image_column, with_images
 from rollout.prompts.images import LEAST_TOKENS, Encoded, ImageCodec, is_path
 from rollout.prompts.rows import Options, sampling_of, split
 from rollout.prompts.template import ChatTemplate
+from rollout.protocol.expert_log import PathRouting
 from rollout.protocol.messages import ModelInfo
 from rollout.sampling import Sampling
 from rollout.types import Image, packed
@@ -46,6 +47,8 @@ class PromptRequest:
     """The `error` lies in the request itself, and is no fault of the service."""
     follows: int = field(default=0, kw_only=True)
     """For a turn of a run: the `turn` that its prompt extends, or 0."""
+    routing: PathRouting | None = field(default=None, kw_only=True)
+    """The experts of that turn, which an engine need not send again."""
     turn: int = field(default=0, kw_only=True)
     """Its number in that run, once the dispatcher has it."""
     cached_tokens: int | None = field(default=None, kw_only=True)

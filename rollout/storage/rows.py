@@ -209,7 +209,10 @@ def _parse_top_logprobs(entries: list[Any]) -> dict[int, float]:
 
 
 def _to_row(trajectory: Trajectory) -> dict[str, Any]:
-    row = {name: trajectory._stored(name) for name in _FIELDS} | {"text": trajectory.text}
+    row = {
+        name: trajectory._stored(name) if name in NUMBER_FIELDS else getattr(trajectory, name)
+        for name in _FIELDS
+    }
     for name, dtype in _DTYPES.items():
         if type(row[name]) is array:
             row[name] = np.asarray(row[name], dtype)

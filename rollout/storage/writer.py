@@ -14,6 +14,7 @@ from typing import Self
 
 import pyarrow as pa
 import pyarrow.parquet as pq
+import xxhash
 
 from rollout.common.files import fsync
 from rollout.errors import InputError, one_line
@@ -25,6 +26,16 @@ log = logging.getLogger(__name__)
 _FLUSH_S = 2.0
 _BLOCK_ROWS, _BLOCK_BYTES = 256, 1 << 20
 _GROUP_ROWS, _GROUP_BYTES = 4096, 32 << 20
+_GROUP_BYTES_WITH_COPIES = 512 << 20
+_REPEATED = [
+    *("finish_reason", "error", "sampling", "dtype", "sampler", "quantization", "fork", "metadata"),
+    *(f"{name}.list.element" for name in ("prompt_ids", "token_ids", "versions", "loss_mask")),
+    *(
+        f"{name}.list.element.{part}"
+        for name, part in [("images", "data"), ("images", "settings"), ("turns", "sampling")]
+    ),
+]
+"""These get Parquet's dictionary encoding. So an image is stored once in a row group, and yet each row has it."""
 
 
 class TrajectoryWriter:
@@ -213,7 +224,14 @@ def _write_parquet(path: Path, batches: Iterable[pa.RecordBatch]) -> None:
     try:
         with (
             draft.open("wb") as file,
-            pq.ParquetWriter(file, SCHEMA, compression="zstd", write_page_checksum=True) as parquet,
+            pq.ParquetWriter(
+                file,
+                SCHEMA,
+                compression="zstd",
+                write_page_checksum=True,
+                use_dictionary=_REPEATED,
+                dictionary_pagesize_limit=1 << 30,
+            ) as parquet,
         ):
             for group in _row_groups(batches):
                 parquet.write_table(pa.Table.from_batches(group).combine_chunks())
@@ -226,13 +244,17 @@ def _write_parquet(path: Path, batches: Iterable[pa.RecordBatch]) -> None:
 
 
 def _row_groups(batches: Iterable[pa.RecordBatch]) -> Iterator[list[pa.RecordBatch]]:
-    group, rows, size = [], 0, 0
+    group, rows, size, copies, images = [], 0, 0, 0, set[int]()
     for batch in batches:
         group.append(batch)
         rows, size = rows + batch.num_rows, size + batch.get_total_buffer_size()
-        if rows >= _GROUP_ROWS or size >= _GROUP_BYTES:
+        for image in batch["images"].flatten().field("data"):
+            key = xxhash.xxh3_64_intdigest(data := image.as_buffer())
+            copies += data.size * (key in images)
+            images.add(key)
+        if rows >= _GROUP_ROWS or size - copies >= _GROUP_BYTES or size >= _GROUP_BYTES_WITH_COPIES:
             yield group
-            group, rows, size = [], 0, 0
+            group, rows, size, copies, images = [], 0, 0, 0, set()
     if group:
         yield group
 

@@ -10,6 +10,7 @@ import torch
 
 from rollout import Sampling, load_trajectories, save_trajectories
 from rollout.alignment import audit
+from rollout.client.sample import Sample
 from rollout.protocol.expert_log import apply
 from scheduler_ext import core_calls
 from tests import tiny
@@ -102,6 +103,38 @@ def test_a_stop_string_cuts_the_routing_with_the_tokens(moe):
     samples = moe.client.generate(prompts(8), Sampling(max_tokens=200, stop=list("aeiou"), seed=1))
     assert any(sample.stop_string for sample in samples)
     assert_true_routing(moe, samples)
+
+
+def test_an_engine_sends_a_turn_only_the_rows_that_its_client_lacks(moe, monkeypatch):
+    take, sent = Sample._take_routing, []
+
+    def counting(sample, note, count):
+        sent[-1] += sum(map(len, note["routed"][1:])) // 4
+        take(sample, note, count)
+
+    monkeypatch.setattr(Sample, "_take_routing", counting)
+    block = moe.client._loop.service.model.block_size
+    episode, turns = moe.client.episode(prompts(3, 150)[2]), []
+    for number in range(8):
+        sent.append(0)
+        turns.append(episode.generate(Sampling(max_tokens=20, stop=list("aeiou"), min_tokens=8)))
+        episode.observe([20 + number] * 20)
+        if number == 3:
+            moe.sync(new_weights())
+    assert sent[4] > 250 and max(sent[1:4] + sent[5:]) <= 41 + block
+    assert_true_routing(moe, [episode.trajectory()])
+    assert_true_routing(moe, turns)
+
+
+def test_rows_that_another_request_has_computed_anew_are_sent_again(moe):
+    prompt, turn = prompts(5, 300)[4], Sampling(max_tokens=4, ignore_eos=True)
+    (episode := moe.client.episode(prompt)).generate(turn)
+    episode.observe([20] * 9)
+    moe.sync(new_weights())
+    moe.client.generate([prompt], turn)
+    episode.generate(turn)
+    assert episode.trajectory().rerouted[0].start < 8
+    assert_true_routing(moe, [episode.trajectory()])
 
 
 def test_an_episode_has_each_turns_routing(moe):

@@ -25,25 +25,28 @@ def seen_by(sample, index):
     return apply(sample.routed_experts, changes)[: len(sample.prompt_ids) + index]
 
 
-@pytest.mark.parametrize("seed", range(30))
-def test_every_token_of_every_branch_keeps_the_routing_that_it_saw(seed):
+@pytest.mark.parametrize("seed", range(60))
+def test_every_token_of_every_branch_keeps_the_routing_that_it_saw(seed, monkeypatch):
+    monkeypatch.setattr("rollout.protocol.expert_log._SPLIT_BYTES", [1, 4, 1024][seed % 3])
     rng, tree, truth = np.random.default_rng(seed), Tree(), {}
     nodes = [(Node.root([1, 2, 3]), np.empty((0, 2, 1), np.uint8))]
     for _ in range(8):
         parent, view = nodes[rng.integers(len(nodes))]
-        observed, log, tokens = [0] * rng.integers(3), RoutingLog(), []
+        observed, log, tokens = [0] * rng.integers(3), RoutingLog(parent.routing), []
         context = parent.ids() + observed
         for index in range(rng.integers(1, 5)):
             again = index == 0 or rng.random() < 0.3
             kept = rng.integers(len(view) + 1) if again else len(view)
             fresh = rng.integers(2, size=(len(context) + index - kept, 2, 1), dtype=np.uint8)
             view = np.concatenate([view[:kept], fresh])
-            log.write(index, *((0, view) if again else (kept, fresh)))
+            start = kept if not again else 0 if index else rng.integers(kept + 1)
+            log.write(index, start, view[start:])
             tokens.append(token := 100 + len(truth))
             truth[token] = view
         turn = Trajectory(context, tokens, [-1.0] * len(tokens), [0] * len(tokens))
         turn.routed_experts, turn.rerouted = log.first(), log.rerouted
         nodes.append((tree.add(parent, observed, turn, None, "retry"), view))
+        assert all(np.array_equal(seen_by(turn, i), truth[token]) for i, token in enumerate(tokens))
     checked = 0
     for sample in tree.trajectories(Trajectory([], [], [], [])):
         for index in np.flatnonzero(sample.loss_mask):
@@ -52,6 +55,14 @@ def test_every_token_of_every_branch_keeps_the_routing_that_it_saw(seed):
             assert np.array_equal(sample.routed_experts[len(right) - 1], right[-1])
             checked += 1
     assert checked == len(truth)
+
+
+def test_only_the_changed_rows_are_stored():
+    log, rows = RoutingLog(), np.zeros((1000, 48, 8), np.uint8)
+    log.write(0, 0, rows)
+    (rows := rows.copy())[[3, 4, 900], 7] = 1
+    log.write(1, 0, rows)
+    assert [(change.start, len(change.experts)) for change in log.rerouted] == [(3, 2), (900, 1)]
 
 
 def test_a_log_with_a_gap_gives_nothing():
@@ -99,7 +110,7 @@ def computed(model, views, length=24):
             logits = model(torch.tensor([ids[: 8 + index]])).logits[0, -1]
         logprobs.append(logits.log_softmax(-1)[ids[8 + index]].item())
         log.write(index, 0, view)
-    routing = {"routed_experts": log.first(), "rerouted": log.rerouted}
+    routing = {"routed_experts": log.first()(), "rerouted": log.rerouted}
     return Trajectory(
         ids[:8], ids[8:], logprobs, [0] * length, sampling=Sampling(max_tokens=length), **routing
     )

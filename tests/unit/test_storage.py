@@ -1,5 +1,8 @@
+import copy
 import dataclasses
 import math
+import pickle
+import random
 import subprocess
 import sys
 import tracemalloc
@@ -14,8 +17,9 @@ from rollout.common.token_set import TokenSet
 from rollout.errors import InputError
 from rollout.sampling import Sampling
 from rollout.storage import TrajectoryWriter, iter_trajectories, load_trajectories, save_trajectories
-from rollout.types import Image, KeptKv, Rerouting, Resume, Trajectory, Turn
+from rollout.types import NUMBER_FIELDS, Image, KeptKv, Rerouting, Resume, Trajectory, Turn
 from tests.copies import COPIERS, assert_same
+from trainer_bridge import packed_batch
 
 PLAIN = Trajectory([], [], [], [])
 FULL = Trajectory(
@@ -213,3 +217,34 @@ def test_a_folder_loads_its_parts_in_order_with_one_that_is_still_being_written(
         writer.flush()
         assert load_trajectories(tmp_path) == [first, second, third]
     assert list(iter_trajectories(tmp_path)) == [first, second, third]
+
+
+@pytest.mark.parametrize("container", [list, iter])
+def test_an_image_is_stored_once_and_any_row_still_has_it(tmp_path, container):
+    images = [Image(0, 1, 1, random.Random(seed).randbytes(1 << 20), "{}") for seed in range(3)]
+    rows = [dataclasses.replace(PLAIN, sample_index=i, images=[images[i % 3], images[0]]) for i in range(24)]
+    save_trajectories(path := tmp_path / "run.parquet", container(rows))
+    assert path.stat().st_size < 3.1 * (1 << 20) and load_trajectories(path) == rows
+    pq.write_table(pq.read_table(path).slice(23), path)
+    assert load_trajectories(path) == rows[23:]
+
+
+def test_numbers_stay_in_arrays_until_they_are_read_and_are_then_ordinary_lists(tmp_path):
+    def has_no_list(sample):
+        return not any(isinstance(sample._stored(name), list) for name in NUMBER_FIELDS)
+
+    given = Trajectory([1, 2], [3, 4], [-0.1, -0.5], [2**40, -1], untruncated_logprobs=[-0.1, -0.5])
+    save_trajectories(path := tmp_path / "run.parquet", [given])
+    (loaded,) = load_trajectories(path)
+    save_trajectories(path, [loaded])
+    packed_batch([loaded])
+    twin, pickled = copy.copy(loaded), pickle.loads(pickle.dumps(loaded))
+    assert all(map(has_no_list, (loaded, twin, pickled))) and loaded.as_array("token_ids").tolist() == [3, 4]
+    loaded.logprobs[0] = 0.0
+    loaded.token_ids = [5, 6]
+    assert (loaded.as_array("logprobs")[0], loaded.untruncated_logprobs[0]) == (0, -0.1)
+    assert pickle.loads(pickle.dumps(loaded)).token_ids == [5, 6] and twin == pickled == given
+    assert all(type(getattr(twin, name)) is list for name in NUMBER_FIELDS)
+    with pytest.raises(ValueError, match="read-only"):
+        loaded.as_array("versions")[0] = 1
+    assert pickle.loads(pickle.dumps(Trajectory([10**30], [], [], []))).prompt_ids == [10**30]

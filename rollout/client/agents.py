@@ -200,12 +200,9 @@ class Agents:
                         priority=options.priority,
                     )
             except RolloutError as error:
-                blank = Trajectory(
-                    [], [], [], [], prompt_index=index, sample_index=sample, metadata=dict(metadata)
-                )
                 job.is_invalid |= isinstance(error, InputError)
                 job.service_failed |= not isinstance(error, InputError)
-                job._put(sample, failed_run([blank], {}, one_line(error)))
+                job._put(sample, failed_run([_blank(index, sample, metadata)], {}, one_line(error)))
             else:
                 record._min_version = version
                 runs.append((record, *self._prepare(job, sample, record, _copied(item))))
@@ -228,13 +225,13 @@ class Agents:
         once, running = threading.Lock(), list[concurrent.futures.Future[None]]()
         timers, claims = list[Callable[[], None]](), record._claims
 
-        def end(error: str | None, reward: Any = None, timed_out: bool = False) -> None:
+        def end(error: str | None, reward: Any = None, timed_out: bool = False, wait: bool = False) -> None:
             """The first of the agent, its deadline and the stream's end decides. A stuck agent is not waited for."""
             if not once.acquire(blocking=False):
                 return
             while timers:
                 timers.pop()()
-            if self._remote and self._remote.holds(cast(RemoteSession, record)):
+            if not wait and self._remote and self._remote.holds(cast(RemoteSession, record)):
                 with contextlib.suppress(RuntimeError):  # no thread can be started
                     # It asks over HTTP, which must hold up neither the other agents nor the client.
                     return threading.Thread(
@@ -243,12 +240,21 @@ class Agents:
             conclude(error, reward, timed_out)
 
         def conclude(error: str | None, reward: Any, timed_out: bool) -> None:
-            run = record._conclude(error, reward, timed_out)
+            try:
+                run = record._conclude(error, reward, timed_out)
+                service_failed = record.error is not None
+            except Exception as failure:  # nothing else would ever end this run
+                log.exception("a run's result could not be built")
+                blank = _blank(*record._indices, {})
+                run, service_failed = (
+                    failed_run([blank], {}, f"its result is lost: {one_line(failure)}"),
+                    True,
+                )
             for future in running:  # only now, or it would count as the agent's giving up on a turn
                 future.cancel()
             with job._lock:
                 job.is_invalid |= record._has_bad_prompt
-                job.service_failed |= record.error is not None
+                job.service_failed |= service_failed
             job._put(sample, run)
 
         def raised(error: BaseException) -> None:
@@ -303,8 +309,13 @@ class Agents:
                 end(f"the agent could not be started: {error}")
 
         claims.began_at = None
-        job._stops.append(end)
+        # The group that replaces a cancelled one needs its place among the gateway's `max_sessions`.
+        job._stops.append(functools.partial(end, wait=True))
         return start, end
+
+
+def _blank(index: int, sample: int, metadata: Mapping[str, Any]) -> Trajectory:
+    return Trajectory([], [], [], [], prompt_index=index, sample_index=sample, metadata=dict(metadata))
 
 
 def task_labels(item: Any) -> dict[str, Any]:

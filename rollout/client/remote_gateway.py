@@ -3,8 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import json
+import logging
 import os
 import re
+import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -26,8 +30,13 @@ from rollout.sampling import Sampling
 from rollout.storage.rows import as_json, from_message
 from rollout.types import Trajectory
 
+log = logging.getLogger(__name__)
 _CONNECT_S, _SILENCE_S = 10.0, 60.0
 _CONNECTIONS = 16
+
+
+class _TooLarge(InputError):
+    """The body is past the gateway's `max_body_bytes`."""
 
 
 class _ReportedWaits(RunClaims):
@@ -101,13 +110,10 @@ class RemoteSession(AgentRun):
     def _conclude(self, error: str | None, reward: Any, timed_out: bool) -> Run:
         error, is_open = self._take_result(reward) or error, self._gateway.holds(self)
         self._close()
-        metadata = {str(key): as_json(value) for key, value in self.metadata.items() if self._gateway.records}
         cause = (self._lost or error or "").encode(errors="backslashreplace").decode() or None
         try:
             if is_open:
-                ending = Ending(cause, timed_out, self.rewards, metadata)
-                reply = self._gateway.request("POST", f"/sessions/{self.id}/end", ending)
-                result = msgspec.msgpack.decode(reply.content, type=Result)
+                result = self._end(Ending(cause, timed_out, self.rewards))
                 result.service_error = self._lost or result.service_error
                 self._result, self._has_bad_prompt = result, result.has_bad_prompt
                 if result.error is not None:
@@ -116,7 +122,22 @@ class RemoteSession(AgentRun):
         except RolloutError as failure:
             self._lost = self._lost or str(failure)
         self._lost = self._lost or "its stream's connection to the gateway has ended"
+        self._gateway.abandon(self)
         return failed_run([self._blank()], {}, self._lost)
+
+    def _end(self, ending: Ending) -> Result:
+        """Only a record needs the metadata, so a run is not lost for the size of that."""
+        post = functools.partial(self._gateway.request, "POST", f"/sessions/{self.id}/end")
+        labels = {str(key): as_json(value) for key, value in self.metadata.items() if self._gateway.records}
+        try:
+            reply = post(msgspec.structs.replace(ending, metadata=json.dumps(labels)))
+        except _TooLarge as error:
+            log.warning("run %s is recorded without its metadata: %s", self.run_id, error)
+            reply = post(ending)
+        try:
+            return msgspec.msgpack.decode(reply.content, type=Result)
+        except msgspec.DecodeError:
+            raise ServiceError(f"{self._gateway.url} does not answer as a `rollout gateway` does") from None
 
 
 @dataclass(frozen=True)
@@ -140,8 +161,13 @@ class RemoteGateway:
         self.service, self.url = service, url.strip().rstrip("/").removesuffix("/v1")
         self._http = requests.Session()
         self._http.trust_env, self._http.headers["authorization"] = False, f"Bearer {key.strip()}"
-        self._http.mount(self.url, HTTPAdapter(pool_maxsize=_CONNECTIONS, pool_block=True))
+        self._http.mount(self.url, HTTPAdapter(pool_maxsize=_CONNECTIONS))
+        self._connections = threading.Semaphore(_CONNECTIONS)
         self._runs: dict[str, RemoteRun] = {}
+        self._abandoned: list[str] = []
+        """Sessions that ended here and may still be open there. The next group names them."""
+        self._lock = threading.Lock()
+        """So that no run is added to a lease that has just ended."""
         self._lease: str | None = None
         self._failure = (0.0, "")
         """Until when the gateway is taken to be out of reach, and why."""
@@ -159,13 +185,16 @@ class RemoteGateway:
 
     def when_room(self, runs: Sequence[RemoteRun], min_version: int) -> None:
         """Open a group's sessions. Each agent starts once an engine has room for it."""
-        group = NewGroup(min_version, {run.session.id: run.session._opening for run in runs})
+        abandoned = self._abandoned[:]
+        group = NewGroup(min_version, {run.session.id: run.session._opening for run in runs}, abandoned)
         try:
             if time.monotonic() < self._failure[0]:  # or each group would wait for a gateway that hangs
                 raise ServiceError(self._failure[1])
-            lease = self._lease or self._connect().id
-            self._runs.update((run.session.id, run) for run in runs)
+            with self._lock:
+                lease = self._lease or self._connect().id
+                self._runs.update((run.session.id, run) for run in runs)
             self.request("POST", f"/streams/{lease}/groups", group)
+            del self._abandoned[: len(abandoned)]
         except RolloutError as error:
             self._lose(runs, str(error))
 
@@ -175,30 +204,36 @@ class RemoteGateway:
     def forget(self, session: RemoteSession) -> None:
         self._runs.pop(session.id, None)
 
+    def abandon(self, session: RemoteSession) -> None:
+        if self._lease:
+            self._abandoned.append(session.id)
+
     def close(self) -> None:
         """The connection ends with its next line, and the gateway then closes the sessions."""
         self._closed, self._runs = True, {}
 
     def request(self, method: str, path: str, body: Any = None, *, stream: bool = False) -> requests.Response:
-        data, began = None if body is None else msgspec.json.encode(body), time.monotonic()
-        try:
-            reply = self._http.request(
-                method, self.url + path, data=data, stream=stream, timeout=(_CONNECT_S, _SILENCE_S)
-            )
-            if reply.ok:
-                return reply
-            cause = f"it answered {reply.status_code}, and is no `rollout gateway`"
-            with contextlib.suppress(ValueError, LookupError, TypeError):
-                cause = reply.json()["error"]["message"]
-        except requests.RequestException as error:
-            now = time.monotonic()
-            self._failure = (
-                2 * now - began,
-                f"the gateway at {self.url} does not answer: {one_line(error):.300}",
-            )
-            raise ServiceError(self._failure[1]) from None
-        kind = InputError if reply.status_code in (400, 401, 403, 409, 413) else ServiceError
-        raise kind(f"the gateway at {self.url}: {cause}")
+        data, earlier = None if body is None else msgspec.json.encode(body), self._failure
+        with self._connections:
+            # Or those in line for a gateway that hangs would each wait for it, one after another.
+            if self._failure is not earlier and time.monotonic() < self._failure[0]:
+                raise ServiceError(self._failure[1])
+            began = time.monotonic()
+            try:
+                reply = self._http.request(
+                    method, self.url + path, data=data, stream=stream, timeout=(_CONNECT_S, _SILENCE_S)
+                )
+                if reply.ok:
+                    return reply
+                cause = f"it answered {reply.status_code}, and is no `rollout gateway`"
+                with contextlib.suppress(ValueError, LookupError, TypeError):
+                    cause = reply.json()["error"]["message"]
+            except requests.RequestException as error:
+                cause = f"the gateway at {self.url} does not answer: {one_line(error):.300}"
+                self._failure = 2 * time.monotonic() - began, cause
+                raise ServiceError(cause) from None
+        kind = InputError if reply.status_code in (400, 401, 403, 409) else ServiceError
+        raise (_TooLarge if reply.status_code == 413 else kind)(f"the gateway at {self.url}: {cause}")
 
     def _connect(self) -> Lease:
         reply = self.request("POST", "/streams", Hello(VERSION, self.service.launch.service_id), stream=True)
@@ -213,7 +248,7 @@ class RemoteGateway:
         return lease
 
     def _listen(self, reply: requests.Response, lines: Iterator[bytes]) -> None:
-        cause = "was closed"
+        cause, connection = "was closed", socket.socket(fileno=os.dup(reply.raw.fileno()))
         try:
             for line in filter(None, lines):
                 if self._closed:
@@ -222,8 +257,12 @@ class RemoteGateway:
         except (msgspec.DecodeError, requests.RequestException) as error:
             cause = f"has gone: {one_line(error):.300}"
         finally:
+            # A forked child, such as a DataLoader's worker, has the socket too, so closing it would not end it.
+            with connection, contextlib.suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
             reply.close()
-        runs, self._lease = list(self._runs.values()), None
+        with self._lock:
+            runs, self._lease = list(self._runs.values()), None
         self._lose(runs, f"the gateway at {self.url} {cause}")
 
     def _hear(self, news: News) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import json
 import secrets
 import time
 from collections import deque
@@ -68,6 +69,8 @@ class StreamLease:
 
     def open_group(self, group: NewGroup, open_session: Callable[[dict[str, Any], str], Session]) -> None:
         """All of its sessions, or none."""
+        for session in filter(None, map(self._sessions.get, group.abandoned)):
+            session._abandon("its stream could not reach the gateway")
         sessions = list[Session]()
         try:
             for name, body in group.sessions.items():
@@ -107,7 +110,10 @@ def result_of(session: Session, ending: Ending | None = None) -> bytes:
     if ending is None:
         trajectories, error = session.trajectories(), None
     else:
-        session.metadata = ending.metadata
+        try:
+            session.metadata = dict(json.loads(ending.metadata))
+        except (ValueError, TypeError, RecursionError):
+            raise HttpError(400, "it must be the text of a JSON object", "metadata") from None
         run = session._conclude(ending.error, ending.rewards or None, ending.timed_out)
         trajectories, error = run.trajectories, run.error
     result = Result(to_message(trajectories), session.forks, session.error, session._has_bad_prompt, error)

@@ -183,9 +183,9 @@ class Session(AgentRun):
             job.cancel()
 
     def _idle_s(self) -> float:
-        if self._claims.began_at is None:  # its stream has not started its agent yet
+        if (began_at := self._claims.began_at) is None:  # its stream has not started its agent yet
             return 0.0
-        return 0.0 if self._jobs else time.monotonic() - max(self._used_at, self._claims.began_at)
+        return 0.0 if self._jobs else time.monotonic() - max(self._used_at, began_at)
 
     def _place_chat(self, messages: list[Message], options: Mapping[str, Any]) -> PlacedPrompt:
         with self._lock:

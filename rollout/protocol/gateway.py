@@ -44,6 +44,8 @@ class NewGroup(Struct):
     min_version: int
     sessions: dict[str, dict[str, Any]]
     """For each id, the body of a `POST /sessions`."""
+    abandoned: list[str]
+    """Earlier sessions whose result the stream could not get, and no longer wants."""
 
 
 class Ending(Struct):
@@ -52,7 +54,8 @@ class Ending(Struct):
     error: str | None
     timed_out: bool
     rewards: dict[str, float]
-    metadata: dict[str, Any]
+    metadata: str = "{}"
+    """As JSON text, which unlike this message can have a NaN or a lone surrogate."""
 
 
 class Result(Struct):

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from pathlib import Path
 
-from rollout.errors import InputError
+from rollout.errors import InputError, one_line
 from rollout.storage.writer import save_trajectories
 from rollout.types import Trajectory
 
@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 _FLUSH_S = 2.0
 _MOST_A_PART = 64
 """Results are built as they are written, so this bounds the memory."""
+Result = Callable[[], list[Trajectory]]
 
 
 def part_name() -> str:
@@ -45,17 +46,19 @@ class PartWriter:
             raise InputError(f"cannot record in {self.folder}: {cause}") from None
         self.error: str | None = None
         """Why the last part could not be written."""
-        self._waiting: list[Callable[[], list[Trajectory]]] = []
+        self._waiting: list[Result] = []
+        self._refused: list[Result] = []
+        """Those that failed through no fault of the disk. Each is tried again by itself, and holds up no other."""
         self._lock, self._closed, self._pid = threading.Lock(), threading.Event(), os.getpid()
         threading.Thread(target=self._run, name="rollout-record", daemon=True).start()
         atexit.register(self.close)
 
     @property
     def unwritten(self) -> int:
-        """How many results wait for a disk that has failed."""
-        return len(self._waiting) if self.error else 0
+        """How many results wait after a failure."""
+        return len(self._waiting) + len(self._refused) if self.error else 0
 
-    def add(self, result: Callable[[], list[Trajectory]]) -> None:
+    def add(self, result: Result) -> None:
         """The trajectories that `result` returns go into one part."""
         self._waiting.append(result)
         if self._closed.is_set():
@@ -65,10 +68,17 @@ class PartWriter:
         """After an `InputError` it can be called again."""
         with self._lock:
             while results := self._waiting[:_MOST_A_PART]:
-                save_trajectories(
-                    self.folder / part_name(), [each for result in results for each in result()]
-                )
+                if self._write(results):
+                    self._refused += results
                 del self._waiting[: len(results)]
+            cause = None
+            for result in self._refused[:]:
+                if failure := self._write([result]):
+                    cause = failure
+                else:
+                    self._refused.remove(result)
+            if cause:
+                raise InputError(f"cannot record {len(self._refused):,} results in {self.folder}: {cause}")
             self.error = None
 
     def close(self) -> None:
@@ -77,6 +87,16 @@ class PartWriter:
             self._closed.set()
             self.flush()
             atexit.unregister(self.close)
+
+    def _write(self, results: list[Result]) -> str | None:
+        """Returns what is wrong with one of them, if anything. It raises only for the disk."""
+        try:
+            save_trajectories(self.folder / part_name(), [each for result in results for each in result()])
+        except Exception as error:  # metadata may hold any object, which its owner may be changing
+            if isinstance(error, InputError) and isinstance(error.__cause__, OSError):
+                raise
+            return one_line(error)
+        return None
 
     def _run(self) -> None:
         while not self._closed.wait(_FLUSH_S):

@@ -19,7 +19,7 @@ import pyarrow.parquet as pq
 import torch
 
 from benchmarks.common import interleave, judged, ratio, spread
-from rollout import Trajectory, load_trajectories, save_trajectories
+from rollout import Sampling, Trajectory, load_trajectories, save_trajectories
 from rollout.client.tree import Node, join
 from rollout.models import checkpoint
 from rollout.models.pretrained import load_language_model
@@ -29,6 +29,7 @@ from tests.tiny import make_model
 from trainer_bridge import Batch, micro_batches, packed_batch, padded_batch, token_logprobs, tree_batch
 
 VOCAB = 150_000
+_SAMPLING = Sampling(n=16, top_p=0.95)
 _rng = np.random.default_rng(0)
 
 
@@ -41,7 +42,12 @@ def groups(count: int, size: int, shared: int, own: int, vocab: int = VOCAB) -> 
     def sample(prompt: Any) -> Trajectory:
         logprobs: Any = [array("f", (-_rng.random(own, np.float32)).tobytes()) for _ in range(2)]
         return Trajectory(
-            prompt, ids(own), logprobs[0], array("i", [3]) * own, untruncated_logprobs=logprobs[1]
+            prompt,
+            ids(own),
+            logprobs[0],
+            array("i", [3]) * own,
+            untruncated_logprobs=logprobs[1],
+            sampling=_SAMPLING,
         )
 
     return [sample(prompt) for prompt in map(ids, [shared] * count) for _ in range(size)]
@@ -130,6 +136,11 @@ def _from_whole_logits(model: Any, batch: Batch) -> torch.Tensor:
     return -torch.cat([torch.nn.functional.cross_entropy(*each, reduction="none") for each in pieces])
 
 
+def _from_layers_alone(model: Any, batch: Batch) -> torch.Tensor:
+    given = {"position_ids": batch.position_ids, "attention_mask": batch.attention_mask, "use_cache": False}
+    return model.model(batch.input_ids, **given).last_hidden_state
+
+
 def logprobs(rounds: int) -> dict[str, Any]:
     """Two narrow layers under a vocabulary of 150,000, so that the head is all of the cost."""
     result: dict[str, Any] = {}
@@ -142,6 +153,7 @@ def logprobs(rounds: int) -> dict[str, Any]:
             "peak_mb": judged({"median": _peak_mb(ours)}, at_most=600),
             "whole_logits_peak_mb": _peak_mb(theirs),
             "ten_times_peak_mb": _peak_mb(_step(model, large)),
+            "ten_times_layers_alone_peak_mb": _peak_mb(_step(model, large, _from_layers_alone)),
         }
     return result
 

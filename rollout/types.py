@@ -242,9 +242,9 @@ class Trajectory:
         """One of its lists of numbers, read-only and in the smallest dtype at hand. It makes no Python list."""
         if name not in NUMBER_FIELDS:
             raise InputError(f"as_array takes one of {', '.join(NUMBER_FIELDS)}, not {name!r:.80}")
-        values = np.asarray(packed(self._stored(name), NUMBER_FIELDS[name])).view()
-        values.flags.writeable = False
-        return values
+        if type(values := packed(self._stored(name), NUMBER_FIELDS[name])) is array:
+            return np.frombuffer(memoryview(values).toreadonly(), values.typecode)
+        return np.array(values)
 
     def _stored(self, name: str) -> Any:
         """A field as it is held. An array must not be changed, since trajectories share them."""
@@ -272,8 +272,12 @@ class Trajectory:
         return self.sampling.adapter
 
     def __getstate__(self) -> dict[str, Any]:
-        arrays = {name: packed(self._stored(name), typecode) for name, typecode in NUMBER_FIELDS.items()}
-        return vars(self._replace(text=self.text, routed_experts=self.routed_experts, **arrays))
+        fields = vars(self) | {"text": self.text, "routed_experts": self.routed_experts}
+        for name in NUMBER_FIELDS.keys() & fields.keys():
+            if type(values := packed(fields[name], NUMBER_FIELDS[name])) is array:
+                fields[_PACKED[name]] = values
+                del fields[name]
+        return fields
 
 
 for _name in NUMBER_FIELDS:

@@ -44,7 +44,7 @@ class Registry:
         self._held: dict[str, Session] = {}
         self._expired = WeakValueDictionary[str, Session]()
         self._retired = LRUCache[str, None](_MOST_REMEMBERED)
-        """Ids that must not open a new session: our own, and those whose agent may come back after the idle timeout."""
+        """The ids whose agent may come back after the idle timeout, and must not then open a new session."""
         self._lock = threading.RLock()  # the collector may close a stream's sessions on any thread
         self._past = Counter[str]()
         self._past_forks = Counter[str]()
@@ -54,7 +54,7 @@ class Registry:
         if name is not None and not _NAME.fullmatch(name):
             cause = "a session's id is up to 200 printable ASCII characters, with no space or slash"
             raise HttpError(400, f"{cause}, and not {name!r:.80}")
-        own = name or secrets.token_hex(12)
+        own = name or self._marked(secrets.token_hex(9))
         model = spec.sampling.adapter or self._model
         session = Session(self._loop.service.codec, spec, own, self._url, self._key_of(own), model, self)
         with self._lock:
@@ -63,8 +63,6 @@ class Registry:
             if len(self._held) + (self.record.unwritten if self.record else 0) >= self.most:
                 raise HttpError(429, self._why_full())
             self._held[own] = session
-            if name is None:
-                self._retired[own] = None
         return session
 
     def holds(self, session: Session) -> bool:
@@ -72,7 +70,7 @@ class Registry:
 
     def is_new(self, name: str) -> bool:
         with self._lock:
-            return name not in self._held and name not in self._retired
+            return name not in self._held and name not in self._retired and name != self._marked(name[:18])
 
     def owner(self, key: str) -> str | None:
         """The id of the session whose key it is, or None for the gateway's own."""
@@ -156,6 +154,10 @@ class Registry:
                 "export or close them, or give the gateway a folder to `record` them in"
             )
         return f"{cause}: close some"
+
+    def _marked(self, start: str) -> str:
+        """An id of our own making, which is known as one after its session has gone."""
+        return start + hmac.digest(self._secret, f"id {start}".encode(), "sha256").hex()[:6]
 
     def _key_of(self, name: str) -> str:
         return f"rs-{name}-{hmac.digest(self._secret, name.encode(), 'sha256').hex()[:32]}"

@@ -18,7 +18,7 @@ from rollout.storage.rows import VERSION_COLUMN, columns_of, from_batch
 from rollout.types import Trajectory
 
 log = logging.getLogger(__name__)
-_BATCH_ROWS, _BATCH_BYTES = 128, 1 << 20
+_BATCH_ROWS, _BATCH_BYTES = 128, 4 << 20
 
 
 def load_trajectories(path: str | os.PathLike[str], partial: bool = False) -> list[Trajectory]:

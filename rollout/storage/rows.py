@@ -107,8 +107,8 @@ _NULLABLE = {
 }
 
 
-def to_batch(trajectory: Trajectory) -> pa.RecordBatch:
-    return pa.RecordBatch.from_pylist([_to_row(trajectory)], SCHEMA)
+def to_batch(*trajectories: Trajectory) -> pa.RecordBatch:
+    return pa.RecordBatch.from_pylist(list(map(_to_row, trajectories)), SCHEMA)
 
 
 def from_batch(batch: pa.RecordBatch, images: dict[bytes, bytes]) -> list[Trajectory]:

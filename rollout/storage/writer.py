@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import logging
 import os
 import threading
@@ -27,6 +28,7 @@ _FLUSH_S = 2.0
 _BLOCK_ROWS, _BLOCK_BYTES = 256, 1 << 20
 _GROUP_ROWS, _GROUP_BYTES = 4096, 32 << 20
 _GROUP_BYTES_WITH_COPIES = 512 << 20
+_UNSTORABLE = (pa.ArrowException, AttributeError, OverflowError, TypeError, ValueError)
 _REPEATED = [
     *("finish_reason", "error", "sampling", "dtype", "sampler", "quantization", "fork", "metadata"),
     *(f"{name}.list.element" for name in ("prompt_ids", "token_ids", "versions", "loss_mask")),
@@ -195,9 +197,7 @@ def save_trajectories(path: str | os.PathLike[str], trajectories: Iterable[Traje
     if isinstance(trajectories, Collection):
         path = Path(path).expanduser()
         with _writing(path):
-            _write_parquet(
-                _prepare(path), (_encode(each, number) for number, each in enumerate(trajectories))
-            )
+            _write_parquet(_prepare(path), _encode_in_blocks(trajectories))
         return
     with TrajectoryWriter(path) as writer:
         for trajectory in trajectories:
@@ -207,8 +207,21 @@ def save_trajectories(path: str | os.PathLike[str], trajectories: Iterable[Traje
 def _encode(trajectory: Trajectory, number: int) -> pa.RecordBatch:
     try:
         return to_batch(trajectory)
-    except (pa.ArrowException, AttributeError, OverflowError, TypeError, ValueError) as error:
+    except _UNSTORABLE as error:
         raise InputError(f"cannot store trajectory {number}: {one_line(error)}") from error
+
+
+def _encode_in_blocks(trajectories: Iterable[Trajectory]) -> Iterator[pa.RecordBatch]:
+    """Making a batch has a cost of its own, which is many times that of a short row."""
+    rest, done, count = iter(trajectories), 0, 1
+    while block := list(itertools.islice(rest, count)):
+        try:
+            batch = to_batch(*block)
+        except _UNSTORABLE:  # one by one, the error has its row's number
+            batch = pa.concat_batches([_encode(each, number) for number, each in enumerate(block, done)])
+        yield batch
+        fitting = len(block) * _BLOCK_BYTES // batch.get_total_buffer_size()
+        done, count = done + len(block), max(min(fitting, 2 * count, _BLOCK_ROWS), 1)
 
 
 def _prepare(path: Path) -> Path:

@@ -12,8 +12,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from rollout.models.prefixes import PrefixTree
 from rollout.types import Image
-from trainer_bridge.prefixes import PrefixTree
 
 
 class Inexact(IntEnum):

@@ -24,10 +24,10 @@ from torch import Tensor
 from rollout.common.plain import plain
 from rollout.errors import InputError
 from rollout.models.image_inputs import image_mask, pixel_inputs
+from rollout.models.prefixes import PrefixTree, Tokens
 from rollout.sampling import Sampling, bans_tokens, cuts_tail, is_plain, shifts_logits
 from rollout.types import ENVIRONMENT_VERSION, Trajectory, Turn, images_in
 from trainer_bridge.batch import Batch, Inexact
-from trainer_bridge.prefixes import PrefixTree, Tokens
 
 _MASKED = {
     "loss_mask": (False, np.bool_),

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from rollout.errors import InputError, one_line
+from rollout.models import tree_attention
 from rollout.models.image_inputs import (
     rotary_owner,
     rotary_positions,
@@ -20,12 +21,11 @@ from rollout.models.image_inputs import (
     tower_owner,
 )
 from rollout.models.logprobs import Targets
+from rollout.models.prefixes import PrefixTree
 from rollout.sources.unwrap import is_fsdp2
-from trainer_bridge import tree_attention
 from trainer_bridge.batch import Batch
 from trainer_bridge.head import chunked_logprobs, logprobs_in_head
 from trainer_bridge.lockstep_images import with_shared_image
-from trainer_bridge.prefixes import PrefixTree
 
 _ATTENTION_LAYERS = frozenset({"full_attention", "sliding_attention", "chunked_attention"})
 # How far the logits of two packed copies of one sequence may differ, as a share of their spread.
@@ -151,7 +151,7 @@ def _why_mixed(model: nn.Module) -> str | None:
     if (config := _text_config(model)) is None:
         return None
     if others := set(getattr(config, "layer_types", None) or ()) - _ATTENTION_LAYERS:
-        return f"its {' and '.join(sorted(others))} layers carry a state from each token to the next"
+        return f"it has {', '.join(sorted(others))} layers, and only attention can branch"
     core = _core(model)
     has_no_positions = core is not None and "config" in vars(core) and "position_ids" not in _arguments(core)
     return "it takes no position_ids" if has_no_positions else None

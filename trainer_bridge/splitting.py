@@ -15,10 +15,10 @@ from pydantic import PositiveInt
 from rollout.common.plain import plain
 from rollout.common.strict import check_arguments
 from rollout.errors import InputError
+from rollout.models.prefixes import sorted_by_prefix
 from rollout.types import Trajectory
 from trainer_bridge.batch import Batch
 from trainer_bridge.batches import lengths_of, packed_batch, rewards_of, tokens_of
-from trainer_bridge.prefixes import sorted_by_prefix
 
 Make = Callable[[list[Trajectory]], Batch]
 _NOTHING = Trajectory([], [], [], [], finish_reason="error")

@@ -18,7 +18,8 @@ from tests import tiny, trainer_process, trainers
 from tests.rig import fresh_model, prompts
 from tests.trainer_process import damage, midway
 from tests.trainers import export_of
-from trainer_bridge import TrainerBridge, export_pass
+from tests.unit.test_tree_batch import sample_of
+from trainer_bridge import TrainerBridge, export_pass, token_logprobs, tree_batch
 
 UP = "model.layers.1.mlp.up_proj.weight"
 both_modes = pytest.mark.parametrize("mode", ["direct", "staged"])
@@ -260,10 +261,16 @@ def test_fsdp1_sends_its_shards_as_they_are(rig, tmp_path, own_parameters):
 
 
 def under_zero3(bfloat16, model):
-    engine = trainers.zero3(model, bfloat16)
+    twin, engine = copy.deepcopy(model), trainers.zero3(model, bfloat16)
 
     def step(ids):
-        engine.backward(engine(input_ids=ids, labels=ids).loss)
+        batch = tree_batch([sample_of([4, 5, 6, *row], 3) for row in ids.tolist()])
+        twin.load_state_dict(whole())
+        wanted = torch.autograd.grad(token_logprobs(twin, batch).sum(), list(twin.parameters()))
+        engine.backward(token_logprobs(engine, batch).sum())
+        found = map(sys.modules["deepspeed"].utils.safe_get_full_grad, model.parameters())
+        for ours, theirs in zip(found, wanted, strict=True):
+            assert (ours - theirs).norm() < (0.2 if bfloat16 else 1e-3) * theirs.norm()
         engine.step()
 
     def whole():

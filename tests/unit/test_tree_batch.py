@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from rollout import InputError, Sampling, Trajectory
+from rollout.models import tree_attention
 from tests import tiny
 from trainer_bridge import (
     check_batch,
@@ -21,7 +22,6 @@ from trainer_bridge import (
     padded_batch,
     replay_routing,
     token_logprobs,
-    tree_attention,
     tree_batch,
 )
 

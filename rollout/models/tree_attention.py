@@ -19,7 +19,7 @@ from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
-from trainer_bridge.prefixes import PrefixTree
+from rollout.models.prefixes import PrefixTree
 
 NAME = "rollout_tree"
 _BLOCK_QUERIES = 512

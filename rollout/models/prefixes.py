@@ -8,12 +8,13 @@ import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from rollout.types import Experts, Image
+if TYPE_CHECKING:
+    from rollout.types import Experts, Image
 
 
 @dataclass(frozen=True)

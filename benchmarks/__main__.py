@@ -93,7 +93,7 @@ def suite(
         "trees": lambda: long_contexts.trees(min(rounds, 3)),
         "logprobs": lambda: long_contexts.logprobs(rounds),
         "trajectories": lambda: long_contexts.trajectories(rounds),
-        "routing": lambda: long_contexts.routing(rounds),
+        "routing": long_contexts.routing,
         "images": long_contexts.images,
         "gcs": lambda: gcs.run(toy),
         "scheduler": scheduler_overhead.run,

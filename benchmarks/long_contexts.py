@@ -1,7 +1,8 @@
-"""What long samples cost a trainer: its forward and backward pass, its batches and its files. No engine runs."""
+"""What long samples cost a trainer: its forward and backward pass, its batches, its experts and its files."""
 
 from __future__ import annotations
 
+import ctypes
 import gc
 import pickle
 import tempfile
@@ -12,20 +13,29 @@ from array import array
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import psutil
+import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 
 from benchmarks.common import interleave, judged, ratio, spread
-from rollout import Sampling, Trajectory, load_trajectories, save_trajectories
-from rollout.client.tree import Node, join
+from rollout import (
+    RolloutClient,
+    RolloutService,
+    Sampling,
+    ServiceConfig,
+    Trajectory,
+    load_trajectories,
+    save_trajectories,
+)
+from rollout.client.sample import Sample
 from rollout.models import checkpoint
 from rollout.models.pretrained import load_language_model
-from rollout.protocol.expert_log import RoutingLog
 from rollout.types import NUMBER_FIELDS, Image
-from tests.tiny import make_model
+from tests.tiny import make_model, save_model
 from trainer_bridge import Batch, micro_batches, packed_batch, padded_batch, token_logprobs, tree_batch
 
 VOCAB = 150_000
@@ -69,14 +79,16 @@ def _race(ours: Callable[[], Any], theirs: Callable[[], Any], rounds: int, **tar
     return {"cpu_s": spread(seconds["ours"]), "ratio": ratio(seconds["ours"], seconds["theirs"], **target)}
 
 
-def _peak_mb(call: Callable[[], Any]) -> int:
-    """What it adds to the resident memory, sampled every millisecond."""
+def _peak_mb(call: Callable[[], Any], every_s: float = 0.001) -> int:
+    """What it adds to the resident memory, once the allocators have given back what they hold in reserve."""
     gc.collect()
+    pa.default_memory_pool().release_unused()
+    ctypes.CDLL(None).malloc_trim(0)
     process, done = psutil.Process(), threading.Event()
     sizes = [process.memory_info().rss]
 
     def watch() -> None:
-        while not done.wait(0.001):
+        while not done.wait(every_s):
             sizes.append(process.memory_info().rss)
 
     (watcher := threading.Thread(target=watch)).start()
@@ -228,32 +240,44 @@ def _trajectories(samples: list[Trajectory], rounds: int) -> dict[str, Any]:
         }
 
 
-def _routed_episode(turns: int) -> tuple[float, float]:
-    """CPU seconds, and the bytes that it stores over those of its rows. Each turn reroutes the block before it."""
-    node, length, began = Node.root([5] * 500), 500, time.process_time()
-    rows = _rng.integers(128, size=(700, 48, 8), dtype=np.uint8)
-    for number in range(turns):
-        start = (length - 1) // 16 * 16 if number else 0
-        log, length = RoutingLog(node.routing), length + 128
-        log.write(0, start, rows[: length - 1 - start])
-        turn = Trajectory([], [7] * 64, [0.0] * 64, [0] * 64, routed_experts=log.first())  # type: ignore[arg-type]
-        node = node.child([6] * 64, turn, number)
-    whole = join(node, Trajectory([], [], [], []))
-    seconds, stored = time.process_time() - began, sum(change.experts.nbytes for change in whole.rerouted)
+def _routed_episode(client: RolloutClient, turns: int) -> dict[str, float]:
+    """The client's CPU time, and the rows of experts that it was sent and that it keeps for each position."""
+    take, sent = Sample._take_routing, list[int]()
+
+    def counting(sample: Sample, note: Any, count: int) -> None:
+        sent.extend(map(len, note["routed"][1:]))
+        take(sample, note, count)
+
+    episode, began = client.episode(_rng.integers(4, 250, 200).tolist()), time.process_time()
+    with mock.patch.object(Sample, "_take_routing", counting):
+        for _ in range(turns):
+            episode.generate(Sampling(max_tokens=1))
+            episode.observe(_rng.integers(4, 250, 7).tolist())
+    whole = episode.trajectory()
     assert whole.routed_experts is not None
-    return seconds, 1 + stored / whole.routed_experts.nbytes
+    size, changed = whole.routed_experts.nbytes, sum(change.experts.nbytes for change in whole.rerouted)
+    return {"cpu_s": time.process_time() - began, "sent": sum(sent) / size, "kept": 1 + changed / size}
 
 
-def routing(rounds: int) -> dict[str, Any]:
-    runs = interleave(
-        {"usual": lambda: _routed_episode(200), "ten_times": lambda: _routed_episode(2000)}, rounds
-    )
-    seconds = {name: [each[0] for each in results] for name, results in runs.items()}
+def routing() -> dict[str, Any]:
+    """On a real engine, whose two layers send each token to 96 experts: a row has half a 30B model's bytes."""
+    shape = {"num_experts": 128, "num_experts_per_tok": 96, "moe_intermediate_size": 32}
+    with tempfile.TemporaryDirectory() as folder:
+        save_model(folder, 0, "qwen3_moe", max_position_embeddings=16_384, **shape)
+        with RolloutService.start(ServiceConfig(model=folder, device="cpu", cpu_threads=1)) as service:
+            client, runs = service.client(), {}
+            _routed_episode(client, 2)
+            for turns in (200, 2000):
+                peak = _peak_mb(lambda turns=turns: runs.update({turns: _routed_episode(client, turns)}), 0.1)
+                runs[turns]["peak_mb"] = peak
+    growth = {name: round(runs[2000][name] / runs[200][name], 2) for name in ("cpu_s", "sent")}
     return {
-        "cpu_s_for_200_turns": spread(seconds["usual"]),
-        "2000_turns_over_200": ratio(seconds["ten_times"], seconds["usual"], at_most=15),
-        "stored_over_the_rows": round(runs["usual"][0][1], 3),
-        "peak_mb": _peak_mb(lambda: _routed_episode(200)),
+        **{
+            f"{turns}_turns": {name: round(value, 2) for name, value in run.items()}
+            for turns, run in runs.items()
+        },
+        "cpu_for_each_turn_2000_over_200": judged({"median": growth["cpu_s"] / 10}, at_most=1.5),
+        "sent_for_each_position_2000_over_200": judged({"median": growth["sent"]}, at_most=1.5),
     }
 
 

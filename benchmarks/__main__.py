@@ -18,6 +18,7 @@ import torch
 
 from benchmarks import (
     adapters,
+    audit,
     colocation,
     export,
     filtering,
@@ -73,6 +74,9 @@ def suite(
         "adapters_float32": lambda: {} if given else adapters.run(small, rounds, 32, 16),
         "colocation": lambda: colocation.run(small.replace(dtype="bfloat16"), rounds),
         "export": lambda: export.run(given or small.replace(dtype="bfloat16"), rounds),
+        "audit": lambda: audit.against_forward(small.model, min(rounds, 3)),
+        "audit_growth": lambda: audit.growth(min(rounds, 3)),
+        "audit_long": audit.long_sample,
         "shards": shards.run,
         "plans": plans.run,
         "wire": lambda: wire.run(rates),

@@ -11,7 +11,6 @@ import numpy as np
 
 from rollout.alignment import expert_replay, stamps
 from rollout.alignment.diagnose import FailedSample, diagnose
-from rollout.alignment.evidence import Evidence
 from rollout.alignment.reference import WeightSource
 from rollout.alignment.report import AuditReport, Finding, Level, as_samples, name_versions
 from rollout.alignment.scorer import Scorer
@@ -23,7 +22,7 @@ from rollout.alignment.whole_run import Stretch, judge_run, replay_fits
 from rollout.alignment.windows import WindowTest
 from rollout.alignment.work import Work
 from rollout.errors import InputError
-from rollout.types import Trajectory
+from rollout.types import NUMBER_FIELDS, Trajectory
 
 
 def audit(
@@ -57,8 +56,9 @@ def audit(
         false_alarms: The chance that the statistical tests fail a sound run, whatever its size.
         progress: Called with the number of versions done and their total.
     """
-    samples = as_samples(trajectories)
-    controls = None if control is None else as_samples(control)
+    given = as_samples(trajectories)
+    samples = [_unexpanded(sample) for sample in given]
+    controls = None if control is None else [_unexpanded(sample) for sample in as_samples(control)]
     if not isinstance(weights, Mapping) or not all(isinstance(v, Integral) and int(v) >= 0 for v in weights):
         raise InputError(
             "weights must map version numbers to models or checkpoints, as in {0: base, 1: model}"
@@ -71,7 +71,7 @@ def audit(
     )
     scorer.replays = draws
     works, separation = _rescore(samples, scorer, max_model_len or _longest(samples), progress)
-    report = AuditReport(samples, [work.errors for work in works], signs=fleet_signs(samples, controls))
+    report = AuditReport(given, [work.errors for work in works], signs=fleet_signs(samples, controls))
 
     if tolerance is None:
         _prepare_tests(works, scorer, report, false_alarms / 2)
@@ -97,6 +97,13 @@ def audit(
         report.inconclusive.append("the control run is empty")
     _weigh_stamps(works, scorer, separation, report)
     return report
+
+
+def _unexpanded(sample: Trajectory) -> Trajectory:
+    """A copy whose lists of numbers read as they are held. The checker only reads them, so an `array` will do."""
+    view = sample._replace()
+    vars(view).update({name: sample._stored(name) for name in NUMBER_FIELDS})
+    return view
 
 
 def _rescore(
@@ -131,9 +138,9 @@ def _prepare_tests(works: list[Work], scorer: Scorer, report: AuditReport, false
         by_dtype[precision_of(work.sample)].append(work)
     for group in by_dtype.values():
         # Copies of a sample, as greedy decoding makes, would pass one unlucky token off as a common one.
-        distinct = {(*work.sample.prompt_ids, *work.sample.token_ids): work for work in group}.values()
-        runs = [[tokens for _, tokens in work.sound_turns(work.first_bad)] for work in distinct]
-        if joined := list[Evidence](map(np.concatenate, filter(None, runs))):
+        distinct = {work.content: work for work in group}.values()
+        runs = ([tokens for _, tokens in work.sound_turns(work.first_bad)] for work in distinct)
+        if joined := [run[0] if len(run) == 1 else np.concatenate(run) for run in runs if run]:
             test = WindowTest(joined, scorer.routed, false_alarms / len(by_dtype))
             for work in group:
                 work.windows = test
@@ -177,7 +184,7 @@ def _stretches(works: list[Work], cases: dict[int, FailedSample], draws: bool) -
     contents, seeds = set[Hashable](), set[Hashable]()
     for position, work in enumerate(works):
         sample = work.sample
-        if (content := (*sample.prompt_ids, *sample.token_ids[: work.length], sample.seed)) in contents:
+        if (content := (work.content, sample.seed)) in contents:
             continue
         # One that was put together by hand does not claim that its tokens were drawn.
         claims = sample.seed is not None or sample.dtype or "max_tokens" in sample.sampling.model_fields_set

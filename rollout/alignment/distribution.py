@@ -8,19 +8,20 @@ applied to those odds.
 from __future__ import annotations
 
 import math
-import sys
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid, pad
 
 from rollout.alignment.tolerance import FLOAT32, Noise
-from rollout.sampling import Sampling, bans_tokens, counts_tokens, shifts_logits
-from rollout.types import Trajectory, Turn
+from rollout.sampling import Sampling
 
 _FIRST_WIDTH = 512  # most nuclei fit in this many tokens, which spares a full sort
-SORT_ELEMENTS = 1 << 20
+_WIDENING = 8
+_SORT_ELEMENTS = 1 << 23
 _MASS_SLACK = 1e-4  # the engine sums probabilities in fp32, and its GPU kernel searches for the cut
 
 
@@ -49,11 +50,6 @@ class SamplingRule(NamedTuple):
     def truncates(self) -> bool:
         return self.top_k > 0 or self.top_p < 1 or self.min_p > 0
 
-    @property
-    def first_width(self) -> int:
-        """How many of the best tokens to try first. Top-p after min-p needs the mass of all that min-p keeps."""
-        return sys.maxsize if self.min_p and self.top_p < 1 else self.top_k + _FIRST_WIDTH
-
 
 def judge(
     logits: Tensor, tokens: Tensor, reported: Tensor, rule: SamplingRule, allowed: Tensor | None = None
@@ -68,7 +64,7 @@ def judge(
     own = scores.gather(1, tokens[:, None])[:, 0]
     vocab = scores.shape[1]
     if 0 < rule.top_k < vocab or rule.top_p < 1 or rule.min_p:
-        expected, excess, possible = _truncated(scores, own, reported, slack, rule, rule.first_width)
+        expected, excess, possible = _truncated(scores, own, reported, slack, rule)
     else:
         rivals = scores.scatter_(1, tokens[:, None], -math.inf)
         odds = own - rivals.logsumexp(-1)
@@ -111,40 +107,59 @@ def _excess(odds: Tensor, reported: Tensor, slack: Tensor) -> Tensor:
     return torch.maximum(logsigmoid(odds - slack) - reported, reported - logsigmoid(odds + slack))
 
 
+def over_best(
+    scores: Tensor, slack: Tensor, rule: SamplingRule, find: Callable[[Tensor, Tensor], Sequence[Tensor]]
+) -> list[Tensor]:
+    """Runs `find` on each row's best scores in order, and again on more of them for rows whose cut may lie beyond.
+
+    `find` also takes the numbers of those rows. It returns columns, of which the last is the most tokens that a row
+    may have kept. The others are returned.
+    """
+    vocab, found = scores.shape[1], list[Tensor]()
+    rows, width = torch.arange(len(scores), device=scores.device), min(rule.top_k + _FIRST_WIDTH, vocab)
+    while True:
+        deep = []
+        for some in rows.split(max(1, _SORT_ELEMENTS // width)):
+            best = _best(scores if len(some) == len(scores) else scores[some], width).double()
+            *columns, most = find(best, some)
+            found = found or [column.new_empty(len(scores)) for column in columns]
+            for whole, column in zip(found, columns, strict=True):
+                whole[some] = column
+            deep.append(most >= width)
+            if rule.min_p and rule.top_p < 1:  # top-p needs the mass of all that min-p keeps
+                deep[-1] |= best[:, -1] >= best[:, 0] + math.log(rule.min_p) - slack[some]
+        if width == vocab or not len(rows := rows[torch.cat(deep)]):
+            return found
+        width = min(width * _WIDENING, vocab)
+
+
+def _best(scores: Tensor, width: int) -> Tensor:
+    """On a CPU, NumPy is many times faster, since it moves no indices."""
+    if not scores.is_cpu:
+        return scores.topk(width).values
+    best = np.partition(scores.numpy(), -width)[:, -width:]
+    return torch.from_numpy(np.sort(best)).flip(1)
+
+
 def _truncated(
-    scores: Tensor, own: Tensor, reported: Tensor, slack: Tensor, rule: SamplingRule, width: int
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Try the best `width` tokens, then the whole vocabulary for rows whose cut lies beyond them."""
-    vocab = scores.shape[1]
-    width = min(width, vocab)
-    step = max(1, SORT_ELEMENTS // width)
-    parts = [
-        _try_cuts(
-            scores[i : i + step], own[i : i + step], reported[i : i + step], slack[i : i + step], rule, width
-        )
-        for i in range(0, len(scores), step)
-    ]
-    expected, excess, possible, deep = (torch.cat(column) for column in zip(*parts, strict=True))
-    if width < vocab and deep.any():
-        expected[deep], excess[deep], possible[deep] = _truncated(
-            scores[deep], own[deep], reported[deep], slack[deep], rule, vocab
-        )
-    return expected, excess, possible
+    scores: Tensor, own: Tensor, reported: Tensor, slack: Tensor, rule: SamplingRule
+) -> list[Tensor]:
+    total = (scores - scores.amax(-1, keepdim=True)).exp_().sum(-1)
+    table = torch.stack([own, reported, slack, total]).double()[..., None]
+    return over_best(
+        scores, slack, rule, lambda best, rows: _try_cuts(best, table[:, rows], rule, scores.shape[1])
+    )
 
 
-def _try_cuts(
-    scores: Tensor, own: Tensor, reported: Tensor, slack: Tensor, rule: SamplingRule, width: int
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+def _try_cuts(best: Tensor, table: Tensor, rule: SamplingRule, vocab: int) -> Sequence[Tensor]:
     """The engine kept its best n tokens. Ties and noise leave a range of n, each with its own normaliser."""
-    best = scores.topk(width).values.double()
-    own, reported, slack = (column.double()[:, None] for column in (own, reported, slack))
+    own, reported, slack, total = table
     top = best[:, :1]
     weight = (best - top).exp()
     mass = weight.cumsum(-1)
-    total = (scores - top.float()).exp().sum(-1, keepdim=True).double()
-    fewest, most = kept_range(best, mass, total, slack, rule, scores.shape[1])
+    fewest, most = kept_range(best, mass, total, slack, rule, vocab)
 
-    kept = torch.arange(1, width + 1, device=scores.device)
+    kept = torch.arange(1, best.shape[1] + 1, device=best.device)
     rank = (best > own).sum(-1, keepdim=True)
     rivals = torch.where(kept[:-1] <= rank, weight[:, :-1], weight[:, 1:])
     odds = own - top - pad(rivals.cumsum(-1), (1, 0)).log()
@@ -152,54 +167,4 @@ def _try_cuts(
     candidates = logsigmoid(odds)
     nearest = (candidates - reported).abs().masked_fill(~feasible, math.inf).argmin(-1, keepdim=True)
     excess = _excess(odds, reported, slack).masked_fill(~feasible, math.inf).amin(-1)
-    return candidates.gather(1, nearest)[:, 0].float(), excess.float(), feasible.any(-1), most[:, 0] >= width
-
-
-def is_shaped(sampling: Sampling) -> bool:
-    return shifts_logits(sampling) or bans_tokens(sampling)
-
-
-def shape(logits: Tensor, allowed: Tensor, sample: Trajectory, turn: Turn, index: int) -> None:
-    """Change, in place, the logits of token `index` and the mask of what its grammar allows. The order is vLLM's."""
-    sampling, vocab, top = turn.sampling, len(logits), logits.max()
-
-    def tensor(ids: object) -> Tensor:
-        found = torch.tensor(ids, dtype=torch.long, device=logits.device)
-        return found[found < vocab]
-
-    context, count = [*sample.prompt_ids, *sample.token_ids[:index]], index - turn.start
-    if sampling.allowed_token_ids:
-        allowed &= torch.zeros_like(allowed).index_fill_(0, tensor(sampling.allowed_token_ids), True)
-    if bias := {token: value for token, value in (sampling.logit_bias or {}).items() if token < vocab}:
-        logits[tensor(list(bias))] += logits.new_tensor(list(bias.values()))
-    if count < sampling.min_tokens:
-        going_on = allowed.index_fill(0, tensor([*sample.eos_token_ids, *sampling.stop_token_ids]), False)
-        if going_on.any() or not sampling.constraint:  # a finished grammar may stop early
-            allowed &= going_on
-    if (penalty := sampling.repetition_penalty) != 1:
-        seen = tensor(context).unique()
-        logits[seen] *= torch.where(logits[seen] > 0, 1 / penalty, penalty)
-    if counts_tokens(sampling):
-        counts = tensor(sample.token_ids[turn.start : index]).bincount(minlength=vocab)
-        logits -= sampling.frequency_penalty * counts + sampling.presence_penalty * (counts > 0)
-    if (forced := _forced(context, sampling.thinking_budget, sample.thinking_ids)) is not None:
-        allowed.copy_(torch.arange(vocab, device=allowed.device) == forced)
-    # The tolerance grows with the largest logit, and a bias adds no noise.
-    if math.isfinite(shift := float(top - logits.max())):
-        logits += shift
-
-
-def _forced(context: list[int], budget: int | None, markers: tuple[tuple[int, ...], ...]) -> int | None:
-    """The next token of the closing marker, if the context ends in thinking that has used up its budget."""
-    if budget is None or not markers:
-        return None
-    opening, closing = map(list, markers)
-    opened, closed = _last(context, opening), _last(context, closing)
-    if opened <= closed or len(context) - opened - len(opening) < budget:
-        return None
-    return closing[max((n for n in range(1, len(closing)) if context[-n:] == closing[:n]), default=0)]
-
-
-def _last(ids: list[int], marker: list[int]) -> int:
-    starts = range(len(ids) - len(marker), -1, -1)
-    return next((at for at in starts if ids[at] == marker[0] and ids[at : at + len(marker)] == marker), -1)
+    return candidates.gather(1, nearest)[:, 0].float(), excess.float(), feasible.any(-1), most[:, 0]

@@ -7,6 +7,7 @@ the tolerance allows for the worst.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
-from rollout.alignment.distribution import SORT_ELEMENTS, SamplingRule, kept_range
+from rollout.alignment.distribution import SamplingRule, kept_range, over_best
 from rollout.common import seeded_noise
 
 COLUMNS = np.dtype(
@@ -61,6 +62,14 @@ def blank(*shape: int) -> Evidence:
     return np.full(shape, np.full(COLUMNS.itemsize // 4, np.nan, np.float32).view(COLUMNS)[0])
 
 
+def joined(runs: Sequence[Evidence], *names: str) -> Evidence:
+    """Only these columns of the runs, end to end. All of them would be most of an audit's memory."""
+    table = np.empty(sum(map(len, runs)), [(name, np.float32) for name in names])
+    for name in names if runs else ():
+        np.concatenate([run[name] for run in runs], out=table[name])
+    return table
+
+
 def measure(
     logits: Tensor,
     tokens: Tensor,
@@ -69,8 +78,11 @@ def measure(
     allowed: Tensor | None,
     seeds: NDArray[np.int64],
     positions: NDArray[np.int64],
-) -> Evidence:
-    """`seeds` and `positions` are those of each row's draw. They are read only if the rule has a sampler."""
+) -> Tensor:
+    """A row of `COLUMNS` for each token.
+
+    `seeds` and `positions` are those of each row's draw. They are read only if the rule has a sampler.
+    """
     scale = rule.temperature or 1.0
     scores = logits.float() / scale
     slack = rule.usual.slack(logits) / scale
@@ -80,7 +92,7 @@ def measure(
     own = scores.gather(1, tokens[:, None])[:, 0] - top
     scores -= top[:, None]
     weights = scores.exp()
-    inner, nominal, outer = _cuts(scores, weights, slack, rule, rule.first_width)
+    inner, nominal, outer = _cuts(scores, weights, slack, rule)
 
     kept = weights * (scores >= nominal.floor[:, None]) if rule.truncates else weights
     mass, weighted = kept.sum(-1), kept * scores.clamp(min=-1e4)
@@ -114,32 +126,22 @@ def measure(
         (scores == 0).sum(-1) / mass,
         (own == 0).float(),
     ]
-    return torch.stack(columns, 1).cpu().numpy().view(COLUMNS)[:, 0]
+    return torch.stack(columns, 1)
 
 
-def _cuts(
-    scores: Tensor, weights: Tensor, slack: Tensor, rule: SamplingRule, width: int
-) -> tuple[_Cut, _Cut, _Cut]:
+def _cuts(scores: Tensor, weights: Tensor, slack: Tensor, rule: SamplingRule) -> tuple[_Cut, _Cut, _Cut]:
     """The tokens that the engine surely kept, those that the reference keeps, and those that it may have kept."""
     vocab, total = scores.shape[1], weights.sum(-1)
     if not rule.truncates:
         return (_Cut(torch.full_like(total, -math.inf), total.log()),) * 3
-    width = min(width, vocab)
-    step = max(1, SORT_ELEMENTS // width)
-    parts = [
-        _cut_among(rows.topk(width).values.double(), sums, room, rule, vocab)
-        for rows, sums, room in zip(scores.split(step), total.split(step), slack.split(step), strict=True)
-    ]
-    *columns, deep = (torch.cat(column) for column in zip(*parts, strict=True))
-    if width < vocab and deep.any():
-        again = _cuts(scores[deep], weights[deep], slack[deep], rule, vocab)
-        for column, values in zip(columns, (value for cut in again for value in cut), strict=True):
-            column[deep] = values
+    columns = over_best(
+        scores, slack, rule, lambda best, rows: _cut_among(best, total[rows], slack[rows], rule, vocab)
+    )
     return _Cut(*columns[:2]), _Cut(*columns[2:4]), _Cut(*columns[4:])
 
 
 def _cut_among(best: Tensor, total: Tensor, slack: Tensor, rule: SamplingRule, vocab: int) -> list[Tensor]:
-    """The fields of the three cuts among each row's `best` scores, and whether a cut may lie beyond those."""
+    """The fields of the three cuts among each row's `best` scores, and the most tokens that it may have kept."""
     mass, total, slack = best.exp().cumsum(-1), total.double()[:, None], slack.double()[:, None]
     fewest, most = kept_range(best, mass, total, slack, rule, vocab)
     exact, _ = kept_range(best, mass, total, 0 * slack, rule, vocab)
@@ -147,7 +149,7 @@ def _cut_among(best: Tensor, total: Tensor, slack: Tensor, rule: SamplingRule, v
     floors = first_dropped + slack, best.gather(1, exact - 1), best.gather(1, most - 1) - slack
     totals = (mass.gather(1, count - 1).log() for count in (fewest, exact, most))
     fields = [column[:, 0].float() for cut in zip(floors, totals, strict=True) for column in cut]
-    return [*fields, most[:, 0] >= best.shape[1]]
+    return [*fields, most[:, 0]]
 
 
 def _vllm_race(

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from rollout.alignment.plan import Chain, Leg
+from rollout.alignment.batching import BatchRow
+from rollout.alignment.plan import Leg
 from rollout.alignment.reference import Reference
 from rollout.alignment.structure import Flaw
 from rollout.models.routers import replaying
@@ -48,16 +49,17 @@ def stages(sample: Trajectory, leg: Leg) -> list[Stage]:
 class ExpertReplay:
     """The routing of a padded batch. It does nothing if no row has any."""
 
-    def __init__(self, reference: Reference, rows: Sequence[tuple[Chain, Leg]], width: int) -> None:
+    def __init__(self, reference: Reference, rows: Sequence[BatchRow], width: int) -> None:
         self._model, self._rows, self._width = reference.model, rows, width
         self._experts: np.ndarray | None = None
-        for row, (chain, leg) in enumerate(rows):
-            if reference.replays(chain.sample):
-                self.see(row, max(leg.end - 1, min(leg.low, leg.end)))
+        for number, row in enumerate(rows):
+            if reference.replays(row.sample):
+                leg = row.legs[0][1]  # a row has several only if they saw one routing
+                self.see(number, max(leg.end - 1, min(leg.low, leg.end)))
 
     def see(self, row: int, index: int) -> None:
         """Give a row the routing that its token `index` saw."""
-        sample = self._rows[row][0].sample
+        sample = self._rows[row].sample
         assert sample.routed_experts is not None
         seen = apply(sample.routed_experts[: self._width], (c for c in sample.rerouted if c.index <= index))
         if self._experts is None:
@@ -74,9 +76,10 @@ class ExpertReplay:
         strays = torch.zeros(experts.shape[:2], dtype=torch.long)
         with replaying(self._model, experts.flatten(0, 1), strays.view(-1)):
             yield
-        for (chain, leg), stray, given in zip(self._rows, strays, experts >= 0, strict=True):
-            own = slice(max(len(chain.sample.prompt_ids) - 1 + leg.end - start, 0))
-            leg.strays = leg.strays[0] + int(stray[own].sum()), leg.strays[1] + int(given[own].sum())
+        for row, stray, given in zip(self._rows, strays, experts >= 0, strict=True):
+            for _, leg in row.legs:
+                own = slice(max(len(row.sample.prompt_ids) - 1 + leg.end - start, 0))
+                leg.add_strays(int(stray[own].sum()), int(given[own].sum()))
 
 
 def foreign(legs: Sequence[Leg], coarse: bool) -> Flaw | None:

@@ -9,12 +9,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from rollout.alignment.plan import spans
 from rollout.alignment.reference import Reference, load_tokenizer
 from rollout.errors import InputError, one_line
 from rollout.sampling import Sampling
-from rollout.types import Trajectory
+from rollout.types import Trajectory, Turn
 
 _CACHE_BYTES = 256 << 20
 
@@ -29,26 +31,40 @@ class Grammars:
     def __init__(self, tokenizer: Any, fallbacks: Sequence[str]) -> None:
         self._tokenizer, self._fallbacks = tokenizer, fallbacks
         self._compilers: dict[tuple[int, bool], Any] = {}
+        self._problems: dict[tuple[Any, ...], str | None] = {}
+
+    def problem(self, reference: Reference, sample: Trajectory, sampling: Sampling) -> str | None:
+        """Why the constraint does not compile, if it does not."""
+        if (key := (sampling.constraint, sample.strict_json, reference.vocab)) not in self._problems:
+            try:
+                self._matcher(reference, sampling, sample)
+            except BadGrammar as error:
+                self._problems[key] = str(error)
+        return self._problems.setdefault(key, None)
 
     def masks(
         self, reference: Reference, sample: Trajectory, start: int, end: int
     ) -> Iterator[np.ndarray | None]:
         """One packed mask for each sampled token in `start:end`, or None where any token is allowed."""
         for turn in spans(sample):
-            first, last = max(turn.start, start), min(turn.end, end)
-            if first >= last:
-                continue
-            if turn.sampling.constraint is None:
-                yield from [None] * (last - first)
-                continue
-            matcher = self._matcher(reference, turn.sampling, sample)
-            alive = True
-            for index in range(turn.start, last):
-                alive = alive and not matcher.is_terminated()
-                if index >= first:
-                    yield _next_mask(matcher, reference.vocab) if alive else None
-                # The mask already exposes a refused token. The grammar's state after it is unknown.
-                alive = alive and _accept(matcher, sample.token_ids[index], reference.vocab)
+            if (first := max(turn.start, start)) < (last := min(turn.end, end)):
+                yield from self.turn_masks(reference, sample, turn, first, last)
+
+    def turn_masks(
+        self, reference: Reference, sample: Trajectory, turn: Turn, first: int, last: int
+    ) -> Iterator[np.ndarray | None]:
+        """The same for `first:last`, which lie within `turn`."""
+        if turn.sampling.constraint is None:
+            yield from [None] * (last - first)
+            return
+        matcher = self._matcher(reference, turn.sampling, sample)
+        alive = True
+        for index in range(turn.start, last):
+            alive = alive and not matcher.is_terminated()
+            if index >= first:
+                yield _next_mask(matcher, reference.vocab) if alive else None
+            # The mask already exposes a refused token. The grammar's state after it is unknown.
+            alive = alive and _accept(matcher, sample.token_ids[index], reference.vocab)
 
     def _matcher(self, reference: Reference, sampling: Sampling, sample: Trajectory) -> Any:
         import xgrammar
@@ -124,17 +140,16 @@ def _tag_arguments(text: str) -> tuple[Any, ...]:
     return [xgrammar.StructuralTagItem(**item) for item in items], tag["triggers"]
 
 
-def pack(allowed: np.ndarray) -> np.ndarray:
-    return np.packbits(np.pad(allowed, (0, -len(allowed) % 32)), bitorder="little").view(np.int32)
-
-
-def unpack(masks: Sequence[np.ndarray | None], vocab: int) -> np.ndarray | None:
-    """Packed masks as rows of booleans, or None if nothing is masked."""
+def unpack(masks: Sequence[np.ndarray | None], vocab: int, device: torch.device) -> Tensor | None:
+    """Packed masks as rows of booleans, or None if nothing is masked. They cross to a GPU packed."""
     if all(mask is None for mask in masks):
         return None
     anything = np.full((vocab + 31) // 32, -1, np.int32)
     packed = np.stack([anything if mask is None else mask for mask in masks]).view(np.uint8)
-    return np.unpackbits(packed, axis=1, count=vocab, bitorder="little").view(np.bool_)
+    # For each value of a byte, its eight booleans as one word.
+    words = np.unpackbits(np.arange(256, dtype=np.uint8), bitorder="little").view(np.int64)
+    table, places = torch.from_numpy(words).to(device), torch.from_numpy(packed).to(device).int()
+    return table.index_select(0, places.flatten()).view(torch.bool).view(len(masks), -1)[:, :vocab]
 
 
 def _next_mask(matcher: Any, vocab: int) -> np.ndarray:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from rollout.alignment.evidence import Evidence
+from rollout.alignment.evidence import Evidence, joined
 
 TOP_SCORE = 10.0
 """One token cannot count for more. Rounding at a cut or in a router can make any single error large."""
@@ -31,10 +31,9 @@ _TAIL_POINTS = 10
 _TAIL_ROOM = 1.25
 
 
-def logit_gaps(evidence: Evidence) -> Floats:
+def logit_gaps(runs: Sequence[Evidence]) -> Floats:
     """The residuals in logits, of the tokens that are uncertain enough to show one."""
-    telling = evidence[evidence["chance"] < 0.95]
-    return np.abs(telling["residual"] / telling["leverage"])
+    return np.concatenate([np.abs(run["residual"] / run["leverage"])[run["chance"] < 0.95] for run in runs])
 
 
 @dataclass(frozen=True)
@@ -49,8 +48,7 @@ class RunNoise:
     @classmethod
     def of_quietest(cls, runs: Sequence[Evidence]) -> RunNoise:
         """From the quietest quarter of the run, so that faults in most of it do not pass for noise."""
-        evidence = np.concatenate(runs)
-        gaps, most = logit_gaps(evidence), float(np.median(evidence["usual"]))
+        gaps, most = logit_gaps(runs), float(np.median(joined(runs, "usual")["usual"]))
         if not (count := len(gaps) // _BLOCK):
             return cls(most)
         blocks = gaps[: count * _BLOCK].reshape(count, _BLOCK).mean(1)
@@ -60,7 +58,7 @@ class RunNoise:
 
     def widened(self, sound: Sequence[Evidence]) -> RunNoise:
         """Also allow for whatever tails these tokens have."""
-        if len(evidence := np.concatenate(sound)) < 10 * _TAIL_POINTS:
+        if len(evidence := joined(sound, *_SPREADS)) < 10 * _TAIL_POINTS:
             return self
         return replace(self, seen={name: np.sort(evidence[name]) for name in _SPREADS})
 

@@ -42,6 +42,9 @@ class Leg:
     def scored(self) -> bool:
         return len(self.expected) > 0
 
+    def add_strays(self, strays: int, total: int) -> None:
+        self.strays = self.strays[0] + strays, self.strays[1] + total
+
     def window(self, start: int, end: int) -> slice:
         return slice(start - self.low, end - self.low)
 

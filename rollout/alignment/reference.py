@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import json
 import os
@@ -15,6 +16,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rollout.alignment.encoder_cache import EncoderCache
+from rollout.alignment.overrides import memoized
 from rollout.alignment.served import as_served
 from rollout.errors import InputError, one_line
 from rollout.models import checkpoint
@@ -22,7 +25,6 @@ from rollout.models.float32 import restore_float32
 from rollout.models.fp8 import Fp8
 from rollout.models.image_inputs import (
     image_mask,
-    pixel_inputs,
     rotary_owner,
     rotary_positions,
     sparing_text,
@@ -53,11 +55,20 @@ class Reference:
         self.parameters: int = sum(parameter.numel() for parameter in model.parameters())
         # Accelerate wraps `forward` in autocast, which would only add noise.
         self._forward = getattr(model, "_original_forward", model)
-        self._arguments = inspect.signature(type(model).forward).parameters
+        arguments = inspect.signature(type(model).forward).parameters
         self._tower, self._rotary = tower_owner(model), rotary_owner(model)
+        self._encoder_cache = EncoderCache(model, self.device)
+        self._head, embedding = model.get_output_embeddings(), model.get_input_embeddings()
+        self._bodies = [
+            each
+            for each in model.modules()
+            if embedding in each.modules() and self._head not in each.modules()
+        ]
+        self._body_outputs: dict[nn.Module, Any] = {}
+        self._calls_head = True
         self._replayable: dict[tuple[int, ...], bool] = {}
         self._cache_name = next(
-            (name for name in ("cache", "cache_params") if name in self._arguments), "past_key_values"
+            (name for name in ("cache", "cache_params") if name in arguments), "past_key_values"
         )
 
     @cached_property
@@ -80,7 +91,7 @@ class Reference:
         if (shape := experts.shape[1:]) not in self._replayable:
             try:
                 with replaying(self.model, torch.full((1, *shape), -1)):
-                    self.forward(torch.zeros(1, 1, dtype=torch.long), torch.arange(0), 0, None, keep=False)
+                    self.read(torch.zeros(1, 1, dtype=torch.long), 0, None, keep=False)
             except InputError:
                 self._replayable[shape] = False
         return self._replayable.setdefault(shape, True)
@@ -103,20 +114,40 @@ class Reference:
             * width
         )
 
-    def forward(
-        self, ids: Tensor, columns: Tensor, seen: int, cache: Any, keep: bool, images: Sequence[Image] = ()
-    ) -> tuple[Tensor, Any]:
-        """Return the logits at `columns` of `ids`, and the new cache if `keep` is true.
+    @cached_property
+    def fuses_attention(self) -> bool:
+        """Whether its attention holds no matrix of scores."""
+        return (getattr(self.config, "_attn_implementation", None) or "eager") != "eager"
 
-        `ids` follow the `seen` tokens that `cache` holds. With `images` they are one row, and those images
-        that lie wholly within it are encoded.
+    @cached_property
+    def reads_in_parts(self) -> bool:
+        """Whether it reads several tokens rightly on top of its cache. Some of transformers' Mamba layers do not."""
+        ids = torch.arange(10, 18)[None] % self.vocab
+        _, cache = self.read(ids[:, :4], 0, None, keep=True)
+        parted, whole = self.read(ids[:, 4:], 4, cache, keep=False)[0], self.read(ids, 0, None, keep=False)[0]
+        room = 0.06 if self.dtype == str(torch.bfloat16) else 0.005
+        return bool((parted - whole[:, 4:]).float().norm() <= room * parted.float().norm())
+
+    def read(
+        self, ids: Tensor, seen: int, cache: Any, keep: bool, images: Sequence[Image] = ()
+    ) -> tuple[Tensor, Any]:
+        """Return the state at each of `ids`, which `logits` takes, and the new cache if `keep` is true.
+
+        `ids` follow the `seen` tokens that `cache` holds. With `images` they are one row, within which at most
+        one of those lies.
         """
-        ids, columns = ids.to(self.device), columns.to(self.device)
+        ids = ids.to(self.device)
         use_cache = keep or cache is not None
         options = {self._cache_name: cache, "use_cache": use_cache, "return_dict": True}
-        if self._cache_name != "cache_params":
+        if self._cache_name != "cache_params" and hasattr(self.config, "num_attention_heads"):
             options["attention_mask"] = ids.new_ones(len(ids), seen + ids.shape[1])
         inside = [image for image in images if seen <= image.start and image.end <= seen + ids.shape[1]]
+        states: list[Tensor] = []
+
+        def divert(_: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:
+            states.append(inputs[0])
+            return inputs[0][:1, :1]
+
         with ExitStack() as stack:
             if inside and self._tower is None:
                 raise InputError(
@@ -126,24 +157,44 @@ class Reference:
             positions = torch.arange(ids.shape[1], device=self.device).expand(3, len(ids), -1)
             if inside:
                 mask = image_mask(ids[0], inside, seen)[None]
-                options |= (pixels := {name: t.to(self.device) for name, t in pixel_inputs(inside).items()})
+                options |= (pixels := stack.enter_context(self._encoder_cache.showing(*inside)))
                 positions = rotary_positions(self._rotary, ids, mask, pixels) if self._rotary else positions
                 ids = stack.enter_context(sparing_text(self._tower, ids, mask))
             if self._rotary:
                 options["position_ids"] = positions = positions + getattr(cache, _NEXT_POSITION, 0)
-            if "logits_to_keep" in self._arguments:
-                output = self._forward(
-                    input_ids=ids, logits_to_keep=columns if len(columns) else 1, **options
-                )
-                logits = output.logits[:, : len(columns)]
-            else:
-                output = self._forward(input_ids=ids, **options)
-                logits = output.logits[:, columns.to(output.logits.device)]
+            stack.enter_context(self._head.register_forward_pre_hook(divert, prepend=True))
+            output = self._forward(input_ids=ids, **options)
         if keep and self._rotary:
             setattr(getattr(output, self._cache_name), _NEXT_POSITION, int(positions.max()) + 1)
-        if logits.numel() and logits.amax().isnan():
+        self._calls_head = bool(states)  # or else it reads the head's weight, and its logits are the states
+        return torch.cat(states, 1) if states else output.logits, (
+            getattr(output, self._cache_name) if keep else None
+        )
+
+    def branches(self, cache: Any, count: int) -> Any:
+        """A cache whose `count` rows are each a copy of the one row of `cache`."""
+        branches = copy.deepcopy(cache)
+        if count > 1:
+            branches.reorder_cache(torch.zeros(count, dtype=torch.long, device=self.device))
+        return branches
+
+    def logits(self, states: Tensor) -> Tensor:
+        """New float32 logits, with a row for each of `states`.
+
+        The model itself is called, so that whatever it does to its head's output is done, such as a softcap. Its
+        head is given these states, and its layers do not run again.
+        """
+        logits = states
+        if self._calls_head:
+            with (
+                memoized(self._bodies, "forward", self._body_outputs),
+                self._head.register_forward_pre_hook(lambda *_: states[None], prepend=True),
+            ):
+                token = torch.zeros(1, 1, dtype=torch.long, device=self.device)
+                logits = self._forward(input_ids=token, use_cache=False, return_dict=True).logits[0]
+        if logits.amax().isnan():
             raise InputError(f"the weights given for version {self.version} produce NaN logits")
-        return logits, getattr(output, self._cache_name) if keep else None
+        return logits.float()
 
 
 def loaded(source: WeightSource) -> Any:
@@ -244,4 +295,10 @@ def _load(name: str, version: int, device: str | None, dtype: str, towers: bool)
 def _roomy_device(model: nn.Module) -> str:
     """Choose the GPU, unless an engine or a trainer has filled it."""
     needed = sum(parameter.nbytes for parameter in model.parameters()) + (8 << 30)
-    return "cuda" if torch.cuda.is_available() and torch.cuda.mem_get_info()[0] > needed else "cpu"
+    return "cuda" if torch.cuda.is_available() and free_gpu_bytes() > needed else "cpu"
+
+
+def free_gpu_bytes(device: torch.device | None = None) -> int:
+    """With what torch's allocator holds unused, such as the memory of the version before."""
+    unused = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + unused

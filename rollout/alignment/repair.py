@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -72,12 +71,12 @@ def best_insertions(
     if reference.positions and seen + end - at > reference.positions:
         return []
     last = torch.tensor([[sample.token_ids[at - 1] if at else sample.prompt_ids[-1]]])
-    logits, cache = reference.forward(last, torch.tensor([0]), seen - 1, cache, keep=True)
-    scores, device = logits[0, 0].float().cpu(), logits.device
-    if (
-        allowed := unpack(list(scorer.grammars.masks(reference, sample, at, at + 1)), len(scores))
-    ) is not None:
-        scores = scores.masked_fill(~torch.from_numpy(allowed[0]), -torch.inf)
+    states, cache = reference.read(last, seen - 1, cache, keep=True)
+    logits = reference.logits(states[0])
+    scores, device = logits[0].cpu(), logits.device
+    masks = list(scorer.grammars.masks(reference, sample, at, at + 1))
+    if (allowed := unpack(masks, len(scores), scores.device)) is not None:
+        scores = scores.masked_fill(~allowed[0], -torch.inf)
     width = min(search_width(scorer), int(scores.isfinite().sum()))
     candidates = scores.topk(width).indices
 
@@ -90,22 +89,20 @@ def best_insertions(
     while start < width and not (misfits and misfits[-1].min() < EXACT):
         group = candidates[start : start + max(1, min(most, 8 + 8 * start))]  # likely ids first, and cheaply
         start += len(group)
-        branches = copy.deepcopy(cache)
-        branches.reorder_cache(torch.zeros(len(group), dtype=torch.long, device=reference.device))
+        branches = reference.branches(cache, len(group))
         inputs = torch.cat([group[:, None], following[:-1].expand(len(group), -1)], dim=1)
-        logits, _ = reference.forward(inputs, torch.arange(end - at), seen, branches, keep=False)
+        states, _ = reference.read(inputs, seen, branches, keep=False)
         masks = [
             mask
             for token in (group.tolist() if turn.sampling.constraint else ())
             for mask in scorer.grammars.masks(reference, splice(sample, at, insert=token), at + 1, end + 1)
         ]
-        allowed = unpack(masks, len(scores))
         expected, _ = judge(
-            logits.flatten(0, 1),
+            reference.logits(states.flatten(0, 1)),
             following.repeat(len(group)).to(device),
             reported.repeat(len(group)),
             rule,
-            None if allowed is None else torch.from_numpy(allowed).to(device),
+            unpack(masks, len(scores), device),
         )
         misfits.append((expected.view(len(group), -1) - reported).abs().amax(-1).cpu())
     if not misfits:

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from rollout.alignment.overrides import overriding
 from rollout.errors import InputError, WeightsError
 from rollout.models.headers import stays_float32
 from rollout.models.layout import FLOATS, Layout
@@ -34,7 +35,9 @@ def as_served(
         if any(weight.updates for weight in weights.values()):
             for layer in model.modules():
                 if isinstance(base := getattr(layer, "base_layer", None), nn.Module):
-                    stack.enter_context(_running_instead(layer, base))
+                    stack.enter_context(
+                        overriding(layer, "forward", base.__call__)
+                    )  # it has the adapter merged in
         swap = _Swap(getattr(torch, dtype or "float32"), _Quantiser(fp8) if fp8 else None)
         stack.callback(swap.undo, list(weights.values()))
         if not restore or sum(weight.base.nbytes for weight in weights.values()) <= COPY_BYTES:
@@ -114,16 +117,3 @@ def _changed_by_serving(model: nn.Module, dtype: str | None, quantised: bool) ->
         if weight.base.is_floating_point() and not stays_float32(weight.name)
         if quantised or weight.updates or torch.finfo(weight.dtype).eps < torch.finfo(target).eps
     }
-
-
-@contextmanager
-def _running_instead(layer: nn.Module, base: nn.Module) -> Iterator[None]:
-    """A PEFT layer runs its base alone, which now has the adapter merged in."""
-    earlier = vars(layer).get("forward")
-    vars(layer)["forward"] = base.__call__
-    try:
-        yield
-    finally:
-        del vars(layer)["forward"]
-        if earlier is not None:
-            vars(layer)["forward"] = earlier

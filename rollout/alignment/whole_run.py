@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from rollout.alignment.evidence import Evidence
+from rollout.alignment.evidence import Evidence, joined
 from rollout.alignment.noise import Floats, logit_gaps
 from rollout.sampling import Sampling
 
@@ -93,35 +93,33 @@ def _settings(sampling: Sampling) -> str:
 
 
 def _test_group(stretches: list[Stretch]) -> Iterator[_Result]:
-    everything = np.concatenate([stretch.evidence for stretch in stretches])
-
-    def join(chosen: Iterator[Stretch]) -> Evidence:
-        return np.concatenate([everything[:0], *(stretch.evidence for stretch in chosen)])
-
-    if not len(gaps := logit_gaps(everything)):
+    runs = [stretch.evidence for stretch in stretches]
+    if not len(gaps := logit_gaps(runs)):
         return
-    scale = float(np.median(gaps))
-    yield _noise(gaps, float(np.median(everything["usual"])))
-    yield _temperature(everything, scale)
+    scale, usual = float(np.median(gaps)), joined(runs, "usual")["usual"]
+    yield _noise(gaps, float(np.median(usual)))
+    far, count = np.maximum(_MISS_SCALES * scale, usual.min() / 2), len(usual)
+    del gaps, usual
+    yield _temperature(runs, scale)
 
-    far = np.maximum(_MISS_SCALES * scale, everything["usual"].min() / 2)
     # Noise that is large enough to change a draw shows in the logprobs too, and there at least ten times as often.
-    allowed = _MISS_ROOM + float((everything["misfit"] > far / 2).mean()) / 10
+    allowed = _MISS_ROOM + sum(int((run["misfit"] > far / 2).sum()) for run in runs) / count / 10
     drawn = [stretch for stretch in stretches if stretch.drawn]
-    if len(
-        cut := join(s for s in drawn if _settings(s.sampling) != f"temperature {s.sampling.temperature:g}")
-    ):
-        outside = int((cut["cut_margin"] > 0).sum())
+    if cut := [
+        s.evidence for s in drawn if _settings(s.sampling) != f"temperature {s.sampling.temperature:g}"
+    ]:
+        outside, count = sum(int((run["cut_margin"] > 0).sum()) for run in cut), sum(map(len, cut))
         detail = f"{outside:,} lie outside what top-k, top-p, min-p or greedy decoding keeps"
-        yield "cut", len(cut), _too_many(outside, allowed * len(cut)), detail
-    replayed = join(iter(drawn))
-    if len(replayed := replayed[(replayed["replayed"] == 1) & (replayed["misfit"] < far / 2)]):
-        missed = int((replayed["margin"] > far).sum())
+        yield "cut", count, _too_many(outside, allowed * count), detail
+    lost = [run["margin"][(run["replayed"] == 1) & (run["misfit"] < far / 2)] > far for _, run, *_ in drawn]
+    if count := sum(map(len, lost)):
+        missed = sum(int(each.sum()) for each in lost)
         detail = f"{missed:,} have the right logprob, and are not the token that their seed draws"
-        yield "replayed draws", len(replayed), _too_many(missed, allowed * len(replayed)), detail
-    free = join(s for s in drawn if s.independent and s.sampling.temperature)
-    if len(free := free[free["replayed"] == 0]):
-        yield from _calibration(free)
+        yield "replayed draws", count, _too_many(missed, allowed * count), detail
+    free = [s.evidence for s in drawn if s.independent and s.sampling.temperature]
+    if free := [run for run in free if not run["replayed"].all()]:
+        table = joined(free, "replayed", "top_chance", "is_top", "surprise", "variance")
+        yield from _calibration(table[table["replayed"] == 0] if table["replayed"].any() else table)
 
 
 def _noise(gaps: Floats, usual: float) -> _Result:
@@ -131,20 +129,22 @@ def _noise(gaps: Floats, usual: float) -> _Result:
     return "noise", len(gaps), math.exp(-2 * max(excess, 0) ** 2 / len(gaps)), detail
 
 
-def _temperature(evidence: Evidence, scale: float) -> _Result:
+def _temperature(runs: Sequence[Evidence], scale: float) -> _Result:
     """If the engine's logits are `1 + b` times the right ones, each residual is `b` times the token's surprise."""
-    x, y = (evidence[name].astype(np.float64) / evidence["leverage"] for name in ("surprise", "residual"))
-    weights, limit = x.clip(-4, 4), 5 * scale + 1e-12
-    p_value = 1.0
-    for sign in (1, -1):
-        terms = sign * weights * (y - sign * _TEMPERATURE_ROOM * x).clip(-limit, limit)
-        if (total := terms.sum()) > 0:
-            p_value = min(p_value, 2 * math.exp(-(total**2) / (2 * (terms**2).sum())))
-    factor = 1 + float(np.median(y[telling] / x[telling])) if (telling := np.abs(x) > 0.5).any() else 1.0
+    signs, limit = np.array([[1], [-1]]), 5 * scale + 1e-12
+    totals, squares, slopes = np.zeros(2), np.zeros(2), []
+    for run in runs:
+        x, y = (run[name].astype(np.float64) / run["leverage"] for name in ("surprise", "residual"))
+        terms = signs * x.clip(-4, 4) * (y - signs * _TEMPERATURE_ROOM * x).clip(-limit, limit)
+        totals, squares = totals + terms.sum(1), squares + (terms**2).sum(1)
+        slopes.append((y[telling := np.abs(x) > 0.5] / x[telling]).astype(np.float32))
+    sums = zip(totals, squares, strict=True)
+    p_value = min([1.0, *(2 * math.exp(-(total**2) / (2 * square)) for total, square in sums if total > 0)])
+    factor = 1 + float(np.median(np.concatenate(slopes))) if any(map(len, slopes)) else 1.0
     detail = (
         f"the logprobs fit logits that are {factor:.3f} times those at the temperature that was asked for"
     )
-    return "temperature", len(x), p_value, detail
+    return "temperature", sum(map(len, runs)), p_value, detail
 
 
 def _calibration(evidence: Evidence) -> Iterator[_Result]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
+import xxhash
 
 from rollout.alignment import evidence
 from rollout.alignment.diagnose import FailedSample
@@ -48,12 +49,18 @@ class Work:
         count, chains = len(sample.token_ids), plan(sample, length, CONTRAST if contrast else 0)
         blank = np.full(count, np.nan, np.float32)
         return cls(
-            sample, flaw, length, chains, blank, blank.copy(), np.zeros(count, bool), evidence.blank(count)
+            sample, flaw, length, chains, blank, blank.copy(), np.zeros(count, bool), evidence.blank(0)
         )
 
     @property
     def legs(self) -> list[Leg]:
         return [leg for chain in self.chains for leg in chain.legs if not leg.is_context]
+
+    @property
+    def content(self) -> bytes:
+        """A hash of the ids that can be rescored, with their prompt."""
+        parts = (self.sample.prompt_ids, self.sample.token_ids[: self.length]) if self.length else ()
+        return xxhash.xxh3_128_digest(b"".join(np.asarray(part, np.int64).tobytes() for part in parts))
 
     @property
     def coarse(self) -> bool:
@@ -65,6 +72,8 @@ class Work:
         return int(self.bad.argmax()) if self.bad.any() else None
 
     def collect(self, separation: Separation) -> None:
+        """Takes over the legs' evidence, so that a run's is never held twice."""
+        self.evidence = evidence.blank(len(self.errors))
         for chain in self.chains:
             if chain.problem:
                 self.length = min(self.length, chain.problem[0])
@@ -74,7 +83,7 @@ class Work:
                 if leg.scored:
                     own, span = leg.window(leg.start, leg.end), slice(leg.start, leg.end)
                     self.expected[span], self.bad[span] = leg.expected[own], leg.bad[own]
-                    self.evidence[span] = leg.evidence[own]
+                    self.evidence[span], leg.evidence = leg.evidence[own], evidence.blank(0)
         reported = np.asarray(self.sample.logprobs[: self.length], np.float32)
         self.errors[: self.length] = np.abs(self.expected[: self.length] - reported)
         for before, after in pairwise(self.legs):
@@ -100,7 +109,8 @@ class Work:
         if usable.any():
             for turn in spans(self.sample):
                 if (chosen := usable[turn.start : turn.end]).any():
-                    yield turn, self.evidence[turn.start : turn.end][chosen]
+                    tokens = self.evidence[turn.start : turn.end]
+                    yield turn, tokens if chosen.all() else tokens[chosen]
 
     def case(self) -> FailedSample | None:
         """The mismatch to explain, unless a structural flaw comes first."""

@@ -101,6 +101,9 @@ class Fleet:
 
     # The runs.
 
+    def close(self) -> None:
+        """It has no gateway to let go of."""
+
     def start(self, index: int, *_: Any) -> agents.AgentJob:
         work, job, rank = self._work, agents.AgentJob(self._work.group_size), next(self._ranks)
 

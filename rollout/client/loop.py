@@ -12,7 +12,7 @@ import threading
 import time
 import uuid
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -141,43 +141,70 @@ class ClientLoop:
                 request.error = request.error or f"there is no adapter {name!r}: {cause}"
 
     def submit(
-        self, requests: Sequence[PromptRequest], *, wait: bool = True, run: RunClaims | None = None
+        self,
+        requests: Sequence[PromptRequest],
+        *,
+        wait: bool = True,
+        run: RunClaims | None = None,
+        parts: Iterable[Sequence[PromptRequest]] | None = None,
     ) -> Job:
         """Without `wait`, it raises `NoRoom` at once if too many samples are unfinished.
 
-        The requests may be turns of a `run`, and then each is of one sample.
+        The requests may be turns of a `run`, and then each is of one sample. With `parts` they need have only their
+        sampling so far. That gives them again, in order, as they get their ids, and each part starts at once. If it
+        raises, those that have started are cancelled.
         """
         refuse_if_forked()
         job = Job(sum(request.sampling.n for request in requests), self._cancel, self._soon)
-        self.check_size(len(job))
+        self.check_size(size := len(job))
         self._refuse_unknown_adapters(requests)
-        groups, slots = [], itertools.count()
-        for request in requests:
-            request.min_version = max(request.min_version, self.min_version)
-            indices = range(request.first_sample, request.first_sample + request.sampling.n)
-            groups.append(
-                [
-                    Sample(job, request, i, next(slots), sample_seed(request.seed, request.index, i), run=run)
-                    for i in indices
-                ]
-            )
-        job._growing = {sample.slot: sample for group in groups for sample in group}
-        with self._room:
-            while not self._closed and self._pending + len(job) > self._limits.max_pending:
-                if not wait:
-                    raise NoRoom(f"{self._pending} samples are unfinished, which is near limits.max_pending")
-                if not self._room.wait(self._limits.submit_timeout_s):
-                    raise ServiceError(
-                        f"no room for {len(job)} more samples: {self._pending} are unfinished, and none has "
-                        f"finished for {self._limits.submit_timeout_s:g} s; is the service paused?"
-                    )
-            if self._closed:
-                raise ServiceError(self._closed)
-            self._pending += len(job)
-            if not self._arrived:
-                self._soon(self._add)
-            self._arrived += groups
+        slots, unsent = itertools.count(), 0
+        try:
+            with self._room:
+                self._wait_for_room(size, wait)
+                self._pending, unsent = self._pending + size, size
+            for part in [requests] if parts is None else parts:
+                groups = [self._samples_of(job, request, slots, run) for request in part]
+                count = sum(map(len, groups))
+                with self._room:
+                    if self._closed:
+                        raise ServiceError(self._closed)
+                    if not self._arrived:
+                        self._soon(self._add)
+                    self._arrived += groups
+                    unsent -= count  # with no call between these two, a Ctrl-C cannot part them
+        except BaseException:
+            with self._room:
+                self._pending -= unsent
+                self._room.notify_all()
+            if job._growing:
+                job.cancel()
+            raise
         return job
+
+    def _wait_for_room(self, size: int, wait: bool) -> None:
+        while not self._closed and self._pending + size > self._limits.max_pending:
+            if not wait:
+                raise NoRoom(f"{self._pending} samples are unfinished, which is near limits.max_pending")
+            if not self._room.wait(self._limits.submit_timeout_s):
+                raise ServiceError(
+                    f"no room for {size} more samples: {self._pending} are unfinished, and none has "
+                    f"finished for {self._limits.submit_timeout_s:g} s; is the service paused?"
+                )
+        if self._closed:
+            raise ServiceError(self._closed)
+
+    def _samples_of(
+        self, job: Job, request: PromptRequest, slots: Iterator[int], run: RunClaims | None
+    ) -> list[Sample]:
+        request.min_version = max(request.min_version, self.min_version)
+        indices = range(request.first_sample, request.first_sample + request.sampling.n)
+        samples = [
+            Sample(job, request, i, next(slots), sample_seed(request.seed, request.index, i), run=run)
+            for i in indices
+        ]
+        job._growing.update({sample.slot: sample for sample in samples})
+        return samples
 
     def when_room(
         self, runs: Sequence[tuple[RunClaims, Callable[[], None]]], request: PromptRequest | None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +16,7 @@ from rollout.sampling import Sampling
 from rollout.types import Image, Trajectory, images_in
 
 _MOST_ROUNDS = 8
+_PART_TOKENS = 1 << 17
 
 
 @dataclass(frozen=True)
@@ -40,21 +41,29 @@ class Score:
 def score(loop: ClientLoop, items: Any, top_logprobs: int, priority: int, adapter: str | None) -> list[Score]:
     sampling, batch = Sampling(max_tokens=1, top_logprobs=top_logprobs, adapter=adapter), _as_items(items)
     scores: dict[int, Score] = {}
-    requests = []
-    for index, item in enumerate(batch):
-        try:
-            if request := _request(loop.service.codec, index, item, sampling):
-                request.priority = priority
-                requests.append(request)
-            else:
-                scores[index] = Score([])
-        except InputError as error:
-            scores[index] = Score([], error=str(error))
-    for _ in range(_MOST_ROUNDS):
-        for request, last in zip(requests, wait(loop.submit(requests)), strict=True):
+    requests = [PromptRequest(index, [], sampling, 1, 0, priority=priority) for index in range(len(batch))]
+
+    def parts() -> Iterator[list[PromptRequest]]:
+        """So that the engines start on the first items while the rest are read."""
+        part, tokens = [], 0
+        for request, item in zip(requests, batch, strict=True):
+            try:
+                if not _fill(loop.service.codec, request, item):
+                    scores[request.index], request.error = Score([]), "it has nothing to score"
+            except InputError as error:
+                request.error = str(error)
+            part.append(request)
+            if (tokens := tokens + len(request.prompt_ids)) >= _PART_TOKENS:
+                yield part
+                part, tokens = [], 0
+        yield part
+
+    for round_number in range(_MOST_ROUNDS):
+        job = loop.submit(requests, parts=None if round_number else parts())
+        for request, last in zip(requests, wait(job), strict=True):
             # If a sync that kept the KV landed in its prefill, it is scored again.
             if not last.stale_kv:
-                scores[request.index] = _score(request, last)
+                scores.setdefault(request.index, _score(request, last))
         if not (requests := [request for request in requests if request.index not in scores]):
             return [scores[index] for index in range(len(batch))]
     raise _interrupted(requests[0])
@@ -65,9 +74,9 @@ async def score_ids(
 ) -> Score:
     """`score` for one prompt, from asyncio. It does not wait for room."""
     sampling = Sampling(max_tokens=1, top_logprobs=top_logprobs, adapter=adapter)
-    if (request := _request(loop.service.codec, 0, prompt.ids, sampling, prompt.images)) is None:
+    request = PromptRequest(0, [], sampling, 1, 0, priority=priority)
+    if not _fill(loop.service.codec, request, prompt.ids, prompt.images):
         return Score([])
-    request.priority = priority
     for _ in range(_MOST_ROUNDS):
         if not (last := (await finished(loop.submit([request], wait=False)))[0]).stale_kv:
             return _score(request, last)
@@ -87,16 +96,19 @@ def _as_items(items: Any) -> list[Any]:
     return [batch] if batch and all(isinstance(item, int) for item in batch) else batch
 
 
-def _request(
-    codec: Codec, index: int, item: Any, sampling: Sampling, images: Sequence[Image] = ()
-) -> PromptRequest | None:
-    """All but the last id are a prompt, and the last is forced on it. So an item may fill the whole context."""
+def _fill(codec: Codec, request: PromptRequest, item: Any, images: Sequence[Image] = ()) -> bool:
+    """False if it has nothing to score.
+
+    All but the last id are a prompt, and the last is forced on it. So an item may fill the whole context.
+    """
     if isinstance(item, Trajectory):
-        ids, count = as_ids([*item.prompt_ids, *item.token_ids]), len(item.token_ids)
+        # Reading its fields would leave them as lists, which take several times the memory.
+        prompt, tokens = item._stored("prompt_ids"), item._stored("token_ids")
+        ids, count = as_ids([*prompt, *tokens]), len(tokens)
         images, stray = images_in(item)
         if stray:
             raise InputError(f"the trajectory's ids have no image at position {stray.start}")
-        if count and not item.prompt_ids:
+        if count and not len(prompt):
             raise InputError("the trajectory has no prompt")
     elif isinstance(item, list):
         ids, count = as_ids(item), len(item) - 1
@@ -108,11 +120,13 @@ def _request(
     if len(ids) > codec.model.max_model_len:
         raise InputError(f"the item has {len(ids)} tokens, and max_model_len is {codec.model.max_model_len}")
     if count < 1:
-        return None
-    forced = sampling.model_copy(update={"allowed_token_ids": (ids[-1],)})
+        return False
+    last = ids.pop()
     if images:
-        codec.images.check(ids[:-1], images)
-    return PromptRequest(index, ids[:-1], forced, 1, 0, scored=count - 1, images=images)
+        codec.images.check(ids, images)
+    request.sampling = request.sampling.model_copy(update={"allowed_token_ids": (last,)})
+    request.prompt_ids, request.scored, request.images = ids, count - 1, images
+    return True
 
 
 def _score(request: PromptRequest, last: Trajectory) -> Score:

@@ -9,6 +9,7 @@ import math
 import random
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
@@ -19,6 +20,7 @@ from pydantic import NonNegativeInt, PositiveInt
 from rollout.client.agent_run import AgentRun, Run
 from rollout.client.agents import AgentJob, Agents, task_labels
 from rollout.client.failed_groups import FailedGroups, GroupFailure
+from rollout.client.group_index import GroupIndex
 from rollout.client.job import Job
 from rollout.client.loop import ClientLoop
 from rollout.client.pacing import Ages, Pacer, Stragglers, WaitReports
@@ -126,6 +128,11 @@ class Stream:
     ) -> None:
         self._agents = agents
         self._pending: dict[int, _PendingGroup] = {}
+        """In the order in which they began."""
+        self._index, self._unaged = GroupIndex(), set[int]()
+        """The groups whose entries in the index are out of date are `_unaged`."""
+        self._ended = deque[tuple[int, int]]()
+        """The number and position of each group whose job has ended since they were last judged."""
         self._probe: Job | None = None
         self._wake = threading.Event()
         check_arguments(NonNegativeInt | None, max_staleness=max_staleness)
@@ -201,38 +208,42 @@ class Stream:
             self._wake.clear()
             with self._lock:
                 self._judge_finished()
-                # Ages are read before the version, so that no group looks younger than it is.
-                done = {position for position, pending in self._pending.items() if pending.kept is not None}
+                # Groups are judged before the version is read, so that none looks younger than it is.
                 pacer.observe(clock := self._read_clock())
-                born = {
-                    position: clock - pending.age(self._ages) for position, pending in self._pending.items()
-                }
-                late = [position for position in born if pacer.too_old(born[position])]
-                self._late = len(set(late) - done) if pacer.stragglers == "keep" else 0
-                for position in late:
-                    if pacer.stragglers == "drop" or (pacer.stragglers == "wait" and position in done):
-                        done.discard(position)
-                        del born[position]
-                        self._drop(position)
+                while self._unaged:
+                    self._age(self._unaged.pop())
+                self._late = len(self._index.running(pacer.too_old)) if pacer.stragglers == "keep" else 0
                 self._admit(waiting=True)
-                if any(
-                    self._pending[position].kept is not None
-                    for position in self._pending.keys() - born.keys()
-                ):
-                    continue  # an error group has come in, and may be the oldest
                 if not self._pending and not self._failed:
                     break
                 if not self._pending and self._settle_failures():
                     continue
-                oldest = min(done, key=lambda position: (born[position], position), default=None)
-                if oldest is not None and pacer.may_take(born[oldest], [born[p] for p in born.keys() - done]):
-                    self._admit(waiting=False, leaving=1)  # now, so that a source that raises loses no group
-                    return oldest, clock - born[oldest]
+                if oldest := self._index.oldest_ready():
+                    born, position = oldest
+                    if pacer.may_take(born, self._index.running(born.__gt__)):
+                        self._admit(
+                            waiting=False, leaving=1
+                        )  # now, so that a source that raises loses no group
+                        return position, clock - born
             # Every job ends, if only in an error, so this has the client's liveness check.
             while not self._wake.wait(_LOOK_EVERY_S):
-                self._report_wait(clock, time.monotonic() - asked_at, len(done))
-            self._report_wait(clock, time.monotonic() - asked_at, len(done))
+                self._report_wait(clock, time.monotonic() - asked_at, self._index.ready)
+            self._report_wait(clock, time.monotonic() - asked_at, self._index.ready)
         return None
+
+    def _age(self, position: int) -> None:
+        """Bring a group's entry in the index up to date, or drop the group if it is too old."""
+        pending, stragglers = self._pending[position], self._pacer.stragglers
+        born, is_ready = self._ages.clock - pending.age(self._ages), pending.kept is not None
+        if self._pacer.too_old(born) and (stragglers == "drop" or (stragglers == "wait" and is_ready)):
+            self._drop(position)
+        else:
+            self._index.put(position, born, is_ready)
+
+    def _remove(self, position: int) -> _PendingGroup:
+        self._index.remove(position)
+        self._unaged.discard(position)
+        return self._pending.pop(position)
 
     def _report_wait(self, clock: int, waited_s: float, ready: int) -> None:
         if self._pacer.stragglers != "wait" or waited_s < _LOOK_EVERY_S:
@@ -249,15 +260,25 @@ class Stream:
     def _read_clock(self) -> int:
         since = self._ages.now.latest if self._ages.now else None
         now = self._service.controller.call(Controller.versions, since)
-        admitted = (pending.admitted for pending in self._pending.values())
-        self._ages.observe(now, min(admitted, default=since or 0))
+        first = next(iter(self._pending.values()), None)
+        self._ages.observe(now, first.admitted if first else since or 0)
+        if now.latest != since:
+            self._unaged.update(self._pending)
         return self._ages.clock
 
     def _judge_finished(self) -> None:
         """If `keep` raises, the group stays, and is judged again at the next call."""
-        for position, pending in list(self._pending.items()):
-            if pending.kept is None and pending.job.done() and not self._closed:
-                self._judge(position, pending)
+        ended = sorted((self._ended.popleft() for _ in range(len(self._ended))), reverse=True)
+        try:
+            while ended and not self._closed:
+                number, position = ended[-1]
+                pending = self._pending.get(position)
+                if pending and pending.number == number and pending.kept is None:
+                    self._unaged.add(position)
+                    self._judge(position, pending)
+                ended.pop()
+        finally:
+            self._ended.extend(ended)
 
     def _judge(self, position: int, pending: _PendingGroup) -> None:
         whole = Group(pending.job.result())
@@ -282,7 +303,7 @@ class Stream:
         if kept:
             pending.kept, self._filtered_in_a_row = whole if self._keep is None else results, 0
         else:
-            del self._pending[position]
+            self._remove(position)
             self._count_filtered()
 
     def _count_filtered(self) -> None:
@@ -297,7 +318,7 @@ class Stream:
             log.warning(message)
 
     def _hold(self, position: int, errors: Group, *, retry: bool) -> None:
-        pending = self._pending.pop(position)
+        pending = self._remove(position)
         again = pending.prompt.was_retried
         self._failed[position] = replace(pending.prompt, error_group=errors)
         failure = GroupFailure(
@@ -344,7 +365,7 @@ class Stream:
 
     def _hand_out(self, position: int, staleness: int) -> Group:
         self._pacer.took()
-        group = self._pending.pop(position).kept
+        group = self._remove(position).kept
         assert group is not None
         group.staleness = staleness
         if group.error is not None and not self._has_warned:
@@ -355,7 +376,7 @@ class Stream:
         return group
 
     def _drop(self, position: int) -> None:
-        pending = self._pending.pop(position)
+        pending = self._remove(position)
         pending.job.cancel()
         self._again[position] = prompt = replace(
             pending.prompt, drops=(pending.prompt.drops + 1) % _MOST_DROPS
@@ -383,7 +404,7 @@ class Stream:
             return
         assert self._ages.now is not None
         version = self._ages.now.latest
-        ready = sum(pending.kept is not None for pending in self._pending.values()) - leaving
+        ready = self._index.ready - leaving
         places = self._pacer.places(self._ages.clock, waiting=waiting, taking=leaving)
         paced = ready + self._late + self._pacer.room(places, ready)
         allowed = min(paced, self._most, self._late + self._most_kept / self._pacer.share)
@@ -398,8 +419,10 @@ class Stream:
             self._pending[position] = pending = self._start(position, self._again[position], version)
             del self._again[position]
             self._started += 1
+            self._age(position)
+            note = functools.partial(self._ended.append, (pending.number, position))
             pending.job._when_done(
-                functools.partial(_finished, self._wait_reports, pending.began, self._wake)
+                functools.partial(_finished, self._wait_reports, pending.began, note, self._wake)
             )
 
     def _start(self, position: int, prompt: _QueuedPrompt, version: int) -> _PendingGroup:
@@ -488,9 +511,10 @@ class Stream:
         self.close()
 
 
-def _finished(reports: WaitReports, began: float, wake: threading.Event) -> None:
+def _finished(reports: WaitReports, began: float, note: Callable[[], None], wake: threading.Event) -> None:
     """It holds no reference to the stream, which closes when it is collected."""
     reports.finished(time.monotonic() - began)
+    note()
     wake.set()
 
 

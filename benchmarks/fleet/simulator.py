@@ -59,6 +59,7 @@ class Fleet:
 
         launch = SimpleNamespace(config=SimpleNamespace(limits=LimitsConfig()))
         service = SimpleNamespace(controller=SimpleNamespace(call=call), model=self._machine, launch=launch)
+        service.codec = None
         items, sampling = itertools.islice(itertools.count(), groups), Sampling(n=self._work.group_size)
         made = stream.Stream(
             SimpleNamespace(service=service),

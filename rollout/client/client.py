@@ -28,6 +28,8 @@ from rollout.controller.coordinator import SyncCoordinator
 from rollout.controller.handle import ControllerHandle
 from rollout.controller.liveness import this_process
 from rollout.errors import InputError, RolloutError, ServiceError
+from rollout.prompts.batch import prepare_in_parts
+from rollout.prompts.codec import PromptRequest
 from rollout.prompts.history import History
 from rollout.prompts.rows import Options, as_batch
 from rollout.sampling import Sampling
@@ -83,7 +85,7 @@ class RolloutClient:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         priority: int = 0,
     ) -> Job:
-        """Start sampling, and return at once unless `limits.max_pending` samples are unfinished.
+        """Start sampling, and return once the prompts are tokenised and `limits.max_pending` has room for them.
 
         `sampling` is one `Sampling`, or one for each prompt. `tools` and `chat_template_kwargs` go to the chat
         template. A higher `priority` goes first, across clients. A bad prompt does not raise: its samples come
@@ -91,15 +93,29 @@ class RolloutClient:
         """
         return self._submit(prompts, sampling, Options.of(tools, chat_template_kwargs, priority))
 
-    def _submit(self, prompts: Iterable[Prompt], sampling: Samplings, options: Options) -> Job:
+    def _submit(
+        self,
+        prompts: Iterable[Prompt],
+        sampling: Samplings,
+        options: Options,
+        given_up: threading.Event | None = None,
+    ) -> Job:
+        """It returns once every prompt has been read. The first are with the engines by then."""
         batch = as_batch(prompts)
         samplings = _one_each(sampling, len(batch))
         self._loop.check_size(sum(each.n for each in samplings))
         codec, seed = self._loop.service.codec, random.SystemRandom().getrandbits(63)
         items = enumerate(zip(batch, samplings, strict=True))
-        return self._loop.submit(
-            [codec.prepare(index, item, each, seed, options) for index, (item, each) in items]
-        )
+        rows = [codec.begin(index, item, each, seed, options) for index, (item, each) in items]
+
+        def wanted() -> Iterator[tuple[PromptRequest, Any]]:
+            for row in rows:
+                if given_up and given_up.is_set():
+                    raise ServiceError("the call was cancelled")
+                yield row
+
+        parts = prepare_in_parts(codec, wanted(), options)
+        return self._loop.submit([request for request, _ in rows], parts=parts)
 
     def generate(
         self,
@@ -123,9 +139,11 @@ class RolloutClient:
         priority: int = 0,
     ) -> list[Trajectory]:
         """`generate` for asyncio. Cancelling the task cancels the samples."""
-        return await await_job(
-            self._submit, prompts, sampling, Options.of(tools, chat_template_kwargs, priority)
-        )
+        options, given_up = Options.of(tools, chat_template_kwargs, priority), threading.Event()
+        try:
+            return await await_job(self._submit, prompts, sampling, options, given_up)
+        finally:
+            given_up.set()
 
     def score(
         self, items: Iterable[Any], *, top_logprobs: int = 0, priority: int = 0, adapter: str | None = None

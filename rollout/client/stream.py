@@ -10,7 +10,7 @@ import random
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -29,6 +29,7 @@ from rollout.client.tree import failed
 from rollout.common.strict import check_arguments
 from rollout.controller.actor import Controller
 from rollout.errors import InputError, ServiceError, one_line
+from rollout.prompts.batch import prepare_in_parts
 from rollout.prompts.codec import PromptRequest
 from rollout.prompts.rows import Options, items_of, split
 from rollout.sampling import Sampling
@@ -408,52 +409,78 @@ class Stream:
         places = self._pacer.places(self._ages.clock, waiting=waiting, taking=leaving)
         paced = ready + self._late + self._pacer.room(places, ready)
         allowed = min(paced, self._most, self._late + self._most_kept / self._pacer.share)
-        while (count := len(self._pending) - leaving) < paced:
-            if not self._again and not (count < allowed and self._read_one()):
-                break
-            position = min(self._again)
+        raised = list[Exception]()
+
+        def rows() -> Iterator[tuple[PromptRequest, Any]]:
+            try:
+                for position in self._next_positions(len(self._pending) - leaving, paced, allowed):
+                    if self._agents or (prompt := self._again[position]).error_group is not None:
+                        self._start(position, None, version)
+                    else:
+                        yield self._begin(position, prompt.item)
+            except Exception as error:  # noqa: BLE001 - the rows that the source has given start first
+                raised.append(error)
+
+        for part in prepare_in_parts(self._service.codec, rows(), self._options):
+            for request in part:
+                self._start(request.index, request, version)
+        if raised:
+            raise raised.pop()
+
+    def _next_positions(self, count: int, paced: float, allowed: float) -> Iterator[int]:
+        """Of the prompts to start beside `count` pending groups. Each is in `_again`."""
+        queued = sorted(self._again, reverse=True)
+        while count < paced and not self._closed:
+            if not queued and not (count < allowed and self._read_one()):
+                return
+            position = queued.pop() if queued else self._reader.count - 1
             if (
                 count >= allowed and self._again[position].error_group is None
             ):  # an error group needs no engine
-                break
-            self._pending[position] = pending = self._start(position, self._again[position], version)
-            del self._again[position]
-            self._started += 1
-            self._age(position)
-            note = functools.partial(self._ended.append, (pending.number, position))
-            pending.job._when_done(
-                functools.partial(_finished, self._wait_reports, pending.began, note, self._wake)
-            )
+                return
+            yield position
+            count += 1
 
-    def _start(self, position: int, prompt: _QueuedPrompt, version: int) -> _PendingGroup:
-        if prompt.error_group is not None:
-            nothing = Job(0, lambda _: None)
-            return _PendingGroup(prompt, nothing, version, None, self._started, kept=prompt.error_group)
-        if self._agents:
+    def _start(self, position: int, request: PromptRequest | None, version: int) -> None:
+        prompt, number = self._again[position], self._started
+        if request:
+            request.min_version, is_bad_row = version, request.is_invalid
+            job, adapter = self._loop.submit([request]), request.sampling.adapter
+            pending = _PendingGroup(prompt, job, version, adapter, number, request, is_bad_row)
+        elif self._agents and prompt.error_group is None:
             runs = self._agents.start(
                 position, prompt.item, self._sampling, self._seed, self._options, version
             )
-            return _PendingGroup(prompt, runs, version, self._sampling.adapter, self._started)
-        request = self._prepare(position, prompt.item)
-        request.min_version, is_bad_row = version, request.is_invalid
-        job = self._loop.submit([request])
-        return _PendingGroup(
-            prompt, job, version, request.sampling.adapter, self._started, request, is_bad_row
+            pending = _PendingGroup(prompt, runs, version, self._sampling.adapter, number)
+        else:
+            pending = _PendingGroup(
+                prompt, Job(0, lambda _: None), version, None, number, kept=prompt.error_group
+            )
+        self._pending[position], self._started = pending, number + 1
+        del self._again[position]
+        note = functools.partial(self._ended.append, (number, position))
+        pending.job._when_done(
+            functools.partial(_finished, self._wait_reports, pending.began, note, self._wake)
         )
+        self._age(position)
+        if self._closed:  # by another thread, which may not have seen this one
+            pending.job.cancel()
 
-    def _prepare(self, position: int, item: Any) -> PromptRequest:
+    def _begin(self, position: int, item: Any) -> tuple[PromptRequest, Any]:
         """Whatever is wrong with a row goes in its request. An exception would come again at each call."""
         try:
             if isinstance(item, AgentRun) or callable(item):
                 raise InputError(
                     "a stream's items are prompts: give the function that runs an episode as `agent=`"
                 )
-            request = self._service.codec.prepare(position, item, self._sampling, self._seed, self._options)
+            request, prompt = self._service.codec.begin(
+                position, item, self._sampling, self._seed, self._options
+            )
             if request.sampling.n > self._sampling.n:
                 self._loop.check_size(request.sampling.n)
         except InputError as error:
-            return PromptRequest(position, [], self._sampling, 0, 0, one_line(error), is_invalid=True)
-        return request
+            return PromptRequest(position, [], self._sampling, 0, 0, one_line(error), is_invalid=True), None
+        return request, prompt
 
     def _read_one(self) -> bool:
         if has_more := self._reader.has_more():

@@ -6,9 +6,9 @@ import contextlib
 import functools
 import logging
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from tokenizers import AddedToken, Tokenizer
 
@@ -73,6 +73,25 @@ class PromptRequest:
         return self._packed_ids[:] if isinstance(self._packed_ids, list) else self._packed_ids
 
 
+class Text(NamedTuple):
+    """A prompt that has been read, and has only to be tokenised."""
+
+    text: str
+    special_tokens: bool
+    to_prompt: Callable[[list[int]], Encoded]
+    """Takes its ids."""
+
+
+@contextlib.contextmanager
+def _failing_alone(request: PromptRequest) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        request.error, request.is_invalid = str(error), True
+    except (ValueError, TypeError, OverflowError, RecursionError) as error:  # a row may hold any object
+        request.error, request.is_invalid = f"the row cannot be read: {one_line(error)}", True
+
+
 def as_ids(ids: Iterable[Any]) -> list[int]:
     try:
         return list(map(operator.index, ids))
@@ -89,6 +108,8 @@ class Codec:
         self.backend.no_truncation()
         self.backend.no_padding()
         self.images = ImageCodec(model)
+        self._encode_prompt = functools.lru_cache(1)(self.encode_text)
+        """Each episode of a group has the same prompt."""
         self._text_wanted, self._warn = False, functools.cache(log.warning)
 
     @functools.cached_property
@@ -115,23 +136,50 @@ class Codec:
     ) -> PromptRequest:
         """Tokenise and check a prompt or a row. What is wrong with it goes in `error`, so that it fails alone.
 
-        `seed` is for a sampling that has none.
+        `seed` is for a sampling that has none. It has three steps, so that a batch can tokenise its texts together.
         """
+        request, prompt = self.begin(index, item, sampling, seed, options)
+        self.finish(request, self.read(request, prompt, options))
+        return request
+
+    def begin(
+        self, index: int, item: Any, sampling: Sampling, seed: int, options: Options
+    ) -> tuple[PromptRequest, Any]:
+        """A request that has its sampling, and its prompt as it was given. This step is quick."""
         prompt, metadata = split(item)
         request = PromptRequest(index, [], sampling, 0, seed, priority=options.priority, metadata=metadata)
-        try:
+        with _failing_alone(request):
             request.sampling = sampling = sampling_of(metadata, sampling)
             request.seed = seed if sampling.seed is None else sampling.seed
-            request.prompt_ids, request.images = self._encode_row(prompt, options, metadata)
-            request.max_tokens = min(sampling.max_tokens, self.model.max_model_len - len(request.prompt_ids))
-            self.check(request)
-        except InputError as error:
-            request.error, request.is_invalid = str(error), True
-        except (ValueError, TypeError, OverflowError, RecursionError) as error:  # a row may hold any object
-            request.error, request.is_invalid = f"the row cannot be read: {one_line(error)}", True
-        if self.model.vision and (column := image_column(metadata)) and not all(map(is_path, column[1])):
-            del metadata[column[0]]  # the trajectory has them as `images`
-        return request
+        return request, prompt
+
+    def read(self, request: PromptRequest, given: Any, options: Options) -> Text | Encoded | None:
+        """None if the row is bad."""
+        if not request.is_invalid:
+            with _failing_alone(request):
+                return self._read_row(given, options, request.metadata)
+        return None
+
+    def finish(
+        self, request: PromptRequest, prompt: Text | Encoded | None, ids: list[int] | None = None
+    ) -> None:
+        """`ids` are those of a `Text`, if it has been tokenised."""
+        with _failing_alone(request):
+            if isinstance(prompt, Text):
+                if ids is None:
+                    ids = self._encode_prompt(prompt.text, special_tokens=prompt.special_tokens).copy()
+                prompt = prompt.to_prompt(ids)
+            if prompt is not None:
+                request.prompt_ids, request.images = prompt
+                room = self.model.max_model_len - len(request.prompt_ids)
+                request.max_tokens = min(request.sampling.max_tokens, room)
+                self.check(request)
+        if (
+            self.model.vision
+            and (column := image_column(request.metadata))
+            and not all(map(is_path, column[1]))
+        ):
+            del request.metadata[column[0]]  # the trajectory has them as `images`
 
     def read_chat(self, given: Any, metadata: Mapping[str, Any] | None = None) -> list[Message]:
         """Plain messages, with their own images and their row's, all read."""
@@ -144,19 +192,32 @@ class Codec:
         text = self.template.render(messages, options)  # the template writes any BOS
         return self.images.place_chat(self.encode_text(text, special_tokens=False), messages)
 
-    def _encode_row(self, given: Any, options: Options, metadata: Mapping[str, Any]) -> Encoded:
+    def _read_row(self, given: Any, options: Options, metadata: Mapping[str, Any]) -> Text | Encoded:
         if isinstance(given, Encoded):  # an episode's context
             return given
         if is_chat(unwrap(given)):
-            prompt = self.encode_chat(self.read_chat(given, metadata), options.for_row(metadata))
-            if not prompt.images:
-                self.images.refuse_placeholders(prompt.ids, 1)
-            return prompt
-        ids, beside = self.encode(given, options, metadata), self._row_images(metadata)
-        if not beside:
-            self.images.refuse_placeholders(ids, 1 if isinstance(given, str) else LEAST_TOKENS)
+            messages = self.read_chat(given, metadata)
+            text = self._fitting(self.template.render(messages, options.for_row(metadata)))
+            return Text(text, False, functools.partial(self._chat_prompt, messages))
+        if isinstance(given, str) and given and not self._row_images(metadata):
+            self._refuse_tools(given, options, metadata)
+            text = self._fitting(given)
+            return Text(
+                text, True, lambda ids: self._bare_prompt(self._with_one_opening(ids), True, metadata)
+            )
+        return self._bare_prompt(self.encode(given, options, metadata), isinstance(given, str), metadata)
+
+    def _chat_prompt(self, messages: Sequence[Message], ids: list[int]) -> Encoded:
+        prompt = self.images.place_chat(ids, messages)
+        if not prompt.images:
+            self.images.refuse_placeholders(prompt.ids, 1)
+        return prompt
+
+    def _bare_prompt(self, ids: list[int], is_text: bool, metadata: Mapping[str, Any]) -> Encoded:
+        if not (beside := self._row_images(metadata)):
+            self.images.refuse_placeholders(ids, 1 if is_text else LEAST_TOKENS)
             return Encoded(ids)
-        if not isinstance(given, str) and all(isinstance(each, Image) for each in beside):
+        if not is_text and all(isinstance(each, Image) for each in beside):
             return Encoded(ids, list(map(self.images.adopt, beside)))
         if self.images.vision.token_id not in ids:
             raise InputError(
@@ -181,24 +242,34 @@ class Codec:
     ) -> list[int]:
         """Text or token ids."""
         if isinstance(prompt := plain(given), str):
-            tools = options.template.get("tools", ())
-            with contextlib.suppress(InputError):  # beside text, a row's `tools` may be a label of the user's
-                tools = as_tools((metadata or {}).get("tools")) or tools
-            # A text that names every tool was rendered with them.
-            if any((name_of(tool) or "") not in prompt for tool in tools):
-                raise InputError("tools need a chat, and this prompt is text: give it as a user's message")
-            ids, size = self.encode_text(prompt, special_tokens=True) if prompt else [], len(self._opening)
-            # Text that has been through a chat template has its BOS already.
-            return ids[size:] if ids[size : 2 * size] == self._opening else ids
+            self._refuse_tools(prompt, options, metadata or {})
+            return self._with_one_opening(self.encode_text(prompt, special_tokens=True)) if prompt else []
         if isinstance(prompt, dict):
             raise InputError(f"a row needs the key {KEYS[0]!r}, and this one has only {list(prompt)!s:.200}")
         if not isinstance(prompt, list):
             raise InputError(f"a prompt is text, chat messages or token ids, not {type(prompt).__name__}")
         return as_ids(prompt)
 
-    def encode_text(self, text: str, *, special_tokens: bool) -> list[int]:
+    def _refuse_tools(self, text: str, options: Options, metadata: Mapping[str, Any]) -> None:
+        tools = options.template.get("tools", ())
+        with contextlib.suppress(InputError):  # beside text, a row's `tools` may be a label of the user's
+            tools = as_tools(metadata.get("tools")) or tools
+        # A text that names every tool was rendered with them.
+        if any((name_of(tool) or "") not in text for tool in tools):
+            raise InputError("tools need a chat, and this prompt is text: give it as a user's message")
+
+    def _with_one_opening(self, ids: list[int]) -> list[int]:
+        """Text that has been through a chat template has its BOS already."""
+        size = len(self._opening)
+        return ids[size:] if ids[size : 2 * size] == self._opening else ids
+
+    def _fitting(self, text: str) -> str:
         if len(text) > _MOST_CHARS_A_TOKEN * self.model.max_model_len:
             raise InputError(self._too_long(f"{len(text)} characters"))
+        return text
+
+    def encode_text(self, text: str, *, special_tokens: bool) -> list[int]:
+        self._fitting(text)
         try:
             if len(text) > _LONG_TEXT:  # only the call for a batch lets other threads run
                 return self.backend.encode_batch_fast([text], add_special_tokens=special_tokens)[0].ids

@@ -85,6 +85,7 @@ def _timed(call: Callable[[], Any], end: Callable[[Any], object] = id) -> dict[s
         sent.append(time.perf_counter())
         add(*given)
 
+    gc.collect()  # what the last turn left
     with mock.patch.object(EngineConnection, "add", noted):
         cpu, began, result = time.process_time(), time.perf_counter(), call()
         whole_s, cpu_s = time.perf_counter() - began, time.process_time() - cpu

@@ -26,7 +26,7 @@ def prepare_in_parts(
 ) -> Iterator[list[PromptRequest]]:
     """`rows` come from `Codec.begin`. Their requests come back in order, each as `Codec.prepare` would make it.
 
-    One part is tokenised on another thread while the next is read.
+    Parts are tokenised on other threads while the next is read. Two overlap, so no core waits for a part's last text.
     """
 
     def finished(part: _Part, ids: list[list[int] | None]) -> list[PromptRequest]:
@@ -35,7 +35,7 @@ def prepare_in_parts(
         return [request for request, _ in part]
 
     earlier: tuple[_Part, Future[list[list[int] | None]]] | None = None
-    with ThreadPoolExecutor(1, "rollout-tokenise") as thread:
+    with ThreadPoolExecutor(2, "rollout-tokenise") as threads:
         for part, chars in _read(codec, rows, options):
             # A small part is not worth a thread, and must not wait for a next one that may be slow to come.
             future = None
@@ -43,7 +43,7 @@ def prepare_in_parts(
                 with contextlib.suppress(
                     RuntimeError
                 ):  # no thread can be started, as once the main one has ended
-                    future = thread.submit(_tokenise, codec, part)
+                    future = threads.submit(_tokenise, codec, part)
             if earlier:
                 yield finished(earlier[0], earlier[1].result())
             if future is None:

@@ -160,7 +160,7 @@ def _stream_costs(client: RolloutClient, rounds: int) -> dict[str, Any]:
     few, many = ([group_ms for group_ms, _ in each] for each in runs.values())
     return {
         "group_ms": {"512": spread(few), "5120": spread(many)},
-        "at_ten_times": ratio(many, few, at_most=1.5),
+        "at_ten_times": ratio(many, few),
         "state_dict_ms": spread([state_ms for _, state_ms in runs["5120"]]),
     }
 

@@ -26,6 +26,9 @@ from rollout.types import Trajectory, Turn
 
 _SCORE_ELEMENTS, _MASK_ELEMENTS = 1 << 22, 1 << 26
 """Bounds on a pass's new positions times all of them: where attention may hold that for each head, and for a mask."""
+_WHOLE_TOKENS = range(8192, 65536 + 1)
+"""A sample this long is read in one pass if it can be. Attention with a mask would take over twice the time, and the
+KV cache about as much memory as the activations."""
 _CACHED_LOGITS = 1 << 20
 """A CPU judges this many logits at a time, so that they stay in its cache."""
 
@@ -122,7 +125,9 @@ class Pass:
         """Columns before `first` are only read."""
         stop = self._width if stop is None else stop
         while start < stop:
-            end = self._step_end(start, stop)
+            end = (
+                stop if start == 0 and not keep and self._fits_one_pass(stop) else self._step_end(start, stop)
+            )
             inputs = torch.from_numpy(self._ids[:, start:end])
             with self.routing.over(start, end):
                 states, cache = self._reference.read(inputs, start, cache, keep or end < stop, self._images)
@@ -130,6 +135,9 @@ class Pass:
                 self._score(block, states, start)
             start = end
         return cache
+
+    def _fits_one_pass(self, length: int) -> bool:
+        return length in _WHOLE_TOKENS and len(self._images) < 2 and self._reference.needs_no_mask
 
     def _step_end(self, start: int, stop: int) -> int:
         """Where the forward pass from `start` ends. It cuts no image, and has at most one."""

@@ -120,6 +120,14 @@ class Reference:
         return (getattr(self.config, "_attn_implementation", None) or "eager") != "eager"
 
     @cached_property
+    def needs_no_mask(self) -> bool:
+        """Whether a pass with no cache runs on a causal kernel alone. A GPU may lack one for float32."""
+        kinds = set(getattr(self.config, "layer_types", None) or ["full_attention"])
+        is_full = kinds == {"full_attention"} and not getattr(self.config, "sliding_window", None)
+        has_kernel = self.device.type == "cpu" or self.model.dtype.itemsize == 2
+        return self.fuses_attention and is_full and has_kernel
+
+    @cached_property
     def reads_in_parts(self) -> bool:
         """Whether it reads several tokens rightly on top of its cache. Some of transformers' Mamba layers do not."""
         ids = torch.arange(10, 18)[None] % self.vocab

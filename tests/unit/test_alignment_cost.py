@@ -10,7 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rollout.alignment import audit, batching, encoder_cache, scorer
+from rollout.alignment import audit, batching, encoder_cache, passes, scorer
 from rollout.alignment.plan import plan
 from rollout.sampling import Sampling
 from rollout.types import NUMBER_FIELDS, Resume, Trajectory
@@ -77,6 +77,17 @@ def test_a_pass_is_not_cut_to_a_block_of_logits_and_no_token_waits_for_the_host(
         assert audit([sample], {0: model(0)}, draws=False).ok
     assert counts["passes"] == 2  # one of them has a single token, and readies the head
     assert counts["host_reads"] < 60
+
+
+@pytest.mark.parametrize(("window", "is_whole"), [(None, True), (64, False)])
+def test_a_long_sample_is_read_whole_if_that_needs_no_mask(monkeypatch, window, is_whole):
+    monkeypatch.setattr(scorer, "STEP_TOKENS", 100)
+    monkeypatch.setattr(passes, "_WHOLE_TOKENS", range(200, 1000))
+    mistral = tiny.make_model(0, "mistral", sliding_window=window)
+    sample = teacher_forced(mistral, tokens(5), [(tokens(400), [])], Sampling(max_tokens=400))
+    with counting(mistral) as counts:
+        assert audit([sample], {0: mistral}, draws=False).ok
+    assert (counts["passes"] == 2) == is_whole
 
 
 @pytest.mark.parametrize(("kind", "scaling"), [("granite", {"logits_scaling": 3.0}), ("cohere", {})])

@@ -92,9 +92,11 @@ def _peak_mb(call: Callable[[], Any], every_s: float = 0.001) -> int:
             sizes.append(process.memory_info().rss)
 
     (watcher := threading.Thread(target=watch)).start()
-    call()
-    done.set()
-    watcher.join()
+    try:
+        call()
+    finally:
+        done.set()
+        watcher.join()
     return (max(sizes) - sizes[0]) // 10**6
 
 
@@ -158,6 +160,7 @@ def logprobs(rounds: int) -> dict[str, Any]:
     result: dict[str, Any] = {}
     for kind, settings in {"llama": {}, "gemma2": {"attn_logit_softcapping": None}}.items():
         model = make_model(0, kind, vocab_size=VOCAB, max_position_embeddings=4096, **settings)
+        model.set_attn_implementation("sdpa")
         usual, large = (padded_batch(groups(count, 1, 1, 3072)) for count in (1, 10))
         ours, theirs = _step(model, usual), _step(model, usual, _from_whole_logits)
         result[kind] = {
@@ -204,6 +207,9 @@ def _trajectories(samples: list[Trajectory], rounds: int) -> dict[str, Any]:
     arrays = [{name: np.array(each.as_array(name)) for name in NUMBER_FIELDS} for each in samples]
     tokens = sum(len(each["prompt_ids"]) + len(each["token_ids"]) for each in arrays)
     with tempfile.TemporaryDirectory() as folder:
+        save_trajectories(
+            Path(folder, "run.parquet"), samples[:1]
+        )  # pyarrow imports pandas at its first call
         save_s = _cpu_s(lambda: save_trajectories(Path(folder, "run.parquet"), samples))()
         path = Path(folder, "run.parquet")
         table = pq.read_table(path)

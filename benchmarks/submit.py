@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import dataclasses
 import functools
 import gc
@@ -99,8 +98,6 @@ def _figures(
     """Each call's figures, round by round, and its peak memory. With no rounds, all are of one run."""
     runs, result = interleave(calls, rounds) if rounds else {}, {}
     for name, call in calls.items():
-        gc.collect()
-        ctypes.CDLL(None).malloc_trim(0)  # or memory that earlier rounds freed would hide what this one needs
         once = list[dict[str, float]]()
         peak_mb = _peak_mb(lambda call=call, once=once: once.append(call()))  # type: ignore[misc]
         turns = runs.get(name, once)

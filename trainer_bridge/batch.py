@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any
 
@@ -76,8 +76,8 @@ class Batch:
     """A token's index into its trajectory's `turns`, or 0 if that has none. -1 on masked positions."""
     turn_rewards: Tensor | None = None
     """What `reward_turn` gave that turn. 0 on masked positions."""
-    rewards: dict[str, Tensor] = field(default_factory=dict)
-    """Each named part of the runs' rewards, with a value for each trajectory. It is 0 where one has no such part."""
+    rewards: dict[str, Tensor] | None = None
+    """If any trajectory has them: each named part, with a value for each trajectory, which is 0 if it lacks it."""
     tree: PrefixTree | None = None
     """Tree batches only. `tree.tokens` is how many tokens the model computes."""
     image_order: Tensor | None = None
@@ -91,7 +91,7 @@ class Batch:
         moved: dict[str, Any] = {
             name: t.to(device) for name, t in vars(self).items() if isinstance(t, Tensor)
         }
-        moved["rewards"] = {name: t.to(device) for name, t in self.rewards.items()}
-        if self.image_inputs:
-            moved["image_inputs"] = {name: t.to(device) for name, t in self.image_inputs.items()}
+        for name in ("image_inputs", "rewards"):
+            if tensors := getattr(self, name):
+                moved[name] = {key: t.to(device) for key, t in tensors.items()}
         return replace(self, **moved)

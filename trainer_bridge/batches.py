@@ -105,11 +105,10 @@ def tokens_of(sample: Trajectory, length: int, pad_id: int) -> Tokens:
     )
 
 
-def rewards_of(samples: Sequence[Trajectory]) -> dict[str, Tensor]:
-    return {
-        name: torch.tensor([sample.rewards.get(name, 0.0) for sample in samples], dtype=torch.float32)
-        for name in sorted({name for sample in samples for name in sample.rewards})
-    }
+def rewards_of(samples: Sequence[Trajectory]) -> dict[str, Tensor] | None:
+    names = sorted({name for sample in samples for name in sample.rewards})
+    columns = {name: [float(sample.rewards.get(name, 0)) for sample in samples] for name in names}
+    return {name: torch.tensor(values, dtype=torch.float32) for name, values in columns.items()} or None
 
 
 def _packed(samples: list[Trajectory], pad_id: int, keep_aborted: bool, *, share: bool) -> Batch:

@@ -138,7 +138,7 @@ def test_both_ratios_are_1_under_the_same_weights(rig, make_batch):
     )
     if batch.cu_seqlens is None:
         some = replace(
-            batch, **{name: rows[[2, 0]] for name, rows in vars(batch).items() if hasattr(rows, "shape")}
+            batch, **{name: rows[[2, 0]] for name, rows in vars(batch).items() if rows is not None}
         )
         torch.testing.assert_close(
             token_logprobs(model, some, truncated=True), some.logprobs, atol=2e-4, rtol=0

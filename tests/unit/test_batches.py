@@ -43,15 +43,14 @@ def test_the_packed_layout():
     assert batch.cu_seqlens.tolist() == [0, 4, 5, 9] and batch.cu_seqlens.dtype == torch.int32
     assert batch.trajectory_index.tolist() == [[0, 0, 0, 0, 1, 2, 2, 2, 2]]
     moved = batch.to("meta")
-    assert [
-        name for name, t in vars(moved).items() if name != "rewards" and (t is None or not t.is_meta)
-    ] == [
+    assert [name for name, t in vars(moved).items() if t is None or not t.is_meta] == [
         "attention_mask",
         "kept",
         "routed_experts",
         "image_inputs",
         "image_mask",
         "smallest_image",
+        "rewards",
         "tree",
         "image_order",
     ]

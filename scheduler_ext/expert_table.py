@@ -30,7 +30,7 @@ class _Prefill:
 
     start: int
     rows: list[Experts]
-    routed_by: list[list[int]]
+    routed_by: bytes
 
 
 class RoutingTable:
@@ -83,10 +83,10 @@ class RoutingTable:
         slots = (blocks[:, None] * self._block_size + np.arange(self._block_size)).ravel()[:cached_tokens]
         writers = self._writers[slots]
         firsts = np.flatnonzero(np.diff(writers, prepend=-1))
-        routed_by = np.stack([firsts, writers[firsts]], 1).tolist()
-        routed_by.append([cached_tokens, self._admissions[request_id]])
+        own = [cached_tokens, self._admissions[request_id]]
+        routed_by = np.vstack([np.stack([firsts, writers[firsts]], 1), own]).astype(np.int64)
         start = min(_agree_until(routed_by, known[0]), known[1], cached_tokens) if known else 0
-        self._contexts[request_id] = _Prefill(start, [self._table[slots[start:]]], routed_by)
+        self._contexts[request_id] = _Prefill(start, [self._table[slots[start:]]], routed_by.tobytes())
 
     def forget(self, request_id: str) -> None:
         self._contexts.pop(request_id, None)
@@ -113,9 +113,9 @@ class RoutingTable:
             self._contexts[request_id].rows.append(self._step[starts[row] : starts[row + 1]])
 
 
-def _agree_until(ours: Sequence[Sequence[int]], theirs: Sequence[Sequence[int]]) -> int:
+def _agree_until(ours: NDArray[np.int64], known: bytes) -> int:
     """The first position that two `routed_by` give to different admissions. The last of `ours` is a new one."""
-    for one, two in itertools.zip_longest(ours, theirs):
-        if two is None or list(one) != list(two):
-            return one[0] if two is None else min(one[0], two[0])
-    return 0
+    theirs = np.frombuffer(known, np.int64).reshape(-1, 2)[: len(ours)]
+    if len(differing := np.flatnonzero((ours[: len(theirs)] != theirs).any(1))):
+        return int(min(ours[differing[0], 0], theirs[differing[0], 0]))
+    return int(ours[len(theirs), 0])

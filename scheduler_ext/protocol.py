@@ -11,7 +11,7 @@ Notes ride in `EngineCoreOutput.kv_transfer_params`, so they arrive in order wit
     {"untruncated": [-0.9], "top_logprobs": [[[7]], [[-0.9]]], "kept": [b"..."]}     as `WANTED` asks
     {"routed": [12, b"..."]}        with `ROUTING`, the experts of the positions from 12 on that sampled these tokens
     {"routing_shape": [48, 8, "|u1"]}     with a context's `routed`: a row's layers, k and dtype
-    {"routed_by": [[0, 71], [96, 75]]}    with that: from each position on, the id of the admission that computed it
+    {"routed_by": b"..."}           with that: int64 pairs of a position, and the admission that computed from there
     {"seals": [["id"], b"...", b"..."]}     if the workers record inputs, on a step's first output
 """
 

@@ -57,7 +57,7 @@ class Node:
         )
         node.images = tuple(turn.images)
         if (own := turn._stored("routed_experts")) is not None and (self.routing or not self.turn):
-            own = own if isinstance(own, TurnRouting) else TurnRouting(None, 0, own, [])
+            own = own if isinstance(own, TurnRouting) else TurnRouting(None, 0, own, b"")
             node.routing = PathRouting.after(self.routing, own, turn.rerouted)
         return node
 

@@ -34,7 +34,7 @@ def _changes(index: int, start: int, old: Experts, new: Experts) -> Iterator[Rer
             yield Rerouting(index, start + first, new[first : last + 1].copy())
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class PathRouting:
     """The experts of an agent's context at the end of a turn: what that turn added to its `parent`'s, and changed."""
 
@@ -44,13 +44,15 @@ class PathRouting:
     """The first rows of the positions from `start` on, which the parent does not have."""
     changes: list[Rerouting]
     """Their `index` counts in the turn."""
-    routed_by: list[list[int]]
-    """The scheduler's note on the latest rows. It is empty if that is not known."""
+    routed_by: bytes
+    """The scheduler's note on the latest rows. It grows with the path, so only the last turn keeps it."""
 
     @classmethod
     def after(cls, parent: PathRouting | None, turn: TurnRouting, rerouted: list[Rerouting]) -> PathRouting:
         known = parent.length if parent else 0
         changes = _changes(0, turn.start, parent.latest(turn.start), turn.rows) if parent else ()
+        if parent:
+            parent.routed_by = b""
         return cls(
             parent, known, turn.rows[known - turn.start :].copy(), [*changes, *rerouted], turn.routed_by
         )
@@ -78,7 +80,7 @@ class TurnRouting:
     before: PathRouting | None
     start: int
     rows: Experts
-    routed_by: list[list[int]]
+    routed_by: bytes
 
     def __call__(self) -> Experts:
         earlier = [self.before.latest()[: self.start]] if self.before and self.start else []
@@ -98,7 +100,7 @@ class RoutingLog:
         self._before, self._parts, self._whole = before, list[Experts](), True
         self.start = self.length = before.length if before else 0
         self.rerouted: list[Rerouting] = []
-        self.routed_by: list[list[int]] = []
+        self.routed_by = b""
 
     def write(self, index: int, start: int, rows: Experts | None) -> None:
         """From token `index` on, the positions from `start` have these rows."""
@@ -110,7 +112,7 @@ class RoutingLog:
             self.start = self.length = start
         elif start < self.length:
             if self.start:
-                self._parts, self.start = [TurnRouting(self._before, self.start, self._joined(), [])()], 0
+                self._parts, self.start = [TurnRouting(self._before, self.start, self._joined(), b"")()], 0
             self.rerouted += _changes(index, start, apply(self._joined(), self.rerouted)[start:], rows)
         self._parts.append(rows[self.length - start :])
         self.length += len(self._parts[-1])

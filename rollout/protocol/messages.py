@@ -156,7 +156,7 @@ class EngineRequest(NamedTuple):
     run: RunTurn | None = None
     computed: tuple[int, bool] = (0, False)
     """As the scheduler's `COMPUTED`."""
-    routed_by: tuple[list[list[int]], int] | None = None
+    routed_by: tuple[bytes, int] | None = None
     """As its `ROUTED_BY`."""
 
 

@@ -28,7 +28,7 @@ class Note(TypedDict, total=False):
     digest: tuple[int, str]
     """On a sample's first tokens of a version: that version, and the digest that the engine read back."""
     routed: list[Any]
-    routed_by: list[list[int]]
+    routed_by: bytes
     routing_shape: tuple[int, int, str]
     """As the scheduler gives them. `routed` grows to cover the whole segment."""
     scores: tuple[list[float], list[dict[int, float]]]

@@ -34,7 +34,7 @@ def run_json(*arguments):
 
 def test_the_demo_aligns_all_13_and_leaves_no_process(tiny_folder, tmp_path):
     mark = uuid.uuid4().hex
-    command = ["demo", "--base", tiny_folder, "--tuned", tiny.save_model(tmp_path, 1), "--max-tokens", "160"]
+    command = ["demo", "--base", tiny_folder, "--tuned", tiny.save_model(tmp_path, 1), "--max-tokens", "640"]
     env = {key: value for key, value in os.environ.items() if key != "RAY_ADDRESS"} | {
         "SPT_NOENV": "1",
         "MARK": mark,

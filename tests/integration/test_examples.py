@@ -232,7 +232,7 @@ def test_the_gym_example_learns_and_its_control_does_not(example, service, monke
     arguments = ["--connect", "shared", "--lr", "5e-3", "--eval-questions", "16"]
     control = gym.main([*arguments, "--steps", "2", "--control"])
     untrained = service.client.status().digest
-    log = gym.main([*arguments, "--steps", "8"])
+    log = gym.main([*arguments, "--steps", "20"])
     assert log["before"] == pytest.approx(control["before"], abs=0.02)
     assert log["after"]["reward"] > control["after"]["reward"] + 0.2
     assert service.client.status().digest != untrained

@@ -66,7 +66,8 @@ class Counts:
         new = sum(
             len(t.prompt_ids) + t.turns[-1].start - (TURN.max_tokens - 1) * (len(t.turns) - 1) for t in runs
         )
-        assert self["prefill_tokens"] == new + self["recomputed_tokens"] + self["partial_block_tokens"]
+        rest = self["prefill_tokens"] - new - self["recomputed_tokens"] - self["partial_block_tokens"]
+        assert 0 <= rest <= self["preemptions"]  # after one, the last sampled token is fed with the prefill
 
 
 async def play(episode, _=None):

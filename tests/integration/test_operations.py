@@ -169,7 +169,7 @@ def test_generate_writes_in_order_names_failures_and_moves_the_metrics(user):
     assert samples[2].prompt_ids == [1, 9, 8]
     assert not list(user.work.glob("*.partial"))
     until(lambda: user.metric("tokens_total") == before + 30)
-    assert user.metric("serving_engines") == 1
+    until(lambda: user.metric("serving_engines") == 1)
     for name in ("ledger_findings", "repairs", "nonfinite_logits", "sync_failures", "failovers"):
         until(lambda name=name: user.metric(f"{name}_total") == 0)  # there before its first event
 

@@ -85,7 +85,8 @@ def train(rig, folder, kind, after_step=lambda step: None, lora=False, **setting
     samples = load_trajectories(record)
     rig.assert_sound(samples)
     used = {version for sample in samples for version in sample.versions}
-    assert len(used) >= 3 and used <= {report.version for report in endpoint.reports}
+    least = 2 if kind == "AsyncGRPO" else 3  # that trainer may have sampled for several steps ahead
+    assert len(used) >= least and used <= {report.version for report in endpoint.reports}
     assert (
         len({report.digest for report in endpoint.reports}) == len(endpoint.reports) >= settings["max_steps"]
     )

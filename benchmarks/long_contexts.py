@@ -158,9 +158,8 @@ def _from_layers_alone(model: Any, batch: Batch) -> torch.Tensor:
 def logprobs(rounds: int) -> dict[str, Any]:
     """Two narrow layers under a vocabulary of 150,000, so that the head is all of the cost."""
     result: dict[str, Any] = {}
-    for kind, settings in {"llama": {}, "gemma2": {"attn_logit_softcapping": None}}.items():
+    for kind, settings in {"llama": {}, "gemma3_text": {"final_logit_softcapping": 30.0}}.items():
         model = make_model(0, kind, vocab_size=VOCAB, max_position_embeddings=4096, **settings)
-        model.set_attn_implementation("sdpa")
         usual, large = (padded_batch(groups(count, 1, 1, 3072)) for count in (1, 10))
         ours, theirs = _step(model, usual), _step(model, usual, _from_whole_logits)
         result[kind] = {

@@ -134,17 +134,20 @@ def _arguments(module: nn.Module) -> Iterable[str]:
 
 def check_layout(model: nn.Module, batch: Batch) -> None:
     """Test once that the model keeps such a batch's samples apart. Some silently ignore a restart of `position_ids`."""
-    name = type(_core(model) or model).__name__
     if batch.tree and model not in _KNOWN_TO_BRANCH:
         if cause := _why_no_tree(model, batch.input_ids.device):
-            raise InputError(f"{name} cannot take a tree_batch, since {cause}: use padded_batch")
+            raise InputError(f"{_name(model)} cannot take a tree_batch, since {cause}: use padded_batch")
         _KNOWN_TO_BRANCH.add(model)
     elif not batch.tree and batch.cu_seqlens is not None and model not in _KNOWN_TO_PACK:
         if _why_mixed(model) or _copies_differ(
             model, [4, 5, 6, 7] * 2, [0, 1, 2, 3] * 2, batch.input_ids.device
         ):
-            raise InputError(f"{name} would let packed samples see each other: use padded_batch")
+            raise InputError(f"{_name(model)} would let packed samples see each other: use padded_batch")
         _KNOWN_TO_PACK.add(model)
+
+
+def _name(model: nn.Module) -> str:
+    return type(_core(model) or model).__name__
 
 
 def _why_mixed(model: nn.Module) -> str | None:

@@ -18,6 +18,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from rollout.models.logprobs import LogitTransform, Targets, linear_logprobs, logits_logprobs
+from rollout.models.overrides import overriding
 
 _MOST_LOGITS = 1 << 25
 _SMALL, _LARGE = 2.0**-10, 2.0**14
@@ -95,13 +96,8 @@ def _replaced(
         calls.append((logprobs, probe := _probe(vocab).view(*[1] * (hidden.dim() - 1), vocab)))
         return probe.to(logprobs.device) + logprobs[:0].sum()
 
-    head.forward = forward
-    try:
+    with overriding(head, "forward", forward):
         yield calls
-    finally:
-        del head.forward
-        if is_patched:
-            head.forward = own
 
 
 @functools.cache

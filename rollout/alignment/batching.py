@@ -9,6 +9,7 @@ from itertools import pairwise
 import numpy as np
 
 from rollout.alignment.plan import Chain, Leg
+from rollout.models.prefixes import common_length
 from rollout.types import Trajectory
 
 LEAST_SHARED = 128
@@ -72,7 +73,7 @@ def by_prefix(
     ordered = sorted(rows, key=keys.__getitem__)
     common = [0] * (len(rows) + 1)
     for place, (one, other) in enumerate(pairwise(ordered), 1):
-        count = _agreeing(*(np.frombuffer(keys[row], np.int32) for row in (one, other)))
+        count = common_length(*(np.frombuffer(keys[row], np.int32) for row in (one, other)))
         if is_routed(one.sample) or is_routed(other.sample):
             count = _routed_alike(one.sample, other.sample, count)
         images = [*one.sample.images, *other.sample.images]
@@ -112,17 +113,10 @@ def batches(
         start += count
 
 
-def _agreeing(one: np.ndarray, other: np.ndarray) -> int:
-    """How many of their first entries are equal."""
-    count = min(len(one), len(other))
-    differs = (one[:count] != other[:count]).any(tuple(range(1, one.ndim)))
-    return int(differs.argmax()) if differs.any() else count
-
-
 def _routed_alike(one: Trajectory, other: Trajectory, count: int) -> int:
     """How many of the first `count` positions went to the same experts, whichever token saw them."""
     ours, theirs = one.routed_experts, other.routed_experts
     if ours is None or theirs is None or ours.shape[1:] != theirs.shape[1:]:
         return 0
     count = min([count, *(change.start for change in (*one.rerouted, *other.rerouted))])
-    return _agreeing(ours[:count], theirs[:count])
+    return common_length(ours[:count], theirs[:count])

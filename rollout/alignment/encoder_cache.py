@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor, device, nn
 from torch.utils._pytree import tree_leaves
 
-from rollout.alignment.overrides import memoized
 from rollout.models.image_inputs import pixel_inputs
+from rollout.models.overrides import memoized
 from rollout.types import Image
 
 CACHE_BYTES = 1 << 30

@@ -17,7 +17,6 @@ import torch
 from torch import Tensor, nn
 
 from rollout.alignment.encoder_cache import EncoderCache
-from rollout.alignment.overrides import memoized
 from rollout.alignment.served import as_served
 from rollout.errors import InputError, one_line
 from rollout.models import checkpoint
@@ -31,6 +30,7 @@ from rollout.models.image_inputs import (
     tower_owner,
 )
 from rollout.models.layout import Layout
+from rollout.models.overrides import memoized
 from rollout.models.pretrained import load_language_model
 from rollout.models.rotary import exact_frequencies
 from rollout.models.routers import replaying

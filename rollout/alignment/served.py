@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from rollout.alignment.overrides import overriding
 from rollout.errors import InputError, WeightsError
 from rollout.models.headers import stays_float32
 from rollout.models.layout import FLOATS, Layout
+from rollout.models.overrides import overriding
 from rollout.sources.names import Names
 from rollout.sources.unwrap import list_weights
 from rollout.sources.weight import Weight

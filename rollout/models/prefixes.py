@@ -34,10 +34,10 @@ class Tokens:
         return int(self.ids[position]), experts, images
 
     def first_difference(self, other: Tokens) -> int:
-        end = _first_difference(self.ids, other.ids)
+        end = common_length(self.ids, other.ids)
         ours, theirs = (() if each.experts is None else each.experts[:end] for each in (self, other))
         if len(ours) or len(theirs):
-            rows = _first_difference(ours, theirs)
+            rows = common_length(ours, theirs)
             end = end if rows == len(ours) == len(theirs) else rows
         for one, two in itertools.zip_longest(self.images, other.images):
             if one != two:
@@ -50,7 +50,8 @@ class Tokens:
         return next((each.start for each in self.images if each.start < end < each.end), end)
 
 
-def _first_difference(one: Any, two: Any) -> int:
+def common_length(one: Any, two: Any) -> int:
+    """How many of two arrays' first entries are equal."""
     if not (count := min(len(one), len(two))):
         return 0
     differs = (one[:count] != two[:count]).reshape(count, -1)

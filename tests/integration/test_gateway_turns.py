@@ -3,13 +3,13 @@
 import json
 
 import anthropic
-import openai
 import pytest
 from openai.lib.streaming.chat import ChatCompletionStreamState
 
 from rollout import Sampling
 from rollout.gateway import Gateway
 from tests.agents import ADDED, ARGUMENTS, make_agent_tokenizer
+from tests.integration.test_gateway import client_of
 
 ASK = [{"role": "user", "content": "Add."}]
 ADD = {"name": "add", "description": "Adds.", "parameters": ARGUMENTS}
@@ -28,10 +28,6 @@ def gateway(agent_rig):
 @pytest.fixture
 def rig(agent_rig):
     yield from agent_rig.for_one_test()
-
-
-def client_of(session, kind=openai.OpenAI):
-    return kind(base_url=session.base_url, api_key=session.api_key, max_retries=0)
 
 
 def tidied(arguments):

@@ -58,6 +58,35 @@ class Turn(NamedTuple):
     sampling: Sampling
 
 
+class Timing(NamedTuple):
+    """Where a turn's time went. `queued_s`, `prefill_s` and `decode_s` add up to its whole length."""
+
+    queued_s: float = 0.0
+    """All the time for which no engine worked on it: before its prefill, and whenever it was interrupted."""
+    prefill_s: float = 0.0
+    decode_s: float = 0.0
+    outside_s: float = 0.0
+    """Since the end of the turn that it continues: the agent's tools. It is 0 for a first turn."""
+    prefill_tokens: int = 0
+    """Context tokens computed for it, recomputation included."""
+    cached_tokens: int = 0
+    """Prompt tokens whose KV was in the cache."""
+    engine: str | None = None
+    """The last one that it was sent to."""
+    began_at: float = 0.0
+    """When it was asked for, in Unix time."""
+    kv_wait_s: float = 0.0
+    """The part of `queued_s` for which it lacked room in the KV cache."""
+    paused_s: float = 0.0
+    """The part of `queued_s` for which its engine was paused or asleep, as in a sync."""
+    recompute_s: float = 0.0
+    """The part of `prefill_s` that went to KV which had been computed before."""
+
+    @property
+    def ended_at(self) -> float:
+        return self.began_at + self.queued_s + self.prefill_s + self.decode_s
+
+
 class Rerouting(NamedTuple):
     """The context was computed again before token `index`, and the positions from `start` on then went to `experts`."""
 
@@ -228,6 +257,10 @@ class Trajectory:
     """The named parts of its run's reward. A plain number is the one part `reward`."""
     turn_rewards: list[float] = field(default_factory=list)
     """For each of `turns`, what `reward_turn` gave it. Empty if the run failed."""
+    timings: list[Timing] = field(default_factory=list, compare=False)
+    """One for each of `turns`, or just one for a plain sample."""
+    steps: dict[int, int] = field(default_factory=dict)
+    """For each version in `versions`, the `step` that the trainer gave in its sync, if it gave one."""
 
     def __post_init__(self) -> None:
         if not self.loss_mask:

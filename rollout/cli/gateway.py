@@ -104,11 +104,10 @@ def gateway(
     with contextlib.ExitStack() as stack:
         with busy("Starting the gateway"):
             from rollout.gateway import Gateway, TrainerEndpoint
-            from rollout.storage.parts import part_name
 
             running = stack.enter_context(Gateway(client, host=host, port=port, **for_agents, **for_both))
             if trainer_port is not None:
-                for_trainer |= _given(record=record and record / part_name())
+                for_trainer |= _given(record=record and record / f"{time.time_ns()}.parquet")
                 endpoint = TrainerEndpoint(client, port=trainer_port, **for_trainer, **for_both)
                 stack.enter_context(endpoint)
         # Each full collection would walk the million objects of vLLM's modules, and stall every agent for 0.5 s.

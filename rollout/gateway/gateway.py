@@ -25,7 +25,7 @@ from rollout.gateway.session import Session, SessionSpec
 from rollout.prompts.history import History, check_history
 from rollout.prompts.rows import Options
 from rollout.sampling import NEUTRAL, Sampling
-from rollout.storage import PartWriter
+from rollout.storage.parts import RecordWriter
 
 _Index = Annotated[int, Field(ge=0, lt=2**63)]
 
@@ -88,7 +88,7 @@ class Gateway:
         self._history, self._max_session_tokens = history, max_session_tokens
         names = model_names(loop, aliases)
         with contextlib.ExitStack() as stack:
-            writer = None if record is None else stack.enter_context(contextlib.closing(PartWriter(record)))
+            writer = None if record is None else stack.enter_context(contextlib.closing(RecordWriter(record)))
             listener = stack.enter_context(listen(host, port))
             self.url = url_of(listener)
             self._handlers = handlers = Handlers(loop, names, options, tool_parser, reasoning_parser, access)

@@ -6,6 +6,7 @@ import hmac
 import re
 import secrets
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable
 from weakref import WeakValueDictionary
@@ -15,7 +16,8 @@ from cachetools import LRUCache
 from rollout.client.loop import ClientLoop
 from rollout.gateway.errors import HttpError
 from rollout.gateway.session import Session, SessionSpec
-from rollout.storage import PartWriter
+from rollout.storage.parts import RecordedGroup, RecordWriter
+from rollout.storage.record import Entry
 from rollout.types import Trajectory
 
 _NAME = re.compile(r"(?!\.+$)[!-.0-~]{1,200}")
@@ -36,7 +38,7 @@ class Registry:
         api_key: str,
         most: int,
         idle_s: float,
-        record: PartWriter | None,
+        record: RecordWriter | None,
     ) -> None:
         self.most, self.idle_s, self.record = most, idle_s, record
         self._loop, self._url, self._model, self._api_key = loop, url, model, api_key
@@ -131,7 +133,7 @@ class Registry:
             if self.holds(session):
                 del self._held[session.id]
                 if self.record and session._tree.turns:
-                    self.record.add(result)
+                    self.record.add(RecordedGroup(Entry(session.run_id, "taken", time.time()), result))
 
     def _expire(self, session: Session) -> None:
         if session._idle_s() <= self.idle_s:

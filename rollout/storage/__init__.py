@@ -1,12 +1,10 @@
 """Trajectories in a versioned Parquet file, one row each. Needs no torch."""
 
-from rollout.storage.parts import PartWriter
 from rollout.storage.reader import iter_trajectories, load_trajectories
 from rollout.storage.rows import as_json
 from rollout.storage.writer import TrajectoryWriter, save_trajectories
 
 __all__ = [
-    "PartWriter",
     "TrajectoryWriter",
     "as_json",
     "iter_trajectories",

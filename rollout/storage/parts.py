@@ -1,106 +1,231 @@
-"""Writes a folder of trajectory files, a part every few seconds."""
+"""Writes a recorded run, on a thread of its own."""
 
 from __future__ import annotations
 
 import atexit
+import itertools
 import logging
+import math
 import os
 import secrets
 import tempfile
 import threading
-from collections.abc import Callable
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rollout.common.files import replacing
 from rollout.errors import InputError, one_line
-from rollout.storage.writer import save_trajectories
+from rollout.storage import record
+from rollout.storage.record import Entry, Header, Interval, Sync
+from rollout.storage.writer import write_parquet
 from rollout.types import Trajectory
 
 log = logging.getLogger(__name__)
 _FLUSH_S = 2.0
-_MOST_A_PART = 64
-"""Results are built as they are written, so this bounds the memory."""
-Result = Callable[[], list[Trajectory]]
+_PART_ROWS, _PART_BYTES = 512, 32 << 20
+_BLOCK_GROUPS = 32
+"""Encoded at once. Results are built as they are encoded, so this bounds the memory."""
+_CLOSE_S = 60.0
 
 
-def part_name() -> str:
-    """Names sort by time, and no two writers have the same."""
-    return f"{datetime.now(UTC):%Y%m%dT%H%M%S.%f}-{secrets.token_hex(4)}.parquet"
+@dataclass(eq=False)
+class RecordedGroup:
+    """A group on its way into a record. If it is added again, its new rows replace its old ones."""
+
+    entry: Entry
+    result: Callable[[], Sequence[Trajectory]]
+    part: Path | None = None
 
 
-class PartWriter:
-    """Writes on a thread of its own, so `add` never waits. What a full disk refuses is kept, and tried again.
+@dataclass(eq=False)
+class _Part:
+    """A file's contents, while more may be added to it or it is not on the disk yet."""
 
-    Each part is a whole trajectory file, so a kill loses only the last seconds, and several writers can share a folder.
+    path: Path
+    header: Header
+    groups: dict[str, pa.RecordBatch] = field(default_factory=dict)
+    rows: int = 0
+    nbytes: int = 0
+    unwritten: int = 0
+    """How many groups the file lacks."""
+    is_written: bool = True
+
+    def put(self, group_id: str, rows: pa.RecordBatch, nbytes: int) -> None:
+        if group_id not in self.groups:
+            self.rows, self.nbytes = self.rows + rows.num_rows, self.nbytes + nbytes
+        self.groups[group_id], self.unwritten, self.is_written = rows, self.unwritten + 1, False
+
+    @property
+    def is_full(self) -> bool:
+        return self.rows >= _PART_ROWS or self.nbytes >= _PART_BYTES
+
+
+class RecordWriter:
+    """`add` never waits. What a full disk refuses is kept, and tried again. Several writers can share a folder.
+
+    Every two seconds the newest part is replaced by one that has the new rows too, until it is full. So at every
+    moment, and after a kill, the folder holds whole Parquet files with each row once, and not a file for each flush.
     """
 
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
-        if not str(folder).strip():
-            raise InputError("cannot record in a folder whose name is empty")
-        self.folder = Path(folder).expanduser().absolute()
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=self.folder).close()
-        except OSError as error:
-            cause = "it is a file, and not a folder" if self.folder.is_file() else error.strerror
-            raise InputError(f"cannot record in {self.folder}: {cause}") from None
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        model: str = "",
+        tokenizer_json: str | None = None,
+        most_bytes: float = math.inf,
+    ) -> None:
+        """While over `most_bytes` wait for the disk, new groups are counted as `lost`."""
+        self.folder = _make_folder(folder)
+        self.id = secrets.token_hex(4)
         self.error: str | None = None
-        """Why the last part could not be written."""
-        self._waiting: list[Result] = []
-        self._refused: list[Result] = []
-        """Those that failed through no fault of the disk. Each is tried again by itself, and holds up no other."""
+        """Why the last flush failed."""
+        self.lost = 0
+        self._model, self._most_bytes, self._unwritten_tokenizer = model, most_bytes, tokenizer_json
+        self._tokenizer = tokenizer_json and record.tokenizer_name(tokenizer_json)
+        self._stem, self._numbers = f"{datetime.now(UTC):%Y%m%dT%H%M%S.%f}-{self.id}", itertools.count()
+        self._waiting, self._events = deque[RecordedGroup](), deque[Sync | Interval]()
+        self._refused: list[RecordedGroup] = []
+        """Those that failed through no fault of the disk. Each is tried again, and holds up no other."""
+        self._newest = self._new_part()
+        self._parts = {self._newest.path: self._newest}
         self._lock, self._closed, self._pid = threading.Lock(), threading.Event(), os.getpid()
+        self._flushed = threading.Event()
+        """Set once a flush that began after the close has ended."""
         threading.Thread(target=self._run, name="rollout-record", daemon=True).start()
-        atexit.register(self.close)
+        atexit.register(self._at_exit)
 
     @property
     def unwritten(self) -> int:
-        """How many results wait after a failure."""
-        return len(self._waiting) + len(self._refused) if self.error else 0
+        """How many groups wait after a failure."""
+        if not self.error:
+            return 0
+        in_parts = sum(part.unwritten for part in list(self._parts.values()))
+        return len(self._waiting) + len(self._refused) + in_parts
 
-    def add(self, result: Result) -> None:
-        """The trajectories that `result` returns go into one part."""
-        self._waiting.append(result)
-        if self._closed.is_set():
+    def add(self, group: RecordedGroup) -> None:
+        """After the close it does wait."""
+        self._waiting.append(group)
+        if self._flushed.is_set():
             self._flush_or_warn()
+
+    def note(self, event: Sync | Interval) -> None:
+        self._events.append(event)
 
     def flush(self) -> None:
         """After an `InputError` it can be called again."""
         with self._lock:
-            while results := self._waiting[:_MOST_A_PART]:
-                if self._write(results):
-                    self._refused += results
-                del self._waiting[: len(results)]
-            cause = None
-            for result in self._refused[:]:
-                if failure := self._write([result]):
-                    cause = failure
-                else:
-                    self._refused.remove(result)
+            groups = [*self._refused, *(self._waiting.popleft() for _ in range(len(self._waiting)))]
+            self._refused, disk_error, cause = [], None, None
+            for start in range(0, len(groups), _BLOCK_GROUPS):
+                cause = self._encode(groups[start : start + _BLOCK_GROUPS]) or cause
+                # Rewards come for many groups of an old part at once, so that part is written once, at the end.
+                if len(self._parts) > 2 and disk_error is None:
+                    disk_error = self._write(list(self._parts.values())[:-2])
+            while self._events:
+                header, event = self._newest.header, self._events.popleft()
+                header.syncs.append(event) if isinstance(event, Sync) else header.intervals.append(event)
+                self._newest.is_written = False
+            if disk_error := disk_error or self._write(list(self._parts.values())):
+                cause = disk_error.strerror or one_line(disk_error)
+                raise InputError(f"cannot write the record in {self.folder}: {cause}") from disk_error
             if cause:
                 raise InputError(f"cannot record {len(self._refused):,} results in {self.folder}: {cause}")
             self.error = None
 
     def close(self) -> None:
-        """After an `InputError` it can be called again."""
+        """Write everything, or raise an `InputError`. It can then be called again."""
         if os.getpid() == self._pid:  # a forked child must not write its copy of the rows
             self._closed.set()
+            self._flushed.set()
             self.flush()
-            atexit.unregister(self.close)
 
-    def _write(self, results: list[Result]) -> str | None:
-        """Returns what is wrong with one of them, if anything. It raises only for the disk."""
+    def finish(self, wait: bool = True) -> None:
+        """`close` for a caller that must go on whatever the disk does. The writer keeps trying until Python exits."""
+        self._closed.set()
+        if wait and os.getpid() == self._pid and not self._flushed.wait(_CLOSE_S):
+            log.error("%s has not answered for %g s, so the record lacks its end", self.folder, _CLOSE_S)
+
+    def _new_part(self) -> _Part:
+        """Names sort by their writers' start, and then in the order of their rows."""
+        path = self.folder / f"{self._stem}-{next(self._numbers):06}.parquet"
+        return _Part(path, Header(writer_id=self.id, model=self._model, tokenizer=self._tokenizer))
+
+    def _encode(self, groups: list[RecordedGroup]) -> str | None:
+        """Put their rows into parts. Returns what is wrong with one of them, if anything."""
         try:
-            save_trajectories(self.folder / part_name(), [each for result in results for each in result()])
-        except Exception as error:  # metadata may hold any object, which its owner may be changing
-            if isinstance(error, InputError) and isinstance(error.__cause__, OSError):
-                raise
+            results = [(group.entry, group.result()) for group in groups]
+            batch = record.to_batch(results, self.id)
+            for path in {group.part for group in groups if group.part} - self._parts.keys():
+                self._parts[path] = _read_part(path)
+        except Exception as error:  # noqa: BLE001 - metadata may hold any object, which its owner may be changing
+            if len(groups) > 1:
+                return max(self._encode([group]) or "" for group in groups) or None
+            self._refused += groups
             return one_line(error)
+        row_bytes, start = batch.nbytes // max(batch.num_rows, 1), 0
+        is_over = self.error and sum(part.nbytes for part in self._parts.values()) > self._most_bytes
+        for group, (entry, trajectories) in zip(groups, results, strict=True):
+            rows, start = batch.slice(start, len(trajectories)), start + len(trajectories)
+            if group.part is None and is_over:
+                self._count_lost()
+                continue
+            if group.part is None and self._newest.is_full:
+                self._newest = self._new_part()
+                self._parts[self._newest.path] = self._newest
+            group.part = group.part or self._newest.path
+            self._parts[group.part].put(entry.group_id, rows, row_bytes * rows.num_rows)
         return None
+
+    def _count_lost(self) -> None:
+        self.lost += 1
+        if self.lost.bit_count() == 1:
+            log.error("%s. No more fits in memory, so the record lacks %d groups", self.error, self.lost)
+
+    def _write(self, parts: list[_Part]) -> OSError | None:
+        try:
+            for part in parts:
+                if not part.is_written and part.rows:
+                    self.folder.mkdir(parents=True, exist_ok=True)
+                    self._write_tokenizer()
+                    write_parquet(part.path, part.groups.values(), record.schema_with(part.header))
+                    part.is_written, part.unwritten = True, 0
+                if part is not self._newest:
+                    del self._parts[part.path]
+        except OSError as error:
+            return error
+        return None
+
+    def _write_tokenizer(self) -> None:
+        if self._tokenizer and self._unwritten_tokenizer:
+            if not (path := self.folder / self._tokenizer).exists():
+                with replacing(path) as file:
+                    file.write(self._unwritten_tokenizer.encode())
+            self._unwritten_tokenizer = None
 
     def _run(self) -> None:
         while not self._closed.wait(_FLUSH_S):
             self._flush_or_warn()
+        self._flush_or_warn()
+        self._flushed.set()
+        while self._waiting or self.error:
+            if self.error:
+                time.sleep(_FLUSH_S)
+            self._flush_or_warn()
+        atexit.unregister(self._at_exit)
+
+    def _at_exit(self) -> None:
+        self.finish()
+        if os.getpid() == self._pid and self.error:
+            self._flush_or_warn()
+            if self.error:
+                log.error("%s. The record lacks its last %d groups", self.error, self.unwritten)
 
     def _flush_or_warn(self) -> None:
         try:
@@ -109,3 +234,29 @@ class PartWriter:
             if self.error is None:
                 log.warning("%s. Its trajectories are kept in memory until they can be written", error)
             self.error = str(error)
+
+
+def _make_folder(name: str | os.PathLike[str]) -> Path:
+    if not isinstance(name, str | os.PathLike):
+        raise InputError(f"record must be the name of a folder, not {name!r:.80}")
+    if not str(name).strip():
+        raise InputError("cannot record in a folder whose name is empty")
+    folder = Path(name).expanduser().absolute()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        cause = "it is a file, and not a folder" if folder.is_file() else error.strerror
+        raise InputError(f"cannot record in {folder}: {cause}") from None
+    return folder
+
+
+def _read_part(path: Path) -> _Part:
+    table = pq.read_table(path, use_threads=False, partitioning=None)
+    part = _Part(path, record.header_of(path, table.schema) or Header())
+    (batch,), start = table.cast(record.SCHEMA).combine_chunks().to_batches(), 0
+    for group_id, rows in itertools.groupby(batch["group_id"].to_pylist()):
+        part.put(group_id, batch.slice(start, count := len(list(rows))), batch.nbytes * count // len(batch))
+        start += count
+    part.is_written, part.unwritten = True, 0
+    return part

@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 
 from rollout.errors import InputError, one_line
 from rollout.storage import partial as partial_files
+from rollout.storage.record import header_of
 from rollout.storage.rows import VERSION_COLUMN, columns_of, from_batch
 from rollout.types import Trajectory
 
@@ -106,7 +107,7 @@ def _batches(path: Path) -> Iterator[pa.RecordBatch]:
 def _parquet_batches(path: Path) -> Iterator[pa.RecordBatch]:
     with path.open("rb") as file:
         parquet = pq.ParquetFile(file, page_checksum_verification=True, pre_buffer=False, buffer_size=1 << 20)
-        schema = parquet.schema_arrow
+        header_of(path, schema := parquet.schema_arrow)  # refuses a record of a later format
         versions = _versions(parquet.read([VERSION_COLUMN])) if VERSION_COLUMN in schema.names else []
         columns = columns_of(path, schema, versions)
         for index in range(parquet.num_row_groups):

@@ -20,7 +20,7 @@ from rollout.common.plain import plain
 from rollout.common.token_set import TokenSet
 from rollout.errors import InputError
 from rollout.sampling import Sampling
-from rollout.types import NUMBER_FIELDS, Experts, Image, KeptKv, Rerouting, Resume, Trajectory, Turn
+from rollout.types import NUMBER_FIELDS, Experts, Image, KeptKv, Rerouting, Resume, Timing, Trajectory, Turn
 
 FORMAT_VERSION = 4
 VERSION_COLUMN = "format_version"
@@ -31,6 +31,15 @@ _RESUME = pa.struct([("index", pa.int64()), ("cause", pa.string()), ("recomputed
 _TURN = pa.struct([("start", pa.int64()), ("end", pa.int64()), ("sampling", pa.string())])
 _KEPT_KV = pa.struct([("index", pa.int64()), ("positions", pa.int64())])
 _DIGEST = pa.struct([("version", pa.int64()), ("digest", pa.string())])
+_STEP = pa.struct([("version", pa.int64()), ("step", pa.int64())])
+_TIMING = pa.struct(
+    [
+        *((name, pa.float64()) for name in ("queued_s", "prefill_s", "decode_s", "outside_s")),
+        *((name, pa.int64()) for name in ("prefill_tokens", "cached_tokens")),
+        ("engine", pa.string()),
+        *((name, pa.float64()) for name in ("began_at", "kv_wait_s", "paused_s", "recompute_s")),
+    ]
+)
 _REWARD = pa.struct([("name", pa.string()), ("value", pa.float64())])
 _TOP_LOGPROB = pa.struct([("token_id", pa.int64()), ("logprob", pa.float64())])
 _REROUTING = pa.struct([("index", pa.int64()), ("start", pa.int64()), ("experts", pa.large_binary())])
@@ -80,6 +89,8 @@ SCHEMA = pa.schema(
         ("discarded", pa.bool_()),
         ("rewards", pa.list_(_REWARD)),
         ("turn_rewards", pa.list_(pa.float64())),
+        ("timings", pa.list_(_TIMING)),
+        ("steps", pa.list_(_STEP)),
         (VERSION_COLUMN, pa.int64()),
     ],
     metadata={_FORMAT_KEY: str(FORMAT_VERSION)},
@@ -225,6 +236,8 @@ def _to_row(trajectory: Trajectory) -> dict[str, Any]:
     row["turns"] = [(start, end, _dump_sampling(sampling)) for start, end, sampling in trajectory.turns]
     row["kept_kv"] = [tuple(kept) for kept in trajectory.kept_kv]
     row["digests"] = list(trajectory.digests.items())
+    row["steps"] = list(trajectory.steps.items())
+    row["timings"] = list(map(tuple, trajectory.timings))
     row["rewards"] = list(trajectory.rewards.items())
     row["kept_ids"] = [kept.data for kept in trajectory.kept_ids]
     row["metadata"] = json.dumps({str(key): as_json(value) for key, value in trajectory.metadata.items()})
@@ -246,6 +259,8 @@ def _from_row(row: dict[str, Any], images: dict[bytes, bytes]) -> Trajectory:
     row["kept_kv"] = [KeptKv(**kept) for kept in row.get("kept_kv", ())]
     row["eos_token_ids"] = tuple(row["eos_token_ids"])
     row["digests"] = {entry["version"]: entry["digest"] for entry in row.get("digests", ())}
+    row["steps"] = {entry["version"]: entry["step"] for entry in row.get("steps", ())}
+    row["timings"] = [Timing(**timing) for timing in row.get("timings", ())]
     row["rewards"] = {entry["name"]: entry["value"] for entry in row.get("rewards", ())}
     row["kept_ids"] = list(map(TokenSet, row.get("kept_ids", ())))
     row["metadata"] = json.loads(row.get("metadata", "{}"))

@@ -7,7 +7,6 @@ import itertools
 import logging
 import os
 import threading
-import uuid
 from collections.abc import Collection, Iterable, Iterator
 from pathlib import Path
 from types import TracebackType
@@ -17,7 +16,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
-from rollout.common.files import fsync
+from rollout.common.files import fsync, replacing
 from rollout.errors import InputError, one_line
 from rollout.storage import partial
 from rollout.storage.rows import SCHEMA, to_batch
@@ -104,7 +103,7 @@ class TrajectoryWriter:
                 return
             self.flush()
             with self._keeping_rows():
-                _write_parquet(self._target, self._read_back())
+                write_parquet(self._target, self._read_back())
             self.discard()
 
     def discard(self) -> None:
@@ -197,7 +196,7 @@ def save_trajectories(path: str | os.PathLike[str], trajectories: Iterable[Traje
     if isinstance(trajectories, Collection):
         path = Path(path).expanduser()
         with _writing(path):
-            _write_parquet(_prepare(path), _encode_in_blocks(trajectories))
+            write_parquet(_prepare(path), _encode_in_blocks(trajectories))
         return
     with TrajectoryWriter(path) as writer:
         for trajectory in trajectories:
@@ -232,28 +231,20 @@ def _prepare(path: Path) -> Path:
     return path.absolute()
 
 
-def _write_parquet(path: Path, batches: Iterable[pa.RecordBatch]) -> None:
-    draft = path.with_name(f".{path.name[:50]}.{uuid.uuid4().hex[:8]}.tmp")
-    try:
-        with (
-            draft.open("wb") as file,
-            pq.ParquetWriter(
-                file,
-                SCHEMA,
-                compression="zstd",
-                write_page_checksum=True,
-                use_dictionary=_REPEATED,
-                dictionary_pagesize_limit=1 << 30,
-            ) as parquet,
-        ):
-            for group in _row_groups(batches):
-                parquet.write_table(pa.Table.from_batches(group).combine_chunks())
-        fsync(draft)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
-    with contextlib.suppress(OSError):  # not every file system can sync a folder
-        fsync(path.parent)
+def write_parquet(path: Path, batches: Iterable[pa.RecordBatch], schema: pa.Schema = SCHEMA) -> None:
+    with (
+        replacing(path) as file,
+        pq.ParquetWriter(
+            file,
+            schema,
+            compression="zstd",
+            write_page_checksum=True,
+            use_dictionary=_REPEATED,
+            dictionary_pagesize_limit=1 << 30,
+        ) as parquet,
+    ):
+        for group in _row_groups(batches):
+            parquet.write_table(pa.Table.from_batches(group).combine_chunks())
 
 
 def _row_groups(batches: Iterable[pa.RecordBatch]) -> Iterator[list[pa.RecordBatch]]:

@@ -17,7 +17,7 @@ from rollout.common.token_set import TokenSet
 from rollout.errors import InputError
 from rollout.sampling import Sampling
 from rollout.storage import TrajectoryWriter, iter_trajectories, load_trajectories, save_trajectories
-from rollout.types import NUMBER_FIELDS, Image, KeptKv, Rerouting, Resume, Trajectory, Turn
+from rollout.types import NUMBER_FIELDS, Image, KeptKv, Rerouting, Resume, Timing, Trajectory, Turn
 from tests.copies import COPIERS, assert_same
 from trainer_bridge import packed_batch
 
@@ -57,6 +57,8 @@ FULL = Trajectory(
     discarded=True,
     rewards={"tests": 1.0, "länge": -0.1},
     turn_rewards=[0.5, -2.0],
+    timings=[Timing(0.1, 0.2, 0.3, 0.4, 5, 6, "engine-7", 8.5, 0.01, 0.02, 0.03), Timing()],
+    steps={2**40: -3},
     rerouted=[Rerouting(2, 1, np.full((1, 2, 2), 300, np.uint16))],
     quantization="fp8-128x128",
     images=[Image(0, 2, 1, b"\x89PNG\0", '{"class": "A"}')],

@@ -1,0 +1,151 @@
+"""The format of a recorded run: a folder of trajectory files that also say what became of each group.
+
+Every part has the same columns, so other programs read the folder as one table. What is not a row (the syncs, and
+where the time went) is in each part's metadata. The tokenizer is a file beside the parts, which those programs skip.
+"""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from rollout.errors import InputError, one_line
+from rollout.storage import rows
+from rollout.types import Trajectory
+
+FORMAT_VERSION = 1
+_HEADER_KEY = b"rollout.record"
+Fate = Literal["taken", "filtered", "dropped", "failed"]
+
+COLUMNS = pa.schema(
+    [
+        ("group_id", pa.string()),
+        ("fate", pa.string()),
+        ("step", pa.int64()),
+        ("version", pa.int64()),
+        ("staleness", pa.int64()),
+        ("recorded_at", pa.float64()),
+        ("writer_id", pa.string()),
+        ("reward", pa.float64()),
+        ("prompt_tokens", pa.int64()),
+        ("sampled_tokens", pa.int64()),
+    ]
+)
+"""What a row has beside a trajectory's columns: the fields of its `Entry`, its writer, and three figures."""
+SCHEMA = pa.schema([*rows.SCHEMA, *COLUMNS], metadata=rows.SCHEMA.metadata)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """What a record says of a group. A gateway's session, or a request to the trainer's endpoint, is a group too."""
+
+    group_id: str
+    """A prompt that is sampled again gets a new one."""
+    fate: Fate
+    recorded_at: float
+    """When it met its fate, in Unix time."""
+    version: int | None = None
+    """The latest of its weights at that time. Versions start again with each service."""
+    step: int | None = None
+    """What the trainer gave in the sync that made that version."""
+    staleness: int | None = None
+
+
+class Sync(msgspec.Struct, frozen=True):
+    """A push that was committed."""
+
+    version: int
+    began_at: float
+    total_s: float
+    paused_s: float
+    step: int | None = None
+    digest: str = ""
+    adapter: str | None = None
+
+
+class Interval(msgspec.Struct, frozen=True):
+    """Where a stream's time went. Intervals do not overlap, and each ends at a sync or within a minute."""
+
+    began_at: float
+    ended_at: float
+    version: int
+    step: int | None
+    trainer_s: dict[str, float]
+    """Seconds by cause, which add up to its length. `trainer` is the trainer's own work, and the rest is its wait."""
+    engines_s: dict[str, float]
+    """The same for the mean engine. `trainer` is time that it lost for want of a sync or of new prompts."""
+
+
+class Header(msgspec.Struct, frozen=True):
+    """A part's metadata. Each sync and interval is in one part of its writer."""
+
+    format: int = FORMAT_VERSION
+    writer_id: str = ""
+    """Each stream, gateway and endpoint has its own, so a restart begins a new one."""
+    model: str = ""
+    tokenizer: str | None = None
+    """The name of a `tokenizer.json` in the folder."""
+    syncs: list[Sync] = []
+    intervals: list[Interval] = []
+
+
+class _Version(msgspec.Struct):
+    format: int
+
+
+def schema_with(header: Header) -> pa.Schema:
+    return SCHEMA.with_metadata(SCHEMA.metadata | {_HEADER_KEY: msgspec.json.encode(header)})
+
+
+def header_of(path: Path, schema: pa.Schema) -> Header | None:
+    """None for a plain trajectory file, and for a copy that another program saved."""
+    if (text := (schema.metadata or {}).get(_HEADER_KEY)) is None:
+        return None
+    try:
+        if (version := msgspec.json.decode(text, type=_Version).format) <= FORMAT_VERSION:
+            return msgspec.json.decode(text, type=Header)
+    except msgspec.DecodeError as error:
+        raise InputError(f"{path} is damaged: {one_line(error)}") from error
+    raise InputError(
+        f"{path} is of a record of format {version}, and this release reads up to {FORMAT_VERSION}: "
+        "upgrade rollout-service"
+    )
+
+
+def tokenizer_name(tokenizer_json: str) -> str:
+    return f"_tokenizer-{xxhash.xxh3_64_hexdigest(tokenizer_json.encode())}.json"
+
+
+def reward_of(trajectory: Trajectory) -> float | None:
+    """The sum of its `rewards`, or else a number in `metadata["reward"]`."""
+    if trajectory.rewards:
+        return float(sum(trajectory.rewards.values()))
+    reward = trajectory.metadata.get("reward")
+    return float(reward) if isinstance(reward, numbers.Real) else None
+
+
+def to_batch(groups: Iterable[tuple[Entry, Sequence[Trajectory]]], writer_id: str) -> pa.RecordBatch:
+    pairs = [(entry, each) for entry, trajectories in groups for each in trajectories]
+    own = pa.RecordBatch.from_pylist(
+        [
+            vars(entry)
+            | {
+                "writer_id": writer_id,
+                "reward": reward_of(each),
+                "prompt_tokens": len(each._stored("prompt_ids")),
+                "sampled_tokens": np.count_nonzero(each.as_array("loss_mask")),
+            }
+            for entry, each in pairs
+        ],
+        COLUMNS,
+    )
+    shared = rows.to_batch(*(each for _, each in pairs))
+    return pa.RecordBatch.from_arrays([*shared.columns, *own.columns], schema=SCHEMA)

@@ -93,6 +93,8 @@ def test_files_of_formats_2_and_3_load_without_the_later_fields(path):
         "discarded": False,
         "rewards": {},
         "turn_rewards": [],
+        "timings": [],
+        "steps": {},
     }
     restamp(path, "3", drop=list(later))
     assert load_trajectories(path) == [dataclasses.replace(FULL, **later)]

@@ -14,7 +14,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-import msgspec
 from pydantic import NonNegativeInt, PositiveInt
 
 from rollout.client.agent_run import AgentRun, Run
@@ -24,14 +23,14 @@ from rollout.client.group_index import GroupIndex
 from rollout.client.job import Job
 from rollout.client.loop import ClientLoop
 from rollout.client.pacing import Ages, Pacer, Stragglers, WaitReports
-from rollout.client.stream_state import FORMAT, RowReader, SavedState
+from rollout.client.stream_state import RowReader, SavedState
 from rollout.client.tree import failed
 from rollout.common.strict import check_arguments
 from rollout.controller.actor import Controller
 from rollout.errors import InputError, ServiceError, one_line
 from rollout.prompts.batch import prepare_in_parts
 from rollout.prompts.codec import PromptRequest
-from rollout.prompts.rows import Options, items_of, split
+from rollout.prompts.rows import Options, split
 from rollout.sampling import Sampling
 from rollout.types import ENVIRONMENT_VERSION, Trajectory
 
@@ -140,7 +139,7 @@ class Stream:
         check_arguments(PositiveInt | None, batch_size=batch_size, max_in_flight=max_in_flight)
         check_arguments(Stragglers, stragglers=stragglers)
         try:
-            source = items_of(prompts)
+            reader = RowReader(prompts)
         except InputError as error:
             raise InputError(f"a stream needs an iterable of prompts: {error}") from None
         if keep is not None and (not callable(keep) or asyncio.iscoroutinefunction(keep)):
@@ -151,7 +150,7 @@ class Stream:
         """Groups that got too old. Their prompts were sampled again."""
         self.filtered = 0
         """Groups that `keep` turned down."""
-        self._loop, self._reader, self._sampling = loop, RowReader(source), sampling
+        self._loop, self._reader, self._sampling = loop, reader, sampling
         self._keep, self._options, self._filtered_in_a_row = keep, options or Options(), 0
         self._next: asyncio.Future[tuple[int, int] | None] | None = None
         self._lock = threading.RLock()
@@ -174,7 +173,7 @@ class Stream:
         self._again: dict[int, _QueuedPrompt] = {}
         """Prompts that have been read and must be admitted (again)."""
         self._failures, self._failed = FailedGroups(), dict[int, _QueuedPrompt]()
-        self._left_pending: set[int] = set()
+        self._left_pending: dict[int, _QueuedPrompt] = {}
         """Prompts that the service failed at the source's end. They go out as errors, and a resume samples them."""
         self._started, self._has_warned = 0, False
         self._closed = False
@@ -346,7 +345,11 @@ class Stream:
             return False
         if not (last := failures.take_last(works, self._reader.count)):
             raise ServiceError(failures.report_outage())
-        self._left_pending |= {position for position, each in last.items() if each.by_service or not works}
+        self._left_pending |= {
+            position: self._failed[position]
+            for position, each in last.items()
+            if each.by_service or not works
+        }
         self._release(last)
         return True
 
@@ -491,17 +494,10 @@ class Stream:
     def state_dict(self) -> dict[str, Any]:
         """Plain data that says which prompts have been handed out. Unfinished groups are sampled again."""
         with self._lock:
-            state = SavedState(
-                format=FORMAT,
-                seed=self._seed,
-                read=self._reader.count,
-                pending=sorted({*self._pending, *self._again, *self._failed, *self._left_pending}),
-                dropped=self.dropped,
-                filtered=self.filtered,
-                rows_hash=self._reader.rows_hash,
-                source_errors=self._reader.errors,
-            )
-            return dict(msgspec.to_builtins(state))
+            started = {position: each.prompt for position, each in self._pending.items()}
+            prompts = self._left_pending | self._failed | self._again | started
+            items = {position: prompt.item for position, prompt in prompts.items()}
+            return self._reader.save(items, seed=self._seed, dropped=self.dropped, filtered=self.filtered)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Go on from `state`. The stream must be new, and its prompts must start from their beginning."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, Self
 
 import msgspec
@@ -14,7 +14,7 @@ from rollout.common.plain import plain
 from rollout.errors import InputError, one_line
 from rollout.prompts.image_rows import fingerprint
 from rollout.prompts.row_hash import hash_row
-from rollout.prompts.rows import split
+from rollout.prompts.rows import items_of, split
 
 FORMAT = 2
 _NOTHING = object()
@@ -51,11 +51,11 @@ class SavedState(msgspec.Struct, kw_only=True):
 class RowReader:
     """Numbers and hashes a source's rows. No exception makes it lose a row that the source has given."""
 
-    def __init__(self, source: Iterator[Any]) -> None:
+    def __init__(self, source: Iterable[Any]) -> None:
         self.count = 0
         self.errors: list[int] = []
         """The `count` at each exception of the source."""
-        self._source, self._ahead, self._hash = source, _NOTHING, xxhash.xxh3_128()
+        self._source, self._ahead, self._hash = items_of(source), _NOTHING, xxhash.xxh3_128()
         self._refusal: str | None = None
 
     @property
@@ -78,6 +78,18 @@ class RowReader:
         self._hash.update(hash_row(self._ahead))
         row, self._ahead, self.count = self._ahead, _NOTHING, self.count + 1
         return self.count - 1, row
+
+    def save(self, pending: Mapping[int, Any], **counts: Any) -> dict[str, Any]:
+        """A stream's state, given its `pending` items by position."""
+        state = SavedState(
+            format=FORMAT,
+            read=self.count,
+            pending=sorted(pending),
+            rows_hash=self.rows_hash,
+            source_errors=self.errors,
+            **counts,
+        )
+        return dict(msgspec.to_builtins(state))
 
     def replay(self, saved: SavedState) -> dict[int, Any]:
         """Read as far as the saved stream had, check that the rows are the same, and return those that are pending."""

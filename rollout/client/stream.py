@@ -500,11 +500,13 @@ class Stream:
             return self._reader.save(items, seed=self._seed, dropped=self.dropped, filtered=self.filtered)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from `state`. The stream must be new, and its prompts must start from their beginning."""
+        """Go on from `state`. The stream must be new. A source with no `state_dict` must start from its beginning."""
         if self._reader.count:
             raise InputError("load_state_dict needs a new stream, and this one has already read prompts")
         saved = SavedState.parse(state)
-        self._again = {position: _QueuedPrompt(item) for position, item in self._reader.replay(saved).items()}
+        self._again = {
+            position: _QueuedPrompt(item) for position, item in self._reader.restore(saved).items()
+        }
         self._seed, self.dropped, self.filtered = saved.seed, saved.dropped, saved.filtered
 
     def close(self) -> None:

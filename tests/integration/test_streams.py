@@ -16,6 +16,7 @@ from rollout.sampling import sample_seed
 from tests import tiny
 from tests.rig import diverged, fresh_model, prompts
 from tests.stored import V1
+from tests.unit.test_stateful_sources import Curriculum, OwnIterator
 from tests.waiting import until
 from trainer_bridge import TrainerBridge
 
@@ -76,8 +77,8 @@ def test_a_restarted_stream_skips_and_repeats_no_prompt(rig):
     assert sorted(seen + [group.prompt_index for group in resumed]) == list(range(20))
     with pytest.raises(InputError, match="same prompts in the same order"):
         rig.client.stream(map(str, range(99)), GROUP).load_state_dict(state)
-    with pytest.raises(InputError, match="format 3"):
-        start().load_state_dict(state | {"format": 3})
+    with pytest.raises(InputError, match="format 4"):
+        start().load_state_dict(state | {"format": 4})
 
 
 def test_a_stream_hands_out_a_bad_prompt_as_errors(rig):
@@ -292,3 +293,45 @@ def test_a_version_1_stream_state_goes_on_where_it_stopped(rig):
         groups = list(stream)
     assert sorted(group.metadata["id"] for group in groups) == list(range(3, 10))
     assert all(t.seed == sample_seed(9, g.prompt_index, t.sample_index) for g in groups for t in g)
+
+
+def test_a_curriculum_that_follows_the_rewards_resumes_with_another_mix(rig):
+    def start(source):
+        return rig.client.stream(source, Sampling(n=2, max_tokens=8), max_staleness=1, batch_size=4)
+
+    seen = []
+    with start(source := Curriculum()) as stream:
+        for group in itertools.islice(stream, 10):
+            source.rewards[group.metadata["topic"]] = group[0].token_ids[0] % 10 / 10
+            seen.append(group)
+        state, rewards = json.loads(json.dumps(stream.state_dict())), dict(source.rewards)
+    assert state["pending"]
+    with start(source := Curriculum(topics=[7])) as stream:
+        stream.load_state_dict(state)
+        assert source.rewards == rewards
+        while not {group.prompt_index for group in seen} >= set(range(state["read"] + 4)):
+            seen.append(next(stream))
+    assert len({group.prompt_index for group in seen}) == len(seen)
+    for group in seen:
+        assert group.metadata["id"] == group.prompt_index and group.error is None
+        assert (group.metadata["topic"] == 7) == (group.prompt_index >= state["read"])
+
+
+def test_the_items_of_dropped_and_failed_groups_are_stored(rig):
+    def start(rows):
+        return rig.client.stream(
+            OwnIterator(rows), Sampling(n=2, max_tokens=2), max_staleness=0, batch_size=4
+        )
+
+    with start(numbered(30)) as stream:
+        before = [next(stream)]
+        until(lambda: rig.active() == 0)
+        with diverged(rig), pytest.raises(ServiceError, match="stay pending"):
+            next(stream)
+        state = json.loads(json.dumps(stream.state_dict()))
+    assert state["dropped"] == 3
+    with start([None] * state["read"] + numbered(30)[state["read"] :]) as stream:
+        stream.load_state_dict(state)
+        assert sorted(group.metadata["id"] for group in [*before, *stream]) == list(range(30))
+    with diverged(rig), start(numbered(1)) as stream:
+        assert next(stream).error and stream.state_dict()["items"] == numbered(1)

@@ -18,7 +18,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollout import InputError, Sampling
-from rollout.client.stream_state import FORMAT, RowReader, SavedState
+from rollout.client.stream_state import RowReader, SavedState
 from rollout.prompts.row_hash import hash_row
 from rollout.prompts.rows import items_of
 from tests.stored import V1
@@ -61,8 +61,7 @@ def saved_after(source, count):
         except OSError:
             continue
         reader.take()
-    hashed = {"rows_hash": reader.rows_hash, "source_errors": reader.errors}
-    return SavedState(format=FORMAT, seed=0, read=count, pending=[count - 1], dropped=0, **hashed)
+    return SavedState.parse(reader.save({count - 1: None}, seed=0, dropped=0))
 
 
 @pytest.mark.parametrize(
@@ -71,11 +70,11 @@ def saved_after(source, count):
 def test_a_stored_state_loads_and_still_refuses_other_rows(file):
     """The one of format 1 has the hash that a7ff696 gave."""
     saved = SavedState.parse(json.loads(file.read_text()))
-    assert RowReader(iter(rows())).replay(saved) == {2: rows()[2], 4: rows()[4]}
+    assert RowReader(iter(rows())).restore(saved) == {2: rows()[2], 4: rows()[4]}
     other = rows()
     other[4]["image"] = PIL.Image.new("RGB", (4, 4), "blue")
     with pytest.raises(InputError, match="same prompts in the same order"):
-        RowReader(iter(other)).replay(saved)
+        RowReader(iter(other)).restore(saved)
 
 
 def test_another_process_has_the_same_hash():
@@ -90,11 +89,11 @@ def test_another_process_has_the_same_hash():
 def test_rows_that_share_a_prompt_are_refused_in_any_other_order():
     source = [{"prompt": "Guess.", "extra": {"answer": i}} for i in range(8)]
     saved = saved_after(source, 8)
-    assert RowReader(iter(source)).replay(saved) == {7: source[7]}
+    assert RowReader(iter(source)).restore(saved) == {7: source[7]}
     for seed in range(10):
         reader = RowReader(iter([*random.Random(seed).sample(source[:7], 7), source[7], "more"]))
         with pytest.raises(InputError, match="first 8 rows differ"):
-            reader.replay(saved)
+            reader.restore(saved)
         with pytest.raises(InputError, match="make a new stream"):
             reader.has_more()
 
@@ -139,9 +138,9 @@ def test_an_exception_of_the_source_that_the_caller_got_past_does_not_stop_a_res
         return str(number)
 
     saved = saved_after(map(load, range(9)), 4)
-    assert RowReader(map(load, range(9))).replay(saved) == {3: "4"}
+    assert RowReader(map(load, range(9))).restore(saved) == {3: "4"}
     with pytest.raises(OSError, match="unreadable"):
-        RowReader(map(load, range(1, 9))).replay(saved)
+        RowReader(map(load, range(1, 9))).restore(saved)
 
 
 def test_an_interrupted_hash_loses_no_row():

@@ -355,7 +355,7 @@ class EngineStatus:
     """vLLM's engine core, a child of the actor."""
     node: str | None = None
     kv_usage: float = 0.0
-    counters: Mapping[str, int] = field(default_factory=dict)
+    counters: Mapping[str, float] = field(default_factory=dict)
     """Totals since the engine started: tokens, preemptions, drafts, repairs and so on."""
     kv_claimed: float = 0.0
     """The share of its KV cache that all clients' runs are expected to need."""

@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, get_args
 
+from scheduler_ext.timings import Prefilled
+
 Loss = Literal["sync", "eviction", "preemption", "failover"]
 COUNTERS = (
     "prefill_tokens",
@@ -42,10 +44,10 @@ class Prefills:
     def admitted(self, request_id: str, cached: int, tokens: int) -> None:
         self.left[request_id] = range(cached, tokens)
 
-    def scheduled(self, tokens: Mapping[str, int]) -> None:
-        counts = self.counts
+    def scheduled(self, tokens: Mapping[str, int]) -> list[Prefilled]:
+        counts, prefills = self.counts, []
         for request_id, left in list(self.left.items()):
-            now = left[: tokens.get(request_id, 0)]
+            now, again = left[: tokens.get(request_id, 0)], 0
             counts["prefill_tokens"] += len(now)
             if lost := self._lost.get(request_id):
                 again = len(range(now.start, min(now.stop, lost.cacheable)))
@@ -55,6 +57,9 @@ class Prefills:
             self.left[request_id] = left[len(now) :]
             if len(now) == len(left):
                 self.forget(request_id)
+            if now:
+                prefills.append(Prefilled(request_id, len(now), again, len(now) == len(left)))
+        return prefills
 
     def forget(self, request_id: str) -> None:
         self.left.pop(request_id, None)

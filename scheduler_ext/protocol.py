@@ -7,6 +7,7 @@ Notes ride in `EngineCoreOutput.kv_transfer_params`, so they arrive in order wit
     {"kept_kv": 6016}               with that, on a run's first tokens: the positions that have its earlier turns' KV
     {"adapter": [3, "c0ffee"]}      first tokens under a version of the request's adapter, with its digest
     {"receipt": {"tokens": b"...", "error": None, "index": None, "versions": [[0, 3]]}}     on every final output
+    {"times": [0.1, 2.5, ...]}      with that: the request's `RequestTimes`
     {"logprobs": [-0.7]}            with `FLAT_LOGPROBS` and no recorded inputs, on every output that has tokens
     {"untruncated": [-0.9], "top_logprobs": [[[7]], [[-0.9]]], "kept": [b"..."]}     as `WANTED` asks
     {"routed": [12, b"..."]}        with `ROUTING`, the experts of the positions from 12 on that sampled these tokens
@@ -26,6 +27,7 @@ RESUME = "resume"
 STALE_KV = "stale_kv"
 KEPT_KV = "kept_kv"
 RECEIPT = "receipt"
+TIMES = "times"
 ADAPTER = "adapter"
 LOGPROBS = "logprobs"
 TOKEN_HASHES = "seals"
@@ -76,8 +78,11 @@ CONSTRAINT_BUDGET = "rollout_constraint_seconds_per_token"
 ADAPTER_STEPS = "rollout_adapters"
 """The workers' method for adapters. It takes a step's name and its arguments, and returns a `value` or an `error`."""
 
-GAUGES = ("running", "waiting", "kv_usage", "recomputing")
+GAUGES = ("running", "waiting", "kv_usage", "recomputing", "kv_full")
 """The entries of `rollout_stats` that are levels. All the others are totals."""
+
+STEP_TIMES = ("prefill_s", "recompute_s", "decode_s")
+"""The totals that divide the time of the engine's steps. Here `prefill_s` leaves recomputation out."""
 
 NO_VERSION = -2
 """What a worker's `InputRecorder` says while its weights are not whole. No token can rightly be stamped with this."""
@@ -91,6 +96,17 @@ class RunTurn(NamedTuple):
     key: str
     number: int
     follows: int
+
+
+class RequestTimes(NamedTuple):
+    """A request's time on one engine. The fields are those of a trajectory's `Timing`."""
+
+    prefill_s: float = 0.0
+    decode_s: float = 0.0
+    kv_wait_s: float = 0.0
+    paused_s: float = 0.0
+    recompute_s: float = 0.0
+    prefill_tokens: int = 0
 
 
 class Receipt(TypedDict):

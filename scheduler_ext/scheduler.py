@@ -41,12 +41,14 @@ from scheduler_ext.protocol import (
     RECEIPT,
     RESUMED_TOKENS,
     ROUTED_BY,
+    TIMES,
     TOKEN_HASHES,
     Cause,
     Receipt,
     make_receipt,
 )
 from scheduler_ext.runs import RunCache, describe_cache
+from scheduler_ext.timings import Timings
 from scheduler_ext.worker.experts import whole_context_group
 from scheduler_ext.worker.inputs import RecordedOutput
 
@@ -125,7 +127,7 @@ class RolloutScheduler(Scheduler):
         cache = self.vllm_config.cache_config
         self._counts = AcceptedCounts(cache.mamba_block_size if cache.enable_prefix_caching else None)
         self._frames, self._adapters = Frames(), AdapterVersions()
-        self._notes = Notes()
+        self._notes, self._timings = Notes(), Timings()
         self._salt, self._pixels = CacheSalt(), SharedPixels()
         self._grammars = GrammarGuards(
             self._count_repair,
@@ -154,7 +156,8 @@ class RolloutScheduler(Scheduler):
         running, waiting = self.get_request_counts()
         gauges = {"running": running, "waiting": waiting, "kv_usage": float(self.get_kv_cache_usage())}
         gauges["recomputing"] = len(self._recomputation.pending)
-        return gauges | asdict(self.totals) | self._prefills.counts
+        gauges["kv_full"] = int(self.prefill_kv_stopped and waiting > 0)
+        return gauges | asdict(self.totals) | self._prefills.counts | self._timings.totals
 
     def weights_changed(self) -> None:
         if self._frames.in_flight:
@@ -201,7 +204,8 @@ class RolloutScheduler(Scheduler):
         receipt = self._receipt(output)
         if receipt["error"] is not None:
             output.finish_reason, output.stop_reason = FinishReason.ERROR, None
-        output.kv_transfer_params = (output.kv_transfer_params or {}) | {RECEIPT: receipt}
+        ending = {RECEIPT: receipt, TIMES: list(self._timings.take(output.request_id))}
+        output.kv_transfer_params = (output.kv_transfer_params or {}) | ending
 
     # A request's way in and out.
 
@@ -211,6 +215,7 @@ class RolloutScheduler(Scheduler):
             self._adapters.names[request.request_id] = request.lora_request.lora_name
         super().add_request(request)
         self._ledger.open(request.request_id, request._all_token_ids)
+        self._timings.add(request.request_id)
         self._priorities[request.priority] += 1
 
     def _handle_blocked_waiting_request(self, request: Request) -> bool:
@@ -253,6 +258,7 @@ class RolloutScheduler(Scheduler):
                 cause = "sync" if last.is_stale and not has_stale_kv(request) and not failed_over else cause
             self._prefills.lost(request.request_id, tokens, cause, 1 if failed_over else self.block_size)
         self._prefills.admitted(request.request_id, cached, request.num_tokens)
+        self._timings.enter(request.request_id, "prefill")
 
     def _free_request(self, request: Request, *args: Any, **kwargs: Any) -> Any:
         self._ledger.close(request.request_id)
@@ -276,6 +282,7 @@ class RolloutScheduler(Scheduler):
             for request_id, request in self.requests.items():
                 if request.status in (RequestStatus.RUNNING, RequestStatus.PREEMPTED):
                     self._notes.interrupted(request_id, self._frames.next_step, "pause", recomputed=False)
+        self._timings.set_paused(pause_state == PauseState.PAUSED_ALL)
         super().set_pause_state(pause_state)
 
     def reset_prefix_cache(self, reset_running_requests: bool = False, reset_connector: bool = False) -> bool:
@@ -295,6 +302,7 @@ class RolloutScheduler(Scheduler):
         request_id, computed = request.request_id, min(request.num_computed_tokens, request.num_tokens)
         is_sync = self._clearing or request_id in self._adapters.outdated
         self._prefills.lost(request_id, computed, "sync" if is_sync else "preemption")
+        self._timings.enter(request_id, "cleared" if is_sync else "waiting")
         super()._preempt_request(request, timestamp, drop_stale_output)
         cause: Cause = "pause" if self.pause_state == PauseState.PAUSED_ALL else "preemption"
         self._notes.interrupted(request_id, self._frames.next_step, cause, recomputed=True)
@@ -359,10 +367,11 @@ class RolloutScheduler(Scheduler):
         for new in scheduler_output.scheduled_new_reqs:
             _count_resumed_tokens(new)
             self._note_admission(self.requests[new.req_id], new.num_computed_tokens)
+        prefills = self._prefills.scheduled(scheduled)
+        self._timings.launch(self._frames.next_step, len(scheduled), prefills, self.prefill_kv_stopped)
         self._frames.launch(scheduled)
         self._adapters.launch()
         self.totals.steps += bool(scheduled)
-        self._prefills.scheduled(scheduled)
         self._recomputation.scheduled(scheduled, self._prefills.left)
 
     def get_grammar_bitmask(self, scheduler_output: SchedulerOutput) -> Any:
@@ -396,6 +405,7 @@ class RolloutScheduler(Scheduler):
         for request_id in self._frames.oldest.stale & self.requests.keys():
             self._guard_stale_count(self.requests[request_id])
         flight, adapters = self._frames.land(), self._adapters.land()
+        self._timings.land()
         self.totals.frames_discarded += len(flight.discarded)
 
         scores, overflowed = model_runner_output.logprobs, []
@@ -562,6 +572,7 @@ class RolloutScheduler(Scheduler):
             request_id, _ = self._ended.popitem()
             self._ledger.forget(request_id)
             self._notes.forget(request_id)
+            self._timings.forget(request_id)
             self._adapters.forget(request_id)
             if self._routing:
                 self._routing.forget(request_id)

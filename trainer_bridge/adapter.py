@@ -90,7 +90,7 @@ class AdapterSender:
                 "sync of adapter %r to version %d (step %s) in %.3f s, %d tokens to recompute",
                 *(self._name, pushed.version, step, total_s, outcome.recomputed_tokens),
             )
-            return SyncReport(
+            report = SyncReport(
                 version=pushed.version,
                 mode="staged",
                 transport="ray",
@@ -106,6 +106,8 @@ class AdapterSender:
                 sent_bytes=len(data),
                 adapter=self._name,
             )
+            self._coordinator.start(SyncCoordinator.record_sync, report)
+            return report
 
         return self._ranks.decide(send)
 

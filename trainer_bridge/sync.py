@@ -131,7 +131,7 @@ class SyncClient:
                 self._weight_sender.packer.release()
             raise
         if self._coordinator is not None:
-            self._coordinator.start(SyncCoordinator.record_sync, report.paused_s, dict(report.phases))
+            self._coordinator.start(SyncCoordinator.record_sync, report)
             log.info(
                 "sync to version %d (step %s): %s over %s in %.3f s, paused for %.3f s, %d tokens to recompute",
                 *(report.version, step, report.mode, report.transport),

@@ -299,6 +299,7 @@ class Engine(EngineActor):
             tokens=0,
             deliver=lambda: self.tokens.append(cuda.clock.now),
             set_digest=lambda *_: None,
+            set_step=lambda *_: None,
             expire=lambda _: None,
         )
         # The actors on an engine's other nodes take no part in a sync.

@@ -14,6 +14,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence, Set
 
 import ray
 
+from rollout.client.activity import ActivityMeter
 from rollout.client.connection import EngineConnection, Pace
 from rollout.client.constraints import ConstraintGate, Group
 from rollout.client.job import Job
@@ -24,6 +25,7 @@ from rollout.client.sample import Sample
 from rollout.client.suspects import Suspects, is_proven
 from rollout.errors import ServiceError, one_line
 from rollout.prompts.codec import Codec, PromptRequest
+from rollout.protocol.activity import Activity
 from rollout.protocol.calls import cause_of
 from rollout.protocol.kv_room import Demand, EngineLoad
 from rollout.protocol.messages import FleetView, SessionLost, Versions, why_removed
@@ -55,6 +57,7 @@ class Dispatcher:
         self._codec, self._max_failovers, self._on_finish = codec, max_failovers, on_finish
         model = codec.model
         self.scheduler = RunScheduler(model.kv_cache, model.max_num_seqs, model.max_model_len)
+        self._meter = ActivityMeter(self.scheduler, model.max_num_seqs)
         self._ready: dict[str, None] = {}
         """The engines that take samples, as of the last dispatch."""
         self._gate, self._suspects = ConstraintGate(self._enqueue), Suspects()
@@ -66,6 +69,7 @@ class Dispatcher:
         self.backlog += sum(map(len, groups))
         for sample in (group[0] for group in groups):
             if sample.run:
+                self._meter.begin_turn(sample.run, sample.clock)
                 sample.run.note(sample, False, time.monotonic())
         self._enqueue([group for group in groups if not self._gate.hold(group)])
 
@@ -78,13 +82,17 @@ class Dispatcher:
             if not run.is_closed:
                 run.rank, run.work = runs[0][0].rank, "stream's agent"
                 claims.append(run.open(self.scheduler).claim)
-                claims[-1].owner = begin
+                claims[-1].owner = self._meter.starter(run, begin)
         self.scheduler.ask_start(claims, _chunks(request) if request else ())
         self.dispatch()
 
     def end_run(self, run: RunClaims, is_sure: bool) -> None:
         run.end(self.scheduler, is_sure=is_sure)
+        self._meter.in_tools.discard(run)
         self.dispatch()
+
+    def activity(self) -> Activity:
+        return self._meter.activity(self.connections, len(self.view.engines))
 
     def update(self, view: FleetView) -> None:
         before, self.view = self.view, view
@@ -138,6 +146,7 @@ class Dispatcher:
             claims, deadline = [scheduler.new_claim(*kind, "sample") for _ in group], math.inf
         for sample, claim in zip(group, claims, strict=True):
             sample.claim, claim.owner = claim, sample
+            self._meter.begin_wait(sample.clock)
         chunks = () if claims[0].turns else _chunks(request)
         scheduler.ask_turn(claims, chunks, len(request.prompt_ids), request.max_tokens, deadline)
 
@@ -154,6 +163,7 @@ class Dispatcher:
         for adapter in unserved - self.view.versions.adapters.keys():
             self._fail_adapter(adapter, why_removed(adapter))
         self._tell_engines()
+        self._meter.look()
 
     def _prepare_to_place(self) -> None:
         if self.view.fatal:
@@ -236,6 +246,8 @@ class Dispatcher:
             first.run.note(first, True, time.monotonic())
             failed_over = first.context.engine is not None and first.context.engine not in self._ready
             first.context.engine = engine
+        for sample in samples:
+            self._meter.end_wait(sample.clock, engine)
         self._connect(engine).add(
             samples, self.view.versions.stamp(first.request.sampling.adapter), failed_over
         )
@@ -249,6 +261,7 @@ class Dispatcher:
 
     def _hear(self, connection: EngineConnection, load: EngineLoad) -> None:
         self.scheduler.hear(connection.engine, load, connection.count_others(load))
+        self._meter.hear(connection.engine, load)
         (self._shared.add if load.others else self._shared.discard)(connection.engine)
 
     def on_outputs(self, connection: EngineConnection, batch: OutputBatch) -> Pace:
@@ -263,6 +276,9 @@ class Dispatcher:
             sample.job.num_tokens += (count := len(segment.columns.token_ids))
             assert sample.claim is not None
             grew(sample.claim, count)
+            if count:
+                clock = sample.clock
+                clock.first_token_at, clock.last_token_at = clock.first_token_at or now, now
             if sample.run:
                 sample.run.note(sample, True, now)
             if note is not None and "finish" in note:
@@ -298,6 +314,7 @@ class Dispatcher:
 
     def _passes_ledger(self, sample: Sample, note: Note) -> bool:
         """A sample that does not pass ends here, as an error."""
+        sample.leave_engine(note)
         if error := sample.check_tokens(note):
             self.counts["ledger_findings"] += sample.ledger_index is not None
             self._finish(sample, "error", error)
@@ -348,6 +365,7 @@ class Dispatcher:
         """Returns the connection's samples whose tokens match their hashes."""
         del self.connections[connection.engine]
         self.scheduler.hear(connection.engine, None)
+        self._meter.hear(connection.engine, None)
         self._suspects.end_probation(connection.engine)
         return [sample for sample in connection.close() if self._passes_ledger(sample, {})]
 
@@ -363,6 +381,7 @@ class Dispatcher:
                 if sample.columns:
                     sample.resume("failover", True)
                 self.backlog += 1
+                self._meter.begin_wait(sample.clock)
                 assert sample.claim is not None
                 if sample.run:
                     sample.run.note(sample, False, time.monotonic())
@@ -401,6 +420,7 @@ class Dispatcher:
             sample.claim.owner = None
         if sample.run:
             sample.run.note(sample, None, time.monotonic())
+            self._meter.end_turn(sample.run)
         if sample.run and sample.context:
             sample.run.end_turn(sample.context, sample.request, len(sample.columns), self.scheduler)
         elif sample.claim:

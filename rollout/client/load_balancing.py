@@ -51,6 +51,8 @@ class RunScheduler:
         """Agents whose KV an engine should evict first. The caller takes them from here, and tells the engine."""
         self.blocked: Claim | None = None
         """The first in line, if no engine had room for it."""
+        self.lacks_kv = False
+        """What that one lacks is room in a KV cache, and not a place among an engine's requests."""
         self._cache, self._max_num_seqs, self._max_model_len = cache, max_num_seqs, max_model_len
         self._rooms: dict[str, EngineRoom] = {}
         self._growths: dict[tuple[int, bool], Growth] = {}
@@ -278,7 +280,8 @@ class RunScheduler:
         _, room, count = self._last
         if room is None or not self._stays_with_siblings(claim, left, fleet) or not room.fits(claim, since):
             room, count = fleet.emptiest(), 0
-            if not room.has_place(priority) or not room.fits(claim, since):
+            if not (has_place := room.has_place(priority)) or not room.fits(claim, since):
+                self.lacks_kv = has_place
                 return None
         self._last = claim.chunks, room, count + 1
         return room

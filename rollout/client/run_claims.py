@@ -49,6 +49,10 @@ class RunClaims:
         self.began_at: float | None = -math.inf
         """When a stream started its agent, or None while that waits for room."""
         self.is_closed = False
+        self.start_wait = (0.0, 0.0, 0.0)
+        """How long it waited before its agent was started, and of that for KV room and in a pause."""
+        self.idle_since: float | None = None
+        """When its last turn ended, if it has none now."""
         self._contexts: list[Context] = []
         self._turns = itertools.count(1)
         self._went_on = False
@@ -118,6 +122,7 @@ class RunClaims:
             self._turns_out.pop(turn, None)
         else:
             self._turns_out[turn] = is_on_engine
+        self.idle_since = None if self._turns_out else now
 
     def waited_s(self, now: float) -> float:
         """The time for which a turn waited for room, or got no token for over a second, as in a pause or a failover."""

@@ -17,6 +17,7 @@ import numpy as np
 from rollout.client.job import Job
 from rollout.client.kv_room import Claim
 from rollout.client.run_claims import Context, RunClaims, new_run_id
+from rollout.client.turn_clock import TurnClock
 from rollout.prompts.codec import Codec, PromptRequest
 from rollout.protocol.columns import TokenColumns
 from rollout.protocol.expert_log import RoutingLog
@@ -24,7 +25,7 @@ from rollout.protocol.messages import EngineRequest
 from rollout.protocol.outputs import Note
 from rollout.types import FinishReason, KeptKv, Resume, ResumeCause, Trajectory
 from scheduler_ext.ledger.steps import hash_output
-from scheduler_ext.protocol import Receipt, RunTurn, pack_tokens, unpack_tokens
+from scheduler_ext.protocol import Receipt, RequestTimes, RunTurn, pack_tokens, unpack_tokens
 
 
 @dataclass(slots=True, eq=False)
@@ -46,6 +47,10 @@ class Sample:
     token_hash: int = 0
     """The sum of the hashes of the tokens from that engine, as the engine gave it with the last of them."""
     digests: dict[int, str] = field(default_factory=dict)
+    steps: dict[int, int] = field(default_factory=dict)
+    clock: TurnClock = field(default_factory=TurnClock)
+    cached_tokens: int | None = None
+    """Of its prompt, when it first ran."""
     other_weights_at: int | None = None
     """The first token from an engine that had another digest than an earlier one, for the same version."""
     stop_string: str | None = None
@@ -78,7 +83,11 @@ class Sample:
         self.kept_kv = note.get("kept_kv", self.kept_kv)
         if (proof := note.get("digest")) and self.digests.setdefault(*proof) != proof[1]:
             self.other_weights_at = len(self.columns)
+        if proof and "step" in note:
+            self.steps[proof[0]] = note["step"]
         self.stop_string = note.get("stop_string")
+        if self.cached_tokens is None and count:
+            self.cached_tokens = note.get("cached_tokens", 0)
         if self.request.cached_tokens is None:
             self.request.cached_tokens = note.get("cached_tokens", 0)
         if count and "routed" in note:
@@ -111,6 +120,11 @@ class Sample:
             earlier = self.resumes.pop()
             cause, recomputed = earlier.cause, earlier.recomputed or recomputed
         self.resumes.append(Resume(index, cause, recomputed))
+
+    def leave_engine(self, note: Note) -> None:
+        """`note` is its last one there, if there was one."""
+        uncached = len(self.request.prompt_ids) + (self.base or -(self.cached_tokens or 0))
+        self.clock.leave_engine(RequestTimes(*note["times"]) if "times" in note else None, uncached)
 
     def check_tokens(self, note: Note) -> str | None:
         """Check what came from the engine that it leaves. Returns what is wrong, naming the position.
@@ -195,6 +209,8 @@ class Sample:
             quantization=codec.model.quantization,
             eos_token_ids=codec.model.eos_token_ids,
             digests=self.digests,
+            steps=self.steps,
+            timings=[self.clock.timing(self.cached_tokens or 0)],
             sampler=codec.model.sampler,
             metadata=dict(request.metadata),
             stop_string=self.stop_string if reason == "stop" else None,

@@ -139,7 +139,9 @@ def join(leaf: Node, blank: Trajectory, tail: Sequence[int] = (), masked: Contai
     """A path as one sample, without its text. `blank` has the labels, and `tail` was observed after the last turn."""
     root, *nodes = leaf.path()
     columns = TokenColumns.observed(())
-    whole = dataclasses.replace(blank, resumes=[], kept_kv=[], turns=[], digests={}, turn_rewards=[])
+    whole = dataclasses.replace(
+        blank, resumes=[], kept_kv=[], turns=[], digests={}, steps={}, turn_rewards=[], timings=[]
+    )
     for node in nodes:
         columns.extend(TokenColumns.observed(node.observed))
         if node.turn is None or node in masked:
@@ -188,6 +190,8 @@ def _take_in(whole: Trajectory, turn: Trajectory, start: int) -> None:
     whole.turns.append(Turn(start, start + len(turn.token_ids), turn.sampling))
     whole.stale_kv |= turn.stale_kv
     whole.digests |= turn.digests
+    whole.steps |= turn.steps
+    whole.timings += turn.timings
     whole.thinking_ids = whole.thinking_ids or turn.thinking_ids
     if turn.ledger_index is not None:
         whole.ledger_index = start + turn.ledger_index

@@ -7,8 +7,10 @@ controller's death cut off, so every call here is safe to repeat.
 from __future__ import annotations
 
 import asyncio
+import itertools
 import logging
 import time
+from collections import deque
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import Any
 
@@ -36,10 +38,12 @@ from rollout.protocol.messages import (
     kept_paths,
     why_removed,
 )
+from rollout.types import SyncReport
 
 log = logging.getLogger(__name__)
 
 _PIN_POLL_S = 0.25
+_REMEMBERED_REPORTS = 1024
 _WAKE_RETRY_S = 2.0
 
 
@@ -52,6 +56,7 @@ class SyncCoordinator:
         self._pins = Pins(fleet.launch.config.recovery.client_timeout_s, fleet.state.pins, time.monotonic())
         self._syncs: dict[str, Sync] = {}
         """The base's latest, and the adapters' running ones."""
+        self._reports = deque[tuple[float, SyncReport]](maxlen=_REMEMBERED_REPORTS)
         self._cut_off = ""
         """The key of the sync that an earlier controller died in."""
         self._repair = KeptCopyRepair(fleet)
@@ -143,8 +148,17 @@ class SyncCoordinator:
                 self._syncs[BASE].abandon(why)
         return True
 
-    async def record_sync(self, paused_s: float, phases: dict[str, float]) -> None:
-        self._metrics.sync(paused_s, phases)
+    async def record_sync(self, report: SyncReport) -> None:
+        """Only the bridge knows how long its trainer waited."""
+        self._metrics.sync(report.paused_s, report.phases)
+        self._reports.append((time.time(), report))
+
+    async def reports(self, since: float | None) -> tuple[float, list[tuple[float, SyncReport]]]:
+        """The time now, and the syncs that have ended `since` an earlier answer's, each with its end."""
+        later = itertools.takewhile(
+            lambda each: since is not None and each[0] > since, reversed(self._reports)
+        )
+        return time.time(), list(later)[::-1]
 
     def _fence(self, bridge: str, target: str) -> None:
         """Raises if another bridge has attached since this one. After a lost state, the first to call is the one."""
@@ -206,9 +220,7 @@ class SyncCoordinator:
         if not await self._admit(bridge, request.name):
             return None
         self._start(request.name, sync := AdapterSync(self._fleet, request, content))
-        pushed = await sync.result()
-        self._metrics.sync(pushed.outcome.paused_s, pushed.outcome.phases)
-        return pushed
+        return await sync.result()
 
     async def remove_adapter(self, name: str) -> None:
         await asyncio.shield(self._adopted)

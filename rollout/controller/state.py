@@ -111,7 +111,9 @@ class FleetState:
     @property
     def versions(self) -> Versions:
         adapters = {name: push.version for name, push in self.adapters.items()}
-        return Versions(self.committed.version, adapters, removed=self.removed)
+        pushes: list[Committed | AdapterVersion] = [self.committed, *self.adapters.values()]
+        steps = {push.version: push.step for push in pushes if push.step is not None}
+        return Versions(self.committed.version, adapters, removed=self.removed, steps=steps)
 
     @property
     def version(self) -> int:
@@ -121,8 +123,8 @@ class FleetState:
     @property
     def step(self) -> int | None:
         """The trainer's label for that push."""
-        pushes: list[Committed | AdapterVersion] = [self.committed, *self.adapters.values()]
-        return max(pushes, key=lambda push: push.version).step
+        versions = self.versions
+        return versions.steps.get(max([versions.base, *versions.adapters.values()]))
 
     def step_of(self, version: int) -> int | None:
         """The trainer's label for the base that a version has, if it gave one and that is remembered."""

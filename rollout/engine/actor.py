@@ -43,6 +43,7 @@ from rollout.protocol.messages import (
     why_removed,
 )
 from rollout.protocol.outputs import OutputBatch
+from scheduler_ext.protocol import STEP_TIMES
 
 _WATCH_S = 0.5
 _QUEUE_FACTOR = 4
@@ -142,7 +143,16 @@ class EngineActor:
         return self._load(session)
 
     def _load(self, session: ClientSession) -> EngineLoad:
-        return EngineLoad(len(self.manager.samples), self._kv_cache.blocks, self.manager.demands(session))
+        active, stats = len(self.manager.samples), self._timer.stats
+        return EngineLoad(
+            active,
+            self._kv_cache.blocks,
+            self.manager.demands(session),
+            min(stats.get("waiting", 0), active),
+            bool(stats.get("kv_full")),
+            not self.updater.pause.running,
+            tuple(stats.get(name, 0.0) for name in STEP_TIMES),
+        )
 
     def _stamp(self, adapter: str | None) -> int:
         if adapter is None:
@@ -261,6 +271,7 @@ class EngineActor:
         self, push: AdapterVersion, clear_cache: bool
     ) -> tuple[CommitResult, tuple[int, str]]:
         """Also returns the base's version and digest."""
+        self.manager.set_step(push.version, push.step, push.name)
         result = await self.adapters.commit(push, clear_cache)
         await self.updater.read_back.wait()
         return result, (self.updater.version, self.manager.text_digest(self.updater.version))
@@ -277,6 +288,8 @@ class EngineActor:
                 await asyncio.sleep(0.01)
 
         await self.adapters.remove(name, version, end_samples)
+        if name not in self.adapters.held:
+            self.manager.steps.pop(name, None)
 
     async def export_unsynced(self) -> bytes:
         return await asyncio.to_thread(stand_in.export_unsynced, self.core.folder, self.core.model)

@@ -42,9 +42,10 @@ class OutputGate:
             self.discard()
         self._held = []
 
-    def open(self, version: int, digest: Digests) -> None:
+    def open(self, version: int, digest: Digests, step: int | None = None) -> None:
         """The weights of `version` have passed, so deliver what they sampled."""
         self._manager.set_digest(version, digest)
+        self._manager.set_step(version, step)
         held, self._held = self._held or [], None
         for output in held:
             self._manager.deliver(*output)
@@ -92,7 +93,7 @@ class ReadBackGuard:
             if not self._core.dead:  # or else its samples fail over, and the gate never opens
                 await self._withdraw(target.version, error)
         else:
-            self._gate.open(target.version, digest)
+            self._gate.open(target.version, digest, target.step)
 
     async def _withdraw(self, version: int, error: Exception) -> None:
         cause = f"{error.peer}: {error.cause}" if isinstance(error, SyncError) else one_line(error)

@@ -22,6 +22,7 @@ from rollout.weights.adapter_format import join_digests
 
 _SILENCE_S = 5.0
 """A client that has not been heard of for this long may be dead, and no other waits for its room."""
+_REMEMBERED_STEPS = 16
 _Arrival = tuple[int, int, EngineRequest, list[EngineSample]]
 """It sorts by priority, and then by its serial number."""
 
@@ -50,6 +51,8 @@ class RequestManager:
         """Every unfinished sample, by its request id."""
         self.tokens = 0
         self.closed = False
+        self.steps: dict[str | None, dict[int, int | None]] = {}
+        """The trainer's step for the last versions of each adapter, and of the base."""
         self._core, self._tokenizer, self._capacity = core, tokenizer, capacity
         self._arrivals: list[_Arrival] = []
         self._adapter_queue = AdapterQueue[_Arrival](adapter_slots)
@@ -128,6 +131,10 @@ class RequestManager:
         """The version before is remembered too, since its last outputs may still be on their way."""
         self._digests = dict([*self._digests.items()][-1:]) | {version: digest}
 
+    def set_step(self, version: int, step: int | None, adapter: str | None = None) -> None:
+        earlier = [*self.steps.get(adapter, {}).items()][-_REMEMBERED_STEPS:]
+        self.steps[adapter] = dict(earlier) | {version: step}
+
     def text_digest(self, version: int) -> str:
         """Of a base that has been read back, or else empty."""
         return self._digests[version].text if version in self._digests else ""
@@ -175,6 +182,9 @@ class RequestManager:
             if version != sample.version and base in self._digests:
                 sample.version, note = version, note or {}
                 note["digest"] = version, self._digest_for(sample, base)
+                steps = self.steps.get(None if version == base else sample.adapter, {})
+                if (step := steps.get(version)) is not None:
+                    note["step"] = step
         if note is not None and final:
             # If it ended by itself just before our abort arrived, that ending stands, unless we cut it.
             if sample.ending and (note["finish"] == "aborted" or sample.ending.get("cut")):

@@ -55,3 +55,10 @@ class EngineLoad(NamedTuple):
     """Requests from every client."""
     blocks: int = 1 << 50
     others: Sequence[Demand] = ()
+    waiting: int = 0
+    """Those of the `active` that it was not running, at its last look."""
+    is_kv_full: bool = False
+    """That is why they wait."""
+    is_paused: bool = False
+    step_s: tuple[float, ...] = (0.0, 0.0, 0.0)
+    """Its totals of the scheduler's `STEP_TIMES`."""

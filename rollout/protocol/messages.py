@@ -267,6 +267,8 @@ class Versions(NamedTuple):
     """The version and the name of each adapter's push that was asked for, as far as they are remembered."""
     removed: int = 0
     """The latest version of an adapter that has been removed. Its number is not used again."""
+    steps: Mapping[int, int] = {}
+    """The trainer's step for the base's version, and for each adapter's."""
 
     @property
     def latest(self) -> int:

@@ -16,17 +16,21 @@ Finish = Literal["stop", "length", "aborted", "error", "moved"]
 
 
 class Note(TypedDict, total=False):
-    """What an engine says beside a sample's tokens. The first four keys are the scheduler's."""
+    """What an engine says beside a sample's tokens. The first five keys are the scheduler's."""
 
     resume: tuple[Cause, bool]
     stale_kv: bool
     kept_kv: int
     receipt: Receipt | None
     """Absent if the engine core did not end the request, and None if it ended it without one."""
+    times: Sequence[Any]
+    """With a receipt: the request's `RequestTimes`."""
     adapter: tuple[int, str]
     """For the actor alone, on the first tokens under a version of an adapter: that version and its digest."""
     digest: tuple[int, str]
     """On a sample's first tokens of a version: that version, and the digest that the engine read back."""
+    step: int
+    """With that: the trainer's `step` for the version, if it gave one."""
     routed: list[Any]
     routed_by: bytes
     routing_shape: tuple[int, int, str]

@@ -23,7 +23,7 @@ import pyarrow.parquet as pq
 from rollout.common.files import replacing
 from rollout.errors import InputError, one_line
 from rollout.storage import record
-from rollout.storage.record import Entry, Header, Interval, Sync
+from rollout.storage.record import Entry, Interval, PartHeader, RecordedSync
 from rollout.storage.writer import write_parquet
 from rollout.types import Trajectory
 
@@ -45,11 +45,11 @@ class RecordedGroup:
 
 
 @dataclass(eq=False)
-class _Part:
+class _OpenPart:
     """A file's contents, while more may be added to it or it is not on the disk yet."""
 
     path: Path
-    header: Header
+    header: PartHeader
     groups: dict[str, pa.RecordBatch] = field(default_factory=dict)
     rows: int = 0
     nbytes: int = 0
@@ -90,7 +90,7 @@ class RecordWriter:
         self._model, self._most_bytes, self._unwritten_tokenizer = model, most_bytes, tokenizer_json
         self._tokenizer = tokenizer_json and record.tokenizer_name(tokenizer_json)
         self._stem, self._numbers = f"{datetime.now(UTC):%Y%m%dT%H%M%S.%f}-{self.id}", itertools.count()
-        self._waiting, self._events = deque[RecordedGroup](), deque[Sync | Interval]()
+        self._waiting, self._events = deque[RecordedGroup](), deque[RecordedSync | Interval]()
         self._refused: list[RecordedGroup] = []
         """Those that failed through no fault of the disk. Each is tried again, and holds up no other."""
         self._newest = self._new_part()
@@ -115,7 +115,7 @@ class RecordWriter:
         if self._flushed.is_set():
             self._flush_or_warn()
 
-    def note(self, event: Sync | Interval) -> None:
+    def note(self, event: RecordedSync | Interval) -> None:
         self._events.append(event)
 
     def flush(self) -> None:
@@ -130,7 +130,9 @@ class RecordWriter:
                     disk_error = self._write(list(self._parts.values())[:-2])
             while self._events:
                 header, event = self._newest.header, self._events.popleft()
-                header.syncs.append(event) if isinstance(event, Sync) else header.intervals.append(event)
+                header.syncs.append(event) if isinstance(event, RecordedSync) else header.intervals.append(
+                    event
+                )
                 self._newest.is_written = False
             if disk_error := disk_error or self._write(list(self._parts.values())):
                 cause = disk_error.strerror or one_line(disk_error)
@@ -152,10 +154,10 @@ class RecordWriter:
         if wait and os.getpid() == self._pid and not self._flushed.wait(_CLOSE_S):
             log.error("%s has not answered for %g s, so the record lacks its end", self.folder, _CLOSE_S)
 
-    def _new_part(self) -> _Part:
+    def _new_part(self) -> _OpenPart:
         """Names sort by their writers' start, and then in the order of their rows."""
         path = self.folder / f"{self._stem}-{next(self._numbers):06}.parquet"
-        return _Part(path, Header(writer_id=self.id, model=self._model, tokenizer=self._tokenizer))
+        return _OpenPart(path, PartHeader(writer_id=self.id, model=self._model, tokenizer=self._tokenizer))
 
     def _encode(self, groups: list[RecordedGroup]) -> str | None:
         """Put their rows into parts. Returns what is wrong with one of them, if anything."""
@@ -188,7 +190,7 @@ class RecordWriter:
         if self.lost.bit_count() == 1:
             log.error("%s. No more fits in memory, so the record lacks %d groups", self.error, self.lost)
 
-    def _write(self, parts: list[_Part]) -> OSError | None:
+    def _write(self, parts: list[_OpenPart]) -> OSError | None:
         try:
             for part in parts:
                 if not part.is_written and part.rows:
@@ -251,9 +253,9 @@ def _make_folder(name: str | os.PathLike[str]) -> Path:
     return folder
 
 
-def _read_part(path: Path) -> _Part:
+def _read_part(path: Path) -> _OpenPart:
     table = pq.read_table(path, use_threads=False, partitioning=None)
-    part = _Part(path, record.header_of(path, table.schema) or Header())
+    part = _OpenPart(path, record.header_of(path, table.schema) or PartHeader())
     (batch,), start = table.cast(record.SCHEMA).combine_chunks().to_batches(), 0
     for group_id, rows in itertools.groupby(batch["group_id"].to_pylist()):
         part.put(group_id, batch.slice(start, count := len(list(rows))), batch.nbytes * count // len(batch))

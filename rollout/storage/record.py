@@ -59,7 +59,7 @@ class Entry:
     staleness: int | None = None
 
 
-class Sync(msgspec.Struct, frozen=True):
+class RecordedSync(msgspec.Struct, frozen=True):
     """A push that was committed."""
 
     version: int
@@ -84,7 +84,7 @@ class Interval(msgspec.Struct, frozen=True):
     """The same for the mean engine. `trainer` is time that it lost for want of a sync or of new prompts."""
 
 
-class Header(msgspec.Struct, frozen=True):
+class PartHeader(msgspec.Struct, frozen=True):
     """A part's metadata. Each sync and interval is in one part of its writer."""
 
     format: int = FORMAT_VERSION
@@ -93,7 +93,7 @@ class Header(msgspec.Struct, frozen=True):
     model: str = ""
     tokenizer: str | None = None
     """The name of a `tokenizer.json` in the folder."""
-    syncs: list[Sync] = []
+    syncs: list[RecordedSync] = []
     intervals: list[Interval] = []
 
 
@@ -101,17 +101,17 @@ class _Version(msgspec.Struct):
     format: int
 
 
-def schema_with(header: Header) -> pa.Schema:
+def schema_with(header: PartHeader) -> pa.Schema:
     return SCHEMA.with_metadata(SCHEMA.metadata | {_HEADER_KEY: msgspec.json.encode(header)})
 
 
-def header_of(path: Path, schema: pa.Schema) -> Header | None:
+def header_of(path: Path, schema: pa.Schema) -> PartHeader | None:
     """None for a plain trajectory file, and for a copy that another program saved."""
     if (text := (schema.metadata or {}).get(_HEADER_KEY)) is None:
         return None
     try:
         if (version := msgspec.json.decode(text, type=_Version).format) <= FORMAT_VERSION:
-            return msgspec.json.decode(text, type=Header)
+            return msgspec.json.decode(text, type=PartHeader)
     except msgspec.DecodeError as error:
         raise InputError(f"{path} is damaged: {one_line(error)}") from error
     raise InputError(

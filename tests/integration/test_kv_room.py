@@ -323,6 +323,9 @@ def test_a_preemption_is_counted(rig):
     resumed = sum(len(t.resumes) for t in samples)
     assert list(counts.again()) == ["preemption"]
     assert counts["prefill_tokens"] == pytest.approx(16 * 8 + counts["recomputed_tokens"], abs=resumed)
+    timings = [t.timings[0] for t in samples]
+    assert sum(each.prefill_tokens for each in timings) == counts["prefill_tokens"]
+    assert all(t.timings[0].kv_wait_s > 0 for t in samples if t.resumes)
 
 
 def test_a_failover_is_counted_in_a_turn_and_between_turns(rig):
@@ -336,4 +339,7 @@ def test_a_failover_is_counted_in_a_turn_and_between_turns(rig):
     episode.generate(TURN)
     (moved,) = (resume.index for resume in sample.resumes if resume.cause == "failover")
     until(lambda: rig.client.status().engines[0].counters.get("recomputed_by_failover") == 99 + moved + 207)
+    (timing,) = sample.timings
+    assert timing.engine == rig.client.status().engines[0].id and timing.prefill_tokens == 200 + moved
+    assert timing.queued_s > timing.decode_s > 0  # it waited for a new engine
     rig.assert_sound([sample, episode.trajectory()])

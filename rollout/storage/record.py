@@ -98,6 +98,8 @@ class PartHeader(msgspec.Struct, frozen=True):
 
 
 class _Version(msgspec.Struct):
+    """What the header of every format has."""
+
     format: int
 
 

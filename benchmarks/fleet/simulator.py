@@ -31,6 +31,15 @@ _DISPATCH_S = 1.0
 _PAUSE_S, _SYNC_S = 0.1, 1.0
 
 
+class _Unwatched:
+    """In place of a stream's monitor, which reads the real clock."""
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        pass
+
+    enter = observe = expect = ended = dropped = flush = close = __init__
+
+
 class Fleet:
     """Plays the dispatcher, the agents and the engines for a real `Stream`, on a virtual clock."""
 
@@ -61,12 +70,13 @@ class Fleet:
         service = SimpleNamespace(controller=SimpleNamespace(call=call), model=self._machine, launch=launch)
         service.codec = None
         items, sampling = itertools.islice(itertools.count(), groups), Sampling(n=self._work.group_size)
-        made = stream.Stream(
-            SimpleNamespace(service=service),
-            *(items, sampling, staleness, self._work.batch, None),
-            agents=self,
-            stragglers=stragglers,
-        )
+        with mock.patch.object(stream, "StreamMonitor", _Unwatched):
+            made = stream.Stream(
+                SimpleNamespace(service=service),
+                *(items, sampling, staleness, self._work.batch, None),
+                agents=self,
+                stragglers=stragglers,
+            )
         made._wake = self
         return made
 

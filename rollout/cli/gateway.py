@@ -107,7 +107,7 @@ def gateway(
 
             running = stack.enter_context(Gateway(client, host=host, port=port, **for_agents, **for_both))
             if trainer_port is not None:
-                for_trainer |= _given(record=record and record / f"{time.time_ns()}.parquet")
+                for_trainer |= _given(record=record)
                 endpoint = TrainerEndpoint(client, port=trainer_port, **for_trainer, **for_both)
                 stack.enter_context(endpoint)
         # Each full collection would walk the million objects of vLLM's modules, and stall every agent for 0.5 s.

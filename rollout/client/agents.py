@@ -13,6 +13,7 @@ import threading
 import time
 from collections.abc import Callable, Coroutine, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 from typing import Any, Protocol, cast
 
 from pydantic import PositiveFloat
@@ -26,6 +27,7 @@ from rollout.common.strict import check_arguments
 from rollout.errors import InputError, RolloutError, one_line
 from rollout.prompts.history import History, check_history
 from rollout.prompts.rows import Options, sampling_of, split
+from rollout.protocol.activity import Activity
 from rollout.sampling import Sampling
 from rollout.types import Trajectory
 
@@ -97,6 +99,7 @@ class Sessions(Protocol):
     """What a stream needs of a `Gateway`."""
 
     max_sessions: int
+    record: Path | None
 
     def session(self, **spec: Any) -> Any: ...
 
@@ -213,6 +216,10 @@ class Agents:
         else:
             self._client.when_room([(record._claims, start) for record, start, _ in runs], request)
         return job
+
+    def activity(self) -> Activity | None:
+        """That of the process in which the runs are, if that is another."""
+        return self._remote.activity if self._remote else None
 
     def close(self) -> None:
         if self._remote:

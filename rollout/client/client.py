@@ -18,10 +18,11 @@ from rollout.client import scoring
 from rollout.client.agent_run import Reward
 from rollout.client.agents import Agent, Agents, Sessions
 from rollout.client.episode import Episode
+from rollout.client.group import Group
 from rollout.client.job import Job, await_job, wait
 from rollout.client.loop import ClientLoop, ServiceInfo, get_loop
 from rollout.client.pacing import Stragglers
-from rollout.client.stream import Group, Stream
+from rollout.client.stream import Stream
 from rollout.common.plain import plain, unwrap
 from rollout.controller.actor import Controller
 from rollout.controller.coordinator import SyncCoordinator
@@ -173,6 +174,7 @@ class RolloutClient:
         max_in_flight: int | None = None,
         stragglers: Stragglers = "wait",
         keep: Callable[[Group], object] | None = None,
+        record: str | os.PathLike[str] | None = None,
         tools: Sequence[Any] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         priority: int = 0,
@@ -190,7 +192,7 @@ class RolloutClient:
         stream learns it, and is slow for the first batch. `max_in_flight` caps the groups held at once.
 
         A group that would get too old holds the trainer if `stragglers` is "wait". With "keep" it comes late, and
-        with "drop" it is cancelled and sampled again.
+        with "drop" it is cancelled and sampled again. `record` is a folder, which gets every group with its fate.
 
         With `agent`, a group is `n` runs of `agent(episode, item)`, or of `agent(session, item)` on a `gateway`.
         That is a `Gateway`, or the URL of a `rollout gateway`, whose key is `gateway_key` or `$ROLLOUT_GATEWAY_KEY`.
@@ -217,6 +219,7 @@ class RolloutClient:
             sampling,
             *plain(limits),
             keep=keep,
+            record=record,
             options=options,
             agents=agents,
             stragglers=stragglers,

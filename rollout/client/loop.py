@@ -28,11 +28,13 @@ from rollout.controller.actor import Controller
 from rollout.controller.handle import SILENCE_S, ControllerHandle
 from rollout.errors import InputError, ServiceError, one_line
 from rollout.prompts.codec import Codec, PromptRequest
+from rollout.protocol.activity import Activity
 from rollout.protocol.messages import FleetView, Launch, ModelInfo
 from rollout.sampling import sample_seed
 
 log = logging.getLogger(__name__)
 _WAIT_S = 0.25
+_LOOK_S = 0.05
 _LINGER_S = 5.0
 """With nothing to do for this long, the loop stops talking to the service."""
 _loops_lock = threading.Lock()
@@ -230,6 +232,15 @@ class ClientLoop:
         timer: list[asyncio.TimerHandle] = []
         self._soon(lambda: timer.append(self._loop.call_later(delay_s, callback)))
         return lambda: self._soon(lambda: timer.pop().cancel())
+
+    def watch_activity(self, look: Callable[[Activity], bool]) -> None:
+        """Make a quick call on the loop's thread many times a second, until it returns False."""
+
+        def tick() -> None:
+            if look(self._dispatcher.activity()):
+                self._loop.call_later(_LOOK_S, tick)
+
+        self._soon(tick)
 
     def close(self, why: str) -> None:
         with self._room:

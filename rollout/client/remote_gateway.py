@@ -13,6 +13,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -25,6 +26,7 @@ from rollout.client.run_claims import RunClaims
 from rollout.common.version import VERSION
 from rollout.errors import InputError, RolloutError, ServiceError, one_line
 from rollout.prompts.history import History
+from rollout.protocol.activity import Activity
 from rollout.protocol.gateway import KEY_VARIABLE, Ending, Hello, Lease, NewGroup, News, Result
 from rollout.sampling import Sampling
 from rollout.storage.rows import as_json, from_message
@@ -128,7 +130,7 @@ class RemoteSession(AgentRun):
     def _end(self, ending: Ending) -> Result:
         """Only a record needs the metadata, so a run is not lost for the size of that."""
         post = functools.partial(self._gateway.request, "POST", f"/sessions/{self.id}/end")
-        labels = {str(key): as_json(value) for key, value in self.metadata.items() if self._gateway.records}
+        labels = {str(key): as_json(value) for key, value in self.metadata.items() if self._gateway.record}
         try:
             reply = post(msgspec.structs.replace(ending, metadata=json.dumps(labels)))
         except _TooLarge as error:
@@ -171,9 +173,9 @@ class RemoteGateway:
         self._lease: str | None = None
         self._failure = (0.0, "")
         """Until when the gateway is taken to be out of reach, and why."""
-        self._closed = False
+        self._closed, self.activity = False, Activity()
         lease = self._connect()
-        self.max_sessions, self.records = lease.max_sessions, lease.records
+        self.max_sessions, self.record = lease.max_sessions, Path(lease.record) if lease.record else None
 
     def session(
         self, *, metadata: Mapping[str, Any], sampling: Sampling, history: History | None, **labels: int
@@ -266,6 +268,7 @@ class RemoteGateway:
         self._lose(runs, f"the gateway at {self.url} {cause}")
 
     def _hear(self, news: News) -> None:
+        self.activity = news.activity
         for name, wait in news.waited.items():
             if run := self._runs.get(name):
                 run.session._waits.report = (*wait, time.monotonic())

@@ -6,23 +6,26 @@ import asyncio
 import functools
 import logging
 import math
+import os
 import random
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from rollout.client.agent_run import AgentRun, Run
+from rollout.client.agent_run import AgentRun
 from rollout.client.agents import AgentJob, Agents, task_labels
 from rollout.client.failed_groups import FailedGroups, GroupFailure
+from rollout.client.group import Group, split_failed
 from rollout.client.group_index import GroupIndex
 from rollout.client.job import Job
 from rollout.client.loop import ClientLoop
 from rollout.client.pacing import Ages, Pacer, Stragglers, WaitReports
+from rollout.client.stream_monitor import StreamMonitor
 from rollout.client.stream_state import RowReader, SavedState
 from rollout.client.tree import failed
 from rollout.common.strict import check_arguments
@@ -39,23 +42,6 @@ log = logging.getLogger(__name__)
 _MOST_DROPS = 16
 _LOOK_EVERY_S = 1.0
 _WARN_FILTERED, _MOST_FILTERED = 128, 1024
-
-
-class Group(list[Trajectory]):
-    """The `n` samples of one prompt, or the trajectories of an agent's `n` runs."""
-
-    prompt_index: int
-    """The prompt's position in the stream."""
-    metadata: dict[str, Any]
-    """The other keys of a `{"prompt": ...}` item."""
-    staleness: int
-    """How many pushes had changed its weights, between its oldest token and when it was handed out."""
-    runs: Sequence[Run] = ()
-    """Of a stream that has an agent."""
-    error: str | None = None
-    """Set if it holds only failed samples. `keep` has not accepted such a group."""
-    failed: Sequence[Trajectory] = ()
-    """Of a stream that has `keep`: its failed samples, which are not in the list, nor their runs in `runs`."""
 
 
 @dataclass(frozen=True)
@@ -125,6 +111,7 @@ class Stream:
         options: Options | None = None,
         agents: Agents | None = None,
         stragglers: Stragglers = "wait",
+        record: str | os.PathLike[str] | None = None,
     ) -> None:
         self._agents = agents
         self._pending: dict[int, _PendingGroup] = {}
@@ -177,6 +164,7 @@ class Stream:
         """Prompts that the service failed at the source's end. They go out as errors, and a resume samples them."""
         self._started, self._has_warned = 0, False
         self._closed = False
+        self._monitor = StreamMonitor(loop, sampling.adapter, record, agents)
 
     def __iter__(self) -> Self:
         return self
@@ -203,6 +191,16 @@ class Stream:
 
     def _find_next(self) -> tuple[int, int] | None:
         """Wait for the group that goes out next. Returns its position and its staleness."""
+        self._monitor.enter("source")
+        try:
+            found = self._wait_for_next()
+        finally:
+            self._monitor.enter("trainer")
+        if found is None:
+            self._monitor.flush()
+        return found
+
+    def _wait_for_next(self) -> tuple[int, int] | None:
         pacer, asked_at = self._pacer, time.monotonic()
         while not self._closed:
             self._wake.clear()
@@ -226,9 +224,12 @@ class Stream:
                         )  # now, so that a source that raises loses no group
                         return position, clock - born
             # Every job ends, if only in an error, so this has the client's liveness check.
-            while not self._wake.wait(_LOOK_EVERY_S):
+            is_woken = False
+            while not is_woken:
+                self._monitor.enter("stragglers" if self._index.ready else "waiting")
+                is_woken = self._wake.wait(_LOOK_EVERY_S)
                 self._report_wait(clock, time.monotonic() - asked_at, self._index.ready)
-            self._report_wait(clock, time.monotonic() - asked_at, self._index.ready)
+            self._monitor.enter("source")
         return None
 
     def _age(self, position: int) -> None:
@@ -262,6 +263,7 @@ class Stream:
         now = self._service.controller.call(Controller.versions, since)
         first = next(iter(self._pending.values()), None)
         self._ages.observe(now, first.admitted if first else since or 0)
+        self._monitor.observe(now)
         if now.latest != since:
             self._unaged.update(self._pending)
         return self._ages.clock
@@ -287,7 +289,7 @@ class Stream:
         if isinstance(job := pending.job, AgentJob):
             whole.runs, whole.metadata = job.runs, task_labels(pending.prompt.item)
             is_bad_row = job.is_invalid and not job.service_failed
-        results, errors = _split_failed(whole)
+        results, errors = split_failed(whole)
         if not results and is_bad_row:
             pending.kept = errors
             return
@@ -304,6 +306,7 @@ class Stream:
             pending.kept, self._filtered_in_a_row = whole if self._keep is None else results, 0
         else:
             self._remove(position)
+            self._monitor.ended("filtered", whole, whole.staleness)
             self._count_filtered()
 
     def _count_filtered(self) -> None:
@@ -319,6 +322,7 @@ class Stream:
 
     def _hold(self, position: int, errors: Group, *, retry: bool) -> None:
         pending = self._remove(position)
+        self._monitor.ended("failed", pending.job.result(), errors.staleness)
         again = pending.prompt.was_retried
         self._failed[position] = replace(pending.prompt, error_group=errors)
         failure = GroupFailure(
@@ -369,9 +373,13 @@ class Stream:
 
     def _hand_out(self, position: int, staleness: int) -> Group:
         self._pacer.took()
-        group = self._remove(position).kept
+        group = (pending := self._remove(position)).kept
         assert group is not None
         group.staleness = staleness
+        if whole := pending.job.result():  # or else it stands for a group whose fate has been told
+            group._on_rewards = self._monitor.ended(
+                "taken" if group.error is None else "failed", whole, staleness
+            )
         if group.error is not None and not self._has_warned:
             self._has_warned = True
             log.warning(
@@ -381,6 +389,7 @@ class Stream:
 
     def _drop(self, position: int) -> None:
         pending = self._remove(position)
+        self._monitor.dropped(pending.job, pending.age(self._ages))
         pending.job.cancel()
         self._again[position] = prompt = replace(
             pending.prompt, drops=(pending.prompt.drops + 1) % _MOST_DROPS
@@ -427,6 +436,7 @@ class Stream:
         for part in prepare_in_parts(self._service.codec, rows(), self._options):
             for request in part:
                 self._start(request.index, request, version)
+        self._monitor.expect((len(self._pending) - self._index.ready) * self._sampling.n)
         if raised:
             raise raised.pop()
 
@@ -491,6 +501,10 @@ class Stream:
             self._again[position] = _QueuedPrompt(item)
         return has_more
 
+    def metrics(self) -> dict[str, float]:
+        """Flat numbers for any logger, since the last call: where the time went, and what the groups were like."""
+        return self._monitor.metrics()
+
     def state_dict(self) -> dict[str, Any]:
         """Plain data that says which prompts have been handed out. Unfinished groups are sampled again."""
         with self._lock:
@@ -511,6 +525,11 @@ class Stream:
 
     def close(self) -> None:
         """Cancel what is still generating. `state_dict` goes on counting it as not handed out."""
+        self._cancel_all()
+        self._monitor.flush()
+        self._monitor.close()
+
+    def _cancel_all(self) -> None:
         self._closed = True
         self._wake.set()
         if self._agents:
@@ -530,10 +549,13 @@ class Stream:
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        self.close()
+        self._cancel_all()
+        await asyncio.to_thread(self.close)
 
     def __del__(self) -> None:
-        self.close()
+        self._cancel_all()
+        if hasattr(self, "_monitor"):  # its arguments may have been refused
+            self._monitor.close()
 
 
 def _finished(reports: WaitReports, began: float, note: Callable[[], None], wake: threading.Event) -> None:
@@ -541,17 +563,3 @@ def _finished(reports: WaitReports, began: float, note: Callable[[], None], wake
     reports.finished(time.monotonic() - began)
     note()
     wake.set()
-
-
-def _split_failed(whole: Group) -> tuple[Group, Group]:
-    """Its results, and its failed samples."""
-    results = Group(each for each in whole if not failed(each))
-    errors = Group(filter(failed, whole))
-    for part in (results, errors):
-        vars(part).update(vars(whole))
-    if whole.runs:
-        results.runs = [run for run in whole.runs if run.error is None]
-        errors.runs = [run for run in whole.runs if run.error is not None]
-    causes = [*(run.error for run in errors.runs), *(each.error or each.finish_reason for each in errors)]
-    results.failed, errors.error = list(errors), next(iter(causes), None)
-    return results, errors

@@ -12,6 +12,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, PositiveFloat
 
 from rollout.client.client import RolloutClient
+from rollout.client.recording import open_record
 from rollout.common.plain import unwrap
 from rollout.common.strict import check_arguments
 from rollout.errors import ConfigError, InputError
@@ -25,7 +26,6 @@ from rollout.gateway.session import Session, SessionSpec
 from rollout.prompts.history import History, check_history
 from rollout.prompts.rows import Options
 from rollout.sampling import NEUTRAL, Sampling
-from rollout.storage.parts import RecordWriter
 
 _Index = Annotated[int, Field(ge=0, lt=2**63)]
 
@@ -88,7 +88,10 @@ class Gateway:
         self._history, self._max_session_tokens = history, max_session_tokens
         names = model_names(loop, aliases)
         with contextlib.ExitStack() as stack:
-            writer = None if record is None else stack.enter_context(contextlib.closing(RecordWriter(record)))
+            writer = None
+            if record is not None:
+                writer = stack.enter_context(contextlib.closing(open_record(loop.service, record)))
+            self.record = writer.folder if writer else None
             listener = stack.enter_context(listen(host, port))
             self.url = url_of(listener)
             self._handlers = handlers = Handlers(loop, names, options, tool_parser, reasoning_parser, access)

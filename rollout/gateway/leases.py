@@ -21,7 +21,17 @@ from rollout.gateway.errors import HttpError
 from rollout.gateway.registry import Registry
 from rollout.gateway.reply import Reply
 from rollout.gateway.session import Session
-from rollout.protocol.gateway import NEWS_EVERY_S, Ending, Hello, Lease, NewGroup, News, Result
+from rollout.protocol.activity import Activity
+from rollout.protocol.gateway import (
+    ACTIVITY_EVERY_S,
+    NEWS_EVERY_S,
+    Ending,
+    Hello,
+    Lease,
+    NewGroup,
+    News,
+    Result,
+)
 from rollout.storage.rows import to_message
 
 
@@ -42,24 +52,33 @@ class StreamLease:
         self._told: dict[str, tuple[float, bool]] = {}
         self._started, self._has_news = deque[Session](), asyncio.Event()
         self._wake = waker(self._has_news)
+        self._activity = Activity()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        lease = Lease(secrets.token_hex(12), self._registry.most, self._registry.record is not None)
+        record = self._registry.record
+        lease = Lease(secrets.token_hex(12), self._registry.most, str(record.folder) if record else None)
         reply, gone = Reply(send, "application/jsonl", NEWS_EVERY_S), asyncio.ensure_future(receive())
         gone.add_done_callback(lambda _: self._has_news.set())
         self._leases[lease.id], looked_at = self, time.monotonic()
+
+        def look(activity: Activity) -> bool:
+            self._activity = activity
+            return lease.id in self._leases
+
+        self._loop.watch_activity(look)
         try:
             await reply.write(_line(lease))
             while not gone.done() and not self._registry.shut:
                 await asyncio.wait(
-                    [news := asyncio.ensure_future(self._has_news.wait())], timeout=NEWS_EVERY_S
+                    [news := asyncio.ensure_future(self._has_news.wait())], timeout=ACTIVITY_EVERY_S
                 )
                 news.cancel()
                 self._has_news.clear()
                 started, waited = [self._started.popleft() for _ in range(len(self._started))], {}
-                if (now := time.monotonic()) - looked_at >= NEWS_EVERY_S / 2:
+                if (now := time.monotonic()) - looked_at >= NEWS_EVERY_S:
                     waited, looked_at = self._waits(now), now
-                await reply.write(_line(News({each.id: each.api_key for each in started}, waited)))
+                keys = {each.id: each.api_key for each in started}
+                await reply.write(_line(News(keys, waited, self._activity)))
             await reply.write("", is_last=True)
         finally:
             gone.cancel()

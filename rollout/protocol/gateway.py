@@ -10,8 +10,11 @@ from typing import Any
 
 from msgspec import Struct
 
+from rollout.protocol.activity import Activity
+
 KEY_VARIABLE = "ROLLOUT_GATEWAY_KEY"
 NEWS_EVERY_S = 1.0
+ACTIVITY_EVERY_S = 0.1
 
 
 class Hello(Struct):
@@ -26,16 +29,19 @@ class Lease(Struct):
 
     id: str
     max_sessions: int
-    records: bool
+    record: str | None
+    """The folder that it records in."""
 
 
 class News(Struct):
-    """Both are by the session's id."""
+    """The mappings are by the session's id."""
 
     keys: dict[str, str]
     """Of the sessions that an engine now has room for."""
     waited: dict[str, tuple[float, bool]]
     """Where it has changed: the seconds for which the service has kept one waiting, and whether it still does."""
+    activity: Activity
+    """Of all the gateway's runs."""
 
 
 class NewGroup(Struct):

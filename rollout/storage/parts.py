@@ -12,10 +12,11 @@ import tempfile
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import TypeVar
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -28,16 +29,17 @@ from rollout.storage.writer import write_parquet
 from rollout.types import Trajectory
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 _FLUSH_S = 2.0
 _PART_ROWS, _PART_BYTES = 512, 32 << 20
 _BLOCK_GROUPS = 32
 """Encoded at once. Results are built as they are encoded, so this bounds the memory."""
-_CLOSE_S = 60.0
+_PATIENCE_S = 60.0
 
 
 @dataclass(eq=False)
 class RecordedGroup:
-    """A group on its way into a record. If it is added again, its new rows replace its old ones."""
+    """A group, or some of one, on its way into a record. If it is added again, it replaces its group's rows."""
 
     entry: Entry
     result: Callable[[], Sequence[Trajectory]]
@@ -50,17 +52,20 @@ class _OpenPart:
 
     path: Path
     header: PartHeader
-    groups: dict[str, pa.RecordBatch] = field(default_factory=dict)
+    groups: dict[str, list[pa.RecordBatch]] = field(default_factory=dict)
     rows: int = 0
     nbytes: int = 0
     unwritten: int = 0
     """How many groups the file lacks."""
     is_written: bool = True
 
-    def put(self, group_id: str, rows: pa.RecordBatch, nbytes: int) -> None:
-        if group_id not in self.groups:
-            self.rows, self.nbytes = self.rows + rows.num_rows, self.nbytes + nbytes
-        self.groups[group_id], self.unwritten, self.is_written = rows, self.unwritten + 1, False
+    def append(self, group_id: str, rows: pa.RecordBatch, nbytes: int) -> None:
+        self.groups.setdefault(group_id, []).append(rows)
+        self.rows, self.nbytes = self.rows + rows.num_rows, self.nbytes + nbytes
+        self.unwritten, self.is_written = self.unwritten + 1, False
+
+    def replace(self, group_id: str, rows: pa.RecordBatch) -> None:
+        self.groups[group_id], self.is_written = [rows], False
 
     @property
     def is_full(self) -> bool:
@@ -80,8 +85,9 @@ class RecordWriter:
         model: str = "",
         tokenizer_json: str | None = None,
         most_bytes: float = math.inf,
+        syncs: Callable[[], Iterable[RecordedSync]] = tuple,
     ) -> None:
-        """While over `most_bytes` wait for the disk, new groups are counted as `lost`."""
+        """While over `most_bytes` wait for the disk, new groups are counted as `lost`. `syncs` gives new ones."""
         self.folder = _make_folder(folder)
         self.id = secrets.token_hex(4)
         self.error: str | None = None
@@ -90,14 +96,12 @@ class RecordWriter:
         self._model, self._most_bytes, self._unwritten_tokenizer = model, most_bytes, tokenizer_json
         self._tokenizer = tokenizer_json and record.tokenizer_name(tokenizer_json)
         self._stem, self._numbers = f"{datetime.now(UTC):%Y%m%dT%H%M%S.%f}-{self.id}", itertools.count()
-        self._waiting, self._events = deque[RecordedGroup](), deque[RecordedSync | Interval]()
+        self._waiting, self._intervals, self._syncs = deque[RecordedGroup](), deque[Interval](), syncs
         self._refused: list[RecordedGroup] = []
         """Those that failed through no fault of the disk. Each is tried again, and holds up no other."""
         self._newest = self._new_part()
         self._parts = {self._newest.path: self._newest}
         self._lock, self._closed, self._pid = threading.Lock(), threading.Event(), os.getpid()
-        self._flushed = threading.Event()
-        """Set once a flush that began after the close has ended."""
         threading.Thread(target=self._run, name="rollout-record", daemon=True).start()
         atexit.register(self._at_exit)
 
@@ -110,30 +114,27 @@ class RecordWriter:
         return len(self._waiting) + len(self._refused) + in_parts
 
     def add(self, group: RecordedGroup) -> None:
-        """After the close it does wait."""
         self._waiting.append(group)
-        if self._flushed.is_set():
-            self._flush_or_warn()
+        if self._closed.is_set():  # its own thread may have ended
+            self._start_flush(daemon=False)
 
-    def note(self, event: RecordedSync | Interval) -> None:
-        self._events.append(event)
+    def note(self, interval: Interval) -> None:
+        self._intervals.append(interval)
 
     def flush(self) -> None:
         """After an `InputError` it can be called again."""
         with self._lock:
-            groups = [*self._refused, *(self._waiting.popleft() for _ in range(len(self._waiting)))]
+            groups = list(dict.fromkeys([*self._refused, *_drain(self._waiting)]))
             self._refused, disk_error, cause = [], None, None
             for start in range(0, len(groups), _BLOCK_GROUPS):
                 cause = self._encode(groups[start : start + _BLOCK_GROUPS]) or cause
                 # Rewards come for many groups of an old part at once, so that part is written once, at the end.
                 if len(self._parts) > 2 and disk_error is None:
                     disk_error = self._write(list(self._parts.values())[:-2])
-            while self._events:
-                header, event = self._newest.header, self._events.popleft()
-                header.syncs.append(event) if isinstance(event, RecordedSync) else header.intervals.append(
-                    event
-                )
-                self._newest.is_written = False
+            intervals, syncs = _drain(self._intervals), [] if self._closed.is_set() else list(self._syncs())
+            self._newest.header.intervals.extend(intervals)
+            self._newest.header.syncs.extend(syncs)
+            self._newest.is_written &= not (intervals or syncs)
             if disk_error := disk_error or self._write(list(self._parts.values())):
                 cause = disk_error.strerror or one_line(disk_error)
                 raise InputError(f"cannot write the record in {self.folder}: {cause}") from disk_error
@@ -144,15 +145,32 @@ class RecordWriter:
     def close(self) -> None:
         """Write everything, or raise an `InputError`. It can then be called again."""
         if os.getpid() == self._pid:  # a forked child must not write its copy of the rows
-            self._closed.set()
-            self._flushed.set()
-            self.flush()
+            try:
+                self.flush()
+            finally:
+                self.finish()
 
-    def finish(self, wait: bool = True) -> None:
-        """`close` for a caller that must go on whatever the disk does. The writer keeps trying until Python exits."""
+    def try_flush(self) -> None:
+        """`flush` for a caller that must go on whatever the disk does."""
+        if os.getpid() == self._pid and (thread := self._start_flush(daemon=True)):
+            thread.join(_PATIENCE_S)
+            if thread.is_alive():
+                log.error(
+                    "%s has not answered for %g s, so the record lacks its end", self.folder, _PATIENCE_S
+                )
+
+    def finish(self) -> None:
+        """Let its thread end, once that has written everything. This waits for nothing."""
         self._closed.set()
-        if wait and os.getpid() == self._pid and not self._flushed.wait(_CLOSE_S):
-            log.error("%s has not answered for %g s, so the record lacks its end", self.folder, _CLOSE_S)
+
+    def _start_flush(self, daemon: bool) -> threading.Thread | None:
+        thread = threading.Thread(target=self._flush_or_warn, name="rollout-record", daemon=daemon)
+        try:
+            thread.start()
+        except RuntimeError:  # Python is exiting, and starts no thread
+            self._flush_or_warn()
+            return None
+        return thread
 
     def _new_part(self) -> _OpenPart:
         """Names sort by their writers' start, and then in the order of their rows."""
@@ -175,14 +193,16 @@ class RecordWriter:
         is_over = self.error and sum(part.nbytes for part in self._parts.values()) > self._most_bytes
         for group, (entry, trajectories) in zip(groups, results, strict=True):
             rows, start = batch.slice(start, len(trajectories)), start + len(trajectories)
-            if group.part is None and is_over:
+            if group.part is not None:
+                self._parts[group.part].replace(entry.group_id, rows)
+            elif is_over:
                 self._count_lost()
-                continue
-            if group.part is None and self._newest.is_full:
-                self._newest = self._new_part()
-                self._parts[self._newest.path] = self._newest
-            group.part = group.part or self._newest.path
-            self._parts[group.part].put(entry.group_id, rows, row_bytes * rows.num_rows)
+            else:
+                if self._newest.is_full:
+                    self._newest = self._new_part()
+                    self._parts[self._newest.path] = self._newest
+                self._newest.append(entry.group_id, rows, row_bytes * rows.num_rows)
+                group.part = self._newest.path
         return None
 
     def _count_lost(self) -> None:
@@ -196,7 +216,9 @@ class RecordWriter:
                 if not part.is_written and part.rows:
                     self.folder.mkdir(parents=True, exist_ok=True)
                     self._write_tokenizer()
-                    write_parquet(part.path, part.groups.values(), record.schema_with(part.header))
+                    write_parquet(
+                        part.path, itertools.chain(*part.groups.values()), record.schema_with(part.header)
+                    )
                     part.is_written, part.unwritten = True, 0
                 if part is not self._newest:
                     del self._parts[part.path]
@@ -215,19 +237,16 @@ class RecordWriter:
         while not self._closed.wait(_FLUSH_S):
             self._flush_or_warn()
         self._flush_or_warn()
-        self._flushed.set()
-        while self._waiting or self.error:
-            if self.error:
-                time.sleep(_FLUSH_S)
+        while self.error:
+            time.sleep(_FLUSH_S)
             self._flush_or_warn()
         atexit.unregister(self._at_exit)
 
     def _at_exit(self) -> None:
         self.finish()
+        self.try_flush()
         if os.getpid() == self._pid and self.error:
-            self._flush_or_warn()
-            if self.error:
-                log.error("%s. The record lacks its last %d groups", self.error, self.unwritten)
+            log.error("%s. The record lacks its last %d groups", self.error, self.unwritten)
 
     def _flush_or_warn(self) -> None:
         try:
@@ -236,6 +255,10 @@ class RecordWriter:
             if self.error is None:
                 log.warning("%s. Its trajectories are kept in memory until they can be written", error)
             self.error = str(error)
+
+
+def _drain(queue: deque[T]) -> list[T]:
+    return [queue.popleft() for _ in range(len(queue))]
 
 
 def _make_folder(name: str | os.PathLike[str]) -> Path:
@@ -258,7 +281,9 @@ def _read_part(path: Path) -> _OpenPart:
     part = _OpenPart(path, record.header_of(path, table.schema) or PartHeader())
     (batch,), start = table.cast(record.SCHEMA).combine_chunks().to_batches(), 0
     for group_id, rows in itertools.groupby(batch["group_id"].to_pylist()):
-        part.put(group_id, batch.slice(start, count := len(list(rows))), batch.nbytes * count // len(batch))
+        part.append(
+            group_id, batch.slice(start, count := len(list(rows))), batch.nbytes * count // len(batch)
+        )
         start += count
     part.is_written, part.unwritten = True, 0
     return part

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
@@ -23,6 +23,7 @@ from rollout.types import Trajectory
 
 FORMAT_VERSION = 1
 _HEADER_KEY = b"rollout.record"
+_FAILED = ("error", "aborted")
 Fate = Literal["taken", "filtered", "dropped", "failed"]
 
 COLUMNS = pa.schema(
@@ -72,7 +73,7 @@ class RecordedSync(msgspec.Struct, frozen=True):
 
 
 class Interval(msgspec.Struct, frozen=True):
-    """Where a stream's time went. Intervals do not overlap, and each ends at a sync or within a minute."""
+    """Where a stream's time went. Intervals do not overlap, and each ends after a sync or a minute."""
 
     began_at: float
     ended_at: float
@@ -127,15 +128,20 @@ def tokenizer_name(tokenizer_json: str) -> str:
 
 
 def reward_of(trajectory: Trajectory) -> float | None:
-    """The sum of its `rewards`, or else a number in `metadata["reward"]`."""
-    if trajectory.rewards:
-        return float(sum(trajectory.rewards.values()))
-    reward = trajectory.metadata.get("reward")
-    return float(reward) if isinstance(reward, numbers.Real) else None
+    """The sum of its `rewards`, or else a number in `metadata["reward"]`. A failed sample has none."""
+    if trajectory.finish_reason in _FAILED:
+        return None
+    reward = sum(trajectory.rewards.values()) if trajectory.rewards else trajectory.metadata.get("reward")
+    return float(reward) if isinstance(reward, numbers.Real) and abs(float(reward)) < 1e300 else None
+
+
+def sampled_tokens(trajectory: Trajectory) -> int:
+    return int(np.count_nonzero(trajectory.as_array("loss_mask")))
 
 
 def to_batch(groups: Iterable[tuple[Entry, Sequence[Trajectory]]], writer_id: str) -> pa.RecordBatch:
-    pairs = [(entry, each) for entry, trajectories in groups for each in trajectories]
+    groups = [(_completed(entry, whole), whole) for entry, whole in groups]
+    pairs = [(entry, each) for entry, whole in groups for each in whole]
     own = pa.RecordBatch.from_pylist(
         [
             vars(entry)
@@ -143,7 +149,7 @@ def to_batch(groups: Iterable[tuple[Entry, Sequence[Trajectory]]], writer_id: st
                 "writer_id": writer_id,
                 "reward": reward_of(each),
                 "prompt_tokens": len(each._stored("prompt_ids")),
-                "sampled_tokens": np.count_nonzero(each.as_array("loss_mask")),
+                "sampled_tokens": sampled_tokens(each),
             }
             for entry, each in pairs
         ],
@@ -151,3 +157,15 @@ def to_batch(groups: Iterable[tuple[Entry, Sequence[Trajectory]]], writer_id: st
     )
     shared = rows.to_batch(*(each for _, each in pairs))
     return pa.RecordBatch.from_arrays([*shared.columns, *own.columns], schema=SCHEMA)
+
+
+def _completed(entry: Entry, trajectories: Sequence[Trajectory]) -> Entry:
+    """Where no stream has judged it, a group with no result has failed, and its version is its newest token's."""
+    if entry.version is None and all(each.finish_reason in _FAILED for each in trajectories):
+        entry = replace(entry, fate="failed")
+    if entry.version is not None or not (
+        newest := [max(each.digests) for each in trajectories if each.digests]
+    ):
+        return entry
+    steps = {version: step for each in trajectories for version, step in each.steps.items()}
+    return replace(entry, version=max(newest), step=steps.get(max(newest)))

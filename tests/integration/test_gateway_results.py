@@ -11,7 +11,7 @@ import torch
 
 from rollout import InputError, Sampling, ServiceError, load_trajectories, save_trajectories
 from rollout.gateway import Gateway
-from rollout.storage import writer
+from rollout.storage import parts
 from tests.integration.test_agent_faults import ask, fault
 from tests.integration.test_gateway import ASK, client_of, http, outside
 from tests.waiting import until
@@ -171,7 +171,7 @@ def test_a_folder_gets_every_session_however_it_ends_and_outlasts_a_full_disk(ri
         until(lambda: list(tmp_path.glob("run/2*.parquet")))
         assert written()[10].metadata == {"reward": 1}
         with monkeypatch.context() as patch:
-            patch.setattr(writer, "_write_parquet", full)
+            patch.setattr(parts, "write_parquet", full)
             for index in (11, 12):
                 with gateway.session(prompt_index=index, sampling=WORD) as session:
                     ask(session)

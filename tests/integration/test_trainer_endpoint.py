@@ -11,6 +11,7 @@ from types import SimpleNamespace
 from urllib.parse import urlsplit
 
 import httpx
+import pandas as pd
 import pytest
 import torch
 from vllm.distributed.utils import StatelessProcessGroup
@@ -35,6 +36,7 @@ from tests.endpoint_rig import (
     running_gateway,
 )
 from tests.foreign import stand_ins
+from tests.records import headers
 from tests.rig import fresh_model, prompts
 from tests.waiting import until
 
@@ -313,7 +315,7 @@ def test_the_token_route_stops_scores_and_fills_the_context(rig, endpoint):
 
 
 def test_the_record_has_every_sample_that_was_returned(rig, tmp_path):
-    with TrainerEndpoint(rig.client, record=(path := tmp_path / "run.parquet")) as endpoint:
+    with TrainerEndpoint(rig.client, record=(path := tmp_path / "run")) as endpoint:
         replies = [
             generate(endpoint, n=3, max_tokens=5, top_k=3),
             call(endpoint, "/v1/completions", prompt=prompts(2), n=2, return_token_ids=True),
@@ -323,15 +325,21 @@ def test_the_record_has_every_sample_that_was_returned(rig, tmp_path):
     returned = [choice["token_ids"] for reply in replies for choice in ok(reply)["choices"]]
     assert sorted(t.token_ids for t in load_trajectories(path)) == sorted(returned) and len(returned) == 8
     rig.assert_sound(load_trajectories(path))
-    with pytest.raises(ConfigError, match="exists"):
-        TrainerEndpoint(rig.client, record=path)
+    with TrainerEndpoint(rig.client, record=path) as endpoint:
+        report = rig.sync(step=12)
+        ok(generate(endpoint, n=2, max_tokens=5))
+    rows = pd.read_parquet(path)
+    assert list(rows.groupby("group_id").size().sort_values()) == [1, 2, 2, 2, 3]
+    assert set(rows.fate) == {"taken"} and rows.writer_id.nunique() == 2
+    assert rows[["version", "step"]][-2:].values.tolist() == [[report.version, 12]] * 2
+    assert [sync.digest for header in headers(path) for sync in header.syncs] == [report.digest]
 
 
 # Adapters.
 
 
 def test_an_unloaded_adapter_lasts_until_its_requests_have_ended(small_team, tmp_path):
-    rig, path = small_team, tmp_path / "run.parquet"
+    rig, path = small_team, tmp_path / "run"
     with TrainerEndpoint(rig.client, record=path) as endpoint:
 
         def load(name, route="/v1/load_lora_adapter"):

@@ -20,10 +20,10 @@ def run_client(rig, name, folder, *arguments):
     """Returns the endpoint's reports, and its record, which has the very samples that the client got."""
     if not (python := ROOT / ".venv" / name / "bin/python").exists():
         pytest.skip(f"`make .venv/{name}` builds its environment")
-    with stand_ins.for_vllm(), TrainerEndpoint(rig.client, record=folder / "run.parquet") as endpoint:
+    with stand_ins.for_vllm(), TrainerEndpoint(rig.client, record=folder / "run") as endpoint:
         command = [python, "-m", f"tests.foreign.{name}_client", endpoint.url, endpoint.model, folder]
         subprocess.run([*command, *arguments], cwd=ROOT, check=True, timeout=300)
-    samples = load_trajectories(folder / "run.parquet")
+    samples = load_trajectories(folder / "run")
     got = json.loads((folder / "samples.json").read_text())
     assert sorted(got) == sorted([each.token_ids, each.logprobs] for each in samples)
     assert [each.versions[0] for each in samples] == [r.version for r in endpoint.reports for _ in range(4)]

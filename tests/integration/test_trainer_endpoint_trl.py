@@ -61,7 +61,7 @@ def train(rig, folder, kind, after_step=lambda step: None, lora=False, **setting
     base = rig.base if lora else fresh_model()
     base = load_language_model(base) if isinstance(base, str) else base
     base.save_pretrained(name := str(folder / "policy"))
-    weights, record = Weights(after_step), folder / "run.parquet"
+    weights, record = Weights(after_step), folder / "run"
     with TrainerEndpoint(rig.client, aliases=[name], record=record) as endpoint:
         config = getattr(trl, f"{kind}Config")(
             str(folder), vllm_server_base_url=endpoint.url, **SETTINGS | settings

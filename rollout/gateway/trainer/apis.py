@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import functools
+import time
 from collections.abc import AsyncIterator, Collection
 
 from vllm.entrypoints.scale_out.token_in_token_out.protocol import GenerateRequest
 
-from rollout.errors import InputError
+from rollout.client.run_claims import new_run_id
 from rollout.gateway.apis import Api, Apis
 from rollout.gateway.call import Call
 from rollout.gateway.errors import HttpError
@@ -15,19 +16,20 @@ from rollout.gateway.handlers import Handlers
 from rollout.gateway.trainer.adapters import AdapterLoader
 from rollout.gateway.trainer.admission import Admission
 from rollout.gateway.trainer.generate import generate
-from rollout.storage import TrajectoryWriter
+from rollout.storage.parts import RecordedGroup, RecordWriter
+from rollout.storage.record import Entry
 from rollout.types import Trajectory
 
 
 class TrainerApis(Apis):
-    """The keys of `routes` are whole paths. With a `record`, each sample is written to it before it is in a reply."""
+    """The keys of `routes` are whole paths. In a `record`, a request's samples of one prompt are a group."""
 
     def __init__(
         self,
         handlers: Handlers,
         admission: Admission,
         adapters: AdapterLoader,
-        record: TrajectoryWriter | None,
+        record: RecordWriter | None,
     ) -> None:
         super().__init__(handlers)
         self._admission, self._adapters, self._record = admission, adapters, record
@@ -42,7 +44,7 @@ class TrainerApis(Apis):
         if isinstance(name := call.body.get("model"), str) and name in self._adapters.unloaded:
             raise HttpError(404, f"the adapter {name!r:.80} has been unloaded", "model", "model_not_found")
         if self._record is not None:
-            call.on_sample = functools.partial(_write, self._record)
+            call.on_sample = functools.partial(_add, self._record, new_run_id())
         await self._admission.admit(call)
         return await super().answer(route, call)
 
@@ -50,8 +52,6 @@ class TrainerApis(Apis):
         return {*await super()._listed_adapters()} - {*self._adapters.unloaded}
 
 
-def _write(record: TrajectoryWriter, sample: Trajectory) -> None:
-    try:
-        record.write(sample)
-    except InputError as error:  # a full disk is no fault of the request
-        raise HttpError(503, str(error)) from None
+def _add(record: RecordWriter, request_id: str, sample: Trajectory) -> None:
+    entry = Entry(f"{request_id}-{sample.prompt_index}", "taken", time.time())
+    record.add(RecordedGroup(entry, [sample].copy))

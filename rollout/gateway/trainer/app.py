@@ -35,7 +35,7 @@ from rollout.gateway.trainer.blocking import on_thread
 from rollout.gateway.trainer.bridges import is_fenced_out
 from rollout.gateway.trainer.engine import TrainerEngine
 from rollout.gateway.trainer.relay import WeightRelay
-from rollout.storage import TrajectoryWriter
+from rollout.storage.parts import RecordWriter
 from rollout.types import SyncReport
 
 log = logging.getLogger(__name__)
@@ -98,7 +98,7 @@ class TrainerApp(BaseApp):
         secret: str,
         handlers: Handlers,
         relay: WeightRelay,
-        record: TrajectoryWriter | None,
+        record: RecordWriter | None,
         max_body_bytes: int,
     ) -> None:
         assert isinstance(handlers.engine, TrainerEngine)

@@ -7,13 +7,13 @@ import os
 import re
 import secrets
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, Self
 
 import torch
 from pydantic import PositiveFloat
 
 from rollout.client.client import RolloutClient
+from rollout.client.recording import MOST_UNWRITTEN_BYTES, open_record
 from rollout.common.strict import check_arguments
 from rollout.errors import ConfigError
 from rollout.gateway.handlers import Handlers, model_names
@@ -24,7 +24,6 @@ from rollout.gateway.trainer.engine import TrainerEngine
 from rollout.gateway.trainer.packing import release_of
 from rollout.gateway.trainer.relay import WeightRelay, choose_device
 from rollout.prompts.rows import Options
-from rollout.storage import TrajectoryWriter
 from rollout.types import SyncReport
 
 
@@ -32,7 +31,7 @@ class TrainerEndpoint:
     """Serves the whole fleet as one vLLM server, from a thread of this process, until it is closed.
 
     Example:
-        with TrainerEndpoint(client, record="run.parquet") as endpoint:
+        with TrainerEndpoint(client, record="run") as endpoint:
             subprocess.run(["python", "train.py", "--vllm_server_base_url", endpoint.url])
     """
 
@@ -55,7 +54,7 @@ class TrainerEndpoint:
         """Port 0 is any free one. Without `secret` it makes one up. `device` receives the trainer's broadcast.
 
         `trainer_vllm` is the version of the trainer's vLLM, which is looked up if the trainer is on this machine.
-        `record` is a new trajectory file, which gets every sample. The other keywords are as for a `Gateway`.
+        `record` is a folder, which gets every sample. The other keywords are as for a `Gateway`.
         """
         check_arguments(PositiveFloat, ConfigError, max_body_bytes=max_body_bytes)
         if secret is not None and not re.fullmatch(r"[\w-]{16,}", secret, re.ASCII):
@@ -63,8 +62,6 @@ class TrainerEndpoint:
         release = None if trainer_vllm is None else release_of(str(trainer_vllm))
         if trainer_vllm is not None and (release is None or not isinstance(trainer_vllm, str)):
             raise ConfigError(f"trainer_vllm must be a version, such as '0.33.0', not {trainer_vllm!r:.80}")
-        if record is not None and Path(record).expanduser().exists():
-            raise ConfigError(f"{record} exists, and recording would replace it: name a new file")
         secret, loop = secret or secrets.token_hex(24), client._loop
         names, options = model_names(loop, aliases), Options.of(None, chat_template_kwargs, 0).template
         self.model = names[0]
@@ -78,7 +75,10 @@ class TrainerEndpoint:
                 loop, names, options, tool_parser, reasoning_parser, ImageAccess((), None), TrainerEngine
             )
             stack.callback(handlers.close)
-            writer = None if record is None else stack.enter_context(TrajectoryWriter(record))
+            writer = None
+            if record is not None:
+                writer = open_record(loop.service, record, MOST_UNWRITTEN_BYTES)
+                stack.enter_context(contextlib.closing(writer))
             self._relay = WeightRelay(client, self.device, release)
             stack.callback(self._relay.close)
             app = TrainerApp(client, secret, handlers, self._relay, writer, max_body_bytes)

@@ -155,7 +155,7 @@ def to_batch(groups: Iterable[tuple[Entry, Sequence[Trajectory]]], writer_id: st
         ],
         COLUMNS,
     )
-    shared = rows.to_batch(*(each for _, each in pairs))
+    shared = rows.to_batch(*(_storable(each) for _, each in pairs))
     return pa.RecordBatch.from_arrays([*shared.columns, *own.columns], schema=SCHEMA)
 
 
@@ -169,3 +169,10 @@ def _completed(entry: Entry, trajectories: Sequence[Trajectory]) -> Entry:
         return entry
     steps = {version: step for each in trajectories for version, step in each.steps.items()}
     return replace(entry, version=max(newest), step=steps.get(max(newest)))
+
+
+def _storable(trajectory: Trajectory) -> Trajectory:
+    """A refused prompt can have ids that no column holds. Its error names the first."""
+    if trajectory.error and trajectory.as_array("prompt_ids").dtype.kind != "i":
+        return trajectory._replace(prompt_ids=[])
+    return trajectory

@@ -8,6 +8,7 @@ import time
 from collections import Counter
 
 import duckdb
+import openai
 import pandas as pd
 import pytest
 
@@ -142,8 +143,6 @@ def test_a_full_disk_holds_up_no_stream_and_loses_nothing_if_it_ends(rig, tmp_pa
 @pytest.mark.parametrize("by_url", [False, True])
 def test_the_metrics_name_slow_tools_behind_a_gateway(agent_rig, tmp_path, by_url):
     def agent(session, _):
-        import openai
-
         with openai.OpenAI(base_url=session.base_url, api_key=session.api_key) as api:
             for _ in range(2):
                 api.completions.create(model=session.model, prompt="the cat", max_tokens=2)
@@ -155,7 +154,7 @@ def test_the_metrics_name_slow_tools_behind_a_gateway(agent_rig, tmp_path, by_ur
         with pytest.raises(InputError, match="would be there twice"):
             agent_rig.client.stream([0], PAIR, agent=agent, record=tmp_path / "gateway", **where)
         with agent_rig.client.stream([0], PAIR, agent=agent, record=tmp_path / "run", **where) as stream:
-            (group,), metrics = stream, stream.metrics()
+            (group,), metrics = list(stream), stream.metrics()
     assert metrics["wait/tools_s"] > 2.5 and metrics["engines/tools_s"] > 2.5
     assert metrics["runs/forks_mean"] == 1 and len(group) == 4
     assert sorted(each.timings[0].outside_s > 1.4 for each in group) == [False, False, True, True]

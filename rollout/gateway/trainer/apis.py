@@ -6,6 +6,7 @@ import functools
 import time
 from collections.abc import AsyncIterator, Collection
 
+import xxhash
 from vllm.entrypoints.scale_out.token_in_token_out.protocol import GenerateRequest
 
 from rollout.client.run_claims import new_run_id
@@ -53,5 +54,6 @@ class TrainerApis(Apis):
 
 
 def _add(record: RecordWriter, request_id: str, sample: Trajectory) -> None:
-    entry = Entry(f"{request_id}-{sample.prompt_index}", "taken", time.time())
+    prompt = xxhash.xxh3_64_hexdigest(sample.as_array("prompt_ids").tobytes())
+    entry = Entry(f"{request_id}-{prompt}", "taken", time.time())
     record.add(RecordedGroup(entry, [sample].copy))

@@ -21,6 +21,15 @@ T = TypeVar("T")
 until = functools.partial(waiting.until, timeout=600)
 
 
+class Unwatched:
+    """In place of a stream's monitor: no metrics, and no record."""
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        pass
+
+    enter = observe = expect = ended = dropped = metrics = flush = close = __init__
+
+
 def interleave(rivals: Mapping[str, Callable[[], T]], rounds: int) -> dict[str, list[T]]:
     """Run each rival once a round, in an order that turns, after one round that is thrown away."""
     names = list(rivals)

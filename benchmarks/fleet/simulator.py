@@ -11,6 +11,7 @@ from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
+from benchmarks.common import Unwatched
 from benchmarks.fleet.engine import Clock, Engine, Machine, Run
 from benchmarks.fleet.rivals import Recipe
 from benchmarks.fleet.workloads import Workload
@@ -29,15 +30,6 @@ _LATENCY_S = 0.03
 """From a turn's last token to the client, which polls every 40 ms."""
 _DISPATCH_S = 1.0
 _PAUSE_S, _SYNC_S = 0.1, 1.0
-
-
-class _Unwatched:
-    """In place of a stream's monitor, which reads the real clock."""
-
-    def __init__(self, *_: Any, **__: Any) -> None:
-        pass
-
-    enter = observe = expect = ended = dropped = flush = close = __init__
 
 
 class Fleet:
@@ -70,7 +62,7 @@ class Fleet:
         service = SimpleNamespace(controller=SimpleNamespace(call=call), model=self._machine, launch=launch)
         service.codec = None
         items, sampling = itertools.islice(itertools.count(), groups), Sampling(n=self._work.group_size)
-        with mock.patch.object(stream, "StreamMonitor", _Unwatched):
+        with mock.patch.object(stream, "StreamMonitor", Unwatched):  # it reads the real clock
             made = stream.Stream(
                 SimpleNamespace(service=service),
                 *(items, sampling, staleness, self._work.batch, None),

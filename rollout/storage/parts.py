@@ -125,9 +125,11 @@ class RecordWriter:
         """After an `InputError` it can be called again."""
         with self._lock:
             groups = list(dict.fromkeys([*self._refused, *_drain(self._waiting)]))
-            self._refused, disk_error, cause = [], None, None
+            self._refused, cause = [], None
+            disk_error = self._write(list(self._parts.values())) if self.error else None
             for start in range(0, len(groups), _BLOCK_GROUPS):
-                cause = self._encode(groups[start : start + _BLOCK_GROUPS]) or cause
+                is_over = disk_error and sum(part.nbytes for part in self._parts.values()) > self._most_bytes
+                cause = self._encode(groups[start : start + _BLOCK_GROUPS], bool(is_over)) or cause
                 # Rewards come for many groups of an old part at once, so that part is written once, at the end.
                 if len(self._parts) > 2 and disk_error is None:
                     disk_error = self._write(list(self._parts.values())[:-2])
@@ -177,7 +179,7 @@ class RecordWriter:
         path = self.folder / f"{self._stem}-{next(self._numbers):06}.parquet"
         return _OpenPart(path, PartHeader(writer_id=self.id, model=self._model, tokenizer=self._tokenizer))
 
-    def _encode(self, groups: list[RecordedGroup]) -> str | None:
+    def _encode(self, groups: list[RecordedGroup], is_over: bool) -> str | None:
         """Put their rows into parts. Returns what is wrong with one of them, if anything."""
         try:
             results = [(group.entry, group.result()) for group in groups]
@@ -186,11 +188,10 @@ class RecordWriter:
                 self._parts[path] = _read_part(path)
         except Exception as error:  # noqa: BLE001 - metadata may hold any object, which its owner may be changing
             if len(groups) > 1:
-                return max(self._encode([group]) or "" for group in groups) or None
+                return max(self._encode([group], is_over) or "" for group in groups) or None
             self._refused += groups
             return one_line(error)
         row_bytes, start = batch.nbytes // max(batch.num_rows, 1), 0
-        is_over = self.error and sum(part.nbytes for part in self._parts.values()) > self._most_bytes
         for group, (entry, trajectories) in zip(groups, results, strict=True):
             rows, start = batch.slice(start, len(trajectories)), start + len(trajectories)
             if group.part is not None:
@@ -208,7 +209,7 @@ class RecordWriter:
     def _count_lost(self) -> None:
         self.lost += 1
         if self.lost.bit_count() == 1:
-            log.error("%s. No more fits in memory, so the record lacks %d groups", self.error, self.lost)
+            log.error("%s stays unwritable and memory is full, so it lacks %d groups", self.folder, self.lost)
 
     def _write(self, parts: list[_OpenPart]) -> OSError | None:
         try:

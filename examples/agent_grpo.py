@@ -20,7 +20,7 @@ from statistics import fmean, pstdev
 from typing import Any
 
 import torch
-from auditor import Auditor
+from auditor import Auditor, audit_summary
 from learner import Learner, load_policy
 from openai import AsyncOpenAI
 from serving import make_parser, open_client
@@ -137,11 +137,7 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
             log = train(args, client, gateway, learner)
     print(f"Reward on unseen items: {log['before']:.3f} before, {log['after']:.3f} after")
     print(f"Trajectories that crossed versions: {log['crossed']}. Forks: {log['forks'] or 'none'}")
-    print(
-        "Audit: {findings} findings in {tokens:,} tokens, {inconclusive} inconclusive batches".format(
-            **log["audit"]
-        )
-    )
+    print(audit_summary(log["audit"]))
     if args.out:
         args.out.write_text(json.dumps(log, indent=2) + "\n")
     return log

@@ -55,3 +55,10 @@ class Auditor:
         for name, parameter in self._model.named_parameters():
             parameter.copy_(weights[name])
         return self._model
+
+
+def audit_summary(totals: dict[str, float]) -> str:
+    return (
+        "Audit: {findings} findings in {tokens:,} tokens, largest logprob error {max_error:.1e}, "
+        "{inconclusive} inconclusive batches"
+    ).format(**totals)

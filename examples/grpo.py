@@ -20,7 +20,7 @@ from typing import Any
 import records
 import reference
 import torch
-from auditor import Auditor
+from auditor import Auditor, audit_summary
 from evaluation import Evaluator
 from learner import Learner, load_policy, take_groups
 from serving import make_parser, open_client
@@ -113,7 +113,7 @@ def train(args: argparse.Namespace, client: RolloutClient, learner: Learner) -> 
     records.write_log(args.out, log)
     records.plot(args.out, log)
     learner.export(args.out / "policy")
-    print(SUMMARY.format(**log, out=args.out))
+    print(SUMMARY.format(**log, audited=audit_summary(log["audit"]), out=args.out))
 
 
 def changed_in_bfloat16(old: dict[str, torch.Tensor], new: dict[str, torch.Tensor]) -> float:
@@ -136,8 +136,7 @@ SUMMARY = """
 Reward on unseen prompts: {before[reward]:.3f} (± {before[standard_error]:.3f}) before, \
 {after[reward]:.3f} (± {after[standard_error]:.3f}) after
 Trajectories that crossed versions: {crossed} of {samples}
-Audit: {audit[findings]} findings in {audit[tokens]:,} tokens, largest logprob error {audit[max_error]:.1e}, \
-{audit[inconclusive]} inconclusive batches
+{audited}
 The log, the plot and the policy are in {out}"""
 
 

@@ -21,7 +21,7 @@ from typing import Any
 
 import reasoning_gym
 import torch
-from auditor import Auditor
+from auditor import Auditor, audit_summary
 from learner import Learner, advantages_of, load_policy, take_groups
 from serving import make_parser, open_client
 
@@ -110,11 +110,7 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
             log = train(args, client, environment, learner)
     for when in ("before", "after"):
         print("Unseen questions {}: reward {reward:.3f}, {solved:.1%} solved".format(when, **log[when]))
-    print(
-        "Audit: {findings} findings in {tokens:,} tokens, {inconclusive} inconclusive batches".format(
-            **log["audit"]
-        )
-    )
+    print(audit_summary(log["audit"]))
     if args.out:
         args.out.write_text(json.dumps(log, indent=2) + "\n")
     return log

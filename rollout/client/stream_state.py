@@ -49,7 +49,7 @@ class SavedState(msgspec.Struct, kw_only=True):
     def parse(cls, state: Any) -> Self:
         if isinstance(state, Mapping) and state.get("format", FORMAT) not in range(1, FORMAT + 1):
             raise InputError(
-                f"the stream's state has format {state['format']}; this release reads up to {FORMAT}"
+                f"the stream's state has format {state['format']!r}; this release reads up to {FORMAT}"
             )
         try:
             saved = msgspec.convert(state, cls, strict=False)

@@ -16,6 +16,7 @@ import pydantic_core
 from vllm.parser.engine.parser_engine_config import ParserState
 
 from rollout.gateway.parsers import EXAMPLE_ARGUMENTS
+from rollout.prompts.markers import GEMMA_QUOTE
 
 _MARKER = r"<[^<>\s]+>|\[[A-Z_]+\]"
 _START_NAMES = ("tool_calls_start_token", "tool_call_start_token", "bot_token")
@@ -27,7 +28,6 @@ _LITERALS = {"true", "false", "null", "none", "r"}
 _CALL_ID = re.compile(r'"id":\s*"[\w-]*"|\[CALL_ID\]\w*')
 _INNER_ENDS = ("}", "</function>")
 """A call that ends so is whole, although the model has left out its last marker."""
-_GEMMA_QUOTE = '<|"|>'
 
 
 class CallFormat:
@@ -52,7 +52,7 @@ class CallFormat:
         self._knows_markup = bool(example or config)
         tags = {(each[0], f"</{each[1]}>") for each in re.finditer(r"<(\w+)[=>]", markup)}
         self._tags = [(start, end) for start, end in tags if end in markup and end != self.end]
-        self._quote = _GEMMA_QUOTE if _GEMMA_QUOTE in markup else None
+        self._quote = GEMMA_QUOTE if GEMMA_QUOTE in markup else None
 
     def is_closed(self, text: str) -> bool:
         """Whether the last call has its end."""

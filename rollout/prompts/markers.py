@@ -15,6 +15,7 @@ def _tags(*names: str) -> dict[str, str]:
     return {f"<{name}>": f"</{name}>" for name in names}
 
 
+GEMMA_QUOTE = '<|"|>'
 _DSML = "\uff5cDSML\uff5c"
 _DEEPSEEK = "<\uff5ctool\u2581{}\uff5c>".format
 _THINKING = {
@@ -38,7 +39,7 @@ _CALLS = {
     "<|tool_call_begin|>": "<|tool_call_end|>",
     "<|tool_call_start|>": "<|tool_call_end|>",
     "<|tool_call>": "<tool_call|>",
-    '<|"|>': '<|"|>',
+    GEMMA_QUOTE: GEMMA_QUOTE,
     "<|START_ACTION|>": "<|END_ACTION|>",
     "<|content_invoke_tool_json|>": "<|end_message|>",
 }

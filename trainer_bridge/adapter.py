@@ -18,15 +18,15 @@ from rollout.client.client import service_info
 from rollout.config import SyncConfig
 from rollout.controller.coordinator import SyncCoordinator
 from rollout.controller.liveness import this_process
-from rollout.errors import InputError, RolloutError
+from rollout.errors import InputError, RolloutError, WeightsError
 from rollout.protocol.messages import AdapterRequest
 from rollout.sampling import Sampling
 from rollout.sources.lockstep import Lockstep, widest_mesh
 from rollout.sources.lora import Factors, Lora, LoraFolder, open_lora
 from rollout.sources.lora_packer import Packer
-from rollout.sources.snapshot import write_adapter
+from rollout.sources.snapshot import Label, write_adapter
 from rollout.types import SyncReport
-from rollout.weights.adapter_format import digest_of
+from rollout.weights.adapter_format import digest_of, join_digests
 from trainer_bridge.ranks import Ranks
 from trainer_bridge.served_base import BaseCheck
 from trainer_bridge.settings import SettingsCheck
@@ -53,6 +53,8 @@ class AdapterSender:
         self._name, self._ranks, self._group = name, ranks, group
         self._id, self._count = uuid.uuid4().hex[:12], itertools.count()
         self._model, self._source = model, open_lora(model, name)
+        self._last: dict[str, Label] = {}
+        """The last push, by the adapter's own digest."""
         # Only the first rank reads a folder's base.
         self._base = BaseCheck(client, ranks, group) if isinstance(model, nn.Module) else BaseCheck(client)
 
@@ -85,6 +87,7 @@ class AdapterSender:
                 pushed := self._coordinator.call(SyncCoordinator.push_adapter, self._id, request, stored)
             ) is None:
                 pass  # the version is pinned
+            self._last = {request.digest: Label(pushed.version, request.step, pushed.digest)}
             outcome, total_s = pushed.outcome, time.perf_counter() - began
             log.info(
                 "sync of adapter %r to version %d (step %s) in %.3f s, %d tokens to recompute",
@@ -116,7 +119,12 @@ class AdapterSender:
 
         def write() -> None:
             self._packer.check(lora)
-            write_adapter(path, lora, self._service.model.dtype, self._service.launch.config.model)
+            try:
+                own = digest_of(self._packer.pack(lora))
+            except WeightsError as error:
+                raise WeightsError(error.cause, phase="snapshot") from None
+            label = self._last.get(own, Label(digest=join_digests("", own)))
+            write_adapter(path, lora, self._service.model.dtype, self._service.launch.config.model, label)
 
         self._ranks.decide(write)
 

@@ -17,11 +17,12 @@ from rollout.errors import InputError
 from rollout.models.float32 import refuse_rounded, rounded_error
 from rollout.models.headers import stays_float32
 from rollout.models.layout import DRAFT_PREFIX, Layout
+from rollout.protocol.manifest import WeightManifest
 from rollout.sources import Transform, WeightSource
 from rollout.sources.names import held_head
 from rollout.sources.quantised import open_source
 from rollout.sources.rounding import MergeLossReporter
-from rollout.sources.snapshot import write_snapshot
+from rollout.sources.snapshot import Checksums, Label, write_snapshot
 from rollout.sources.unwrap import Model
 from rollout.sources.weight import Named
 from rollout.types import SyncReport
@@ -119,7 +120,19 @@ class BaseModelSender(abc.ABC):
             files["config.json"] = self._settings.served.encode()
         specs, optional = [*self._layout.tensors, *head], frozenset(spec.name for spec in head)
         with passes() as tensors:
-            write_snapshot(path, filled(tensors), specs, files, optional=optional)
+            write_snapshot(path, filled(tensors), specs, files, optional=optional, label=self._label)
+
+    def _label(self, sums: Checksums) -> Label:
+        """The weights have the last sync's version only if no bit of them has changed since."""
+        served = {spec: sums[spec] for spec in self._layout.tensors}
+        text = {spec: value for spec, value in served.items() if spec.name not in self._layout.optional}
+        version = step = None
+        if self.sync_client.last is not None:
+            sent = dict(zip((manifest := self.sync_client.last[0]).specs, manifest.checksums, strict=True))
+            if all(sent.get(spec, value) == value for spec, value in served.items()):
+                _, version, step = self.sync_client.last
+        image_digest = WeightManifest.of(served).digest if len(text) < len(served) else None
+        return Label(version, step, WeightManifest.of(text).digest, image_digest)
 
 
 class ModelSender(BaseModelSender):

@@ -111,6 +111,7 @@ class TrainerBridge:
         It loads in transformers, serves as a service's `model`, and is what `audit` needs for a version.
         Parts that the trainer lacks, such as a vision tower or an MTP head that the engines use,
         are copied from the service's checkpoint. With `adapter` it is the adapter alone, as PEFT saves one.
+        Its `rollout_snapshot.json` has their digest, and the last sync's version and step if that sent the same.
         """
         with self._lock:
             self._ranks.gather(self._check)

@@ -25,6 +25,7 @@ from rollout.controller.handle import CoordinatorHandle
 from rollout.controller.liveness import this_process
 from rollout.controller.state import BASE
 from rollout.errors import SENDER, RolloutError, SyncError, one_line
+from rollout.protocol.manifest import WeightManifest
 from rollout.protocol.messages import Delivery, EnginesLost, SyncOutcome, SyncPlan, SyncRequest
 from rollout.types import SyncReport
 from rollout.weights import kept_copy
@@ -98,6 +99,8 @@ class SyncClient:
         self._id, self._count = uuid.uuid4().hex[:12], itertools.count()
         self._coordinator: CoordinatorHandle | None = None
         self._session: SyncSession | None = None
+        self.last: tuple[WeightManifest, int, int | None] | None = None
+        """On the first rank: the manifest, version and step of the last sync that was committed."""
         self._rendezvous: RendezvousServer | None = None
         self._sender: SenderGroups | None = None
         self._weight_sender: WeightSender | None = None
@@ -208,6 +211,7 @@ class SyncClient:
                 manifest = None if sums is None else self.sharding.manifest(sums, weights.specs)
                 outcome = self._lead.finish(Delivery(manifest, failures))
                 assert manifest is not None  # or the controller would have raised
+                self.last = manifest, plan.version, as_label(step)
                 return outcome, manifest.digest, manifest.nbytes
 
             outcome, digest, nbytes = rank_group.decide(finish)

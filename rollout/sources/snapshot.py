@@ -10,9 +10,10 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
+import msgspec
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save_file
@@ -22,14 +23,47 @@ from rollout.errors import InputError, WeightsError, one_line
 from rollout.models.layout import FLOATS, Layout, TensorSpec, spec_of
 from rollout.protocol.manifest import nbytes_of
 from rollout.sources.lora import CONFIG_FILE, WEIGHTS_FILE, Lora
+from rollout.weights.digest import checksum_of
 from rollout.weights.tensors import finite
 
 MARKER = "rollout_snapshot.json"
-"""This file lists a snapshot's files. A folder that holds any other file is never replaced."""
+"""This file has a snapshot's label, and lists its files. A folder that holds any other file is never replaced."""
 
-_FORMAT = 1
+_FORMAT = 2
 _INDEX = "model.safetensors.index.json"
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
+
+
+class Label(msgspec.Struct, frozen=True):
+    """What a snapshot says of its weights. One of format 1 says nothing."""
+
+    version: int | None = None
+    """That of its bridge's last sync, if that sent these very weights."""
+    step: int | None = None
+    digest: str | None = None
+    """As a trajectory of these weights has it. An adapter that was not synced has nothing before its `+`."""
+    image_digest: str | None = None
+    """The same for a trajectory with images, which covers the vision tower too."""
+
+
+Checksums = dict[TensorSpec, int]
+
+
+def read_label(folder: str | os.PathLike[str]) -> Label:
+    """An empty one for any other checkpoint."""
+    marker = Path(folder).expanduser() / MARKER
+    if not os.path.isfile(marker):
+        return Label()
+    try:
+        stored = json.loads(marker.read_bytes())
+        if stored["format"] <= _FORMAT:
+            return msgspec.convert(stored, Label)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{marker} is damaged: {one_line(error)}") from error
+    raise InputError(
+        f"{folder} is a snapshot of format {stored['format']}, and this release reads up to {_FORMAT}: "
+        "upgrade rollout-service"
+    )
 
 
 def write_snapshot(
@@ -40,21 +74,23 @@ def write_snapshot(
     *,
     optional: frozenset[str] = frozenset(),
     shard_bytes: int = 1 << 30,
+    label: Callable[[Checksums], Label] | None = None,
 ) -> None:
-    """`tensors` has each of `specs`, or all but some that are `optional`, in any order.
+    """`tensors` has each of `specs`, or all but some that are `optional`, in any order. `label` gets their checksums.
 
     Host memory holds one shard at a time. `path` must be new, an empty folder or an earlier snapshot.
     After an error it is as it was, and `tensors` may not have been read to its end.
     """
-    with _snapshot_folder(path) as draft:
-        contents = _small_files(files, specs)
-        contents[_INDEX] = _write_shards(draft, tensors, Layout(tuple(specs), optional=optional), shard_bytes)
+    sums: Checksums = {}
+    with _snapshot_folder(path, lambda: label(sums) if label else Label()) as draft:
+        contents, layout = _small_files(files, specs), Layout(tuple(specs), optional=optional)
+        contents[_INDEX] = _write_shards(draft, tensors, layout, shard_bytes, sums if label else None)
         for name, content in contents.items():
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
             (draft / name).write_bytes(content)
 
 
-def write_adapter(path: str | os.PathLike[str], lora: Lora, dtype: str, base: str) -> None:
+def write_adapter(path: str | os.PathLike[str], lora: Lora, dtype: str, base: str, label: Label) -> None:
     """A snapshot that PEFT loads, with the factors as an engine gets them. Their scaling is in them, and so is 1."""
     ranks = {re.escape(name): len(down) for name, (down, _, _) in lora.items()}
     most = max(ranks.values())
@@ -71,13 +107,13 @@ def write_adapter(path: str | os.PathLike[str], lora: Lora, dtype: str, base: st
         for kind, factor in (("A", down.detach()), ("B", up.detach().float() * scale)):
             spec = TensorSpec(f"base_model.model.{name}.lora_{kind}.weight", tuple(factor.shape), dtype)
             tensors[spec.name] = _copy_as(spec, factor)
-    with _snapshot_folder(path) as draft:
+    with _snapshot_folder(path, lambda: label) as draft:
         _save(tensors, draft / WEIGHTS_FILE)
         (draft / CONFIG_FILE).write_bytes(_json(config))
 
 
 @contextlib.contextmanager
-def _snapshot_folder(path: str | os.PathLike[str]) -> Iterator[Path]:
+def _snapshot_folder(path: str | os.PathLike[str], label: Callable[[], Label]) -> Iterator[Path]:
     """A new folder, which takes the place of `path` if the block ends well."""
     target = Path(path).expanduser().resolve()
     draft = target.parent / f".{target.name}.{uuid.uuid4().hex[:8]}.partial"
@@ -85,7 +121,8 @@ def _snapshot_folder(path: str | os.PathLike[str]) -> Iterator[Path]:
         _check_replaceable(target)
         draft.mkdir(parents=True)
         yield draft
-        (draft / MARKER).write_bytes(_json({"format": _FORMAT, "files": sorted(_files_in(draft))}))
+        marker = {"format": _FORMAT, **msgspec.structs.asdict(label()), "files": sorted(_files_in(draft))}
+        (draft / MARKER).write_bytes(_json(marker))
         for entry in [*draft.rglob("*"), draft]:
             fsync(entry)
         _check_replaceable(target)
@@ -131,9 +168,13 @@ def _small_files(files: Mapping[str, bytes], specs: Sequence[TensorSpec]) -> dic
 
 
 def _write_shards(
-    folder: Path, tensors: Iterator[tuple[str, torch.Tensor]], layout: Layout, shard_bytes: int
+    folder: Path,
+    tensors: Iterator[tuple[str, torch.Tensor]],
+    layout: Layout,
+    shard_bytes: int,
+    sums: Checksums | None,
 ) -> bytes:
-    """Returns the index of the shards. Their names hold their count, so they get those at the end."""
+    """Fills in `sums`, and returns the shards' index. Their names hold their count, so they get those at the end."""
     specs, offered = {spec.name: spec for spec in layout.tensors}, list[TensorSpec]()
     shards: list[list[str]] = []
     held: dict[str, torch.Tensor] = {}
@@ -152,6 +193,8 @@ def _write_shards(
             save()
             filled = 0
         held[name] = _copy_as(spec, tensor.detach())
+        if sums is not None:
+            sums[spec] = checksum_of(spec, held[name])
         filled, total = filled + nbytes_of(spec), total + nbytes_of(spec)
     layout.check(offered)
     save()

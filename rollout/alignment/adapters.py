@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,18 @@ from rollout.weights.adapter_format import split_digest
 Opener = Callable[[WeightSource], contextlib.AbstractContextManager[Reference]]
 
 
+class BaseAndAdapter(NamedTuple):
+    """Weights from two sources."""
+
+    base: WeightSource
+    adapter: WeightSource | None
+    alone: bool
+    """The LoRA that `base` itself has is left out, and not merged."""
+
+
+VersionWeights = Mapping[int, WeightSource | BaseAndAdapter]
+
+
 class AdapterWeights:
     """Opens the versions of one adapter's samples, or with `adapter` None those of the base's.
 
@@ -29,7 +41,7 @@ class AdapterWeights:
 
     def __init__(
         self,
-        weights: Mapping[int, WeightSource],
+        weights: VersionWeights,
         adapter: str | None,
         claims: Mapping[int, str],
         digests: GivenDigests,
@@ -41,10 +53,13 @@ class AdapterWeights:
 
     @contextlib.contextmanager
     def open(self, version: int, opener: Opener) -> Iterator[Reference]:
-        source = loaded(self._weights[version])
+        given = self._weights[version]
+        pair = given if isinstance(given, BaseAndAdapter) else None
+        source = loaded(given.adapter if isinstance(given, BaseAndAdapter) else given)
         reader = self._reader(source)
         lora = _read(reader, version)
-        if isinstance(reader, LoraModel) and lora and reader.is_active():
+        del given
+        if pair is None and isinstance(reader, LoraModel) and lora and reader.is_active():
             with self._own_forward(source, opener) as reference:
                 self.digests.add_adapter(version, lora)
                 if others := reader.stacked_on():
@@ -54,9 +69,11 @@ class AdapterWeights:
                 yield reference
             return
         with contextlib.ExitStack() as stack:
-            if isinstance(reader, LoraFolder):
+            if pair is not None:
+                source = loaded(pair.base)
+            elif isinstance(reader, LoraFolder):
                 source = self._base_of(reader, version)
-            if reader is not None and isinstance(source, nn.Module):
+            if (pair.alone if pair else reader) and isinstance(source, nn.Module):
                 stack.enter_context(BaseLayers(source).alone())
             reference = stack.enter_context(opener(source))
             del source, reader  # the reference alone decides how long a loaded model lives

@@ -2,35 +2,42 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
-from numbers import Integral
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
 from rollout.alignment import expert_replay, stamps
 from rollout.alignment.diagnose import FailedSample, diagnose
-from rollout.alignment.reference import WeightSource
-from rollout.alignment.report import AuditReport, Finding, Level, as_samples, name_versions
+from rollout.alignment.given import GivenWeights, Weights
+from rollout.alignment.matching import Matcher
+from rollout.alignment.parts import divide
+from rollout.alignment.recorded import Record
+from rollout.alignment.report import AuditReport, Finding, Level, as_samples
 from rollout.alignment.scorer import Scorer
-from rollout.alignment.signs import fleet_signs
+from rollout.alignment.signs import OutputCounts
 from rollout.alignment.stamps import Separation
 from rollout.alignment.structure import Flaw
 from rollout.alignment.tolerance import is_coarse, noise_for, precision_of
+from rollout.alignment.totals import AuditTotals
 from rollout.alignment.whole_run import Stretch, judge_run, replay_fits
 from rollout.alignment.windows import WindowTest
 from rollout.alignment.work import Work
 from rollout.errors import InputError
+from rollout.storage import iter_trajectories
 from rollout.types import NUMBER_FIELDS, Trajectory
+
+Trajectories = Iterable[Trajectory] | str | os.PathLike[str]
 
 
 def audit(
-    trajectories: Iterable[Trajectory],
-    weights: Mapping[int, WeightSource],
+    trajectories: Trajectories,
+    weights: Weights,
     *,
     tokenizer: Any = None,
-    control: Iterable[Trajectory] | None = None,
+    control: Trajectories | None = None,
     tolerance: float | None = None,
     device: str | None = None,
     dtype: str = "float32",
@@ -43,8 +50,10 @@ def audit(
     """Checks every token against the digest, and a teacher-forced pass, of the version stamped on it.
 
     Args:
-        weights: For each version a model, a checkpoint folder or hub id, or a function that loads a model.
-            For an adapter's push it is the PEFT model, or the adapter's folder.
+        trajectories: Or the path of a trajectory file or a recorded folder, which is read in bounded memory.
+        weights: A list, which is matched to the tokens by digest, or a mapping from version. Each is a model, a
+            state dict, a checkpoint folder or hub id, or a function that loads a model. For an adapter's push it is
+            the PEFT model, or the adapter's folder. In a list, a folder of checkpoints stands for them all.
         tokenizer: A tokenizer or its name, for grammars. By default the checkpoint's.
         control: A comparable run, whose output lengths and finish reasons these must resemble.
         tolerance: In nats at temperature 1: one bound for each token, in place of the dtype's and of the tests.
@@ -56,45 +65,95 @@ def audit(
         false_alarms: The chance that the statistical tests fail a sound run, whatever its size.
         progress: Called with the number of versions done and their total.
     """
-    given = as_samples(trajectories)
-    samples = [_unexpanded(sample) for sample in given]
-    controls = None if control is None else [_unexpanded(sample) for sample in as_samples(control)]
-    if not isinstance(weights, Mapping) or not all(isinstance(v, Integral) and int(v) >= 0 for v in weights):
-        raise InputError(
-            "weights must map version numbers to models or checkpoints, as in {0: base, 1: model}"
-        )
+    samples = (
+        Record(trajectories) if isinstance(trajectories, str | os.PathLike) else as_samples(trajectories)
+    )
+    controls = OutputCounts() if control is None else _count(control)
+    given = GivenWeights(weights, samples.models if isinstance(samples, Record) else (), device, dtype)
     if not 1e-12 <= false_alarms <= 0.5:
         raise InputError(f"false_alarms must be a chance from 1e-12 to 0.5, got {false_alarms!r}")
-    noise_for(*{sample.dtype for sample in samples}, tolerance=tolerance)  # refuses before anything loads
-    scorer = Scorer(
-        weights, tokenizer=tokenizer, tolerance=tolerance, device=device, dtype=dtype, samples=samples
-    )
-    scorer.replays = draws
-    works, separation = _rescore(samples, scorer, max_model_len or _longest(samples), progress)
-    report = AuditReport(given, [work.errors for work in works], signs=fleet_signs(samples, controls))
+    noise_for(tolerance=tolerance)  # refuses before anything loads
 
-    if tolerance is None:
+    def rows() -> Iterator[tuple[str, Trajectory]]:
+        return samples.read() if isinstance(samples, Record) else (("", sample) for sample in samples)
+
+    matcher: Matcher | None = Matcher(given)
+    if (
+        matcher
+        and given.by_version is not None
+        and not matcher.spans_services(sample for _, sample in rows())
+    ):
+        matcher = None
+    totals, versions = AuditTotals(samples), _Progress(progress)
+    for round_ in divide(rows(), given, matcher, bounded=isinstance(samples, Record)):
+        while round_.parts:
+            part = round_.parts.pop(0)
+            views = [_unexpanded(sample) for sample in part.samples]
+            noise_for(*{sample.dtype for sample in views}, tolerance=tolerance)
+            scorer = Scorer(
+                part.weights,
+                names=given.names,
+                tokenizer=tokenizer,
+                tolerance=tolerance,
+                device=device,
+                dtype=dtype,
+                samples=views,
+            )
+            scorer.replays = draws
+            contexts = [max_model_len or context for (context,) in part.contexts]
+            works, separation = _rescore(views, scorer, contexts, versions.of_next_part())
+            chance = false_alarms * round_.false_alarms if tolerance is None and part.weights else None
+            lacking = {leg.version for work in works for leg in work.legs} - scorer.versions
+            totals.add(part, _judge(works, scorer, separation, chance, draws), lacking)
+            del part, views, works  # before the next round is read
+
+    report = totals.report(controls, matcher, partial)
+    if tolerance is not None or not draws:
+        report.caveats.append(
+            "draws were not tested, since " + ("a tolerance was given" if draws else "that is off")
+        )
+    if control is not None and not controls.total:
+        report.inconclusive.append("the control run is empty")
+    return report
+
+
+class _Progress:
+    """Counts the versions of all parts together."""
+
+    def __init__(self, show: Callable[[int, int], None] | None) -> None:
+        self._show, self._done = show, 0
+
+    def of_next_part(self) -> Callable[[int, int], None]:
+        before = self._done
+
+        def advance(done: int, total: int) -> None:
+            self._done = before + done
+            if self._show:
+                self._show(self._done, before + total)
+
+        return advance
+
+
+def _count(control: Trajectories) -> OutputCounts:
+    is_path = isinstance(control, str | os.PathLike)
+    return OutputCounts(iter_trajectories(control) if is_path else as_samples(control))  # type: ignore[arg-type]
+
+
+def _judge(
+    works: list[Work], scorer: Scorer, separation: Separation, false_alarms: float | None, draws: bool
+) -> AuditReport:
+    """The report of one part. With no `false_alarms` it has no statistical tests."""
+    report = AuditReport([], [work.errors for work in works])
+    if false_alarms is not None:
         _prepare_tests(works, scorer, report, false_alarms / 2)
-    cases = _explain(works, scorer)
+    cases = _explain(works, scorer) if scorer.versions else {}
     unchecked: Counter[str] = Counter()
     for position, work in enumerate(works):
         report.findings += _findings(position, work, cases.get(position), scorer)
         unchecked += work.unchecked(scorer.versions)
     report.unchecked = dict(unchecked)
-    if tolerance is None:
+    if false_alarms is not None:
         report.tests = judge_run(list(_stretches(works, cases, draws)), false_alarms / 2)
-    if tolerance is not None or not draws:
-        report.caveats.append(
-            "draws were not tested, since " + ("a tolerance was given" if draws else "that is off")
-        )
-
-    stamped = {leg.version for work in works for leg in work.legs}
-    if (missing := sorted(stamped - scorer.versions)) and not partial:
-        report.inconclusive.append(f"no weights were given for {name_versions(missing)}")
-    if not report.checked_tokens:
-        report.inconclusive.append("there was no token to compare")
-    if controls == []:
-        report.inconclusive.append("the control run is empty")
     _weigh_stamps(works, scorer, separation, report)
     return report
 
@@ -107,11 +166,14 @@ def _unexpanded(sample: Trajectory) -> Trajectory:
 
 
 def _rescore(
-    samples: list[Trajectory], scorer: Scorer, context: int, progress: Callable[[int, int], None] | None
+    samples: list[Trajectory], scorer: Scorer, contexts: list[int], progress: Callable[[int, int], None]
 ) -> tuple[list[Work], Separation]:
     """Where there are no digests, other versions score some of the tokens too, to see if rescoring can tell."""
     coarse = [is_coarse(sample.dtype) for sample in samples]
-    works = [Work.start(s, context, not (s.digests and low)) for s, low in zip(samples, coarse, strict=True)]
+    works = [
+        Work.start(s, context, not (s.digests and low))
+        for s, context, low in zip(samples, contexts, coarse, strict=True)
+    ]
     lacking = [
         (i, w.sample) for i, w in enumerate(works) if coarse[i] and not w.sample.digests and not w.flaw
     ]
@@ -215,12 +277,6 @@ def _weigh_stamps(works: list[Work], scorer: Scorer, separation: Separation, rep
         lines.append(
             f"the digest of the weights given for version {version} could not be computed: {obstacle}"
         )
-
-
-def _longest(samples: list[Trajectory]) -> int:
-    """A lower bound on the engines' context: the longest sample that met its budget exactly."""
-    whole = (s for s in samples if not s.turns and len(s.token_ids) == s.sampling.max_tokens)
-    return max((len(sample.prompt_ids) + len(sample.token_ids) for sample in whole), default=0)
 
 
 def _observed_noise(works: list[Work]) -> float:

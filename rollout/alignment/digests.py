@@ -24,9 +24,7 @@ from rollout.sources.lora import Lora
 from rollout.sources.lora_packer import Packer
 from rollout.sources.quantised import open_source
 from rollout.weights import adapter_format
-from rollout.weights.parts import Part
-from rollout.weights.sharding import blocks_of, whole
-from rollout.weights.table import checksums
+from rollout.weights.digest import checksum_of
 
 
 class GivenDigests:
@@ -55,7 +53,7 @@ class GivenDigests:
         """`source` is a checkpoint's name or the caller's module, and `model` the transformers model from it."""
         for tag, dtype in self._wanted.pop(version, {}).items():
             try:
-                self.found[version, tag] = self._compute(source, model, tag, dtype)
+                self.found[version, tag] = self.compute(source, model, tag, dtype)
             except RolloutError as error:
                 self.obstacles[version] = getattr(error, "cause", None) or one_line(error)
 
@@ -95,13 +93,16 @@ class GivenDigests:
             )
         return found
 
-    def _compute(self, source: Any, model: Any, tag: str, dtype: str) -> str:
+    def compute(self, source: Any, model: Any, tag: str, dtype: str) -> str:
+        """In the layout `tag`, or else a `RolloutError`. A local checkpoint needs no `model`."""
+        self._dtypes.setdefault(tag, dtype)
         folder = checkpoint.find_local(source) if isinstance(source, str) else None
         if folder is not None and (covered := _covered(own := read_layout(str(folder), dtype), tag)):
             self._layouts[tag] = own
             return _digest(covered, read_tensors(str(folder), covered))
         if tag not in self._layouts:
-            layout = next((each for each in self._candidates(model, dtype) if _covered(each, tag)), None)
+            candidates = self._candidates(folder if model is None else model, dtype)
+            layout = next((each for each in candidates if _covered(each, tag)), None)
             if layout is None:
                 raise RolloutError("the engine's checkpoint has other tensors than any that was given")
             self._layouts[tag] = layout
@@ -113,11 +114,16 @@ class GivenDigests:
             yield layout.quantised(self._scheme) if self._scheme and not layout.fp8 else layout
 
     def _at_hand(self, model: Any, dtype: str) -> Iterator[Layout]:
-        folders: Iterable[Path | None] = map(checkpoint.find_local, [model.name_or_path, *self._names])
+        """`model` may be a checkpoint's folder."""
+        name = str(model) if isinstance(model, Path) else model.name_or_path
+        folders: Iterable[Path | None] = map(checkpoint.find_local, [name, *self._names])
         for folder in filter(None, folders):
             with contextlib.suppress(RolloutError):
                 yield read_layout(str(folder), dtype)
-        yield from config_layouts(model.config.to_json_string(use_diff=False), dtype)
+        if isinstance(model, Path):
+            yield from config_layouts((model / "config.json").read_text(encoding="utf-8"), dtype)
+        else:
+            yield from config_layouts(model.config.to_json_string(use_diff=False), dtype)
 
 
 def _covered(layout: Layout, tag: str) -> list[TensorSpec]:
@@ -130,10 +136,7 @@ def _digest(covered: list[TensorSpec], tensors: Iterable[tuple[str, torch.Tensor
     specs, sums = {spec.name: spec for spec in covered}, {}
     for name, tensor in tensors:
         if (spec := specs.get(name)) is not None:
-            blocks = blocks_of(
-                tensor.to(getattr(torch, spec.dtype)).contiguous(), whole(spec.shape), spec.shape
-            )
-            sums[spec] = int(checksums([Part(block, 0, 0) for block in blocks]).sum()) % 2**64
+            sums[spec] = checksum_of(spec, tensor)
     if len(sums) < len(specs):
         raise RolloutError("the given weights lack the engine's vision tower")
     return WeightManifest.of(sums).digest

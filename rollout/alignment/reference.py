@@ -7,7 +7,7 @@ import inspect
 import json
 import os
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -37,8 +37,8 @@ from rollout.models.routers import replaying
 from rollout.models.wrappers import unwrap
 from rollout.types import Image, Trajectory
 
-WeightSource = nn.Module | str | Path | Callable[[], nn.Module]
-"""A model, a checkpoint folder or hub id, an adapter's folder, or a function that loads a model."""
+WeightSource = nn.Module | str | Path | Mapping[str, Tensor] | Callable[[], Any]
+"""A model, its state dict, a checkpoint folder or hub id, an adapter's folder, or a function that loads a model."""
 
 _NEXT_POSITION = "rollout_next_position"
 """Kept on a cache, for models in which an image takes fewer positions than tokens."""
@@ -205,7 +205,7 @@ class Reference:
         return logits.float()
 
 
-def loaded(source: WeightSource) -> Any:
+def loaded(source: object) -> Any:
     """A model or a name, for a source that may be a function."""
     return source() if callable(source) and not isinstance(source, nn.Module) else source
 
@@ -229,9 +229,9 @@ def open_reference(
     model = loaded(source)
     given = os.fspath(model) if isinstance(model, os.PathLike) else model
     if isinstance(given, str):
-        model = _load(given, version, device, dtype, towers)
+        model = load_checkpoint(given, f"version {version}", device, dtype, towers)
     model = unwrap(model)  # DDP's forward may wait for the other ranks
-    _check_scorable(model, version)
+    check_scorable(model, f"version {version}")
     modes = [(module, module.training) for module in model.modules()]
     reference = Reference(model, version)
     try:
@@ -268,39 +268,46 @@ def load_tokenizer(name: str | Path) -> Any:
     return tokenizer
 
 
-def _check_scorable(model: Any, version: int) -> None:
+def check_scorable(model: Any, label: str) -> None:
     if not isinstance(model, nn.Module) or getattr(model, "get_output_embeddings", lambda: None)() is None:
         raise InputError(
-            f"version {version}: expected a transformers language model, a checkpoint or a function that "
+            f"{label}: expected a transformers language model, a checkpoint or a function that "
             f"loads one, got {type(model).__name__}"
         )
     if any(hasattr(p, "device_mesh") or hasattr(p, "_is_flat_param") for p in model.parameters()):
-        raise InputError(f"version {version}: the model is sharded; audit a `bridge.snapshot(path)` of it")
+        raise InputError(f"{label}: the model is sharded; audit a `bridge.snapshot(path)` of it")
 
 
-def _load(name: str, version: int, device: str | None, dtype: str, towers: bool) -> nn.Module:
-    from transformers.utils import logging
-
+def load_checkpoint(name: str, label: str, device: str | None, dtype: str, towers: bool) -> nn.Module:
     if name.startswith((".", os.sep)) and not os.path.isdir(name):
-        raise InputError(f"version {version}: there is no checkpoint folder at {name!r}")
-    had_bars = logging.is_progress_bar_enabled()
-    logging.disable_progress_bar()
+        raise InputError(f"{label}: there is no checkpoint folder at {name!r}")
     try:
-        model, loading = load_language_model(name, towers=towers, dtype=dtype, output_loading_info=True)
+        with no_progress_bars():
+            model, loading = load_language_model(name, towers=towers, dtype=dtype, output_loading_info=True)
         if model.dtype.itemsize < 4:
             restore_float32(model, name)
-        model.to(device or _roomy_device(model))
+        model.to(device or roomy_device(model))
     except Exception as error:
-        raise InputError(f"version {version}: cannot load {name!r}: {one_line(error)}") from error
-    finally:
-        if had_bars:
-            logging.enable_progress_bar()
+        raise InputError(f"{label}: cannot load {name!r}: {one_line(error)}") from error
     if missing := sorted(loading["missing_keys"]):  # they would be random, so every token would fail
-        raise InputError(f"version {version}: {name!r} lacks {len(missing)} tensors, such as {missing[0]}")
+        raise InputError(f"{label}: {name!r} lacks {len(missing)} tensors, such as {missing[0]}")
     return model
 
 
-def _roomy_device(model: nn.Module) -> str:
+@contextmanager
+def no_progress_bars() -> Iterator[None]:
+    from transformers.utils import logging
+
+    had_bars = logging.is_progress_bar_enabled()
+    logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if had_bars:
+            logging.enable_progress_bar()
+
+
+def roomy_device(model: nn.Module) -> str:
     """Choose the GPU, unless an engine or a trainer has filled it."""
     needed = sum(parameter.nbytes for parameter in model.parameters()) + (8 << 30)
     return "cuda" if torch.cuda.is_available() and free_gpu_bytes() > needed else "cpu"

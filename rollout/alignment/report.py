@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from itertools import groupby
 from typing import Any, Literal
 
 import numpy as np
 
+from rollout.alignment.recorded import Record, SpilledErrors
 from rollout.alignment.signs import Sign
 from rollout.alignment.whole_run import RunTest
 from rollout.errors import InputError
@@ -72,7 +74,7 @@ class AuditReport:
     """
 
     trajectories: Sequence[Trajectory]
-    errors: list[np.ndarray]
+    errors: Sequence[np.ndarray]
     """For each trajectory and token, the logprob's absolute error: NaN if it was not compared, and
     infinite if the token could not have been sampled."""
     findings: list[Finding] = field(default_factory=list)
@@ -88,6 +90,14 @@ class AuditReport:
     """From `audit`: the tests of all trajectories together. One that is `flagged` fails the report."""
     caveats: list[str] = field(default_factory=list)
     """What else was not verified. It does not fail the report."""
+    matched: dict[str, list[int]] = field(default_factory=dict)
+    """From `audit`, for weights that it matched by digest: the versions under which each was served."""
+
+    @property
+    def in_memory(self) -> Sequence[int]:
+        """The positions of the trajectories that it holds. The others of a path are read again when asked for."""
+        samples = self.trajectories
+        return sorted(samples.held) if isinstance(samples, Record) else range(len(samples))
 
     @property
     def ok(self) -> bool:
@@ -101,18 +111,18 @@ class AuditReport:
 
     @property
     def checked_tokens(self) -> int:
-        return len(self._compared())
+        return sum(map(len, self._compared()))
 
     @property
     def max_error(self) -> float:
-        return float(self._compared().max(initial=0.0))
+        return max((float(errors.max(initial=0.0)) for errors in self._compared()), default=0.0)
 
     @property
     def mean_error(self) -> float:
         """The mean of the finite errors."""
-        errors = self._compared()
-        errors = errors[np.isfinite(errors)]
-        return float(errors.mean()) if len(errors) else 0.0
+        finite = (errors[np.isfinite(errors)] for errors in self._compared())
+        sums = [(float(errors.sum(dtype=np.float64)), len(errors)) for errors in finite]
+        return sum(total for total, _ in sums) / max(sum(count for _, count in sums), 1)
 
     def failed(self, level: Level | None = None) -> set[int]:
         """The positions of the trajectories that have a finding at `level`, or at any level."""
@@ -141,8 +151,14 @@ class AuditReport:
             if (versions := [version for version, backed in self.stamps.items() if backed == backing])
         ]
         ways = {"replayed draws": "replayed from their seeds", "surprisal": "tested for calibration"}
-        tested = [test for test in self.tests if test.group == "all" and test.name in ways]
-        return lines + [f"draws {ways[test.name]}: {test.tokens:,} tokens" for test in tested]
+        tested = Counter[str]()
+        for test in self.tests:
+            if test.group == "all" and test.name in ways:
+                tested[test.name] += test.tokens
+        matched = [f"{name} ({name_versions(versions)})" for name, versions in self.matched.items()]
+        if matched:
+            lines.insert(0, f"matched by digest: {name_some(matched)}")
+        return lines + [f"draws {ways[name]}: {tokens:,} tokens" for name, tokens in tested.items()]
 
     def summary(self, max_findings: int = 10) -> str:
         lines = [
@@ -176,6 +192,7 @@ class AuditReport:
             "stamps": {str(version): backing for version, backing in self.stamps.items()},
             "tests": [asdict(test) for test in self.tests],
             "caveats": self.caveats,
+            "matched": self.matched,
         }
 
     def to_json(self, indent: int | None = 2) -> str:
@@ -184,9 +201,16 @@ class AuditReport:
     def __repr__(self) -> str:
         return f"<AuditReport {self.summary()}>"
 
-    def _compared(self) -> np.ndarray:
-        errors = np.concatenate([np.empty(0, np.float32), *self.errors])
-        return errors[~np.isnan(errors)]
+    def _compared(self) -> Iterator[np.ndarray]:
+        if isinstance(self.errors, SpilledErrors):
+            blocks = self.errors.blocks()
+        else:
+            blocks = iter([np.concatenate([np.empty(0, np.float32), *self.errors])])
+        return (errors[~np.isnan(errors)] for errors in blocks)
+
+
+def name_some(names: Sequence[str], most: int = 5) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
 
 
 def name_versions(versions: Sequence[int]) -> str:

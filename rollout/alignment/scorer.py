@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import copy
-import os
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -13,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from rollout.alignment import batching, expert_replay
-from rollout.alignment.adapters import AdapterWeights
+from rollout.alignment.adapters import AdapterWeights, VersionWeights
 from rollout.alignment.batching import BatchRow
 from rollout.alignment.digests import GivenDigests
 from rollout.alignment.distribution import SamplingRule
@@ -50,18 +49,22 @@ class Scorer:
 
     def __init__(
         self,
-        weights: Mapping[int, WeightSource],
+        weights: VersionWeights,
         *,
+        names: Sequence[str] = (),
         tokenizer: Any = None,
         tolerance: float | None = None,
         device: str | None = None,
         dtype: str = "float32",
         samples: Sequence[Trajectory] = (),
     ) -> None:
-        """`samples` say in which dtype the weights were served, and which digests to compute."""
+        """`samples` say in which dtype the weights were served, and which digests to compute.
+
+        `names` are checkpoints that may have the tokenizer, or the engines' names for the tensors.
+        """
         self.versions = set(weights)
         self._tolerance, self._device, self._dtype = tolerance, device, dtype
-        self.grammars = Grammars(tokenizer, _names(weights))
+        self.grammars = Grammars(tokenizer, names)
         schemes = {sample.quantization for sample in samples if sample.token_ids}
         if len(schemes) > 1:
             raise InputError(
@@ -78,7 +81,7 @@ class Scorer:
         for adapter in {None, *(sample.adapter for sample in samples)}:
             own = [sample for sample in samples if sample.adapter == adapter]
             claims = {version: digest for sample in own for version, digest in sample.digests.items()}
-            digests = GivenDigests(wanted_digests(own), _names(weights), scheme)
+            digests = GivenDigests(wanted_digests(own), names, scheme)
             self._models[adapter] = AdapterWeights(weights, adapter, claims, digests, self._served_as)
         self.routed = False
         """Some sample of a mixture of experts was scored without its routing."""
@@ -244,12 +247,3 @@ def _read_prefix(setup: PassSetup, rows: Sequence[BatchRow], shared: int) -> Any
         for _, leg in row.legs:
             leg.add_strays(*context.strays)
     return cache
-
-
-def _names(weights: Mapping[int, WeightSource]) -> list[str]:
-    """Names that a tokenizer may load from. Only a dict is read, since another mapping may load on access."""
-    sources = weights.values() if isinstance(weights, dict) else ()
-    return [
-        os.fspath(source) if isinstance(source, str | os.PathLike) else getattr(source, "name_or_path", "")
-        for source in sources
-    ]

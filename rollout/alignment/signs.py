@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import get_args
 
@@ -37,25 +37,33 @@ class Sign:
 
 
 def fleet_signs(
-    trajectories: Sequence[Trajectory], control: Sequence[Trajectory] | None = None
+    trajectories: Iterable[Trajectory], control: Iterable[Trajectory] | None = None
 ) -> list[Sign]:
-    ours, total = _count(trajectories), len(trajectories)
-    if not control:
-        return [Sign(name, count, total) for name, count in ours.items()]
-    theirs = _count(control)
-    return [
-        Sign(
-            name, count, total, theirs[name], len(control), _fisher(count, total, theirs[name], len(control))
-        )
-        for name, count in ours.items()
-    ]
+    return OutputCounts(trajectories).signs(OutputCounts(control or ()))
 
 
-def _count(trajectories: Sequence[Trajectory]) -> dict[str, int]:
-    lengths = [len(sample.token_ids) - sample.versions.count(ENVIRONMENT_VERSION) for sample in trajectories]
-    reasons = Counter(sample.finish_reason for sample in trajectories)
-    counts = {f"under {limit}": sum(length < limit for length in lengths) for limit in LENGTHS}
-    return counts | {reason: reasons[reason] for reason in get_args(FinishReason)}
+class OutputCounts:
+    """A run's short outputs and finish reasons, counted one trajectory at a time."""
+
+    def __init__(self, trajectories: Iterable[Trajectory] = ()) -> None:
+        self.total = 0
+        self._counts = Counter(dict.fromkeys([*(f"under {n}" for n in LENGTHS), *get_args(FinishReason)], 0))
+        for sample in trajectories:
+            self.add(sample)
+
+    def add(self, sample: Trajectory) -> None:
+        length = len(sample._stored("token_ids")) - sample._stored("versions").count(ENVIRONMENT_VERSION)
+        names = [sample.finish_reason, *(f"under {limit}" for limit in LENGTHS if length < limit)]
+        self._counts.update(name for name in names if name in self._counts)
+        self.total += 1
+
+    def signs(self, control: OutputCounts) -> list[Sign]:
+        if not control.total:
+            return [Sign(name, count, self.total) for name, count in self._counts.items()]
+        pairs = {
+            name: (n, self.total, control._counts[name], control.total) for name, n in self._counts.items()
+        }
+        return [Sign(name, *counts, _fisher(*counts)) for name, counts in pairs.items()]
 
 
 def _fisher(count: int, total: int, other: int, other_total: int) -> float:

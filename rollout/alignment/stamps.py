@@ -107,7 +107,6 @@ def backing(
 ) -> dict[int, Backing]:
     """What backs each version's stamps. Each sample comes with its versions, and those rescored in full precision."""
     found: dict[int, Backing] = {}
-    order = ("nothing", "rescoring", "digests")
     doubted, told_apart = separation.doubted(), separation.versions()
     for sample, versions, precise in samples:
         for version in versions:
@@ -118,8 +117,12 @@ def backing(
                 backed = "digests"
             elif version not in doubted and (version in precise or version in told_apart):
                 backed = "rescoring"
-            found[version] = min(found.get(version, backed), backed, key=order.index)
+            found[version] = weaker(found.get(version, backed), backed)
     return dict(sorted(found.items()))
+
+
+def weaker(one: Backing, other: Backing) -> Backing:
+    return min(one, other, key=("nothing", "rescoring", "digests").index)
 
 
 @dataclass

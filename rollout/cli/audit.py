@@ -1,7 +1,8 @@
-"""`rollout audit`: check a saved trajectory file offline."""
+"""`rollout audit`: check a trajectory file or a recorded run offline."""
 
 import contextlib
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -13,14 +14,18 @@ from rollout.errors import InputError
 
 
 def audit(
-    file: Annotated[Path, typer.Argument(help="A trajectory file, or its .partial file.", metavar="FILE")],
+    file: Annotated[
+        Path,
+        typer.Argument(help="A recorded folder, a trajectory file, or its .partial file.", metavar="PATH"),
+    ],
     weights: Annotated[
         list[str],
         typer.Option(
             "--weights",
             "-w",
-            metavar="VERSION=PATH",
-            help="A version's checkpoint folder or hub id. Repeat it for each version.",
+            metavar="[VERSION=]PATH",
+            help="A checkpoint folder or hub id, or a folder of them. Repeat it for more. With no VERSION= they are "
+            "matched by digest.",
         ),
     ],
     control: Annotated[
@@ -42,13 +47,9 @@ def audit(
     html: Annotated[Path | None, typer.Option(help="Also write the report as one HTML page.")] = None,
 ) -> None:
     """Rescore saved trajectories under their stamped versions. Exits with 1 unless they pass."""
-    from rollout.storage import load_trajectories
-
     checkpoints = _parse_weights(weights)
     if html is not None:
         check_output(html, [file, control])
-    trajectories = load_trajectories(file)
-    controls = None if control is None else load_trajectories(control)
 
     from rich.console import Console
 
@@ -58,10 +59,10 @@ def audit(
     decoder = None if tokenizer is None else load_tokenizer(tokenizer)
     with Console(stderr=True).status("Rescoring") as status:
         report = alignment.audit(
-            trajectories,
+            file,
             checkpoints,
             tokenizer=decoder,
-            control=controls,
+            control=control,
             tolerance=tolerance,
             device=device,
             dtype=dtype,
@@ -73,7 +74,9 @@ def audit(
         )
     print(report.to_json() if as_json else harmless(report.summary(max_findings=20)))
     if html is not None:
-        for name in checkpoints.values():
+        for name in (
+            checkpoints.values() if isinstance(checkpoints, dict) else [*report.matched, *checkpoints]
+        ):
             with contextlib.suppress(InputError):  # the page then shows ids
                 decoder = load_tokenizer(name) if decoder is None else decoder
         write_page(html, alignment.render_html(report, tokenizer=decoder, title=f"Audit of {file.name}"))
@@ -81,12 +84,16 @@ def audit(
         raise typer.Exit(1)
 
 
-def _parse_weights(items: list[str]) -> dict[int, str]:
+def _parse_weights(items: list[str]) -> dict[int, str] | list[str]:
+    if not any(re.match(r"-?\d+=", item) and not os.path.exists(item) for item in items):
+        return items
     checkpoints: dict[int, str] = {}
     for item in items:
         version, _, path = item.partition("=")
         if not version.isdecimal() or not path:
-            raise InputError(f"--weights takes VERSION=PATH, such as 0=./base, got {item!r}")
+            raise InputError(
+                f"--weights takes VERSION=PATH, such as 0=./base, for all of them or for none, got {item!r}"
+            )
         if int(version) in checkpoints:
             raise InputError(f"--weights names version {int(version)} twice")
         checkpoints[int(version)] = os.path.expanduser(path)

@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 
 from rollout.errors import InputError, one_line
 from rollout.storage import partial as partial_files
-from rollout.storage.record import header_of
+from rollout.storage.record import PartHeader, header_of
 from rollout.storage.rows import VERSION_COLUMN, columns_of, from_batch
 from rollout.types import Trajectory
 
@@ -37,6 +37,19 @@ def iter_trajectories(path: str | os.PathLike[str], partial: bool = False) -> It
     """`load_trajectories` in bounded memory. Damage raises only when it is reached."""
     with _reading(path):
         return _iterate([file.absolute() for file in _choose_files(Path(path).expanduser(), partial)])
+
+
+def headers_of(path: str | os.PathLike[str]) -> Iterator[tuple[Path, PartHeader | None]]:
+    """The files that `iter_trajectories` would read, each with its header if it is a part of a record."""
+    with _reading(path):
+        files = [file.absolute() for file in _choose_files(Path(path).expanduser(), False)]
+    for file in files:
+        header = None
+        with contextlib.suppress(
+            pa.ArrowException, OSError
+        ):  # reading its rows says what is wrong, if anything
+            header = header_of(file, pq.read_schema(file))
+        yield file, header
 
 
 def _iterate(files: list[Path], images: dict[bytes, bytes] | None = None) -> Iterator[Trajectory]:

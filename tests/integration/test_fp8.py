@@ -20,6 +20,7 @@ from rollout.alignment import audit
 from rollout.engine import fp8_copy
 from rollout.models.fp8 import Fp8
 from rollout.models.pretrained import load_language_model
+from rollout.sources.snapshot import Label, read_label
 from tests import tiny, trainer_process, trainers
 from tests.integration.test_large_engines import PATIENT
 from tests.rig import Rig, prompts
@@ -73,6 +74,12 @@ def test_a_checkpoint_and_each_sync_are_quantised(ray_cluster, tmp_path):
         for weights in (model, tmp_path / "snapshot"):
             rig.weights[delta.version] = weights
             assert rig.assert_sound(rig.client.generate(prompts(2), SAMPLING)).max_error < 1e-4
+        samples += rig.client.generate(prompts(2), SAMPLING)
+        first = tiny.make_model(1, **WIDE)
+        for last in (model, tmp_path / "snapshot"):
+            report = audit(samples, [last, first.state_dict(), tmp_path / "model"])
+            assert report.ok and report.max_error < 1e-4 and len(report.matched) == 3, report.summary()
+        assert read_label(tmp_path / "snapshot") == Label(delta.version, None, delta.digest)
         for folder in (tmp_path / "model", tmp_path / "snapshot"):
             rig.assert_serves(rig.sync(folder).version)
         assert rig.client.status().digest == delta.digest

@@ -1,6 +1,7 @@
 """Images through the real service: prompts, episodes, the gateway, syncs, failover, batches and the checker."""
 
 import base64
+import copy
 import dataclasses
 import functools
 import http.server
@@ -24,11 +25,12 @@ from rollout.alignment import audit
 from rollout.cli import build
 from rollout.gateway import Gateway
 from rollout.models import checkpoint, vision
+from rollout.sources.snapshot import Label, read_label
 from tests import hybrids, vlms
 from tests.integration.test_large_engines import PATIENT
 from tests.rig import Rig, _seeds
 from tests.vlms import as_file, chat, picture
-from trainer_bridge import TrainerBridge, packed_batch, padded_batch, token_logprobs
+from trainer_bridge import MismatchProbe, TrainerBridge, packed_batch, padded_batch, token_logprobs
 
 pytestmark = pytest.mark.xdist_group("images")
 
@@ -125,6 +127,27 @@ def test_images_outlive_a_sync_a_failover_and_a_file(rig, tmp_path):
     other = dataclasses.replace(samples[0].images[0], data=as_file(picture(9)))
     for images in ([other], []):
         assert not audit([dataclasses.replace(samples[0], images=images)], rig.weights).ok
+
+
+def test_a_list_of_weights_is_matched_with_its_towers_and_a_probe_has_its_images(rig, tmp_path):
+    with TrainerBridge(rig.client, model := fresh()) as bridge:
+        version = bridge.sync(7).version
+        bridge.snapshot(tmp_path / "snapshot")
+    rig.weights[version] = rig.base = model
+    samples = rig.client.generate(chats(), SHORT)
+    digests = [samples[i].digests[version] for i in (2, 0)]
+    assert read_label(tmp_path / "snapshot") == Label(version, 7, *digests)
+
+    other_tower = copy.deepcopy(model)
+    next(p for name, p in other_tower.named_parameters() if "patch_embed" in name).data.mul_(-1)
+    for right in (model, model.state_dict(), tmp_path / "snapshot"):
+        report = audit(samples, [other_tower, right])
+        assert report.ok and report.checked_tokens == 18, report.summary()
+    assert audit(samples, [other_tower], partial=True).checked_tokens == 6
+
+    probe = MismatchProbe(rig.client, samples[:2], tokens=6)
+    assert (found := probe.check(model)).tokens == 12 and found.max_abs_error < 1e-4
+    assert probe.check(other_tower).max_abs_error > 1e-3
 
 
 def test_the_prefix_cache_tells_images_of_one_size_apart(rig):

@@ -56,7 +56,8 @@ def test_missing_versions_fail_unless_partial(run):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (("--weights", "v0"), "VERSION=PATH"),
+        (("--weights", "v0", "--weights", "1=v1"), "VERSION=PATH"),
+        (("--weights", "./absent"), "no checkpoint folder"),
         (("--weights", "0=v0", "--weights", "0=v1"), "twice"),
         (("--weights", "0=./absent"), "no checkpoint folder"),
         ((*BOTH, "--device", "abacus"), "abacus"),

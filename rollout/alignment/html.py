@@ -10,35 +10,23 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-import jinja2
 import numpy as np
 
 from rollout.alignment.report import AuditReport, Finding
-from rollout.alignment.text import pieces
-from rollout.common.text import harmless
-from rollout.types import ENVIRONMENT_VERSION, Resume, Trajectory
+from rollout.show.decoder import TokenDecoder
+from rollout.show.templates import environment
+from rollout.show.transcript import TextBlock, Transcript
+from rollout.types import Resume, Trajectory
 
 _PAGE_TRAJECTORIES = 120
 _LEAST_TRAJECTORIES = 8
 _SHOWN_TOKENS = 400
-_SHOWN_PROMPT = 60
-_MAX_LISTED = 200
+_REPEATED_PROMPT = 200
+"""A prompt of more tokens is shown once in a section, and linked to after that."""
 _BADGES = {"pass": "pass", "ok": "pass", "fail": "fail", "inconclusive": "inconclusive"}
 
-_TEMPLATES = jinja2.Environment(
-    loader=jinja2.PackageLoader("rollout.alignment", ""),
-    autoescape=True,
-    undefined=jinja2.StrictUndefined,
-    # Autoescaping leaves control characters alone, so spell them out in every value that is not markup.
-    finalize=lambda value: value if hasattr(value, "__html__") else harmless(str(value)),
-    trim_blocks=True,
-    lstrip_blocks=True,
-    keep_trailing_newline=True,
-)
-_TEMPLATES.filters.update(commas="{:,}".format, rounded="{:.2g}".format)
-_TEMPLATES.globals.update(
-    MAX_LISTED=_MAX_LISTED, badge_style=lambda word: word.isascii() and _BADGES.get(word.lower())
-)
+_TEMPLATES = environment("rollout.alignment")
+_TEMPLATES.globals.update(badge_style=lambda word: word.isascii() and _BADGES.get(word.lower()))
 _LOW, _HIGH = -8, 2  # powers of ten
 _WIDTH, _LEFT = 1000, 44
 _BINS_PER_DECADE = 6
@@ -61,7 +49,8 @@ def render_html(
     """
     named = {"": reports} if isinstance(reports, AuditReport) else reports
     limit = max(_LEAST_TRAJECTORIES, _PAGE_TRAJECTORIES // max(len(named), 1))
-    sections = [_Section(str(name), report, tokenizer, limit) for name, report in named.items()]
+    decoder = TokenDecoder.of(tokenizer)
+    sections = [_Section(str(name), report, decoder, limit) for name, report in named.items()]
     # `str` makes plain text even of an argument that claims to be markup.
     return _TEMPLATES.get_template("report.html.jinja").render(
         title=str(title),
@@ -75,14 +64,23 @@ def render_html(
 class _Section:
     """One report on the page. It shows up to `limit` trajectories: those with findings, then resumed ones."""
 
-    def __init__(self, name: str, report: AuditReport, tokenizer: Any, limit: int) -> None:
+    def __init__(self, name: str, report: AuditReport, decoder: TokenDecoder, limit: int) -> None:
         self.name, self.report = name, report
         findings: dict[int, list[Finding]] = defaultdict(list)
         for finding in report.findings:
             findings[finding.trajectory].append(finding)
         samples = report.trajectories
         shown = sorted(range(len(samples)), key=lambda i: (i not in findings, not samples[i].resumes))[:limit]
-        self.cards = {i: _Card(samples[i], report.errors[i], findings[i], tokenizer) for i in shown}
+        runs: dict[object, dict[int, Trajectory]] = defaultdict(dict)
+        for i, sample in enumerate(samples):
+            runs[sample.run_id or i][i] = sample
+        self.cards, prompts = dict[int, _Card](), dict[tuple[int, ...], int]()
+        for i in shown:
+            transcript = Transcript(i, runs[samples[i].run_id or i], decoder)
+            self.cards[i] = _Card(transcript, report.errors[i], findings[i])
+            prompt = tuple(samples[i].prompt_ids)
+            if len(prompt) > _REPEATED_PROMPT and prompts.setdefault(prompt, i) != i:
+                self.cards[i].same_prompt_as = prompts[prompt]
         self.version_styles = {
             version: version_class(samples[i], at)
             for i in shown
@@ -94,30 +92,29 @@ class _Section:
 
 
 class _Card:
-    """One trajectory on the page. A long one is cut to the tokens around its first finding or resume."""
+    """One trajectory on the page. A long output is cut to the tokens around its first finding or resume."""
 
-    def __init__(
-        self, sample: Trajectory, errors: np.ndarray, findings: list[Finding], tokenizer: Any
-    ) -> None:
-        self.sample, self.findings, self.length = sample, findings, len(sample.token_ids)
-        self._errors, self._tokenizer = errors, tokenizer
+    def __init__(self, transcript: Transcript, errors: np.ndarray, findings: list[Finding]) -> None:
+        self.transcript, self.sample, self._errors = transcript, (sample := transcript.sample), errors
+        self.findings, self.length = findings, len(sample.token_ids)
+        self.same_prompt_as: int | None = None
         self._resumes = {resume.index: resume for resume in sample.resumes}
         self.marks = {finding.index for finding in findings}
-        focus = min(self.marks or self._resumes, default=0)
+        focus = min(self.marks or self._resumes, default=sample.turns[0].start if sample.turns else 0)
         self.start = max(0, min(focus - _SHOWN_TOKENS // 2, self.length - _SHOWN_TOKENS))
         self.end = min(self.length, self.start + _SHOWN_TOKENS)
-        self.versions = [str(v) for v in dict.fromkeys(sample.versions) if v != ENVIRONMENT_VERSION]
-        if len(self.versions) > 6:
-            self.versions[3:-2] = ["…"]
-        cut = "… " if len(sample.prompt_ids) > _SHOWN_PROMPT else ""
-        self.prompt = cut + "".join(pieces(sample.prompt_ids[-_SHOWN_PROMPT:], tokenizer))
+        self.blocks = [
+            block
+            for block in transcript.blocks
+            if block.source != "prompt" and block.start < self.end and block.end > self.start
+        ]
         self.plot = "" if np.isnan(errors).all() else trace(sample, errors, self.marks)
 
-    def tokens(self) -> Iterator[tuple[str, str, str, Resume | None]]:
+    def tokens(self, block: TextBlock) -> Iterator[tuple[str, str, str, Resume | None]]:
         """Yield each shown token's text, CSS classes and tooltip, and the resume before it, if any."""
         sample, errors = self.sample, self._errors
-        texts = pieces(sample.token_ids[self.start : self.end], self._tokenizer)
-        for at, piece in enumerate(texts, self.start):
+        for at in range(max(block.start, self.start), min(block.end, self.end)):
+            piece = block.pieces[at - block.start]
             version, logprob = (c[at] if at < len(c) else None for c in (sample.versions, sample.logprobs))
             error = "not checked" if np.isnan(errors[at]) else f"error {errors[at]:.2g}"
             shown = f"{logprob:.4f}" if isinstance(logprob, float) else logprob

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import typer
 
-from rollout.cli import audit, checks, demo, gateway, generate, operate
+from rollout.cli import audit, checks, demo, gateway, generate, operate, show
 from rollout.common.text import harmless
 from rollout.errors import RolloutError, one_line
 
@@ -20,7 +20,7 @@ def build() -> typer.Typer:
         pretty_exceptions_enable=False,
     )
     command: Callable[..., None]
-    for command in (demo.demo, checks.verify, audit.audit, checks.doctor, checks.report):
+    for command in (demo.demo, checks.verify, audit.audit, show.show, checks.doctor, checks.report):
         app.command(rich_help_panel="Check")(command)
     operating = (operate.up, operate.status, operate.scale, operate.trainer_gpus)
     for command in (

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import json
 import logging
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import pyarrow as pa
@@ -14,12 +15,13 @@ import pyarrow.parquet as pq
 
 from rollout.errors import InputError, one_line
 from rollout.storage import partial as partial_files
-from rollout.storage.record import PartHeader, header_of
+from rollout.storage.record import SCHEMA, PartHeader, header_of
 from rollout.storage.rows import VERSION_COLUMN, columns_of, from_batch
 from rollout.types import Trajectory
 
 log = logging.getLogger(__name__)
 _BATCH_ROWS, _BATCH_BYTES = 128, 4 << 20
+_COLUMN_ROWS = 8192
 
 
 def load_trajectories(path: str | os.PathLike[str], partial: bool = False) -> list[Trajectory]:
@@ -52,10 +54,51 @@ def headers_of(path: str | os.PathLike[str]) -> Iterator[tuple[Path, PartHeader 
         yield file, header
 
 
+def list_files(path: Path) -> list[Path]:
+    """Those that `load_trajectories` reads, in its order. For a file that is not there yet, what its writer flushed."""
+    with _reading(path):
+        return _choose_files(path, partial=not path.exists())
+
+
+def read_columns(
+    file: Path, choose: Callable[[pa.Schema], list[str]]
+) -> Iterator[tuple[PartHeader | None, pa.RecordBatch]]:
+    """The columns that `choose` picks from the file's, in a record's types. Of Parquet it reads no others."""
+    with _reading(file):
+        if not _is_parquet(file):
+            for batch in _whole_batches(file):
+                _checked_columns(file, batch)
+                yield None, _standard(batch.select(choose(batch.schema)))
+            return
+        with _open_parquet(file) as (parquet, schema, header, _):
+            for index in range(parquet.num_row_groups):
+                group = parquet.metadata.row_group(index)
+                rows = _batch_rows(group.num_rows, group.total_byte_size // 8, _COLUMN_ROWS)
+                for batch in parquet.iter_batches(rows, [index], choose(schema), use_threads=False):
+                    yield header, batch if header else _standard(batch)
+
+
+def read_rows(file: Path, rows: Sequence[int]) -> list[Trajectory]:
+    """The trajectories at those places, which must rise."""
+
+    def among(start: int, count: int) -> list[int]:
+        own = rows[bisect.bisect_left(rows, start) : bisect.bisect_left(rows, start + count)]
+        return [row - start for row in own]
+
+    found, images = list[Trajectory](), dict[bytes, bytes]()
+    with _reading(file):
+        for start, batch in _batches(file, lambda start, count: bool(among(start, count))):
+            if own := among(start, batch.num_rows):
+                found += from_batch(batch.take(own), images)
+            if len(found) == len(rows):
+                break
+    return found
+
+
 def _iterate(files: list[Path], images: dict[bytes, bytes] | None = None) -> Iterator[Trajectory]:
     for file in files:
         with _reading(file):
-            for batch in _batches(file):
+            for _, batch in _batches(file):
                 yield from from_batch(batch, {} if images is None else images)
 
 
@@ -104,30 +147,62 @@ def _choose_file(path: Path, partial: bool) -> Path:
     return path
 
 
-def _batches(path: Path) -> Iterator[pa.RecordBatch]:
-    """A few rows at a time, with only the columns of a trajectory's fields."""
+def _batches(
+    path: Path, is_wanted: Callable[[int, int], bool] = lambda start, count: True
+) -> Iterator[tuple[int, pa.RecordBatch]]:
+    """A few rows at a time, with the first one's place, and only the columns of a trajectory's fields.
+
+    It skips the row groups that are not wanted.
+    """
+    start = 0
+    if not _is_parquet(path):
+        for batch in _whole_batches(path):
+            fields, rows = (
+                batch.select(_checked_columns(path, batch)),
+                _batch_rows(batch.num_rows, batch.nbytes),
+            )
+            for offset in range(0, batch.num_rows, rows):
+                yield start + offset, fields.slice(offset, rows)
+            start += batch.num_rows
+        return
+    with _open_parquet(path) as (parquet, _, _, columns):
+        for index in range(parquet.num_row_groups):
+            group = parquet.metadata.row_group(index)
+            if not group.num_rows or not is_wanted(start, group.num_rows):
+                start += group.num_rows
+                continue
+            rows = _batch_rows(group.num_rows, group.total_byte_size)
+            for batch in parquet.iter_batches(rows, [index], columns, use_threads=False):
+                yield start, batch
+                start += batch.num_rows
+
+
+def _is_parquet(path: Path) -> bool:
+    """If not, it is a partial file or a dataset's folder."""
     if path.is_dir():
-        return _selected(path, _dataset_batches(path))
+        return False
     with path.open("rb") as file:
         start = file.read(len(partial_files.MARKER))
     if start.startswith(b"PAR1"):
-        return _parquet_batches(path)
+        return True
     if start == partial_files.MARKER or path.suffix == partial_files.SUFFIX:
-        return _selected(path, partial_files.read_blocks(path))
+        return False
     raise InputError(f"{path} is not a Parquet file")
 
 
-def _parquet_batches(path: Path) -> Iterator[pa.RecordBatch]:
+@contextlib.contextmanager
+def _open_parquet(path: Path) -> Iterator[tuple[pq.ParquetFile, pa.Schema, PartHeader | None, list[str]]]:
+    """Also gives the columns of a trajectory's fields. It refuses a later format."""
     with path.open("rb") as file:
         parquet = pq.ParquetFile(file, page_checksum_verification=True, pre_buffer=False, buffer_size=1 << 20)
-        header_of(path, schema := parquet.schema_arrow)  # refuses a record of a later format
-        versions = _versions(parquet.read([VERSION_COLUMN])) if VERSION_COLUMN in schema.names else []
-        columns = columns_of(path, schema, versions)
-        for index in range(parquet.num_row_groups):
-            group = parquet.metadata.row_group(index)
-            if group.num_rows:
-                rows = _batch_rows(group.num_rows, group.total_byte_size)
-                yield from parquet.iter_batches(rows, [index], columns, use_threads=False)
+        header = header_of(path, schema := parquet.schema_arrow)
+        has_versions = header is None and VERSION_COLUMN in schema.names
+        versions = _versions(parquet.read([VERSION_COLUMN])) if has_versions else []
+        yield parquet, schema, header, columns_of(path, schema, versions)
+
+
+def _whole_batches(path: Path) -> Iterator[pa.RecordBatch]:
+    return _dataset_batches(path) if path.is_dir() else partial_files.read_blocks(path)
 
 
 def _dataset_batches(folder: Path) -> Iterator[pa.RecordBatch]:
@@ -137,21 +212,20 @@ def _dataset_batches(folder: Path) -> Iterator[pa.RecordBatch]:
             yield from pa.ipc.open_stream(file)
 
 
-def _selected(path: Path, batches: Iterator[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
-    for batch in batches:
-        versions = _versions(batch) if VERSION_COLUMN in batch.schema.names else []
-        fields = batch.select(columns_of(path, batch.schema, versions))
-        rows = _batch_rows(batch.num_rows, batch.nbytes)
-        for start in range(0, batch.num_rows, rows):
-            yield fields.slice(start, rows)
+def _checked_columns(path: Path, batch: pa.RecordBatch) -> list[str]:
+    return columns_of(path, batch.schema, _versions(batch) if VERSION_COLUMN in batch.schema.names else [])
+
+
+def _standard(batch: pa.RecordBatch) -> pa.RecordBatch:
+    return batch.cast(pa.schema([SCHEMA.field(name) for name in batch.schema.names]))
 
 
 def _versions(table: pa.Table | pa.RecordBatch) -> list[int | None]:
     return table[VERSION_COLUMN].unique().to_pylist()
 
 
-def _batch_rows(rows: int, size: int) -> int:
-    return min(max(rows * _BATCH_BYTES // max(size, 1), 1), _BATCH_ROWS)
+def _batch_rows(rows: int, size: int, most: int = _BATCH_ROWS) -> int:
+    return min(max(rows * _BATCH_BYTES // max(size, 1), 1), most)
 
 
 @contextlib.contextmanager

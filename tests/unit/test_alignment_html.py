@@ -6,9 +6,9 @@ from html.parser import HTMLParser
 import numpy as np
 
 from rollout.alignment import AuditReport, Finding, audit, compare, render_html, version_text
-from rollout.alignment.text import pieces
+from rollout.show.decoder import TokenDecoder
 from rollout.types import Resume, Trajectory
-from tests import tiny
+from tests import tiny, transcripts
 
 TOKENIZER = tiny.make_tokenizer()
 HOSTILE = '"><script>alert(1)</script><img src=x> [bold]\x1b[2J\u202e é€😀'
@@ -66,6 +66,21 @@ def test_a_large_run_shows_findings_first_and_says_what_it_left_out():
     assert len(markup) < 1 << 20
 
 
+def test_a_fork_shows_the_whole_prompt_its_own_heading_and_whose_its_shared_turns_are():
+    question = "The start of it. " + "And so on. " * 200
+    leaves = transcripts.agent_run(question, run_id="one")
+    page = Page(render_html(compare(leaves, leaves), tokenizer=transcripts.tokenizer()))
+    first, second = page.text.split("Trajectory ")[1:]
+    assert transcripts.SYSTEM in first and question in first
+    assert "It has the prompt of trajectory 0" in second
+    assert "leaf 1 of 2" in first and "leaf 2 of 2 · fork: retry" in second
+    assert "tool call · shared with trajectory 1" in first and "tool call · sampled" in second
+    assert first.count("environment") == second.count("environment") == 1  # the tool's result
+
+    alone = Page(render_html(compare(leaves[:1], leaves[:1]), tokenizer=transcripts.tokenizer()))
+    assert "environment" not in alone.text.split("Trajectory 0")[1]
+
+
 def test_damaged_and_empty_reports_render():
     run = sample("some text")
     damaged = [replace(run, logprobs=[None]), replace(run, versions=[]), replace(run, token_ids=[-5, 10**9])]
@@ -82,7 +97,8 @@ def test_terminal_text_is_coloured_by_version_and_harmless():
 
 
 def test_pieces_join_to_the_text():
+    pieces = TokenDecoder.of(TOKENIZER).pieces
     ids = TOKENIZER.encode("the é€😀 end", add_special_tokens=False)
-    assert "".join(pieces(ids, TOKENIZER)) == "the é€😀 end"
+    assert "".join(pieces(ids)) == "the é€😀 end"
     broken = ids[:3] + ids[4:]
-    assert "".join(pieces(broken, TOKENIZER)) == TOKENIZER.decode(broken)
+    assert "".join(pieces(broken)) == TOKENIZER.decode(broken)

@@ -8,8 +8,8 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 PACKAGES = ("scheduler_ext", "rollout", "trainer_bridge")
 ORDER = """
-    scheduler_ext errors common sampling types config storage models protocol weights sources prompts cluster engine
-    controller client service rollout alignment checks trainer_bridge gateway cli __main__
+    scheduler_ext errors common sampling types config storage show models protocol weights sources prompts cluster
+    engine controller client service rollout alignment checks trainer_bridge gateway cli __main__
 """.split()  # noqa: SIM905
 """The packages, and the folders and modules of `rollout`. Each may import only those before it."""
 TREES = {

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 
 import numpy as np
 
 from rollout.alignment.plan import Chain, Leg
-from rollout.models.prefixes import common_length
+from rollout.models.prefixes import Tokens, sorted_by_prefix
 from rollout.types import Trajectory
 
 LEAST_SHARED = 128
@@ -57,29 +56,17 @@ def by_prefix(
     rows: Sequence[BatchRow], most: int, is_routed: Callable[[Trajectory], bool]
 ) -> Iterator[tuple[int, list[BatchRow]]]:
     """Groups of rows, each with the number of positions, up to `most`, whose KV is the same for them all."""
-    numbers: dict[tuple[bytes, str], int] = {}
-
-    def context(row: BatchRow) -> bytes:
-        """Its ids, in which each image's placeholders are a negative number of its own."""
-        ids = row.ids(min(max(row.context, 0), most)).astype(np.int32)
-        for image in row.sample.images:
-            number = numbers.setdefault((image.data, image.settings), len(numbers))
-            span = ids[image.start : image.end]
-            span[span == image.token_id] = ~number
-        return ids.tobytes()
-
     distinct: dict[bytes, bytes] = {}  # so that a group's prompt is held once
-    keys = {row: distinct.setdefault(key := context(row), key) for row in rows}
-    ordered = sorted(rows, key=keys.__getitem__)
-    common = [0] * (len(rows) + 1)
-    for place, (one, other) in enumerate(pairwise(ordered), 1):
-        count = common_length(*(np.frombuffer(keys[row], np.int32) for row in (one, other)))
-        if is_routed(one.sample) or is_routed(other.sample):
-            count = _routed_alike(one.sample, other.sample, count)
-        images = [*one.sample.images, *other.sample.images]
-        common[place] = min(
-            (image.start for image in images if image.start < count < image.end), default=count
-        )
+
+    def context(row: BatchRow) -> Tokens:
+        """It ends where a later token saw other experts."""
+        sample, routed = row.sample, is_routed(row.sample)
+        count = min(max(row.context, 0), most, *(change.start for change in sample.rerouted if routed))
+        ids = distinct.setdefault(key := row.ids(count).astype(np.int32).tobytes(), key)
+        return Tokens(np.frombuffer(ids, np.int32), sample.routed_experts if routed else None, sample.images)
+
+    order, common = sorted_by_prefix([context(row) for row in rows])
+    ordered, common = [rows[index] for index in order], [*common, 0]
 
     alone, start = list[BatchRow](), 0
     while start < len(ordered):
@@ -111,12 +98,3 @@ def batches(
         count = max(1, min(most_tokens // max(length - shared, 16), most_kv // max(length, 1)))
         yield rows[start : start + count]
         start += count
-
-
-def _routed_alike(one: Trajectory, other: Trajectory, count: int) -> int:
-    """How many of the first `count` positions went to the same experts, whichever token saw them."""
-    ours, theirs = one.routed_experts, other.routed_experts
-    if ours is None or theirs is None or ours.shape[1:] != theirs.shape[1:]:
-        return 0
-    count = min([count, *(change.start for change in (*one.rerouted, *other.rerouted))])
-    return common_length(ours[:count], theirs[:count])

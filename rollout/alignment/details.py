@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from rollout.alignment.distribution import SamplingRule, judge
-from rollout.alignment.grammar import unpack
-from rollout.common.token_set import TokenSet
+from rollout.models.logprobs import KeptSets
 from rollout.sampling import Sampling, is_plain, shifts_logits
 from rollout.types import Trajectory
 
@@ -44,18 +43,12 @@ def first_wrong(
         compare("its untruncated logprob", sample.untruncated_logprobs)
     kept = _column(sample, sample.kept_ids)[own]
     if any(given := [bool(ids.data) for ids in kept]) and not shifts_logits(sampling):
-        allowed = unpack([_packed(ids, logits.shape[1]) for ids in kept], logits.shape[1], logits.device)
+        allowed = ~KeptSets(kept, logits.shape[1], logits.device).all_dropped(range(len(kept)))
         compare("its logprob among kept_ids", sample.logprobs, given, allowed)
     tops = _column(sample, sample.top_logprobs)[own]
     if any(tops) and not (fits := _tops_fit(logits, tops, whole)).all():
         wrong.append((first + int(fits.argmin()), "its top_logprobs are not those of the likeliest tokens"))
     return min(wrong, default=None)
-
-
-def _packed(ids: TokenSet, vocab: int) -> np.ndarray:
-    mask, (places, words) = np.zeros((vocab + 31) // 32, np.uint32), ids.words().T
-    mask[places[places < len(mask)]] = words[places < len(mask)]
-    return mask.view(np.int32)
 
 
 def _tops_fit(logits: Tensor, tops: Sequence[dict[int, float]], rule: SamplingRule) -> np.ndarray:

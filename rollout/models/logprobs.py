@@ -53,6 +53,10 @@ class KeptSets:
         bits = words.view(torch.uint8)[..., None] >> torch.arange(8, dtype=torch.uint8, device=words.device)
         return (bits & 1 == 0).flatten(1)[:, : self._vocab - first]
 
+    def all_dropped(self, rows: range) -> Tensor:
+        """The same for the whole vocabulary."""
+        return torch.cat([self.dropped(rows, first) for first in range(0, self._vocab, BLOCK_COLUMNS)], 1)
+
 
 @dataclass(frozen=True)
 class Targets:
@@ -71,8 +75,7 @@ def logits_logprobs(logits: Tensor, targets: Targets, kept: KeptSets | None, row
     part = slice(rows.start, rows.stop)
     scores = logits.float() / targets.temperatures[part, None].to(logits.device)
     if kept is not None:
-        dropped = [kept.dropped(rows, first) for first in range(0, scores.shape[1], BLOCK_COLUMNS)]
-        scores = scores.masked_fill(torch.cat(dropped, 1), -math.inf)
+        scores = scores.masked_fill(kept.all_dropped(rows), -math.inf)
     return -torch.nn.functional.cross_entropy(scores, targets.ids[part].to(logits.device), reduction="none")
 
 

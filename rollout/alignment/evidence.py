@@ -59,7 +59,7 @@ class _Cut(NamedTuple):
 
 
 def blank(*shape: int) -> Evidence:
-    return np.full(shape, np.full(COLUMNS.itemsize // 4, np.nan, np.float32).view(COLUMNS)[0])
+    return np.full((*shape, COLUMNS.itemsize // 4), np.nan, np.float32).view(COLUMNS)[..., 0]
 
 
 def joined(runs: Sequence[Evidence], *names: str) -> Evidence:

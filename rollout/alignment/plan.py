@@ -82,6 +82,12 @@ def seed_of(sample: Trajectory, turn: Turn) -> int | None:
     return sample_seed(own, *indices)
 
 
+def version_starts(sample: Trajectory, length: int) -> list[int]:
+    """The first token of each run of one version, among the first `length`."""
+    stamps = np.asarray(sample.versions[:length])
+    return [0, *(np.flatnonzero(stamps[1:] != stamps[:-1]) + 1).tolist()] if len(stamps) else []
+
+
 def spans(sample: Trajectory) -> list[Turn]:
     """The runs of sampled tokens, each with its sampling."""
     if sample.turns:
@@ -109,13 +115,15 @@ def plan(sample: Trajectory, length: int, contrast: int = CONTRAST) -> list[Chai
     inherited = dict(sample.kept_kv)
     chains: list[Chain] = []
     legs: list[Leg] = []
-    for index, version in enumerate(sample.versions[:length]):
-        if version == ENVIRONMENT_VERSION:
+    count = min(length, len(sample.versions))
+    starts = sorted({*version_starts(sample, count), *(index for index in rebuilt if 0 <= index < count)})
+    for index, end in pairwise([*starts, count]):
+        if (version := sample.versions[index]) == ENVIRONMENT_VERSION:
             continue
         if legs and version == legs[-1].version and index not in rebuilt:
-            legs[-1].end = legs[-1].high = index + 1
+            legs[-1].end = legs[-1].high = end
             continue
-        leg = Leg(version, index, index + 1, index, index + 1)
+        leg = Leg(version, index, end, index, end)
         if index in inherited:
             edge = inherited[index] - (len(sample.prompt_ids) - 1)
             # Its run's earlier turns may be in another trajectory.
@@ -125,7 +133,7 @@ def plan(sample: Trajectory, length: int, contrast: int = CONTRAST) -> list[Chai
                 earlier.pop()
             last = chains[-1].legs if chains else []
             if not unsure and last[-1].version == version and _ends(earlier) == _ends(last[:-1]):
-                legs[-1].end = legs[-1].high = index + 1  # the same weights computed the same KV again
+                legs[-1].end = legs[-1].high = end  # the same weights computed the same KV again
                 continue
             chains.append(Chain(sample, [*earlier, leg], index if unsure else None))
         elif not legs or not sample.stale_kv or index in rebuilt:

@@ -6,12 +6,11 @@ import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
 
 import numpy as np
 
 from rollout.alignment.digests import GivenDigests
-from rollout.alignment.plan import Chain, plan
+from rollout.alignment.plan import Chain, plan, version_starts
 from rollout.alignment.report import Backing
 from rollout.alignment.structure import Flaw
 from rollout.models.layout import FLOATS
@@ -39,7 +38,7 @@ def wrong_digest(sample: Trajectory, length: int, given: GivenDigests) -> Flaw |
     stamps = sample.versions[:length]
     if not sample.digests:
         return None
-    for version in dict.fromkeys(stamps):
+    for version in dict.fromkeys(stamps[at] for at in version_starts(sample, length)):
         if version == ENVIRONMENT_VERSION:
             continue
         if (claimed := sample.digests.get(version)) is None:
@@ -60,15 +59,17 @@ def misplaced_change(sample: Trajectory, length: int) -> Flaw | None:
         return None
     stamps, resumed = sample.versions[:length], {resume.index for resume in sample.resumes}
     edges = resumed | {turn.start for turn in sample.turns}
-    for at, (before, after) in enumerate(pairwise(stamps), 1):
-        if before != after and at not in edges and ENVIRONMENT_VERSION not in (before, after):
+    starts = version_starts(sample, length)
+    for at in starts[1:]:
+        before, after = stamps[at - 1 : at + 1]
+        if at not in edges and ENVIRONMENT_VERSION not in (before, after):
             # If the change came late, the first wrong stamp is at the resume before it.
             idle = [i for i in resumed if 0 < i < length and stamps[i] == stamps[i - 1] in (before, after)]
             first = min(at, min(idle, key=lambda index: abs(index - at), default=at))
             return Flaw(
                 first, _KIND, f"version {before} changes to {after} at token {at}, where nothing was resumed"
             )
-    unused = sorted(sample.digests.keys() - set(stamps))
+    unused = sorted(sample.digests.keys() - {stamps[at] for at in starts})
     idle = [i for i in sorted(resumed) if 0 < i < length and stamps[i] == stamps[i - 1]]
     if unused and idle and length == len(sample.versions) and max(edges) < length:
         first = 0 if unused[0] < stamps[0] else idle[-1]

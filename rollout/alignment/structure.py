@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import math
+from array import array
 from collections.abc import Iterator
 from numbers import Integral, Real
 from typing import NamedTuple
 
-from rollout.alignment.plan import spans
+import numpy as np
+
+from rollout.alignment.plan import spans, version_starts
 from rollout.types import ENVIRONMENT_VERSION, Trajectory, images_in
 
 
@@ -37,20 +40,10 @@ def _unreadable(sample: Trajectory) -> Iterator[Flaw]:
     if len(set(sizes.values())) > 1:
         listed = ", ".join(f"{size} {name}" for name, size in sizes.items())
         yield Flaw(min(sizes.values()), "length_mismatch", f"it has {listed}")
-    if sample.token_ids and (not sample.prompt_ids or not all(_is_index(i) for i in sample.prompt_ids)):
+    if sample.token_ids and (not sample.prompt_ids or not _are_indices(sample.prompt_ids)):
         yield Flaw(0, "bad_token", "the prompt is empty or holds something that is no token id")
-    for at, (token, logprob, version) in enumerate(
-        zip(sample.token_ids, sample.logprobs, sample.versions, strict=False)
-    ):
-        if not _is_index(token):
-            yield Flaw(at, "bad_token", f"{token!r} is no token id")
-        elif not ((type(logprob) is float or isinstance(logprob, Real)) and math.isfinite(logprob)):
-            yield Flaw(at, "bad_logprob", f"the logprob is {logprob!r}")
-        elif not _is_index(version) and version != ENVIRONMENT_VERSION:
-            yield Flaw(at, "bad_version", f"{version!r} is no version")
-        else:
-            continue
-        break
+    if flaw := _bad_number(sample):
+        yield flaw
     if sample.token_ids and (stray := images_in(sample)[1]):
         at = max(stray.start - len(sample.prompt_ids), 0)
         yield Flaw(at, "bad_token", f"its ids have no image at positions {stray.start} to {stray.end}")
@@ -58,24 +51,48 @@ def _unreadable(sample: Trajectory) -> Iterator[Flaw]:
         yield from _turns(sample)
 
 
+def _bad_number(sample: Trajectory) -> Flaw | None:
+    columns = sample.token_ids, sample.logprobs, sample.versions
+    if all(
+        isinstance(column, array) for column in columns
+    ):  # as a file gives them, with no Python object each
+        ids, logprobs, versions = map(np.asarray, columns)
+        if (ids >= 0).all() and np.isfinite(logprobs).all() and (versions >= ENVIRONMENT_VERSION).all():
+            return None
+    for at, (token, logprob, version) in enumerate(zip(*columns, strict=False)):
+        if not _is_index(token):
+            return Flaw(at, "bad_token", f"{token!r} is no token id")
+        if not ((type(logprob) is float or isinstance(logprob, Real)) and math.isfinite(logprob)):
+            return Flaw(at, "bad_logprob", f"the logprob is {logprob!r}")
+        if not _is_index(version) and version != ENVIRONMENT_VERSION:
+            return Flaw(at, "bad_version", f"{version!r} is no version")
+    return None
+
+
+def _observed(sample: Trajectory) -> np.ndarray:
+    """Which tokens an environment wrote. A list may hold anything."""
+    versions = sample.versions
+    if isinstance(versions, array):
+        return np.asarray(versions) == ENVIRONMENT_VERSION
+    return np.array([version == ENVIRONMENT_VERSION for version in versions], bool)
+
+
 def _turns(sample: Trajectory) -> Iterator[Flaw]:
-    sampled, edge = [False] * len(sample.versions), 0
+    sampled, edge = np.zeros(len(sample.versions), bool), 0
     for start, end, _ in sample.turns:
         if not edge <= start <= end:
             yield Flaw(min(edge, max(start, 0)), "bad_turns", f"turn {start}:{end} is out of order")
             return
-        sampled[start:end], edge = [True] * len(sampled[start:end]), end
-    for at, (version, in_turn) in enumerate(zip(sample.versions, sampled, strict=True)):
-        if in_turn == (version == ENVIRONMENT_VERSION):
-            where = "inside a turn" if in_turn else "outside every turn"
-            yield Flaw(at, "bad_turns", f"a token of version {version} lies {where}")
-            return
+        sampled[start:end], edge = True, end
+    for at in _first(sampled == _observed(sample)):
+        where = "inside a turn" if sampled[at] else "outside every turn"
+        yield Flaw(at, "bad_turns", f"a token of version {sample.versions[at]} lies {where}")
 
 
 def _stamps(sample: Trajectory, length: int) -> Iterator[Flaw]:
     newest = 0
-    for at, version in enumerate(sample.versions[:length]):
-        if version != ENVIRONMENT_VERSION:
+    for at in version_starts(sample, length):
+        if (version := sample.versions[at]) != ENVIRONMENT_VERSION:
             if version < newest:
                 yield Flaw(at, "falling_version", f"version {version} follows version {newest}")
                 return
@@ -87,19 +104,17 @@ def _endings(sample: Trajectory, context: int) -> Iterator[Flaw]:
     if len(sample.loss_mask) != count:
         detail = f"it has {count} tokens and a loss mask of {len(sample.loss_mask)}"
         yield Flaw(min(count, len(sample.loss_mask)), "length_mismatch", detail)
-    elif ENVIRONMENT_VERSION in sample.versions:
-        for at, (version, weight) in enumerate(zip(sample.versions, sample.loss_mask, strict=True)):
-            if weight and version == ENVIRONMENT_VERSION:
-                yield Flaw(at, "bad_turns", "an environment's token is not masked out of the loss")
-                break
+    else:
+        for at in _first(_observed(sample) & np.asarray(sample.loss_mask, bool)):
+            yield Flaw(at, "bad_turns", "an environment's token is not masked out of the loss")
 
     for start, end, sampling in spans(sample):
         stops = {*sampling.stop_token_ids, *(() if sampling.ignore_eos else sample.eos_token_ids)}
-        if stops:
-            for at in range(start + 1, min(end, count)):
-                if sample.token_ids[at - 1] in stops:
-                    yield Flaw(at, "overrun", f"it goes on after stop token {sample.token_ids[at - 1]}")
-                    break
+        if not stops.isdisjoint(
+            ids := sample.token_ids[start : max(min(end, count) - 1, start)] if stops else []
+        ):
+            at = next(at for at, token in enumerate(ids, start) if token in stops)
+            yield Flaw(at + 1, "overrun", f"it goes on after stop token {sample.token_ids[at]}")
         # A trajectory that was put together by hand may just have the default budget.
         if sample.seed is None and "max_tokens" not in sampling.model_fields_set:
             continue
@@ -114,6 +129,15 @@ def _endings(sample: Trajectory, context: int) -> Iterator[Flaw]:
         needs_stop_token = sample.finish_reason == "stop" and sample.eos_token_ids and not sampling.stop
         if needs_stop_token and not sampling.constraint and not stops.intersection(sample.token_ids[-1:]):
             yield Flaw(count, "lost", "it ends as `stop`, but without a stop token")
+
+
+def _first(mask: np.ndarray) -> list[int]:
+    """The first true place, if there is one."""
+    return [int(mask.argmax())] if mask.any() else []
+
+
+def _are_indices(values: list[int]) -> bool:
+    return bool((np.asarray(values) >= 0).all()) if isinstance(values, array) else all(map(_is_index, values))
 
 
 def _is_index(value: object) -> bool:

@@ -6,21 +6,28 @@ import functools
 import os
 import pickle
 import random
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import torch
 import xgrammar
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from benchmarks.common import interleave, ratio, spread
+from benchmarks.common import interleave, random_prompts, ratio, spread
 from benchmarks.trainer_endpoint import _resident_mb
 from rollout import Sampling, Trajectory
-from rollout.alignment import audit
+from rollout.alignment import AuditReport, audit
+from rollout.alignment.digests import _digest
 from rollout.common.seeded_noise import VLLM
+from rollout.models.headers import read_layout
+from rollout.sources import WeightSource
+from rollout.storage.rows import to_batch
 from rollout.types import Resume
 from tests import tiny
 from tests.counting import counting
@@ -146,6 +153,30 @@ def growth(rounds: int) -> dict[str, Any]:
             "peak_mb": _peak_mb(large.audit),
         }
     return results
+
+
+def large_folder(count: int = 1_000_000) -> dict[str, Any]:
+    """A record of two services, with 1,024 samples of 256 tokens for each version, and the weights of two versions."""
+    models, per_version = [tiny.make_model(seed) for seed in range(2)], 1024
+    sampling, versions = Sampling(max_tokens=256, ignore_eos=True), -(-count // per_version)
+    with tempfile.TemporaryDirectory() as folder:
+        layout = read_layout(tiny.save_model(Path(folder, "model")), "float32")
+        digests = [_digest(layout.tensors, WeightSource(each, layout).tensors()) for each in models]
+        groups = [drawn(each, random_prompts(8, 16, 0), sampling) for each in models]
+        (run := Path(folder, "run")).mkdir()
+        for number in range(versions):
+            day, version = divmod(number, -(-versions // 2))
+            stamps = {"versions": [version] * 256, "dtype": "float32"}
+            digest = digests[day] if version == 1 else f"{digests[0][:8]}{number:024x}"
+            rows = to_batch(*(replace(each, digests={version: digest}, **stamps) for each in groups[day]))
+            part = pa.Table.from_batches([rows] * (min(per_version, count - number * per_version) // 8))
+            pq.write_table(part, run / f"{number:06}.parquet")
+        reports: list[AuditReport] = []
+        began = time.process_time()
+        peak = _peak_mb(lambda: reports.append(audit(run, models, partial=True, draws=False)))
+        cpu_s, (report,) = round(time.process_time() - began), reports
+    assert report.ok and report.checked_tokens == 2 * per_version * 256, report.summary()
+    return {"samples": len(report.trajectories), "cpu_s": cpu_s, "peak_mb": peak}
 
 
 def long_sample() -> dict[str, Any]:

@@ -88,8 +88,13 @@ def cost(config: ServiceConfig, rounds: int) -> dict[str, Any]:
     }
 
 
-def _train(client: RolloutClient, bridge: TrainerBridge, plant: str | None) -> dict[str, float]:
-    """Agents in the manual's loop, at the stream's defaults. The first step, which fills the pipeline, is left out."""
+def _train(
+    client: RolloutClient, bridge: TrainerBridge, plant: str | None, step_s: float
+) -> dict[str, float]:
+    """Agents in the manual's loop, at the stream's defaults. The first step, which fills the pipeline, is left out.
+
+    What is planted is measured in `step_s`, the time of a step with nothing planted.
+    """
     rng = random.Random(0)
 
     def rows() -> Iterator[dict[str, Any]]:
@@ -100,17 +105,17 @@ def _train(client: RolloutClient, bridge: TrainerBridge, plant: str | None) -> d
     async def agent(episode: Any, row: dict[str, Any]) -> float:
         for turn in range(_TURNS):
             if turn:
-                await asyncio.sleep(rng.lognormvariate(0, 0.2) * (1.5 if plant == "tools" else 0.01))
+                await asyncio.sleep(rng.lognormvariate(0, 0.2) * (2 * step_s if plant == "tools" else 0.01))
                 episode.observe(random_prompts(1, 20)[0])
             reply = await episode.agenerate(Sampling(max_tokens=rng.randint(32, 64), ignore_eos=True))
         if row["is_slow"] and reply.sample_index == 0:
-            await asyncio.sleep(8)
+            await asyncio.sleep(6 * step_s)
         return 0.0
 
     with client.stream(rows(), Sampling(n=4), batch_size=_BATCH, agent=agent) as stream:
         for step in range(_STEPS + 1):
             list(itertools.islice(stream, _BATCH))
-            time.sleep(4 if plant == "trainer" else 0.1)
+            time.sleep(3 * step_s if plant == "trainer" else 0.1)
             bridge.sync(step=step)
             if not step:
                 stream.metrics()
@@ -133,13 +138,13 @@ def causes(config: ServiceConfig) -> dict[str, Any]:
     small_cache = config.replace(
         engine_args={"num_gpu_blocks_override": 129, "block_size": 16}, max_model_len=512
     )
-    results = {}
+    results, step_s = {}, 0.0
     for own, plants in ((config, [None, "tools", "stragglers", "trainer"]), (small_cache, ["kv_room"])):
         with RolloutService.start(own) as service:
             client = service.client()
             with TrainerBridge(client, trainer_model(client)) as bridge:
                 for plant in plants:
-                    results[PLANTS.get(plant or "", "nothing")] = _shares(
-                        _train(client, bridge, plant), plant
-                    )
+                    metrics = _train(client, bridge, plant, step_s)
+                    step_s = step_s or metrics["time/total_s"] / _STEPS
+                    results[PLANTS.get(plant or "", "nothing")] = _shares(metrics, plant)
     return results

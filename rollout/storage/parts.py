@@ -230,6 +230,7 @@ class RecordWriter:
     def _write_tokenizer(self) -> None:
         if self._tokenizer and self._unwritten_tokenizer:
             if not (path := self.folder / self._tokenizer).exists():
+                path.parent.mkdir(exist_ok=True)
                 with replacing(path) as file:
                     file.write(self._unwritten_tokenizer.encode())
             self._unwritten_tokenizer = None

@@ -1,7 +1,7 @@
 """The format of a recorded run: a folder of trajectory files that also say what became of each group.
 
 Every part has the same columns, so other programs read the folder as one table. What is not a row (the syncs, and
-where the time went) is in each part's metadata. The tokenizer is a file beside the parts, which those programs skip.
+where the time went) is in each part's metadata. The tokenizer is in a subfolder, which those programs skip.
 """
 
 from __future__ import annotations
@@ -93,7 +93,7 @@ class PartHeader(msgspec.Struct, frozen=True):
     """Each stream, gateway and endpoint has its own, so a restart begins a new one."""
     model: str = ""
     tokenizer: str | None = None
-    """The name of a `tokenizer.json` in the folder."""
+    """The path of a `tokenizer.json`, from the folder."""
     syncs: list[RecordedSync] = []
     intervals: list[Interval] = []
 
@@ -124,7 +124,8 @@ def header_of(path: Path, schema: pa.Schema) -> PartHeader | None:
 
 
 def tokenizer_name(tokenizer_json: str) -> str:
-    return f"_tokenizer-{xxhash.xxh3_64_hexdigest(tokenizer_json.encode())}.json"
+    """`datasets` skips a folder whose name starts with two underscores, and pandas one that starts with one."""
+    return f"__tokenizers__/{xxhash.xxh3_64_hexdigest(tokenizer_json.encode())}.json"
 
 
 def reward_of(trajectory: Trajectory) -> float | None:

@@ -193,7 +193,7 @@ def test_a_folder_gets_every_session_however_it_ends_and_outlasts_a_full_disk(ri
     assert not gateway.sessions() and len(load_trajectories(tmp_path / "run")) == 8
     rig.assert_sound([written()[index] for index in (0, 10, 11, 12, 13)])
     with pytest.raises(InputError, match="it is a file"):
-        Gateway(rig.client, record=next((tmp_path / "run").iterdir()))
+        Gateway(rig.client, record=next(tmp_path.glob("run/*.parquet")))
 
 
 def test_a_stream_says_what_is_wrong_with_a_gateways_url(rig, gateway, monkeypatch):

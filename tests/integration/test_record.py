@@ -116,7 +116,7 @@ def test_a_dropped_group_is_recorded_and_a_new_stream_goes_on_in_the_folder(rig,
         state, dropped, metrics = stream.state_dict(), stream.dropped, stream.metrics()
     assert [run.reward for run in groups[0].runs] == [3, 4] and metrics["reward/mean"] == 11 / 6
     assert dropped == metrics["groups/dropped"] >= 1 and metrics["runs/failed_share"] == 0
-    first = {part: part.read_bytes() for part in tmp_path.iterdir()}
+    first = {part: part.read_bytes() for part in tmp_path.glob("*.parquet")}
     with rig.client.stream(rows_of(4), PAIR, agent=agent, **options) as stream:
         stream.load_state_dict(state)
         groups += stream

@@ -6,6 +6,7 @@ import contextlib
 from array import array
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
@@ -338,6 +339,20 @@ def images_in(sample: Trajectory) -> tuple[list[Image], Image | None]:
 
 
 EngineState = Literal["starting", "restoring", "serving", "draining"]
+IdleCause = Literal[
+    "no_work",
+    "tools",
+    "kv_room",
+    "queued",
+    "stragglers",
+    "syncing",
+    "paused",
+    "asleep",
+    "stalled",
+    "starting",
+    "restoring",
+    "draining",
+]
 
 
 @dataclass(frozen=True)
@@ -359,6 +374,15 @@ class EngineStatus:
     """Totals since the engine started: tokens, preemptions, drafts, repairs and so on."""
     kv_claimed: float = 0.0
     """The share of its KV cache that all clients' runs are expected to need."""
+    tokens_per_second: float = 0.0
+    """Sampled, over the last five seconds."""
+    prefill_tokens_per_second: float = 0.0
+    queued_requests: int = 0
+    """Those of `active_requests` that are not in vLLM's batch."""
+    idle: IdleCause | None = None
+    """Why it is not generating, or None if it is."""
+    idle_s: float = 0.0
+    """Since it last was."""
 
     @property
     def draft_acceptance(self) -> float | None:
@@ -377,6 +401,36 @@ class TrainerGpus:
     """Ray's id for it."""
     ids: tuple[str, ...]
     """As `CUDA_VISIBLE_DEVICES` spells them."""
+
+
+@dataclass(frozen=True)
+class ClientStatus:
+    """A process that has work for the service, with a count of its runs in each state."""
+
+    host: str
+    pid: int
+    running: int = 0
+    queued: int = 0
+    """They wait for a place on an engine."""
+    kv_room: int = 0
+    """They wait for room in a KV cache."""
+    tools: int = 0
+    """They are between two turns."""
+    paused: int = 0
+    backlog: int = 0
+    """Its samples that are on no engine yet."""
+
+
+@dataclass(frozen=True)
+class GatewayStatus:
+    """A gateway or a trainer's endpoint, in a `ServiceStatus`."""
+
+    server: Literal["gateway", "endpoint"]
+    url: str
+    """Without an endpoint's secret."""
+    sessions: int = 0
+    """Those that are open."""
+    active_requests: int = 0
 
 
 @dataclass(frozen=True)
@@ -403,6 +457,15 @@ class ServiceStatus:
     adapters: Mapping[str, int] = field(default_factory=dict)
     """The version of each adapter's last push."""
     asleep: bool = False
+    syncing: bool = False
+    tokens_per_second: float = 0.0
+    """Sampled by all engines, over the last five seconds."""
+    idle: IdleCause | None = None
+    """Why no engine is generating, or None if one is."""
+    clients: Sequence[ClientStatus] = ()
+    gateways: Sequence[GatewayStatus] = ()
+    sessions: int = 0
+    """Those that are open on all gateways."""
 
 
 @dataclass(frozen=True)
@@ -435,3 +498,11 @@ class SyncReport:
     """What one engine was sent. For a delta it is far less than `nbytes`, the size of the weights."""
     adapter: str | None = None
     """The adapter that was pushed, if it was one. `nbytes` is then its size."""
+
+    def metrics(self, prefix: str = "sync/") -> dict[str, float]:
+        """Flat numbers for a logger, without those that are None. Each phase is `phase/NAME_s`."""
+        names = "version step total_s paused_s nbytes sent_bytes recomputed_tokens merge_loss"
+        figures = {name: getattr(self, name) for name in names.split()}
+        figures["lost_engines"] = len(self.lost_engines)
+        figures |= {f"phase/{phase}_s": seconds for phase, seconds in self.phases.items()}
+        return {prefix + name: float(value) for name, value in figures.items() if isinstance(value, Real)}

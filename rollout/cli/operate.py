@@ -21,7 +21,6 @@ from rollout.errors import InputError, ServiceError, WeightsError
 if TYPE_CHECKING:
     from rollout.config import ServiceConfig
     from rollout.controller.handle import ControllerHandle
-    from rollout.types import ServiceStatus
 
 
 Name = Annotated[str | None, typer.Option(help="The service. It may be left out where there is only one.")]
@@ -30,6 +29,7 @@ Address = Annotated[
     typer.Option(metavar="HOST:PORT", help="The Ray cluster. By default RAY_ADDRESS, or this machine's."),
 ]
 _WATCH_S = 1.0
+_PIPE_WIDTH = 1000
 
 
 def up(
@@ -68,14 +68,17 @@ def status(
         bool, typer.Option("--json", help="Print JSON: with --watch, a line each time.")
     ] = False,
 ) -> None:
-    """Show the service's version and engines."""
+    """Show the service's version, engines, load and clients, and why any engine is idle."""
     from rich.console import Console
     from rich.live import Live
 
     from rollout import cluster
+    from rollout.cli.status_view import render
     from rollout.controller.actor import Controller
 
     controller, console = locate(name, address), Console(highlight=False)
+    if not console.is_terminal:  # or a pipe would get cells that are cut to fit 80 columns
+        console.width = _PIPE_WIDTH
     in_place = watch and not as_json and console.is_terminal
     screen = Live(console=console, auto_refresh=False) if in_place else contextlib.nullcontext()
     with contextlib.suppress(*([KeyboardInterrupt] if watch else [])), screen as live:
@@ -85,9 +88,9 @@ def status(
                 record = dataclasses.asdict(now) | {"cluster": places}
                 print(json.dumps(record, indent=None if watch else 2), flush=True)
             elif live:
-                live.update(render(now, places), refresh=True)
+                live.update(render(now, _places(places)), refresh=True)
             else:
-                console.print(render(now, places))
+                console.print(render(now, _places(places)))
             if not watch:
                 return
             time.sleep(_WATCH_S)
@@ -207,30 +210,6 @@ def _cluster_for(config: ServiceConfig, address: str | None, port: int | None) -
             recovery={"wait_for_nodes_s": 0},
             sync={"keep_dir": config.sync.keep_dir or local.folder},
         )
-
-
-def render(now: ServiceStatus, places: dict[str, Any]) -> Any:
-    from rich.console import Group
-    from rich.table import Column, Table
-    from rich.text import Text
-
-    step = "" if now.step is None else f" (step {now.step})"
-    serving = sum(engine.state == "serving" for engine in now.engines)
-    lines = [
-        f"{now.name}: {now.model}, version {now.version}{step}{', paused' * now.paused}{', asleep' * now.asleep}",
-        f"{serving} of {now.target_engines} engine(s) serving, {now.restarts} restart(s)",
-        *(f"Adapter {adapter}: version {version}" for adapter, version in now.adapters.items()),
-        *(f"Trainer's GPUs on {each.node}: {','.join(each.ids)}" for each in now.trainer_gpus),
-        *([f"Last failure: {now.last_failure}"] if now.last_failure else []),
-    ]
-    figures = [Column(title, justify="right") for title in ("version", "requests", "KV", "tokens", "pid")]
-    table = Table("engine", "state", *figures, "node", box=None, pad_edge=False)
-    for engine in now.engines:
-        load = engine.active_requests, f"{engine.kv_usage:.0%}", f"{engine.counters.get('tokens', 0):,}"
-        cells = engine.id, engine.state, engine.version, *load, engine.pid or "-", engine.node or "-"
-        table.add_row(*(Text(harmless(str(cell), one_line=True)) for cell in cells))
-    heading = [Text(harmless(line, one_line=True)) for line in lines]
-    return Group(*heading, "", table, "", *map(Text, _places(places)))
 
 
 def _places(places: dict[str, Any]) -> list[str]:

@@ -9,7 +9,6 @@ from __future__ import annotations
 import logging
 import math
 import time
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Sequence, Set
 
 import ray
@@ -20,6 +19,7 @@ from rollout.client.constraints import ConstraintGate, Group
 from rollout.client.job import Job
 from rollout.client.kv_room import Chunks, Claim, chunks_of
 from rollout.client.load_balancing import Eligible, RunScheduler
+from rollout.client.reporter import Reporter
 from rollout.client.run_claims import RunClaims, ranks
 from rollout.client.sample import Sample
 from rollout.client.suspects import Suspects, is_proven
@@ -50,8 +50,7 @@ class Dispatcher:
         self.connections: dict[str, EngineConnection] = {}
         self.backlog = 0
         """How many samples are on no engine."""
-        self.counts = Counter[str]()
-        """Events that the controller's metrics have not been told of yet."""
+        self.reporter = Reporter()
         self.batches = 0
         """How many batches with output have arrived."""
         self._codec, self._max_failovers, self._on_finish = codec, max_failovers, on_finish
@@ -278,6 +277,8 @@ class Dispatcher:
             grew(sample.claim, count)
             if count:
                 clock = sample.clock
+                if count == len(sample.columns.token_ids):
+                    self.reporter.first_token(now - clock.began)
                 clock.first_token_at, clock.last_token_at = clock.first_token_at or now, now
             if sample.run:
                 sample.run.note(sample, True, now)
@@ -316,7 +317,7 @@ class Dispatcher:
         """A sample that does not pass ends here, as an error."""
         sample.leave_engine(note)
         if error := sample.check_tokens(note):
-            self.counts["ledger_findings"] += sample.ledger_index is not None
+            self.reporter.count("ledger_findings", int(sample.ledger_index is not None))
             self._finish(sample, "error", error)
         return not error
 
@@ -354,7 +355,7 @@ class Dispatcher:
             log.warning(
                 "failover from %s (%s): %d samples carry on, %d failed", engine, cause, len(survivors), failed
             )
-        self.counts["failovers"] += len(survivors)
+        self.reporter.count("failovers", len(survivors))
         self._requeue(survivors)
         if suspect is not None and suspect.failovers > self._max_failovers:
             lost = f"{suspect.failovers} engines failed while running sample {suspect.index} of this prompt"
@@ -425,6 +426,7 @@ class Dispatcher:
             sample.run.end_turn(sample.context, sample.request, len(sample.columns), self.scheduler)
         elif sample.claim:
             self.scheduler.end(sample.claim, is_whole=reason in ("stop", "length"))
+        self.reporter.turn_ended(trajectory)
         self._on_finish()
         sample.job._put(sample.slot, trajectory)
 

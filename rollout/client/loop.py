@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import asyncio
 import atexit
+import concurrent.futures
+import contextlib
 import contextvars
 import itertools
 import logging
 import os
 import threading
 import time
-import uuid
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +20,7 @@ import ray
 
 from rollout.client.dispatcher import Dispatcher
 from rollout.client.job import Job
+from rollout.client.reporter import GatewayReader
 from rollout.client.run_claims import RunClaims
 from rollout.client.sample import Sample
 from rollout.cluster import refuse_if_forked
@@ -36,7 +37,8 @@ log = logging.getLogger(__name__)
 _WAIT_S = 0.25
 _LOOK_S = 0.05
 _LINGER_S = 5.0
-"""With nothing to do for this long, the loop stops talking to the service."""
+"""With nothing to do for this long, the loop stops talking to the engines."""
+_LAST_REPORT_S = 1.0
 _loops_lock = threading.Lock()
 
 
@@ -88,7 +90,7 @@ class ClientLoop:
     def __init__(self, controller: ControllerHandle, launch: Launch, model: ModelInfo) -> None:
         codec = Codec(model, launch.config.limits.max_constraint_bytes)
         self.service, self._controller = ServiceInfo(controller, launch, model, codec), controller
-        self._limits, self._id = launch.config.limits, uuid.uuid4().hex
+        self._limits = launch.config.limits
         self._dispatcher = Dispatcher(codec, launch.config.recovery.max_failovers, self._finished_one)
         self.pins: dict[str, int] = {}
         """The thread that holds each of this process's pins."""
@@ -242,6 +244,20 @@ class ClientLoop:
 
         self._soon(tick)
 
+    @contextlib.contextmanager
+    def reporting(self, read: GatewayReader) -> Iterator[None]:
+        """Within the block, the controller is told of a gateway."""
+
+        def add() -> None:
+            self._dispatcher.reporter.gateways.append(read)
+            self._start_watching()
+
+        self._soon(add)
+        try:
+            yield
+        finally:
+            self._soon(self._dispatcher.reporter.remove_gateway, read)
+
     def close(self, why: str) -> None:
         with self._room:
             self._closed = why
@@ -280,6 +296,9 @@ class ClientLoop:
         for task in others:
             task.cancel()
         await asyncio.gather(*others, return_exceptions=True)
+        with contextlib.suppress(ServiceError):
+            if self._has_news:  # or the metrics would lack a process's last samples
+                concurrent.futures.wait([self._report(None)], _LAST_REPORT_S)
         self._loop.stop()
 
     def _add(self) -> None:
@@ -297,21 +316,22 @@ class ClientLoop:
     def _has_work(self) -> bool:
         return bool(self._pending or self._dispatcher.scheduler.waiting)
 
+    @property
+    def _has_news(self) -> bool:
+        return self._dispatcher.reporter.has_news(self._dispatcher.activity())
+
+    def _report(self, seen: FleetView | None) -> concurrent.futures.Future[FleetView]:
+        dispatcher = self._dispatcher
+        report = dispatcher.reporter.report(dispatcher.activity(), dispatcher.backlog)
+        return self._controller.start(Controller.watch, seen.revision if seen else None, report)
+
     async def _watch(self) -> None:
-        """Follow the fleet while there is work. This is also the client's check that the service lives."""
+        """Follow the fleet while there is work or news. This is also the client's check that the service lives."""
         dispatcher, busy_at = self._dispatcher, time.monotonic()
         seen: FleetView | None = None
         try:
-            while self._has_work or dispatcher.counts or time.monotonic() - busy_at < _LINGER_S:
-                counts, dispatcher.counts = dispatcher.counts, Counter()
-                watch = self._controller.start(
-                    Controller.watch,
-                    seen.revision if seen else None,
-                    self._id,
-                    dispatcher.backlog,
-                    dict(counts),
-                )
-                view = await self._unless_silent(asyncio.wrap_future(watch))
+            while self._has_work or self._has_news or time.monotonic() - busy_at < _LINGER_S:
+                view = await self._unless_silent(asyncio.wrap_future(self._report(seen)))
                 if seen is not None and view.restarts > seen.restarts:
                     log.warning(
                         "restart %d: a new engine starts, after the loss of %s",
@@ -321,6 +341,8 @@ class ClientLoop:
                 dispatcher.update(seen := view)
                 if self._has_work:
                     busy_at = time.monotonic()
+                elif time.monotonic() - busy_at >= _LINGER_S:
+                    dispatcher.close_idle()
             dispatcher.close_idle()
         except ray.exceptions.RayError as error:
             dispatcher.fail_all(str(self._controller.translate(error)))

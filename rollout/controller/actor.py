@@ -6,11 +6,12 @@ Ray restarts it when it dies and repeats the calls that were cut off, so every c
 from __future__ import annotations
 
 import asyncio
+import dataclasses
 import logging
 import os
 import tempfile
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ from rollout.common import processes
 from rollout.controller.coordinator import SyncCoordinator
 from rollout.controller.launcher import EngineLauncher
 from rollout.controller.metrics import Metrics
+from rollout.controller.monitor import Monitor, fleet_idle_cause
 from rollout.controller.placement import demand
 from rollout.controller.placement.reservation import GpusByNode
 from rollout.controller.recovery import CONFIRM_S, recover
@@ -37,13 +39,12 @@ from rollout.protocol.messages import (
     UNSYNCED,
     EngineRoute,
     FleetView,
-    Health,
     Launch,
     ModelInfo,
     Versions,
 )
-from rollout.types import EngineStatus, ServiceStatus, TrainerGpus
-from scheduler_ext.protocol import GAUGES
+from rollout.protocol.metrics import ClientReport
+from rollout.types import ServiceStatus, TrainerGpus
 
 log = logging.getLogger(__name__)
 
@@ -65,7 +66,7 @@ class Controller:
         self._taking_over: asyncio.Future[Supervisor] | None = None
         self._stopped = False
         self._watcher: psutil.Process | None = None
-        self._metrics = Metrics(launch.config.name)
+        self._metrics, self._monitor = Metrics(launch.config), Monitor()
         # Nobody may call a restarted controller for a while, and its engines need watching meanwhile.
         call(ray.get_runtime_context().current_actor, Controller.status)
 
@@ -120,7 +121,7 @@ class Controller:
                 evicted = {member.id for member in overdue}
                 if fatal != (fatal := self._fatal(fleet)):
                     fleet.changed()
-                self._metrics.fleet(fleet.state, fleet.health)
+                self._metrics.export(self._status(fleet), fleet.health)
             except Exception:
                 log.exception("the controller's round failed, and will be tried again")
             await asyncio.sleep(fleet.ping_s)
@@ -143,18 +144,20 @@ class Controller:
                 raise ServiceError(fatal)
         return (self._launch.for_clients(), fleet.model) if fleet.model else None
 
-    async def watch(
-        self,
-        seen: tuple[int, int] | None,
-        client: str = "",
-        backlog: int = 0,
-        counts: Mapping[str, int] | None = None,
-    ) -> FleetView:
+    async def watch(self, seen: tuple[int, int] | None, report: ClientReport | None = None) -> FleetView:
         """The fleet, as soon as it differs from the revision `seen`, or after a short while."""
         state = (fleet := await self._fleet()).state
-        self._metrics.client(client, backlog, counts or {})
-        if seen == (state.incarnation, fleet.revision):
-            await fleet.next_change(WATCH_S)
+
+        async def change() -> None:
+            if seen == (state.incarnation, fleet.revision):
+                await fleet.next_change(WATCH_S)
+
+        if report is None:
+            await change()
+        else:
+            self._metrics.add(report.measured)
+            self._monitor.note_report(report)
+            await self._monitor.until_asked(report.id, change())
         engines = {
             m.id: EngineRoute(
                 fleet.handles[m.id], state.version_of(m), m.state == "serving", fleet.adapters.served_by(m)
@@ -185,25 +188,18 @@ class Controller:
         return state.versions._replace(pushes=[push for push in state.adapter_pushes if push[0] > since])
 
     async def status(self) -> ServiceStatus:
-        state = (fleet := await self._fleet()).state
-        await fleet.ping_all()
-        engines = []
-        for member in state.members.values():
-            health, info = fleet.health.get(member.id, Health()), member.info
-            engines.append(
-                EngineStatus(
-                    id=member.id,
-                    state=member.state,
-                    version=state.version_of(member),
-                    pid=info.pid if info else None,
-                    active_requests=health.active,
-                    core_pid=info.core_pid if info else None,
-                    node=info.node if info else None,
-                    kv_usage=health.stats.get("kv_usage", 0.0),
-                    kv_claimed=health.kv_claimed,
-                    counters={name: value for name, value in health.stats.items() if name not in GAUGES},
-                )
-            )
+        fleet = await self._fleet()
+        await asyncio.gather(fleet.ping_all(), self._monitor.ask_clients())
+        is_kept = fleet.adapters.all_kept() and not (
+            fleet.state.committed.version and fleet.restorer.kept_copy_fault()
+        )
+        gpus = fleet.launcher.placer.reservation.describe()
+        return dataclasses.replace(self._status(fleet), kept=is_kept, trainer_gpus=gpus)
+
+    def _status(self, fleet: Supervisor) -> ServiceStatus:
+        """The part that is quick to tell."""
+        state, syncing = fleet.state, self._coordinator.syncing
+        engines, gateways = self._monitor.engines(state, fleet.health, syncing), self._monitor.gateways()
         return ServiceStatus(
             name=self._launch.config.name,
             model=self._launch.config.model,
@@ -215,12 +211,15 @@ class Controller:
             restarts=state.restarts,
             controller_pid=os.getpid(),
             last_failure=state.last_failure,
-            trainer_gpus=fleet.launcher.placer.reservation.describe(),
             step=state.step,
-            kept=fleet.adapters.all_kept()
-            and not (state.committed.version and fleet.restorer.kept_copy_fault()),
             adapters=state.versions.adapters,
             asleep=bool(state.pause.sleep),
+            syncing=syncing,
+            tokens_per_second=sum(engine.tokens_per_second for engine in engines),
+            idle=fleet_idle_cause(engines),
+            clients=self._monitor.clients(),
+            gateways=gateways,
+            sessions=sum(gateway.sessions for gateway in gateways),
         )
 
     async def trainer_gpus(self) -> list[TrainerGpus]:

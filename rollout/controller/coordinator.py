@@ -66,6 +66,10 @@ class SyncCoordinator:
         """Since when a sync has waited for pins whose samples cannot go on."""
         self._ending_stop: asyncio.Task[None] | None = None
 
+    @property
+    def syncing(self) -> bool:
+        return any(not sync.ended for sync in self._syncs.values())
+
     async def tend(self) -> None:
         """End what a process that has died was holding, and see to the kept copies. The controller repeats it."""
         state = self._fleet.state
@@ -150,7 +154,7 @@ class SyncCoordinator:
 
     async def record_sync(self, report: SyncReport) -> None:
         """Only the bridge knows how long its trainer waited."""
-        self._metrics.sync(report.paused_s, report.phases)
+        self._metrics.sync(report)
         self._reports.append((time.time(), report))
 
     async def reports(self, since: float | None) -> tuple[float, list[tuple[float, SyncReport]]]:

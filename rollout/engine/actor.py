@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import gc
 import os
+import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
@@ -42,6 +43,7 @@ from rollout.protocol.messages import (
     Pause,
     why_removed,
 )
+from rollout.protocol.metrics import Measurements
 from rollout.protocol.outputs import OutputBatch
 from scheduler_ext.protocol import STEP_TIMES
 
@@ -57,6 +59,7 @@ class EngineActor:
         self.launch, self.id = launch, engine_id
         self._starting: asyncio.Future[tuple[EngineInfo, ModelInfo]] | None = None
         self._timer, self._kv_cache = StallTimer(), KvCache()
+        self._vllm_totals = Measurements()
         self._tasks = BackgroundTasks()
 
     async def start(self) -> tuple[EngineInfo, ModelInfo]:
@@ -204,6 +207,8 @@ class EngineActor:
             updater.read_back.error,
             adapters,
             sum(demand.peak for demand in self.manager.demands()) / self._kv_cache.blocks,
+            self._vllm_totals,
+            time.monotonic(),
         )
 
     async def held_weights(self) -> HeldWeights | None:
@@ -233,7 +238,9 @@ class EngineActor:
 
     async def refresh(self) -> dict[str, Any]:
         """Ask the scheduler for its totals. The answer follows every output that came before it."""
-        self._timer.answered(await self.core.stats())
+        stats = await self.core.stats()
+        self._vllm_totals = stats.pop("vllm", self._vllm_totals)
+        self._timer.answered(stats)
         return self._timer.stats | {"read_back_failures": self.updater.read_back.failures}
 
     async def evict(self, leaving: bool) -> None:

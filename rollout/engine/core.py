@@ -24,6 +24,7 @@ from rollout.engine.health import exit_cause, logged_cause
 from rollout.engine.images import ImageInputs
 from rollout.engine.process import Folders
 from rollout.engine.setup import configure
+from rollout.engine.step_stats import StepStats
 from rollout.engine.vllm_internals import EngineInternals, forking_core
 from rollout.errors import ConfigError, ServiceError
 from rollout.models import checkpoint
@@ -70,6 +71,7 @@ class VllmCore:
         self._images = ImageInputs(self._internals.process_image)
         self._process = self._internals.core_process
         self._loras: dict[str, LoRARequest] = {}
+        self._step_stats = StepStats()
         config = self.llm.vllm_config
         tokenizer = AutoTokenizer.from_pretrained(
             folder, trust_remote_code=setup.args.get("trust_remote_code", False)
@@ -133,7 +135,7 @@ class VllmCore:
                         note["error"] = str(output.error)
                 deliver(output.request_id, columns, note or None, token_hashes[span])
 
-        self._internals.take_outputs(receive)
+        self._internals.take_outputs(receive, self._step_stats.record)
 
     @property
     def pid(self) -> int | None:
@@ -179,7 +181,8 @@ class VllmCore:
         )
 
     async def stats(self) -> dict[str, Any]:
-        return await self.call(core_calls.rollout_stats)
+        """The scheduler's figures, and under `vllm` the totals of the outputs so far."""
+        return await self.call(core_calls.rollout_stats) | {"vllm": self._step_stats.totals()}
 
     async def call(self, command: Callable[Concatenate[Any, P], R], *args: P.args, **_: P.kwargs) -> R:
         """Run one of the functions in `scheduler_ext.core_calls` in the engine core."""

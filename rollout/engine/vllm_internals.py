@@ -50,13 +50,21 @@ class EngineInternals:
         """The EOS ids in the checkpoint's generation config."""
         return self._llm.input_processor.generation_config_fields.get("eos_token_id")
 
-    def take_outputs(self, receive: Callable[[list[Any], str], None]) -> None:
-        """Give each step's `EngineCoreOutput`s and weight version to `receive`, and not to the output processor."""
+    def take_outputs(
+        self, receive: Callable[[list[Any], str], None], record: Callable[[list[Any], float], None]
+    ) -> None:
+        """Give each step's `EngineCoreOutput`s and weight version to `receive`, and not to the output processor.
+
+        `record` gets them too, with the core's timestamp.
+        """
         from vllm.v1.engine.output_processor import OutputProcessorOutput
 
         nothing = OutputProcessorOutput([], [])
 
-        def process_outputs(outputs: list[Any], *_: Any, weight_version: str, **__: Any) -> Any:
+        def process_outputs(
+            outputs: list[Any], timestamp: float, *_: Any, weight_version: str, **__: Any
+        ) -> Any:
+            record(outputs, timestamp)
             receive(outputs, weight_version)
             return nothing
 

@@ -21,6 +21,7 @@ from rollout.gateway.apis import Apis
 from rollout.gateway.base_app import BaseApp, decode_body, json_response
 from rollout.gateway.errors import HttpError
 from rollout.gateway.leases import StreamLease, result_of
+from rollout.gateway.metrics import GatewayMetrics
 from rollout.gateway.registry import Registry
 from rollout.gateway.reply import JSON
 from rollout.gateway.session import Session
@@ -42,6 +43,7 @@ class App(BaseApp):
         open_session: Callable[..., Session],
         stats: Callable[[], dict[str, Any]],
         max_body_bytes: int,
+        metrics: GatewayMetrics,
     ) -> None:
         self._registry, self._stats = registry, stats
         self._open_session = functools.partial(admin.open_session, open_session)
@@ -70,11 +72,12 @@ class App(BaseApp):
             for version in _VERSIONS
         ]
         routes.append(Route("/{path:path}", self._unknown, methods=list(HTTPMethod)))
-        super().__init__(client, apis, routes, max_body_bytes)
+        super().__init__(client, apis, routes, max_body_bytes, metrics)
 
     # Sampling.
 
     async def _sample(self, api: str, request: Request) -> ASGIApp:
+        self._samples(api, request)
         return await self._begin(api, request, self._session_of(request))
 
     async def _models(self, request: Request) -> Response:

@@ -16,7 +16,7 @@ from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.routing import Route
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from rollout.client.client import RolloutClient
 from rollout.common.tasks import ignore_result
@@ -24,6 +24,7 @@ from rollout.errors import RolloutError, ServiceError
 from rollout.gateway.apis import Apis
 from rollout.gateway.call import Call, current
 from rollout.gateway.errors import HttpError, http_error_of
+from rollout.gateway.metrics import GatewayMetrics, HttpExchange
 from rollout.gateway.reply import EVENTS, JSON, Reply
 from rollout.gateway.session import Session
 
@@ -31,16 +32,25 @@ log = logging.getLogger(__name__)
 _BODY_TIMEOUT_S = 60.0
 _LARGE_BYTES = 1 << 17
 _HEALTH_S = 1.0
+_UNCOUNTED = ("/health", "/metrics")
 _RETRY_AFTER_S = 2
+_EXCHANGE = "rollout.exchange"
 
 
 class BaseApp:
     """An ASGI application with the `routes` of its subclass. A `RolloutError` in one becomes an HTTP error."""
 
     def __init__(
-        self, client: RolloutClient, apis: Apis, routes: Sequence[Route], max_body_bytes: int
+        self,
+        client: RolloutClient,
+        apis: Apis,
+        routes: Sequence[Route],
+        max_body_bytes: int,
+        metrics: GatewayMetrics,
     ) -> None:
         self._client, self._apis, self._max_body_bytes = client, apis, max_body_bytes
+        self._metrics = metrics
+        metrics.add_routes(apis.routes)
         self._checked_at = 0.0
         self._check: asyncio.Future[int] | None = None
         handlers: dict[Any, Any] = {RolloutError: _refuse, ClientDisconnect: _refuse}
@@ -49,10 +59,29 @@ class BaseApp:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """A last slash is ignored, since not every client follows the redirect that Starlette would send."""
         scope["path"] = scope["path"].removesuffix("/") or "/"
-        await self._app(scope, receive, send)
+        scope[_EXCHANGE] = exchange = HttpExchange()
+
+        async def send_and_note(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                exchange.status = message["status"]
+            await send(message)
+
+        try:
+            await self._app(scope, receive, send_and_note)
+        except Exception:
+            exchange.status = 500
+            raise
+        finally:
+            if not scope["path"].endswith(_UNCOUNTED):
+                self._metrics.ended(exchange)
+
+    def _samples(self, api: str, request: Request) -> None:
+        """Count the request under that route, whatever becomes of it."""
+        self._metrics.samples(request.scope[_EXCHANGE], api)
 
     async def _begin(self, api: str, request: Request, session: Session | None = None) -> ASGIApp:
         """Read a request of one of `apis.routes`. What it returns sends the reply."""
+        self._samples(api, request)
         data = await self._read(request)
         is_retry = request.headers.get("x-stainless-retry-count", "0") != "0"
         call = Call(session, decode_body(data), len(data) > _LARGE_BYTES, is_retry)
@@ -62,15 +91,19 @@ class BaseApp:
     async def _answer(self, api: str, call: Call, scope: Scope, receive: Receive, send: Send) -> None:
         """It notices a client that hangs up, also before the first byte of the reply."""
         reply = Reply.for_request(send, Headers(scope=scope), bool(call.body.get("stream")))
+        exchange: HttpExchange = scope[_EXCHANGE]
         token = current.set(call)
-        work, gone = asyncio.create_task(self._write(api, call, reply)), asyncio.ensure_future(receive())
+        work, gone = (
+            asyncio.create_task(self._write(api, call, reply, exchange)),
+            asyncio.ensure_future(receive()),
+        )
         current.reset(token)  # or the connection would keep the call
         try:
             while not work.done() and not gone.done():
                 if reply.due_in_s <= 0:
                     await reply.write(_keep_alive(call, reply))
                 await asyncio.wait([work, gone], timeout=reply.due_in_s, return_when=asyncio.FIRST_COMPLETED)
-            last = work.result() if work.done() else None
+            last = work.result() if (is_done := work.done()) else None
         finally:
             ignore_result(work)
             work.cancel()
@@ -80,8 +113,12 @@ class BaseApp:
             await reply.write(last, is_last=True)
         elif last is not None:
             await Response(last, media_type=JSON)(scope, receive, send)
+        if not is_done:
+            exchange.status = None
+        elif call.failure:  # the status that was sent may be 200
+            exchange.status = call.failure.status
 
-    async def _write(self, api: str, call: Call, reply: Reply) -> str | None:
+    async def _write(self, api: str, call: Call, reply: Reply, exchange: HttpExchange) -> str | None:
         """Returns the last of the body, or None to break the connection off."""
         try:
             answer = await self._apis.answer(api, call)
@@ -97,6 +134,7 @@ class BaseApp:
             return None
         if isinstance(answer, str):
             return answer
+        exchange.first_event_at = time.monotonic()
         async for event in answer:
             await reply.write(event)
         return ""

@@ -44,6 +44,8 @@ class Call:
     """An engine has answered, so the request itself is good."""
     refusal: HttpError | None = None
     """Why it failed. vLLM's streams would keep only that it did."""
+    failure: HttpError | None = None
+    """What its client is told, once it has failed."""
     on_response: Callable[[Any], None] | None = None
     on_sample: Callable[[Trajectory], None] | None = None
     """For each sample that ends well, before it is in a reply."""
@@ -99,6 +101,7 @@ class Call:
         """Call it before the agent is told, since the agent may then end its run at once."""
         if self._is_closed:  # vLLM's handlers turn their cancellation into an error
             return
+        self.failure = refusal
         for choices in self.choices:
             choices.discard("error", refusal.message)
         if self.session and self._attempt:

@@ -20,6 +20,7 @@ from rollout.gateway.apis import Apis
 from rollout.gateway.app import App
 from rollout.gateway.handlers import Handlers, model_names
 from rollout.gateway.images import ImageAccess
+from rollout.gateway.metrics import GatewayMetrics
 from rollout.gateway.registry import Registry
 from rollout.gateway.server import Server, listen, url_of
 from rollout.gateway.session import Session, SessionSpec
@@ -100,7 +101,11 @@ class Gateway:
             self._registry = Registry(
                 loop, self.url, self.model, self.api_key, max_sessions, idle_timeout_s, writer
             )
-            app = App(client, Apis(handlers), self._registry, self._open, self.stats, max_body_bytes)
+            self._metrics = GatewayMetrics(self.url, self.stats)
+            app = App(
+                client, Apis(handlers), self._registry, self._open, self.stats, max_body_bytes, self._metrics
+            )
+            stack.enter_context(loop.reporting(self._metrics.report))
             stack.callback(Server(app, listener, self._registry.sweep).close)
             stack.callback(self._registry.close)
             self._stack = stack.pop_all()
@@ -152,6 +157,10 @@ class Gateway:
         """How many sessions are `open`, `closed` and (of those) `expired`, with the `turns` and `forks` of all."""
         counts = {"ignored": dict(self._handlers.ignored), "bad_calls": dict(self._handlers.bad_calls)}
         return self._registry.counts() | counts
+
+    def metrics(self, prefix: str = "gateway/") -> dict[str, float]:
+        """Flat numbers for a logger. Counts are since it started, and latencies are of the latest requests."""
+        return self._metrics.flat(prefix)
 
     def close(self) -> None:
         """Stop listening, and close every session. If the record cannot be written it raises, and may be retried."""

@@ -117,7 +117,8 @@ class Registry:
             sessions = [each for each in held if not each._closed]
         for session in sessions:
             counts["turns"] += session._tree.turns
-            forks.update(session.forks)
+            if own := session.forks:
+                forks.update(own)
         past = {name: counts[name] for name in ("closed", "expired", "turns")}
         return {"open": len(sessions), "unexported": len(held) - len(sessions), **past, "forks": dict(forks)}
 

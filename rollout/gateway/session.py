@@ -109,8 +109,8 @@ class Session(AgentRun):
 
     @property
     def forks(self) -> dict[str, int]:
-        with self._lock:
-            return dict(self._tree.forks)
+        # The copy is atomic. The client's loop reads it, and must not wait for a prompt to be placed.
+        return dict(self._tree.forks)
 
     def trajectories(self) -> list[Trajectory]:
         """One for each leaf, in the order in which they ended. A turn that several share is sampled in one."""

@@ -17,6 +17,7 @@ from rollout.models.layout import Layout, TensorSpec
 from rollout.models.vision import Vision
 from rollout.protocol.kv_room import KvCache
 from rollout.protocol.manifest import Transport, WeightManifest
+from rollout.protocol.metrics import Measurements
 from rollout.sampling import ConstraintKind, Sampling
 from rollout.types import Image, TrainerGpus
 from scheduler_ext.protocol import RunTurn
@@ -241,6 +242,10 @@ class Health:
     adapters: Mapping[str, int] = field(default_factory=dict)
     """The version of each that it holds."""
     kv_claimed: float = 0.0
+    vllm: Measurements = field(default_factory=Measurements)
+    """The totals that vLLM has metrics for, and `stats` lacks."""
+    measured_at: float = 0.0
+    """By the engine's own monotonic clock."""
 
 
 class EngineRoute(NamedTuple):

@@ -195,6 +195,30 @@ def test_a_closed_stream_frees_the_runs_that_waited_and_their_room(rig, monkeypa
     assert not rig.client._loop._dispatcher.scheduler.waiting
 
 
+def test_status_says_that_runs_in_their_tools_keep_the_others_from_the_engine(rig):
+    seen = threading.Event()
+
+    async def agent(episode, _):
+        await episode.agenerate(TURN)
+        await asyncio.to_thread(seen.wait, 120)
+        return 1
+
+    with rig.client.stream([ids(480) for _ in range(RUNS)], TURN, batch_size=RUNS, agent=agent) as stream:
+        try:
+            status = until(
+                lambda: (
+                    (now := rig.client.status()).idle == "kv_room"
+                    and any(c.tools for c in now.clients)
+                    and now
+                ),
+                60,
+            )
+        finally:
+            seen.set()
+        assert len(list(stream)) == RUNS
+    assert sum(each.tools + each.kv_room + each.running + each.queued for each in status.clients) == RUNS
+
+
 def test_waiting_for_room_or_a_resume_is_not_an_agents_time(rig):
     began, timeout_s = [], 4
 

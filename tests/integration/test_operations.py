@@ -11,7 +11,6 @@ import subprocess
 import sys
 import tempfile
 import time
-import urllib.request
 from pathlib import Path
 
 import psutil
@@ -20,6 +19,7 @@ import yaml
 
 from rollout import load_trajectories
 from rollout.cluster import family, is_running, kill
+from tests.scrape import read_page
 from tests.waiting import until
 
 ROOT = Path(__file__).parents[2]
@@ -54,10 +54,7 @@ sys.addaudithook(hook)
 
 def metric(url, name, home):
     """The sum of a metric's series on a Prometheus endpoint, or None if it is not there."""
-    token = (home / ".ray/auth_token").read_text().strip()
-    request = urllib.request.Request(url, headers={"Authorization": f"Bearer {token}"})
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=60) as page:
-        values = re.findall(rf"^ray_rollout_{name}{{.*}} (\S+)$", page.read().decode(), re.MULTILINE)
+    values = re.findall(rf"^ray_rollout_{name}{{.*}} (\S+)$", read_page(url, home), re.MULTILINE)
     return sum(map(float, values)) if values else None
 
 

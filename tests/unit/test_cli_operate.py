@@ -18,7 +18,8 @@ import yaml
 from rich.console import Console
 
 from rollout import ServiceConfig, cli, cluster
-from rollout.cli.operate import _cluster_for, render
+from rollout.cli.operate import _cluster_for
+from rollout.cli.status_view import render
 from rollout.cluster import connection, head, jobs, nodes, private, registry
 from rollout.errors import InputError, ServiceError
 from rollout.types import EngineStatus, ServiceStatus
@@ -271,14 +272,14 @@ def test_status_shows_text_as_text():
     status = ServiceStatus("s", "[red]m[/x]", 3, [engine], target_engines=2, last_failure="e1: \x1b[2J")
     console = Console(width=120, color_system=None)
     with console.capture() as capture:
-        console.print(render(status, {"address": "a:1", "jobs": None, "metrics": [], "logs": "l"}))
+        console.print(render(status, ["Logs l"]))
     lines = capture.get().splitlines()
     assert lines[:3] == [
         "s: [red]m[/x], version 3",
         "1 of 2 engine(s) serving, 0 restart(s)",
         r"Last failure: e1: \x1b[2J",
     ]
-    assert lines[5].split() == ["e0", "serving", "3", "5", "25%", "1,200", "77", "-"]
+    assert lines[7].split() == ["e0", "serving", "-", "3", "5", "0", "25%", "0%", "0", "1,200", "77", "-"]
 
 
 def test_job_files_name_configs_that_load():

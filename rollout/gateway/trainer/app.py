@@ -25,6 +25,7 @@ from rollout.gateway.apis import invalid_field
 from rollout.gateway.base_app import BaseApp, decode_body, json_response
 from rollout.gateway.errors import HttpError
 from rollout.gateway.handlers import Handlers
+from rollout.gateway.metrics import GatewayMetrics
 from rollout.gateway.prompts import encode_prompt
 from rollout.gateway.reply import JSON
 from rollout.gateway.trainer import server_info
@@ -100,6 +101,7 @@ class TrainerApp(BaseApp):
         relay: WeightRelay,
         record: RecordWriter | None,
         max_body_bytes: int,
+        metrics: GatewayMetrics,
     ) -> None:
         assert isinstance(handlers.engine, TrainerEngine)
         self._secret, self._relay, self._labels = secret, relay, handlers.engine.labels
@@ -114,7 +116,7 @@ class TrainerApp(BaseApp):
             "/v1/models": ("GET", self._models),
             "/version": ("GET", _always({"version": vllm.__version__})),
             "/server_info": ("GET", _always({"vllm_config": server_info.vllm_config(self._service)})),
-            "/metrics": ("GET", self._metrics),
+            "/metrics": ("GET", self._vllm_metrics),
             "/pause": ("POST", self._pause),
             "/resume": ("POST", self._resume),
             "/is_paused": ("GET", self._is_paused),
@@ -140,7 +142,7 @@ class TrainerApp(BaseApp):
             *(Route(path, self._health) for path in ("/health", "/{secret}/health")),
             Route("/{path:path}", self._route, methods=list(HTTPMethod)),
         ]
-        super().__init__(client, apis, routes, max_body_bytes)
+        super().__init__(client, apis, routes, max_body_bytes, metrics)
 
     async def _route(self, request: Request) -> ASGIApp:
         secret, _, rest = request.path_params["path"].partition("/")
@@ -168,7 +170,7 @@ class TrainerApp(BaseApp):
     async def _models(self, _: Request) -> Response:
         return Response(await self._apis.models(), media_type=JSON)
 
-    async def _metrics(self, _: Request) -> Response:
+    async def _vllm_metrics(self, _: Request) -> Response:
         status = await asyncio.to_thread(self._client.status)
         waiting = self._admission.held + self._client._loop._dispatcher.backlog
         return PlainTextResponse(server_info.metrics(self._service, status, waiting))

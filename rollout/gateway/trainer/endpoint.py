@@ -18,6 +18,7 @@ from rollout.common.strict import check_arguments
 from rollout.errors import ConfigError
 from rollout.gateway.handlers import Handlers, model_names
 from rollout.gateway.images import ImageAccess
+from rollout.gateway.metrics import GatewayMetrics
 from rollout.gateway.server import Server, listen, url_of
 from rollout.gateway.trainer.app import TrainerApp
 from rollout.gateway.trainer.engine import TrainerEngine
@@ -81,7 +82,9 @@ class TrainerEndpoint:
                 stack.enter_context(contextlib.closing(writer))
             self._relay = WeightRelay(client, self.device, release)
             stack.callback(self._relay.close)
-            app = TrainerApp(client, secret, handlers, self._relay, writer, max_body_bytes)
+            self._metrics = GatewayMetrics(url_of(listener))
+            app = TrainerApp(client, secret, handlers, self._relay, writer, max_body_bytes, self._metrics)
+            stack.enter_context(loop.reporting(self._metrics.report))
             stack.callback(Server(app, listener).close)
             stack.callback(self._relay.leave, "the endpoint was closed")  # so that its requests are answered
             self._stack = stack.pop_all()
@@ -90,6 +93,10 @@ class TrainerEndpoint:
     def reports(self) -> list[SyncReport]:
         """One for each update that has been committed, in order."""
         return list(self._relay.bridges.reports)
+
+    def metrics(self, prefix: str = "endpoint/") -> dict[str, float]:
+        """As `Gateway.metrics`, for its requests."""
+        return self._metrics.flat(prefix)
 
     def close(self) -> None:
         """Stop listening, give up an update that has not been finished, and finish the record."""

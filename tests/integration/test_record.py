@@ -4,20 +4,25 @@ import asyncio
 import errno
 import itertools
 import pickle
+import re
 import time
 from collections import Counter
+from pathlib import Path
 
 import duckdb
 import openai
 import pandas as pd
 import pytest
+import torch
 
 from rollout import InputError, Sampling, load_trajectories
+from rollout.alignment import audit
 from rollout.gateway import Gateway
 from rollout.storage import parts
 from tests.records import headers
-from tests.rig import prompts
+from tests.rig import fresh_model, prompts
 from tests.waiting import until
+from trainer_bridge import padded_batch, token_logprobs
 
 PAIR = Sampling(n=2, max_tokens=6, ignore_eos=True)
 
@@ -166,3 +171,46 @@ def test_a_record_that_cannot_be_made_is_refused_at_once(rig, tmp_path):
     for record, cause in [(tmp_path / "file", "it is a file"), (True, "name of a folder"), (" ", "empty")]:
         with pytest.raises(InputError, match=cause):
             rig.client.stream(["a"], record=record)
+
+
+def test_the_guides_loop_resumes_after_a_crash_and_its_record_passes_the_audit(rig, tmp_path, monkeypatch):
+    page = (Path(__file__).parents[2] / "docs/long-runs.md").read_text()
+    code, logged = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1], []
+
+    def train(model, optimizer, groups):
+        if len(logged) == crash_after:
+            raise MemoryError
+        token_logprobs(model, padded_batch([each for group in groups for each in group])).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    def run():
+        model = fresh_model()
+        rows = [{"prompt": prompt, "sampling": {"max_tokens": 6}} for prompt in prompts(40)]
+        given = {
+            "client": rig.client,
+            "prompts": rows,
+            "model": model,
+            "train": train,
+            "steps": 5,
+            "save_every": 2,
+        }
+        given |= {"optimizer": torch.optim.Adam(model.parameters()), "grade": lambda sample: len(sample.text)}
+        exec(code, given | {"log": lambda metrics, step: logged.append((step, metrics))})
+
+    monkeypatch.chdir(tmp_path)
+    try:
+        crash_after = 3
+        with pytest.raises(MemoryError):
+            run()
+        crash_after = None
+        run()
+    finally:
+        rig.sync()
+    assert [step for step, _ in logged] == [1, 2, 3, 3, 4, 5]
+    assert all({"reward/mean", "sync/total_s", "wait/decode_s"} <= metrics.keys() for _, metrics in logged)
+    table = pd.read_parquet(record := tmp_path / "runs/first/record").query("fate == 'taken'")
+    trained = table[(table.step < 2) | (table.writer_id != table.writer_id.iloc[0])]
+    assert trained.reward.notna().all() and len(trained) == 5 * 4 * 8 == 8 * trained.prompt_index.nunique()
+    report = audit(record, [tmp_path / "runs/first/snapshots"], partial=True, tokenizer=rig.tokenizer)
+    assert report.ok and report.checked_tokens, report.summary()

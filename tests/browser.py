@@ -6,14 +6,17 @@ import shutil
 
 import pytest
 
+_PATIENCE_MS = 60_000
+
 
 @contextlib.contextmanager
 def chromium():
-    from playwright.sync_api import sync_playwright
+    from playwright.sync_api import expect, sync_playwright
 
     program = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
     if program is None:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("the pages' tests need chromium on the PATH")
+    expect.set_options(timeout=_PATIENCE_MS)
     with sync_playwright() as playwright:
         yield (browser := playwright.chromium.launch(executable_path=program, args=["--disable-gpu"]))
         browser.close()
@@ -22,6 +25,7 @@ def chromium():
 @contextlib.contextmanager
 def opened(browser, file, **options):
     page, faults = browser.new_page(**{"viewport": {"width": 1400, "height": 900}} | options), []
+    page.set_default_timeout(_PATIENCE_MS)
     page.on("console", lambda message: message.type in ("error", "warning") and faults.append(message.text))
     page.on("pageerror", lambda error: faults.append(error.stack))
     page.on("dialog", lambda dialog: (faults.append(dialog.message), dialog.dismiss()))

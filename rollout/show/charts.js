@@ -20,6 +20,7 @@ const CAUSE_HUES = {
 const VIEWS = { trainer: "the trainer", engines: "the engines", runs: "the runs" };
 const GRID = "rgba(139, 149, 163, 0.22)";
 const MOST_RUNS = 160;
+const MOST_TURNS = 1000;
 
 const plain = (text) => String(text).replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
 const date = (seconds) => new Date(seconds * 1000).toISOString().slice(0, -1);
@@ -212,10 +213,14 @@ function drawRuns(groups, onChoose) {
     group.runs.map((run) => ({ group, run, turns: run.leaves.flatMap((leaf) => leaf.timings) })),
   );
   const timed = all.filter(({ turns }) => turns.length);
-  const rows = timed.slice(0, MOST_RUNS).sort((a, b) => a.turns[0][0] - b.turns[0][0]);
+  let room = MOST_TURNS;
+  const rows = timed
+    .slice(0, MOST_RUNS)
+    .filter(({ turns }, row) => (room -= turns.length) >= 0 || !row)
+    .sort((a, b) => a.turns[0][0] - b.turns[0][0]);
   byId("runs-note").textContent =
     `${rows.length < timed.length ? `The latest ${rows.length} of the ${timed.length.toLocaleString("en")}` : "Those"}` +
-    " that the filters below leave. Click one to read it.";
+    " on this page that pass the filters below. Click one to read it.";
   const causes = ["tools", "queue", "prefill", "decode"];
   const traces = causes.map((cause) => ({
     type: "bar", orientation: "h", name: cause, marker: { color: CAUSE_HUES[cause], line: { width: 0 } },

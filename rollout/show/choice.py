@@ -13,6 +13,8 @@ from rollout.show.table import Numbers
 MOST_GROUPS, MOST_ROWS_OF_A_GROUP = 2000, 128
 _MOST_READS, _READ_ROWS = 100, 4096
 """To get one row, Parquet decodes its neighbours too. So the groups come from few places."""
+_USUAL_BYTES = 25e6
+"""A larger page may have more groups and reads, in proportion."""
 _SAMPLED_BYTES, _CONTEXT_BYTES, _ROW_BYTES = 14, 4, 1000
 """About what a token and a trajectory take on the page."""
 
@@ -53,17 +55,18 @@ def choose_groups(summary: RunSummary, groups: Numbers, most_bytes: float) -> di
     by_fate = [_spread(groups[fates == fate])[:8].tolist() for fate in np.unique(fates)]
     files, blocks = table.file[table.group_row].tolist(), (table.group_row // _READ_ROWS).tolist()
 
+    scale = max(most_bytes / _USUAL_BYTES, 1)
     chosen, reads = dict[int, Numbers](), set[tuple[int, int]]()
     for group in itertools.chain(notable, *by_fate, _spread(groups).tolist()):
         read = (files[group], blocks[group])
-        if group in chosen or (read not in reads and len(reads) >= _MOST_READS):
+        if group in chosen or (read not in reads and len(reads) >= _MOST_READS * scale):
             continue
         own = rows[edges[group] : edges[group + 1]][:MOST_ROWS_OF_A_GROUP]
         size = sizes[own].sum() + prompt[own].max() * _CONTEXT_BYTES
         if size <= most_bytes or not chosen:
             chosen[int(group)], most_bytes = own, most_bytes - size
             reads.add(read)
-        if len(chosen) == MOST_GROUPS or most_bytes < _ROW_BYTES:
+        if len(chosen) >= MOST_GROUPS * scale or most_bytes < _ROW_BYTES:
             break
     return chosen
 

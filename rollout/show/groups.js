@@ -5,8 +5,9 @@ const PAGE_GROUPS = 25;
 const FOLDED_CHARACTERS = 900;
 const FOLDED_LINES = 14;
 const FOLDED_TOKENS = 2000;
+const EAGER_TOKENS = 4000;
 const MARKER = /(<\|(?:im_start|start_header_id)\|>\w*|<\|[^\s<>]{1,30}\|>)/;
-const MOST_HIGHLIGHTS = 2000;
+const MOST_HIGHLIGHTS = 50;
 
 const form = byId("filters");
 const latestFirst = data.groups.toReversed();
@@ -16,7 +17,12 @@ const count = (number, noun) => `${number.toLocaleString("en")} ${noun}${number 
 const textOf = (block) => (block.pieces ? (block.joined ??= block.pieces.join("")) : data.texts[block.text]);
 const promptOf = (leaf) => leaf.blocks.filter((block) => block.source === "prompt");
 
-let filter, matching, listed;
+let filter, matching, listed, eagerTokens;
+
+// A group of long agents has a million tokens. Past the first few, a block gets its colours when it comes into view.
+const whenSeen = new IntersectionObserver((entries) => {
+  for (const { target } of entries.filter((entry) => entry.isIntersecting)) target.colour();
+});
 
 function readFilter() {
   const number = (name) => (form[name].value === "" ? null : Number(form[name].value));
@@ -27,7 +33,7 @@ function readFilter() {
   const pattern = text && new RegExp(text.replace(/[.*+?^${}()|[\]\\]/g, "\\$&"), "gi");
   const has = (string) => Boolean(pattern && string) && string.search(pattern) >= 0;
   const inTexts = data.texts.map(has);
-  const inBlock = (block) => (block.pieces ? has(textOf(block)) : inTexts[block.text]);
+  const inBlock = (block) => Boolean(pattern) && (block.pieces ? has(textOf(block)) : inTexts[block.text]);
   const leaf = (run, own) =>
     inRewards(run.reward) &&
     (!pattern || [run.id, own.error, own.metadata, own.text, ...own.facts].some(has) || own.blocks.some(inBlock));
@@ -74,20 +80,33 @@ function drawBlock(block, leaf) {
   element.dataset.role = block.role;
   const start = text.slice(0, FOLDED_CHARACTERS).split("\n", FOLDED_LINES).join("\n");
   const isLong = block.pieces ? block.pieces.length > FOLDED_TOKENS : text.length > start.length + 200;
-  const fill = (whole) =>
+  let isFolded = isLong && !filter.inBlock(block);
+  const fill = () => {
+    whenSeen.unobserve(body);
     body.replaceChildren(
-      block.pieces ? tokenSpans(block, leaf, whole ? Infinity : FOLDED_TOKENS) : dimMarkers(whole ? text : `${start} …`),
+      block.pieces ? tokenSpans(block, leaf, isFolded ? FOLDED_TOKENS : Infinity) : dimMarkers(isFolded ? `${start} …` : text),
     );
-  const isFolded = isLong && !filter.inBlock(block);
-  fill(!isFolded);
+    highlight(body);
+  };
+  if (block.pieces && (eagerTokens -= block.pieces.length) < 0) {
+    body.append(isFolded ? block.pieces.slice(0, FOLDED_TOKENS).join("") : textOf(block));
+    highlight(body);
+    whenSeen.observe(Object.assign(body, { colour: fill }));
+  } else fill();
   if (isFolded) {
-    const button = element.appendChild(make("button", "", `Show all ${count(block.pieces?.length ?? block.tokens, "token")}`));
-    button.onclick = () => {
-      fill(true);
-      button.remove();
-    };
+    const more = button(`Show all ${count(block.pieces?.length ?? block.tokens, "token")}`, () => {
+      isFolded = false;
+      fill();
+      more.remove();
+    });
+    element.append(more);
   }
+  element.classList.toggle("found", filter.inBlock(block));
   return element;
+}
+
+function button(text, onclick) {
+  return Object.assign(make("button", "", text), { onclick });
 }
 
 function fold(title, isOpen, children) {
@@ -107,6 +126,14 @@ function drawLeaf(run, leaf, common) {
     parts && make("span", "muted", `reward of ${parts}`),
   );
   const article = make("article", "", header, leaf.error && make("p", "error", leaf.error));
+  if (sum(leaf.blocks.slice(common).map((block) => textOf(block).length)) > FOLDED_CHARACTERS) {
+    const widen = () => {
+      article.classList.toggle("wide");
+      article.scrollIntoView({ block: "nearest", inline: "nearest" });
+    };
+    const toEnd = () => article.lastChild.scrollIntoView({ block: "nearest" });
+    header.append(button("Wide or narrow", widen), button("Go to its end", toEnd));
+  }
   article.classList.toggle("fork", leaf !== run.leaves[0]);
   article.classList.toggle("unmatched", !filter.leaf(run, leaf));
   const about = [run.id && `run ${run.id}`, leaf.metadata].filter(Boolean).join("\n");
@@ -137,8 +164,13 @@ function drawGroup(group) {
   return make(
     "div", "",
     prompt.slice(0, common).map((block) => drawBlock(block)),
-    make("p", "legend version", distinct.map((version) => make("span", `v${version % 6}`, `version ${version}`))),
-    make("p", "legend logprob", [0, -0.5, -1, -2, -4, -8].map((each) => shade(make("span", "", `logprob ${each}`), each))),
+    make(
+      "div", "above",
+      make("p", "legend version", distinct.map((version) => make("span", `v${version % 6}`, `version ${version}`))),
+      make("p", "legend logprob", [0, -0.5, -1, -2, -4, -8].map((each) => shade(make("span", "", `logprob ${each}`), each))),
+      leaves.some(([, leaf]) => leaf.resumes.length) && make("p", "legend", make("i", "resume"), "resumed"),
+      leaves.length > 3 && make("p", "legend muted", `${leaves.length} trajectories side by side →`),
+    ),
     make("div", "leaves", matchesFirst.map(([run, leaf]) => drawLeaf(run, leaf, common))),
     group.left_out && make("p", "muted", `${group.left_out.toLocaleString("en")} more trajectories of this group are left out.`),
   );
@@ -173,12 +205,17 @@ function listGroup(group) {
 function openGroup(element, group) {
   element.open = true;
   if (element.children.length > 1) return;
+  eagerTokens = EAGER_TOKENS;
   element.append(drawGroup(group));
-  if (filter.pattern && CSS.highlights) element.querySelectorAll(".tokens").forEach(highlight);
+  for (const article of element.querySelectorAll("article")) {
+    const found = article.querySelector(".found");
+    if (found) article.scrollTop = found.offsetTop - article.firstChild.offsetHeight - 8;
+  }
 }
 
 /** A match may span tokens, so it is found in the whole text and then placed among the text nodes. */
 function highlight(body) {
+  if (!filter.pattern || !CSS.highlights) return;
   const found = CSS.highlights.get("found");
   const walker = document.createTreeWalker(body, NodeFilter.SHOW_TEXT);
   let [node, offset] = [walker.nextNode(), 0];
@@ -186,12 +223,9 @@ function highlight(body) {
     while (offset + node.length < index) [offset, node] = [offset + node.length, walker.nextNode()];
     return [node, index - offset];
   };
-  for (const match of body.textContent.matchAll(filter.pattern)) {
-    if (found.size >= MOST_HIGHLIGHTS) return;
-    const range = new Range();
-    range.setStart(...place(match.index));
-    range.setEnd(...place(match.index + match[0].length));
-    found.add(range);
+  for (const match of [...body.textContent.matchAll(filter.pattern)].slice(0, MOST_HIGHLIGHTS)) {
+    const [[startContainer, startOffset], [endContainer, endOffset]] = [match.index, match.index + match[0].length].map(place);
+    found.add(new StaticRange({ startContainer, startOffset, endContainer, endOffset }));
   }
 }
 
@@ -216,6 +250,7 @@ function applyFilter() {
   listed = 0;
   CSS.highlights?.set("found", new Highlight());
   byId("count").textContent = `${matching.length.toLocaleString("en")} of the ${count(data.groups.length, "group")} on this page, latest first`;
+  whenSeen.disconnect();
   byId("group-list").replaceChildren();
   listMore();
   if (matching.length) openGroup(byId("group-list").firstChild, matching[0]);

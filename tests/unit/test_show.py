@@ -238,7 +238,7 @@ def test_a_page_that_cannot_hold_all_has_each_fate_and_is_spread_over_the_run(tm
     ]
     summary = summarise(write(tmp_path, groups))
     monkeypatch.setattr(choice, "MOST_GROUPS", 20)
-    chosen = sorted(choice.choose_groups(summary, np.arange(200), 1e9))
+    chosen = sorted(choice.choose_groups(summary, np.arange(200), 1e7))
     assert len(chosen) == 20 and {77, 199} <= set(chosen) and max(np.diff([0, *chosen])) <= 32
 
     def on_page(*options):

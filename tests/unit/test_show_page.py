@@ -15,6 +15,12 @@ from tests.browser import chromium, opened
 from tests.transcripts import HOSTILE, SPELLED, T0, agent_run, sample, write, write_day
 from tests.unit.test_show import show
 
+HIGHLIGHTED = """[...CSS.highlights.get("found")].map((found) => {
+    const range = new Range();
+    range.setStart(found.startContainer, found.startOffset);
+    range.setEnd(found.endContainer, found.endOffset);
+    return String(range);
+})"""
 pytestmark = pytest.mark.xdist_group("browser")
 
 
@@ -79,7 +85,7 @@ def test_the_filters_choose_groups(page_of, tmp_path):
         expect(groups.locator("> summary b")).to_have_text(["step 8"])
         page.fill("[name=text]", "it is 9")  # several tokens of a discarded reply
         expect(page.locator("article.unmatched")).to_have_count(3)
-        assert page.evaluate("[...CSS.highlights.get('found')].map(String)") == ["It is 9"]
+        assert page.evaluate(HIGHLIGHTED) == ["It is 9"]
         page.fill("[name=text]", "(nowhere")
         expect(page.locator("#count")).to_contain_text("0 of the 30 groups")
 
@@ -103,6 +109,17 @@ def test_a_group_has_its_whole_prompt_once_and_its_forks_side_by_side(page_of, t
         assert colours() == 2
         page.select_option("#colour", "logprob")
         assert colours() > 10
+
+
+def test_a_long_agents_tokens_get_their_colours_as_they_come_into_view(page_of, tmp_path):
+    leaves = agent_run(calls=150, answers=["There are 7."], run_id="one")
+    with page_of(write(tmp_path / "run", [({}, leaves)])) as page:
+        last = page.locator(".block.sampled .tokens").last
+        assert last.text_content() == "There are 7." and last.locator("span").count() == 0
+        page.get_by_text("Go to its end").click()
+        expect(last.locator("span")).to_have_count(len(transcripts.encode("There are 7.")))
+        page.fill("[name=text]", "there are")
+        expect(page.locator(".block.found")).to_be_in_viewport()
 
 
 def test_users_text_stays_text(page_of, tmp_path):

@@ -66,9 +66,9 @@ def measure(path: Path, page: Path) -> dict[str, Any]:
 
 def write_record(folder: Path, samples: int) -> None:
     """A part for each step. The parts have the same tokens, with ids, rewards and times of their own."""
-    folder.mkdir()
     tokenizer, rng = transcripts.tokenizer().backend_tokenizer.to_str(), np.random.default_rng(0)
-    (folder / record.tokenizer_name(tokenizer)).write_text(tokenizer)
+    (file := folder / record.tokenizer_name(tokenizer)).parent.mkdir(parents=True)
+    file.write_text(tokenizer)
     rows = record.to_batch(map(_group, range(_GROUPS_A_PART)), "writer")
     ids, turns = {name: rows[name].to_pylist() for name in ("group_id", "run_id")}, rows["timings"].flatten()
     for step in range(-(-samples // len(rows))):

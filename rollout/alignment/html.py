@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from rollout.alignment.recorded import SpilledErrors
 from rollout.alignment.report import AuditReport, Finding
 from rollout.show.decoder import TokenDecoder
 from rollout.show.templates import environment
@@ -70,25 +71,41 @@ class _Section:
         for finding in report.findings:
             findings[finding.trajectory].append(finding)
         samples = report.trajectories
-        shown = sorted(range(len(samples)), key=lambda i: (i not in findings, not samples[i].resumes))[:limit]
-        runs: dict[object, dict[int, Trajectory]] = defaultdict(dict)
-        for i, sample in enumerate(samples):
-            runs[sample.run_id or i][i] = sample
+        at_hand = {i: samples[i] for i in report.in_memory}
+        others = sorted(at_hand.keys() - findings.keys(), key=lambda i: (not at_hand[i].resumes, i))
+        runs: dict[str | None, dict[int, Trajectory]] = defaultdict(dict)
+        for i, sample in at_hand.items():
+            runs[sample.run_id][i] = sample
         self.cards, prompts = dict[int, _Card](), dict[tuple[int, ...], int]()
-        for i in shown:
-            transcript = Transcript(i, runs[samples[i].run_id or i], decoder)
+        for i in [*sorted(i for i in findings if 0 <= i < len(samples)), *others][:limit]:
+            sample = samples[i]
+            run = runs[sample.run_id] | {i: sample} if sample.run_id else {i: sample}
+            if len(at_hand) < len(samples) and sample.run_id and (sample.fork or sample.loss_mask[:1] == [0]):
+                _read_neighbours(samples, i, run)
+            transcript = Transcript(i, dict(sorted(run.items())), decoder)
             self.cards[i] = _Card(transcript, report.errors[i], findings[i])
-            prompt = tuple(samples[i].prompt_ids)
+            prompt = tuple(sample.prompt_ids)
             if len(prompt) > _REPEATED_PROMPT and prompts.setdefault(prompt, i) != i:
                 self.cards[i].same_prompt_as = prompts[prompt]
         self.version_styles = {
-            version: version_class(samples[i], at)
-            for i in shown
-            for at, version in enumerate(samples[i].versions)
+            version: version_class(card.sample, at)
+            for card in self.cards.values()
+            for at, version in enumerate(card.sample.versions)
         }
         self.unchecked = [f"{count:,} tokens: {reason}" for reason, count in report.unchecked.items()]
-        errors = np.concatenate([np.empty(0), *report.errors])
-        self.histogram = histogram(errors[~np.isnan(errors)])
+        errors = report.errors
+        self.histogram = histogram(
+            errors.blocks() if isinstance(errors, SpilledErrors) else [np.concatenate([np.empty(0), *errors])]
+        )
+
+
+def _read_neighbours(samples: Sequence[Trajectory], position: int, run: dict[int, Trajectory]) -> None:
+    """Add the run's other leaves, which a file has side by side."""
+    for side in (range(position - 1, -1, -1), range(position + 1, len(samples))):
+        for i in side:
+            if (other := run.get(i) or samples[i]).run_id != run[position].run_id:
+                break
+            run[i] = other
 
 
 class _Card:
@@ -132,9 +149,13 @@ def _label(power: int) -> str:
     return str(10**power) if power >= 0 else f"1e{power}"
 
 
-def histogram(errors: np.ndarray) -> str:
+def histogram(blocks: Iterable[np.ndarray]) -> str:
     """How many tokens have each size of error. Heights are logarithmic, so a single outlier shows."""
-    counts, _ = np.histogram(_decades(errors), (_HIGH - _LOW) * _BINS_PER_DECADE, (_LOW, _HIGH))
+    counts = np.zeros((_HIGH - _LOW) * _BINS_PER_DECADE, int)
+    for errors in blocks:
+        counts += np.histogram(_decades(errors[~np.isnan(errors)].astype(float)), len(counts), (_LOW, _HIGH))[
+            0
+        ]
     width, floor = 520, 150
     step, top = (width - _LEFT - 16) / len(counts), max(1, math.ceil(math.log10(counts.max(initial=1))))
 

@@ -124,7 +124,7 @@ class SampleTable:
         header = self.headers.get(self.file[row])
         name = header.tokenizer if header else None
         if name not in self._decoders:
-            file = self.files[self.file[row]].with_name(Path(str(name)).name)
+            file = self.files[self.file[row]].parent / str(name)
             self._decoders[name] = TokenDecoder.load(file) if file.is_file() else TokenDecoder()
         return self._decoders[name]
 

@@ -69,12 +69,14 @@ class Transcript:
             for at in places:
                 pieces[at] = f"[image of {len(places):,} tokens]" if at == places[0] else ""
         self.blocks: list[TextBlock] = []
-        role = ""
+        role, own_start = "", sample.turns[0].start if sample.turns else 0
         for block in [TextBlock("prompt", 0, prompt), *self._by_source(output)]:
             is_reply = block.source in ("sampled", "shared")
             # A template may open the thinking itself, before the turn.
             first = ("thinking" if role == "thinking" else "assistant") if is_reply else ""
             parts = find_roles(block.text, first if decoder.has_text else "")
+            if block.source == "environment" and block.start < own_start and _has_reply(block.text, parts):
+                block = replace(block, source="context")
             self.blocks += _split(block, parts)
             role = parts[-1][1] if not is_reply else ""
 
@@ -150,6 +152,14 @@ class Transcript:
 
 def _all_ids(sample: Trajectory) -> np.ndarray:
     return np.concatenate([sample.as_array("prompt_ids"), sample.as_array("token_ids")])
+
+
+def _has_reply(text: str, parts: list[tuple[int, str]]) -> bool:
+    ends = [*(start for start, _ in parts[1:]), len(text)]
+    return any(
+        role in ("assistant", "thinking", "tool call") and not is_markup(text[start:end])
+        for (start, role), end in zip(parts, ends, strict=True)
+    )
 
 
 def _split(block: TextBlock, parts: list[tuple[int, str]]) -> list[TextBlock]:

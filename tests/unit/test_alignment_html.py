@@ -6,6 +6,7 @@ from html.parser import HTMLParser
 import numpy as np
 
 from rollout.alignment import AuditReport, Finding, audit, compare, render_html, version_text
+from rollout.alignment.recorded import Record, SpilledErrors
 from rollout.show.decoder import TokenDecoder
 from rollout.types import Resume, Trajectory
 from tests import tiny, transcripts
@@ -79,6 +80,17 @@ def test_a_fork_shows_the_whole_prompt_its_own_heading_and_whose_its_shared_turn
 
     alone = Page(render_html(compare(leaves[:1], leaves[:1]), tokenizer=transcripts.tokenizer()))
     assert "environment" not in alone.text.split("Trajectory 0")[1]
+
+
+def test_the_page_of_a_folder_reads_again_only_what_it_shows(tmp_path):
+    runs = [({}, transcripts.agent_run(run_id=str(number))) for number in range(50)]
+    samples, errors = Record(transcripts.write(tmp_path, runs)), SpilledErrors()
+    for position, (_, each) in enumerate(samples.read()):
+        errors[position] = np.full(len(each.token_ids), 1e-6)
+    report = AuditReport(samples, errors, [Finding(60, 0, "lost", "rescore", "")])
+    page = Page(render_html(report, tokenizer=transcripts.tokenizer()))
+    assert "Showing 1 of 100" in page.text and "shared with trajectory 61" in page.text
+    assert f"{sum(map(len, errors)):,} tokens" in page.text
 
 
 def test_damaged_and_empty_reports_render():

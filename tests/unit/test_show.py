@@ -15,6 +15,7 @@ from typer.testing import CliRunner
 
 from rollout import InputError, TrajectoryWriter, load_trajectories, save_trajectories
 from rollout.cli import build
+from rollout.client.tree import Node, Tree
 from rollout.show import choice
 from rollout.show.decoder import TokenDecoder
 from rollout.show.roles import find_roles
@@ -182,6 +183,24 @@ def test_a_transcript_names_each_part_and_whose_it_is(tmp_path):
     assert "thinking · sampled · turn 1 · reward 0.25 · queue 1.00 s" in second
 
 
+def test_a_turn_of_a_fork_that_is_missing_is_not_called_the_environments():
+    tree, answers = Tree(), [sample(text) for text in ("One.", "Two.", "Three.", "Four.", "Five.")]
+    result = transcripts.encode(transcripts.RESULT % 7)
+    first = tree.add(Node.root(answers[0].prompt_ids), [], answers[0], 0, "")
+    second = tree.add(first, result, answers[1], 1, "")
+    for parent, answer in zip((second, second, first), answers[2:], strict=True):
+        tree.add(parent, result, answer, 2, "retry")
+    leaves = dict(enumerate(tree.trajectories(sample(run_id="one"))))
+
+    def replies(*numbers):
+        run = {number: leaves[number] for number in numbers}
+        blocks = Transcript(0, run, TokenDecoder.of(transcripts.tokenizer())).blocks
+        return [(each.source, each.owner) for each in blocks if each.role == "assistant"]
+
+    assert replies(0, 1, 2) == [("shared", 2), ("shared", 1), ("sampled", None)]
+    assert replies(0, 2) == [("shared", 2), ("context", None), ("sampled", None)]
+
+
 def test_users_text_cannot_control_a_terminal(tmp_path):
     fields = {"run_id": HOSTILE, "fork": HOSTILE, "error": HOSTILE, "metadata": {HOSTILE: HOSTILE}}
     folder = tmp_path / "[red]"
@@ -289,7 +308,7 @@ def test_bad_files_are_named(tmp_path):
 
 
 def test_a_record_that_lost_its_tokenizer_shows_ids(tmp_path):
-    next(write(tmp_path, [({}, [replace(sample(), text="")])]).glob("_tokenizer*")).unlink()
+    next(write(tmp_path, [({}, [replace(sample(), text="")])]).glob("__tokenizers__/*")).unlink()
     assert " ".join(map(str, sample().token_ids)) in show(tmp_path, "--sample", 0)
     assert TokenDecoder.of(tiny.make_tokenizer()).pieces([10**9]) == ["[1000000000]"]
 

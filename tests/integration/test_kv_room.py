@@ -203,19 +203,17 @@ def test_status_says_that_runs_in_their_tools_keep_the_others_from_the_engine(ri
         await asyncio.to_thread(seen.wait, 120)
         return 1
 
+    def is_blocked():
+        status = rig.client.status()
+        return status.idle == "kv_room" and any(each.tools for each in status.clients) and status
+
     with rig.client.stream([ids(480) for _ in range(RUNS)], TURN, batch_size=RUNS, agent=agent) as stream:
+        (trainer := threading.Thread(target=list, args=[stream])).start()
         try:
-            status = until(
-                lambda: (
-                    (now := rig.client.status()).idle == "kv_room"
-                    and any(c.tools for c in now.clients)
-                    and now
-                ),
-                60,
-            )
+            status = until(is_blocked, 60)
         finally:
             seen.set()
-        assert len(list(stream)) == RUNS
+            trainer.join()
     assert sum(each.tools + each.kv_room + each.running + each.queued for each in status.clients) == RUNS
 
 

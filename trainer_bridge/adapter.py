@@ -8,6 +8,7 @@ import logging
 import os
 import time
 import uuid
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import ray
@@ -109,7 +110,7 @@ class AdapterSender:
                 sent_bytes=len(data),
                 adapter=self._name,
             )
-            self._coordinator.start(SyncCoordinator.record_sync, report)
+            self._coordinator.start(SyncCoordinator.record_sync, replace(report, step=request.step))
             return report
 
         return self._ranks.decide(send)

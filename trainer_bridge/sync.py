@@ -14,6 +14,7 @@ import time
 import uuid
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future
+from dataclasses import replace
 from typing import Any
 
 import ray
@@ -134,7 +135,7 @@ class SyncClient:
                 self._weight_sender.packer.release()
             raise
         if self._coordinator is not None:
-            self._coordinator.start(SyncCoordinator.record_sync, report)
+            self._coordinator.start(SyncCoordinator.record_sync, replace(report, step=as_label(step)))
             log.info(
                 "sync to version %d (step %s): %s over %s in %.3f s, paused for %.3f s, %d tokens to recompute",
                 *(report.version, step, report.mode, report.transport),

@@ -27,7 +27,6 @@ from rollout.common.strict import check_arguments
 from rollout.errors import InputError, RolloutError, one_line
 from rollout.prompts.history import History, check_history
 from rollout.prompts.rows import Options, sampling_of, split
-from rollout.protocol.activity import Activity
 from rollout.sampling import Sampling
 from rollout.types import Trajectory
 
@@ -216,10 +215,6 @@ class Agents:
         else:
             self._client.when_room([(record._claims, start) for record, start, _ in runs], request)
         return job
-
-    def activity(self) -> Activity | None:
-        """That of the process in which the runs are, if that is another."""
-        return self._remote.activity if self._remote else None
 
     def close(self) -> None:
         if self._remote:

@@ -409,6 +409,8 @@ class Dispatcher:
     ) -> None:
         """End the waiting samples that `chosen` picks. It must treat all samples of a prompt alike."""
         queued = self.scheduler.take(lambda claim: claim.has_turn and chosen(claim.owner))
+        for claim in queued:
+            self._meter.end_wait(claim.owner.clock, claim.owner.clock.engine)
         ended = [self._suspects.take(chosen), *self._gate.take(chosen), [claim.owner for claim in queued]]
         for group in ended:
             self.backlog -= len(group)

@@ -31,7 +31,7 @@ class SyncFeed:
     def take(self) -> list[RecordedSync]:
         with contextlib.suppress(RolloutError):
             reply = self._reply = self._reply or self._coordinator.start(SyncCoordinator.reports, self._since)
-            if concurrent.futures.wait([reply], _ANSWER_S).done:
+            if concurrent.futures.wait([reply], _ANSWER_S).done and self._reply is reply:
                 self._reply = None
                 self._since, reports = self._coordinator.result(reply, "reports")
                 return [

@@ -372,14 +372,15 @@ class Stream:
         return not failed(probe.result()[0])
 
     def _hand_out(self, position: int, staleness: int) -> Group:
-        self._pacer.took()
-        group = (pending := self._remove(position)).kept
+        group = (pending := self._pending[position]).kept
         assert group is not None
         group.staleness = staleness
         if whole := pending.job.result():  # or else it stands for a group whose fate has been told
             group._on_rewards = self._monitor.ended(
                 "taken" if group.error is None else "failed", whole, staleness
             )
+        self._pacer.took()
+        self._remove(position)
         if group.error is not None and not self._has_warned:
             self._has_warned = True
             log.warning(

@@ -13,13 +13,14 @@ from rollout.client.group_totals import GroupTotals
 from rollout.client.job import Job
 from rollout.client.loop import ClientLoop
 from rollout.client.recording import MOST_UNWRITTEN_BYTES, SyncFeed, open_record
+from rollout.client.remote_gateway import RemoteGateway
 from rollout.client.run_claims import new_run_id
 from rollout.client.time_split import CAUSES, TimeSplit, TrainerState
 from rollout.errors import InputError
 from rollout.protocol.activity import Activity
 from rollout.protocol.messages import Versions
 from rollout.storage.parts import RecordedGroup
-from rollout.storage.record import Entry, Fate, Interval
+from rollout.storage.record import Entry, Fate, Interval, length_of
 from rollout.types import NUMBER_FIELDS, Trajectory
 
 _LONGEST_INTERVAL_S = 60.0
@@ -42,8 +43,10 @@ class StreamMonitor:
             if agents and agents.gateway and agents.gateway.record == self._record.folder:
                 self._record.finish()
                 raise InputError(f"the gateway records in {record} too, so each run would be there twice")
-        self._adapter, self._agents, self._syncs = adapter, agents, SyncFeed(loop.service)
-        self._lock, self._settling = threading.RLock(), threading.Lock()
+        # Not the agents, which may lead back to the stream.
+        self._remote = agents.gateway if agents and isinstance(agents.gateway, RemoteGateway) else None
+        self._adapter, self._syncs = adapter, SyncFeed(loop.service)
+        self._lock, self._settling = threading.RLock(), threading.RLock()  # a signal's handler may close
         self._split, self._totals = TimeSplit(time.monotonic()), GroupTotals()
         self._for_metrics, self._for_record = _Times(), _Times()
         self._version: int | None = None
@@ -96,9 +99,12 @@ class StreamMonitor:
             totals, self._totals = self._totals, GroupTotals()
             times, self._for_metrics = self._for_metrics, _Times()
         seconds, work_s = times.trainer.total(), times.trainer["trainer"]
-        metrics = {"time/total_s": seconds, "trainer/work_s": work_s, "trainer/wait_s": seconds - work_s}
+        metrics: dict[str, float] = {"time/total_s": seconds, "trainer/work_s": work_s}
+        metrics["trainer/wait_s"] = seconds - work_s
         metrics |= {f"wait/{cause}_s": times.trainer[cause] for cause in CAUSES if cause != "trainer"}
         metrics |= {f"engines/{cause}_s": times.engines[cause] for cause in CAUSES}
+        if seconds:
+            metrics["engines/batch_size"] = times.request_s / seconds
         if self._record:
             metrics |= {
                 "record/unwritten_groups": self._record.unwritten,
@@ -127,7 +133,7 @@ class StreamMonitor:
     def _add(self, entry: Entry, trajectories: Sequence[Trajectory]) -> Callable[[], None]:
         """The trainer may change what it is given, so the record and the totals have copies."""
         copies = list(map(_copy, trajectories))
-        recorded = RecordedGroup(entry, copies.copy)
+        recorded = RecordedGroup(entry, copies.copy, sum(map(length_of, copies)))
         with self._lock:
             (counted_in := self._totals).add(entry.fate, copies, entry.staleness or 0)
         if self._record:
@@ -147,7 +153,7 @@ class StreamMonitor:
     def _look(self, activity: Activity) -> bool:
         """On the client loop's thread. Returns whether to go on."""
         with self._lock:
-            self._split.look((self._agents and self._agents.activity()) or activity, time.monotonic())
+            self._split.look(self._remote.activity if self._remote else activity, time.monotonic())
         return not self._closed
 
     def _settle(self) -> None:
@@ -155,6 +161,7 @@ class StreamMonitor:
             own = [sync for sync in self._syncs.take() if sync.adapter in (None, self._adapter)]
             with self._lock:
                 trainer, engines = self._split.take(own, time.monotonic())
+                self._for_metrics.request_s += self._split.take_request_s()
                 for times in (self._for_metrics, self._for_record):
                     times.trainer.update(trainer)
                     times.engines.update(engines)
@@ -175,6 +182,7 @@ class _Times:
 
     def __init__(self) -> None:
         self.began_at, self.trainer, self.engines = time.time(), Counter[str](), Counter[str]()
+        self.request_s = 0.0
 
 
 def _copy(trajectory: Trajectory) -> Trajectory:

@@ -149,9 +149,9 @@ class FleetEngine:
 
 def _conclude(call: Call, choices: Choices, choice: int, turn: Trajectory) -> None:
     choices.record(choice, turn)
+    if call.on_sample:
+        call.on_sample(turn)
     if not failed(turn):
-        if call.on_sample:
-            call.on_sample(turn)
         return
     if turn.finish_reason == "aborted":
         closed = call.session and call.session._closed

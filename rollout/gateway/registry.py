@@ -134,7 +134,8 @@ class Registry:
             if self.holds(session):
                 del self._held[session.id]
                 if self.record and session._tree.turns:
-                    self.record.add(RecordedGroup(Entry(session.run_id, "taken", time.time()), result))
+                    entry = Entry(session.run_id, "taken", time.time())
+                    self.record.add(RecordedGroup(entry, result, session._tree.tokens))
 
     def _expire(self, session: Session) -> None:
         if session._idle_s() <= self.idle_s:

@@ -21,6 +21,7 @@ class Activity(NamedTuple):
     """How many requests the engines can run at once."""
     step_s: tuple[float, float, float] = (0.0, 0.0, 0.0)
     """The engines' time in prefill, recomputation and decoding, as far as this client has heard of it."""
+    engines: int = 1
 
     @property
     def runs(self) -> float:

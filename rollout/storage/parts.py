@@ -12,7 +12,7 @@ import tempfile
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
@@ -32,8 +32,9 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 _FLUSH_S = 2.0
 _PART_ROWS, _PART_BYTES = 512, 32 << 20
-_BLOCK_GROUPS = 32
-"""Encoded at once. Results are built as they are encoded, so this bounds the memory."""
+_BLOCK_GROUPS, _BLOCK_TOKENS = 32, 1 << 18
+"""Encoded at once. That holds Python's lock, so the trainer and the client wait for it."""
+_TOKEN_BYTES = 16
 _PATIENCE_S = 60.0
 
 
@@ -43,7 +44,10 @@ class RecordedGroup:
 
     entry: Entry
     result: Callable[[], Sequence[Trajectory]]
+    tokens: int = 0
+    """About how many it has."""
     part: Path | None = None
+    is_lost: bool = False
 
 
 @dataclass(eq=False)
@@ -97,6 +101,7 @@ class RecordWriter:
         self._tokenizer = tokenizer_json and record.tokenizer_name(tokenizer_json)
         self._stem, self._numbers = f"{datetime.now(UTC):%Y%m%dT%H%M%S.%f}-{self.id}", itertools.count()
         self._waiting, self._intervals, self._syncs = deque[RecordedGroup](), deque[Interval](), syncs
+        self._waiting_tokens, self._flush_began = 0, math.inf
         self._refused: list[RecordedGroup] = []
         """Those that failed through no fault of the disk. Each is tried again, and holds up no other."""
         self._newest = self._new_part()
@@ -107,14 +112,17 @@ class RecordWriter:
 
     @property
     def unwritten(self) -> int:
-        """How many groups wait after a failure."""
-        if not self.error:
+        """How many groups wait after a failure, or for a disk that does not answer."""
+        if not self.error and time.monotonic() - self._flush_began < _PATIENCE_S:
             return 0
         in_parts = sum(part.unwritten for part in list(self._parts.values()))
         return len(self._waiting) + len(self._refused) + in_parts
 
     def add(self, group: RecordedGroup) -> None:
+        if self._waiting_tokens * _TOKEN_BYTES > self._most_bytes:  # the disk does not answer
+            return self._lose(group)
         self._waiting.append(group)
+        self._waiting_tokens += group.tokens
         if self._closed.is_set():  # its own thread may have ended
             self._start_flush(daemon=False)
 
@@ -124,25 +132,30 @@ class RecordWriter:
     def flush(self) -> None:
         """After an `InputError` it can be called again."""
         with self._lock:
-            groups = list(dict.fromkeys([*self._refused, *_drain(self._waiting)]))
-            self._refused, cause = [], None
-            disk_error = self._write(list(self._parts.values())) if self.error else None
-            for start in range(0, len(groups), _BLOCK_GROUPS):
-                is_over = disk_error and sum(part.nbytes for part in self._parts.values()) > self._most_bytes
-                cause = self._encode(groups[start : start + _BLOCK_GROUPS], bool(is_over)) or cause
-                # Rewards come for many groups of an old part at once, so that part is written once, at the end.
-                if len(self._parts) > 2 and disk_error is None:
-                    disk_error = self._write(list(self._parts.values())[:-2])
-            intervals, syncs = _drain(self._intervals), [] if self._closed.is_set() else list(self._syncs())
-            self._newest.header.intervals.extend(intervals)
-            self._newest.header.syncs.extend(syncs)
-            self._newest.is_written &= not (intervals or syncs)
-            if disk_error := disk_error or self._write(list(self._parts.values())):
-                cause = disk_error.strerror or one_line(disk_error)
-                raise InputError(f"cannot write the record in {self.folder}: {cause}") from disk_error
-            if cause:
-                raise InputError(f"cannot record {len(self._refused):,} results in {self.folder}: {cause}")
-            self.error = None
+            self._flush_began, self._waiting_tokens = time.monotonic(), 0
+            try:
+                self._flush()
+            finally:
+                self._flush_began = math.inf
+
+    def _flush(self) -> None:
+        groups, cause = list(dict.fromkeys([*self._refused, *_drain(self._waiting)])), None
+        self._refused = []
+        disk_error = self._write(list(self._parts.values())) if self.error else None
+        for block in _blocks(groups):
+            is_over = disk_error and sum(part.nbytes for part in self._parts.values()) > self._most_bytes
+            cause = self._encode(block, bool(is_over)) or cause
+            # The last two stay, since the next block may have more of their groups' rewards.
+            disk_error = disk_error or self._write(list(self._parts.values())[:-2])
+        intervals, syncs = _drain(self._intervals), [] if self._closed.is_set() else list(self._syncs())
+        self._newest.header.intervals.extend(intervals)
+        self._newest.header.syncs.extend(syncs)
+        self._newest.is_written &= not (intervals or syncs)
+        if disk_error := disk_error or self._write(list(self._parts.values())):
+            raise InputError(f"cannot write the record in {self.folder}: {disk_error}")
+        if cause:
+            raise InputError(f"cannot record some results in {self.folder}: {cause}")
+        self.error = None
 
     def close(self) -> None:
         """Write everything, or raise an `InputError`. It can then be called again."""
@@ -181,6 +194,7 @@ class RecordWriter:
 
     def _encode(self, groups: list[RecordedGroup], is_over: bool) -> str | None:
         """Put their rows into parts. Returns what is wrong with one of them, if anything."""
+        groups = [group for group in groups if not group.is_lost and not self._has_left(group)]
         try:
             results = [(group.entry, group.result()) for group in groups]
             batch = record.to_batch(results, self.id)
@@ -197,7 +211,7 @@ class RecordWriter:
             if group.part is not None:
                 self._parts[group.part].replace(entry.group_id, rows)
             elif is_over:
-                self._count_lost()
+                self._lose(group)
             else:
                 if self._newest.is_full:
                     self._newest = self._new_part()
@@ -206,12 +220,24 @@ class RecordWriter:
                 group.part = self._newest.path
         return None
 
-    def _count_lost(self) -> None:
-        self.lost += 1
+    def _has_left(self, group: RecordedGroup) -> bool:
+        if (
+            has_left := group.part is not None
+            and group.part not in self._parts
+            and not os.path.exists(group.part)
+        ):
+            log.warning("%s has gone, so the new rewards of a group in it are not recorded", group.part)
+        return has_left
+
+    def _lose(self, group: RecordedGroup) -> None:
+        if group.is_lost or group.part:
+            return
+        group.is_lost, self.lost = True, self.lost + 1
         if self.lost.bit_count() == 1:
             log.error("%s stays unwritable and memory is full, so it lacks %d groups", self.folder, self.lost)
 
-    def _write(self, parts: list[_OpenPart]) -> OSError | None:
+    def _write(self, parts: list[_OpenPart]) -> str | None:
+        """Returns why one could not be written."""
         try:
             for part in parts:
                 if not part.is_written and part.rows:
@@ -223,8 +249,8 @@ class RecordWriter:
                     part.is_written, part.unwritten = True, 0
                 if part is not self._newest:
                     del self._parts[part.path]
-        except OSError as error:
-            return error
+        except Exception as error:  # noqa: BLE001 - its rows stay, for the next try
+            return getattr(error, "strerror", None) or one_line(error)
         return None
 
     def _write_tokenizer(self) -> None:
@@ -253,10 +279,21 @@ class RecordWriter:
     def _flush_or_warn(self) -> None:
         try:
             self.flush()
-        except InputError as error:
-            if self.error is None:
+        except Exception as error:  # noqa: BLE001 - the thread must go on
+            if self.error != str(error):
                 log.warning("%s. Its trajectories are kept in memory until they can be written", error)
             self.error = str(error)
+
+
+def _blocks(groups: list[RecordedGroup]) -> Iterator[list[RecordedGroup]]:
+    block, tokens = [], 0
+    for group in groups:
+        block.append(group)
+        if (tokens := tokens + group.tokens) >= _BLOCK_TOKENS or len(block) >= _BLOCK_GROUPS:
+            yield block
+            block, tokens = [], 0
+    if block:
+        yield block
 
 
 def _drain(queue: deque[T]) -> list[T]:

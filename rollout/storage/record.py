@@ -136,6 +136,10 @@ def reward_of(trajectory: Trajectory) -> float | None:
     return float(reward) if isinstance(reward, numbers.Real) and abs(float(reward)) < 1e300 else None
 
 
+def length_of(trajectory: Trajectory) -> int:
+    return len(trajectory._stored("prompt_ids")) + len(trajectory._stored("token_ids"))
+
+
 def sampled_tokens(trajectory: Trajectory) -> int:
     return int(np.count_nonzero(trajectory.as_array("loss_mask")))
 

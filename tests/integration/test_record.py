@@ -2,14 +2,17 @@
 
 import asyncio
 import errno
+import gc
 import itertools
 import pickle
 import re
 import time
+import weakref
 from collections import Counter
 from pathlib import Path
 
 import duckdb
+import numpy as np
 import openai
 import pandas as pd
 import pytest
@@ -41,7 +44,7 @@ def test_every_group_is_recorded_with_its_fate_its_rewards_and_its_step(rig, tmp
         reports.append(rig.sync(step=0))
         while groups := list(itertools.islice(stream, 2)):
             taken += [(group, len(reports) - 1) for group in groups]
-            reports.append(rig.sync(step=len(reports)))
+            reports.append(rig.sync(step=np.int64(len(reports))))
         metrics = stream.metrics()
     table = pd.read_parquet(tmp_path).set_index(["prompt_index", "sample_index"]).sort_index()
     fates = {index: "failed" if index > 8 else "taken" if index % 3 else "filtered" for index in range(11)}
@@ -164,6 +167,21 @@ def test_the_metrics_name_slow_tools_behind_a_gateway(agent_rig, tmp_path, by_ur
     assert metrics["runs/forks_mean"] == 1 and len(group) == 4
     assert sorted(each.timings[0].outside_s > 1.4 for each in group) == [False, False, True, True]
     assert load_trajectories(tmp_path / "run") == group
+
+
+def test_a_stream_that_its_own_agent_leads_to_is_collected(rig, tmp_path):
+    class Trainer:
+        async def play(self, episode, _):
+            await episode.agenerate()
+
+    trainer = Trainer()
+    trainer.stream = rig.client.stream(rows_of(1), PAIR, agent=trainer.play, record=tmp_path)
+    next(trainer.stream)
+    gone = weakref.ref(trainer)
+    del trainer
+    until(lambda: gc.collect() >= 0 and gone() is None)
+    until(lambda: list(tmp_path.glob("*.parquet")))
+    assert len(load_trajectories(tmp_path)) == 2
 
 
 def test_a_record_that_cannot_be_made_is_refused_at_once(rig, tmp_path):

@@ -7,6 +7,7 @@ import os
 import resource
 import signal
 import threading
+from unittest import mock
 
 import datasets
 import duckdb
@@ -31,7 +32,7 @@ def group(index, size=2, tokens=3):
         Trajectory([1], ids, [-0.5] * tokens, [0] * tokens, prompt_index=index, sample_index=i)
         for i in range(size)
     ]
-    return RecordedGroup(Entry(f"group-{index}", "taken", 5.0, 0, None, 1), samples.copy)
+    return RecordedGroup(Entry(f"group-{index}", "taken", 5.0, 0, None, 1), samples.copy, size * tokens)
 
 
 def indices(folder):
@@ -130,17 +131,38 @@ def test_a_disk_that_hangs_holds_up_no_caller_for_ever(writer, monkeypatch, capl
     monkeypatch.setattr(parts, "_PATIENCE_S", 0.05)
     writer.add(group(0))
     writer.try_flush()
-    writer.add(group(1))
-    assert "has not answered" in caplog.text
+    writer._most_bytes = 1000
+    for each in (group(1, tokens=100), lost := group(2), lost):
+        writer.add(each)
+    assert "has not answered" in caplog.text and (writer.unwritten, writer.lost) == (2, 1)
     answers.set()
     until(lambda: headers(writer.folder) and indices(writer.folder) == [0, 1])
+
+
+def test_no_error_ends_the_writers_thread(writer, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(parts, "write_parquet", mock.Mock(side_effect=MemoryError))
+        writer.add(group(0))
+        until(lambda: writer.unwritten)
+    until(lambda: not writer.error)
+    assert indices(writer.folder) == [0]
+
+
+def test_new_rewards_for_a_part_that_was_moved_away_leave_no_error(writer, caplog):
+    writer.add(first := group(0, size=512))
+    writer.add(group(1))
+    writer.flush()
+    first.part.unlink()
+    writer.add(first)
+    writer.flush()
+    assert indices(writer.folder) == [1] and "has gone" in caplog.text
 
 
 def test_a_group_that_cannot_be_stored_holds_up_no_other(tmp_path):
     writer, bad = RecordWriter(tmp_path), [Trajectory([1], ["x"], [0.0], [0], prompt_index=1)]
     for each in (group(0), RecordedGroup(Entry("bad", "taken", 0.0, 0), bad.copy), group(2)):
         writer.add(each)
-    with pytest.raises(InputError, match="cannot record 1 results"):
+    with pytest.raises(InputError, match="cannot record some results"):
         writer.flush()
     assert indices(tmp_path) == [0, 2]
     bad[0].token_ids = [4]

@@ -82,6 +82,12 @@ def split(*moments, runs=0, syncs=()):
         ("stragglers", {"running": 16}, {"stragglers": 8}, {"decode": 4, "stragglers": 4}),
         ("trainer", {"running": 8}, {"trainer": 8}, {"decode": 2, "trainer": 6}),
         ("trainer", {"paused": 32}, {"trainer": 8}, {"trainer": 8}),
+        (
+            "waiting",
+            {"running": 32, "engines": 128, "places": 999},
+            {"decode": 8},
+            {"decode": 2, "trainer": 6},
+        ),
         ("source", {}, {"source": 8}, {"source": 8}),
     ],
 )
@@ -99,6 +105,15 @@ def test_a_sync_costs_busy_engines_its_pause_and_idle_ones_its_whole_time():
     trainer, busy = split(("trainer", 8, {"running": 32}), syncs=syncs)
     assert trainer == {"trainer": 5, "sync": 3} and busy == {"decode": 7.5, "sync": 0.5}
     assert split(("trainer", 8, {}), syncs=syncs) == [trainer, trainer]
+
+
+def test_a_pause_that_the_client_hears_of_is_charged_once():
+    moments = [
+        ("trainer", 20, {"running": 32}),
+        ("trainer", 9, {"paused": 32}),
+        ("trainer", 2, {"running": 32}),
+    ]
+    assert split(*moments, syncs=[RecordedSync(1, 0, 11, 10)])[1] == {"decode": 21, "sync": 10}
 
 
 _COUNTS = st.fixed_dictionaries({name: st.integers(0, 99) for name in Activity._fields[:6]})

@@ -18,7 +18,7 @@ from rollout.gateway.trainer.adapters import AdapterLoader
 from rollout.gateway.trainer.admission import Admission
 from rollout.gateway.trainer.generate import generate
 from rollout.storage.parts import RecordedGroup, RecordWriter
-from rollout.storage.record import Entry
+from rollout.storage.record import Entry, length_of
 from rollout.types import Trajectory
 
 
@@ -56,4 +56,4 @@ class TrainerApis(Apis):
 def _add(record: RecordWriter, request_id: str, sample: Trajectory) -> None:
     prompt = xxhash.xxh3_64_hexdigest(sample.as_array("prompt_ids").tobytes())
     entry = Entry(f"{request_id}-{prompt}", "taken", time.time())
-    record.add(RecordedGroup(entry, [sample].copy))
+    record.add(RecordedGroup(entry, [sample].copy, length_of(sample)))

@@ -22,8 +22,7 @@ from rollout.show.decoder import TokenDecoder
 from rollout.show.summary import CAUSES, RunSummary
 from rollout.show.table import Numbers
 from rollout.show.templates import environment
-from rollout.show.terminal import NO_TOKENIZER, reward_text
-from rollout.show.transcript import TextBlock, Transcript
+from rollout.show.transcript import NO_TOKENIZER, TextBlock, Transcript, reward_text
 from rollout.types import Image, Trajectory
 
 _POINTS, _TIME_BINS, _MOST_SYNCS = 500, 600, 20_000

@@ -15,12 +15,10 @@ from rich.text import Text
 from rollout.common.text import harmless
 from rollout.show.summary import RunSummary
 from rollout.show.table import SampleTable
-from rollout.show.transcript import Transcript
-from rollout.storage.record import reward_of
-from rollout.types import ENVIRONMENT_VERSION, Trajectory
+from rollout.show.transcript import NO_TOKENIZER, Transcript, reward_text
+from rollout.types import ENVIRONMENT_VERSION
 
 VERSION_STYLES = ("cyan", "yellow", "green", "magenta", "bright_blue", "bright_red")
-NO_TOKENIZER = "It has no tokenizer, so tokens are shown as ids. Give the model's folder as --tokenizer."
 _ROWS = 12
 _COLUMNS = {
     "runs": ("Runs", ",.0f"),
@@ -101,15 +99,6 @@ def transcript_lines(transcript: Transcript, table: SampleTable, has_text: bool)
         if sample.text:
             yield from (Text(), _line("── its stored text", "bold"), Text(harmless(sample.text)))
         yield from (Text(), _line(NO_TOKENIZER, "dim"))
-
-
-def reward_text(sample: Trajectory, stored: float) -> str:
-    """With its parts, if it has named ones. A failed sample has none."""
-    reward = reward_of(sample) if math.isnan(stored) else stored
-    if reward is None or sample.finish_reason in ("error", "aborted"):
-        return ""
-    parts = ", ".join(f"{name} {value:.4g}" for name, value in sample.rewards.items())
-    return f"reward {reward:.4g}" + ("" if list(sample.rewards) in ([], ["reward"]) else f" ({parts})")
 
 
 def _option(table: SampleTable, row: int) -> str:

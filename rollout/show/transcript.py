@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import itertools
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
@@ -12,10 +13,12 @@ import numpy as np
 
 from rollout.show.decoder import TokenDecoder
 from rollout.show.roles import begins_a_message, find_roles, is_markup
+from rollout.storage.record import reward_of
 from rollout.types import ENVIRONMENT_VERSION, Trajectory
 
 Source = Literal["prompt", "sampled", "shared", "environment", "context"]
 """`shared` was sampled, and a fork of the same run has its logprobs. `context` is that or the environment's."""
+NO_TOKENIZER = "It has no tokenizer, so tokens are shown as ids. Give the model's folder as --tokenizer."
 _MOST_VERSIONS = 6
 
 
@@ -182,6 +185,15 @@ def _split(block: TextBlock, parts: list[tuple[int, str]]) -> list[TextBlock]:
         role = parts[0][1] if block.source in ("sampled", "shared") else "template"
         found.append(replace(block, start=block.start + waiting, pieces=rest, role=role))
     return found
+
+
+def reward_text(sample: Trajectory, stored: float) -> str:
+    """With its parts, if it has named ones. A failed sample has none."""
+    reward = reward_of(sample) if math.isnan(stored) else stored
+    if reward is None or sample.finish_reason in ("error", "aborted"):
+        return ""
+    parts = ", ".join(f"{name} {value:.4g}" for name, value in sample.rewards.items())
+    return f"reward {reward:.4g}" + ("" if list(sample.rewards) in ([], ["reward"]) else f" ({parts})")
 
 
 def duration(seconds: float) -> str:

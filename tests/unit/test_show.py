@@ -24,7 +24,7 @@ from rollout.show.table import SampleTable
 from rollout.show.transcript import Transcript
 from rollout.storage import parts
 from rollout.storage.record import Entry, reward_of
-from tests import stored, tiny, transcripts
+from tests import light_install, stored, tiny, transcripts
 from tests.copies import COPIERS
 from tests.transcripts import HOSTILE, SPELLED, T0, agent_run, sample, write, write_day
 
@@ -144,6 +144,12 @@ def test_each_stored_format_is_shown(version, tmp_path):
         printed = show(file, "--sample", number)
         assert f"Trajectory {number} " in printed and "--tokenizer" in printed
         assert " ".join(map(str, each.token_ids[:1])) in printed
+
+
+def test_a_stored_record_is_shown():
+    printed = show(stored.V1 / "record")
+    assert "1 taken, 1 filtered, 1 failed" in printed and "step 103" in printed and "0.75" in printed
+    assert "--tokenizer" not in show(stored.V1 / "record", "--sample", 0)
 
 
 @pytest.mark.parametrize("copier", COPIERS)
@@ -313,10 +319,14 @@ def test_a_record_that_lost_its_tokenizer_shows_ids(tmp_path):
     assert TokenDecoder.of(tiny.make_tokenizer()).pieces([10**9]) == ["[1000000000]"]
 
 
-def test_it_imports_nothing_heavy(tmp_path):
+@pytest.mark.parametrize("is_light", [False, True])
+def test_it_imports_nothing_heavy_and_works_in_the_light_install(is_light, tmp_path):
+    python = light_install.environment("light") / "bin/python" if is_light else sys.executable
     code = (
         "import sys; from rollout.cli import build; build()(sys.argv[1:], standalone_mode=False); "
         "print({'torch', 'vllm', 'ray', 'transformers'} & set(sys.modules))"
     )
     arguments = ["show", write_day(tmp_path, [0]), "--html", tmp_path / "page.html"]
-    assert subprocess.check_output([sys.executable, "-c", code, *arguments], text=True).endswith("set()\n")
+    assert subprocess.check_output(
+        [python, "-c", code, *arguments], cwd=light_install.ROOT, text=True
+    ).endswith("set()\n")

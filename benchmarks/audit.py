@@ -155,7 +155,7 @@ def growth(rounds: int) -> dict[str, Any]:
     return results
 
 
-def large_folder(count: int = 1_000_000) -> dict[str, Any]:
+def large_folder(count: int = 100_000) -> dict[str, Any]:
     """A record of two services, with 1,024 samples of 256 tokens for each version, and the weights of two versions."""
     models, per_version = [tiny.make_model(seed) for seed in range(2)], 1024
     sampling, versions = Sampling(max_tokens=256, ignore_eos=True), -(-count // per_version)

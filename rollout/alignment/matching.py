@@ -158,7 +158,8 @@ class Matcher:
             if not used.intersection(self._digests_of(entry)):
                 cause = f" ({self._obstacles[entry]})" if entry in self._obstacles else ""
                 doubts.append(
-                    f"{entry.name} has the digest of no trajectory, and some have no weights{cause}"
+                    f"{entry.name} has the digest of no trajectory, and some have no weights{cause}: "
+                    "it is a wrong copy, or was never served and can be left out"
                 )
                 idle.remove(entry)
         if idle:

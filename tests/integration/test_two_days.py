@@ -2,8 +2,9 @@
 
 import copy
 import json
-from itertools import islice
+from itertools import count, islice
 
+import pyarrow.parquet as pq
 import pytest
 from typer.testing import CliRunner
 
@@ -77,6 +78,45 @@ def test_two_services_are_audited_together(ray_cluster, tiny_folder, tmp_path):
     model.model.norm.weight.data[0] *= 1 + 1e-6
     wrong = audit(run, [tiny_folder, *sorted(snapshots.iterdir())[:-1], model], partial=True)
     assert not wrong.ok and "weights[4] has the digest of no trajectory" in wrong.summary()
+
+
+@pytest.mark.parametrize("with_agent", [False, True])
+def test_no_fate_of_a_group_is_a_finding(rig, tmp_path, with_agent):
+    async def play(episode, _):
+        for _ in range(2):
+            await episode.agenerate(short)
+            episode.observe([7, 8])
+        if next(runs) % 5 == 0:
+            raise RuntimeError("the sandbox broke")
+        return 1.0
+
+    models, runs, short = (
+        [fresh_model() for _ in range(4)],
+        count(),
+        Sampling(max_tokens=20, ignore_eos=True, seed=1),
+    )
+    options = {"agent": play} if with_agent else {}
+    rows = [*prompts(1, 600), *prompts(200)]  # the first is too long
+    rig.sync(models[0])
+    with rig.client.stream(
+        rows,
+        SAMPLING,
+        max_staleness=0,
+        batch_size=4,
+        stragglers="drop",
+        keep=lambda group: group.prompt_index % 3,
+        record=tmp_path,
+        **options,
+    ) as stream:
+        for model in models[1:]:
+            list(islice(stream, 3))
+            rig.sync(model)
+        next(stream)
+    assert set(pq.read_table(tmp_path)["fate"].to_pylist()) == {"taken", "filtered", "dropped", "failed"}
+    sampled = sum(sum(each.loss_mask) for each in load_trajectories(tmp_path))
+    for weights in (models, rig.weights):
+        report = audit(tmp_path, weights)
+        assert report.ok and report.checked_tokens >= sampled and not report.unchecked, report.summary()
 
 
 @pytest.mark.parametrize("form", ["models", "snapshots"])

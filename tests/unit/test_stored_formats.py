@@ -8,10 +8,12 @@ import pandas as pd
 import pyarrow.parquet as pq
 import pytest
 
-from rollout import InputError, load_trajectories, save_trajectories
+from rollout import InputError, Trajectory, load_trajectories, save_trajectories
+from rollout.alignment import audit
 from rollout.alignment.digests import _digest
 from rollout.models.headers import read_layout
 from rollout.sources.quantised import open_source
+from rollout.sources.snapshot import Label, read_label
 from tests.copies import COPIERS, assert_same
 from tests.stored import V1, V2, V3, V4
 
@@ -74,9 +76,13 @@ def test_version_1_trajectories_have_no_digests_which_a_later_file_must_have(tmp
         load_trajectories(tmp_path / "new.parquet")
 
 
-def test_a_version_1_snapshot_has_the_digest_that_a7ff696_gave_it():
-    layout = read_layout(str(V1 / "snapshot"), "float32")
-    assert (
-        _digest(layout.tensors, open_source(V1 / "snapshot", layout).tensors())
-        == "cf5a2319117c3dead9b891cf4ad44262"
+@pytest.mark.parametrize("folder", [V1, V2], ids=lambda folder: folder.name)
+def test_a_snapshot_of_each_version_has_the_digest_that_a7ff696_gave_it_and_is_matched_by_it(folder):
+    layout, digest = (
+        read_layout(str(snapshot := folder / "snapshot"), "float32"),
+        "cf5a2319117c3dead9b891cf4ad44262",
     )
+    assert _digest(layout.tensors, open_source(snapshot, layout).tensors()) == digest
+    assert read_label(snapshot) == (Label() if folder is V1 else Label(3, 30, digest))
+    sample = Trajectory([5], [6], [-1.0], [3], digests={3: digest}, dtype="float32")
+    assert audit([sample], [snapshot]).matched == {str(snapshot): [3]}

@@ -7,11 +7,8 @@ The reward is 1 for the right count. The model can know it only if its first rep
 """
 
 import argparse
-import json
 import random
 import sys
-import time
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing
 from itertools import islice
@@ -19,6 +16,7 @@ from pathlib import Path
 from statistics import fmean, pstdev
 from typing import Any
 
+import records
 import torch
 from auditor import Auditor, audit_summary
 from learner import Learner, load_policy
@@ -79,19 +77,18 @@ def checked(group: Any) -> list[Any]:
 def train(
     args: argparse.Namespace, client: RolloutClient, gateway: Gateway, learner: Learner
 ) -> dict[str, Any]:
-    totals: Any = Counter()
-    auditor = Auditor(load_policy(client.status().model).to(DEVICE), 3, totals)
+    log, _ = records.open_run(args.out)
+    auditor = Auditor(load_policy(client.status().model).to(DEVICE), 3, log["audit"])
     auditor.hold(learner.sync(0).version, learner.copy_weights())  # a running service may hold any weights
-    log = {"before": evaluate(client, gateway, args.eval_samples, args.seed + 1), "rewards": [], "crossed": 0}
-    sampling = Sampling(n=args.group_size, seed=args.seed)
+    log |= {"before": evaluate(client, gateway, args.eval_samples, args.seed + 1), "crossed": 0}
+    source, sampling = tasks(TRAINING, args.seed), Sampling(n=args.group_size, seed=args.seed)
     with client.stream(
-        tasks(TRAINING, args.seed), sampling, batch_size=args.groups, agent=play, gateway=gateway
+        source, sampling, batch_size=args.groups, agent=play, gateway=gateway, record=args.out / "record"
     ) as stream:
         for step in range(args.steps):
-            began, groups = time.monotonic(), list(map(checked, islice(stream, args.groups)))
-            if (
-                step and not args.control
-            ):  # the next batch has begun, so the weights arrive in mid-conversation
+            groups = list(map(checked, islice(stream, args.groups)))
+            # The next batch has begun, so the weights arrive in mid-conversation.
+            if step and not args.control:
                 auditor.hold(learner.sync(step).version, learner.copy_weights())
             auditor.check(samples := [each for runs in groups for run in runs for each in run.trajectories])
             telling = [
@@ -104,16 +101,12 @@ def train(
             ]
             if telling and not args.control:
                 learner.update(*map(list, zip(*telling, strict=True)))
-            log["rewards"].append(reward := fmean(run.reward for runs in groups for run in runs))
             log["crossed"] += sum(len(sample.digests) > 1 for sample in samples)
-            print(
-                f"step {step + 1:3}/{args.steps}  reward {reward:.2f}  {time.monotonic() - began:.1f} s",
-                flush=True,
-            )
+            records.add_step(args.out, log, args.steps, stream.metrics())
     auditor.wait()
     learner.sync(args.steps)
     after = evaluate(client, gateway, args.eval_samples, args.seed + 2)
-    return log | {"after": after, "audit": dict(totals), "forks": gateway.stats()["forks"]}
+    return log | {"after": after, "forks": gateway.stats()["forks"]}
 
 
 def main(argv: list[str] | None = None) -> dict[str, Any]:
@@ -121,12 +114,13 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     parser.add_argument("--control", action="store_true", help="sample and audit, but never update")
     parser.add_argument("--lr", type=float, default=5e-5)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--out", type=Path, help="a JSON file for the figures")
+    parser.add_argument("--out", type=Path, help="default: runs/agent, or runs/agent-control")
     for name, default in {"steps": 12, "groups": 4, "group-size": 8, "eval-samples": 200}.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"({default})")
     args = parser.parse_args(argv)
     if min(args.steps, args.groups, args.group_size - 1, args.eval_samples) < 1:
         parser.error("each count must be at least 1, and --group-size at least 2")
+    args.out = args.out or Path("runs/agent-control" if args.control else "runs/agent")
     with (
         open_client(args, "HuggingFaceTB/SmolLM2-135M-Instruct") as client,
         Gateway(client, history="sampled") as gateway,
@@ -138,8 +132,7 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     print(f"Reward on unseen items: {log['before']:.3f} before, {log['after']:.3f} after")
     print(f"Trajectories that crossed versions: {log['crossed']}. Forks: {log['forks'] or 'none'}")
     print(audit_summary(log["audit"]))
-    if args.out:
-        args.out.write_text(json.dumps(log, indent=2) + "\n")
+    records.write_log(args.out, log)
     return log
 
 

@@ -7,12 +7,11 @@ torchrun --nproc-per-node 8 examples/colocated.py --config configs/h100-8-coloca
 import argparse
 import itertools
 import os
-import statistics
 import sys
 from contextlib import closing
 
 import grpo_fsdp
-from learner import Learner, advantages_of, load_policy, take_groups
+from learner import Learner, load_policy, score_groups, take_groups
 from serving import make_parser, open_client
 from tasks import POLICY, TASKS
 
@@ -29,15 +28,14 @@ def train(args: argparse.Namespace, client: RolloutClient, learner: Learner) -> 
         for step in range(1, args.steps + 1):
             groups = take_groups(stream, args.groups)
             client.sleep()
-            rewards = [task.rewards(group) for group in groups]
             samples = [sample for group in groups for sample in group]
-            learner.update(samples, [advantage for group in rewards for advantage in advantages_of(group)])
+            learner.update(samples, score_groups(groups, task.rewards))
             learner.free_memory()
             report = learner.sync(step)
             client.wake()
             used += samples
             print(
-                f"step {step}: reward {statistics.fmean(itertools.chain(*rewards)):.3f}, "
+                f"step {step}: reward {stream.metrics()['reward/mean']:.3f}, "
                 f"{sum(len(set(sample.versions)) > 1 for sample in samples)} samples crossed a sleep, "
                 f"sync over {report.transport} in {report.total_s:.2f} s",
                 flush=True,

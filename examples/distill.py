@@ -4,12 +4,12 @@ python examples/distill.py
 python examples/distill.py --connect student --teacher NAME_OF_A_RUNNING_SERVICE
 """
 
-import json
 import random
 import sys
 from contextlib import ExitStack, closing
 from pathlib import Path
 
+import records
 import reference
 import torch
 from learner import Learner, load_policy, take_groups
@@ -35,7 +35,7 @@ def main(argv: list[str] | None = None) -> list[float]:
     prompts = [
         CHAT.format(question.format(subject)) for subject in SUBJECTS.split() for question in QUESTIONS
     ]
-    rng, curve = random.Random(0), []
+    rng, (log, _) = random.Random(0), records.open_run(args.out)
 
     with ExitStack() as stack:
         student = stack.enter_context(open_client(args, POLICY))
@@ -54,18 +54,18 @@ def main(argv: list[str] | None = None) -> list[float]:
             iter(lambda: rng.choice(prompts), None),
             Sampling(max_tokens=args.max_tokens, seed=0),
         )
-        stream = stack.enter_context(student.stream(endless, sampling, batch_size=args.batch))
+        stream = stack.enter_context(
+            student.stream(endless, sampling, batch_size=args.batch, record=args.out / "record")
+        )
         for step in range(1, args.steps + 1):
             samples = [sample for group in take_groups(stream, args.batch) for sample in group]
             # There is no reward: the KL term towards the teacher is the whole loss.
             row = learner.update(samples, [0.0] * len(samples), reference.served(teacher)(samples), 1.0)
-            learner.sync(step)
-            curve.append(row["kl"])
-            print(f"step {step:3}/{args.steps}  KL to the teacher {row['kl']:.3f} nats a token", flush=True)
-        args.out.mkdir(parents=True, exist_ok=True)
+            row |= learner.sync(step).metrics() | stream.metrics()
+            records.add_step(args.out, log, args.steps, row, "KL to the teacher {kl:.3f} nats a token  ")
         learner.export(args.out / "policy")
 
-    (args.out / "log.json").write_text(json.dumps({"format": 1, "kl": curve}))
+    curve = [row["kl"] for row in log["steps"]]
     axes = (figure := Figure(figsize=(5, 3.4), layout="constrained")).subplots()
     axes.plot(range(1, len(curve) + 1), curve, ".-")
     axes.set(title="KL from the student to the teacher", xlabel="step", ylabel="nats a token", ylim=(0, None))

@@ -10,7 +10,6 @@ python examples/grpo.py --config configs/h100-1.yaml
 import argparse
 import random
 import sys
-import time
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
@@ -29,7 +28,6 @@ from tasks import POLICY, TASKS, Row
 from rollout import RolloutClient, RolloutError, Sampling
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-NOT_SYNCED: dict[str, float | None] = dict.fromkeys(["paused_s", "changed", "sent"])
 
 
 def train(args: argparse.Namespace, client: RolloutClient, learner: Learner) -> None:
@@ -45,13 +43,20 @@ def train(args: argparse.Namespace, client: RolloutClient, learner: Learner) -> 
     def is_telling(group: Any) -> bool:
         """It gets only the samples that did not fail. A group whose rewards are all alike teaches nothing."""
         group.rewards = task.rewards(group)
+        group.set_rewards(group.rewards)
         return max(group.rewards) - min(group.rewards) > 1e-5
 
     def sync(step: int) -> dict[str, float | None]:
         report, weights = learner.sync(step), learner.copy_weights()
         changed = changed_in_bfloat16(auditor.latest, weights) if auditor.latest else None
         auditor.hold(report.version, weights)
-        return {"paused_s": report.paused_s, "changed": changed, "sent": report.sent_bytes / report.nbytes}
+        return {**report.metrics(), "changed": changed}
+
+    if checkpoint:
+        learner.load(checkpoint)
+    sync(first)  # a running service may hold any weights
+    if not checkpoint:
+        log["before"] = evaluator.sampled(args.eval_samples, args.seed + 1)
 
     sampling = Sampling(n=args.group_size, max_tokens=args.max_tokens, top_p=args.top_p, seed=args.seed)
     # A sync comes between taking a batch and training on it, so the stream gets one version less of staleness.
@@ -61,17 +66,12 @@ def train(args: argparse.Namespace, client: RolloutClient, learner: Learner) -> 
         max_staleness=args.max_staleness - 1,
         batch_size=args.groups,
         keep=is_telling,
+        record=args.out / "record",
     )
-    if checkpoint:
-        learner.load(checkpoint)
-        stream.load_state_dict(log["stream"])
-    sync(first)  # a running service may hold any weights
-    if not checkpoint:
-        log["before"] = evaluator.sampled(args.eval_samples, args.seed + 1)
-
     with stream:
+        if checkpoint:
+            stream.load_state_dict(log["stream"])
         for step in range(first, args.steps):
-            began = time.monotonic()
             groups = take_groups(stream, args.groups)
             samples = [sample for group in groups for sample in group]
             advantages = [
@@ -79,32 +79,27 @@ def train(args: argparse.Namespace, client: RolloutClient, learner: Learner) -> 
             ]
             # Taking a batch started the next one. So the last step's weights arrive in mid-generation, even
             # where the engines are faster than the trainer and would be idle by the end of the update.
-            synced = sync(step) if step > first and not args.no_sync else NOT_SYNCED
+            synced = sync(step) if step > first and not args.no_sync else {}
             if step % args.eval_every == 0:
                 evaluator.begin_greedy()
             auditor.check(samples)
             version = client.version
             ages = [version - stamp for sample in samples for stamp in sample.versions]
             row = learner.update(samples, advantages, score(samples), args.kl) | {
-                "step": step + 1,
                 "version": version,
                 "prompts": [group.prompt_index for group in groups],
                 "samples": len(samples),
-                "reward": fmean(reward for group in groups for reward in group.rewards),
                 "crossed": sum(len(set(sample.versions)) > 1 for sample in samples),
                 "mean_staleness": fmean(ages),
                 "max_staleness": max(ages),
                 **synced,
-                "seconds": time.monotonic() - began,
             }
-            log["steps"].append(row)
             greedy += evaluator.collect()
             log["stream"] = stream.state_dict()
-            print(PROGRESS.format(**row, steps=args.steps), flush=True)
-            if row["step"] % args.save_every == 0 or row["step"] == args.steps:
+            records.add_step(args.out, log, args.steps, row | stream.metrics(), PROGRESS)
+            if (step + 1) % args.save_every == 0 or step + 1 == args.steps:
                 auditor.wait()
                 records.write_checkpoint(args.out, log, learner.save)
-            records.write_log(args.out, log)
 
     if not args.no_sync:
         learner.sync(args.steps)
@@ -128,16 +123,13 @@ def endless(rows: list[Row], seed: int) -> Iterator[Row]:
         yield from shuffler.sample(rows, len(rows))
 
 
-PROGRESS = (
-    "step {step:3}/{steps}  reward {reward:.3f}  KL {kl:.2f}  crossed {crossed:2}/{samples}  "
-    "staleness {mean_staleness:.2f}  ratio {min_ratio:.2f} to {max_ratio:.2f}  {seconds:.1f} s"
-)
+PROGRESS = "KL {kl:.2f}  crossed {crossed:2}/{samples}  ratio {min_ratio:.2f} to {max_ratio:.2f}  "
 SUMMARY = """
 Reward on unseen prompts: {before[reward]:.3f} (± {before[standard_error]:.3f}) before, \
 {after[reward]:.3f} (± {after[standard_error]:.3f}) after
 Trajectories that crossed versions: {crossed} of {samples}
 {audited}
-The log, the plot and the policy are in {out}"""
+The log, the record, the plot and the policy are in {out}"""
 
 
 def parse(argv: list[str] | None, description: str | None) -> argparse.Namespace:
@@ -171,7 +163,7 @@ def parse(argv: list[str] | None, description: str | None) -> argparse.Namespace
         if getattr(args, name) < (least := 2 if name == "group_size" else 1):
             parser.error(f"--{name.replace('_', '-')} must be at least {least}")
     args.out = args.out or Path("runs/grpo-no-sync" if args.no_sync else "runs/grpo")
-    records.open_run(args.out, args.resume)  # refuse a wrong folder before any engine starts
+    records.find_checkpoint(args.out, args.resume)  # refuse a wrong folder before any engine starts
     return args
 
 

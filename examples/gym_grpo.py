@@ -12,17 +12,16 @@ Most tasks give part of the reward to a right answer among other words.
 import argparse
 import json
 import sys
-import time
-from collections import Counter
 from contextlib import closing
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import reasoning_gym
+import records
 import torch
 from auditor import Auditor, audit_summary
-from learner import Learner, advantages_of, load_policy, take_groups
+from learner import Learner, load_policy, score_groups, take_groups
 from serving import make_parser, open_client
 
 from rollout import RolloutClient, RolloutError, Sampling, Trajectory
@@ -63,23 +62,23 @@ def train(
     def sampling(seed: int, n: int) -> Sampling:
         return Sampling(n=n, max_tokens=args.max_tokens, stop=["\n"], seed=args.seed + seed)
 
-    totals: Any = Counter()
-    auditor = Auditor(load_policy(client.status().model).to(DEVICE), 3, totals)
+    log, _ = records.open_run(args.out)
+    auditor = Auditor(load_policy(client.status().model).to(DEVICE), 3, log["audit"])
     auditor.hold(learner.sync(0).version, learner.copy_weights())  # a running service may hold any weights
-    log: dict[str, Any] = {"before": evaluate(client, environment, sampling(1, 4)), "rewards": []}
-    with client.stream(environment.training, sampling(0, args.group_size), batch_size=args.groups) as stream:
+    log["before"] = evaluate(client, environment, sampling(1, 4))
+    with client.stream(
+        environment.training, sampling(0, args.group_size), batch_size=args.groups, record=args.out / "record"
+    ) as stream:
         for step in range(args.steps):
-            began, groups = time.monotonic(), take_groups(stream, args.groups)
-            rewards = [list(map(environment.score, group)) for group in groups]
+            groups = take_groups(stream, args.groups)
+            advantages = score_groups(groups, lambda group: list(map(environment.score, group)))
             auditor.check(samples := [sample for group in groups for sample in group])
             if not args.control:
-                learner.update(samples, [value for each in rewards for value in advantages_of(each)])
+                learner.update(samples, advantages)
                 auditor.hold(learner.sync(step + 1).version, learner.copy_weights())
-            log["rewards"].append(reward := fmean(value for each in rewards for value in each))
-            seconds = time.monotonic() - began
-            print(f"step {step + 1:3}/{args.steps}  reward {reward:.2f}  {seconds:.1f} s", flush=True)
+            records.add_step(args.out, log, args.steps, stream.metrics())
     auditor.wait()
-    return log | {"after": evaluate(client, environment, sampling(2, 4)), "audit": dict(totals)}
+    return log | {"after": evaluate(client, environment, sampling(2, 4))}
 
 
 def main(argv: list[str] | None = None) -> dict[str, Any]:
@@ -89,13 +88,14 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     parser.add_argument("--control", action="store_true", help="sample and audit, but never update")
     parser.add_argument("--lr", type=float, default=3e-5)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--out", type=Path, help="a JSON file for the figures")
+    parser.add_argument("--out", type=Path, help="default: runs/gym, or runs/gym-control")
     counts = {"steps": 16, "groups": 4, "group-size": 8, "max-tokens": 6, "eval-questions": 60}
     for name, default in counts.items():
         parser.add_argument(f"--{name}", type=int, default=default, help=f"({default})")
     args = parser.parse_args(argv)
     if min(args.steps, args.groups, args.group_size - 1, args.max_tokens, args.eval_questions) < 1:
         parser.error("each count must be at least 1, and --group-size at least 2")
+    args.out = args.out or Path("runs/gym-control" if args.control else "runs/gym")
     settings = SETTINGS.get(args.task, {}) if args.settings is None else args.settings
     try:
         environment = Environment(
@@ -111,8 +111,7 @@ def main(argv: list[str] | None = None) -> dict[str, Any]:
     for when in ("before", "after"):
         print("Unseen questions {}: reward {reward:.3f}, {solved:.1%} solved".format(when, **log[when]))
     print(audit_summary(log["audit"]))
-    if args.out:
-        args.out.write_text(json.dumps(log, indent=2) + "\n")
+    records.write_log(args.out, log)
     return log
 
 

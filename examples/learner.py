@@ -41,11 +41,15 @@ def take_groups(stream: Iterable[Any], count: int) -> list[Any]:
     return groups
 
 
-def advantages_of(rewards: list[float]) -> list[float]:
-    """Each reward of one group, against the group's mean and spread."""
-    values = torch.tensor(rewards)
-    spread = values.std() if len(rewards) > 1 else 0.0  # the other samples may have failed
-    return ((values - values.mean()) / (spread + 1e-4)).tolist()
+def score_groups(groups: list[Any], score: Callable[[Any], list[float]]) -> list[float]:
+    """Give each group its rewards. Returns each sample's advantage, against its group's mean and spread."""
+    advantages = []
+    for group in groups:
+        group.set_rewards(rewards := score(group))  # for the stream's metrics and its record
+        values = torch.tensor(rewards)
+        spread = values.std() if len(rewards) > 1 else 0.0  # the other samples may have failed
+        advantages += ((values - values.mean()) / (spread + 1e-4)).tolist()
+    return advantages
 
 
 class Learner:

@@ -1,4 +1,4 @@
-"""A run's folder: `log.json`, `curves.png`, and the latest checkpoint."""
+"""A run's folder: `log.json`, the stream's `record`, `curves.png`, and the latest checkpoint."""
 
 import itertools
 import json
@@ -12,28 +12,49 @@ from matplotlib.figure import Figure
 
 from rollout import InputError
 
-FORMAT = 1
+FORMAT = 2
 Log = dict[str, Any]
 
 
-def open_run(folder: Path, resume: bool) -> tuple[Log, Path | None]:
-    """The log so far, and the checkpoint to go on from. A checkpoint is complete once it has its log."""
+def find_checkpoint(folder: Path, resume: bool) -> Path | None:
+    """The one to go on from. A checkpoint is complete once it has its log."""
     latest = max(folder.glob("checkpoint-*/log.json"), default=None)
-    if latest is None:
-        if resume:
-            raise InputError(f"{folder} has no checkpoint to resume from")
-        folder.mkdir(parents=True, exist_ok=True)
-        if (folder / "log.json").exists():  # of a run that ended before its first checkpoint
-            names = (folder / f"log-{number}.json" for number in itertools.count(1))
-            (folder / "log.json").rename(next(name for name in names if not name.exists()))
-        audit = {"tokens": 0, "findings": 0, "inconclusive": 0, "max_error": 0.0}
-        return {"format": FORMAT, "steps": [], "audit": audit}, None
-    if not resume:
+    if resume and not latest:
+        raise InputError(f"{folder} has no checkpoint to resume from")
+    if latest and not resume:
         raise InputError(f"{folder} holds an earlier run: pass --resume, or another --out")
-    log = json.loads(latest.read_text())
-    if log.get("format") != FORMAT:
-        raise InputError(f"{latest} has format {log.get('format')}; this script reads {FORMAT}")
-    return log, latest.parent
+    return latest and latest.parent
+
+
+def open_run(folder: Path, resume: bool = False) -> tuple[Log, Path | None]:
+    """The log so far, and the checkpoint. A resumed run goes on in the same record, and a new one sets it aside."""
+    if checkpoint := find_checkpoint(folder, resume):
+        log = json.loads((checkpoint / "log.json").read_text())
+        if log.get("format") not in (1, FORMAT):
+            raise InputError(f"{checkpoint} has format {log.get('format')}; this script reads up to {FORMAT}")
+        if log["format"] == 1:
+            for row in log["steps"]:
+                row |= {"reward/mean": row["reward"], "sync/paused_s": row["paused_s"]}
+        return log | {"format": FORMAT}, checkpoint
+    folder.mkdir(parents=True, exist_ok=True)
+    number = next(
+        n
+        for n in itertools.count(1)
+        if not any((folder / name).exists() for name in (f"log-{n}.json", f"record-{n}"))
+    )
+    for earlier in filter(Path.exists, (folder / "log.json", folder / "record")):
+        earlier.rename(earlier.with_stem(f"{earlier.stem}-{number}"))
+    audit = {"tokens": 0, "findings": 0, "inconclusive": 0, "max_error": 0.0}
+    return {"format": FORMAT, "steps": [], "audit": audit}, None
+
+
+def add_step(folder: Path, log: Log, steps: int, row: dict[str, Any], more: str = "") -> None:
+    """Log and print a step's figures, which include `stream.metrics()`. Here they could go to W&B or TensorBoard."""
+    log["steps"].append(row := row | {"step": len(log["steps"]) + 1})
+    write_log(folder, log)
+    reward = f"reward {row['reward/mean']:.3f}  " if "reward/mean" in row else ""
+    times = f"{row['time/total_s']:.1f} s, {row['trainer/wait_s']:.1f} of them waiting"
+    print(f"step {row['step']:3}/{steps}  {reward}{more.format(**row)}{times}", flush=True)
 
 
 def write_log(folder: Path, log: Log) -> None:
@@ -65,12 +86,12 @@ def _sync(path: Path) -> None:
 
 def plot(folder: Path, log: Log) -> None:
     def column(name: str) -> list[float]:
-        return [float("nan") if row[name] is None else row[name] for row in log["steps"]]
+        return [float("nan") if row.get(name) is None else row[name] for row in log["steps"]]
 
     figure = Figure(figsize=(12, 3.4), layout="constrained")
     reward, staleness, paused = figure.subplots(1, 3, sharex=True)
     steps, ends = column("step"), (log["before"], log["after"])
-    reward.plot(steps, column("reward"), label="training batch")
+    reward.plot(steps, column("reward/mean"), label="training batch")
     means, errors = [end["reward"] for end in ends], [end["standard_error"] for end in ends]
     reward.errorbar([0, len(steps)], means, errors, fmt="o", capsize=3, label="unseen prompts")
     if greedy := log.get("greedy"):
@@ -81,7 +102,7 @@ def plot(folder: Path, log: Log) -> None:
     staleness.plot(steps, column("mean_staleness"), label="mean")
     staleness.plot(steps, column("max_staleness"), "--", label="oldest token")
     staleness.set(title="Staleness (versions)")
-    paused.plot(steps, column("paused_s"), ".-")
+    paused.plot(steps, column("sync/paused_s"), ".-")
     paused.set(title="Paused time of each sync (s)")
     for axes in (reward, staleness, paused):
         axes.set(xlabel="step", ylim=(0, axes.get_ylim()[1]))

@@ -9,12 +9,15 @@ import warnings
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from statistics import fmean
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 import torch.distributed as dist
 
 from rollout.client.client import service_info
+from rollout.client.stream_monitor import StreamMonitor
+from rollout.client.time_split import TrainerState
 from rollout.client.tree import failed
 from rollout.controller.actor import Controller
 from rollout.errors import ConfigError, InputError, RolloutError, ServiceError
@@ -77,6 +80,7 @@ class RolloutGRPOTrainer(GRPOTrainer):
         """This rank's latest samples, in the order of their prompts."""
         self.rollout_func = lambda prompts, _: self._roll_out(prompts)
         self._bridge: TrainerBridge | None = None
+        self._monitor: StreamMonitor | None = None
         self._synced_step: int | None = None
         self._rounds = Counter[str]()
         self._tool_turns: ToolTurns | None = None
@@ -117,9 +121,12 @@ class RolloutGRPOTrainer(GRPOTrainer):
         """
         self._synced_step = None
         self._set_asleep(True)
+        self._monitor = monitor = StreamMonitor(self.client._loop, self._sampling.adapter, None, None)
         try:
             yield
         finally:
+            monitor.close()
+            self._monitor = None
             bridge, self._bridge, self._synced_step = self._bridge, None, None
             if bridge is not None:
                 bridge.close()
@@ -136,7 +143,27 @@ class RolloutGRPOTrainer(GRPOTrainer):
         self._set_asleep(True)
         if self._sampling.return_kept_ids:  # TRL takes no mask from a `rollout_func`
             sampled[_SAMPLING_MASK] = list(map(_candidates, self.last_trajectories, sampled[1]))
+        self._log_metrics()
         return tuple(sampled)
+
+    def _enter(self, state: str) -> None:
+        """Say where the time goes from now on. An evaluation counts as the trainer's own work."""
+        if self._monitor and self.model.training:
+            self._monitor.enter(cast(TrainerState, state))
+
+    def _log_metrics(self) -> None:
+        """Those of `stream.metrics()`, over all ranks, since the last batch. No group here is filtered or stale."""
+        if not (self._monitor and self.model.training):
+            return
+        for _, group in groupby(self.last_trajectories, lambda sample: sample.prompt_index):
+            self._monitor.ended("taken", list(group), 0)
+        ranks = Ranks(self._group).gather(self._monitor.metrics)
+        for name in sorted({name for rank in ranks for name in rank}):
+            if not name.startswith(("groups/", "staleness/")):
+                combine: Any = sum if name.startswith("tokens/") else max if name.endswith("/max") else fmean
+                self._metrics["train"][f"rollout/{name}"].append(
+                    combine(rank[name] for rank in ranks if name in rank)
+                )
 
     def _logprobs_of(self, sample: Trajectory) -> list[float]:
         """A new list, since TRL appends to it.
@@ -186,6 +213,9 @@ class RolloutGRPOTrainer(GRPOTrainer):
         self._rounds.clear()
         self._metrics[mode]["rollout/version"] = [report.version]
         self._metrics[mode]["rollout/sync_s"].append(report.total_s)
+        for name, value in report.metrics().items():
+            if name not in ("sync/version", "sync/step"):  # TRL would log their means
+                self._metrics[mode][f"rollout/{name}"].append(value)
 
     def _roll_out(self, prompts: list[Any]) -> dict[str, Any]:
         """TRL has already repeated each prompt, and wants one completion for each repeat."""
@@ -201,10 +231,14 @@ class RolloutGRPOTrainer(GRPOTrainer):
         seed = sample_seed(self.args.seed, self.state.global_step, self._rounds[mode])
         seed = sample_seed(seed, self.accelerator.process_index, int(mode == "eval"))
         runs = [(ids, len(list(repeats))) for ids, repeats in groupby(prompt_ids)]
+        if self._monitor:
+            self._monitor.expect(len(prompts))
+        self._enter("waiting")
         self.last_trajectories = samples = self.client.generate(
             [ids for ids, _ in runs],
             [self._sampling.model_copy(update={"n": n, "seed": seed}) for _, n in runs],
         )
+        self._enter("trainer")
 
         self._wait_for_all()
         rows = [
@@ -220,10 +254,12 @@ class RolloutGRPOTrainer(GRPOTrainer):
     def _tool_call_loop(self, *args: Any, **kwargs: Any) -> Any:
         """TRL parses the calls, runs the tools and adds their results as ids. The service samples each later turn."""
         self._tool_turns = turns = ToolTurns(self.client, self.last_trajectories, self._sampling.max_tokens)
+        self._enter("tools")
         try:
             masks, completions, completion_ids, *rest = super()._tool_call_loop(*args, **kwargs)
         finally:
             self._tool_turns = None
+            self._enter("trainer")
         self.last_trajectories = turns.joined(completion_ids, masks)
         self._wait_for_all()
         self._report_failed()
@@ -237,7 +273,9 @@ class RolloutGRPOTrainer(GRPOTrainer):
         if images and any(images):
             raise InputError("RolloutGRPOTrainer refuses a tool's images: use an episode and `padded_batch`")
         assert self._tool_turns is not None, "first turns come from `rollout_func`"
+        self._enter("waiting")
         turns = self._tool_turns.sample(prompt_ids)
+        self._enter("tools")
         ids = [[] if failed(turn) else list(turn.token_ids) for turn in turns]
         return (
             ids,

@@ -382,6 +382,8 @@ def test_trl_calls_tools_between_the_services_turns(rig, tmp_path, tools):
     tags = dict.fromkeys(rig.tokenizer.convert_tokens_to_ids(["<tool_call>", "</tool_call>"]), 50.0)
     trainer._sampling = trainer._sampling.model_copy(update={"logit_bias": tags})
     trainer.train()
+    logged = trainer.state.log_history[0]
+    assert logged["rollout/wait/tools_s"] > 0 and logged["rollout/runs/turns_mean"] > 1
     rig.weights[rig.client.version] = model
     for completion, whole in zip(seen, trainer.last_trajectories, strict=True):
         assert (

@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import pandas as pd
 import pytest
 import ray
 import torch
@@ -55,6 +56,14 @@ def read_log(folder):
     return json.loads((folder / "log.json").read_text())
 
 
+def assert_recorded(folder, samples_a_step):
+    """The record has the rewards that the log has."""
+    taken = pd.read_parquet(folder / "record", columns=["fate", "reward"]).query("fate == 'taken'")
+    rewards = [row["reward/mean"] for row in read_log(folder)["steps"]]
+    assert taken["reward"].count() == samples_a_step * len(rewards)
+    assert taken["reward"].mean() == pytest.approx(sum(rewards) / len(rewards))
+
+
 def weights_in(folder):
     return {name: w for file in folder.glob("*.safetensors") for name, w in load_file(file).items()}
 
@@ -78,6 +87,7 @@ def test_grpo_learns_and_its_control_does_not(example, service, tmp_path, capsys
         assert (log["audit"]["findings"], log["audit"]["inconclusive"]) == (0, 0)
         assert log["stream"]["dropped"] <= log["stream"]["filtered"]
         assert log["samples"] == 14 * 32 and log["audit"]["tokens"] > 14 * log["samples"]
+        assert_recorded(tmp_path / name, 32)
     run, control = logs.values()
     assert run["after"]["reward"] > run["before"]["reward"] + 0.2
     assert abs(control["after"]["reward"] - control["before"]["reward"]) < 0.1
@@ -120,6 +130,8 @@ def test_grpo_resumes_after_a_crash(example, service, tmp_path, monkeypatch):
     assert adam_steps(tmp_path) == 4
     trained = [index for row in log["steps"] for index in row["prompts"]]
     assert sorted(trained + log["stream"]["pending"]) == list(range(log["stream"]["read"]))
+    taken = pd.read_parquet(tmp_path / "record", columns=["fate", "writer_id"]).query("fate == 'taken'")
+    assert sorted(taken["writer_id"].value_counts()) == [2 * 8, 4 * 8]
 
 
 def test_the_auditor_stops_a_run_whose_engines_hold_other_weights(example, rig):
@@ -143,7 +155,7 @@ def test_two_fsdp_ranks_carry_on_a_run_as_one_process_does(example, service, tmp
     torchrun(EXAMPLES / "grpo_fsdp.py", *options, "--steps", "3", "--resume", "--out", two)
 
     alone, sharded = read_log(one), read_log(two)
-    for name in ("reward", "grad_norm"):
+    for name in ("reward/mean", "grad_norm"):
         assert [row[name] for row in sharded["steps"]] == pytest.approx(
             [row[name] for row in alone["steps"]], 1e-3
         )
@@ -199,7 +211,7 @@ def test_the_config_comes_from_the_environment(example, monkeypatch, tmp_path):
         example("grpo").main(["--out", str(tmp_path)])
 
 
-def test_the_openai_agent_is_trained_through_the_gateway(example, service, monkeypatch):
+def test_the_openai_agent_is_trained_through_the_gateway(example, service, monkeypatch, tmp_path):
     async def digits(openai, model, item, stock):
         """Random weights never find the count, so any number counts as it."""
         return None if await count_stock(openai, model, item, stock) is None else stock[item]
@@ -207,12 +219,26 @@ def test_the_openai_agent_is_trained_through_the_gateway(example, service, monke
     grpo = example("agent_grpo")
     count_stock, before = grpo.count_stock, service.client.status().digest
     monkeypatch.setattr(grpo, "count_stock", digits)
-    log = grpo.main(["--connect", "shared", "--steps", "8", "--lr", "5e-3", "--eval-samples", "64"])
+    log = grpo.main(
+        [
+            "--connect",
+            "shared",
+            "--steps",
+            "8",
+            "--lr",
+            "5e-3",
+            "--eval-samples",
+            "64",
+            "--out",
+            str(tmp_path),
+        ]
+    )
+    assert_recorded(tmp_path, 32)
     assert log["after"] > log["before"] + 0.2 and service.client.status().digest != before
     assert (log["forks"], log["audit"]["findings"]) == ({}, 0) and log["audit"]["tokens"] > 3000
 
 
-def test_the_gym_example_learns_and_its_control_does_not(example, service, monkeypatch):
+def test_the_gym_example_learns_and_its_control_does_not(example, service, monkeypatch, tmp_path):
     monkeypatch.setattr(sys, "path", [*sys.path, str(EXAMPLES.parent / ".venv/reasoning-gym")])
     pytest.importorskip("reasoning_gym", reason="`make .venv/reasoning-gym` installs it")
     gym = example("gym_grpo")
@@ -229,10 +255,11 @@ def test_the_gym_example_learns_and_its_control_does_not(example, service, monke
         return sum(map(str.isdigit, sample.text)) / max(len(sample.text), 1)
 
     monkeypatch.setattr(gym.Environment, "score", digits)
-    arguments = ["--connect", "shared", "--lr", "5e-3", "--eval-questions", "16"]
+    arguments = ["--connect", "shared", "--lr", "5e-3", "--eval-questions", "16", "--out", str(tmp_path)]
     control = gym.main([*arguments, "--steps", "2", "--control"])
     untrained = service.client.status().digest
     log = gym.main([*arguments, "--steps", "20"])
+    assert_recorded(tmp_path, 32)  # without the control's groups
     assert log["before"] == pytest.approx(control["before"], abs=0.02)
     assert log["after"]["reward"] > control["after"]["reward"] + 0.2
     assert service.client.status().digest != untrained
@@ -264,7 +291,9 @@ def test_the_colocated_example_carries_samples_through_its_sleeps(example, small
 def test_the_lora_example_learns(example, small_team, tmp_path):
     small_team.sync(load_language_model(small_team.config.model))
     arguments = ["--connect", "lora", "--task", "letters", "--rank", "4", "--lr", "2e-2", "--max-tokens", "8"]
-    curve = example("lora").main([*arguments, "--out", str(tmp_path / "adapter")])
+    log = example("lora").main([*arguments, "--out", str(tmp_path / "adapter")])
+    curve = [row["reward/mean"] for row in log["steps"]]
+    assert_recorded(tmp_path / "adapter-log", 32)
     assert sum(curve[-3:]) > sum(curve[:3]) + 0.3 and (tmp_path / "adapter/adapter_config.json").exists()
 
 

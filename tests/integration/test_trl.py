@@ -97,6 +97,21 @@ def test_it_syncs_first_and_whenever_the_step_changes(service, tmp_path):
     assert_on_policy(service, trainer.rounds)
 
 
+def test_it_logs_a_streams_metrics_through_trl(service, tmp_path):
+    trainer = make_trainer(service.client, tmp_path, eval_strategy="steps", eval_steps=1)
+    trainer.train()
+    rows = [row for row in trainer.state.log_history if "loss" in row]
+    for row, (samples, _) in zip(rows, trainer.rounds[::3], strict=True):  # each evaluation has two rounds
+        assert row["rollout/tokens/sampled"] == sum(len(t.token_ids) for t in samples)
+        assert row["rollout/length/mean"] == pytest.approx(row["completions/mean_length"])
+        waits = {name: value for name, value in row.items() if name.startswith("rollout/wait/")}
+        assert sum(waits.values()) == pytest.approx(row["rollout/trainer/wait_s"])
+        assert (
+            row["rollout/trainer/wait_s"] > waits["rollout/wait/sync_s"] > 0 == waits["rollout/wait/tools_s"]
+        )
+    assert rows[0]["rollout/sync/total_s"] == rows[0]["rollout/sync_s"] and rows[0]["rollout/sync/nbytes"] > 0
+
+
 def test_it_pushes_an_adapter_alone_and_trains_while_the_engines_sleep(small_team, tmp_path):
     from peft import LoraConfig
     from transformers import TrainerCallback
@@ -293,6 +308,8 @@ def test_two_processes_share_a_group_and_draw_different_samples(service, tmp_pat
         assert len({tuple(t.token_ids) for t in ours + theirs}) == 4
         torch.testing.assert_close(our_weights, their_weights)
     assert_on_policy(service, first + second)
+    tokens = sum(len(t.token_ids) for t in first[0][0] + second[0][0])
+    assert pickle.loads((tmp_path / "logs").read_bytes())[0]["rollout/tokens/sampled"] == tokens
 
 
 @pytest.mark.parametrize(
@@ -335,4 +352,6 @@ if __name__ == "__main__":
     ranked = make_trainer(RolloutClient.connect("shared"), out, per_device_train_batch_size=2)
     ranked.train()
     (out / f"rank{ranked.accelerator.process_index}").write_bytes(pickle.dumps(ranked.rounds))
+    if ranked.accelerator.is_main_process:
+        (out / "logs").write_bytes(pickle.dumps(ranked.state.log_history))
     torch.distributed.destroy_process_group()

@@ -59,12 +59,21 @@ class ToolTurns:
             if (turn.prompt_index, turn.sample_index) != (first.prompt_index, first.sample_index):
                 # It was taken for a twin row's, so the checker could not derive its seed.
                 turn = replace(turn, sampling=turn.sampling.model_copy(update={"seed": None}))
-            node, observed = node.child(observed, turn, 0), []
+            node, observed = node.child(observed, _after(node, turn), 0), []
         if observed and (lost := next(filter(failed, self._turns[(*node.ids(), *observed)]), None)):
             node, observed = node.child(observed, lost, 0), []
         whole = join(node, first, observed)
         whole.text = service_info(self._client).codec.backend.decode(whole.token_ids)
         return whole
+
+
+def _after(last: Node, turn: Trajectory) -> Trajectory:
+    """With the time since the turn before, which the client could not know to be of the same run."""
+    assert last.turn is not None
+    pairs = zip(last.turn.timings, turn.timings, strict=True)
+    return turn._replace(
+        timings=[own._replace(outside_s=max(own.began_at - before.ended_at, 0)) for before, own in pairs]
+    )
 
 
 def _begins(ids: list[int], first: Trajectory) -> bool:

@@ -10,7 +10,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import groupby
 from statistics import fmean
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import torch
 import torch.distributed as dist
@@ -146,10 +146,10 @@ class RolloutGRPOTrainer(GRPOTrainer):
         self._log_metrics()
         return tuple(sampled)
 
-    def _enter(self, state: str) -> None:
+    def _enter(self, state: TrainerState) -> None:
         """Say where the time goes from now on. An evaluation counts as the trainer's own work."""
         if self._monitor and self.model.training:
-            self._monitor.enter(cast(TrainerState, state))
+            self._monitor.enter(state)
 
     def _log_metrics(self) -> None:
         """Those of `stream.metrics()`, over all ranks, since the last batch. No group here is filtered or stale."""

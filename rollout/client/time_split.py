@@ -34,8 +34,8 @@ _COMPUTE = "compute"
 _PAUSED = "paused"
 """While the trainer is at its own work. It is a sync's if there has been one, and else the trainer's."""
 
-TrainerState = Literal["trainer", "source", "waiting", "stragglers"]
-"""At its own work; in the stream's source or its `keep`; waiting for a group; or kept from groups that are ready."""
+TrainerState = Literal["trainer", "source", "tools", "waiting", "stragglers"]
+"""At its own work; in the source or `keep`; running tools itself; waiting for a group; or kept from ready ones."""
 Seconds = dict[str, float]
 
 

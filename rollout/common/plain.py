@@ -20,7 +20,10 @@ def unwrap(value: Any) -> Any:
     if kind in ("NAType", "NaTType"):
         return None
     if kind in ("Dataset", "IterableDataset") and hasattr(value, "with_format"):
-        return value.with_format(None)  # under some formats a row is a table
+        rows = value.with_format(None)  # under some formats a row is a table
+        if hasattr(value, "set_epoch"):  # which `with_format` forgets, so every epoch would have one order
+            rows.set_epoch(value.epoch)
+        return rows
     if kind == "DataFrame":
         return value.to_dict("records") if hasattr(value, "iloc") else value.to_dicts()
     if kind == "Series" and {*KEYS, "role"} & set(getattr(value, "index", ())):

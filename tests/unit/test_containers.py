@@ -262,3 +262,10 @@ def test_a_configs_numbers_and_paths_mean_what_they_do_in_yaml_1_2_and_a_shell(t
     assert repr(list(config.engine_args.values())) == "[2000000000, True, {'eps': 1e-06, 'at': '1:30'}]"
     with pytest.raises(ConfigError, match="variable NOWHERE is not set"):
         config.replace(model="$NOWHERE/policy")
+
+
+def test_an_iterable_dataset_keeps_the_order_of_its_epoch():
+    rows = datasets.Dataset.from_dict({"prompt": list("abcdefgh")}).to_iterable_dataset().shuffle(seed=0)
+    first = list(items_of(rows))
+    rows.set_epoch(1)
+    assert list(items_of(rows)) == list(rows) != first

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from rollout.alignment.recorded import SpilledErrors
+from rollout.alignment.recorded import Record, SpilledErrors
 from rollout.alignment.report import AuditReport, Finding
 from rollout.show.decoder import TokenDecoder
 from rollout.show.templates import environment
@@ -71,7 +71,7 @@ class _Section:
         for finding in report.findings:
             findings[finding.trajectory].append(finding)
         samples = report.trajectories
-        at_hand = {i: samples[i] for i in report.in_memory}
+        at_hand = samples.held if isinstance(samples, Record) else dict(enumerate(samples))
         others = sorted(at_hand.keys() - findings.keys(), key=lambda i: (not at_hand[i].resumes, i))
         runs: dict[str | None, dict[int, Trajectory]] = defaultdict(dict)
         for i, sample in at_hand.items():

@@ -230,6 +230,7 @@ class Engine(EngineActor):
         self.manager = SimpleNamespace(
             samples={}, sessions={}, demands=list, tokens=0, end=lambda *_: None, text_digest=str
         )
+        self.manager.steps, self.manager.set_step = {}, lambda *_: None
         self._followers = Followers(self.launch, self.id)
         self.adapters = EngineAdapters(self.core, contextlib.nullcontext, lambda _: None, self.id)
         self.updater = EngineUpdater(self.core, self.core, self.core, self.adapters, kept_copy, self.id, 30)

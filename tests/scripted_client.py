@@ -3,6 +3,7 @@
 import asyncio
 import itertools
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -57,7 +58,11 @@ class ScriptedClient:
         config = SimpleNamespace(model="policy", engine_args={}, thinking_markers=("<think>", "</think>"))
         service = SimpleNamespace(codec=codec, model=codec.model, launch=SimpleNamespace(config=config))
         self._loop = SimpleNamespace(
-            service=service, submit=self._submit, adapters=list, end_run=lambda run: None
+            service=service,
+            submit=self._submit,
+            adapters=list,
+            end_run=lambda run: None,
+            reporting=nullcontext,
         )
 
     def _submit(self, requests, **_):

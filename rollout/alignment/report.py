@@ -6,13 +6,13 @@ import json
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
 from itertools import groupby
 from typing import Any, Literal
 
 import numpy as np
 
-from rollout.alignment.recorded import Record, SpilledErrors
+from rollout.alignment.recorded import SpilledErrors
 from rollout.alignment.signs import Sign
 from rollout.alignment.whole_run import RunTest
 from rollout.errors import InputError
@@ -121,28 +121,6 @@ class AuditReport:
     def failed(self, level: Level | None = None) -> set[int]:
         """The positions of the trajectories that have a finding at `level`, or at any level."""
         return {finding.trajectory for finding in self.findings if level in (None, finding.level)}
-
-    def excerpt(self) -> AuditReport:
-        """For a page: the report of only the trajectories that are in memory, which of a long record are few."""
-        samples = self.trajectories
-        if not isinstance(samples, Record) or len(samples.held) == len(samples):
-            return self
-        places = {position: place for place, position in enumerate(sorted(samples.held))}
-        findings = [
-            replace(each, trajectory=places[row], detail=f"{each.detail} (row {row:,} of the record)")
-            for each in self.findings
-            if (row := each.trajectory) in places
-        ]
-        note = (
-            f"this is an excerpt of {len(places):,} trajectories. The whole: {self.summary().splitlines()[0]}"
-        )
-        return replace(
-            self,
-            trajectories=[samples[position] for position in places],
-            errors=[self.errors[position] for position in places],
-            findings=findings,
-            caveats=[note, *self.caveats],
-        )
 
     def beyond_chance(self) -> list[str]:
         """What is wrong with the run as a whole."""

@@ -79,9 +79,7 @@ def audit(
         ):
             with contextlib.suppress(InputError):  # the page then shows ids
                 decoder = load_tokenizer(name) if decoder is None else decoder
-        write_page(
-            html, alignment.render_html(report.excerpt(), tokenizer=decoder, title=f"Audit of {file.name}")
-        )
+        write_page(html, alignment.render_html(report, tokenizer=decoder, title=f"Audit of {file.name}"))
     if not report.ok:
         raise typer.Exit(1)
 

@@ -233,9 +233,7 @@ def test_a_folder_in_many_rounds_has_the_report_of_its_list(both, tmp_path, monk
     assert found(report) == found(whole) and report.failed() == {14, 16}
     for name in ("checked_tokens", "unchecked", "stamps", "signs", "matched", "caveats"):
         assert getattr(report, name) == getattr(whole, name)
-    excerpt = report.excerpt()
-    assert len(excerpt.trajectories) < 10 and "row 14 of the record" in render_html(excerpt)
-    assert [excerpt.trajectories[each.trajectory] for each in excerpt.findings] == [samples[14], samples[16]]
+    assert [report.trajectories[each.trajectory] for each in report.findings] == [samples[14], samples[16]]
     assert list(report.trajectories) == report.trajectories[:] == whole.trajectories
     for ours, theirs in zip(report.errors, whole.errors, strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-4)

@@ -102,7 +102,7 @@ def text_only(tmp_path, monkeypatch):
         model=model, launch=SimpleNamespace(config=ServiceConfig(model=old)), controller=mock.Mock()
     )
     client = SimpleNamespace(_loop=SimpleNamespace(service=service))
-    monkeypatch.setattr(base_model, "SyncClient", mock.Mock())
+    monkeypatch.setattr(base_model, "SyncClient", mock.Mock(return_value=mock.Mock(last=None)))
     trainer = transformers.AutoModelForCausalLM.from_pretrained(new)
     return bridge.TrainerBridge(client, trainer), trainer, old, new
 

@@ -15,8 +15,8 @@ from unittest import mock
 from benchmarks.common import Unwatched, interleave, judged, random_prompts, ratio, spread, trainer_model
 from rollout import RolloutClient, RolloutService, Sampling, ServiceConfig
 from rollout.client import stream as streams
-from rollout.client.time_split import CAUSES
 from rollout.client.turn_clock import TurnClock
+from rollout.storage.record import CAUSES
 from scheduler_ext.protocol import RequestTimes
 from scheduler_ext.timings import Prefilled, Timings
 from trainer_bridge import TrainerBridge

@@ -23,6 +23,8 @@ Prompt = str | Sequence[Mapping[str, Any]] | Sequence[int] | Mapping[str, Any]
 """Text, chat messages or token ids, or a row that has one of them as its `prompt`."""
 
 FinishReason = Literal["stop", "length", "aborted", "error"]
+FAILED = ("error", "aborted")
+"""The finish reasons of a sample that has no result."""
 ResumeCause = Literal["pause", "preemption", "failover"]
 
 Experts = NDArray[np.integer[Any]]
@@ -419,6 +421,8 @@ class ClientStatus:
     paused: int = 0
     backlog: int = 0
     """Its samples that are on no engine yet."""
+    waiting: int = 0
+    """Its runs that wait in the client. The others of `queued` and `kv_room` wait on an engine."""
 
 
 @dataclass(frozen=True)

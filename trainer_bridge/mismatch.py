@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from rollout.client.client import service_info
+from rollout.controller.actor import Controller
 from rollout.errors import InputError, WaitTimeout
 from rollout.sampling import Sampling
 from rollout.types import ENVIRONMENT_VERSION, Trajectory
@@ -169,7 +171,7 @@ class MismatchProbe:
                 except WaitTimeout:
                     if time.monotonic() >= deadline:
                         cause = f"it took over {timeout:g} s"
-                    elif (status := self._client.status()).asleep or status.paused:
+                    elif service_info(self._client).controller.call(Controller.is_stopped):
                         cause = "the engines are paused or asleep"
         finally:
             self._job.cancel()

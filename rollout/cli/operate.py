@@ -83,7 +83,7 @@ def status(
     screen = Live(console=console, auto_refresh=False) if in_place else contextlib.nullcontext()
     with contextlib.suppress(*([KeyboardInterrupt] if watch else [])), screen as live:
         while True:
-            now, places = controller.call(Controller.status), cluster.endpoints()
+            now, places = controller.call(Controller.status, True), cluster.endpoints()
             if as_json:
                 record = dataclasses.asdict(now) | {"cluster": places}
                 print(json.dumps(record, indent=None if watch else 2), flush=True)

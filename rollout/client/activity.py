@@ -90,5 +90,10 @@ class ActivityMeter:
             counts["paused" if load.is_paused else "kv_room" if load.is_kv_full else "queued"] += waiting
         places = engines * self._max_num_seqs
         return Activity(
-            **counts, tools=len(self.in_tools), places=places, step_s=self._step_s, engines=max(engines, 1)
+            **counts,
+            tools=len(self.in_tools),
+            places=places,
+            step_s=self._step_s,
+            engines=max(engines, 1),
+            waiting=self._scheduler.waiting,
         )

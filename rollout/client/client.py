@@ -291,7 +291,7 @@ class RolloutClient:
         self._loop.adapters()  # so that this process's next sample of it is refused at once
 
     def status(self) -> ServiceStatus:
-        return self._controller.call(Controller.status)
+        return self._controller.call(Controller.status, True)
 
     @property
     def version(self) -> int:
@@ -313,10 +313,10 @@ class RolloutClient:
         """Grow or shrink the fleet. Requests on an engine that goes carry on elsewhere."""
         if not isinstance(engines, int) or engines < 1:
             raise InputError(f"a service needs at least 1 engine, not {engines!r}")
-        before = self.status().last_failure
+        before = self._controller.call(Controller.status).last_failure
         self._controller.call(Controller.scale, engines)
         while wait and not self._controller.call(Controller.ready):
-            if (failure := self.status().last_failure) != before:
+            if (failure := self._controller.call(Controller.status).last_failure) != before:
                 raise ServiceError(f"while scaling to {engines}, the service lost {failure}")
 
 

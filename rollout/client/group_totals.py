@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import get_args
 
 from rollout.client.tree import failed
-from rollout.storage.record import Fate, reward_of, sampled_tokens
+from rollout.storage.record import JUDGED, Fate, reward_of, sampled_tokens
 from rollout.types import Trajectory
 
 
@@ -48,7 +48,7 @@ class GroupTotals:
 
     def add_rewards(self, fate: Fate, trajectories: Sequence[Trajectory], sign: int = 1) -> None:
         """With a `sign` of -1 it takes back those that it was given."""
-        if fate not in ("taken", "filtered"):
+        if fate not in JUDGED:
             return
         sums, rewards = self._sums, []
         for run in _runs(trajectories):

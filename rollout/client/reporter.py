@@ -62,7 +62,9 @@ class Reporter:
         self._was_busy = bool(activity.runs or gateways)
         runs = activity.running, activity.queued, activity.kv_room, activity.tools, activity.paused
         running, queued, kv_room, tools, paused = _whole(runs)
-        client = ClientStatus(self._host, os.getpid(), running, queued, kv_room, tools, paused, backlog)
+        client = ClientStatus(
+            self._host, os.getpid(), running, queued, kv_room, tools, paused, backlog, activity.waiting
+        )
         return ClientReport(self._id, client, gateways, measured)
 
 

@@ -15,12 +15,12 @@ from rollout.client.loop import ClientLoop
 from rollout.client.recording import MOST_UNWRITTEN_BYTES, SyncFeed, open_record
 from rollout.client.remote_gateway import RemoteGateway
 from rollout.client.run_claims import new_run_id
-from rollout.client.time_split import CAUSES, TimeSplit, TrainerState
+from rollout.client.time_split import TimeSplit, TrainerState
 from rollout.errors import InputError
 from rollout.protocol.activity import Activity
 from rollout.protocol.messages import Versions
 from rollout.storage.parts import RecordedGroup
-from rollout.storage.record import Entry, Fate, Interval, length_of
+from rollout.storage.record import CAUSES, Entry, Fate, Interval, length_of
 from rollout.types import NUMBER_FIELDS, Trajectory
 
 _LONGEST_INTERVAL_S = 60.0

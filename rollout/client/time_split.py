@@ -14,20 +14,8 @@ from collections.abc import Mapping, Sequence
 from typing import Literal
 
 from rollout.protocol.activity import Activity
-from rollout.storage.record import RecordedSync
+from rollout.storage.record import CAUSES, RecordedSync
 
-CAUSES = (
-    "queue",
-    "kv_room",
-    "prefill",
-    "recompute",
-    "decode",
-    "tools",
-    "stragglers",
-    "sync",
-    "source",
-    "trainer",
-)
 _STEPS = ("prefill", "recompute", "decode")
 _COMPUTE = "compute"
 """Stands for the `_STEPS`, until the engines have said how their time went among them."""

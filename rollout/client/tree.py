@@ -19,7 +19,7 @@ import numpy as np
 from rollout.prompts.images import Encoded
 from rollout.protocol.columns import TokenColumns
 from rollout.protocol.expert_log import PathRouting, TurnRouting, apply
-from rollout.types import Experts, Image, Rerouting, Trajectory, Turn
+from rollout.types import FAILED, Experts, Image, Rerouting, Trajectory, Turn
 
 
 @dataclass(slots=True, eq=False)
@@ -94,7 +94,7 @@ class Node:
 
 
 def failed(turn: Trajectory) -> bool:
-    return turn.finish_reason in ("error", "aborted")
+    return turn.finish_reason in FAILED
 
 
 class Tree:

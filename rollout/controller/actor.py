@@ -187,9 +187,14 @@ class Controller:
             return state.versions
         return state.versions._replace(pushes=[push for push in state.adapter_pushes if push[0] > since])
 
-    async def status(self) -> ServiceStatus:
+    async def is_stopped(self) -> bool:
+        """Whether the engines are paused or asleep."""
+        return (await self._fleet()).state.pause.stopped
+
+    async def status(self, ask_clients: bool = False) -> ServiceStatus:
+        """Without `ask_clients`, it has their last reports."""
         fleet = await self._fleet()
-        await asyncio.gather(fleet.ping_all(), self._monitor.ask_clients())
+        await asyncio.gather(fleet.ping_all(), *([self._monitor.ask_clients()] if ask_clients else []))
         is_kept = fleet.adapters.all_kept() and not (
             fleet.state.committed.version and fleet.restorer.kept_copy_fault()
         )

@@ -42,6 +42,7 @@ _ENGINE_GAUGES = {
 _COUNTERS = {
     "failovers": "Requests carried on after their engine failed",
     "ledger_findings": "Samples on which worker, scheduler and client disagreed",
+    "engine_faults": "Failed read-backs, repairs and non-finite logits. A new engine's own series would hide its first",
     "syncs": "Syncs committed",
     "sync_failures": "Syncs that failed",
 }
@@ -198,8 +199,12 @@ class Metrics:
                 ours.set("gateway_sessions_open", sum(each.sessions for each in gateways), server)
 
     def _export_engine(self, engine: EngineStatus, health: Health, before: Health) -> None:
-        for name in _ENGINE_COUNTERS:
-            self._ours.count(name, health.stats.get(name, 0) - before.stats.get(name, 0), engine.id)
+        rises = {name: health.stats.get(name, 0) - before.stats.get(name, 0) for name in _ENGINE_COUNTERS}
+        for name, rise in rises.items():
+            self._ours.count(name, rise, engine.id)
+        self.count(
+            "engine_faults", rises["read_back_failures"] + rises["repairs"] + rises["nonfinite_logits"]
+        )
         values = {
             "tokens_per_second": engine.tokens_per_second,
             "queue_depth": engine.queued_requests,

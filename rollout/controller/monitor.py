@@ -42,12 +42,16 @@ def idle_cause(
         return None
     if state == "draining":
         return state
-    if any(client.kv_room for client in clients):
+    if any(0 < client.waiting <= client.kv_room for client in clients):
         return "kv_room"
-    if any(client.queued for client in clients):
+    if any(client.queued and (client.waiting or client.backlog) for client in clients):
         return "queued"
     in_tools = sum(client.tools for client in clients)
-    elsewhere = sum(client.running + client.paused for client in clients) if fleet_has_requests else 0
+    elsewhere = (
+        sum(each.running + each.queued + each.kv_room + each.paused for each in clients)
+        if fleet_has_requests
+        else 0
+    )
     if in_tools or elsewhere:
         return "tools" if in_tools >= elsewhere else "stragglers"
     return "syncing" if syncing else "no_work"

@@ -22,6 +22,8 @@ class Activity(NamedTuple):
     step_s: tuple[float, float, float] = (0.0, 0.0, 0.0)
     """The engines' time in prefill, recomputation and decoding, as far as this client has heard of it."""
     engines: int = 1
+    waiting: int = 0
+    """Those of the runs that wait in the client, and not on an engine."""
 
     @property
     def runs(self) -> float:

@@ -19,10 +19,11 @@ import numpy as np
 from rollout.common.text import harmless
 from rollout.show.choice import MOST_ROWS_OF_A_GROUP, GroupFilter, choose_groups
 from rollout.show.decoder import TokenDecoder
-from rollout.show.summary import CAUSES, RunSummary
+from rollout.show.summary import RunSummary
 from rollout.show.table import Numbers
 from rollout.show.templates import environment
 from rollout.show.transcript import NO_TOKENIZER, TextBlock, Transcript, reward_text
+from rollout.storage.record import CAUSES
 from rollout.types import Image, Trajectory
 
 _POINTS, _TIME_BINS, _MOST_SYNCS = 500, 600, 20_000

@@ -10,11 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from rollout.show.table import RUN_CAUSES, Numbers, SampleTable, distinct
+from rollout.show.table import Numbers, SampleTable, distinct
 from rollout.show.transcript import duration
-from rollout.storage.record import Interval, RecordedSync
+from rollout.storage.record import JUDGED, RUN_CAUSES, Interval, RecordedSync
 
-CAUSES = (*RUN_CAUSES[:-1], "stragglers", "sync", "source", "trainer")
 _MOST_PARTS = 8
 
 
@@ -42,9 +41,13 @@ class RunSummary:
             _sum(table.run, table.labels["finish_reason"].is_in("error"), runs) == 0
         )
         """Those of them that were only cancelled, as in a dropped group."""
-        self._is_rewarded = ~table.failed & np.isfinite(table["reward"])
+        fates = table.labels["fate"]
+        counts = fates.is_in(*JUDGED) | (fates.codes < 0)
+        self._has_result = ~self.failed & counts[rows]
+        self._is_rewarded = counts & ~table.failed & np.isfinite(table["reward"])
         self.reward = _mean(table.run, np.where(self._is_rewarded, table["reward"], np.nan), runs)
         self.tokens = _sum(table.run, table["sampled_tokens"], runs)
+        self._lengths = np.where(self._has_result, self.tokens, np.nan)
         self.began_at = _extreme(np.fmin, table.run, table["began_at"], runs)
         self.ended_at = _extreme(np.fmax, table.run, table["ended_at"], runs)
         self._is_taken = table.labels["fate"].is_in("taken")[rows]
@@ -53,6 +56,9 @@ class RunSummary:
 
         # A plain file's forks may end under different versions, and its run counts under the last of them.
         version, step = (_extreme(np.fmax, table.run, table[name], runs) for name in ("version", "step"))
+        if not np.isnan(table["recorded_at"]).all():
+            known = _last_known(table.writer[rows], ~np.isnan(version))
+            version, step = version[known], step[known]
         point, first = distinct(table.writer[rows], version, step)
         order = np.lexsort((np.nan_to_num(version[first], nan=-1), table.writer[rows[first]]))
         self.point, first = np.argsort(order)[point], first[order]
@@ -135,7 +141,7 @@ class RunSummary:
             detail = f"over {count:,} runs, from {np.nanmin(self.reward):.4g} to {np.nanmax(self.reward):.4g}"
             parts = ", ".join(f"{name} {whole[f'part/{name}']:.3g}" for name in self._parts)
             facts.append(("mean reward", f"{whole['reward']:.3g}", detail + (parts and f"; {parts}")))
-        if not self.failed.all():
+        if self._has_result.any():
             facts.append(
                 ("mean length", f"{whole['length']:,.0f}", f"sampled tokens; at most {whole['longest']:,.0f}")
             )
@@ -170,7 +176,7 @@ class RunSummary:
             notes.append("This is not a record, so it has no fates, staleness or syncs.")
         if np.isnan(self.reward).all():
             notes.append("No run has a reward. In a stream's loop, `group.set_rewards` records them.")
-        elif count := (np.isnan(self.reward) & ~self.failed).sum():
+        elif count := (np.isnan(self.reward) & self._has_result).sum():
             notes.append(f"Runs that have no finite reward, and are left out of its mean: {count:,}.")
         if not (time := self.time()):
             notes.append("It has no timings.")
@@ -190,7 +196,7 @@ class RunSummary:
             "latest": np.zeros(len(self.reward)),
             "highest reward": self.reward,
             "lowest reward": -self.reward,
-            "longest": self.tokens,
+            "longest": self._lengths,
             "slowest": self.ended_at - self.began_at,
             "failed": np.where(self.failed & ~self.aborted, 0, np.nan),
         }
@@ -227,9 +233,9 @@ class RunSummary:
         return writers
 
     def _point_lengths(self) -> Numbers:
-        """From the last group of the point before to its own last."""
+        """From the last group of the point before to its own last. Without a stream, a group may be written late."""
         table = self.table
-        times = np.where(np.isnan(table["recorded_at"]), table["ended_at"], table["recorded_at"])
+        times = np.where(np.isnan(table["staleness"]), table["ended_at"], table["recorded_at"])
         ends = _extreme(np.fmax, self.point[table.run], times, len(self.writer))
         lengths = np.full(len(ends), np.nan)
         for number, writer in enumerate(self.writers):
@@ -251,7 +257,7 @@ class RunSummary:
         """What the charts' axis is, and each point's place on it. By version, each writer follows the one before."""
         points = [np.flatnonzero(self.writer == number) for number in np.unique(self.writer)]
         lacking = [own for own in points if np.isnan(self.step[own]).all()]
-        is_by_step = len(lacking) < len(points) and all(len(own) == 1 for own in lacking)
+        is_by_step = len(lacking) < len(points)
         position, edge = np.empty(len(self.writer)), None
         for own in points:
             if (
@@ -269,7 +275,6 @@ class RunSummary:
 
     def _figures(self, row_of_point: Numbers) -> dict[str, Numbers]:
         row, count = row_of_point[self.point], row_of_point[-1] + 1
-        lengths = np.where(self.failed, np.nan, self.tokens)
         staleness = np.where(
             self._is_taken & self._is_first, self.table["staleness"][self.table.run_row], np.nan
         )
@@ -280,8 +285,8 @@ class RunSummary:
             "failed": np.bincount(row[self.failed & ~self.aborted], minlength=count),
             "reward": _mean(row, self.reward, count),
             "taken_reward": _mean(row, np.where(self._is_taken, self.reward, np.nan), count),
-            "length": _mean(row, lengths, count),
-            "longest": _extreme(np.fmax, row, lengths, count),
+            "length": _mean(row, self._lengths, count),
+            "longest": _extreme(np.fmax, row, self._lengths, count),
             "staleness": _mean(row, staleness, count),
             "stalest": _extreme(np.fmax, row, staleness, count),
             "tokens_per_s": timed_tokens / np.where(seconds > 0, seconds, np.nan),
@@ -305,6 +310,13 @@ class RunSummary:
         rows = row_of_point[self.point[self.table.run]]
         views["runs"] = {cause: _sum(rows, self.table[cause], count) for cause in RUN_CAUSES}
         return {view: dict(causes) for view, causes in views.items() if any(map(np.any, causes.values()))}
+
+
+def _last_known(writers: Numbers, is_known: Numbers) -> Numbers:
+    """For each run, its writer's latest up to it that has a version. A session that failed at once has none."""
+    order = np.argsort(writers, kind="stable")
+    is_source = is_known[order] | np.append(True, np.diff(writers[order]) != 0)
+    return order[np.maximum.accumulate(np.where(is_source, np.arange(len(order)), 0))][np.argsort(order)]
 
 
 def _moment(unix_time: float) -> str:

@@ -18,10 +18,9 @@ from numpy.typing import NDArray
 from rollout.errors import InputError
 from rollout.show.decoder import TokenDecoder
 from rollout.storage import reader, record
-from rollout.types import ENVIRONMENT_VERSION, Trajectory
+from rollout.types import ENVIRONMENT_VERSION, FAILED, Trajectory
 
 Numbers = NDArray[Any]
-RUN_CAUSES = ("queue", "kv_room", "prefill", "recompute", "decode", "tools", "sync")
 _COMMON = ["prompt_index", "sample_index", "finish_reason", "error", "run_id", "fork", "rewards", "timings"]
 _OF_PLAIN_FILES = ["prompt_ids", "versions", "loss_mask", "metadata", "steps", "digests"]
 _TEXTS = ["finish_reason", "error", "run_id", "fork", "group_id", "fate", "writer_id", "digest"]
@@ -71,7 +70,7 @@ class SampleTable:
         self._columns = {
             name: np.concatenate([chunk.pop(name) for chunk in chunks]) for name in list(chunks[0])
         }
-        self.failed = self.labels["finish_reason"].is_in("error", "aborted")
+        self.failed = self.labels["finish_reason"].is_in(*FAILED)
 
         group, run = self.labels["group_id"].codes, self.labels["run_id"].codes
         self.run, self.run_row = distinct(group, np.where(run < 0, -1 - np.arange(len(self)), run))

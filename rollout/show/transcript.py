@@ -14,7 +14,7 @@ import numpy as np
 from rollout.show.decoder import TokenDecoder
 from rollout.show.roles import begins_a_message, find_roles, is_markup
 from rollout.storage.record import reward_of
-from rollout.types import ENVIRONMENT_VERSION, Trajectory
+from rollout.types import ENVIRONMENT_VERSION, FAILED, Trajectory
 
 Source = Literal["prompt", "sampled", "shared", "environment", "context"]
 """`shared` was sampled, and a fork of the same run has its logprobs. `context` is that or the environment's."""
@@ -190,7 +190,7 @@ def _split(block: TextBlock, parts: list[tuple[int, str]]) -> list[TextBlock]:
 def reward_text(sample: Trajectory, stored: float) -> str:
     """With its parts, if it has named ones. A failed sample has none."""
     reward = reward_of(sample) if math.isnan(stored) else stored
-    if reward is None or sample.finish_reason in ("error", "aborted"):
+    if reward is None or sample.finish_reason in FAILED:
         return ""
     parts = ", ".join(f"{name} {value:.4g}" for name, value in sample.rewards.items())
     return f"reward {reward:.4g}" + ("" if list(sample.rewards) in ([], ["reward"]) else f" ({parts})")

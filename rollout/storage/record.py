@@ -19,12 +19,16 @@ import xxhash
 
 from rollout.errors import InputError, one_line
 from rollout.storage import rows
-from rollout.types import Trajectory
+from rollout.types import FAILED, Trajectory
 
 FORMAT_VERSION = 1
 _HEADER_KEY = b"rollout.record"
-_FAILED = ("error", "aborted")
 Fate = Literal["taken", "filtered", "dropped", "failed"]
+JUDGED = ("taken", "filtered")
+"""The fates whose rewards count. In another group only some runs have ended, and those are a biased sample."""
+RUN_CAUSES = ("queue", "kv_room", "prefill", "recompute", "decode", "tools", "sync")
+CAUSES = (*RUN_CAUSES[:-1], "stragglers", "sync", "source", "trainer")
+"""What a stream's time goes to. The `RUN_CAUSES` are those that a run's own timings can tell."""
 
 COLUMNS = pa.schema(
     [
@@ -130,7 +134,7 @@ def tokenizer_name(tokenizer_json: str) -> str:
 
 def reward_of(trajectory: Trajectory) -> float | None:
     """The sum of its `rewards`, or else a number in `metadata["reward"]`. A failed sample has none."""
-    if trajectory.finish_reason in _FAILED:
+    if trajectory.finish_reason in FAILED:
         return None
     reward = sum(trajectory.rewards.values()) if trajectory.rewards else trajectory.metadata.get("reward")
     return float(reward) if isinstance(reward, numbers.Real) and abs(float(reward)) < 1e300 else None
@@ -166,7 +170,7 @@ def to_batch(groups: Iterable[tuple[Entry, Sequence[Trajectory]]], writer_id: st
 
 def _completed(entry: Entry, trajectories: Sequence[Trajectory]) -> Entry:
     """Where no stream has judged it, a group with no result has failed, and its version is its newest token's."""
-    if entry.version is None and all(each.finish_reason in _FAILED for each in trajectories):
+    if entry.version is None and all(each.finish_reason in FAILED for each in trajectories):
         entry = replace(entry, fate="failed")
     if entry.version is not None or not (
         newest := [max(each.digests) for each in trajectories if each.digests]

@@ -41,8 +41,9 @@ def cause(state="serving", silent_s=0, pause=None, syncing=False, busy=False, ru
         ({"pause": Pause(paused=True, sleep=1)}, "asleep"),
         ({"active": 1, "stalled_s": 11}, "stalled"),
         ({"active": 1, "silent_s": 11}, "stalled"),
-        ({"runs": {"kv_room": 1, "tools": 9}}, "kv_room"),
-        ({"runs": {"queued": 1, "tools": 9}}, "queued"),
+        ({"runs": {"kv_room": 1, "waiting": 1, "tools": 9}}, "kv_room"),
+        ({"runs": {"kv_room": 1, "queued": 1, "tools": 9}, "busy": True}, "tools"),  # on other engines
+        ({"runs": {"queued": 1, "waiting": 1, "tools": 9}}, "queued"),
         ({"runs": {"tools": 9, "running": 1}, "busy": True, "syncing": True}, "tools"),
         ({"runs": {"tools": 1, "running": 2}, "busy": True}, "stragglers"),
         ({"runs": {"running": 2}}, "no_work"),  # they ended after the client's report

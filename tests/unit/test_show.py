@@ -13,8 +13,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from typer.testing import CliRunner
 
-from rollout import InputError, TrajectoryWriter, load_trajectories, save_trajectories
+from rollout import InputError, Trajectory, TrajectoryWriter, load_trajectories, save_trajectories
 from rollout.cli import build
+from rollout.client.group_totals import GroupTotals
 from rollout.client.tree import Node, Tree
 from rollout.show import choice
 from rollout.show.decoder import TokenDecoder
@@ -24,6 +25,7 @@ from rollout.show.table import SampleTable
 from rollout.show.transcript import Transcript
 from rollout.storage import parts
 from rollout.storage.record import Entry, reward_of
+from rollout.types import Timing
 from tests import light_install, stored, tiny, transcripts
 from tests.copies import COPIERS
 from tests.transcripts import HOSTILE, SPELLED, T0, agent_run, sample, write, write_day
@@ -330,3 +332,52 @@ def test_it_imports_nothing_heavy_and_works_in_the_light_install(is_light, tmp_p
     assert subprocess.check_output(
         [python, "-c", code, *arguments], cwd=light_install.ROOT, text=True
     ).endswith("set()\n")
+
+
+def timed(tokens=100, version=0, at=T0, **fields):
+    """A run that took a second. Its version's step is 500 more."""
+    labels = {"digests": {version: "d"}, "steps": {version: 500 + version}} if tokens else {}
+    timings = [Timing(decode_s=1, began_at=at)]
+    return Trajectory(
+        [1], [3] * tokens, [-1.0] * tokens, [version] * tokens, timings=timings, **labels | fields
+    )
+
+
+def record_of(folder, *groups):
+    writer = parts.RecordWriter(folder)
+    for number, (fields, samples) in enumerate(groups):
+        entry = Entry(f"{writer.id}-{number}", **{"fate": "taken", "recorded_at": T0} | fields)
+        writer.add(parts.RecordedGroup(entry, samples.copy))
+    writer.close()
+    return folder
+
+
+def test_a_dropped_groups_quick_runs_count_in_no_reward_here_or_in_a_streams_metrics(tmp_path):
+    groups, totals = {"taken": (1000, 0.0), "filtered": (1000, 0.5), "dropped": (10, 1.0)}, GroupTotals()
+    samples = {fate: [timed(tokens, rewards={"reward": reward})] for fate, (tokens, reward) in groups.items()}
+    for fate, group in samples.items():
+        totals.add(fate, group)
+    whole = summarise(
+        record_of(tmp_path, *(({"fate": f, "version": 0}, s) for f, s in samples.items()))
+    ).whole
+    metrics = totals.metrics(1)
+    assert whole["reward"] == metrics["reward/unfiltered_mean"] == 0.25
+    assert whole["taken_reward"] == metrics["reward/mean"] == 0
+    assert whole["length"] == metrics["length/mean"] == 1000
+
+
+def test_a_gateways_late_and_failed_sessions_stay_in_their_step(tmp_path):
+    sessions = [
+        ({"recorded_at": T0 + second + (300 if second == 19 else 1)}, [timed(100, second // 10, T0 + second)])
+        for second in range(40)
+    ]
+    sessions.insert(25, ({"recorded_at": T0 + 25}, [timed(0, at=T0 + 24, finish_reason="error", error="x")]))
+    figures = summarise(record_of(tmp_path, *sessions)).by_step(99)
+    assert figures["label"] == [f"step {step}" for step in range(500, 504)]
+    assert list(figures["tokens_per_s"]) == [100] * 4 and list(figures["failed"]) == [0, 0, 1, 0]
+
+
+def test_a_writer_without_steps_leaves_the_others_by_step(tmp_path):
+    record_of(tmp_path, *(({"version": version, "step": 500 + version}, [timed()]) for version in (1, 2)))
+    record_of(tmp_path, *(({"version": version}, [timed()]) for version in (0, 1)))
+    assert summarise(tmp_path).by_step(99)["label"] == ["step 501", "step 502", "version 0", "version 1"]

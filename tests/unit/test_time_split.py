@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rollout.client.time_split import CAUSES, TimeSplit
+from rollout.client.time_split import TimeSplit
 from rollout.protocol.activity import Activity
-from rollout.storage.record import RecordedSync
+from rollout.storage.record import CAUSES, RecordedSync
 from scheduler_ext.protocol import RequestTimes
 from scheduler_ext.timings import Prefilled, Timings
 

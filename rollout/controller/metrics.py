@@ -202,7 +202,7 @@ class Metrics:
         rises = {name: health.stats.get(name, 0) - before.stats.get(name, 0) for name in _ENGINE_COUNTERS}
         for name, rise in rises.items():
             self._ours.count(name, rise, engine.id)
-        self.count(
+        self._ours.count(
             "engine_faults", rises["read_back_failures"] + rises["repairs"] + rises["nonfinite_logits"]
         )
         values = {

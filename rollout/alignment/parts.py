@@ -55,7 +55,8 @@ def divide(
         else:
             matches, claims = matcher.match(sample), claims_of(sample)
             kind = sample.adapter, sample.dtype, sample.quantization, frozenset(claim.tag for claim in claims)
-            engines, has_weights = (writer, str(claims[-1:])), any(matches.values())
+            # A writer has one service. With no writer, only equal weights show that the engines were the same.
+            engines, has_weights = (writer, "" if writer else str(claims[-1:])), any(matches.values())
         pending = scored if has_weights else unscored
         part = pending.add(position, sample, kind, matches if has_weights else {})
         part.contexts.append(context := longest[engines])

@@ -193,6 +193,12 @@ def test_a_longer_context_on_day_two_does_not_make_day_ones_samples_short(day, t
     assert found(audit(record(tmp_path / "one", short + longer), ALL[:1])) == [(0, 6, "lost"), (1, 6, "lost")]
 
 
+def test_a_writers_context_holds_for_all_its_versions(day, tmp_path):
+    folder = record(tmp_path, day(DAYS[0], [[0] * 12]) + day(DAYS[0], [[1] * 6], max_tokens=12))
+    for weights in (ALL[:2], dict(enumerate(ALL[:2]))):
+        assert found(audit(folder, weights)) == [(2, 6, "lost"), (3, 6, "lost")]
+
+
 def test_dropped_failed_and_repeated_samples_of_a_record_are_no_findings(day, tmp_path):
     whole = [replace(each, seed=5) for each in day(DAYS[0])]
     cut = [

@@ -36,6 +36,8 @@ class GivenSource:
     """Gives a model, or the name of a checkpoint or an adapter."""
     label: Label = field(default_factory=Label)
     path: str | None = None
+    was_searched_for: bool = False
+    """It is one of the checkpoints of a folder, and was not named by itself."""
 
 
 class GivenWeights:
@@ -62,11 +64,12 @@ class GivenWeights:
         else:
             self.entries, sources = [], []
             for number, item in enumerate(_as_list(weights)):
-                for source in _expand(item, number):
+                found, was_searched = _expand(item, number)
+                for source in found:
                     path = source if isinstance(source, str) else None
                     name, label = path or f"weights[{number}]", read_label(path) if path else Label()
                     load = partial(self._load, name, partial(_same, source))
-                    self.entries.append(GivenSource(name, load, label, path))
+                    self.entries.append(GivenSource(name, load, label, path, was_searched))
                     sources.append(source)
         self._models = [source for source in sources if isinstance(source, nn.Module)]
         self.names = list(dict.fromkeys(filter(None, [*map(_name_of, sources), *models])))
@@ -121,17 +124,16 @@ class GivenWeights:
 
 
 def checkpoints_in(folder: Path) -> list[Path]:
-    """The folder itself if it is a checkpoint or an adapter, or else those below it. Unfinished ones are hidden."""
-    if (folder / "config.json").is_file() or is_adapter_folder(folder):
-        return [folder]
-    found = []
+    """The checkpoints and adapters at any depth, from the folder itself down. Unfinished ones are hidden."""
+    found = [folder] if _is_checkpoint(folder) else []
     for root, folders, _ in os.walk(folder):
-        below = [Path(root, name) for name in sorted(folders) if not name.startswith(".")]
-        found += (
-            own := [each for each in below if (each / "config.json").is_file() or is_adapter_folder(each)]
-        )
-        folders[:] = [each.name for each in below if each not in own]
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        found += filter(_is_checkpoint, (Path(root, name) for name in folders))
     return found
+
+
+def _is_checkpoint(folder: Path) -> bool:
+    return (folder / "config.json").is_file() or is_adapter_folder(folder)
 
 
 def _as_list(weights: Any) -> list[Any]:
@@ -142,10 +144,11 @@ def _as_list(weights: Any) -> list[Any]:
     return list(weights)
 
 
-def _expand(item: Any, number: int) -> list[Any]:
+def _expand(item: Any, number: int) -> tuple[list[Any], bool]:
+    """The sources that it stands for, and whether it is a folder with checkpoints below it."""
     if not isinstance(item, str | os.PathLike):
         if callable(item) or _is_state_dict(item):
-            return [item]
+            return [item], False
         raise InputError(
             f"weights[{number}]: expected a model, a state dict, a checkpoint or a function that loads a model, "
             f"got {type(item).__name__}"
@@ -154,10 +157,10 @@ def _expand(item: Any, number: int) -> list[Any]:
     if name and os.path.isdir(name):
         if not (found := checkpoints_in(Path(name))):
             raise InputError(f"{name!r} is no checkpoint, and has none in it")
-        return list(map(str, found))
+        return list(map(str, found)), found != [Path(name)]
     if isinstance(item, os.PathLike) or name.startswith((".", os.sep)) or os.path.exists(name) or not name:
         raise InputError(f"there is no checkpoint folder at {name!r}")
-    return [name]
+    return [name], False
 
 
 def _is_state_dict(source: Any) -> bool:

@@ -81,6 +81,8 @@ class Matcher:
         self._matches: dict[DigestClaim, Match | None] = {}
         self._obstacles: dict[GivenSource, str] = {}
         self._changed: dict[GivenSource, str] = {}
+        self._unreadable: dict[GivenSource, str] = {}
+        """Folders that a search found, and that have a `config.json` and no model that loads."""
         self._used: defaultdict[GivenSource, set[int]] = defaultdict(set)
         self._named_bases = [GivenSource(name, partial(str, name)) for name in _named_bases(given.entries)]
         self._other_service: set[int] = set()
@@ -153,8 +155,10 @@ class Matcher:
         idle = [
             entry for entry in self._given.entries if entry not in self._used and entry not in self._changed
         ]
-        for entry in [entry for entry in idle if not entry.label.digest and some_lack_weights]:
-            # A bridge wrote a snapshot as it would send it. Any other may be a wrong copy of what was served.
+        # A bridge wrote a snapshot as it would send it, and a folder may hold checkpoints that were never served.
+        # Any other may be a wrong copy of what was served.
+        named = [entry for entry in idle if not entry.label.digest and not entry.was_searched_for]
+        for entry in named if some_lack_weights else ():
             if not used.intersection(self._digests_of(entry)):
                 cause = f" ({self._obstacles[entry]})" if entry in self._obstacles else ""
                 doubts.append(
@@ -164,6 +168,8 @@ class Matcher:
                 idle.remove(entry)
         if idle:
             caveats.append(f"not used: {name_some([entry.name for entry in idle])}")
+        if self._unreadable:
+            caveats.append(f"skipped: {name_some(list(self._unreadable.values()), 2)}")
         return doubts, caveats
 
     def _digests_of(self, entry: GivenSource) -> list[str]:
@@ -238,7 +244,13 @@ class Matcher:
         if not isinstance(source, str):
             check_scorable(model := unwrap(source), entry.name)
         elif checkpoint.find_local(source) is None:
-            model = load_checkpoint(source, entry.name, "cpu", "auto", towers=True)
+            try:
+                model = load_checkpoint(source, entry.name, "cpu", "auto", towers=True)
+            except InputError as error:
+                if not entry.was_searched_for:
+                    raise
+                self._unreadable[entry] = self._obstacles[entry] = one_line(error)
+                return found
         for alone in (True, False) if has_lora(source) else (False,):
             try:
                 with BaseLayers(source).alone() if alone else contextlib.nullcontext():

@@ -175,6 +175,20 @@ def test_a_snapshot_is_read_only_if_wanted_and_its_digest_is_verified(both, snap
     assert not report.ok and not report.findings and f"{folders[4]} was changed" in report.summary()
 
 
+@pytest.mark.parametrize("given", [".", "out"])
+def test_a_trainers_output_folder_stands_for_its_checkpoints_too(both, tmp_path, given):
+    for name, seed in {"out": 9, "out/checkpoint-1": 0, "out/checkpoint-2": 8, "out/.unfinished": 1}.items():
+        tiny.save_model(tmp_path / name, seed)
+    (other := tmp_path / "out/checkpoint-1/pooling").mkdir()
+    (other / "config.json").write_text("{}")
+    report = audit(both[:6], tmp_path / given, partial=True)
+    assert report.ok and report.matched == {str(tmp_path / "out/checkpoint-1"): [0]}, report.summary()
+    assert f"not used: {tmp_path / 'out'}, {tmp_path / 'out/checkpoint-2'}" in report.summary()
+    assert f"skipped: {other}: cannot load" in report.summary()
+    assert not audit(both[:6], tmp_path / given).ok
+    assert not audit(both[:6], [ALL[0], tmp_path / "out/checkpoint-2"], partial=True).ok
+
+
 def test_another_model_or_dtype_on_day_two(both, tmp_path):
     other = tiny.make_model(7, "gpt2").bfloat16()
     layout = read_layout(tiny.save_model(tmp_path, 7, "gpt2"), "bfloat16")

@@ -22,6 +22,7 @@ from rollout.models.image_inputs import (
 )
 from rollout.models.logprobs import Targets
 from rollout.models.prefixes import PrefixTree
+from rollout.sources.flat import reshard_fsdp1
 from rollout.sources.unwrap import is_fsdp2
 from trainer_bridge.batch import Batch
 from trainer_bridge.head import chunked_logprobs, logprobs_in_head
@@ -43,11 +44,13 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         with torch.no_grad():
             yield
     finally:
+        # With no backward pass to free them, gathered weights would outlive the optimizer's step.
+        for module, _ in modes:
+            reshard_fsdp1(module)  # while in eval mode, for which it may have gathered another copy
+            if is_fsdp2(module):
+                module.reshard()
         for module, training in modes:
             module.training = training
-            if is_fsdp2(module):
-                # With no backward pass to free them, gathered weights would outlive the optimizer's step.
-                module.reshard()
 
 
 def logprobs_of(model: nn.Module, batch: Batch, wanted: Tensor, targets: Targets) -> Tensor:

@@ -100,6 +100,16 @@ def without_fsdp1(module: nn.Module) -> nn.Module:
     return module.module if isinstance(module, _fsdp1()) else module
 
 
+def reshard_fsdp1(module: nn.Module) -> None:
+    """Free an FSDP1 unit's gathered weights, as its backward pass would. Any other module is left alone."""
+    handle: Any = module._handle if isinstance(module, _fsdp1()) else None
+    # Before its first forward pass it has gathered nothing, and cannot reshard.
+    if handle is not None and handle.uses_sharded_strategy and hasattr(handle.flat_param, "_local_shard"):
+        handle.reshard(True)
+        handle.post_reshard()
+        handle._prefetched = False
+
+
 class FlatShards:
     """Finds what stands for each partitioned parameter of a model, as it is now. It changes nothing in the model."""
 

@@ -1,4 +1,4 @@
-"""The private names of vLLM, Ray and transformers that the project leans on.
+"""The private names of vLLM, Ray, torch and transformers that the project leans on.
 
 They are looked for in the installed source, which spares these tests an import of vLLM.
 """
@@ -12,7 +12,14 @@ import pytest
 CORE = "rollout/engine/vllm_internals.py"
 CRASHES = "rollout/engine/health.py"
 LORA, MEMORY = "rollout/engine/worker/adapter_plan.py", "rollout/engine/worker/sleep.py"
+FLAT, FSDP1 = "rollout/sources/flat.py", "torch/distributed/fsdp"
 USES = [
+    (FLAT, f"{FSDP1}/_init_utils.py", "state._handle = handle"),
+    (FLAT, f"{FSDP1}/_flat_param.py", "def uses_sharded_strategy("),
+    (FLAT, f"{FSDP1}/_flat_param.py", "flat_param._local_shard = flat_param.data"),
+    (FLAT, f"{FSDP1}/_runtime_utils.py", "handle.reshard(free_unsharded_flat_param)"),
+    (FLAT, f"{FSDP1}/_runtime_utils.py", "handle.post_reshard()"),
+    (FLAT, f"{FSDP1}/_runtime_utils.py", "handle._prefetched = False"),
     (LORA, "vllm/lora/utils.py", "for lora_cls in _all_lora_classes:"),
     (LORA, "vllm/model_executor/layers/fused_moe/layer.py", "is_lora_enabled="),
     (LORA, "vllm/lora/worker_manager.py", "self._apply_adapters(requests)"),

@@ -40,7 +40,7 @@ def with_shared_image(model: nn.Module, batch: Batch, at: Tensor) -> tuple[Batch
         batch,
         input_ids=torch.cat([batch.input_ids, is_added * image.token_id], 1),
         position_ids=torch.cat([batch.position_ids, positions], 1),
-        attention_mask=None if mask is None else torch.cat([mask, is_added.to(mask.dtype)], 1),
+        attention_mask=None if mask is None else torch.cat([mask, mask.new_ones(is_added.shape)], 1),
         image_mask=torch.cat([torch.zeros_like(at), is_added], 1),
         image_inputs={name: value.to(device) for name, value in pixel_inputs([image]).items()},
         tree=batch.tree and batch.tree.with_sample(count),

@@ -27,6 +27,8 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("rollout.bridge")
 _POLL_S = 1.0
+_CANCEL_S = 5.0
+"""How long the engines get to hand back what a cancelled probe has."""
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,7 @@ def check_batch(model: nn.Module, batch: Batch, version: int) -> Mismatch:
         ) or cause <= Inexact.STALE_KV:
             skipped[cause.name.lower()] = count
     with evaluating(model):
-        logprobs = token_logprobs(model, replace(batch, loss_mask=compared))
+        logprobs = token_logprobs(model, replace(_unmasked(batch), loss_mask=compared))
     return _measure(version, (logprobs - batch.untruncated_logprobs)[compared], skipped)
 
 
@@ -175,7 +177,11 @@ class MismatchProbe:
                         cause = "the engines are paused or asleep"
         finally:
             self._job.cancel()
-        samples = self._job.result()
+        try:
+            samples = self._job.result(_CANCEL_S)
+        except WaitTimeout:
+            log.warning("the mismatch probe has no tokens: %s, and an engine does not answer", cause)
+            return []
         if cause := cause or next((each.error for each in samples if each.error), None):
             log.warning("the mismatch probe lacks some of its tokens: %s", cause)
         return [each for each in samples if each.finish_reason != "error" and len(each.as_array("token_ids"))]
@@ -197,6 +203,15 @@ def _continuations(samples: Iterable[Trajectory], count: int, tokens: int) -> li
         sampling = Sampling(**settings, max_tokens=tokens, ignore_eos=True)
         requests.append(({"prompt": ids, "images": images} if images else ids, sampling))
     return requests
+
+
+def _unmasked(batch: Batch) -> Batch:
+    """Causal attention never sees padding on the right, and to mask it takes a dense [rows, width, width] tensor."""
+    mask = batch.attention_mask
+    if mask is None or (mask[:, 1:] > mask[:, :-1]).any():
+        return batch
+    # With None, transformers would take the padding's positions for packed samples, and mask those.
+    return replace(batch, attention_mask=torch.ones_like(mask))
 
 
 def _measure(version: int, log_ratio: Tensor, skipped: Mapping[str, int]) -> Mismatch:

@@ -1,14 +1,17 @@
 import math
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
+from rollout.client.job import Job
 from rollout.sampling import Sampling
 from tests import tiny
 from tests.trainers import scored
+from trainer_bridge import mismatch
 from trainer_bridge.batches import packed_batch, padded_batch
-from trainer_bridge.mismatch import check_batch
+from trainer_bridge.mismatch import MismatchProbe, check_batch
 
 
 @pytest.fixture(scope="module")
@@ -65,3 +68,32 @@ def test_dropout_is_off_and_modes_and_gradients_stay_as_found():
     assert check_batch(model, batch, 0).max_abs_error < 1e-4
     assert [module.training for module in model.modules()] == modes
     assert [bool((p.grad == 1).all()) for p in model.parameters() if p.grad is not None] == [True]
+
+
+def test_rows_of_different_lengths_need_no_dense_mask(model, monkeypatch):
+    batch = padded_batch([scored(model, 5, 4), scored(model, 40, 6)])
+    masks, attend = [], torch.nn.functional.scaled_dot_product_attention
+
+    def spy(*args, **options):
+        masks.append(options.get("attn_mask"))
+        return attend(*args, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", spy)
+    found = check_batch(model, batch, 0)
+    assert found.tokens == 10 and found.max_abs_error < 1e-4
+    assert masks and all(mask is None for mask in masks)
+
+
+def test_padding_on_the_left_is_still_masked(model):
+    batch = padded_batch([scored(model, 5, 4)], multiple_of=16)
+    moved = {name: each.roll(7, 1) for name, each in vars(batch).items() if isinstance(each, torch.Tensor)}
+    found = check_batch(model, replace(batch, **moved), 0)
+    assert found.tokens == 4 and found.max_abs_error < 1e-4
+
+
+def test_an_engine_that_ignores_the_cancel_does_not_hold_the_check(model, monkeypatch, caplog):
+    monkeypatch.setattr(mismatch, "_CANCEL_S", 0.01)
+    job = Job(2, (cancelled := []).append)
+    probe = MismatchProbe(SimpleNamespace(submit=lambda *_, **__: job), [scored(model, 5, 4)])
+    assert probe.check(model, timeout=0).tokens == 0
+    assert cancelled == [job] and "does not answer" in caplog.text

@@ -18,6 +18,8 @@ from rollout.prompts.rows import items_of
 
 _WATCHED_ROWS = 4
 """A state can be large, so it is compared before and after only this many rows."""
+FIRST_ROWS = 32
+"""How many of a source's first rows are remembered, to see whether it starts again after a load."""
 _NAME = "the source's state_dict()"
 
 
@@ -33,6 +35,10 @@ class SourceState(msgspec.Struct, kw_only=True):
     """The hash of the last row that it gave."""
     first_state: str
     """The hash of its state after its very first row."""
+    first_rows: list[str] = []
+    """The hashes of its first rows."""
+    initial_state: Any = None
+    """Its `state_dict()` before those."""
 
 
 class StatefulSource(Iterator[Any]):
@@ -49,6 +55,8 @@ class StatefulSource(Iterator[Any]):
         """For each watched row, whether the state changed with it."""
         self._initial: str | None = None
         self._first_state, self._last_row = "", ""
+        self._first_rows: list[str] = []
+        self._initial_state: Any = None
         self._was_loaded, self._has_position = False, False
         self._deferred: dict[str, Any] = {}
         """A loaded state may show only at the next row. This has it by the hash of what the source shows until then."""
@@ -75,6 +83,8 @@ class StatefulSource(Iterator[Any]):
         if not self._must_check and (self._has_position or len(self._changes) == _WATCHED_ROWS):
             return next(self._rows)
         before = self._state_hash()
+        if before and not self._was_loaded and not self._changes:
+            self._initial_state = self._state()
         row = next(self._rows)
         after, self._deferred = self._state_hash(), {}
         has_changed = before != after or not after
@@ -114,8 +124,21 @@ class StatefulSource(Iterator[Any]):
             self._source.load_state_dict(decode(state, _NAME))
             self._deferred = {self._state_hash(): copy.deepcopy(state)}
 
-    def note_row(self, row_hash: bytes) -> None:
+    def note_row(self, position: int, row_hash: bytes) -> None:
         self._last_row = row_hash.hex()
+        if position == len(self._first_rows) < FIRST_ROWS:
+            self._first_rows.append(self._last_row)
+
+    def rows_of_a_restart(self) -> list[str]:
+        """The hashes of the rows that it would give if it started again. Empty if they could not show that."""
+        # An iterator may have no way back, so equal rows are too little reason to try.
+        is_telling = len(set(self._first_rows)) > 1 or not isinstance(self._source, Iterator)
+        return self._first_rows if is_telling and self._initial_state is not None else []
+
+    def rewind(self) -> None:
+        """Give it the state that it had before its first row, and iterate it anew."""
+        self._set_state(self._initial_state)
+        self._rows, self._has_ended, self._must_check = None, False, False
 
     def save(self) -> SourceState | None:
         """None if reading has not changed its state, which then says nothing."""
@@ -130,6 +153,8 @@ class StatefulSource(Iterator[Any]):
             has_ended=self._has_ended,
             last_row=self._last_row,
             first_state=self._first_state,
+            first_rows=self._first_rows,
+            initial_state=self._initial_state,
         )
 
     def load(self, saved: SourceState, *, was_replayed: bool = False) -> None:
@@ -138,6 +163,7 @@ class StatefulSource(Iterator[Any]):
         if saved.last_row:  # or else it had given no row, and has yet to be watched
             self._was_loaded, self._has_position = True, saved.has_position
             self._first_state, self._last_row = saved.first_state, saved.last_row
+            self._first_rows, self._initial_state = list(saved.first_rows), copy.deepcopy(saved.initial_state)
         if not was_replayed:
             self._rows, self._has_ended, self._must_check = None, saved.has_ended, bool(saved.last_row)
 

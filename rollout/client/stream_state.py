@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
@@ -12,7 +13,7 @@ import msgspec
 import xxhash
 
 from rollout.client.json_values import decode, encode
-from rollout.client.stateful_source import SourceState, StatefulSource, iterate
+from rollout.client.stateful_source import FIRST_ROWS, SourceState, StatefulSource, iterate
 from rollout.common.plain import plain
 from rollout.errors import InputError, one_line
 from rollout.prompts.image_rows import fingerprint
@@ -75,49 +76,80 @@ class RowReader:
         """The `count` at each exception of the source."""
         self._source = iterate(prompts)
         self._stateful = self._source if isinstance(self._source, StatefulSource) else None
-        self._ahead: Any = _NOTHING
+        self._ahead = deque[Any]()
+        """Rows that the source has given, and that are not taken yet."""
         self._chain = b""
         self._restored: SavedState | None = None
-        """Until the first row shows that the source did go on from there."""
+        """Until the first rows show that the source did go on from there."""
         self._refusal: str | None = None
 
     def has_more(self) -> bool:
         if self._refusal:
             raise InputError(f"make a new stream, since this one's load_state_dict failed: {self._refusal}")
-        if self._ahead is _NOTHING:
-            try:
-                self._ahead = next(self._source, _NOTHING)
-            except Exception:
-                self.errors.append(self.count)
-                raise
-            saved, self._restored = self._restored, None
-            if saved and saved.read and self._stateful and self._stateful.has_restarted:
-                # Its `__iter__` rewinds it, or it has just come full circle. A replay is right for both.
-                self.count, self.errors, self._chain = 0, [], b""
-                with self._refusing():
-                    self._replay(saved)
-                return self.has_more()
-        return self._ahead is not _NOTHING
+        if self._restored:
+            self._check_place(self._restored)
+        return bool(self._ahead) or self._read()
+
+    def _read(self) -> bool:
+        try:
+            row = next(self._source, _NOTHING)
+        except Exception:
+            self.errors.append(self.count + len(self._ahead))
+            raise
+        if row is not _NOTHING:
+            self._ahead.append(row)
+        return row is not _NOTHING
+
+    def _check_place(self, saved: SavedState) -> None:
+        """Replay a restored source that has started again, since its state is not its position after all."""
+        assert self._stateful and saved.source
+        if not self._ahead:
+            self._read()
+        has_same_state = saved.read and self._stateful.has_restarted
+        has_same_rows = not has_same_state and self._comes_next(self._stateful.rows_of_a_restart())
+        self._restored = None
+        if not (has_same_state or has_same_rows):
+            return
+        # Its `__iter__` rewinds it, or it has just come full circle. A replay is right for both.
+        self.count, self.errors, self._chain = 0, [], b""
+        with self._refusing():
+            if has_same_state:
+                self._replay(saved)
+                return
+            self._ahead.clear()
+            self._stateful.rewind()
+            if len(set(saved.source.first_rows)) == FIRST_ROWS:
+                self._replay(saved)
+                self._load(saved, was_replayed=True)
+            else:  # a curriculum of a few prompts can give its first rows again by chance
+                self._load(saved, was_replayed=self._can_replay(saved, "it gave its first rows again"))
+
+    def _comes_next(self, hashes: list[str]) -> bool:
+        """It reads ahead as far as the first row that differs."""
+        for at, wanted in enumerate(hashes):
+            if (at == len(self._ahead) and not self._read()) or hash_row(self._ahead[at]).hex() != wanted:
+                return False
+        return bool(hashes)
 
     def take(self) -> tuple[int, Any]:
         """The next row and its position, after `has_more`."""
-        chain = self._chain_with_ahead()
-        row, self._ahead, self.count, self._chain = self._ahead, _NOTHING, self.count + 1, chain
+        chain = self._extended(self._chain, self.count, self._ahead[0])
+        row, self.count, self._chain = self._ahead.popleft(), self.count + 1, chain
         return self.count - 1, row
 
-    def _chain_with_ahead(self) -> bytes:
-        row_hash = hash_row(self._ahead)
+    def _extended(self, chain: bytes, position: int, row: Any) -> bytes:
+        row_hash = hash_row(row)
         if self._stateful:
-            self._stateful.note_row(row_hash)
-        return xxhash.xxh3_128_digest(self._chain + row_hash)
+            self._stateful.note_row(position, row_hash)
+        return xxhash.xxh3_128_digest(chain + row_hash)
 
     def save(self, pending: Mapping[int, Any], **counts: Any) -> dict[str, Any]:
         """A stream's state, given its `pending` items by position."""
         if self._refusal:
             raise InputError(f"this stream has no state, since its load_state_dict failed: {self._refusal}")
         read, chain = self.count, self._chain
-        if self._ahead is not _NOTHING:  # the source counts it as given
-            pending, read, chain = {**pending, read: self._ahead}, read + 1, self._chain_with_ahead()
+        for row in self._ahead:  # the source counts them as given
+            pending, read, chain = {**pending, read: row}, read + 1, self._extended(chain, read, row)
         state = SavedState(
             format=FORMAT,
             read=read,
@@ -138,12 +170,16 @@ class RowReader:
                 return self._replay(saved)
             stored = zip(saved.pending, saved.items, strict=True)
             pending = {position: decode(item, f"item {position}") for position, item in stored}
-            was_replayed = not saved.source.has_position and self._can_replay(saved)
-            self._stateful.load(saved.source, was_replayed=was_replayed)
-            self.count, self.errors = saved.read, list(saved.source_errors)
-            self._chain = bytes.fromhex(saved.rows_hash)
+            doubt = "its state does not follow each row"
+            self._load(saved, was_replayed=not saved.source.has_position and self._can_replay(saved, doubt))
             self._restored = saved if saved.source.has_position else None
             return pending
+
+    def _load(self, saved: SavedState, *, was_replayed: bool) -> None:
+        assert self._stateful and saved.source
+        self._stateful.load(saved.source, was_replayed=was_replayed)
+        self.count, self.errors = saved.read, list(saved.source_errors)
+        self._chain = bytes.fromhex(saved.rows_hash)
 
     @contextlib.contextmanager
     def _refusing(self) -> Iterator[None]:
@@ -153,13 +189,14 @@ class RowReader:
             self._refusal = one_line(error)  # going on would skip the rows that it has read
             raise
 
-    def _can_replay(self, saved: SavedState) -> bool:
+    def _can_replay(self, saved: SavedState, cause: str) -> bool:
         try:
             self._replay(saved)
         except _OtherRows:
             log.warning(
-                "the source's state does not change with each row, and a replay gave other rows: it goes on from its "
-                "state alone, so rows that it had buffered are lost, and any position that it does not save is reset"
+                "the source was replayed since %s, and gave other rows: it goes on from its state alone, "
+                "so rows that it had buffered are lost, and any position that it does not save is reset",
+                cause,
             )
             return False
         return True
@@ -201,7 +238,10 @@ class RowReader:
             return "They were read again because the state has nothing from a `state_dict` of the source"
         if not self._stateful:
             return "The saved source had `state_dict` and `load_state_dict`, and this one does not"
-        return "They were read again because the source went back to its start after its `load_state_dict`"
+        return (
+            "They were read again because the source went back to its start after its `load_state_dict`: "
+            "put its position into its `state_dict`, or pass `(row for row in source)`"
+        )
 
 
 def _format_1_hashes(row: Any) -> set[str]:

@@ -81,6 +81,36 @@ class RewindingGenerator(Counted):
             yield row
 
 
+class CountsWithoutPosition(Counted):
+    def __iter__(self):
+        for row in self.rows:
+            self.at += 1
+            yield row
+
+
+class SavesOnlyItsRng:
+    def __init__(self, rows=ROWS):
+        self.rows, self.rng = rows, random.Random(0)
+
+    def __iter__(self):
+        for row in self.rows:
+            self.rng.random()
+            yield row
+
+    def state_dict(self):
+        return {"rng": self.rng.getstate()}
+
+    def load_state_dict(self, state):
+        self.rng.setstate(state["rng"])
+
+
+class Cycling(Counted):
+    def __iter__(self):
+        while self.at < 14:
+            self.at += 1
+            yield self.row((self.at - 1) % 3)
+
+
 class Buffered(Counted):
     def __iter__(self):
         while chunk := self.rows[self.at : self.at + 3]:
@@ -148,6 +178,7 @@ DATASETS = {
 }
 WITH_POSITION = [OwnIterator, RewindingIterator, SkipsAtLoad, CountsBeforeYield, CountsAfterYield]
 OTHERS = [IteratorHasTheMethods, RewindingGenerator, Buffered, Module, Model, OnlySaves, OnlyLoads]
+OTHERS += [CountsWithoutPosition, SavesOnlyItsRng, Cycling]
 SOURCES = {kind.__name__: kind for kind in WITH_POSITION + OTHERS} | DATASETS
 
 
@@ -276,6 +307,52 @@ def test_the_state_is_a_copy_and_a_curriculum_goes_on_as_if_it_had_not_stopped()
         reader = RowReader(Curriculum())
         reader.restore(SavedState.parse(state))[0].clear()
         assert take(reader, 30) == expected and json.dumps(state) == text
+
+
+@pytest.mark.parametrize("copies", [1, 40])
+@pytest.mark.parametrize("kind", [CountsWithoutPosition, SavesOnlyItsRng])
+@pytest.mark.parametrize("user_restores", [False, True])
+def test_a_state_that_changes_and_is_no_position_does_not_restart_the_rows(kind, copies, user_restores):
+    many = [f"row {i // copies}" for i in range(200)]
+    reader, got = RowReader(source := kind(many)), {}
+    for count in (5, 1, 70, 20):
+        got |= take(reader, count)
+        state, own = saved(reader), source.state_dict()
+        reader = RowReader(source := kind(many))
+        if user_restores:
+            source.load_state_dict(own)
+        reader.restore(state)
+    assert got | take(reader) == dict(enumerate(many))
+    list(unbroken := kind(many))
+    assert source.state_dict() == unbroken.state_dict()
+
+
+def test_a_source_that_starts_again_and_cannot_be_replayed_is_refused():
+    many = [f"row {i}" for i in range(60)]
+    take(reader := RowReader(SavesOnlyItsRng(many)), 50)
+    state, reader = saved(reader), RowReader(SavesOnlyItsRng([*many[:40], "new", *many[40:]]))
+    reader.restore(state)
+    with pytest.raises(InputError, match="went back to its start"):
+        reader.has_more()
+
+
+@pytest.mark.parametrize("topics", [(0,), (0, 1), (0, 1, 2)])
+def test_a_curriculum_that_draws_its_first_rows_again_by_chance_goes_on(topics):
+    class Repetitive(Curriculum):
+        def __iter__(self):
+            return (row["prompt"] for row in super().__iter__())
+
+    for count in range(2, 40):
+        take(reader := RowReader(source := Repetitive(topics)), count // 2)
+        source.rewards[0] = 0.7
+        take(reader, count - count // 2)
+        state, expected = saved(reader), take(reader, 40)
+        reader, got = RowReader(Repetitive(topics)), {}
+        reader.restore(state)
+        reader.has_more()  # what it reads ahead is saved too
+        state, reader = saved(reader), RowReader(Repetitive(topics))
+        got = reader.restore(state)
+        assert got | take(reader, 40 - len(got)) == expected, count
 
 
 def test_a_state_with_no_position_is_still_restored(caplog):

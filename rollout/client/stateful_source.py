@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import copy
+import functools
 import inspect
 import sys
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Any, cast
 
 import msgspec
@@ -20,6 +22,8 @@ _WATCHED_ROWS = 4
 """A state can be large, so it is compared before and after only this many rows."""
 FIRST_ROWS = 32
 """How many of a source's first rows are remembered, to see whether it starts again after a load."""
+_SEARCH_DEPTH, _SEARCH_WIDTH = 6, 1000
+"""How far to look for datasets in a source, which may also hold millions of prompts."""
 _NAME = "the source's state_dict()"
 
 
@@ -147,6 +151,8 @@ class StatefulSource(Iterator[Any]):
             return None
         # The first row does not count, since a generator may count each row after its `yield`.
         has_position = len(self._changes) != 1 and all(self._changes[1:])
+        if has_position and self._last_row:
+            has_position = not self._holds_shuffle_buffer
         return SourceState(
             state=state,
             has_position=has_position,
@@ -156,6 +162,11 @@ class StatefulSource(Iterator[Any]):
             first_rows=self._first_rows,
             initial_state=self._initial_state,
         )
+
+    @functools.cached_property
+    def _holds_shuffle_buffer(self) -> bool:
+        """Asked only after a row, since its `__iter__` may make the dataset."""
+        return "datasets" in sys.modules and _holds_shuffle_buffer(self._source, _SEARCH_DEPTH, set())
 
     def load(self, saved: SourceState, *, was_replayed: bool = False) -> None:
         """Give the source its state. Unless it `was_replayed` up to that place, it is iterated anew."""
@@ -187,6 +198,23 @@ def _has_methods(source: Any) -> bool:
 
 def _hash(state: Any) -> str:
     return xxhash.xxh3_128_hexdigest(ascii(state).encode())
+
+
+def _holds_shuffle_buffer(value: Any, depth: int, seen: set[int]) -> bool:
+    """Whether such a dataset is among its attributes, in their lists and dicts, or in the sources that it wraps."""
+    if _is_of_datasets(value):
+        return _has_shuffle_buffer(value)
+    if not depth or id(value) in seen:
+        return False
+    inside: Iterable[Any]
+    if isinstance(value, dict | list | tuple):
+        inside = value.values() if isinstance(value, dict) else value
+    elif isinstance(value, Iterable) or callable(getattr(type(value), "state_dict", None)):
+        inside = getattr(value, "__dict__", {}).values()
+    else:
+        return False
+    seen.add(id(value))
+    return any(_holds_shuffle_buffer(each, depth - 1, seen) for each in list(islice(inside, _SEARCH_WIDTH)))
 
 
 def _has_shuffle_buffer(value: Any) -> bool:

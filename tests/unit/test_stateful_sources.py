@@ -235,6 +235,48 @@ def test_a_dataset_is_replayed_only_if_it_has_a_shuffle_buffer():
         assert source is None if "shuffled" in name else source.has_position, name
 
 
+class Wrapper:
+    """Passes on the state of the dataset that `get` finds in what it holds."""
+
+    def __init__(self, held, get):
+        self.held, self.get, self.itself, self.level = held, get, self, 0
+
+    def __iter__(self):
+        return iter(self.get(self.held))
+
+    def state_dict(self):
+        return {"rows": self.get(self.held).state_dict(), "level": self.level}
+
+    def load_state_dict(self, state):
+        self.get(self.held).load_state_dict(state["rows"])
+        self.level = state["level"]
+
+
+HOLDERS = {
+    "attribute": lambda rows: Wrapper(rows, lambda held: held),
+    "list": lambda rows: Wrapper([(0.5, rows)], lambda held: held[0][1]),
+    "dict": lambda rows: Wrapper({"weight": 1, "math": rows}, lambda held: held["math"]),
+    "wrapper": lambda rows: Wrapper(Wrapper(rows, lambda held: held), lambda held: held),
+}
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_a_wrapper_of_a_shuffled_dataset_loses_no_row_and_keeps_its_own_state(holder):
+    def make():
+        many = datasets.Dataset.from_dict({"prompt": [f"row {i}" for i in range(80)]})
+        return HOLDERS[holder](many.to_iterable_dataset(num_shards=4).shuffle(seed=0, buffer_size=20))
+
+    reader, got = RowReader(source := make()), {}
+    source.level = 3
+    for count in (7, 1, 30):
+        got |= take(reader, count)
+        state, reader = saved(reader), RowReader(source := make())
+        reader.restore(state)
+    assert got | take(reader) == take(RowReader(make())) and source.level == 3
+    take(reader := RowReader(HOLDERS[holder](table())), 5)
+    assert saved(reader).source.has_position
+
+
 def test_a_state_that_a_dataset_has_not_applied_yet_is_saved_again():
     take(reader := RowReader(table()), 5)
     state, reader = saved(reader), RowReader(table())

@@ -25,6 +25,7 @@ from rollout.alignment.totals import AuditTotals
 from rollout.alignment.whole_run import Stretch, judge_run, replay_fits
 from rollout.alignment.windows import WindowTest
 from rollout.alignment.work import Work
+from rollout.alignment.writer_digests import WriterDigests
 from rollout.errors import InputError
 from rollout.storage import iter_trajectories
 from rollout.types import NUMBER_FIELDS, Trajectory
@@ -77,15 +78,11 @@ def audit(
     def rows() -> Iterator[tuple[str, Trajectory]]:
         return samples.read() if isinstance(samples, Record) else (("", sample) for sample in samples)
 
-    matcher: Matcher | None = Matcher(given)
-    if (
-        matcher
-        and given.by_version is not None
-        and not matcher.spans_services(sample for _, sample in rows())
-    ):
-        matcher = None
+    matcher = Matcher(given)
+    by_digest = matcher if given.by_version is None or matcher.spans_services(rows()) else None
+    served = WriterDigests(samples.syncs if isinstance(samples, Record) else {})
     totals, versions = AuditTotals(samples), _Progress(progress)
-    for round_ in divide(rows(), given, matcher, bounded=isinstance(samples, Record)):
+    for round_ in divide(served.counting(rows()), given, by_digest, bounded=isinstance(samples, Record)):
         while round_.parts:
             part = round_.parts.pop(0)
             views = [_unexpanded(sample) for sample in part.samples]
@@ -107,7 +104,9 @@ def audit(
             totals.add(part, _judge(works, scorer, separation, chance, draws), lacking)
             del part, views, works  # before the next round is read
 
-    report = totals.report(controls, matcher, partial)
+    totals.add_wrong_claims(served.wrong_claims(matcher.is_mapped))
+    report = totals.report(controls, by_digest, partial)
+    report.inconclusive += served.doubts(given.entries, report.matched)
     if tolerance is not None or not draws:
         report.caveats.append(
             "draws were not tested, since " + ("a tolerance was given" if draws else "that is off")

@@ -102,23 +102,29 @@ class Matcher:
         self._other_service.update(v for v, match in found.items() if match is None and v in numbered)
         return found
 
-    def spans_services(self, samples: Iterable[Trajectory]) -> bool:
+    def spans_services(self, rows: Iterable[tuple[str, Trajectory]]) -> bool:
         """Whether a mapping cannot say what each of their versions meant, since they come from several services.
 
         One version with two digests shows that, unless both are of given weights and sampled in among each other,
-        as when a sample has its neighbour's stamp.
+        as when a sample has its neighbour's stamp. Each row has its writer's id, and a writer has only one service.
         """
         times: dict[DigestClaim, tuple[float, float]] = {}
-        meanings: defaultdict[tuple[Any, ...], set[str]] = defaultdict(set)
-        for sample in samples:
+        meanings: defaultdict[tuple[Any, ...], defaultdict[str, set[str]]] = defaultdict(
+            lambda: defaultdict(set)
+        )
+        for writer, sample in rows:
             began = [timing.began_at for timing in sample.timings if timing.began_at]
             for claim in claims_of(sample):
                 first, last = times.get(claim, (math.inf, -math.inf))
                 times[claim] = min([first, *began]), max([last, *began])
                 base, adapter = split_digest(claim.digest)
-                meanings[claim.version, claim.tag if sample.images else None].add(base)
-                meanings[claim.version, "adapter", claim.adapter].add(adapter)
-        doubled = {key[0] for key, digests in meanings.items() if len(digests) > 1}
+                meanings[claim.version, claim.tag if sample.images else None][writer].add(base)
+                meanings[claim.version, "adapter", claim.adapter][writer].add(adapter)
+        doubled = {
+            key[0]
+            for key, by_writer in meanings.items()
+            if len(by_writer.get("", ())) > 1 or not set.intersection(*by_writer.values())
+        }
         disputed = [claim for claim in times if claim.version in doubled]
         if not all(self._find(claim, None) for claim in disputed):
             return True
@@ -131,6 +137,10 @@ class Matcher:
         (odd_first, odd_last), (first, last) = map(_extent, (odd, usual))
         is_timed = math.isfinite(odd_first) and math.isfinite(first)
         return is_timed and (odd_first > last or odd_last < first)
+
+    def is_mapped(self, claim: DigestClaim) -> bool:
+        """Whether a mapping has these weights under the claim's version."""
+        return self._given.by_version is not None and self._as_given(claim) is not None
 
     def matched(self) -> dict[str, list[int]]:
         return {entry.name: sorted(versions) for entry, versions in self._used.items()}

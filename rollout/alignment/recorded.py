@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from rollout.storage.reader import headers_of, iter_trajectories
-from rollout.storage.record import PartHeader
+from rollout.storage.record import PartHeader, RecordedSync
 from rollout.types import NUMBER_FIELDS, Trajectory
 
 HELD_BYTES = 32 << 20
@@ -39,10 +39,13 @@ class Record(Sequence[Trajectory]):
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self._parts: list[tuple[Path, str]] = []
+        self.syncs: dict[str, list[RecordedSync]] = {}
+        """By writer."""
         models: dict[str, None] = {}
         for file, found in headers_of(path):
             header = found or PartHeader()
             self._parts.append((file, header.writer_id))
+            self.syncs.setdefault(header.writer_id, []).extend(header.syncs)
             models[header.model] = None
         self.models = list(filter(None, models))
         """The checkpoints that its services started from."""
@@ -58,6 +61,12 @@ class Record(Sequence[Trajectory]):
                 self._edges[-1] += 1
                 yield writer, sample
 
+    def read_again(self) -> Iterator[tuple[str, Trajectory]]:
+        """The rows that `read` gave, and no later ones."""
+        for number in range(len(self._edges) - 1):
+            for sample in self._rows(number, 0):
+                yield self._parts[number][1], sample
+
     def hold(self, position: int, sample: Trajectory, kind: Hashable) -> None:
         if self._held_bytes[kind] < HELD_BYTES:
             self._held_bytes[kind] += size_of(sample)
@@ -67,8 +76,7 @@ class Record(Sequence[Trajectory]):
         return self._edges[-1]
 
     def __iter__(self) -> Iterator[Trajectory]:
-        for number in range(len(self._edges) - 1):
-            yield from self._rows(number, 0)
+        return (sample for _, sample in self.read_again())
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(position := range(len(self))[index], range):

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from rollout.alignment.matching import Matcher
+from rollout.alignment.matching import DigestClaim, Matcher
 from rollout.alignment.parts import RunPart
 from rollout.alignment.recorded import Record, SpilledErrors
-from rollout.alignment.report import AuditReport, name_versions
+from rollout.alignment.report import AuditReport, Finding, name_versions
 from rollout.alignment.signs import OutputCounts
 from rollout.alignment.stamps import weaker
 from rollout.alignment.whole_run import RunTest
+from rollout.alignment.writer_digests import first_wrong
 from rollout.types import Trajectory
 
 
@@ -50,6 +51,18 @@ class AuditTotals:
             self._tests.append((f"trajectories {part.positions[0]:,} to {part.positions[-1]:,}", own.tests))
         self._unchecked.update(own.unchecked)
         self._lacking |= lacking
+
+    def add_wrong_claims(self, wrong: Mapping[tuple[str, DigestClaim], str]) -> None:
+        """These are known only after the last part, so a record that has any is read again."""
+        if not wrong or not isinstance(self._samples, Record):
+            return
+        known = self._report.failed("digest")
+        for position, (writer, sample) in enumerate(self._samples.read_again()):
+            if position not in known and (flaw := first_wrong(writer, sample, wrong)):
+                self._report.findings.append(
+                    Finding.at(position, sample, flaw.at, flaw.kind, "digest", flaw.detail)
+                )
+                self._samples.hold(position, sample, "wrong digest")
 
     def report(self, control: OutputCounts, matcher: Matcher | None, partial: bool) -> AuditReport:
         report = self._report

@@ -18,7 +18,7 @@ from rollout.models.headers import read_layout
 from rollout.sources import WeightSource
 from rollout.sources.snapshot import MARKER, Label, write_snapshot
 from rollout.storage.parts import RecordedGroup, RecordWriter
-from rollout.storage.record import Entry
+from rollout.storage.record import Entry, RecordedSync
 from rollout.types import Timing
 from tests import tiny
 from tests.plant import corrupt
@@ -61,22 +61,27 @@ def both(day):
 
 @pytest.fixture
 def snapshot(layout, digest, tiny_folder, tmp_path):
-    def write(name, seed):
+    def write(name, seed, version=None, step=None):
         tensors, files = (
             WeightSource(model(seed), layout).tensors(),
             checkpoint.small_files(tmp_path / tiny_folder),
         )
         write_snapshot(
-            tmp_path / name, tensors, layout.tensors, files, label=lambda _: Label(digest=digest(seed))
+            tmp_path / name,
+            tensors,
+            layout.tensors,
+            files,
+            label=lambda _: Label(version, step, digest(seed)),
         )
         return tmp_path / name
 
     return write
 
 
-def record(folder, *days, fates=("taken",)):
+def record(folder, *days, fates=("taken",), syncs=()):
     for samples in days:
-        writer = RecordWriter(folder)
+        once = iter([RecordedSync(version, 0, 0, 0, version, *sent) for version, *sent in syncs])
+        writer = RecordWriter(folder, syncs=once.__iter__)
         for number, sample in enumerate(samples):
             entry = Entry(str(number), fates[number % len(fates)], 0.0)
             writer.add(RecordedGroup(entry, lambda sample=sample: [sample]))
@@ -162,6 +167,71 @@ def test_a_mapping_on_two_days_neither_fails_nor_passes_the_other_day(both, day,
     assert (report.verdict, report.findings) == ("inconclusive", [])
 
 
+@pytest.fixture(scope="module")
+def served(day):
+    """Two samples of a version and step, from the weights of a seed."""
+    return lambda version, seed: [
+        replace(each, steps={version: version}) for each in day({version: seed}, [[version] * 6])
+    ]
+
+
+def wrong_versions(*positions):
+    return [(position, 0, "wrong_version") for position in positions]
+
+
+@pytest.mark.parametrize(
+    "weights", [ALL[:1], ALL[:2], [*ALL[:2], model(9)], {0: ALL[0]}, dict(enumerate(ALL[:2]))]
+)
+def test_two_digests_for_one_version_of_one_writer_are_a_finding(served, tmp_path, weights):
+    samples = served(0, 0) + served(1, 9) + served(1, 1) * 2
+    report = audit(record(tmp_path, samples, served(1, 1)), weights, partial=True)
+    assert report.failed() == report.failed("digest") == {2, 3} and "restart" not in report.summary()
+    assert [each.kind for each in report.findings if each.level == "digest"] == ["wrong_version"] * 2
+
+
+def test_a_mapping_or_a_recorded_sync_outweighs_the_commoner_digest(served, digest, tmp_path):
+    samples = served(0, 0) + served(1, 1) + served(1, 9) * 2
+    assert audit(record(tmp_path / "a", samples), dict(enumerate(ALL[:2]))).failed() == {4, 5, 6, 7}
+    folder = record(tmp_path / "b", samples, syncs=[(1, digest(1))])
+    assert found(audit(folder, ALL[:1], partial=True)) == wrong_versions(4, 5, 6, 7)
+
+
+def test_a_digest_is_compared_only_with_those_of_the_same_tensors(served, digest, tmp_path):
+    def sample(version, claimed, adapter=None):
+        each = served(version, 1)[0]
+        sampling = each.sampling.model_copy(update={"adapter": adapter})
+        return replace(each, digests={version: claimed}, sampling=sampling, dtype=None)
+
+    base, towers = digest(1), "f" * 32
+    syncs = [(1, base), (2, f"{base}+a2", "a"), (3, "+b3", "b")]
+    sound = [sample(1, base), sample(1, towers), sample(1, f"{base}+a0", "a"), sample(1, f"{base}+b0", "b")]
+    sound += [sample(2, f"{base}+a2", "a"), sample(2, f"{towers}+a2", "a"), sample(3, f"{base}+b3", "b")]
+    assert not audit(record(tmp_path / "sound", sound, syncs=syncs), []).findings
+    wrong = [sample(2, f"{base}+a0", "a"), sample(3, f"{base}+b0", "b"), sample(1, f"{digest(0)}+a0", "a")]
+    wrong += [sample(1, towers[:-1] + "0"), sample(1, f"{base}+a9", "a")]
+    assert found(audit(record(tmp_path / "wrong", sound + wrong, syncs=syncs), [])) == wrong_versions(
+        *range(7, 12)
+    )
+
+
+@pytest.mark.parametrize("partial", [False, True])
+def test_a_step_that_was_served_with_other_weights_than_its_snapshots(
+    served, snapshot, digest, tmp_path, partial
+):
+    weights = [snapshot(f"step-{step}", step, step, step) for step in (0, 1)]
+    stale = served(0, 0) + served(1, 0)
+    for samples in (stale, stale + served(2, 1), record(tmp_path / "no syncs", stale)):
+        report = audit(samples, weights, partial=partial)
+        assert report.verdict == "inconclusive" and "has the weights of version 1, step 1" in report.summary()
+    report = audit(record(tmp_path / "synced", stale, syncs=[(1, digest(1))]), weights, partial=partial)
+    assert found(report) == wrong_versions(2, 3) and "recorded sync" in report.summary()
+
+    redone = served(0, 0) + served(1, 2)
+    folder = record(tmp_path / "redone", redone, syncs=[(1, digest(2))])
+    assert audit(folder, [*weights, ALL[2]], partial=partial).ok
+    assert audit(redone, [*weights, snapshot("again", 2, 1, 1)], partial=partial).ok
+
+
 def test_a_snapshot_is_read_only_if_wanted_and_its_digest_is_verified(both, snapshot, monkeypatch):
     folders = [snapshot(f"all/{seed}", seed) for seed in range(7)]
     next(folders[6].glob("*.safetensors")).write_bytes(b"never read")
@@ -241,7 +311,7 @@ def test_a_folder_in_many_rounds_has_the_report_of_its_list(both, tmp_path, monk
     samples = (both[:6] if by_version else both) * 3
     samples[14] = corrupt(samples[14], "doubled", 5)
     samples[16] = replace(samples[16], ledger_index=7, finish_reason="error")
-    folder = record(tmp_path / "run", samples[:9], samples[9:])
+    folder = record(tmp_path / "run", *(samples[at : at + 6] for at in range(0, len(samples), 6)))
     weights = {0: ALL[0], 1: ALL[1]} if by_version else [ALL[0], ALL[1], ALL[5]]
     whole = audit(load_trajectories(folder), weights, partial=True, control=both)
     monkeypatch.setattr(parts, "ROUND_BYTES", 15_000)

@@ -29,6 +29,11 @@ class SyncFeed:
         self.take()
 
     def take(self) -> list[RecordedSync]:
+        """An answer that came too late for the last call does not have the newest."""
+        late = self._ask() if self._reply else []
+        return late + (self._ask() if self._reply is None else [])
+
+    def _ask(self) -> list[RecordedSync]:
         with contextlib.suppress(RolloutError):
             reply = self._reply = self._reply or self._coordinator.start(SyncCoordinator.reports, self._since)
             if concurrent.futures.wait([reply], _ANSWER_S).done and self._reply is reply:

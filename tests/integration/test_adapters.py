@@ -324,6 +324,7 @@ def push_sharded(wrap, client, group):
 def test_two_ranks_push_the_adapter_of_one_trainer(small_team, tmp_path, wrap):
     if wrap is trainers.zero3 and not trainers.DEEPSPEED.exists():
         pytest.skip("`make test-all` installs DeepSpeed")
+    small_team.sync(tiny.make_model())  # the ranks' base
     first, second = trainer_process.on_two_ranks("lora", tmp_path / "meet", partial(push_sharded, wrap))
     assert (
         first == second

@@ -5,11 +5,12 @@ import multiprocessing
 import threading
 import time
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import requests
 
-from rollout import InputError, Sampling, load_trajectories
+from rollout import InputError, Sampling, ServiceError, load_trajectories
 from rollout.client import remote_gateway
 from rollout.client.agents import Agents
 from rollout.gateway import Gateway, app, leases
@@ -27,6 +28,10 @@ def client():
     loop.service.launch.service_id = "service"
     loop.when_room = lambda runs, _: [start() for _, start in runs]
     loop.later = lambda *_: lambda: None
+    loop.watch_activity = lambda _: None
+    loop.service.controller = mock.Mock(
+        **{"coordinator.start.side_effect": ServiceError("there is no service")}
+    )
     return client
 
 
@@ -159,7 +164,7 @@ def test_a_session_that_cannot_be_stored_holds_up_no_other(client, tmp_path):
         bad.close(), good.close()
         until(lambda: list(tmp_path.glob("*.parquet")), 20)
         assert [each.prompt_index for each in load_trajectories(tmp_path)] == [2]
-        with pytest.raises(InputError, match="cannot record 1 results"):
+        with pytest.raises(InputError, match="cannot record some results"):
             gateway.close()
         bad.metadata = {}
     assert [each.prompt_index for each in load_trajectories(tmp_path)] == [2, 1]

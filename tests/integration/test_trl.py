@@ -101,7 +101,8 @@ def test_it_logs_a_streams_metrics_through_trl(service, tmp_path):
     trainer = make_trainer(service.client, tmp_path, eval_strategy="steps", eval_steps=1)
     trainer.train()
     rows = [row for row in trainer.state.log_history if "loss" in row]
-    for row, (samples, _) in zip(rows, trainer.rounds[::3], strict=True):  # each evaluation has two rounds
+    training = trainer.rounds[:: len(trainer.rounds) // 2]  # an evaluation follows each of the two steps
+    for row, (samples, _) in zip(rows, training, strict=True):
         assert row["rollout/tokens/sampled"] == sum(len(t.token_ids) for t in samples)
         assert row["rollout/length/mean"] == pytest.approx(row["completions/mean_length"])
         waits = {name: value for name, value in row.items() if name.startswith("rollout/wait/")}

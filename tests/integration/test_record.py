@@ -40,7 +40,7 @@ def test_every_group_is_recorded_with_its_fate_its_rewards_and_its_step(rig, tmp
         return group.prompt_index % 3
 
     rows, taken, reports = [*rows_of(9), {"prompt": [2**70]}, {"prompt": [5] * 600}], [], []
-    with rig.client.stream(rows, PAIR, batch_size=2, keep=keep, record=tmp_path) as stream:
+    with rig.client.stream(rows, PAIR, max_staleness=None, keep=keep, record=tmp_path) as stream:
         reports.append(rig.sync(step=0))
         while groups := list(itertools.islice(stream, 2)):
             taken += [(group, len(reports) - 1) for group in groups]

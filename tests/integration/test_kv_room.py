@@ -206,7 +206,12 @@ def test_status_says_that_runs_in_their_tools_keep_the_others_from_the_engine(ri
     def is_blocked():
         status = rig.client.status()
         runs = sum(each.tools + each.kv_room + each.running + each.queued for each in status.clients)
-        return status.idle == "kv_room" and runs == RUNS and status
+        return (
+            status.idle == "kv_room"
+            and runs == RUNS
+            and any(each.tools for each in status.clients)
+            and status
+        )
 
     with rig.client.stream([ids(480) for _ in range(RUNS)], TURN, batch_size=RUNS, agent=agent) as stream:
         (trainer := threading.Thread(target=list, args=[stream])).start()
@@ -215,7 +220,7 @@ def test_status_says_that_runs_in_their_tools_keep_the_others_from_the_engine(ri
         finally:
             seen.set()
             trainer.join()
-    assert any(each.tools and each.kv_room and each.waiting for each in status.clients)
+    assert sum(each.waiting for each in status.clients) > RUNS / 2
 
 
 def test_waiting_for_room_or_a_resume_is_not_an_agents_time(rig):

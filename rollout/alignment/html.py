@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from rollout.alignment.recorded import Record, SpilledErrors
+from rollout.alignment.recorded import Record, error_blocks
 from rollout.alignment.report import AuditReport, Finding
 from rollout.show.decoder import TokenDecoder
 from rollout.show.templates import environment
@@ -93,10 +93,7 @@ class _Section:
             for at, version in enumerate(card.sample.versions)
         }
         self.unchecked = [f"{count:,} tokens: {reason}" for reason, count in report.unchecked.items()]
-        errors = report.errors
-        self.histogram = histogram(
-            errors.blocks() if isinstance(errors, SpilledErrors) else [np.concatenate([np.empty(0), *errors])]
-        )
+        self.histogram = histogram(error_blocks(report.errors))
 
 
 def _read_neighbours(samples: Sequence[Trajectory], position: int, run: dict[int, Trajectory]) -> None:
@@ -153,9 +150,7 @@ def histogram(blocks: Iterable[np.ndarray]) -> str:
     """How many tokens have each size of error. Heights are logarithmic, so a single outlier shows."""
     counts = np.zeros((_HIGH - _LOW) * _BINS_PER_DECADE, int)
     for errors in blocks:
-        counts += np.histogram(_decades(errors[~np.isnan(errors)].astype(float)), len(counts), (_LOW, _HIGH))[
-            0
-        ]
+        counts += np.histogram(_decades(errors.astype(float)), len(counts), (_LOW, _HIGH))[0]
     width, floor = 520, 150
     step, top = (width - _LEFT - 16) / len(counts), max(1, math.ceil(math.log10(counts.max(initial=1))))
 

@@ -10,6 +10,7 @@ from rollout.alignment.adapters import VersionWeights
 from rollout.alignment.given import GivenWeights
 from rollout.alignment.matching import Match, Matcher, claims_of, versions_of
 from rollout.alignment.recorded import size_of
+from rollout.storage.record import length_of
 from rollout.types import Trajectory
 
 ROUND_BYTES = 512 << 20
@@ -104,6 +105,5 @@ class _NextRound:
 
 def _length_if_whole(sample: Trajectory) -> int:
     """The context was at least as long as a sample that met its budget exactly."""
-    count = len(sample._stored("token_ids"))
-    is_whole = not sample.turns and count == sample.sampling.max_tokens
-    return len(sample._stored("prompt_ids")) + count if is_whole else 0
+    is_whole = not sample.turns and len(sample._stored("token_ids")) == sample.sampling.max_tokens
+    return length_of(sample) if is_whole else 0

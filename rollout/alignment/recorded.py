@@ -125,3 +125,12 @@ class SpilledErrors(Sequence[np.ndarray]):
 
     def _read(self, offset: int, size: int) -> np.ndarray:
         return np.frombuffer(os.pread(self._file.fileno(), size, offset), np.float32)
+
+
+def error_blocks(errors: Sequence[np.ndarray]) -> Iterator[np.ndarray]:
+    """The errors of all the tokens that were compared, in no order."""
+    if isinstance(errors, SpilledErrors):
+        blocks = errors.blocks()
+    else:
+        blocks = iter([np.concatenate([np.empty(0, np.float32), *errors])])
+    return (block[~np.isnan(block)] for block in blocks)

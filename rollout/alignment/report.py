@@ -5,14 +5,14 @@ from __future__ import annotations
 import json
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field
 from itertools import groupby
 from typing import Any, Literal
 
 import numpy as np
 
-from rollout.alignment.recorded import SpilledErrors
+from rollout.alignment.recorded import error_blocks
 from rollout.alignment.signs import Sign
 from rollout.alignment.whole_run import RunTest
 from rollout.errors import InputError
@@ -105,16 +105,16 @@ class AuditReport:
 
     @property
     def checked_tokens(self) -> int:
-        return sum(map(len, self._compared()))
+        return sum(map(len, error_blocks(self.errors)))
 
     @property
     def max_error(self) -> float:
-        return max((float(errors.max(initial=0.0)) for errors in self._compared()), default=0.0)
+        return max((float(errors.max(initial=0.0)) for errors in error_blocks(self.errors)), default=0.0)
 
     @property
     def mean_error(self) -> float:
         """The mean of the finite errors."""
-        finite = (errors[np.isfinite(errors)] for errors in self._compared())
+        finite = (errors[np.isfinite(errors)] for errors in error_blocks(self.errors))
         sums = [(float(errors.sum(dtype=np.float64)), len(errors)) for errors in finite]
         return sum(total for total, _ in sums) / max(sum(count for _, count in sums), 1)
 
@@ -194,13 +194,6 @@ class AuditReport:
 
     def __repr__(self) -> str:
         return f"<AuditReport {self.summary()}>"
-
-    def _compared(self) -> Iterator[np.ndarray]:
-        if isinstance(self.errors, SpilledErrors):
-            blocks = self.errors.blocks()
-        else:
-            blocks = iter([np.concatenate([np.empty(0, np.float32), *self.errors])])
-        return (errors[~np.isnan(errors)] for errors in blocks)
 
 
 def name_some(names: Sequence[str], most: int = 5) -> str:

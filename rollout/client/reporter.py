@@ -8,6 +8,7 @@ import socket
 import uuid
 from collections.abc import Callable
 
+from rollout.client.tree import failed
 from rollout.protocol.activity import Activity
 from rollout.protocol.metrics import ClientReport, Measurements
 from rollout.types import ClientStatus, GatewayStatus, Trajectory
@@ -34,7 +35,7 @@ class Reporter:
     def turn_ended(self, turn: Trajectory) -> None:
         """One that failed or was cancelled is only counted."""
         self._measured.counts["turns", turn.finish_reason] += 1
-        if turn.finish_reason not in ("stop", "length"):
+        if failed(turn):
             return
         histogram, (timing,) = self._measured.histogram, turn.timings
         histogram("turn_queue_seconds").observe(timing.queued_s)

@@ -328,8 +328,7 @@ class SyncCoordinator:
         `at_once` is for a caller that holds a pin, the pause or the sleep itself, and so would wait for itself.
         """
         await asyncio.shield(self._adopted)
-        syncing = not all(sync.ended for sync in self._syncs.values())
-        blocked = syncing or (self._is_stopped() and not at_once)
+        blocked = self.syncing or (self._is_stopped() and not at_once)
         if not self._pins.take(pin, time.monotonic(), blocked, at_once):
             await self._fleet.next_change(_PIN_POLL_S)
             return None

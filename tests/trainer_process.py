@@ -2,6 +2,10 @@
 
 import multiprocessing
 import os
+import pickle
+import subprocess
+import sys
+from pathlib import Path
 
 import psutil
 import ray
@@ -34,6 +38,19 @@ def on_two_ranks(name, rendezvous, work):
         for process, _ in ranks:
             process.join(60)
             process.kill()
+
+
+def run_module_as_two_ranks(module, folder, *arguments):
+    """Runs `python -m MODULE FOLDER RANK ARGUMENTS` for each rank, and returns what each pickled into the folder."""
+    command, root = [sys.executable, "-m", module, str(folder)], Path(__file__).parents[1]
+    processes = [subprocess.Popen([*command, str(rank), *arguments], cwd=root) for rank in range(2)]
+    try:
+        assert [process.wait(timeout=400) for process in processes] == [0, 0]
+    finally:
+        for process in processes:
+            process.kill()
+            process.wait()
+    return [pickle.loads((folder / f"{rank}.pickle").read_bytes()) for rank in range(2)]
 
 
 def _run(target, pipe, address, environment, *args):

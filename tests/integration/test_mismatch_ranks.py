@@ -1,7 +1,6 @@
 """On two gloo ranks, a run that checks the mismatch trains exactly as one that does not."""
 
 import pickle
-import subprocess
 import sys
 from datetime import timedelta
 from functools import partial
@@ -15,6 +14,7 @@ from torch.distributed.fsdp import MixedPrecision, ShardingStrategy
 from rollout.models.headers import read_layout
 from rollout.sources import WeightSource
 from tests import tiny, trainers
+from tests.trainer_process import run_module_as_two_ranks
 from trainer_bridge import MismatchProbe, check_batch, padded_batch, token_logprobs
 
 GRAD_OP = partial(trainers.fsdp1, sharding_strategy=ShardingStrategy.SHARD_GRAD_OP)
@@ -54,16 +54,7 @@ def train(kind, layout, check_at):
 
 
 def on_two_ranks(folder, model_folder, kinds):
-    command = [sys.executable, "-m", "tests.integration.test_mismatch_ranks", str(folder), str(model_folder)]
-    root = Path(__file__).parents[2]
-    processes = [subprocess.Popen([*command, str(rank), *kinds], cwd=root) for rank in range(2)]
-    try:
-        assert [process.wait(timeout=400) for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
-            process.wait()
-    return [pickle.loads((folder / f"{rank}.pickle").read_bytes()) for rank in range(2)]
+    return run_module_as_two_ranks("tests.integration.test_mismatch_ranks", folder, str(model_folder), *kinds)
 
 
 def assert_same_training(ranks, kind):
@@ -91,7 +82,7 @@ def test_a_check_changes_nothing_under_zero3(tmp_path, tiny_folder):
 
 
 if __name__ == "__main__":
-    folder, layout, rank = Path(sys.argv[1]), read_layout(sys.argv[2], "float32"), int(sys.argv[3])
+    folder, rank, layout = Path(sys.argv[1]), int(sys.argv[2]), read_layout(sys.argv[3], "float32")
     torch.set_num_threads(1)
     store = (folder / "store").as_uri()
     dist.init_process_group("gloo", store, timeout=timedelta(seconds=120), world_size=2, rank=rank)

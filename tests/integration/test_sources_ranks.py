@@ -2,7 +2,6 @@
 
 import pickle
 import random
-import subprocess
 import sys
 from contextlib import nullcontext
 from datetime import timedelta
@@ -20,6 +19,7 @@ from rollout.errors import InputError, WeightsError
 from rollout.models.headers import read_layout
 from rollout.sources import WeightSource, lockstep
 from tests import trainers
+from tests.trainer_process import run_module_as_two_ranks
 from tests.trainers import RANK_KINDS, fsdp2, make_model
 from tests.unit.test_tree_batch import groups_of
 from trainer_bridge import micro_batches, packed_batch, padded_batch, token_logprobs, tree_batch
@@ -158,16 +158,7 @@ def scenarios(folder):
 
 @pytest.fixture(scope="module")
 def ranks(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    command = [sys.executable, "-m", "tests.integration.test_sources_ranks", str(folder)]
-    processes = [subprocess.Popen([*command, str(rank)], cwd=Path(__file__).parents[2]) for rank in range(2)]
-    try:
-        assert [process.wait(timeout=400) for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
-            process.wait()
-    return [pickle.loads((folder / f"{rank}.pickle").read_bytes()) for rank in range(2)]
+    return run_module_as_two_ranks("tests.integration.test_sources_ranks", tmp_path_factory.mktemp("ranks"))
 
 
 @pytest.mark.parametrize(

@@ -29,6 +29,22 @@ def fresh_model(kind="llama", **overrides):
     return tiny.make_model(next(_seeds), kind, **overrides)
 
 
+def assert_same_draws(samples, expected, weights, **options):
+    """Seeded samples repeat, up to a near tie that the rounding of another batch decides the other way.
+
+    A shared service's weights depend on the order of the tests, so any of them can meet such a tie. The audit
+    replays each draw, and only at a tie do two different tokens both win theirs.
+    """
+    for sample, other in zip(samples, expected, strict=True):
+        if sample.token_ids != other.token_ids:
+            assert (sample.prompt_ids, sample.seed) == (other.prompt_ids, other.seed)
+            assert any(a != b for a, b in zip(sample.token_ids, other.token_ids, strict=False))
+            same = dict.fromkeys([*sample.versions, *other.versions], weights[other.versions[0]])
+            report = audit([sample, other], same, **options)
+            missed = {t.detail.split()[0] for t in report.tests if t.name in ("replayed draws", "cut")}
+            assert report.ok and missed == {"0"}, report.summary()  # a pass alone allows a few
+
+
 @contextlib.contextmanager
 def diverged(rig):
     """Within the block the weights are finite and the logits overflow, so every sample fails at its first token."""
@@ -143,6 +159,9 @@ class Rig:
         report = audit(trajectories, self.weights, tokenizer=self.tokenizer, **options)
         assert report.ok, report.summary()
         return report
+
+    def assert_same_draws(self, samples, expected):
+        assert_same_draws(samples, expected, self.weights, tokenizer=self.tokenizer)
 
     def assert_serves(self, version):
         """Every engine generates, and with exactly the weights of `version`."""

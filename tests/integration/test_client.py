@@ -39,7 +39,7 @@ def test_groups_differ_inside_and_replay_as_a_whole(rig):
     first, again = (rig.client.generate(["same", "same"], sampling) for _ in range(2))
     assert [(t.prompt_index, t.sample_index) for t in first] == [(p, s) for p in range(2) for s in range(4)]
     assert len({tuple(tokens) for tokens in ids(first)}) == 8
-    assert ids(first) == ids(again)
+    rig.assert_same_draws(again, first)
     unseeded = Sampling(max_tokens=12, ignore_eos=True)
     assert ids(rig.client.generate(["same"], unseeded)) != ids(rig.client.generate(["same"], unseeded))
 
@@ -158,19 +158,19 @@ def test_routing_keeps_groups_together_but_starves_no_engine(rig):
 
 
 def test_threads_asyncio_and_ray_tasks_share_a_client(rig):
-    expected = ids(rig.client.generate(prompts(3), SHORT))
+    expected = rig.client.generate(prompts(3), SHORT)
     with ThreadPoolExecutor(4) as pool:
-        assert (
-            list(pool.map(lambda _: ids(rig.client.generate(prompts(3), SHORT)), range(8))) == [expected] * 8
-        )
+        results = list(pool.map(lambda _: rig.client.generate(prompts(3), SHORT), range(8)))
 
     async def gather():
         return await asyncio.gather(*(rig.client.agenerate(prompts(3), SHORT) for _ in range(8)))
 
-    assert [ids(result) for result in asyncio.run(gather())] == [expected] * 8
-    assert ids(pickle.loads(pickle.dumps(rig.client)).generate(prompts(3), SHORT)) == expected
+    results += asyncio.run(gather())
+    results.append(pickle.loads(pickle.dumps(rig.client)).generate(prompts(3), SHORT))
     task = ray.remote(lambda client, batch, sampling: client.generate(batch, sampling))
-    assert ids(ray.get(task.remote(rig.client, prompts(3), SHORT))) == expected
+    results.append(ray.get(task.remote(rig.client, prompts(3), SHORT)))
+    for result in results:
+        rig.assert_same_draws(result, expected)
 
 
 def test_cancelling_an_asyncio_task_cancels_its_samples(rig):
@@ -200,12 +200,12 @@ def test_a_dead_clients_requests_are_cancelled(rig):
 
 
 def test_a_client_that_lost_its_session_carries_on(rig):
-    expected = ids(rig.client.generate(prompts(4), LONG))
+    expected = rig.client.generate(prompts(4), LONG)
     job = rig.hold(prompts(4))
     for connection in list(rig.client._loop._dispatcher.connections.values()):
         ray.get(connection.handle.drop.remote(connection.session))
     rig.client.resume()
-    assert ids(job.result()) == expected
+    rig.assert_same_draws(job.result(), expected)
 
 
 def test_a_long_queue_is_held_in_the_client_and_blocks_no_control_call(rig):

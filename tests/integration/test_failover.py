@@ -17,10 +17,6 @@ from trainer_bridge import TrainerBridge
 DIGITS = {"regex": "a[0-9]{150}z", "seed": 4}
 
 
-def ids(trajectories):
-    return [t.token_ids for t in trajectories]
-
-
 def failovers(sample):
     return [resume.index for resume in sample.resumes if resume.cause == "failover"]
 
@@ -54,7 +50,7 @@ def test_requests_carry_on_from_their_last_token(rig, part, fate):
     rig.client.resume()
 
     samples = job.result()
-    assert ids(samples) == ids(expected)
+    rig.assert_same_draws(samples, expected)
     assert (samples[0].finish_reason, len(samples[0].token_ids)) == ("stop", 120)
     assert all(re.fullmatch(DIGITS["regex"], t.text) for t in samples[1:3])
     assert 0 < failovers(samples[0])[0] < 120
@@ -109,7 +105,8 @@ def test_scaling_down_moves_running_requests_and_scaling_up_gets_the_weights(rig
         assert len(rig.client.status().engines) == 1
         rig.client.resume()
         samples = job.result()
-        assert ids(samples) == ids(expected) and any(map(failovers, samples))
+        rig.assert_same_draws(samples, expected)
+        assert any(map(failovers, samples))
         with pytest.raises(ServiceError, match=r"25 CPUs needed .* 6 available"):
             rig.client.scale(100)
     finally:

@@ -85,7 +85,7 @@ def test_a_lone_moe_engine_is_healed_and_replaced_until_the_cap(tmp_path):
         job = rig.hold(prompts(3))
         os.kill(rig.client.status().engines[0].pid, signal.SIGKILL)
         rig.client.resume()
-        assert [t.token_ids for t in job.result()] == [t.token_ids for t in expected]  # no trainer helped
+        rig.assert_same_draws(job.result(), expected)  # no trainer helped
         rig.assert_sound(job.result())
 
         job = rig.hold(prompts(3))

@@ -63,7 +63,7 @@ def test_each_way_to_sample_carries_on_through_a_sync_and_a_move_to_another_engi
     until(lambda: all(sample.resumes for sample in running(rig)) and len(running(rig)) == len(batch))
     rig.client.resume()
     assert all(t.resumes[-1].cause == "failover" or t.resumes[0].recomputed for t in job.result())
-    assert [t.token_ids for t in job.result()] == [t.token_ids for t in undisturbed]
+    rig.assert_same_draws(job.result(), undisturbed)
     assert_each_way_held(rig, job.result())
 
     job = rig.hold(batch, samplings)

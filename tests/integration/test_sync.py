@@ -61,7 +61,7 @@ def test_pausing_early_in_the_middle_and_at_the_last_token_changes_no_output(rig
     same = fresh_model()
     rig.sync(same)
     samplings = [Sampling(max_tokens=length, ignore_eos=True, seed=1) for length in range(2, 34)]
-    expected = [t.token_ids for t in rig.client.generate(prompts(32), samplings)]
+    expected = rig.client.generate(prompts(32), samplings)
     places = set()
     with TrainerBridge(rig.client, same) as bridge:
         for _ in range(8):
@@ -72,7 +72,7 @@ def test_pausing_early_in_the_middle_and_at_the_last_token_changes_no_output(rig
                 rig.step()
                 rig.weights[bridge.sync().version] = same
             samples = job.result()
-            assert [t.token_ids for t in samples] == expected
+            rig.assert_same_draws(samples, expected)
             assert [t.error for t in samples] == [None] * 32
             for sample in samples:
                 for index in (resume.index for resume in sample.resumes if resume.recomputed):

@@ -32,7 +32,7 @@ def surviving(rig):
     yield
     rig.client.resume()
     samples = job.result()
-    assert [t.token_ids for t in samples] == [t.token_ids for t in expected]
+    rig.assert_same_draws(samples, expected)
     assert {v for t in samples for v in t.versions} == {version} == {rig.client.version}
     rig.assert_sound(samples)
     rig.assert_serves(rig.sync().version)

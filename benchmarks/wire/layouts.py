@@ -6,6 +6,7 @@ That code runs on one layer, whose weights fit in memory, and the result is repe
 from __future__ import annotations
 
 import re
+import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -115,7 +116,7 @@ def find(folder: Path, settings: dict[str, Any], senders: int, **layout: Any) ->
     ]
     wanted = [{name: [write.src for write in each] for name, each in rank.writes.items()} for rank in engine]
     sharding, one_layer = EngineSharding.divide(specs, wanted), EngineSharding.divide(first, [{}])
-    source_slices, read_s = [], 0.0
+    source_slices, reads_s = [], []
     for rank in range(senders):
         held, _, read_s = large_models.trainer_rank(config.model, one_layer, rank, senders)
         named = [(first[tensor].name, rect) for tensor, rect in held]
@@ -123,4 +124,6 @@ def find(folder: Path, settings: dict[str, Any], senders: int, **layout: Any) ->
         source_slices.append(
             sorted(own, key=lambda source_slice: sharding.progress[source_slice.tensor])
         )  # as `held_boxes` does
-    return Layouts(sharding, engine, source_slices, read_s * len(source_slices[-1]) / len(held))
+        reads_s.append(read_s * len(source_slices[-1]) / len(held))
+    # One layer's time is scaled to the whole model, and so would be any stall in a single reading.
+    return Layouts(sharding, engine, source_slices, statistics.median(reads_s))

@@ -6,6 +6,9 @@ import pytest
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # with engines on the same cores, torch's threads only spin
 
+SERVICES = ("shared_rig", "agent_rig", "lora_rig")
+_started = []
+
 
 @pytest.fixture(scope="session")
 def ray_cluster():
@@ -71,7 +74,22 @@ def small_team(lora_rig):
 def pytest_collection_modifyitems(items):
     """Under xdist, tests that share a service or the pretend H100 go to one worker, and the rest by module."""
     for item in items:
-        shared = [
-            name for name in ("shared_rig", "agent_rig", "lora_rig", "cuda") if name in item.fixturenames
-        ]
+        shared = [name for name in (*SERVICES, "cuda") if name in item.fixturenames]
         item.add_marker(pytest.mark.xdist_group(shared[0] if shared else item.path.stem))
+
+
+def pytest_fixture_setup(fixturedef, request):
+    if fixturedef.argname in SERVICES:
+        _started.append((fixturedef, request))
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_runtest_teardown(item, nextitem):
+    """A shared service ends with its group of tests, since idle ones would hold gigabytes to the end of the run."""
+    if nextitem and item.config.getoption("loadgroup", False):
+        group, next_group = (
+            {m.args[0] for m in each.iter_markers("xdist_group")} for each in (item, nextitem)
+        )
+        while _started and group != next_group:
+            fixturedef, request = _started.pop()
+            fixturedef.finish(request)

@@ -75,3 +75,8 @@ def save_hybrid(folder, seed=0, kind="qwen3_5_text"):
         {name: weight.clone() for name, weight in stored.items()} | mtp_head(stored), file, {"format": "pt"}
     )
     return str(folder)
+
+
+def rounding(folder):
+    """The most that float32 moves a saved model's logprobs. Linear attention rounds about five times as much."""
+    return 5e-4 if "linear_attention" in Path(folder, "config.json").read_text() else 1e-4

@@ -12,7 +12,7 @@ from rollout import Sampling
 from rollout.alignment import audit
 from scheduler_ext import core_calls
 from tests import tiny
-from tests.hybrids import make_hybrid, save_hybrid
+from tests.hybrids import make_hybrid, rounding, save_hybrid
 from tests.rig import Rig, prompts
 from tests.tiny_drafts import save_eagle3_head
 from trainer_bridge import TrainerBridge
@@ -26,7 +26,8 @@ def assert_exact(rig, samples):
     report = rig.assert_sound(samples)
     has_experts = "num_experts_per_tok" in Path(rig.config.model, "config.json").read_text()
     assert {each.routed_experts is not None for each in samples} == {has_experts}
-    assert report.max_error < 1e-4 and report.checked_tokens == sum(len(each.token_ids) for each in samples)
+    assert report.max_error < rounding(rig.config.model)
+    assert report.checked_tokens == sum(len(each.token_ids) for each in samples)
 
 
 def exercise(rig, kind, length, prompt):

@@ -74,7 +74,7 @@ def rig(service):
 
 def assert_exact(rig, samples):
     report = rig.assert_sound(samples)
-    assert report.max_error < 1e-4
+    assert report.max_error < hybrids.rounding(rig.config.model)
     assert set(report.stamps.values()) == {"digests"}
     return report
 

@@ -5,7 +5,7 @@ import pytest
 from rollout import Sampling
 from scheduler_ext import core_calls
 from tests import tiny
-from tests.hybrids import make_hybrid, save_hybrid
+from tests.hybrids import make_hybrid, rounding, save_hybrid
 from tests.rig import Rig, prompts
 from tests.waiting import until
 
@@ -41,7 +41,8 @@ def cross_a_sync_and_a_preemption(rig, model):
 
 def assert_exact(rig, samples):
     report = rig.assert_sound(samples)
-    assert report.max_error < 1e-4 and report.checked_tokens == sum(len(each.token_ids) for each in samples)
+    assert report.max_error < rounding(rig.config.model)
+    assert report.checked_tokens == sum(len(each.token_ids) for each in samples)
     assert rig.total("ledger_findings") == rig.total("repairs") == 0
 
 

@@ -163,4 +163,4 @@ def test_the_async_example_learns(rig, tmp_path):
     finally:
         rig.sync()
     first, last = map(float, re.findall(r"\d\.\d+", printed.rpartition("Mean reward")[2]))
-    assert last > first + 0.08  # the gain varies with the weights that earlier tests left
+    assert last > first + 0.08  # without learning, the two differ by about 0.017

@@ -74,7 +74,9 @@ def on_two_nodes(layout, root):
         samples = job.result(timeout=400)
         assert all("failover" in [resume.cause for resume in sample.resumes] for sample in samples)
         assert rig.assert_sound(samples).max_error < 1e-4
-        assert cause in rig.client.status().last_failure, rig.client.status().last_failure
+        # A rank in a collective can find its connection closed before Ray reports the loss.
+        failure = rig.client.status().last_failure
+        assert cause in failure or (layout == "tensor_parallel" and "by peer" in failure), failure
         assert not any(map(cluster.is_running, doomed))
 
     def lose_node():

@@ -65,6 +65,7 @@ def groups(count: int, size: int, shared: int, own: int, vocab: int = VOCAB) -> 
 
 def _cpu_s(call: Callable[[], Any]) -> Callable[[], float]:
     def timed() -> float:
+        gc.collect()  # or a walk of vLLM's modules, which this process has imported, falls on either rival
         began = time.process_time()
         result = call()
         seconds = time.process_time() - began

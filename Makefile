@@ -80,8 +80,10 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# The benchmarks have no network, so their models are downloaded first.
+MODELS := HuggingFaceTB/SmolLM2-135M HuggingFaceTB/SmolLM2-135M-Instruct
 models: setup
-	$(BIN)/python -c 'from rollout.models.checkpoint import locate; locate("HuggingFaceTB/SmolLM2-135M")'
+	$(BIN)/python -c 'import sys; from rollout.models.checkpoint import locate; list(map(locate, sys.argv[1:]))' $(MODELS)
 
 bench: setup models
 	$(ISOLATE) $(BIN)/python -m benchmarks $(ARGS)

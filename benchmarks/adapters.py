@@ -21,18 +21,26 @@ def _until_first_token(runs: list[tuple[SyncReport, float]]) -> list[float]:
     return [report.total_s + first_token_s for report, first_token_s in runs]
 
 
+def _adapted(base: Any, seed: int = 0, **settings: Any) -> Any:
+    """It shares the base's memory, since an adapter is only pushed from the base that is served."""
+    model = copy.deepcopy(base)
+    for own, shared in zip(model.parameters(), base.parameters(), strict=True):
+        own.data = shared.data
+    return with_lora(model, seed, r=_RANK, **settings)
+
+
 def _syncs(client: RolloutClient, base: Any, rounds: int) -> dict[str, Any]:
     """To an idle engine. The first token after a sync waits for the read-back, and for an adapter's load."""
-    models = {"full": base} | {
-        kind: with_lora(copy.deepcopy(base), r=_RANK, target_modules=layers)
-        for kind, layers in _KINDS.items()
-    }
+    models = {"full": base} | {kind: _adapted(base, target_modules=layers) for kind, layers in _KINDS.items()}
     bridges = {
         kind: TrainerBridge(client, model, adapter=None if kind == "full" else kind)
         for kind, model in models.items()
     }
 
     def push(kind: str) -> tuple[SyncReport, float]:
+        if kind != "full":  # the first push after a sync of the base reads all of it, as a run does once
+            bridges[kind].sync()
+            until(lambda: client.status().kept)
         change(weight for weight in models[kind].parameters() if weight.requires_grad)
         report, began = bridges[kind].sync(), time.perf_counter()
         client.generate(random_prompts(1, 2), Sampling(max_tokens=1, adapter=report.adapter))
@@ -67,7 +75,7 @@ def _syncs(client: RolloutClient, base: Any, rounds: int) -> dict[str, Any]:
 def _throughput(client: RolloutClient, base: Any, rounds: int, batch: int, length: int) -> dict[str, Any]:
     names = [f"adapter-{number}" for number in range(_ADAPTERS)]
     for seed, name in enumerate(names):
-        with TrainerBridge(client, with_lora(copy.deepcopy(base), seed, r=_RANK), adapter=name) as bridge:
+        with TrainerBridge(client, _adapted(base, seed), adapter=name) as bridge:
             bridge.sync()
 
     def rate(adapters: list[Any]) -> float:

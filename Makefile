@@ -68,7 +68,7 @@ AGENTS := $(addprefix .venv/,claude-code codex openhands mini-swe-agent verifier
 .venv/verifiers-wheels: | .venv/verifiers
 	$(BIN)/python -m pip download --quiet --dest $@ openai mcp==2.0.0 httpx httpx2 tenacity certifi || (rm -rf $@; false)
 
-test-all: setup .venv/deepspeed .venv/light/.installed .venv/verl/.installed .venv/skyrl .venv/verifiers \
+test-all: setup models .venv/deepspeed .venv/light/.installed .venv/verl/.installed .venv/skyrl .venv/verifiers \
 		.venv/reasoning-gym $(AGENTS)
 	$(ISOLATE) $(BIN)/python -m pytest $(WORKERS) $(ARGS)
 
@@ -80,8 +80,8 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# The benchmarks have no network, so their models are downloaded first.
-MODELS := HuggingFaceTB/SmolLM2-135M HuggingFaceTB/SmolLM2-135M-Instruct
+# The benchmarks and the slow tests have no network, so their models are downloaded first.
+MODELS := HuggingFaceTB/SmolLM2-135M HuggingFaceTB/SmolLM2-135M-Instruct HuggingFaceTB/SmolVLM-256M-Instruct
 models: setup
 	$(BIN)/python -c 'import sys; from rollout.models.checkpoint import locate; list(map(locate, sys.argv[1:]))' $(MODELS)
 

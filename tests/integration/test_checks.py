@@ -129,6 +129,7 @@ def test_doctor_fails_a_layout_that_does_not_fit_and_settings_that_differ(ray_cl
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(1500)
 def test_report_runs_every_step_and_writes_one_file(tiny_folder, tmp_path):
     (config := tmp_path / "tiny.yaml").write_text(f"model: {tiny_folder}\ndevice: cpu\ncpu_threads: 1\n")
     command = [sys.executable, "-m", "rollout", "report", config, "--quick", "--address", "local"]
